@@ -1,0 +1,1 @@
+"""How far would a model's predictions move with another training sample?"""

@@ -1,0 +1,127 @@
+"""The public entry points of an audit."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import xarray as xr
+
+from dask_stability.audit.data import AuditData
+from dask_stability.audit.request import AuditRequest
+from dask_stability.reducers.instability import summarize
+
+
+def bootstrap_predictions(
+    model_factory: Any,
+    X_train: Any,
+    y_train: Any,
+    X_eval: Any = None,
+    task: str | None = None,
+    n_bootstrap: int = 200,
+    random_state: Any = None,
+    prediction_method: str | Callable[[Any, Any], Any] = "predict",
+    groups: Any = None,
+    *,
+    y_eval: Any = None,
+    sample_weight: Any = None,
+    param_grid: Any = None,
+    resamples: Any = None,
+    inner_cv: str = "grouped",
+    precision: float | None = None,
+    on_error: str = "raise",
+    engine: str = "auto",
+    store: Any = None,
+) -> xr.Dataset:
+    """Refit a model on bootstrap resamples, and keep every prediction (Riley and Collins, 2023).
+
+    Fitting is eager, on the active Dask client or else on this machine's cores. Everything
+    derived from the predictions is lazy. With a ``store``, the same call resumes the run.
+
+    Parameters
+    ----------
+    model_factory : estimator or callable
+        The whole modelling procedure, tuning and preprocessing included, or a function that
+        returns it. Seeds that it sets are kept; those left None differ between refits.
+    X_train, y_train : array-like, pandas or sparse
+    X_eval : array-like, optional
+        Where to compare predictions. By default, at the training rows.
+    task : {"continuous", "categorical"}, optional
+        By default the estimator is asked.
+    n_bootstrap : int
+        How many refits. A larger number extends a stored run.
+    random_state : int, optional
+        None adopts the store's seed, or else draws one and records it in ``attrs``.
+    prediction_method : {"predict", "predict_proba", "decision_function"} or callable
+        A callable takes ``(model, X)`` and returns one number, or one row of numbers, per point.
+    groups : array-like, optional
+        Cluster labels. Whole clusters are then resampled.
+    y_eval : array-like, optional
+        The outcomes at ``X_eval``, for calibration and decision curves.
+    sample_weight : array-like, optional
+        Goes with each row to ``fit``; in a pipeline, to that of its last step.
+    param_grid : dict or list of dict, optional
+        Audit every cell on the same resamples, along a ``candidate`` dimension.
+    resamples : sequence of sequences of int, optional
+        Your own row positions for each refit, in place of ``n_bootstrap`` random draws.
+    inner_cv : {"grouped", "naive"}
+        ``"grouped"`` keeps all copies of a row or cluster in one fold of the model's own
+        cross-validation. ``"naive"`` does not, which overstates a tuned model's instability.
+    precision : float, optional
+        Stop once the standard errors of MAPE and of pairwise instability are within this share
+        of their values. ``n_bootstrap`` is then the cap, and ``precision_reached`` is added.
+    on_error : {"raise", "skip"}
+        ``"skip"`` leaves out refits that fail, and counts them in ``n_failed_refits``.
+    engine : {"auto", "sklearn"}
+        ``"auto"`` uses a fast kernel where one fits the same model; ``"sklearn"`` never does.
+    store : path, URL or Zarr store, optional
+        Without one, the predictions are held in memory.
+
+    Returns
+    -------
+    xarray.Dataset
+        ``bootstrap`` (``refit``, ``point``, and ``classes`` or ``output`` where they apply),
+        ``original`` and ``original_labels``; ``per_point``, ``pairwise`` and ``mape_per_point``
+        with ``mape_standard_error`` and ``pairwise_standard_error``; and the counts of the run.
+        After selecting refits or points, use `summarize`, which works these out afresh.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_diabetes
+    >>> from sklearn.linear_model import Ridge
+    >>> X, y = load_diabetes(return_X_y=True)
+    >>> audit = bootstrap_predictions(Ridge(), X, y, n_bootstrap=50, random_state=0)
+    >>> audit["bootstrap"].shape
+    (50, 442)
+    """
+    data = AuditData.check(X_train, y_train, X_eval, y_eval, groups, sample_weight)
+    return AuditRequest(
+        *(model_factory, data, task, n_bootstrap, random_state, prediction_method, param_grid),
+        *(inner_cv, on_error, engine, store, resamples, precision),
+    ).run()
+
+
+def bootstrap_instability(*args: Any, **kwargs: Any) -> dict[str, Any]:
+    """Run `bootstrap_predictions` with the same arguments, and return its summary as numbers.
+
+    The keys are the variables of `summarize`. With a grid or several outputs, each figure is a
+    list. ``n_failed_refits`` is added under ``on_error="skip"``, and ``precision_reached`` with
+    ``precision``.
+    """
+    audit = bootstrap_predictions(*args, **kwargs)
+    figures = figures_of(audit)
+    if kwargs.get("on_error") == "skip":
+        figures.setdefault("n_failed_refits", 0)
+    return figures
+
+
+def figures_of(audit: xr.Dataset) -> dict[str, Any]:
+    """Compute an audit's summary as Python numbers."""
+    variables = dict(summarize(audit).compute().data_vars)
+    if "precision_reached" in audit:
+        variables["precision_reached"] = audit["precision_reached"]
+    return {str(name): variable.values.tolist() for name, variable in variables.items()}
+
+
+bootstrap_instability.__signature__ = inspect.signature(bootstrap_predictions).replace(  # type: ignore[attr-defined]
+    return_annotation=dict[str, Any]
+)

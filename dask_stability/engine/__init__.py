@@ -1,0 +1,6 @@
+"""Turn a plan into delayed tasks, and run those that the store lacks."""
+
+from dask_stability.engine.run import Run, open_store
+from dask_stability.engine.sizing import check_room
+
+__all__ = ["Run", "check_room", "open_store"]

@@ -1,0 +1,83 @@
+"""Keep fits from disturbing their process: thread limits, and warnings caught per fit."""
+
+import re
+import sys
+import threading
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import lru_cache
+from typing import Any
+
+from joblib import parallel_config
+from threadpoolctl import ThreadpoolController
+
+_MOST_WARNINGS = 20
+_per_thread = threading.local()
+
+
+class _ProcessWide:
+    """BLAS limits and warning filters are global: the first task sets them, the last restores."""
+
+    lock = threading.Lock()
+    users = 0
+    undo = ExitStack()
+
+
+@lru_cache(maxsize=1)
+def _thread_pools(n_modules: int) -> ThreadpoolController:
+    # Looking takes milliseconds, so look again only when an import may have loaded a library.
+    return ThreadpoolController()
+
+
+def _collect(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:
+    caught = getattr(_per_thread, "caught", None)
+    if caught is not None:
+        caught.add(f"{category.__module__}:{category.__name__}:{str(message)[:2000]}")
+    else:  # from a thread that is not fitting
+        print(f"{category.__name__}: {message}", file=sys.stderr)
+
+
+@contextmanager
+def isolated(threads: int) -> Iterator[set[str]]:
+    """Limit threads while fitting, and yield the set into which this thread's warnings go."""
+    pools, shared = _thread_pools(len(sys.modules)), _ProcessWide
+    with shared.lock:
+        if shared.users == 0:
+            shared.undo.enter_context(pools.select(user_api="blas").limit(limits=threads))
+            shared.undo.enter_context(warnings.catch_warnings(action="always"))
+            warnings.simplefilter("ignore", ResourceWarning)
+            warnings.showwarning = _collect
+        shared.users += 1
+    outer, _per_thread.caught = getattr(_per_thread, "caught", None), set()
+    backend = "sequential" if threads == 1 else "threading"
+    try:
+        with pools.select(user_api="openmp").limit(limits=threads), parallel_config(backend):
+            yield _per_thread.caught
+    finally:
+        _per_thread.caught = outer
+        with shared.lock:
+            shared.users -= 1
+            if shared.users == 0:
+                shared.undo.close()
+
+
+def repeat_warnings(counts: Counter[str]) -> None:
+    """Issue each caught warning once, in its own category, with the number of fits that gave it."""
+    for text, count in merge_warnings(counts).most_common(_MOST_WARNINGS):
+        module, name, message = text.split(":", 2)
+        category = getattr(sys.modules.get(module), name, None)  # never imported on a store's word
+        if not (isinstance(category, type) and issubclass(category, Warning)):
+            category, message = UserWarning, f"{name}: {message}"
+        fits = f"{count:,} fits" if count > 1 else "1 fit"
+        warnings.warn(f"{message} (in {fits})", category, stacklevel=5)
+
+
+def merge_warnings(counts: Counter[str]) -> Counter[str]:
+    """Count warnings that differ only in their numbers as one."""
+    first: dict[str, str] = {}
+    merged: Counter[str] = Counter()
+    for text, count in sorted(counts.items()):
+        merged[first.setdefault(re.sub(r"\d[\d.e+-]*", "", text), text)] += count
+    return merged

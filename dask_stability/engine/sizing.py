@@ -1,0 +1,82 @@
+"""How much room a run needs, and how to cut it into tasks and chunks."""
+
+from collections.abc import Sequence
+from math import ceil
+
+from dask.utils import format_bytes
+
+from dask_stability import settings
+from dask_stability.errors import InputError, StoreError
+from dask_stability.plan import Field, Pilot, Plan
+from dask_stability.store import Backend, Layout
+from dask_stability.store.tensor import band_bytes, point_bytes
+
+_TASK_SECONDS = 0.25  # twenty times what scheduling and writing cost
+_SHORTEST_TASK_SECONDS = 0.02
+_TASK_BYTES = 32 * 2**20
+_CHUNK_BYTES = 2**20
+_MOST_REFITS_PER_TASK = 1024
+
+
+def check_room(n_bytes: int, backend: Backend | None) -> None:
+    """Refuse, before any fit, predictions that plainly cannot be kept."""
+    if backend is not None:
+        if n_bytes > (free := backend.free_bytes()):
+            raise StoreError(
+                f"The run needs at least {format_bytes(n_bytes)} more, but the disk of "
+                f"{backend.name} has {format_bytes(int(free))} free. Make room, choose another "
+                "store, or use fewer refits or evaluation points."
+            )
+    elif n_bytes > 2**27:
+        from distributed.system import MEMORY_LIMIT  # knows the limits of cgroups and batch jobs
+
+        if n_bytes > MEMORY_LIMIT // 2:
+            raise InputError(
+                f"The predictions need at least {format_bytes(n_bytes)}, more than half of the "
+                f"{format_bytes(MEMORY_LIMIT)} of memory here. Pass store= to keep them on disk."
+            )
+
+
+def common_fields(pilots: Sequence[Pilot]) -> dict[str, Field]:
+    """The fields that every candidate yields; all must predict the same shape."""
+    first = pilots[0].fields
+    fields = {name: f for name, f in first.items() if all(name in p.fields for p in pilots)}
+    for pilot in pilots:
+        check_fields(fields, pilot)
+    return fields
+
+
+def check_fields(fields: dict[str, Field], pilot: Pilot) -> None:
+    for name, field in fields.items():
+        if pilot.fields.get(name) != field:
+            found = pilot.fields[name].shape if name in pilot.fields else "none"
+            raise InputError(
+                f"The candidates do not yield the same {name!r}: shape {field.shape} against "
+                f"{found}. Run them separately."
+            )
+
+
+def choose_layout(plan: Plan, pilots: Sequence[Pilot], n_refits: int, cores: int) -> Layout:
+    """Cheap refits share a task; a column of chunks, all refits deep, stays easy to hold."""
+    fields = common_fields(pilots)
+    per_refit = [field for field in fields.values() if field.per_refit]
+    length = settings.refits_per_task()
+    if length is None:
+        seconds = max(*(pilot.seconds for pilot in pilots), 1e-6)
+        n_cells = len(pilots) * (plan.n_splits or 1)
+        balanced = n_refits * n_cells / (4 * cores)  # leaves no core idle for long at the end
+        length = int(min(_TASK_SECONDS / seconds, max(balanced, _SHORTEST_TASK_SECONDS / seconds)))
+        fits_in_memory = _TASK_BYTES // sum(field.nbytes for field in per_refit)
+        length = max(1, min(length, fits_in_memory, _MOST_REFITS_PER_TASK))
+        if n_refits >= 20:  # equal blocks; a small trial run keeps long ones for its extension
+            length = ceil(n_refits / ceil(n_refits / length))
+    width = point_bytes(per_refit)
+    band = band_bytes(n_refits * max(field.nbytes for field in per_refit))
+    column = width * max(n_refits, length)
+    points = max(1, min(band // column, max(_CHUNK_BYTES // (width * length), band // (4 * column))))
+    points_per_chunk = {
+        name: ceil(field.shape[0] / ceil(field.shape[0] / points))
+        for name, field in fields.items()
+        if field.shape
+    }
+    return Layout(fields, plan.has_grid, plan.n_splits, length, points_per_chunk)

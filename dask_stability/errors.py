@@ -1,0 +1,52 @@
+"""The errors and warnings that the library raises on its own account."""
+
+from collections.abc import Collection
+from numbers import Integral
+from typing import Any
+
+
+class StabilityError(Exception):
+    """Base class of the errors below."""
+
+
+class InputError(StabilityError, ValueError):
+    """An argument cannot be used; the message says which, and what to pass instead."""
+
+
+class RefitError(StabilityError, RuntimeError):
+    """A refit raised, predicted NaN or crashed its worker."""
+
+
+class ClusterError(StabilityError, RuntimeError):
+    """The workers cannot finish the run."""
+
+
+class StoreError(StabilityError, OSError):
+    """A store cannot be read or written."""
+
+
+class StoreMismatchError(StoreError, ValueError):
+    """A store holds a run with other inputs."""
+
+
+class StoreDamagedError(StoreError):
+    """A stored file is missing or fails its checksum."""
+
+
+class StabilityWarning(UserWarning):
+    """A result stands, but with a caveat that its reader should know."""
+
+
+def check_option(name: str, value: Any, allowed: Collection[str]) -> None:
+    """Refuse a value that is not one of the allowed words."""
+    if not isinstance(value, str) or value not in allowed:
+        raise InputError(f"{name} must be one of {', '.join(map(repr, allowed))}; got {value!r}.")
+
+
+def check_count(name: str, value: Any, minimum: int, maximum: int = 10_000_000) -> int:
+    """Return a whole number within its limits, or refuse it."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
+        raise InputError(f"{name} must be a whole number of at least {minimum}; got {value!r}.")
+    if int(value) > maximum:
+        raise InputError(f"{name} may be at most {maximum:,}; got {int(value):,}.")
+    return int(value)

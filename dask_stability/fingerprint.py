@@ -1,0 +1,188 @@
+"""Describe data and models by content, so that a store can tell its own run from any other.
+
+Pickles and Dask's tokens will not do: they change with memory layout, process or Python version,
+and some collide. A description is a flat mapping from a path to a short text, so that a mismatch
+can name what changed.
+"""
+
+import hashlib
+import inspect
+import json
+import re
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from dask_stability.plan import Array
+
+#: Packages whose code is pinned by their version, so that a name says all.
+_PINNED = {"builtins", "copyreg", "functools", "numpy", "pandas", "scipy", "sklearn"}
+_SECRET_NAME = re.compile(
+    r"secret|passw|credential|api_?key|access_?key|private_?key|authorization"
+    r"|(^|[._])(token|auth|headers)($|\.)",
+    re.IGNORECASE,
+)
+_URL_SECRET = re.compile(r"(?<=://)[^/\s]*@|(?<=[?&])[\w-]+=[^&\s'\"]*")
+_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
+_HIDDEN = "'<hidden>'"
+
+
+def digest(value: Any) -> str:
+    """A short SHA-256 of a buffer, or of anything that JSON can spell."""
+    if not isinstance(value, bytes | np.ndarray):
+        value = json.dumps(value, sort_keys=True).encode()
+    return hashlib.sha256(value).hexdigest()[:32]
+
+
+def without_secrets(text: str) -> str:
+    """Remove user names, passwords and query values from any URL in ``text``."""
+    return _URL_SECRET.sub("", text) if "://" in text else text
+
+
+def describe_data(table: Any) -> dict[str, str]:
+    """Describe a table by shape, column names, types and values, whatever its memory layout."""
+    if table is None:
+        return {"": "None"}
+    described = {"shape": str(table.shape)}
+    if sparse.issparse(table):
+        csr = table.tocsr(copy=True)
+        csr.eliminate_zeros()
+        csr.sort_indices()
+        parts = csr.data, csr.indices.astype(np.int64), csr.indptr.astype(np.int64)
+        return described | {"values": digest([_digest_array(part) for part in parts])}
+    if isinstance(table, pd.DataFrame):
+        described["column names"] = digest([repr(name) for name in table.columns])
+        return described | {"values": digest([_digest_column(c) for _, c in table.items()])}
+    return described | {"values": _digest_column(table)}
+
+
+def _digest_column(column: Any) -> str:
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        values = pd.Categorical(column)
+        levels = _digest_column(values.categories)
+        return digest([levels, bool(values.ordered), _digest_array(values.codes)])
+    return _digest_array(np.asarray(column))
+
+
+def _digest_array(array: Array) -> str:
+    if array.dtype.names:  # field by field, as padding bytes are arbitrary
+        return digest({name: _digest_array(array[name]) for name in array.dtype.names})
+    if array.dtype.kind in "OUT":
+        items = [
+            item if type(item) is str else [_scalar(item) or describe(item)]
+            for item in array.ravel().tolist()
+        ]
+        return digest([array.shape, items])
+    flat = np.ascontiguousarray(array).reshape(-1)
+    if flat.dtype.kind == "f" and (missing := np.isnan(flat)).any():
+        flat = np.where(missing, np.nan, flat)  # NaN has many bit patterns
+    return digest([array.shape, array.dtype.str, digest(flat.view(np.uint8))])
+
+
+def _scalar(value: Any) -> str | None:
+    if isinstance(value, np.generic):
+        value = value.item()
+    if value is None or isinstance(value, bool | int | float | complex | str | bytes | slice):
+        return repr(value)
+    return repr(value) if isinstance(value, pd.Timestamp | np.dtype) or value is pd.NA else None
+
+
+def spell(name: str, value: Any) -> str:
+    """Spell a parameter for people: as Python would, on one line and without credentials."""
+    if any(text == _HIDDEN for text in describe({name: value}).values()):
+        return _HIDDEN if _scalar(value) else type(value).__name__
+    text = _scalar(value) or " ".join(_ADDRESS.sub("", repr(value)).split())
+    return without_secrets(text)
+
+
+def describe(value: Any, user_modules: set[str] | None = None) -> dict[str, str]:
+    """Describe an estimator or parameter, adding the homes of unpinned code to ``user_modules``."""
+    walk = _Walk(set() if user_modules is None else user_modules)
+    walk.visit("", value)
+    return walk.entries
+
+
+class _Walk:
+    def __init__(self, user_modules: set[str]) -> None:
+        self.entries: dict[str, str] = {}
+        self.user_modules = user_modules
+        self.ancestors: set[int] = set()
+
+    def visit(self, path: str, value: Any) -> None:
+        if isinstance(value, str | bytes) and _SECRET_NAME.search(path):
+            self.entries[path] = _HIDDEN
+        elif text := _scalar(value):
+            text = without_secrets(text)
+            self.entries[path] = text if len(text) <= 200 else digest(text)
+        elif id(value) in self.ancestors:
+            self.entries[path] = "cycle"
+        else:
+            self.ancestors.add(id(value))
+            self.entries[path], children = self._open(value)
+            for name, child in children.items():
+                self.visit(f"{path}.{name}" if path else str(name), child)
+            self.ancestors.remove(id(value))
+
+    def _name(self, code: Any) -> str:
+        module = getattr(code, "__module__", None) or "builtins"
+        if module.partition(".")[0] not in _PINNED:
+            self.user_modules.add(module)
+        return f"{module}.{getattr(code, '__qualname__', code.__name__)}"
+
+    def _open(self, value: Any) -> tuple[str, Mapping[Any, Any]]:
+        """Return a value's own entry, and the parts to describe beneath it."""
+        if isinstance(value, np.ndarray | pd.DataFrame | pd.Series) or sparse.issparse(value):
+            return f"array {digest(describe_data(value))}", {}
+        if isinstance(value, Mapping):
+            return "mapping", {k if isinstance(k, str) else f"[{k!r}]": value[k] for k in value}
+        if isinstance(value, list | tuple):
+            return f"{len(value)} items", dict(enumerate(value))
+        if isinstance(value, set | frozenset):
+            return f"set {digest(sorted(digest(describe(item)) for item in value))}", {}
+        if isinstance(value, partial):
+            return "partial", {"func": value.func, "args": value.args, "keywords": value.keywords}
+        if inspect.ismethod(value):
+            return self._name(value), {"self": value.__self__}
+        if inspect.isclass(value) or inspect.isroutine(value) or isinstance(value, np.ufunc):
+            return self._name(value), {}
+        name = self._name(type(value))
+        if name.endswith(".FrozenEstimator"):  # its fitted state matters, but is not ours to store
+            fitted = describe(_state(value.estimator, fitted=True), self.user_modules)
+            return f"{name} {digest(fitted)}", {}
+        return name, _state(value)
+
+
+def _state(value: Any, fitted: bool = False) -> Mapping[str, Any]:
+    if hasattr(value, "get_params") and not fitted:
+        # get_params omits what set_output and set_*_request chose, and any fitted parts.
+        extra = {k: v for k, v in vars(value).items() if _is_hidden_state(k)}
+        return {**value.get_params(deep=False), **extra}
+    if type(value).__module__.startswith("scipy.stats") and hasattr(value, "dist"):
+        return {"name": value.dist.name, "args": value.args, "keywords": value.kwds}
+    if getattr(value, "__dict__", None):
+        return vars(value)
+    try:
+        return {"state": value.__reduce_ex__(2)[1:3]}
+    except TypeError:  # a lock, a connection: nothing that shapes a fit
+        return {}
+
+
+def _is_hidden_state(name: str) -> bool:
+    is_fitted = name.endswith("_") and not name.startswith("_")
+    return is_fitted or name.endswith(("_output_config", "_metadata_request"))
+
+
+def differences(name: str, stored: Mapping[str, str], given: Mapping[str, str]) -> list[str]:
+    """Say, a phrase each, how two descriptions of the argument ``name`` differ."""
+    found = []
+    for path in dict.fromkeys([*stored, *given]):
+        old, new = stored.get(path, "absent"), given.get(path, "absent")
+        if old != new:
+            subject = f"{name} ({path})" if path else name
+            is_digest = re.search(r"[0-9a-f]{32}", old + new)
+            found.append(f"{subject} differs" if is_digest else f"{subject} was {old}, is {new}")
+    return found

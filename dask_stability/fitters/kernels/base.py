@@ -1,0 +1,57 @@
+"""What every kernel takes and gives."""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Hashable
+from functools import cache
+from typing import Any, NamedTuple
+
+from dask_stability.fingerprint import describe
+from dask_stability.plan import Array
+
+
+class Draw(NamedTuple):
+    """One fit's share of the training data."""
+
+    rows: Array  # in drawn order, with repeats
+    counts: Array  # per training row
+    seed: Any  # the estimator's random_state for this fit
+    key: Hashable  # equal for draws of the same rows and columns, within a run
+    columns: Array | None = None
+    n_given: int = 0  # if set, the fit gets this many rows with counts as weights, not repeats
+
+
+class Fitted(NamedTuple):
+    """Predictions at every point: numbers, or a probability for each training class."""
+
+    predictions: Array
+    leverage: Array | None = None
+
+
+class Kernel(ABC):
+    """Fits one estimator on many draws of one sample."""
+
+    name: str
+    is_solver: bool  # a solver is compared with the estimator, on the run's own data, before use
+
+    @abstractmethod
+    def fit(self, draw: Draw, leverage: bool = False) -> Fitted | None:
+        """Return None to leave this draw to the estimator's own ``fit``."""
+
+    @abstractmethod
+    def follows(self, model: Any) -> bool:
+        """Whether ``model``, fitted by scikit-learn, was made the way that this kernel assumes."""
+
+
+@cache
+def _defaults(kind: type) -> dict[str, Any]:
+    return {name: p.default for name, p in inspect.signature(kind).parameters.items()}
+
+
+def only_sets(estimator: Any, *known: str) -> bool:
+    """Whether every other parameter, those of future releases included, has its default."""
+    defaults = _defaults(type(estimator))
+    return all(
+        name in known or value is defaults[name] or describe(value) == describe(defaults[name])
+        for name, value in estimator.get_params(deep=False).items()
+    )

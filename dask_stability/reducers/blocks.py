@@ -1,0 +1,166 @@
+"""Run NumPy functions over a tensor, a band at a time, keeping its other dimensions.
+
+A reducer sees either all refits of some points (``reduce_points``) or all points of some refits
+(``map_refits``). Dimensions that it does not name, such as ``candidate``, are looped over.
+"""
+
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import dask.array as da
+import numpy as np
+import xarray as xr
+from dask.graph_manipulation import clone
+
+from dask_stability.errors import InputError
+from dask_stability.plan import Array
+
+_BAND_BYTES = 32 * 2**20
+
+
+class Sums(dict[str, Any]):
+    """What some points contribute. Adding two adds their arrays and joins their lists."""
+
+    def __add__(self, other: "Sums") -> "Sums":
+        return Sums({name: value + other[name] for name, value in self.items()})
+
+
+def require(dataset: Any, name: str, otherwise: str) -> xr.DataArray:
+    """Return a variable, or say what the result lacks."""
+    if not isinstance(dataset, xr.Dataset):
+        raise InputError(f"Expected the Dataset of an audit or a search; got {type(dataset).__name__}.")
+    if name not in dataset.variables:
+        raise InputError(otherwise)
+    return dataset[name]
+
+
+def _unique(name: str) -> str:
+    return f"{name}-{uuid.uuid4().hex}"
+
+
+def _boxed(value: Any, ndim: int) -> Array:
+    box = np.empty((1,) * ndim, object)
+    box.flat[0] = value
+    return box
+
+
+def _without_loops(blocks: Sequence[Array], n_loops: Sequence[int]) -> list[Array]:
+    return [block.reshape(block.shape[n:]) for block, n in zip(blocks, n_loops, strict=True)]
+
+
+def _contribute(function: Any, n_loops: Sequence[int], *blocks: Array) -> Array:
+    return _boxed(Sums(function(*_without_loops(blocks, n_loops))), n_loops[0] + 1)
+
+
+def _finish(function: Any, box: Array) -> Array:
+    return _boxed(function(box.flat[0]), box.ndim)
+
+
+def _pick(name: str, box: Array) -> Array:
+    value = np.asarray(box.flat[0][name], np.float64)
+    return value.reshape((1,) * (box.ndim - 1) + value.shape)
+
+
+def _operands(
+    arrays: Sequence[xr.DataArray], core: Sequence[str], loops: Sequence[Any], along: str
+) -> tuple[list[Any], list[int]]:
+    """Return arguments for ``blockwise``, and how many looped dimensions lead each array."""
+    operands: list[Any] = []
+    n_loops, lengths = [], None
+    for array in arrays:
+        own = [dim for dim in loops if dim in array.dims]
+        variable = array.variable.transpose(*own, *(dim for dim in core if dim in array.dims))
+        data = variable.data
+        if not isinstance(data, da.Array):
+            step = max(1, _BAND_BYTES * variable.sizes.get(along, 1) // max(variable.nbytes, 1))
+            chunks = [(lengths or step) if dim == along else -1 for dim in variable.dims]
+            data = da.from_array(data, tuple(chunks), name=False)
+        wanted: dict[int, Any] = dict.fromkeys(range(len(own)), 1)
+        if along in variable.dims:
+            axis = variable.dims.index(along)
+            wanted[axis] = lengths = lengths or data.chunks[axis]
+        if any(data.chunks[i] != (c if c != 1 else (1,) * data.shape[i]) for i, c in wanted.items()):
+            data = data.rechunk(wanted)
+        operands += [data, variable.dims]
+        n_loops.append(len(own))
+    return operands, n_loops
+
+
+def _blockwise(function: Any, name: str, dims: Any, *operands: Any, dtype: Any, **options: Any) -> Any:
+    meta = np.empty((0,) * len(dims), dtype)
+    options |= {"name": _unique(name), "meta": meta, "concatenate": True, "align_arrays": False}
+    return da.blockwise(function, tuple(dims), *operands, **options)
+
+
+def coordinates_along(array: xr.DataArray, dims: Any) -> xr.Coordinates:
+    """The coordinates of ``array`` that need no other dimension than ``dims``."""
+    others = [name for name, coord in array.coords.variables.items() if set(coord.dims) - set(dims)]
+    return array.coords.to_dataset().drop_vars(others).coords
+
+
+def reduce_points(
+    arrays: Sequence[xr.DataArray],
+    contribute: Callable[..., Mapping[str, Any]],
+    finish: Callable[[Sums], Mapping[str, Any]],
+    outputs: Mapping[str, Mapping[str, int]],
+    core: Sequence[str] = ("refit", "point", "classes"),
+) -> xr.Dataset:
+    """Add up what each band of points contributes, then ``finish`` the total, lazily.
+
+    ``contribute`` gets one block of each array, with its ``core`` dimensions in that order.
+    ``outputs`` gives the dimensions and sizes of each array that ``finish`` returns.
+    """
+    first = arrays[0]
+    if first.sizes.get("point", 0) == 0:
+        raise InputError("No points are selected. Keep the dimension, as in .isel(point=[0]).")
+    loops = [dim for dim in first.dims if dim not in core]
+    operands, n_loops = _operands(arrays, core, loops, "point")
+    boxes = [*loops, "point"]
+    each = partial(_contribute, contribute, n_loops)
+    parts = _blockwise(each, "sums", boxes, *operands, dtype=object, adjust_chunks={"point": 1})
+    if parts.numblocks[-1] > 1:
+        parts = parts.sum(axis=-1, keepdims=True, dtype=object, split_every=8)
+    ends = [*loops, "total"]
+    total = _blockwise(partial(_finish, finish), "finish", ends, parts, ends, dtype=object)
+    variables = {}
+    for name, sizes in outputs.items():
+        dims = [*loops, *sizes]
+        data = _blockwise(partial(_pick, name), name, dims, total, ends, dtype=float, new_axes=sizes)
+        variables[name] = xr.Variable(dims, data)
+    used = {dim for variable in variables.values() for dim in variable.dims}
+    return xr.Dataset(variables, coordinates_along(first, used))
+
+
+def _each_refit(function: Any, n_loops: Sequence[int], by_refit: Sequence[bool], *blocks: Array) -> Array:
+    arrays = _without_loops(blocks, n_loops)
+    rows = [
+        function(*(array[i] if own else array for array, own in zip(arrays, by_refit, strict=True)))
+        for i in range(len(arrays[0]))
+    ]
+    return np.array(rows, np.float64)[(None,) * n_loops[0]]
+
+
+def map_refits(
+    arrays: Sequence[xr.DataArray],
+    function: Callable[..., Any],
+    sizes: Mapping[str, int],
+    core: Sequence[str] = ("refit", "point", "classes", "step"),
+) -> xr.DataArray:
+    """Apply ``function`` to each refit's whole row, or to the one row of the original fit."""
+    first = arrays[0]
+    if "refit" not in first.dims:
+        return map_refits([first.expand_dims("refit"), *arrays[1:]], function, sizes).squeeze("refit")
+    loops = [dim for dim in first.dims if dim not in core]
+    operands, n_loops = _operands(arrays, core, loops, "refit")
+    by_refit = ["refit" in array.dims for array in arrays]
+    for position in np.flatnonzero(by_refit):
+        # Chunks shared with a reducer that runs the other way would all be held at once.
+        if len(operands[2 * position].chunks[n_loops[position]]) > 1:
+            operands[2 * position] = clone(operands[2 * position])
+    axes = {f"new {dim}": size for dim, size in sizes.items()}
+    each = partial(_each_refit, function, n_loops, by_refit)
+    data = _blockwise(each, "refits", [*loops, "refit", *axes], *operands, dtype=float, new_axes=axes)
+    dims = [*loops, "refit", *sizes]
+    return xr.DataArray(data, coordinates_along(first, dims), dims)

@@ -1,0 +1,161 @@
+"""Internal validation from the refits that an audit already holds."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from dask_stability.errors import InputError, check_option
+from dask_stability.plan import Array
+from dask_stability.reducers.blocks import Sums, map_refits, reduce_points, require
+from dask_stability.reducers.instability import holds_labels, predictions_of
+from dask_stability.reducers.scores import Score, choose_scores
+from dask_stability.reducers.views import holds_probabilities, numbers_of, outcome_of
+
+
+def corrected_performance(
+    audit: xr.Dataset, method: str = "optimism", *, scores: Any = None, class_label: Any = None
+) -> xr.Dataset:
+    """Estimate, lazily and with no further fit, how the original model performs on new data.
+
+    Parameters
+    ----------
+    audit : xarray.Dataset
+        An audit at its own training rows (``X_eval=None``).
+    method : {"optimism", "oob", ".632", ".632+"}
+        ``"optimism"`` subtracts the mean gap between a refit's score on its own resample and on
+        all rows. It stays too hopeful for models that nearly interpolate, such as deep forests,
+        so read ``"oob"`` beside it, which scores refits on the rows that they did not see. The
+        others blend that with the apparent score (Efron and Tibshirani, 1997).
+    scores : str, callable, list or dict, optional
+        ``"auc"``, ``"brier"``, ``"calibration_intercept"``, ``"calibration_slope"``,
+        ``"accuracy"``, ``"mse"``, ``"r2"``; any scikit-learn scorer or its name; or any metric of
+        ``(y_true, y_pred)``. Rows count equally, whatever their ``sample_weight``.
+    class_label : optional
+        Score one class against the rest.
+
+    Returns
+    -------
+    xarray.Dataset
+        Along ``score``: ``apparent``, ``optimism``, ``corrected`` (their difference), its Monte
+        Carlo ``standard_error``, and ``n_refits_used``, which leaves out refits whose score is
+        undefined. Out-of-bag methods add ``n_never_out_of_bag``, the rows that they leave out.
+    """
+    check_option("method", method, ("optimism", "oob", ".632", ".632+"))
+    kind, refits, original, y, classes = _what_is_scored(audit, class_label)
+    counts = require(
+        audit,
+        "counts",
+        "corrected_performance needs predictions at the training rows, but this audit was made "
+        "at other points. Run it with X_eval=None.",
+    )
+    chosen = choose_scores(scores, kind, classes)
+    each, sizes = list(chosen.values()), {"score": len(chosen)}
+    apparent = map_refits([original, y], partial(_on_all_rows, [s.measure for s in each]), sizes)
+    if method == "optimism":
+        result = _averaged(map_refits([refits, counts, y], partial(_optimism, each), sizes))
+        corrected, error = apparent - result["mean"], result["standard_error"]
+    else:
+        result = _out_of_bag(each, refits, counts, y)
+        uninformed = apparent
+        if method == ".632+":
+            uninformed = map_refits([original, y], partial(_on_all_rows, [s.uninformed for s in each]), sizes)
+        blend = partial(_blend, method, apparent, uninformed)
+        corrected, spread = blend(result["mean"]), result["standard_error"]
+        error = abs(blend(result["mean"] + spread) - blend(result["mean"] - spread)) / 2
+    figures = {"apparent": apparent, "optimism": apparent - corrected, "corrected": corrected}
+    rest = result.drop_vars(["mean", "standard_error"]).data_vars
+    dataset = xr.Dataset(figures | {"standard_error": error} | dict(rest), attrs={"method": method})
+    return dataset.assign_coords(score=list(chosen))
+
+
+def _what_is_scored(
+    audit: xr.Dataset, class_label: Any
+) -> tuple[str, xr.DataArray, xr.DataArray, xr.DataArray, Array]:
+    refits, original = predictions_of(audit)
+    y, event_codes = outcome_of(audit), np.array([0.0, 1.0])
+    if "classes" not in audit.coords:
+        return "numbers", *numbers_of(audit, class_label)[:2], y, event_codes
+    classes = np.atleast_1d(audit["classes"].values)
+    if holds_labels(audit) and class_label is None:
+        return "labels", refits, original, y, classes
+    if holds_probabilities(audit) and len(classes) > 2 and class_label is None:
+        return "probabilities", refits, original, y, classes
+    refits, original, event = numbers_of(audit, class_label)
+    if event is None and (len(classes) != 2 or "output" in refits.dims):
+        raise InputError("Scoring several classes needs prediction_method='predict_proba'.")
+    kind, event = ("margin", classes[-1]) if event is None else ("risk", event)
+    return kind, refits, original, outcome_of(audit, event), event_codes
+
+
+def _on_all_rows(measures: Sequence[Any], predicted: Array, y: Array) -> list[float]:
+    return [measure(y, predicted) for measure in measures]
+
+
+def _optimism(scores: Sequence[Score], predicted: Array, counts: Array, y: Array) -> list[float]:
+    rows = np.repeat(np.arange(len(y)), counts)
+    return [s.measure(y[rows], predicted[rows]) - s.measure(y, predicted) for s in scores]
+
+
+def _on_unseen(scores: Sequence[Score], predicted: Array, counts: Array, y: Array) -> list[float]:
+    rows = np.flatnonzero(counts == 0)
+    return [s.measure(y[rows], predicted[rows]) if len(rows) else np.nan for s in scores]
+
+
+def _averaged(by_refit: xr.DataArray) -> xr.Dataset:
+    n_used = by_refit.count("refit")
+    mean = by_refit.sum("refit") / n_used.where(n_used > 0)
+    variance = ((by_refit - mean) ** 2).sum("refit") / (n_used - 1).where(n_used > 1)
+    return xr.Dataset({"mean": mean, "standard_error": (variance / n_used) ** 0.5, "n_refits_used": n_used})
+
+
+def _out_of_bag(
+    scores: Sequence[Score], refits: xr.DataArray, counts: xr.DataArray, y: xr.DataArray
+) -> xr.Dataset:
+    """Means over rows are pooled row by row, as Efron's is; other scores go refit by refit."""
+    sizes = {"score": len(scores)}
+    shapes = {"mean": sizes, "standard_error": sizes, "n_never_out_of_bag": {}}
+    pooled = reduce_points([refits, counts, y], partial(_row_by_row, scores), _pooled, shapes)
+    by_refit = _averaged(map_refits([refits, counts, y], partial(_on_unseen, scores), sizes))
+    is_pooled = xr.DataArray([score.per_row is not None for score in scores], dims="score")
+    chosen = {name: pooled[name].where(is_pooled, by_refit[name]) for name in ("mean", "standard_error")}
+    return by_refit.assign(chosen | {"n_never_out_of_bag": pooled["n_never_out_of_bag"].astype(int)})
+
+
+def _row_by_row(scores: Sequence[Score], values: Array, counts: Array, y: Array) -> dict[str, Any]:
+    n_unseen = (counts == 0).sum(axis=0)
+    shares = (counts == 0) / np.maximum(n_unseen, 1)
+    totals, influences = np.zeros(len(scores)), np.zeros((len(scores), len(values)))
+    for i, score in enumerate(scores):
+        if score.per_row is not None:
+            losses = score.per_row(y, values)
+            by_row = (shares * losses).sum(axis=0)
+            totals[i], influences[i] = by_row.sum(), (shares * (losses - by_row)).sum(axis=1)
+    return {"totals": totals, "influences": influences, "used": (n_unseen > 0).sum(), "n": len(y)}
+
+
+def _pooled(sums: Sums) -> dict[str, Any]:
+    if not sums["used"]:
+        raise InputError("No row is out of bag in any resample. Use method='optimism'.")
+    influences = sums["influences"] / sums["used"]
+    return {
+        "mean": sums["totals"] / sums["used"],
+        "standard_error": influences.std(axis=1, ddof=1) * np.sqrt(influences.shape[1]),
+        "n_never_out_of_bag": sums["n"] - sums["used"],
+    }
+
+
+def _blend(
+    method: str, apparent: xr.DataArray, uninformed: xr.DataArray, out_of_bag: xr.DataArray
+) -> xr.DataArray:
+    if method == "oob":
+        return out_of_bag
+    plain = 0.368 * apparent + 0.632 * out_of_bag
+    if method == ".632":
+        return plain
+    # How far overfitting has gone, from none (0) to a model that has learnt nothing (1).
+    room = uninformed - apparent
+    rate = ((out_of_bag - apparent) / room.where(room != 0)).clip(0, 1).where(room != 0, 0)
+    return plain + rate * room * (0.368 * 0.632 * rate) / (1 - 0.368 * rate)

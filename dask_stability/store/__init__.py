@@ -1,0 +1,21 @@
+"""Where predictions are kept: a verified Zarr store, or memory."""
+
+from dask_stability.store.backends import Backend, open_backend
+from dask_stability.store.chunks import ChunkFiles
+from dask_stability.store.manifest import Entry, Layout, Manifest
+from dask_stability.store.memory import MemoryTensor
+from dask_stability.store.tensor import Selection, Tensor
+from dask_stability.store.zarr_tensor import ZarrTensor
+
+__all__ = [
+    "Backend",
+    "ChunkFiles",
+    "Entry",
+    "Layout",
+    "Manifest",
+    "MemoryTensor",
+    "Selection",
+    "Tensor",
+    "ZarrTensor",
+    "open_backend",
+]

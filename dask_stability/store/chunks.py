@@ -1,0 +1,107 @@
+"""Write and read a block's chunks, vouched for by its completion record."""
+
+import socket
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from dask_stability.errors import StoreDamagedError, StoreError
+from dask_stability.plan import ORIGINAL, Array, Block, Record
+from dask_stability.store import encoding
+from dask_stability.store.backends import Backend
+from dask_stability.store.manifest import Layout
+
+MARKER = "records/zarr.json"
+
+
+def record_key(block: Block) -> str:
+    tail = "original" if block.number == ORIGINAL else f"{block.split}.{block.number}"
+    return f"records/{block.candidate}/{tail}.json"
+
+
+def damaged(backend: Backend, key: str) -> StoreDamagedError:
+    return StoreDamagedError(
+        f"{key} in {backend.name} is missing or damaged. Repeat the call that made this store: "
+        "it recomputes that part and keeps the rest. (On a cluster, first check that every worker "
+        "can see the store.)"
+    )
+
+
+@dataclass(frozen=True)
+class ChunkFiles:
+    """The small handle through which tasks reach a store. It never touches metadata."""
+
+    backend: Backend
+    layout: Layout
+    run_id: str
+
+    @property
+    def marker(self) -> bytes:
+        return encoding.group_metadata({"run_id": self.run_id})
+
+    def check_visible(self) -> None:
+        """Refuse to work on a machine where the store's address leads somewhere else."""
+        if self.backend.get([MARKER]) != [self.marker]:
+            raise StoreError(
+                f"A worker on {socket.gethostname()} cannot see the store at {self.backend.name}, "
+                "or sees another run there. Use a shared file system or object storage that every "
+                "worker reaches by the same address."
+            )
+
+    def write(
+        self, block: Block, owner: str, values: Mapping[str, Array], record: Record, durable: bool
+    ) -> None:
+        """Write whole chunks and, last, the record that makes them count."""
+        for name, field in self.layout.fields_of(block).items():
+            shape, rows = self.layout.chunk_shape(name), values[name]
+            pieces = np.split(rows, range(shape[1], rows.shape[1], shape[1]), 1) if field.dims else [rows]
+            encoded = [encoding.encode_chunk(piece, shape, field.fill) for piece in pieces]
+            record.checksums[name] = [checksum for _, checksum in encoded]
+            files = {self.layout.key(name, block, i): data for i, (data, _) in enumerate(encoded)}
+            self.backend.put(files, durable)
+        content = {"belongs_to": self._identity(block, owner)} | vars(record)
+        self.backend.put({record_key(block): encoding.to_json(encoding.seal(content))}, durable)
+
+    def _identity(self, block: Block, owner: str) -> list[str | int]:
+        return [self.run_id, owner, *block]
+
+    def read_records(self, blocks: Sequence[Block], owners: Sequence[str]) -> dict[Block, Record]:
+        """Return the records that are whole and belong to this run, candidate and block."""
+        records = {}
+        for block, data in zip(blocks, self.backend.get(list(map(record_key, blocks))), strict=True):
+            content = encoding.unseal(encoding.from_json(data)) or {}
+            if content.pop("belongs_to", None) == self._identity(block, owners[block.candidate]):
+                failures = {int(at): cause for at, cause in content["failures"].items()}
+                records[block] = Record(**content | {"failures": failures})
+        return records
+
+    def read(self, name: str, wanted: Sequence[tuple[Block, int, int, int]]) -> Iterable[Array]:
+        """Yield the verified rows of chunks, each given by block, piece, row count and checksum."""
+        shape, dtype = self.layout.chunk_shape(name), self.layout.fields[name].dtype
+        keys = [self.layout.key(name, block, piece) for block, piece, _, _ in wanted]
+        for key, data, chunk in zip(keys, self.backend.get(keys), wanted, strict=True):
+            rows = encoding.decode_chunk(data, shape, dtype, *chunk[2:])
+            if rows is None:
+                raise damaged(self.backend, key)
+            yield rows
+
+    def _pieces(self, name: str, block: Block, record: Record) -> Iterable[Array]:
+        sums = record.checksums[name]
+        return self.read(name, [(block, i, record.count, total) for i, total in enumerate(sums)])
+
+    def read_block(self, block: Block, record: Record) -> dict[str, Array]:
+        """Return every field of a block, with its refits first."""
+        values = {}
+        for name, field in self.layout.fields_of(block).items():
+            pieces = list(self._pieces(name, block, record))
+            values[name] = np.hstack(pieces)[:, : field.shape[0]] if field.dims else pieces[0]
+        return values
+
+    def is_intact(self, block: Block, record: Record) -> bool:
+        try:
+            for name in self.layout.fields_of(block):
+                list(self._pieces(name, block, record))
+        except StoreDamagedError:
+            return False
+        return True

@@ -1,0 +1,135 @@
+"""The bytes of a store's files: Zarr 3 arrays with a CRC-32C per chunk, and sealed JSON.
+
+Chunks are encoded here rather than through ``zarr.Array``, which reads a missing chunk as its fill
+value and cannot tell a chunk from a valid copy of another. The checksum that Zarr appends to a
+chunk also goes into a completion record, so one pass over the bytes serves both.
+"""
+
+import json
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import google_crc32c
+import numpy as np
+from numcodecs import VLenUTF8
+
+from dask_stability.fingerprint import digest
+from dask_stability.plan import Array, Field, Label
+
+_TIME_UNITS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
+
+
+def to_json(document: Any) -> bytes:
+    return json.dumps(document, allow_nan=False, separators=(",", ":")).encode()
+
+
+def seal(content: dict[str, Any]) -> dict[str, Any]:
+    """Add a checksum to a JSON object."""
+    content = json.loads(to_json(content))
+    return content | {"checksum": digest(content)}
+
+
+def unseal(document: dict[str, Any]) -> dict[str, Any] | None:
+    """Return a sealed object's content, or None if it has changed."""
+    content = {key: value for key, value in document.items() if key != "checksum"}
+    return content if document.get("checksum") == digest(content) else None
+
+
+def from_json(data: bytes | None) -> dict[str, Any]:
+    """Return the JSON object in ``data``, which is empty if there is none."""
+    try:
+        document = json.loads(data or b"")
+    except ValueError:
+        return {}
+    return document if isinstance(document, dict) else {}
+
+
+def group_metadata(attributes: dict[str, Any]) -> bytes:
+    return to_json({"zarr_format": 3, "node_type": "group", "attributes": attributes})
+
+
+def array_metadata(field: Field, chunks: Sequence[int]) -> bytes:
+    """The ``zarr.json`` of a whole array."""
+    dtype, attributes = np.dtype(field.dtype), {}
+    serializer = {"name": "bytes", "configuration": {"endian": "little"}}
+    data_type, fill = dtype.name, {"f": "NaN", "b": False}.get(dtype.kind, field.fill)
+    if dtype.kind == "O":
+        serializer, data_type, fill = {"name": "vlen-utf8", "configuration": {}}, "string", ""
+    elif dtype.kind in "mM":  # whole numbers with CF units, as xarray writes them
+        epoch = " since 1970-01-01" if dtype.kind == "M" else ""
+        data_type, attributes = "int64", {"units": _TIME_UNITS[np.datetime_data(dtype)[0]] + epoch}
+    return to_json(
+        {
+            "zarr_format": 3,
+            "node_type": "array",
+            "shape": field.shape,
+            "dimension_names": field.dims,
+            "data_type": data_type,
+            "fill_value": fill,
+            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": chunks}},
+            "chunk_key_encoding": {"name": "default", "configuration": {"separator": "/"}},
+            "codecs": [serializer, {"name": "crc32c"}],
+            "attributes": attributes,
+        }
+    )
+
+
+def chunk_key(name: str, position: Sequence[int]) -> str:
+    return "/".join([name, "c", *map(str, position)])
+
+
+def _little_endian(dtype: Any) -> np.dtype[Any]:
+    return np.dtype(dtype).newbyteorder("<")
+
+
+def _checksums(payload: Array, n_written: int) -> tuple[int, int]:
+    written = google_crc32c.value(payload[:n_written])
+    return written, google_crc32c.extend(written, payload[n_written:])
+
+
+def encode_chunk(rows: Array, shape: tuple[int, ...], fill: float) -> tuple[Array, int]:
+    """Pad ``rows`` to a chunk; return its bytes, and the checksum of the rows written so far.
+
+    That checksum ignores later rows, so a record stays true while its last chunk grows.
+    """
+    data = np.empty(prod(shape) * rows.itemsize + 4, np.uint8)
+    chunk = data[:-4].view(_little_endian(rows.dtype)).reshape(shape)
+    if rows.shape != shape:
+        chunk.fill(fill)
+    chunk[tuple(map(slice, rows.shape))] = rows
+    written, whole = _checksums(data[:-4], chunk[: len(rows)].nbytes)
+    data[-4:].view("<u4")[0] = whole
+    return data, written
+
+
+def decode_chunk(
+    data: bytes | None, shape: tuple[int, ...], dtype: str, n_rows: int, checksum: int
+) -> Array | None:
+    """Return a chunk's first rows, or None unless they are the ones that ``checksum`` saw."""
+    if data is None or len(data) != prod(shape) * np.dtype(dtype).itemsize + 4:
+        return None
+    payload = np.frombuffer(data, np.uint8)[:-4]
+    rows = payload.view(_little_endian(dtype)).reshape(shape)[:n_rows]
+    expected = checksum, int.from_bytes(data[-4:], "little")
+    return rows if _checksums(payload, rows.nbytes) == expected else None
+
+
+def encode_label(label: Label) -> tuple[Field, bytes]:
+    """Return a label's description, and its only chunk."""
+    values = label.values
+    if values.dtype.kind in "OU":
+        values = values.astype(object)
+        payload = bytes(VLenUTF8().encode(values.ravel()))
+    else:
+        payload = values.astype(_little_endian(values.dtype)).tobytes()
+    trailer = google_crc32c.value(payload).to_bytes(4, "little")
+    return Field.of(values, *label.dims, per_refit=False), payload + trailer
+
+
+def decode_label(field: Field, data: bytes) -> Label:
+    if field.dtype == "object":
+        values = VLenUTF8().decode(data[:-4])
+    else:
+        values = np.frombuffer(data[:-4], _little_endian(field.dtype)).astype(field.dtype)
+    return Label(field.dims, values.reshape(field.shape))

@@ -1,0 +1,138 @@
+"""Users' tables and columns: accept them, check that they line up, and take their rows."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from dask_stability.errors import InputError
+from dask_stability.plan import Array
+
+#: A NumPy array, a pandas object or a CSR matrix, with one row per case.
+Table = Any
+
+
+def is_pandas(table: Table) -> bool:
+    return isinstance(table, pd.DataFrame | pd.Series)
+
+
+def as_table(name: str, value: Any) -> Table:
+    """Return ``value`` in a form whose rows can be taken, keeping names, dtypes and index."""
+    if sparse.issparse(value):
+        table = value.tocsr(copy=True)
+        table.sum_duplicates()
+    elif is_pandas(value):
+        table = value
+    elif hasattr(value, "to_pandas"):
+        table = value.to_pandas()
+    elif isinstance(value, pd.Index | pd.api.extensions.ExtensionArray):
+        table = np.asarray(value)
+    else:
+        table = _as_array(name, value)
+    if 0 in table.shape:
+        raise InputError(f"{name} is empty: its shape is {table.shape}. Pass at least one row.")
+    return table
+
+
+def _as_array(name: str, value: Any) -> Array:
+    if np.ma.is_masked(value):
+        raise InputError(f"{name} has masked values. Fill them with NaN, or drop their rows.")
+    try:
+        array = np.asarray(value, order="C")
+    except ValueError:  # rows of unequal length, such as lists of tokens
+        array = np.fromiter(value, object)
+    if array.ndim == 0:
+        raise InputError(f"{name} must hold one row per case; got {type(value).__name__}.")
+    if array.dtype.kind == "U" and not isinstance(value, np.ndarray):
+        return np.array(value, dtype=object)  # NumPy would turn numbers and NaN among text to text
+    return array
+
+
+def as_aligned(name: str, value: Any, table_name: str, table: Table) -> Table:
+    """Return ``value`` as a table that has the rows of ``table``, in the same order."""
+    column = as_table(name, value.toarray() if sparse.issparse(value) else value)
+    if column.shape[0] != table.shape[0]:
+        raise InputError(
+            f"{name} has {column.shape[0]} rows but {table_name} has {table.shape[0]}. "
+            "Pass one value per row."
+        )
+    if is_pandas(column) and is_pandas(table) and _is_reordering(column.index, table.index):
+        raise InputError(
+            f"{name} and {table_name} have the same index labels in another order, so their rows "
+            f"do not line up. Pass {name}.loc[{table_name}.index], or {name}.to_numpy() if the "
+            "positions are right."
+        )
+    return column
+
+
+def _is_reordering(first: pd.Index, second: pd.Index) -> bool:
+    return not first.equals(second) and first.isin(second).all() and second.isin(first).all()
+
+
+def plain_values(name: str, column: Table) -> Array:
+    """Return outcomes as a NumPy array of numbers, booleans or text, with none missing."""
+    values = np.asarray(column)
+    if values.ndim == 2 and values.shape[1] == 1:
+        values = values[:, 0]
+    _refuse_missing(name, values)
+    if values.dtype.kind in "OT":
+        kind = pd.api.types.infer_dtype(values.ravel())
+        if kind in ("mixed", "mixed-integer"):
+            raise InputError(f"{name} mixes values of several types. Convert them to one type.")
+        values = np.array(values.tolist())
+    if values.dtype.kind not in "biufU" or values.ndim > 2:
+        raise InputError(
+            f"{name} must hold numbers, booleans or text in one or two dimensions; got "
+            f"{values.dtype} values of shape {values.shape}. Other outcomes need a callable "
+            "prediction_method."
+        )
+    return values
+
+
+def _refuse_missing(name: str, values: Array) -> None:
+    missing = np.flatnonzero(pd.isna(values).reshape(len(values), -1).any(axis=1))
+    if len(missing):
+        raise InputError(
+            f"{name} has {len(missing)} missing value(s), the first at position {missing[0]}. "
+            "Drop those rows or fill them in."
+        )
+
+
+def group_codes(groups: Any, table_name: str, table: Table) -> Array | None:
+    """Number the clusters in the sorted order of their labels."""
+    if groups is None:
+        return None
+    values = np.asarray(as_aligned("groups", groups, table_name, table))
+    if values.size != len(values):
+        raise InputError(f"groups must hold one label per row; got shape {values.shape}.")
+    _refuse_missing("groups", values)
+    codes, labels = pd.factorize(values.ravel(), sort=True)
+    if len(labels) < 2:
+        raise InputError("groups holds a single group. Pass at least two, or leave groups out.")
+    return np.asarray(codes, np.int64)
+
+
+def as_weights(weights: Any, table_name: str, table: Table) -> Array | None:
+    """Return sample weights as finite, non-negative floats."""
+    if weights is None:
+        return None
+    values = plain_values("sample_weight", as_aligned("sample_weight", weights, table_name, table))
+    numeric = values.ndim == 1 and values.dtype.kind != "U"
+    if not (numeric and np.isfinite(values).all() and values.min() >= 0 and values.any()):
+        raise InputError(
+            "sample_weight must hold one finite, non-negative number per row, not all of them 0."
+        )
+    return values.astype(np.float64)
+
+
+def take(table: Table, rows: Array) -> Table:
+    """Return a copy of the given rows, which its user may overwrite."""
+    if isinstance(table, np.ndarray):
+        return table.take(rows, axis=0)
+    return table.iloc[rows] if is_pandas(table) else table[rows]
+
+
+def index_of(table: Table) -> pd.Index:
+    """Return the row labels, or the row positions of a table that has none."""
+    return table.index if is_pandas(table) else pd.RangeIndex(table.shape[0])
