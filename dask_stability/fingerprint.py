@@ -160,7 +160,8 @@ def _state(value: Any, fitted: bool = False) -> Mapping[str, Any]:
     if hasattr(value, "get_params") and not fitted:
         # get_params omits what set_output and set_*_request chose, and any fitted parts.
         extra = {k: v for k, v in vars(value).items() if _is_hidden_state(k)}
-        return {**value.get_params(deep=False), **extra}
+        params = value.get_params(deep=False).items()
+        return {k: v for k, v in params if k not in ("n_jobs", "verbose")} | extra
     if type(value).__module__.startswith("scipy.stats") and hasattr(value, "dist"):
         return {"name": value.dist.name, "args": value.args, "keywords": value.kwds}
     if getattr(value, "__dict__", None):

@@ -21,7 +21,9 @@ def expand(param_grid: Any) -> list[dict[str, Any]]:
     try:
         grid = ParameterGrid(param_grid)
     except (TypeError, ValueError) as error:
-        raise InputError(f"param_grid must map names to non-empty lists of values. {error}") from None
+        raise InputError(
+            f"param_grid must map names to non-empty lists of values. {error}"
+        ) from None
     if not any(grid.param_grid):
         raise InputError("param_grid is empty. Name at least one parameter, or pass None.")
     check_count("The number of cells in param_grid", len(grid), 1, 100_000)
@@ -70,7 +72,10 @@ def coordinates(cells: Sequence[Candidate], taken: Collection[str]) -> dict[str,
     coords: dict[str, Any] = {"candidate": np.arange(len(cells))}
     for name in dict.fromkeys(name for cell in cells for name in cell.params):
         values = [_literal(cell.params.get(name, "None")) for cell in cells]
-        coords[f"param_{name}" if name in {*taken, "candidate"} else name] = "candidate", _column(values)
+        coords[f"param_{name}" if name in {*taken, "candidate"} else name] = (
+            "candidate",
+            _column(values),
+        )
     coords["settings"] = "candidate", np.array([cell.title for cell in cells], object)
     return coords
 

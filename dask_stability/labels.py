@@ -21,8 +21,12 @@ def from_index(index: pd.Index) -> tuple[dict[str, Label], list[dict[str, Any]]]
             values = np.asarray(pd.Index(values).infer_objects())
         if values.dtype.kind not in "biufmM":
             values = np.array([str(value) for value in level], object)
-        labels["point" if index.nlevels == 1 else f"point_level_{number}"] = Label(("point",), values)
-        levels.append({"name": None if level.name is None else str(level.name), "zone": zone and str(zone)})
+        labels["point" if index.nlevels == 1 else f"point_level_{number}"] = Label(
+            ("point",), values
+        )
+        levels.append(
+            {"name": None if level.name is None else str(level.name), "zone": zone and str(zone)}
+        )
     return labels, levels
 
 
@@ -32,7 +36,9 @@ def to_index(labels: Mapping[str, Label], levels: list[dict[str, Any]]) -> pd.In
     for number, level in enumerate(levels):
         values = labels["point" if len(levels) == 1 else f"point_level_{number}"].values
         index = pd.Index(values, name=level["name"])
-        indexes.append(index.tz_localize("UTC").tz_convert(level["zone"]) if level["zone"] else index)
+        indexes.append(
+            index.tz_localize("UTC").tz_convert(level["zone"]) if level["zone"] else index
+        )
     return indexes[0] if len(indexes) == 1 else pd.MultiIndex.from_arrays(indexes)
 
 

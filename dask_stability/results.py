@@ -48,7 +48,9 @@ def _account(selection: Selection) -> dict[str, Any]:
         "n_training_rows": manifest.attrs["n_training_rows"],
         "versions": ", ".join(f"{name} {number}" for name, number in manifest.versions.items()),
         "failures": [f"refit {index}: {cause}" for index, cause in selection.failures.items()],
-        "warnings": [f"{': '.join(text.split(':', 2)[1:])} ({count} fits)" for text, count in warned],
+        "warnings": [
+            f"{': '.join(text.split(':', 2)[1:])} ({count} fits)" for text, count in warned
+        ],
     }
 
 

@@ -1,6 +1,7 @@
-"""Open a stored run, which needs neither its model nor its data."""
+"""Open or inspect a stored run, which needs neither its model nor its data."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import xarray as xr
@@ -33,7 +34,9 @@ def open_predictions(
     name, entries = tensor.backend.name, tensor.manifest.entries
     chosen = list(range(len(entries)) if candidates is None else candidates)
     if not chosen or not set(chosen) <= set(range(len(entries))):
-        raise InputError(f"candidates must lie between 0 and {len(entries) - 1}; got {candidates!r}.")
+        raise InputError(
+            f"candidates must lie between 0 and {len(entries) - 1}; got {candidates!r}."
+        )
     lost = {block.candidate for block in tensor.originals(chosen) if block not in tensor.records}
     begun = [slot for slot in chosen if slot not in lost and tensor.n_finished(slot)]
     n_refits = min(entries[slot].n_refits for slot in chosen)
@@ -51,3 +54,39 @@ def open_predictions(
     result = (audit_dataset if tensor.manifest.kind == "audit" else search_dataset)(selection)
     warn_of_failures(result)
     return result.assign_coords(candidate=begun) if "candidate" in result.dims else result
+
+
+@dataclass(frozen=True)
+class Status:
+    """How far a stored run has got."""
+
+    kind: str
+    model: str
+    n_candidates: int
+    n_wanted: int
+    n_finished: int
+    n_bytes: int
+    failures: list[str]
+    damage: list[str] | None  # None unless the chunks were read
+
+
+def store_status(store: Any, verify: bool = False) -> Status:
+    """Count a store's refits from its records; ``verify`` also reads and checks every chunk."""
+    tensor = ZarrTensor.open(open_backend(store))
+    manifest, layout = tensor.manifest, tensor.layout
+    n_finished = sum(map(tensor.n_finished, range(len(manifest.entries))))
+    failures = [
+        f"refit {block.number * layout.refits_per_chunk + at}: {cause}"
+        for block, record in tensor.records.items()
+        for at, cause in record.failures.items()
+    ]
+    return Status(
+        manifest.kind,
+        manifest.attrs["model"],
+        len(manifest.entries),
+        sum(entry.n_refits for entry in manifest.entries) * (layout.n_splits or 1),
+        n_finished,
+        n_finished * layout.bytes_per_refit,
+        failures,
+        tensor.damaged_files() if verify else None,
+    )

@@ -99,6 +99,22 @@ def _refuse_missing(name: str, values: Array) -> None:
         )
 
 
+def check_coded_alike(
+    name: str, values: Array, other: str, target: Array, classes: Array | None
+) -> None:
+    """Refuse held-out outcomes that cannot be compared with the training ones."""
+    is_text = classes is not None and classes.dtype.kind == "U"
+    if values.shape[1:] != target.shape[1:] or (values.dtype.kind == "U") != is_text:
+        raise InputError(
+            f"{name} ({values.dtype}, shape {values.shape}) is not coded like {other}."
+        )
+    if classes is not None and not (known := np.isin(values, classes)).all():
+        raise InputError(
+            f"{name} holds {values[~known][0].item()!r}, which is not a class of {other}: "
+            f"{classes.tolist()[:20]}. Recode or drop those rows."
+        )
+
+
 def group_codes(groups: Any, table_name: str, table: Table) -> Array | None:
     """Number the clusters in the sorted order of their labels."""
     if groups is None:

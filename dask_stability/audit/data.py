@@ -52,11 +52,8 @@ class AuditData:
             raise InputError("param_grid mixes classifiers and regressors. Audit them separately.")
         if said or is_custom:
             return said.pop() if said else "continuous"
-        values = tables.plain_values("y_train", self.y)
-        if values.dtype.kind in "bU":
-            return "categorical"
-        if (values % 1).any():
-            return "continuous"
+        if task := task_of_outcome(tables.plain_values("y_train", self.y)):
+            return task
         raise InputError(
             "Neither the estimator nor y_train shows whether these are classes or quantities. "
             "Pass task='categorical' or task='continuous'."
@@ -69,7 +66,9 @@ class AuditData:
             values = tables.plain_values("y_train", self.y)
             classes, target = np.unique(values, return_inverse=True)
             if len(classes) < 2:
-                raise InputError(f"y_train holds only the class {classes[0].item()!r}. Two are needed.")
+                raise InputError(
+                    f"y_train holds only the class {classes[0].item()!r}. Two are needed."
+                )
         elif not is_custom or _is_numeric_vector(self.y):
             target = tables.plain_values("y_train", self.y)
             if target.dtype.kind == "U":
@@ -86,7 +85,9 @@ class AuditData:
         if self.X_eval is not self.X:
             given |= {"X_eval": self.X_eval, "y_eval": self.y_eval}
         described = {name: describe_data(table) for name, table in given.items()}
-        index = {name: describe_data(level.values)["values"] for name, level in self.points[0].items()}
+        index = {
+            name: describe_data(level.values)["values"] for name, level in self.points[0].items()
+        }
         return described | {"the index": index}
 
     @cached_property
@@ -99,10 +100,19 @@ class AuditData:
             found["classes"] = Label(("classes",), sample.classes)
         if self.y_eval is not None and sample.target is not None:
             outcome = tables.plain_values("y_eval", self.y_eval)
-            _check_like_training(outcome, sample)
+            tables.check_coded_alike("y_eval", outcome, "y_train", sample.target, sample.classes)
             outcome = outcome.astype(np.float64) if sample.classes is None else outcome
             found["outcome"] = Label(("point", "output")[: outcome.ndim], outcome)
         return found
+
+
+def task_of_outcome(values: Array) -> str | None:
+    """What the values alone show; several whole numbers could be classes or counts."""
+    if values.dtype.kind not in "iuf":
+        return "categorical"
+    if (values % 1).any():
+        return "continuous"
+    return "categorical" if len(np.unique(values)) <= 2 else None
 
 
 def _same(first: Table, second: Table) -> bool:
@@ -114,17 +124,6 @@ def _same(first: Table, second: Table) -> bool:
 def _is_numeric_vector(y: Table) -> bool:
     values = np.asarray(y)
     return values.ndim == 1 and values.dtype.kind in "biuf" and not pd.isna(values).any()
-
-
-def _check_like_training(outcome: Array, sample: Sample) -> None:
-    assert sample.target is not None
-    is_text = sample.classes is not None and sample.classes.dtype.kind == "U"
-    if outcome.shape[1:] != sample.target.shape[1:] or (outcome.dtype.kind == "U") != is_text:
-        raise InputError(
-            f"y_eval ({outcome.dtype} values of shape {outcome.shape}) is not coded like y_train."
-        )
-    if sample.classes is not None and not np.isin(outcome, sample.classes).any():
-        raise InputError(f"y_eval holds none of the classes of y_train, {sample.classes.tolist()}.")
 
 
 def choose_metric(task: str, method: Any) -> str:

@@ -85,7 +85,9 @@ def stability_frontier(
     if scoring is None:
         scoring = "accuracy" if task == "categorical" else "r2"
     if not callable(scoring) and scoring not in get_scorer_names():
-        raise InputError(f"scoring must be a scikit-learn scorer or the name of one; got {scoring!r}.")
+        raise InputError(
+            f"scoring must be a scikit-learn scorer or the name of one; got {scoring!r}."
+        )
     audit = AuditRequest(
         *(estimator, data, task, n_bootstrap, seed, prediction_method, param_grid),
         *(inner_cv, on_error, engine, store, None, precision, get_scorer(scoring)),
@@ -100,7 +102,9 @@ def frontier_table(audit: xr.Dataset, metric: str = "pairwise") -> pd.DataFrame:
     """Tabulate a grid audit that holds scores. Several outputs are refused: their units differ."""
     if "output" in audit.dims:
         raise InputError("A frontier needs one output. Audit each output on its own.")
-    summary = summarize(audit).rename(pairwise_mean="pairwise").assign(score=audit["score"]).compute()
+    summary = (
+        summarize(audit).rename(pairwise_mean="pairwise").assign(score=audit["score"]).compute()
+    )
     settings = [name for name, coord in summary.coords.items() if coord.dims == ("candidate",)]
     table = summary.to_dataframe()
     table["instability"] = table[metric]
@@ -115,7 +119,9 @@ def frontier_table(audit: xr.Dataset, metric: str = "pairwise") -> pd.DataFrame:
 
 
 def _family(estimator: Any) -> str:
-    return _family(estimator.steps[-1][1]) if hasattr(estimator, "steps") else type(estimator).__name__
+    return (
+        _family(estimator.steps[-1][1]) if hasattr(estimator, "steps") else type(estimator).__name__
+    )
 
 
 def _held_out(data: AuditData, has_classes: bool, test_size: float, seed: int) -> AuditData:
@@ -123,7 +129,9 @@ def _held_out(data: AuditData, has_classes: bool, test_size: float, seed: int) -
     try:
         if data.clusters is None:
             rows = np.arange(len(data.y))
-            train, test = train_test_split(rows, test_size=test_size, random_state=seed, stratify=classes)
+            train, test = train_test_split(
+                rows, test_size=test_size, random_state=seed, stratify=classes
+            )
         else:
             train, test = _split_groups(data.clusters, classes, test_size, seed)
     except ValueError as error:
@@ -132,11 +140,15 @@ def _held_out(data: AuditData, has_classes: bool, test_size: float, seed: int) -
         None if table is None else tables.take(table, train)
         for table in (data.X, data.y, data.clusters, data.weights)
     )
-    held = AuditData.check(X, y, tables.take(data.X, test), tables.take(data.y, test), groups, weights)
+    held = AuditData.check(
+        X, y, tables.take(data.X, test), tables.take(data.y, test), groups, weights
+    )
     return replace(held, index=data.index[test])
 
 
-def _split_groups(clusters: Array, classes: Array | None, size: float, seed: int) -> tuple[Array, Array]:
+def _split_groups(
+    clusters: Array, classes: Array | None, size: float, seed: int
+) -> tuple[Array, Array]:
     """Take the first split with every class on both sides, or failing that, in training."""
     n_classes, fallback = 0 if classes is None else len(np.unique(classes)), None
     splitter = GroupShuffleSplit(_SPLIT_TRIES, test_size=size, random_state=seed)
@@ -148,14 +160,18 @@ def _split_groups(clusters: Array, classes: Array | None, size: float, seed: int
                 return train, test
             fallback = fallback or (train, test)
     if fallback is None:
-        raise ValueError("no split of the groups leaves every class for training. Pass X_eval and y_eval.")
+        raise ValueError(
+            "no split of the groups leaves every class for training. Pass X_eval and y_eval."
+        )
     return fallback
 
 
 def _undominated(score: Array, instability: Array) -> Array:
     """Whether no other point matches or beats each on both counts while beating it on one."""
     # Rounding to 12 digits, not decimals, treats small units like large ones.
-    pairs = [tuple(float(f"{x:.12g}") for x in pair) for pair in zip(-score, instability, strict=True)]
+    pairs = [
+        tuple(float(f"{x:.12g}") for x in pair) for pair in zip(-score, instability, strict=True)
+    ]
     front, least = set(), np.inf
     for pair in sorted({pair for pair in pairs if not np.isnan(pair).any()}):
         if pair[1] < least:

@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-
 from sklearn.base import is_classifier, is_regressor
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import has_fit_parameter
@@ -64,14 +63,22 @@ def _instances(source: Any, cell: Mapping[str, Any]) -> list[Any]:
         return [grid.with_params(estimator, cell) for estimator in _instances(source, {})]
     made = [source(**cell) for _ in range(_FACTORY_CALLS)]
     if not is_estimator(made[0]):
-        raise InputError(f"model_factory returned {type(made[0]).__name__}, which has no fit method.")
+        raise InputError(
+            f"model_factory returned {type(made[0]).__name__}, which has no fit method."
+        )
     return [fresh(estimator) for estimator in made]
 
 
 def declared_task(estimator: Any) -> str | None:
     """What the estimator says that it is, if it says."""
     if hasattr(estimator, "__sklearn_tags__"):
-        kind = "classifier" if is_classifier(estimator) else "regressor" if is_regressor(estimator) else None
+        kind = (
+            "classifier"
+            if is_classifier(estimator)
+            else "regressor"
+            if is_regressor(estimator)
+            else None
+        )
     else:
         kind = getattr(estimator, "_estimator_type", None)
     if kind == "classifier" or (kind is None and hasattr(estimator, "predict_proba")):
@@ -91,7 +98,9 @@ def check_model(model: Model, method: Any, has_weights: bool) -> None:
     last = estimator
     while isinstance(last, Pipeline):
         last = last[-1]
-    takes_any = any(p.kind == p.VAR_KEYWORD for p in inspect.signature(last.fit).parameters.values())
+    takes_any = any(
+        p.kind == p.VAR_KEYWORD for p in inspect.signature(last.fit).parameters.values()
+    )
     if has_weights and not (takes_any or has_fit_parameter(last, "sample_weight")):
         raise InputError(f"sample_weight was given, but {type(last).__name__}.fit takes none.")
 

@@ -44,5 +44,7 @@ def _relative_error(audit: xr.Dataset) -> float:
     if audit.sizes["refit"] < 3:
         return np.inf
     figures = instability(audit, [name for pair in _PAIRS for name in pair]).compute()
-    ratios = [figures[error] / figures[value].where(figures[value] > 0, 1) for value, error in _PAIRS]
+    ratios = [
+        figures[error] / figures[value].where(figures[value] > 0, 1) for value, error in _PAIRS
+    ]
     return max(float(ratio.max()) for ratio in ratios)

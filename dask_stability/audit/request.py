@@ -50,7 +50,9 @@ class AuditRequest:
         given = None if self.resamples is None else GivenResamples(self.resamples, len(self.data.y))
         cap = len(given.resamples) if given else check_count("n_bootstrap", self.n_bootstrap, 2)
         cells = grid.expand(self.param_grid)
-        chosen = [models.make_model(self.source, cell, self.inner_cv == "grouped") for cell in cells]
+        chosen = [
+            models.make_model(self.source, cell, self.inner_cv == "grouped") for cell in cells
+        ]
         task, metric = self._settle_task(chosen)
         sample = self.data.sample(task, callable(self.method))
         backend, stored_seed = open_store(self.store)
@@ -66,9 +68,13 @@ class AuditRequest:
             def audit_of(n_refits: int) -> xr.Dataset:
                 return audit_dataset(run.complete(n_refits), self.data.index)
 
-            audit = until_precise(audit_of, self.precision, cap) if self.precision else audit_of(cap)
+            audit = (
+                until_precise(audit_of, self.precision, cap) if self.precision else audit_of(cap)
+            )
         if audit.sizes["refit"] < 2:
-            raise RefitError(f"Fewer than 2 refits succeeded. The first failure was {audit.failures[0]}")
+            raise RefitError(
+                f"Fewer than 2 refits succeeded. The first failure was {audit.failures[0]}"
+            )
         warn_of_failures(audit)
         return audit
 
@@ -78,7 +84,9 @@ class AuditRequest:
         check_option("engine", self.engine, ("auto", "sklearn"))
         precision = self.precision
         if precision is not None and not (isinstance(precision, Real) and 0 < precision < 1):
-            raise InputError(f"precision must lie between 0 and 1, such as 0.02; got {precision!r}.")
+            raise InputError(
+                f"precision must lie between 0 and 1, such as 0.02; got {precision!r}."
+            )
 
     def _settle_task(self, chosen: list[Model]) -> tuple[str, str]:
         declared = {models.declared_task(model.estimator) for model in chosen}
@@ -107,7 +115,9 @@ class AuditRequest:
         if sample.predicts_at_training_rows:
             counts = "uint8" if self.resamples is None else "uint32"
         score = self.scorer and partial(_score, self.scorer, data.X_eval, data.y_eval)
-        return Refits(sample, chosen, resampler, data.clusters, self.method, metric, seed, counts, score)
+        return Refits(
+            sample, chosen, resampler, data.clusters, self.method, metric, seed, counts, score
+        )
 
     def _plan(
         self,
@@ -141,13 +151,27 @@ class AuditRequest:
             "metric": metric,
             "prediction_method": self.method if isinstance(self.method, str) else "callable",
             "model": grid.title(self.source) if has_grid else candidates[0].title,
-            "resampling": "given" if given else "rows" if self.data.clusters is None else "clusters",
+            "resampling": "given"
+            if given
+            else "rows"
+            if self.data.clusters is None
+            else "clusters",
             "n_training_rows": sample.n_rows,
             "index": self.data.points[1],
             "outputs": [str(name) for name in y.columns] if has_names else None,
         }
         labels = self.data.labels(sample)
-        return Plan("audit", seed, inputs, candidates, has_grid, None, labels, attrs, frozenset(user_modules))
+        return Plan(
+            "audit",
+            seed,
+            inputs,
+            candidates,
+            has_grid,
+            None,
+            labels,
+            attrs,
+            frozenset(user_modules),
+        )
 
 
 def _score(scorer: Any, X: Any, y: Any, model: Any) -> float:

@@ -73,7 +73,9 @@ def choose_layout(plan: Plan, pilots: Sequence[Pilot], n_refits: int, cores: int
     width = point_bytes(per_refit)
     band = band_bytes(n_refits * max(field.nbytes for field in per_refit))
     column = width * max(n_refits, length)
-    points = max(1, min(band // column, max(_CHUNK_BYTES // (width * length), band // (4 * column))))
+    points = max(
+        1, min(band // column, max(_CHUNK_BYTES // (width * length), band // (4 * column)))
+    )
     points_per_chunk = {
         name: ceil(field.shape[0] / ceil(field.shape[0] / points))
         for name, field in fields.items()

@@ -133,7 +133,9 @@ class KeepTogether:
         if isinstance(step, TargetEncoder):
             self.stratifies = step.target_type != "continuous"
         if isinstance(self.cv, Real) and self.cv < 1:  # TunedThresholdClassifierCV's one split
-            self.cv = ms.StratifiedShuffleSplit(1, test_size=self.cv, random_state=step.random_state)
+            self.cv = ms.StratifiedShuffleSplit(
+                1, test_size=self.cv, random_state=step.random_state
+            )
 
     def _splitter(self, y: Any) -> Any:
         if self.cv is None or isinstance(self.cv, Real):

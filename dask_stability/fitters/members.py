@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from sklearn import ensemble as ensembles
 from sklearn.base import clone
-from sklearn.utils import check_array
 
 from dask_stability.fitters import kernels, smoother
 from dask_stability.fitters.bags import bag_of, draws_like, member_of, member_seed
@@ -25,6 +24,13 @@ _WITH_KERNELS = (
 )
 
 
+def field_of(name: str, value: Array, trailing: str = "output") -> Field:
+    """Name the dimensions of one of a member's arrays."""
+    if name in ("df", "trace_step"):
+        return Field.of(value, trailing)
+    return Field.of(value, "test_point" if name == "test_predictions" else "point", trailing)
+
+
 @dataclass(frozen=True)
 class Members:
     """The job behind ``ensemble_predictions``. Its points are the training rows, then any test rows."""
@@ -33,7 +39,7 @@ class Members:
     ensembles: list[Any]  # each with an integer random_state
     training_rows: list[Array]  # per split
     n_members: int
-    smoothing: str | None  # "leverage" or "hook" if the GCV family's inputs are wanted
+    has_smoothers: bool  # whether the GCV family's inputs are kept too
 
     def notes(self, index: int) -> dict[str, int]:
         return {}
@@ -47,29 +53,27 @@ class Members:
         if kernel is not None and not self._is_faithful(candidate, kernel, single, values):
             kernel = None
         trailing = "output" if self.sample.classes is None else "classes"
-        dims = {"test_predictions": ("test_point", trailing), "df": (trailing,), "trace_step": (trailing,)}
-        fields = {name: Field.of(v, *dims.get(name, ("point", trailing))) for name, v in values.items()}
+        fields = {name: field_of(name, value, trailing) for name, value in values.items()}
         return Pilot(kernel.name if kernel else OWN_FIT, seconds, fields, {})
 
     def refit(self, candidate: int, split: int, index: int, engine: str) -> dict[str, Array]:
         if engine != OWN_FIT:
             draw = self._draw(candidate, split, index)
             kernel = kernels.required(self._kernel(candidate), engine)
-            if fitted := kernel.fit(draw, leverage=self.smoothing is not None):
-                return self._values(fitted.predictions, draw.counts, fitted.leverage)
+            if fitted := kernel.fit(draw, leverage=self.has_smoothers):
+                values = self._values(fitted.predictions, draw.counts)
+                if fitted.leverage is None:
+                    return values
+                return values | smoother.from_leverage(fitted.leverage, draw.counts)
         return self._describe_single(self._fit_single(candidate, split, index), split)
 
-    def _values(self, predictions: Array, counts: Array, leverage: Array | None) -> dict[str, Array]:
+    def _values(self, predictions: Array, counts: Array) -> dict[str, Array]:
         predictions, n_rows = finite_numbers(predictions), self.sample.n_rows
         if counts.max() > np.iinfo(np.uint16).max:
             raise OverflowError(f"a row was drawn {counts.max()} times, which is too many to keep")
         values = {"predictions": predictions[:n_rows], "counts": counts.astype(np.uint16)}
         if len(predictions) > n_rows:
             values["test_predictions"] = predictions[n_rows:]
-        if leverage is not None:
-            values |= {"leverage": leverage, "df": np.asarray(leverage.sum(axis=0))}
-            steps = [smoother.trace_step(counts, df) for df in np.atleast_1d(values["df"])]
-            values["trace_step"] = np.reshape(steps, values["df"].shape)
         return values
 
     def _fit_single(self, candidate: int, split: int, index: int) -> Any:
@@ -84,21 +88,11 @@ class Members:
         sample = self.sample
         parts = [self._predict(single, points.copy()) for points in sample.points]
         rows = self.training_rows[split][single.estimators_samples_[0]]
-        counts = np.bincount(rows, minlength=sample.n_rows)
-        if self.smoothing is None:
-            return self._values(np.concatenate(parts), counts, None)
+        values = self._values(np.concatenate(parts), np.bincount(rows, minlength=sample.n_rows))
+        if not self.has_smoothers:
+            return values
         assert sample.target is not None
-        member, distinct = single.estimators_[0], np.flatnonzero(counts)
-        X = check_array(sample.X, accept_sparse="csr", dtype=None, ensure_all_finite=False)
-        X = X[:, single.estimators_features_[0]]
-        per_row = np.zeros(sample.target.shape)
-        if self.smoothing == "hook":
-            df, per_row[distinct] = smoother.hook_adjustment(member, X[rows], sample.target[rows], rows)
-            extra = {"df": np.array(df), "adjustment": per_row}
-            return self._values(np.concatenate(parts), counts, None) | extra
-        found = smoother.member_leverage(member, X[distinct], counts[distinct].astype(np.float64))
-        per_row[distinct] = found.reshape(per_row[distinct].shape)
-        return self._values(np.concatenate(parts), counts, per_row)
+        return values | smoother.gcv_inputs(single, 0, sample.X, sample.target, rows)
 
     def _predict(self, single: Any, points: Any) -> Array:
         if self.sample.classes is None:
@@ -117,7 +111,9 @@ class Members:
 
     def _seed(self, candidate: int, index: int) -> int:
         root = self.ensembles[candidate].random_state
-        return int(self.sample.shared(("seeds", root), lambda: member_seeds(root, self.n_members))[index])
+        return int(
+            self.sample.shared(("seeds", root), lambda: member_seeds(root, self.n_members))[index]
+        )
 
     def _draw(self, candidate: int, split: int, index: int) -> Draw:
         bag, seed = self._bag(candidate, split), self._seed(candidate, index)
@@ -144,7 +140,9 @@ class Members:
         if not kernel.is_solver:
             return bool(member.random_state == draw.seed)
         other = kernel.fit(self._draw(candidate, 0, 1))
-        own = np.concatenate([values[name] for name in ("predictions", "test_predictions") if name in values])
+        own = np.concatenate(
+            [values[name] for name in ("predictions", "test_predictions") if name in values]
+        )
         # Two members lie about 1.4 times as far from each other as from the fit on all rows.
         distance = 0.0 if other is None else np.abs(other.predictions - own).mean() / 1.5
         return kernels.agrees(kernel, [draw], [own], distance)

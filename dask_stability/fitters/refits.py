@@ -89,7 +89,9 @@ class Refits:
         if engine != OWN_FIT:
             fitted = kernels.required(self._kernel(candidate), engine).fit(draw)
         if fitted is None:
-            predictions = self._predict(candidate, self._fit(candidate, index, draw.rows), draw.rows)
+            predictions = self._predict(
+                candidate, self._fit(candidate, index, draw.rows), draw.rows
+            )
         elif self.metric == LABELS:
             predictions = fitted.predictions.argmax(axis=1)
         else:
@@ -154,7 +156,11 @@ class Refits:
         [points] = self.sample.points
         # Always a copy, as a step with copy=False would change the points for every later refit.
         given = take(points.T, rows).T if self.models[candidate].is_pairwise else points.copy()
-        raw = self.method(model, given) if callable(self.method) else getattr(model, self.method)(given)
+        raw = (
+            self.method(model, given)
+            if callable(self.method)
+            else getattr(model, self.method)(given)
+        )
         if self.metric == LABELS:
             predictions = self._as_codes(raw)
         elif self.metric == PROBABILITIES:
@@ -170,7 +176,9 @@ class Refits:
 
     def _as_codes(self, labels: Any) -> Array:
         assert self.sample.classes is not None
-        codes = self.sample.class_codes(labels).astype(np.min_scalar_type(-len(self.sample.classes)))
+        codes = self.sample.class_codes(labels).astype(
+            np.min_scalar_type(-len(self.sample.classes))
+        )
         return codes[:, 0] if codes.shape[1:] == (1,) else codes
 
     def _labels(self, model: Any, probabilities: Array) -> Array:

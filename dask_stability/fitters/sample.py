@@ -68,7 +68,9 @@ class Sample:
         codes = pd.Index(self.classes).get_indexer(pd.Index(labels.ravel()))
         if codes.min() < 0:
             stranger = labels.ravel()[codes.argmin()]
-            raise RefitError(f"it predicted {stranger!r}, which is not a class of the training data")
+            raise RefitError(
+                f"it predicted {stranger!r}, which is not a class of the training data"
+            )
         return np.asarray(codes).reshape(labels.shape)
 
     def aligned_probabilities(self, model: Any, probabilities: Any) -> Array:

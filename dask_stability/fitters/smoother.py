@@ -8,24 +8,47 @@ from scipy.optimize import brentq
 from sklearn.linear_model import ElasticNet, Lasso, LinearRegression, Ridge
 from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import TargetEncoder
+from sklearn.utils import check_array
 
 from dask_stability.plan import Array
 from dask_stability.tables import Table
 
 _LINEAR = LinearRegression, Ridge, Lasso, ElasticNet
 _BLIND_TO_Y = tuple(
-    f"sklearn.{name}" for name in ("preprocessing", "decomposition", "kernel_approximation", "impute")
+    f"sklearn.{name}"
+    for name in ("preprocessing", "decomposition", "kernel_approximation", "impute")
 )
 
 
-def has_hook(member: Any) -> bool:
-    return hasattr(member, "get_gcv_input")
+def kind_of(member: Any) -> str | None:
+    """Where a member's degrees of freedom come from: "hook", "linear" or nowhere."""
+    return "hook" if hasattr(member, "get_gcv_input") else "linear" if _is_linear(member) else None
 
 
-def is_linear(member: Any) -> bool:
+def gcv_inputs(ensemble: Any, number: int, X: Table, y: Array, rows: Array) -> dict[str, Array]:
+    """What GCV needs of one member of a fitted bagging ensemble, which drew ``rows`` of X."""
+    member, counts = ensemble.estimators_[number], np.bincount(rows, minlength=len(y))
+    X = check_array(X, accept_sparse="csr", dtype=None, ensure_all_finite=False)
+    X, distinct = X[:, ensemble.estimators_features_[number]], np.flatnonzero(counts)
+    per_row = np.zeros(y.shape)
+    if kind_of(member) == "hook":
+        df, per_row[distinct] = _hook_adjustment(member, X[rows], y[rows], rows)
+        return {"df": np.array(df), "adjustment": per_row}
+    found = _member_leverage(member, X[distinct], counts[distinct].astype(np.float64))
+    per_row[distinct] = found.reshape(per_row[distinct].shape)
+    return from_leverage(per_row, counts)
+
+
+def from_leverage(leverage: Array, counts: Array) -> dict[str, Array]:
+    df = np.asarray(leverage.sum(axis=0))
+    steps = [_trace_step(counts, one) for one in np.atleast_1d(df)]
+    return {"leverage": leverage, "df": df, "trace_step": np.reshape(steps, df.shape)}
+
+
+def _is_linear(member: Any) -> bool:
     """Whether predictions are a known linear map of y, once the active columns are fixed."""
     if isinstance(member, Pipeline):
-        return is_linear(member[-1]) and all(_ignores_y(step) for _, step in member.steps[:-1])
+        return _is_linear(member[-1]) and all(_ignores_y(step) for _, step in member.steps[:-1])
     return type(member) in _LINEAR
 
 
@@ -48,7 +71,7 @@ def leverages(Z: Array, penalty: float) -> Array:
     return np.asarray(left[:, kept] ** 2 @ (values[kept] ** 2 / (values[kept] ** 2 + penalty)))
 
 
-def member_leverage(member: Any, X: Table, weights: Array) -> Array:
+def _member_leverage(member: Any, X: Table, weights: Array) -> Array:
     """The leverage of each distinct row of X, all its copies together: one column per output."""
     while isinstance(member, Pipeline):
         X, member = member[:-1].transform(X) if len(member) > 1 else X, member[-1]
@@ -68,7 +91,7 @@ def member_leverage(member: Any, X: Table, weights: Array) -> Array:
     return np.column_stack(columns) + (weights / total * member.fit_intercept)[:, None]
 
 
-def trace_step(curvatures: Array, df: float) -> float:
+def _trace_step(curvatures: Array, df: float) -> float:
     """Solve ``sum(c t / (1 + c t)) = df`` for t; infinite if the member interpolates its rows."""
     values, counts = np.unique(curvatures[curvatures > 0], return_counts=True)
     if df <= 0:
@@ -76,10 +99,12 @@ def trace_step(curvatures: Array, df: float) -> float:
     if df >= counts.sum() * (1 - 1e-9):
         return np.inf
     upper = 2 * df / (counts.sum() - df) / values[0]
-    return float(brentq(lambda t: counts @ (values * t / (1 + values * t)) - df, 0, upper, xtol=1e-15))
+    return float(
+        brentq(lambda t: counts @ (values * t / (1 + values * t)) - df, 0, upper, xtol=1e-15)
+    )
 
 
-def hook_adjustment(member: Any, X: Table, y: Array, rows: Array) -> tuple[float, Array]:
+def _hook_adjustment(member: Any, X: Table, y: Array, rows: Array) -> tuple[float, Array]:
     """Return a member's df, and what each of its distinct rows adds to its residual.
 
     The member's ``get_gcv_input`` gives, on the drawn rows, residuals, the loss's derivative, the
@@ -96,5 +121,5 @@ def hook_adjustment(member: Any, X: Table, y: Array, rows: Array) -> tuple[float
         step = df / trace
     else:  # repeats need the derivative's own slope, which its values at the residuals trace out
         grid, at, place = np.unique(residuals, return_index=True, return_inverse=True)
-        step = trace_step(weights * np.gradient(scores[at], grid)[place], df)
+        step = _trace_step(weights * np.gradient(scores[at], grid)[place], df)
     return float(df), step * weights * scores if np.isfinite(step) else np.full(len(first), np.inf)

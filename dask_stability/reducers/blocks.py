@@ -30,7 +30,9 @@ class Sums(dict[str, Any]):
 def require(dataset: Any, name: str, otherwise: str) -> xr.DataArray:
     """Return a variable, or say what the result lacks."""
     if not isinstance(dataset, xr.Dataset):
-        raise InputError(f"Expected the Dataset of an audit or a search; got {type(dataset).__name__}.")
+        raise InputError(
+            f"Expected the Dataset of an audit or a search; got {type(dataset).__name__}."
+        )
     if name not in dataset.variables:
         raise InputError(otherwise)
     return dataset[name]
@@ -81,14 +83,18 @@ def _operands(
         if along in variable.dims:
             axis = variable.dims.index(along)
             wanted[axis] = lengths = lengths or data.chunks[axis]
-        if any(data.chunks[i] != (c if c != 1 else (1,) * data.shape[i]) for i, c in wanted.items()):
+        if any(
+            data.chunks[i] != (c if c != 1 else (1,) * data.shape[i]) for i, c in wanted.items()
+        ):
             data = data.rechunk(wanted)
         operands += [data, variable.dims]
         n_loops.append(len(own))
     return operands, n_loops
 
 
-def _blockwise(function: Any, name: str, dims: Any, *operands: Any, dtype: Any, **options: Any) -> Any:
+def _blockwise(
+    function: Any, name: str, dims: Any, *operands: Any, dtype: Any, **options: Any
+) -> Any:
     meta = np.empty((0,) * len(dims), dtype)
     options |= {"name": _unique(name), "meta": meta, "concatenate": True, "align_arrays": False}
     return da.blockwise(function, tuple(dims), *operands, **options)
@@ -127,13 +133,17 @@ def reduce_points(
     variables = {}
     for name, sizes in outputs.items():
         dims = [*loops, *sizes]
-        data = _blockwise(partial(_pick, name), name, dims, total, ends, dtype=float, new_axes=sizes)
+        data = _blockwise(
+            partial(_pick, name), name, dims, total, ends, dtype=float, new_axes=sizes
+        )
         variables[name] = xr.Variable(dims, data)
     used = {dim for variable in variables.values() for dim in variable.dims}
     return xr.Dataset(variables, coordinates_along(first, used))
 
 
-def _each_refit(function: Any, n_loops: Sequence[int], by_refit: Sequence[bool], *blocks: Array) -> Array:
+def _each_refit(
+    function: Any, n_loops: Sequence[int], by_refit: Sequence[bool], *blocks: Array
+) -> Array:
     arrays = _without_loops(blocks, n_loops)
     rows = [
         function(*(array[i] if own else array for array, own in zip(arrays, by_refit, strict=True)))
@@ -151,7 +161,9 @@ def map_refits(
     """Apply ``function`` to each refit's whole row, or to the one row of the original fit."""
     first = arrays[0]
     if "refit" not in first.dims:
-        return map_refits([first.expand_dims("refit"), *arrays[1:]], function, sizes).squeeze("refit")
+        return map_refits([first.expand_dims("refit"), *arrays[1:]], function, sizes).squeeze(
+            "refit"
+        )
     loops = [dim for dim in first.dims if dim not in core]
     operands, n_loops = _operands(arrays, core, loops, "refit")
     by_refit = ["refit" in array.dims for array in arrays]
@@ -161,6 +173,8 @@ def map_refits(
             operands[2 * position] = clone(operands[2 * position])
     axes = {f"new {dim}": size for dim, size in sizes.items()}
     each = partial(_each_refit, function, n_loops, by_refit)
-    data = _blockwise(each, "refits", [*loops, "refit", *axes], *operands, dtype=float, new_axes=axes)
+    data = _blockwise(
+        each, "refits", [*loops, "refit", *axes], *operands, dtype=float, new_axes=axes
+    )
     dims = [*loops, "refit", *sizes]
     return xr.DataArray(data, coordinates_along(first, dims), dims)

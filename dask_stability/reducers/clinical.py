@@ -128,7 +128,8 @@ def calibration_stability(
     curve = partial(smooth_curve, event is not None)
     curves = {"original": original, "bootstrap": refits}
     return xr.Dataset(
-        {"predicted": at} | {name: map_refits([p, outcome, at], curve, steps) for name, p in curves.items()}
+        {"predicted": at}
+        | {name: map_refits([p, outcome, at], curve, steps) for name, p in curves.items()}
     )
 
 

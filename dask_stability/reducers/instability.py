@@ -28,7 +28,9 @@ _MOST_GROUP_SUMS = 25_000_000
 
 def predictions_of(audit: xr.Dataset) -> tuple[xr.DataArray, xr.DataArray]:
     """Return the refits' predictions and the original's, both along ``point``."""
-    advice = "This needs an audit, as bootstrap_predictions returns, with 'bootstrap' and 'original'."
+    advice = (
+        "This needs an audit, as bootstrap_predictions returns, with 'bootstrap' and 'original'."
+    )
     refits, original = require(audit, "bootstrap", advice), require(audit, "original", advice)
     if refits.sizes.get("refit", 1) < 2:
         raise InputError(f"At least 2 refits are needed; got {refits.sizes.get('refit', 1)}.")
@@ -118,12 +120,18 @@ def _subgroups(refits: xr.DataArray, by: Any) -> tuple[Array, Array]:
     if isinstance(by, str):
         raise InputError(f"by={by!r} is not a coordinate of the audit. Pass one label per point.")
     points = pd.Series(0, refits.get_index("point"))
-    labels = as_aligned("by", by.values if isinstance(by, xr.DataArray) else by, "the audit", points)
+    labels = as_aligned(
+        "by", by.values if isinstance(by, xr.DataArray) else by, "the audit", points
+    )
     if labels.ndim != 1 or pd.isna(labels).any():
-        raise InputError("by must hold one label per point, with none missing. Name the gaps first.")
+        raise InputError(
+            "by must hold one label per point, with none missing. Name the gaps first."
+        )
     codes, groups = pd.factorize(labels, sort=True)
     if len(groups) * refits.sizes["refit"] > _MOST_GROUP_SUMS:
-        raise InputError(f"by has {len(groups):,} groups, too many for this many refits. Merge some.")
+        raise InputError(
+            f"by has {len(groups):,} groups, too many for this many refits. Merge some."
+        )
     return codes, np.asarray(groups)
 
 
@@ -147,7 +155,10 @@ def _of_numbers(values: Array, original: Array, edges: Array) -> tuple[Array, Ar
     from dask_stability.reducers.spread import numeric_spread
 
     n_refits, width = len(values), original[0].size
-    flat = (np.require(array, np.float64, "CW") for array in (values.reshape(n_refits, -1), original.ravel()))
+    flat = (
+        np.require(array, np.float64, "CW")
+        for array in (values.reshape(n_refits, -1), original.ravel())
+    )
     by_column, by_refit = numeric_spread(*flat, edges * width)
     deviations, squares = by_column.reshape(2, -1, width) @ np.ones(width)
     by_refit[0] /= width

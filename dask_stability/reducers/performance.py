@@ -61,7 +61,9 @@ def corrected_performance(
         result = _out_of_bag(each, refits, counts, y)
         uninformed = apparent
         if method == ".632+":
-            uninformed = map_refits([original, y], partial(_on_all_rows, [s.uninformed for s in each]), sizes)
+            uninformed = map_refits(
+                [original, y], partial(_on_all_rows, [s.uninformed for s in each]), sizes
+            )
         blend = partial(_blend, method, apparent, uninformed)
         corrected, spread = blend(result["mean"]), result["standard_error"]
         error = abs(blend(result["mean"] + spread) - blend(result["mean"] - spread)) / 2
@@ -108,7 +110,9 @@ def _averaged(by_refit: xr.DataArray) -> xr.Dataset:
     n_used = by_refit.count("refit")
     mean = by_refit.sum("refit") / n_used.where(n_used > 0)
     variance = ((by_refit - mean) ** 2).sum("refit") / (n_used - 1).where(n_used > 1)
-    return xr.Dataset({"mean": mean, "standard_error": (variance / n_used) ** 0.5, "n_refits_used": n_used})
+    return xr.Dataset(
+        {"mean": mean, "standard_error": (variance / n_used) ** 0.5, "n_refits_used": n_used}
+    )
 
 
 def _out_of_bag(
@@ -120,8 +124,12 @@ def _out_of_bag(
     pooled = reduce_points([refits, counts, y], partial(_row_by_row, scores), _pooled, shapes)
     by_refit = _averaged(map_refits([refits, counts, y], partial(_on_unseen, scores), sizes))
     is_pooled = xr.DataArray([score.per_row is not None for score in scores], dims="score")
-    chosen = {name: pooled[name].where(is_pooled, by_refit[name]) for name in ("mean", "standard_error")}
-    return by_refit.assign(chosen | {"n_never_out_of_bag": pooled["n_never_out_of_bag"].astype(int)})
+    chosen = {
+        name: pooled[name].where(is_pooled, by_refit[name]) for name in ("mean", "standard_error")
+    }
+    return by_refit.assign(
+        chosen | {"n_never_out_of_bag": pooled["n_never_out_of_bag"].astype(int)}
+    )
 
 
 def _row_by_row(scores: Sequence[Score], values: Array, counts: Array, y: Array) -> dict[str, Any]:

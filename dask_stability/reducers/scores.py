@@ -73,7 +73,11 @@ def _mean_of(per_row: Measure, uninformed: Measure) -> Score:
 def _labels(kind: str, classes: Array, predicted: Array) -> Array:
     if kind == "probabilities":
         return np.asarray(classes[predicted.argmax(axis=-1)])
-    return predicted if kind == "labels" else np.asarray(predicted > (0.5 if kind == "risk" else 0), float)
+    return (
+        predicted
+        if kind == "labels"
+        else np.asarray(predicted > (0.5 if kind == "risk" else 0), float)
+    )
 
 
 def _built_in(kind: str, classes: Array) -> dict[str, Score]:
@@ -136,7 +140,9 @@ def _wants_labels(metric: Measure, kind: str, classes: Array) -> bool:
 def _from_scikit_learn(score: Any, kind: str, classes: Array) -> Score:
     model = _Numbers() if kind == "numbers" else _Classes(kind, classes)
     is_scorer = isinstance(score, str) or "estimator" in inspect.signature(score).parameters
-    on_labels = not is_scorer and kind not in ("numbers", "labels") and _wants_labels(score, kind, classes)
+    on_labels = (
+        not is_scorer and kind not in ("numbers", "labels") and _wants_labels(score, kind, classes)
+    )
 
     def measure(y: Array, predicted: Array) -> Any:
         if is_scorer:

@@ -43,7 +43,9 @@ def numeric_spread(values: Array, original: Array, edges: Array) -> tuple[Array,
 
 
 @compiled
-def label_spread(codes: Array, original: Array, edges: Array, n_classes: int) -> tuple[Array, Array]:
+def label_spread(
+    codes: Array, original: Array, edges: Array, n_classes: int
+) -> tuple[Array, Array]:
     """Count votes: against the original, for the commonest class, and agreeing ordered pairs.
 
     Returns those by point; and by refit, for each run of points between ``edges``, the

@@ -37,7 +37,9 @@ def numbers_of(audit: xr.Dataset, class_label: Any = None) -> Numbers:
         return Numbers(refits, original, None)
     classes = np.atleast_1d(audit["classes"].values).tolist()
     if class_label is None and len(classes) > 2:
-        raise InputError(f"The audit has {len(classes)} classes. Pass class_label=, one of {classes}.")
+        raise InputError(
+            f"The audit has {len(classes)} classes. Pass class_label=, one of {classes}."
+        )
     if class_label is not None and class_label not in classes:
         raise InputError(f"class_label must be one of {classes}; got {class_label!r}.")
     at = -1 if class_label is None else classes.index(class_label)

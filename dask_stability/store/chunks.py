@@ -55,7 +55,11 @@ class ChunkFiles:
         """Write whole chunks and, last, the record that makes them count."""
         for name, field in self.layout.fields_of(block).items():
             shape, rows = self.layout.chunk_shape(name), values[name]
-            pieces = np.split(rows, range(shape[1], rows.shape[1], shape[1]), 1) if field.dims else [rows]
+            pieces = (
+                np.split(rows, range(shape[1], rows.shape[1], shape[1]), 1)
+                if field.dims
+                else [rows]
+            )
             encoded = [encoding.encode_chunk(piece, shape, field.fill) for piece in pieces]
             record.checksums[name] = [checksum for _, checksum in encoded]
             files = {self.layout.key(name, block, i): data for i, (data, _) in enumerate(encoded)}
@@ -69,7 +73,9 @@ class ChunkFiles:
     def read_records(self, blocks: Sequence[Block], owners: Sequence[str]) -> dict[Block, Record]:
         """Return the records that are whole and belong to this run, candidate and block."""
         records = {}
-        for block, data in zip(blocks, self.backend.get(list(map(record_key, blocks))), strict=True):
+        for block, data in zip(
+            blocks, self.backend.get(list(map(record_key, blocks))), strict=True
+        ):
             content = encoding.unseal(encoding.from_json(data)) or {}
             if content.pop("belongs_to", None) == self._identity(block, owners[block.candidate]):
                 failures = {int(at): cause for at, cause in content["failures"].items()}

@@ -19,7 +19,9 @@ class MemoryTensor(Tensor):
         self.arrays = {}
         for name, field in self.layout.fields.items():
             refits = (self.layout.n_splits or 1, capacity) if field.per_refit else (1, 1)
-            self.arrays[name] = np.empty((len(manifest.entries), *refits, *field.shape), field.dtype)
+            self.arrays[name] = np.empty(
+                (len(manifest.entries), *refits, *field.shape), field.dtype
+            )
 
     def keep(self, block: Block, values: Mapping[str, Array], record: Record) -> None:
         stop = max(block.number, 0) * self.layout.refits_per_chunk + record.count
@@ -40,7 +42,9 @@ class MemoryTensor(Tensor):
         token, tiles = f"{name}-{uuid.uuid4().hex}", da.core.normalize_chunks(chunks, values.shape)
         edges = [np.cumsum((0, *lengths)) for lengths in tiles]
         graph = {
-            (token, *at): values[(*(slice(e[i], e[i + 1]) for e, i in zip(edges, at, strict=True)), ...)]
+            (token, *at): values[
+                (*(slice(e[i], e[i + 1]) for e, i in zip(edges, at, strict=True)), ...)
+            ]
             for at in np.ndindex(*map(len, tiles))
         }
         return da.Array(graph, token, tiles, meta=np.empty((0,) * values.ndim, values.dtype))

@@ -54,7 +54,9 @@ class Reader:
         own = ranges[len(self.axes) :]
         points = own[0] if own else np.array([0])
         trailing = self.shape[len(self.axes) + 1 :]
-        out = np.empty((len(candidates), len(splits), len(refits), len(points), *trailing), self.dtype)
+        out = np.empty(
+            (len(candidates), len(splits), len(refits), len(points), *trailing), self.dtype
+        )
         if out.size:
             for i, j in np.ndindex(out.shape[:2]):
                 self._fill(out[i, j], int(candidates[i]), int(splits[j]), refits, points)
@@ -68,7 +70,9 @@ class Reader:
         for block, to_rows, from_rows in _runs(self.block[refits], self.row[refits]):
             count, *checksums = self.vouchers[candidate, split, block].tolist()
             for piece, to_columns, from_columns in by_piece:
-                wanted.append((self._block(candidate, split, block), piece, count, checksums[piece]))
+                wanted.append(
+                    (self._block(candidate, split, block), piece, count, checksums[piece])
+                )
                 places.append((to_rows, to_columns, from_rows, from_columns))
         for place, rows in zip(places, self.files.read(self.name, wanted), strict=True):
             rows = rows if rows.ndim > 1 else rows[:, None]

@@ -33,11 +33,14 @@ class ZarrTensor(Tensor):
         for name, label in labels.items():
             manifest.labels[name], self._label_chunks[name] = encoding.encode_label(label)
             manifest.label_digests[name] = digest(self._label_chunks[name])
+        self._record_keys: list[str] = []
         if not is_new:
             present = set(backend.keys("records/"))
             everyone = range(len(manifest.entries))
             blocks = self.originals(everyone) + [b for b, _ in self.blocks(everyone, self.n_refits)]
-            self.reload([block for block in blocks if record_key(block) in present])
+            blocks = [block for block in blocks if record_key(block) in present]
+            self._record_keys = list(map(record_key, blocks))
+            self.reload(blocks)
 
     @classmethod
     def open(cls, backend: Backend) -> "ZarrTensor":
@@ -63,11 +66,27 @@ class ZarrTensor(Tensor):
         self.records.update(found)
 
     def load_labels(self) -> None:
-        keys = [self._label_key(name) for name in self.manifest.labels]
-        for name, key, data in zip(self.manifest.labels, keys, self.backend.get(keys), strict=True):
-            if data is None or digest(data) != self.manifest.label_digests[name]:
-                raise damaged(self.backend, key)
-            self.labels[name] = encoding.decode_label(self.manifest.labels[name], data)
+        for name, field in self.manifest.labels.items():
+            if (data := self._read_label(name)) is None:
+                raise damaged(self.backend, self._label_key(name))
+            self.labels[name] = encoding.decode_label(field, data)
+
+    def _read_label(self, name: str) -> bytes | None:
+        [data] = self.backend.get([self._label_key(name)])
+        return data if data and digest(data) == self.manifest.label_digests[name] else None
+
+    def damaged_files(self) -> list[str]:
+        """Read the whole store, and name each label, record or block that fails its checksum."""
+        found = [
+            self._label_key(name) for name in self.manifest.labels if not self._read_label(name)
+        ]
+        believed = set(map(record_key, self.records))
+        found += [key for key in self._record_keys if key not in believed]
+        return found + [
+            f"the chunks of {record_key(block)}"
+            for block, record in self.records.items()
+            if not self.files.is_intact(block, record)
+        ]
 
     def _label_key(self, name: str) -> str:
         return encoding.chunk_key(name, [0] * len(self.manifest.labels[name].dims))

@@ -66,7 +66,11 @@ class LinearKernel(Kernel):
         if not self.model.fit_intercept:
             origin[-1] = -shift[-1]
         offset = moments.mean - origin
-        scatter = moments.scatter + moments.total * np.outer(offset, offset) if offset.any() else moments.scatter
+        scatter = (
+            moments.scatter + moments.total * np.outer(offset, offset)
+            if offset.any()
+            else moments.scatter
+        )
         gram, cross, scale = scatter[:-1, :-1], scatter[:-1, -1], np.ones(len(origin) - 1)
         if self.scales:
             variances = gram.diagonal() / moments.total
@@ -88,9 +92,13 @@ class LinearKernel(Kernel):
         Z = (design.table[rows][:, columns] - origin[:-1]) * scale * np.sqrt(weights[rows, None])
         base = weights[rows] / moments.total * self.model.fit_intercept
         if factor is None:
-            return _with_leverage(predictions, weights, rows, base + leverages(Z[:, coef != 0], penalty))
+            return _with_leverage(
+                predictions, weights, rows, base + leverages(Z[:, coef != 0], penalty)
+            )
         whitened = lapack.dtrtrs(factor, Z.T, lower=True)[0]
-        return _with_leverage(predictions, weights, rows, base + np.einsum("ij,ij->j", whitened, whitened))
+        return _with_leverage(
+            predictions, weights, rows, base + np.einsum("ij,ij->j", whitened, whitened)
+        )
 
     def _descend(self, gram: Array, cross: Array, squares: float, total: float) -> Array:
         """scikit-learn's own coordinate descent, from zero, so that it stops where ``fit`` would.
@@ -112,7 +120,9 @@ class LinearKernel(Kernel):
             )
         return np.asarray(path[1][:, 0])
 
-    def _fit_by_rows(self, draw: Draw, weights: Array, rows: Array, leverage: bool) -> Fitted | None:
+    def _fit_by_rows(
+        self, draw: Draw, weights: Array, rows: Array, leverage: bool
+    ) -> Fitted | None:
         """Ridge in its dual form, with the intercept as a constraint on the coefficients."""
         design, w = self.design, weights[rows]
         columns = slice(None) if draw.columns is None else draw.columns
@@ -128,7 +138,9 @@ class LinearKernel(Kernel):
         factor = _factorise(products, self.alpha / w)
         if factor is None:
             return None
-        solved = lapack.dpotrs(factor, np.column_stack([design.y[rows], np.ones(len(rows))]), lower=True)[0]
+        solved = lapack.dpotrs(
+            factor, np.column_stack([design.y[rows], np.ones(len(rows))]), lower=True
+        )[0]
         intercept = solved[:, 0].sum() / solved[:, 1].sum()
         coef = solved[:, 0] - intercept * solved[:, 1]
         slopes = np.bincount(rows, coef, len(weights)) @ design.X if X is None else coef @ X * scale

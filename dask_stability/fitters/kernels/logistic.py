@@ -58,7 +58,11 @@ class LogisticKernel(Kernel):
     @classmethod
     def build(cls, model: Any, scaler: Any, sample: Sample) -> Self | None:
         assert sample.classes is not None
-        if len(sample.classes) != 2 or not only_sets(model, *_KNOWN) or model.solver not in _SOLVERS:
+        if (
+            len(sample.classes) != 2
+            or not only_sets(model, *_KNOWN)
+            or model.solver not in _SOLVERS
+        ):
             return None
         if getattr(model, "penalty", None) not in (None, "l2", "deprecated"):
             return None

@@ -140,7 +140,9 @@ def _n_searched(max_features: Any, n_columns: int) -> int:
     if max_features is None or isinstance(max_features, Integral):
         return int(max_features or n_columns)
     by_name = {"sqrt": sqrt(n_columns), "log2": log2(n_columns)}
-    return max(1, int(by_name[max_features] if max_features in by_name else max_features * n_columns))
+    return max(
+        1, int(by_name[max_features] if max_features in by_name else max_features * n_columns)
+    )
 
 
 class ForestKernel(Kernel):
@@ -153,7 +155,11 @@ class ForestKernel(Kernel):
 
     @classmethod
     def build(cls, ensemble: Any, sample: Sample) -> Self | None:
-        own = ("estimator", "max_features", "bootstrap_features") if is_bagging(ensemble) else _TREE_PARAMS
+        own = (
+            ("estimator", "max_features", "bootstrap_features")
+            if is_bagging(ensemble)
+            else _TREE_PARAMS
+        )
         if sample.weights is not None or not only_sets(ensemble, *_ENSEMBLE_PARAMS, *own):
             return None
         member = TreeKernel.build(member_of(ensemble), sample)

@@ -1,0 +1,218 @@
+"""What each command does, through the library's own entry points."""
+
+import json
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+import xarray as xr
+from dask.utils import format_bytes
+from sklearn.datasets import load_breast_cancer
+from sklearn.pipeline import make_pipeline
+
+import dask_stability as dst
+from dask_stability.audit import models
+from dask_stability.audit.api import figures_of
+from dask_stability.cli import presets
+from dask_stability.cli.table import TableFile
+from dask_stability.errors import InputError
+from dask_stability.report.wording import figure_rows, finding, number
+from dask_stability.stored import store_status
+
+_TASKS = "continuous", "categorical"
+
+
+def _client(address: str | None) -> AbstractContextManager[Any]:
+    if address is None:
+        return nullcontext()
+    from distributed import Client
+
+    return Client(address)
+
+
+def _check_report_path(path: str | None, *inputs: str) -> None:
+    """Find out before the run, not after it."""
+    if path is not None and not Path(path).resolve().parent.is_dir():
+        raise InputError(f"The folder for the report {path} does not exist.")
+    if path is not None and any(Path(path).resolve() == Path(given).resolve() for given in inputs):
+        raise InputError(f"The report would overwrite {path}. Choose another name.")
+
+
+def _write_report(result: Any, path: str | None, **options: Any) -> None:
+    if path is not None:
+        click.echo(f"Wrote {dst.write_report(result, path, **options)}", err=True)
+
+
+def _echo_rows(rows: list[list[str]]) -> None:
+    width = max(len(row[0]) for row in rows)
+    for name, value, *error in rows:
+        click.echo(f"  {name:<{width}}  {value}" + (f" ± {error[0]}" if any(error) else ""))
+
+
+def _echo_audit(result: xr.Dataset) -> None:
+    summary = dst.summarize(result).compute()
+    click.echo(finding(result, summary) + "\n")
+    _echo_rows(figure_rows(result, summary))
+    click.echo(
+        f"\nMAPE is the mean absolute prediction error, not a percentage. Seed: {result.attrs['random_state']}."
+    )
+
+
+def _echo_json(document: dict[str, Any]) -> None:
+    # An undefined figure is null, as JSON has no NaN.
+    click.echo(json.dumps(json.loads(json.dumps(document), parse_constant=lambda _: None)))
+
+
+def demo() -> None:
+    data = load_breast_cancer(as_frame=True)
+    y = np.asarray(data.target_names)[data.target]
+    click.echo(
+        f"Auditing a logistic regression on the Wisconsin breast cancer data ({len(y)} patients).\n"
+    )
+    model = presets.audited_preset("logistic", "categorical", data.data)
+    result = dst.bootstrap_predictions(
+        model, data.data, y, random_state=0, prediction_method="predict_proba", store="demo.zarr"
+    )
+    _echo_audit(result)
+    dst.write_report(result, "demo.html")
+    click.echo(
+        "Wrote demo.zarr (every refit's predictions) and demo.html (the report) in this folder."
+    )
+
+
+def audit(
+    model: str,
+    task: str | None,
+    store: str | None,
+    seed: int | None,
+    scheduler: str | None,
+    report: str | None,
+    as_json: bool,
+    n_bootstrap: int,
+    on_error: str,
+    **file: Any,
+) -> None:
+    _check_report_path(report, file["table"])
+    X, y, groups = TableFile(**file).load()
+    if model in presets.AUDITED:
+        task = presets.settle_task(task, presets.AUDITED[model], y)
+        source = estimator = presets.audited_preset(model, task, X)
+    else:
+        source = presets.users_model(model, presets.AUDITED)
+        estimator, task = _users_estimator(source, task, y)
+    has_risks = task == "categorical" and hasattr(estimator, "predict_proba")
+    with _client(scheduler):
+        result = dst.bootstrap_predictions(
+            *(source, X, y, None, task, n_bootstrap, seed),
+            prediction_method="predict_proba" if has_risks else "predict",
+            groups=groups,
+            on_error=on_error,
+            store=store,
+        )
+        if as_json:
+            _echo_json(figures_of(result))
+        else:
+            _echo_audit(result)
+        _write_report(result, report)
+
+
+def _users_estimator(source: Any, task: str | None, y: Any) -> tuple[Any, str]:
+    estimator = models.make_model(source, {}, False).estimator
+    declared = models.declared_task(estimator)
+    return estimator, presets.settle_task(task, [declared] if declared else _TASKS, y)
+
+
+def tune(
+    model: str,
+    task: str | None,
+    store: str | None,
+    seed: int | None,
+    scheduler: str | None,
+    report: str | None,
+    as_json: bool,
+    grid: tuple[str, ...],
+    cv: str,
+    n_estimators: int | None,
+    max_estimators: int,
+    tol: float,
+    **file: Any,
+) -> None:
+    _check_report_path(report, file["table"])
+    X, y, groups = TableFile(**file).load()
+    if is_preset := model in presets.TUNED:
+        task = presets.settle_task(task, presets.TUNED[model], y)
+        estimator = presets.TUNED[model][task]()
+        if steps := presets.preparation(model, X):  # blind to the outcome, so done once for all
+            X = make_pipeline(*steps).fit_transform(X)
+    else:
+        estimator, task = _users_estimator(presets.users_model(model, presets.TUNED), task, y)
+    ensemble = presets.as_ensemble(estimator, task, n_estimators, is_preset)
+    if seed is not None:
+        ensemble.set_params(random_state=seed)
+    search = dst.EnsembleSearchCV(
+        ensemble,
+        presets.parse_grid(grid, ensemble),
+        cv=int(cv) if cv.isdigit() else cv,
+        max_estimators=max_estimators,
+        tol=tol,
+        refit=False,
+        store=store,
+    )
+    with _client(scheduler):
+        search.fit(X, y, groups)
+    attrs = search.risk_.attrs
+    if as_json:
+        _echo_json(
+            {
+                "best_params": search.best_params_,
+                "risk": -search.best_score_,
+                "random_state": attrs["random_state"],
+            }
+        )
+    else:
+        click.echo(
+            f"Best of {search.risk_.sizes['candidate']} candidate(s), with an estimated {attrs['loss']} of {number(-search.best_score_)}:"
+        )
+        _echo_rows([[name, str(value)] for name, value in search.best_params_.items()])
+        click.echo(f"Seed: {attrs['random_state']}.")
+    _write_report(search, report)
+
+
+def status(store: str, verify: bool) -> None:
+    found = store_status(store, verify)
+    state = "finished" if found.n_finished == found.n_wanted else "unfinished"
+    rows = [
+        ["Kind", found.kind],
+        ["Model", found.model],
+        ["Candidates", number(found.n_candidates)],
+        ["Refits", f"{found.n_finished:,} of {found.n_wanted:,} ({state})"],
+        ["Size", format_bytes(found.n_bytes)],
+        ["Failures", number(len(found.failures))],
+        *(["", text] for text in found.failures[:5]),
+    ]
+    if found.damage is not None:
+        rows += [
+            ["Integrity", "damaged" if found.damage else "every checksum holds"],
+            *(["", key] for key in found.damage[:20]),
+        ]
+    # A store may be a stranger's, so its text must not drive the terminal.
+    _echo_rows(
+        [[name, "".join(c if c.isprintable() else " " for c in text)] for name, text in rows]
+    )
+    if found.damage:
+        raise click.ClickException(
+            "The store is damaged. Repeat the command that made it, to recompute those parts."
+        )
+
+
+def report(
+    store: str, output: str | None, partial: bool, class_label: str | None, threshold: float | None
+) -> None:
+    output = output or f"{Path(store).resolve().stem}.html"
+    _check_report_path(output)
+    result = dst.open_predictions(store, partial)
+    classes = result["classes"].values.tolist() if "classes" in result.coords else []
+    label = {str(name): name for name in classes}.get(class_label or "", class_label)
+    _write_report(result, output, class_label=label, threshold=threshold)

@@ -1,0 +1,179 @@
+"""The command line's options. Heavy libraries are imported only once a command runs."""
+
+import signal
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from dask_stability import __version__
+from dask_stability.errors import StabilityError
+
+
+def _table_options(command: Callable[..., None]) -> Callable[..., None]:
+    many: dict[str, Any] = {"multiple": True, "metavar": "COLS"}
+    options = [
+        click.argument("table", type=click.Path(exists=True, dir_okay=False)),
+        click.option("--target", required=True, metavar="COL", help="The outcome column."),
+        click.option("--features", **many, help="The predictors, comma-separated [all others]."),
+        click.option("--drop", **many, help="Columns to leave out."),
+        click.option(
+            "--categorical", **many, help="Columns to take as categories, however they look."
+        ),
+        click.option("--groups", metavar="COL", help="A column of clusters, which are kept whole."),
+        click.option(
+            "--task",
+            type=click.Choice(["continuous", "categorical"]),
+            help="Needed if the model and target leave it open.",
+        ),
+        click.option("--sep", help="The field separator [detected]."),
+        click.option("--decimal", default=".", show_default=True, help="The decimal mark."),
+        click.option("--thousands", help="The thousands separator, if any."),
+        click.option("--encoding", default="utf-8-sig", help="Such as cp1252 or utf-16 [UTF-8]."),
+        click.option(
+            "--skip-rows", type=click.IntRange(0), default=0, help="Lines above the header."
+        ),
+        click.option(
+            "--na-values", multiple=True, metavar="TEXT", help="More text that means missing."
+        ),
+        click.option(
+            "--store",
+            metavar="PATH",
+            help="A folder or URL for the predictions; repeat the command to resume.",
+        ),
+        click.option("--seed", type=click.IntRange(0), help="[the store's, or a new one]"),
+        click.option(
+            "--scheduler", metavar="ADDRESS", help="A Dask scheduler [this machine's cores]."
+        ),
+        click.option(
+            "--report", type=click.Path(dir_okay=False), help="Also write this HTML page."
+        ),
+        click.option("--json", "as_json", is_flag=True, help="Print only JSON on standard output."),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(__version__)
+def cli() -> None:
+    """How stable are a model's predictions, and how good is an ensemble at every size?"""
+
+
+@cli.command()
+def demo() -> None:
+    """Audit a breast cancer model; write demo.zarr and demo.html here."""
+    from dask_stability.cli import commands
+
+    commands.demo()
+
+
+@cli.command()
+@click.option(
+    "--model",
+    required=True,
+    help="logistic, ridge, lasso, tree, forest, boosting, module:factory or file.py:factory.",
+)
+@_table_options
+@click.option("--n-bootstrap", type=int, default=200, show_default=True, help="How many refits.")
+@click.option(
+    "--on-error",
+    type=click.Choice(["raise", "skip"]),
+    default="raise",
+    help="Whether a failed refit ends the run, or is counted and left out.",
+)
+def audit(**options: Any) -> None:
+    """Audit a model's predictions on TABLE (CSV, TSV or Parquet)."""
+    from dask_stability.cli import commands
+
+    commands.audit(**options)
+
+
+@cli.command()
+@click.option(
+    "--model",
+    required=True,
+    help="forest, extra-trees; tree, ridge or lasso to bag; module:factory or file.py:factory.",
+)
+@_table_options
+@click.option(
+    "--grid", multiple=True, metavar="NAME=A,B", help="Values to try; repeat for each parameter."
+)
+@click.option("--cv", default="ecv", show_default=True, help="ecv, gcv, cgcv or a number of folds.")
+@click.option(
+    "--n-estimators", type=int, help="Members to fit per candidate [20, or your ensemble's]."
+)
+@click.option(
+    "--max-estimators",
+    type=int,
+    default=500,
+    show_default=True,
+    help="The largest size to consider.",
+)
+@click.option(
+    "--tol",
+    type=float,
+    default=0.01,
+    show_default=True,
+    help="The share of risk to give up for fewer members.",
+)
+def tune(**options: Any) -> None:
+    """Choose an ensemble's settings and size on TABLE."""
+    from dask_stability.cli import commands
+
+    commands.tune(**options)
+
+
+@cli.command()
+@click.argument("store")
+@click.option(
+    "--verify", is_flag=True, help="Read every chunk and check it; exit with 1 on damage."
+)
+def status(store: str, verify: bool) -> None:
+    """Show the progress, failures and size of STORE."""
+    from dask_stability.cli import commands
+
+    commands.status(store, verify)
+
+
+@cli.command()
+@click.argument("store")
+@click.option(
+    "-o", "--output", type=click.Path(dir_okay=False), help="[the store's name, with .html]"
+)
+@click.option("--partial", is_flag=True, help="Report on an unfinished run.")
+@click.option("--class-label", help="The class to plot.")
+@click.option("--threshold", type=float, help="The decision threshold to plot.")
+def report(**options: Any) -> None:
+    """Write an HTML page about STORE."""
+    from dask_stability.cli import commands
+
+    commands.report(**options)
+
+
+def _one_line(text: Any) -> str:
+    return " ".join(str(text).split())
+
+
+def main() -> None:
+    """Run a command; any error becomes one line and a non-zero exit code."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a batch system's way to ask
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {_one_line(message)}\n"
+    try:
+        sys.exit(cli(standalone_mode=False))
+    except click.Abort:
+        click.echo("Interrupted. With --store, the same command carries on from here.", err=True)
+        sys.exit(130)
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except click.ClickException as error:
+        click.echo(f"Error: {_one_line(error.format_message())}", err=True)
+        sys.exit(error.exit_code)
+    except Exception as error:
+        kind = "" if isinstance(error, StabilityError | OSError) else f"{type(error).__name__}: "
+        click.echo(f"Error: {kind}{_one_line(error)[:700]}", err=True)
+        sys.exit(1)

@@ -1,0 +1,156 @@
+"""The models that ``--model`` names: presets, or the user's own."""
+
+import ast
+import importlib
+import importlib.util
+import sys
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from sklearn import ensemble, linear_model, tree
+from sklearn.compose import make_column_transformer
+from sklearn.impute import SimpleImputer
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
+
+from dask_stability.audit.data import task_of_outcome
+from dask_stability.errors import InputError
+
+
+def _both(regressor: Any, classifier: Any, **params: Any) -> dict[str, Any]:
+    return {
+        "continuous": partial(regressor, **params),
+        "categorical": partial(classifier, **params),
+    }
+
+
+_TREE = _both(tree.DecisionTreeRegressor, tree.DecisionTreeClassifier, min_samples_leaf=5)
+_FOREST = _both(ensemble.RandomForestRegressor, ensemble.RandomForestClassifier, min_samples_leaf=5)
+AUDITED: dict[str, dict[str, Any]] = {
+    "logistic": {"categorical": partial(linear_model.LogisticRegression, max_iter=1000)},
+    "ridge": {"continuous": linear_model.Ridge},
+    "lasso": {"continuous": linear_model.LassoCV},
+    "tree": _TREE,
+    "forest": _FOREST,
+    "boosting": _both(
+        ensemble.HistGradientBoostingRegressor,
+        ensemble.HistGradientBoostingClassifier,
+        early_stopping=False,
+    ),
+}
+TUNED: dict[str, dict[str, Any]] = {
+    "forest": _FOREST,
+    "extra-trees": _both(
+        ensemble.ExtraTreesRegressor,
+        ensemble.ExtraTreesClassifier,
+        min_samples_leaf=5,
+        bootstrap=True,
+    ),
+    "tree": _TREE,
+    "ridge": {"continuous": linear_model.Ridge},
+    "lasso": {"continuous": linear_model.Lasso},
+}
+_SCALED = "logistic", "ridge", "lasso"
+
+
+def settle_task(task: str | None, possible: Any, y: pd.Series) -> str:
+    """The task from --task, else from the model, else from the target."""
+    shown = task_of_outcome(y.to_numpy())
+    if task is not None and task not in possible:
+        raise InputError(f"This --model cannot do --task {task}. Choose another model.")
+    task = task or (next(iter(possible)) if len(possible) == 1 else shown)
+    if task is None:
+        raise InputError(
+            f"Column {y.name!r} holds {y.nunique()} whole numbers, which could be classes or "
+            "quantities. Pass --task categorical or --task continuous."
+        )
+    if (task, shown) == ("categorical", "continuous"):
+        raise InputError(
+            f"Column {y.name!r} holds fractions, which are not classes. Choose a regression model."
+        )
+    if task == "continuous" and y.dtype.kind not in "iuf":
+        raise InputError(
+            f"Column {y.name!r} holds text, such as {y.iloc[0]!r}. Choose a classifier."
+        )
+    return task
+
+
+def preparation(name: str, X: pd.DataFrame) -> list[Any]:
+    """The steps that this table needs before the preset: imputing, encoding, scaling."""
+    steps: list[Any] = []
+    numbers = list(X.select_dtypes("number"))
+    if len(numbers) < X.shape[1] or X.isna().any(axis=None):
+        # A category that a resample lacks is encoded as none of the others; missing is a category.
+        encoder = OneHotEncoder(handle_unknown="ignore", sparse_output=False, max_categories=100)
+        imputer = SimpleImputer(strategy="median", keep_empty_features=True)
+        steps.append(
+            make_column_transformer(
+                (imputer, numbers), (encoder, [c for c in X if c not in numbers])
+            )
+        )
+    return steps + [StandardScaler()] * (name in _SCALED)
+
+
+def audited_preset(name: str, task: str, X: pd.DataFrame) -> Any:
+    steps, model = preparation(name, X), AUDITED[name][task]()
+    return make_pipeline(*steps, model) if steps else model
+
+
+def as_ensemble(model: Any, task: str, n_estimators: int | None, is_preset: bool) -> Any:
+    """Bag a model that is not an ensemble already."""
+    is_ensemble = hasattr(model, "max_samples") and hasattr(model, "n_estimators")
+    if not is_ensemble:
+        model = _both(ensemble.BaggingRegressor, ensemble.BaggingClassifier)[task](model)
+    if n_estimators is None and is_ensemble and not is_preset:
+        return model
+    return model.set_params(n_estimators=20 if n_estimators is None else n_estimators)
+
+
+def parse_grid(specs: tuple[str, ...], model: Any) -> dict[str, list[Any]] | None:
+    """Read NAME=A,B. A name that the ensemble lacks is taken to be its member's."""
+    grid = {}
+    for spec in specs:
+        name, _, values = spec.partition("=")
+        if not values:
+            raise InputError(f"--grid takes NAME=A,B; got {spec!r}.")
+        nested = f"estimator__{name.strip()}"
+        name = (
+            nested
+            if name not in model.get_params() and nested in model.get_params()
+            else name.strip()
+        )
+        grid[name] = [_value(text.strip()) for text in values.split(",")]
+    return grid or None
+
+
+def _value(text: str) -> Any:
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return text
+
+
+def users_model(spec: str, presets: Any) -> Any:
+    """Import ``module:name`` or ``file.py:name``: an estimator, or a function that returns one."""
+    source, _, name = spec.rpartition(":")
+    if not source:
+        raise InputError(
+            f"--model must be {', '.join(presets)}, module:factory or file.py:factory; got {spec!r}."
+        )
+    is_file = source.endswith(".py")
+    sys.path.append(str(Path(source).resolve().parent if is_file else Path.cwd()))
+    module = _run_file(source) if is_file else importlib.import_module(source)
+    if not hasattr(module, name):
+        raise InputError(f"--model: {source} defines no {name!r}.")
+    return getattr(module, name)
+
+
+def _run_file(path: str) -> Any:
+    spec = importlib.util.spec_from_file_location("users_model_file", path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    del sys.modules[spec.name]  # so that its classes travel by value, to workers that lack the file
+    return module

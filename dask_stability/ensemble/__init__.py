@@ -1,0 +1,1 @@
+"""How good is a bagged ensemble at every size, and which settings are best?"""

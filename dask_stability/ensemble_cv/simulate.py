@@ -1,0 +1,114 @@
+"""Simulated regression data, drawn from NumPy's global generator in the peer's order."""
+
+from typing import Any
+
+import numpy as np
+from scipy import linalg
+
+from dask_stability.errors import InputError, check_count, check_option
+from dask_stability.plan import Array
+
+_random = np.random  # these two functions are defined by the global stream
+
+
+def reset_random_seeds(seed: int) -> None:
+    """Seed NumPy's global generator."""
+    _random.seed(seed)
+
+
+def generate_data(
+    n: int,
+    p: int,
+    coef: Any = "random",
+    func: str = "linear",
+    rho_ar1: Any = 0.0,
+    sigma: float = 1,
+    df: float = np.inf,
+    n_test: int = 1000,
+    sigma_quad: float = 1.0,
+) -> tuple[Array, Array, Array, Array, Array, Array, float, float]:
+    """Draw a training and a test set with AR(1) features.
+
+    Parameters
+    ----------
+    coef : {"random", "sorted", "uniform", "sparse-<s>", "eig-<k>"} or array
+    func : {"linear", "quad", "tanh"}
+    rho_ar1 : float, or one per block of columns
+    sigma : float
+        The scale of the noise.
+    df : float
+        If finite, features and noise follow Student's t with this many degrees of freedom.
+
+    Returns
+    -------
+    Sigma, beta, X, y, X_test, y_test, the linear signal's variance and the noise's variance.
+    Each y is one column.
+    """
+    check_option("func", func, ("linear", "quad", "tanh"))
+    if not (df > 2 and 0 <= sigma < np.inf):
+        raise InputError(f"df must exceed 2 and sigma be finite; got df={df!r}, sigma={sigma!r}.")
+    sizes = check_count("n", n, 1), check_count("n_test", n_test, 0)
+    covariance = _covariance(check_count("p", p, 1, 50_000), np.atleast_1d(rho_ar1))
+    values, vectors = np.linalg.eigh(covariance)
+    root = (vectors * np.sqrt(np.maximum(values, 0))) @ vectors.T
+    variance = 1.0 if np.isinf(df) else df / (df - 2)
+
+    def draw(*shape: int) -> Array:
+        return _random.standard_normal(shape) if np.isinf(df) else _random.standard_t(df, shape)
+
+    X, X_test = (draw(size, p) / np.sqrt(variance) @ root for size in sizes)
+    beta = _coefficients(coef, vectors)
+    y, y_test = (
+        _mean(func, rows, beta, sigma_quad)[:, None] + (sigma * draw(len(rows), 1) if sigma else 0)
+        for rows in (X, X_test)
+    )
+    return (
+        covariance,
+        beta,
+        X,
+        y,
+        X_test,
+        y_test,
+        float(beta @ covariance @ beta),
+        sigma**2 * variance,
+    )
+
+
+def _covariance(p: int, rhos: Array) -> Array:
+    if np.abs(rhos).max() > 1 or len(rhos) > p:
+        raise InputError(f"rho_ar1 must be at most p correlations; got {rhos.tolist()}.")
+    widths = [p // len(rhos)] * (len(rhos) - 1) + [p // len(rhos) + p % len(rhos)]
+    blocks = (
+        linalg.toeplitz(float(rho) ** np.arange(w)) for rho, w in zip(rhos, widths, strict=True)
+    )
+    return np.asarray(linalg.block_diag(*blocks))
+
+
+def _coefficients(coef: Any, eigenvectors: Array) -> Array:
+    p = len(eigenvectors)
+    if not isinstance(coef, str):
+        if np.size(coef) != p:
+            raise InputError(f"coef must hold p={p} numbers; got {np.size(coef)}.")
+        return np.asarray(coef, np.float64).ravel()
+    kind, _, number = coef.partition("-")
+    if coef in ("random", "sorted"):
+        beta = _random.standard_normal(p)
+        beta /= np.linalg.norm(beta)
+        return beta if coef == "random" else beta[np.argsort(-np.abs(beta))]
+    if coef == "uniform":
+        return np.full(p, p**-0.5)
+    if kind not in ("sparse", "eig") or not number.isdigit() or not 1 <= int(number) <= p:
+        raise InputError(
+            f"coef must be random, sorted, uniform, sparse-<s> or eig-<k>; got {coef!r}."
+        )
+    if kind == "sparse":
+        return (np.arange(p) < int(number)) / np.sqrt(int(number))
+    top = eigenvectors[:, -int(number) :]
+    leading = top[(np.abs(top) > 1e-8).argmax(axis=0), np.arange(top.shape[1])]
+    return np.asarray((top * np.sign(leading)).mean(axis=1))  # LAPACK leaves the signs open
+
+
+def _mean(func: str, X: Array, beta: Array, sigma_quad: float) -> Array:
+    if func == "quad":
+        return np.asarray(X @ beta + sigma_quad * ((X**2).mean(axis=1) - 1))
+    return np.asarray(np.tanh(X @ beta) if func == "tanh" else X @ beta)

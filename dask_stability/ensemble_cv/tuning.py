@@ -1,0 +1,309 @@
+"""The peer's tuning functions. Each returns its results, then a dict that describes the best."""
+
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from sklearn.model_selection import KFold, ShuffleSplit
+
+from dask_stability.ensemble.search import enough_members
+from dask_stability.ensemble_cv.estimator import Ensemble, aggregation, refuse_median
+from dask_stability.ensemble_cv.grids import Grid, Params
+from dask_stability.errors import InputError, check_count
+from dask_stability.plan import Array
+from dask_stability.reducers.gcv import cgcv_risk, gcv_risk
+from dask_stability.reducers.members import on_line
+from dask_stability.reducers.risk import ecv_risk, extrapolate, holdout_risk, smallest_size
+from dask_stability.resampling import SEED_LIMIT
+
+
+def _sizes(M: int, M_max: float) -> Array:
+    if M_max == np.inf:
+        return np.append(np.arange(1, check_count("M", M, 2) + 1), np.inf)
+    return np.arange(1, check_count("M_max", int(M_max), 1, 1_000_000) + 1)
+
+
+def _fit(
+    grid: Grid, X: Any, Y: Any, M: int, M0: int, X_test: Any, Y_test: Any, **options: Any
+) -> tuple[xr.Dataset, Array | None]:
+    """Return the first M0 members and the test risks; only those need all M members."""
+    M0 = min(check_count("M0", M0, 2), M)
+    members = grid.fit(X, Y, M0 if X_test is None else M, X_test=X_test, y_test=Y_test, **options)
+    test = None if X_test is None else _rows(holdout_risk(members, on="test"))
+    return members.isel(refit=slice(M0)), test
+
+
+def _rows(curve: xr.DataArray) -> Array:
+    return curve.values if "candidate" in curve.dims else curve.values[None]
+
+
+def _ecv(members: xr.Dataset, sizes: Array, kwargs_est: Params | None) -> Array:
+    return _rows(ecv_risk(members, sizes, form="pairwise", **aggregation(kwargs_est or {})))
+
+
+def _gcv(members: xr.Dataset, sizes: Array, corrected: bool, type: str) -> Array:
+    if corrected or type != "union":
+        return _rows((cgcv_risk if corrected else gcv_risk)(members, sizes, type=type))
+    return np.array([extrapolate(curve, sizes) for curve in _rows(gcv_risk(members, type=type))])
+
+
+def _refuse_unknown(kwargs: Params) -> None:
+    if unknown := set(kwargs) - {"verbose"}:
+        raise InputError(f"Unknown parameter {sorted(unknown)[0]!r}.")
+
+
+def ECV(
+    X_train: Any,
+    Y_train: Any,
+    regr: Any,
+    grid_regr: Params | None = None,
+    grid_ensemble: Params | None = None,
+    kwargs_regr: Params | None = None,
+    kwargs_ensemble: Params | None = None,
+    M: int = 20,
+    M0: int = 20,
+    M_max: float = np.inf,
+    delta: float = 0.0,
+    return_df: bool = False,
+    n_jobs: int = -1,
+    X_test: Any = None,
+    Y_test: Any = None,
+    kwargs_est: Params | None = None,
+    *,
+    engine: str = "auto",
+    store: Any = None,
+    **kwargs: Any,
+) -> tuple[Any, Params]:
+    """Tune by the published ECV. The best has the least risk at ``M_max``.
+
+    ``best_n_estimators_extrapolate`` is the least size within ``delta`` of that risk, and
+    ``best_n_estimators`` is the same size capped at ``M``.
+    """
+    _refuse_unknown(kwargs)
+    if not delta >= 0:
+        raise InputError(f"delta must be 0 or more; got {delta!r}.")
+    grid, sizes = (
+        Grid.of(regr, grid_regr, grid_ensemble, kwargs_regr, kwargs_ensemble),
+        _sizes(M, M_max),
+    )
+    members, test = _fit(
+        grid, X_train, Y_train, M, M0, X_test, Y_test, cv="ecv", engine=engine, store=store
+    )
+    curves = _ecv(members, np.append(sizes, np.inf), kwargs_est)
+    best = int(curves[:, -2].argmin())
+    ends = curves[best, 0], curves[best, -1]
+    size = smallest_size(*ends, delta, M_max)
+    built, extrapolated = on_line(*ends, np.array([min(size, M), size]))
+    info = grid.best(best, int(min(size, M)), built) | {"delta": delta, "M_max": M_max}
+    info |= {"best_n_estimators_extrapolate": size, "best_score_extrapolate": float(extrapolated)}
+    return grid.results(sizes, curves[:, :-1], test, return_df), info
+
+
+def GCV(
+    X_train: Any,
+    Y_train: Any,
+    regr: Any,
+    grid_regr: Params | None = None,
+    grid_ensemble: Params | None = None,
+    kwargs_regr: Params | None = None,
+    kwargs_ensemble: Params | None = None,
+    M: int = 20,
+    M0: int = 20,
+    M_max: float = np.inf,
+    corrected: bool = True,
+    type: str = "full",
+    return_df: bool = False,
+    n_jobs: int = -1,
+    X_test: Any = None,
+    Y_test: Any = None,
+    kwargs_est: Params | None = None,
+    *,
+    engine: str = "auto",
+    store: Any = None,
+    **kwargs: Any,
+) -> tuple[Any, Params]:
+    """Tune by corrected or plain GCV. The best has the least risk at ``M_max``."""
+    _refuse_unknown(kwargs)
+    refuse_median(kwargs_est or {})
+    grid, sizes = (
+        Grid.of(regr, grid_regr, grid_ensemble, kwargs_regr, kwargs_ensemble),
+        _sizes(M, M_max),
+    )
+    members, test = _fit(
+        grid, X_train, Y_train, M, M0, X_test, Y_test, cv="gcv", engine=engine, store=store
+    )
+    val = _gcv(members, sizes, corrected, type)
+    best = int(val[:, -1].argmin())
+    size = int(val[best, sizes <= M].argmin()) + 1
+    return grid.results(sizes, val, test, return_df), grid.best(best, size, val[best, size - 1])
+
+
+def _validate(
+    grid: Grid, X: Any, Y: Any, M: int, return_df: bool, kwargs_est: Params | None, **options: Any
+) -> tuple[Any, Params, Params]:
+    members, how = grid.fit(X, Y, M, **options), aggregation(kwargs_est or {})
+    val, test = (
+        None
+        if on == "test" and "test_outcome" not in members
+        else _rows(holdout_risk(members, on=on, per_split=True, **how)).swapaxes(1, 2)
+        for on in ("validation", "test")
+    )
+    assert val is not None
+    curves = val.mean(axis=2)
+    best = int(curves[:, -1].argmin())
+    size = int(enough_members(curves, 0)[best])
+    results = grid.results(
+        np.arange(1, M + 1), curves, None if test is None else test.mean(axis=2), return_df
+    )
+    return (
+        results,
+        grid.best(best, size, curves[best, size - 1]),
+        {"val_score": val, "test_score": test},
+    )
+
+
+def splitCV(
+    X_train: Any,
+    Y_train: Any,
+    regr: Any,
+    grid_regr: Params | None = None,
+    grid_ensemble: Params | None = None,
+    kwargs_regr: Params | None = None,
+    kwargs_ensemble: Params | None = None,
+    M: int = 20,
+    return_df: bool = False,
+    n_jobs: int = -1,
+    X_test: Any = None,
+    Y_test: Any = None,
+    kwargs_est: Params | None = None,
+    *,
+    engine: str = "auto",
+    store: Any = None,
+    verbose: Any = 0,
+    **kwargs: Any,
+) -> tuple[Any, Params]:
+    """Tune on one validation split; other keywords go to `ShuffleSplit`."""
+    grid = Grid.of(regr, grid_regr, grid_ensemble, kwargs_regr, kwargs_ensemble)
+    splitter = ShuffleSplit(1, **kwargs)
+    described = {"test_size": splitter.test_size, "random_state": splitter.random_state}
+    if store is not None and splitter.random_state is None:
+        splitter.random_state = 0  # a resumed run must meet the same split
+    split = next(splitter.split(X_train))
+    options = {"cv": [split], "X_test": X_test, "y_test": Y_test, "engine": engine, "store": store}
+    results, info, _ = _validate(grid, X_train, Y_train, M, return_df, kwargs_est, **options)
+    return results, info | {
+        "split_params": {"index_train": split[0], "index_val": split[1]} | described
+    }
+
+
+def KFoldCV(
+    X_train: Any,
+    Y_train: Any,
+    regr: Any,
+    grid_regr: Params | None = None,
+    grid_ensemble: Params | None = None,
+    kwargs_regr: Params | None = None,
+    kwargs_ensemble: Params | None = None,
+    M: int = 20,
+    return_df: bool = False,
+    n_jobs: int = -1,
+    X_test: Any = None,
+    Y_test: Any = None,
+    kwargs_est: Params | None = None,
+    *,
+    engine: str = "auto",
+    store: Any = None,
+    verbose: Any = 0,
+    **kwargs: Any,
+) -> tuple[Any, Params]:
+    """Tune by K-fold cross-validation; other keywords go to `KFold`."""
+    grid, folds = (
+        Grid.of(regr, grid_regr, grid_ensemble, kwargs_regr, kwargs_ensemble),
+        KFold(**kwargs),
+    )
+    options = {"cv": folds, "X_test": X_test, "y_test": Y_test, "engine": engine, "store": store}
+    results, info, by_fold = _validate(grid, X_train, Y_train, M, return_df, kwargs_est, **options)
+    described = {name: getattr(folds, name) for name in ("n_splits", "random_state", "shuffle")}
+    return results, info | by_fold | {"split_params": described}
+
+
+def _single(
+    regr: Any, kwargs_regr: Params | None, kwargs_ensemble: Params | None, store: Any
+) -> Grid:
+    settings = dict(kwargs_ensemble or {})
+    if settings.get("random_state") is None and store is None:
+        settings["random_state"] = np.random.randint(SEED_LIMIT)  # noqa: NPY002  (reset_random_seeds)
+    return Grid(regr, [({}, {})], kwargs_regr or {}, settings)
+
+
+def _with_ensemble(
+    grid: Grid, members: xr.Dataset, X: Any, M: int, val: Array, test: Array | None
+) -> tuple[Ensemble, Any]:
+    settings = grid.fixed_ensemble | {
+        "n_estimators": M,
+        "random_state": members.attrs["random_state"],
+    }
+    ensemble = Ensemble(grid.regr(**grid.fixed_regr), **settings).fit(X, members["outcome"].values)
+    return ensemble, val[0] if test is None else (val[0], test[0])
+
+
+def comp_empirical_ecv(
+    X_train: Any,
+    Y_train: Any,
+    regr: Any,
+    kwargs_regr: Params | None = None,
+    kwargs_ensemble: Params | None = None,
+    M: int = 20,
+    M0: int = 20,
+    M_max: float = np.inf,
+    n_jobs: int = -1,
+    X_test: Any = None,
+    Y_test: Any = None,
+    _check_input: bool = True,
+    *,
+    X_val: Any = None,
+    Y_val: Any = None,
+    engine: str = "auto",
+    store: Any = None,
+    **kwargs_est: Any,
+) -> tuple[Ensemble, Any]:
+    """Return a fitted ensemble and its ECV curve, paired with the test risks if there are test rows."""
+    held_out = (X_val, Y_val) if X_test is None else (X_test, Y_test)
+    grid = _single(regr, kwargs_regr, kwargs_ensemble, store)
+    members, test = _fit(
+        grid, X_train, Y_train, M, M0, *held_out, cv="ecv", engine=engine, store=store
+    )
+    return _with_ensemble(
+        grid, members, X_train, M, _ecv(members, _sizes(M, M_max), kwargs_est), test
+    )
+
+
+def comp_empirical_gcv(
+    X_train: Any,
+    Y_train: Any,
+    regr: Any,
+    kwargs_regr: Params | None = None,
+    kwargs_ensemble: Params | None = None,
+    M: int = 20,
+    M0: int = 20,
+    M_max: float = np.inf,
+    corrected: bool = True,
+    type: str = "full",
+    n_jobs: int = -1,
+    X_test: Any = None,
+    Y_test: Any = None,
+    _check_input: bool = True,
+    *,
+    engine: str = "auto",
+    store: Any = None,
+    **kwargs_est: Any,
+) -> tuple[Ensemble, Any]:
+    """Return a fitted ensemble and its GCV curve, paired with the test risks if there are test rows."""
+    refuse_median(kwargs_est)
+    grid = _single(regr, kwargs_regr, kwargs_ensemble, store)
+    members, test = _fit(
+        grid, X_train, Y_train, M, M0, X_test, Y_test, cv="gcv", engine=engine, store=store
+    )
+    return _with_ensemble(
+        grid, members, X_train, M, _gcv(members, _sizes(M, M_max), corrected, type), test
+    )

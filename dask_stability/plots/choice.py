@@ -1,0 +1,154 @@
+"""Pictures for choosing among candidates."""
+
+import re
+from collections.abc import Mapping
+from itertools import cycle
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.ticker import LogLocator, NullFormatter, ScalarFormatter
+
+from dask_stability.audit.frontier import frontier_table, pareto_front
+from dask_stability.ensemble.dataset import estimated_risk
+from dask_stability.errors import InputError
+from dask_stability.plots import style
+
+_INSTABILITY = {"pairwise": "Pairwise instability", "mape": "Mean absolute prediction error (MAPE)"}
+
+
+def plot_stability_frontier(
+    result: Any, ax: Axes | None = None, annotate: bool = True, metric: str = "instability"
+) -> Axes:
+    """Score against instability, with two standard errors. Frontier points are filled and joined.
+
+    ``result`` is what `stability_frontier` returns, a dict of those by family, or its opened store.
+    """
+    table, attrs = _frontier_points(result)
+    if metric not in table:
+        raise InputError(f"metric must be 'instability', 'mape' or 'pairwise'; got {metric!r}.")
+    front, ax = pareto_front(table, instability_key=metric), style.axes(ax)
+    ax.plot(front[metric], front["score"], color=style.GREY, lw=1, zorder=1, label="Frontier")
+    families = table.groupby("family", sort=False)
+    for (family, rows), colour, marker in zip(
+        families, cycle(style.SERIES), cycle("os^DvPX"), strict=False
+    ):
+        errors = 2 * rows[f"{metric}_standard_error"]
+        ax.errorbar(
+            rows[metric], rows["score"], xerr=errors, fmt="none", color=colour, lw=1, zorder=2
+        )
+        faces = np.where(rows.index.isin(front.index), colour, "white")
+        ax.scatter(
+            rows[metric], rows["score"], 40, faces, marker=marker, edgecolors=colour, zorder=3
+        )
+        ax.scatter([], [], 40, colour, marker=marker, label=style.shorten(family, 32).lstrip("_"))
+    if table[metric].min() > 0 and table[metric].max() > 50 * table[metric].min():
+        ax.set_xscale("log")
+    ax.margins(0.1)
+    if annotate:
+        _annotate(ax, front, metric)
+    name = _INSTABILITY[
+        attrs.get("instability_metric", "pairwise") if metric == "instability" else metric
+    ]
+    score = attrs.get("score_name", "score")
+    return style.finish(ax, f"{name}, lower is steadier", f"Validation {score}", "lower right")
+
+
+def _frontier_points(result: Any) -> tuple[pd.DataFrame, Mapping[Any, Any]]:
+    if isinstance(result, xr.Dataset) and "score" in result.data_vars:
+        result = frontier_table(result)
+    if isinstance(result, pd.DataFrame):
+        return result.reset_index(drop=True).assign(
+            family=lambda t: t.get("family", "Candidates")
+        ), result.attrs
+    if not (
+        isinstance(result, Mapping)
+        and result
+        and all(isinstance(t, pd.DataFrame) for t in result.values())
+    ):
+        raise InputError("This plot needs scores: pass what stability_frontier returns.")
+    tables = [table.assign(family=str(name)) for name, table in result.items()]
+    return pd.concat(tables, ignore_index=True), tables[0].attrs
+
+
+def _annotate(ax: Axes, front: pd.DataFrame, metric: str) -> None:
+    """Name frontier points, best first, passing over those whose names would collide."""
+    low, high = ax.get_ylim()
+    previous = np.inf
+    for x, y, settings in zip(
+        front[metric], front["score"], front.get("settings", []), strict=False
+    ):
+        if previous - y > 0.05 * (high - low):
+            previous = y
+            is_right = (ax.transScale + ax.transLimits).transform((x, y))[0] > 0.6
+            ax.annotate(
+                _brief(settings, 44),
+                (x, y),
+                (-4, 6) if is_right else (5, -11),
+                textcoords="offset points",
+                ha="right" if is_right else "left",
+                size="x-small",
+                **style.PLAIN,
+            )
+
+
+def _brief(settings: str, width: int) -> str:
+    """Drop the step names that scikit-learn puts before nested parameters."""
+    return style.shorten(re.sub(r"\b\w+__(?=\w+=)|\bestimator=", "", settings), width)
+
+
+def risk_of(result: Any) -> xr.DataArray:
+    """The computed risk curves of a fitted search, of members' predictions, or as given."""
+    risk = getattr(result, "risk_", result)
+    if isinstance(risk, xr.Dataset):
+        risk = estimated_risk(risk, None).assign_attrs(risk.attrs)
+    if (
+        not isinstance(risk, xr.DataArray)
+        or "n_estimators" not in risk.dims
+        or "split" in risk.dims
+    ):
+        raise InputError(
+            "This needs a fitted EnsembleSearchCV, the result of ensemble_predictions, or one risk "
+            f"curve per candidate; got {type(result).__name__}."
+        )
+    risk = risk if "candidate" in risk.dims else risk.expand_dims("candidate")
+    return risk.transpose("candidate", "n_estimators").compute()
+
+
+def plot_risk_curve(result: Any, ax: Axes | None = None) -> Axes:
+    """Estimated risk against ensemble size, with the six best candidates named.
+
+    ``result`` is a fitted `EnsembleSearchCV`, members' predictions, or any ``*_risk`` curve.
+    """
+    risk, ax = risk_of(result), style.axes(ax)
+    sizes = risk["n_estimators"].values
+    finite = np.isfinite(sizes)
+    names = (
+        risk["settings"].values.ravel() if "settings" in risk.coords else ["Ensemble"] * len(risk)
+    )
+    ranked = np.argsort(risk.values[:, -1], kind="stable")
+    for index, colour, dashes in zip(ranked, style.SERIES, cycle(["-", "--", "-."]), strict=False):
+        label = _brief(names[index], 48).lstrip("_")
+        ax.plot(
+            sizes[finite], risk.values[index, finite], dashes, color=colour, label=label, zorder=3
+        )
+    if len(others := ranked[len(style.SERIES) :]):
+        ax.plot(sizes[finite], risk.values[others][:, finite].T, color="#C8C8C8", lw=0.8)
+        ax.plot([], [], color="#C8C8C8", label=f"{len(others)} more")
+    if not finite.all():
+        ax.axhline(
+            risk.values[ranked[0], ~finite][0], color=style.GREY, ls=":", label="Limit of the best"
+        )
+    if hasattr(result, "best_params_"):
+        size = result.best_params_["n_estimators"]
+        ax.plot(size, -result.best_score_, "k*", ms=11, zorder=4, label=f"Chosen: {size:,} members")
+    ax.set_xscale("log")
+    ax.xaxis.set_major_locator(
+        LogLocator(subs=(1, 2, 5) if sizes[finite].max(initial=1) <= 2000 else (1,))
+    )
+    ax.xaxis.set(major_formatter=ScalarFormatter(), minor_formatter=NullFormatter())
+    return style.finish(
+        ax, "Number of members", risk.attrs.get("loss", "Risk").capitalize(), "upper right"
+    )

@@ -1,0 +1,86 @@
+"""The stability of classification, calibration and net benefit."""
+
+from typing import Any
+
+import dask
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+
+from dask_stability.errors import InputError
+from dask_stability.plan import Array
+from dask_stability.plots import style
+from dask_stability.reducers import clinical
+from dask_stability.reducers.views import numbers_of
+
+_MOST_CURVES = 200
+_MOST_DOTS = 20_000
+
+
+def plot_classification_instability(
+    result: xr.Dataset, ax: Axes | None = None, threshold: float = 0.5, class_label: Any = None
+) -> Axes:
+    """How often each point changes side of ``threshold``, against its original prediction."""
+    if np.ndim(threshold):
+        raise InputError(f"threshold must be one number; got {threshold!r}.")
+    audit = style.one_model(result)
+    _, original, event = numbers_of(audit, class_label)
+    found = clinical.classification_instability(audit, threshold, class_label=class_label)
+    shares, base = dask.compute(found["classification_instability"].data, original.data)
+    shown = np.random.default_rng(0).permutation(len(base))[:_MOST_DOTS]
+    ax = style.axes(ax)
+    alpha = style.faintness(len(shown), 200)
+    ax.scatter(base[shown], shares[shown], 14, style.BLUE, alpha=alpha, lw=0, rasterized=True)
+    ax.scatter([], [], 14, style.BLUE, lw=0, label=f"One point (mean {shares.mean():.3g})")
+    ax.axvline(threshold, color="black", ls="--", lw=1, label=f"Threshold {threshold:.3g}")
+    ax.set_ylim(-0.02, 1.02)
+    y_label = "Share of refits on the other side"
+    return style.finish(ax, f"Original {style.quantity(event)}", y_label, "upper right")
+
+
+def _first_refits(result: xr.Dataset) -> xr.Dataset:
+    return style.one_model(result).isel(refit=slice(_MOST_CURVES))
+
+
+def _draw_curves(ax: Axes, x: Array, curves: xr.Dataset) -> None:
+    refits = curves["bootstrap"].transpose(..., "refit").values
+    ax.plot(x, refits, color=style.SKY, lw=0.7, alpha=style.faintness(refits.shape[1], 12))
+    ax.plot([], [], color=style.SKY, label=f"{refits.shape[1]} refits")
+    ax.plot(x, curves["original"], color=style.BLUE, lw=2, label="Original model")
+
+
+def plot_calibration_stability(
+    result: xr.Dataset, ax: Axes | None = None, class_label: Any = None
+) -> Axes:
+    """The calibration curves of the original model and of the first 200 refits."""
+    audit = _first_refits(result)
+    curves = clinical.calibration_stability(audit, class_label=class_label, n_steps=100).compute()
+    ax, x, event = style.axes(ax), curves["predicted"].values, numbers_of(audit, class_label).event
+    _draw_curves(ax, x, curves)
+    ax.axline((x[0], x[0]), slope=1, color="black", ls="--", lw=1, label="Perfect calibration")
+    labels = ("Prediction", "Mean observed outcome")
+    if event is not None:
+        labels = f"Predicted {style.quantity(event)}", "Observed share"
+    return style.finish(ax, *labels, "upper left")
+
+
+def plot_decision_curve_stability(
+    result: xr.Dataset, ax: Axes | None = None, thresholds: Any = None, class_label: Any = None
+) -> Axes:
+    """The net benefit of the original model and of the first 200 refits.
+
+    By default, thresholds run up to the 99th percentile of the original risks.
+    """
+    audit = _first_refits(result)
+    _, original, event = numbers_of(audit, class_label)
+    if thresholds is None and event is not None:
+        highest = np.clip(np.quantile(original.values, 0.99), 1e-6, 0.95)
+        thresholds = np.linspace(0, highest, 100)
+    curves = clinical.decision_curve_stability(audit, thresholds, class_label=class_label).compute()
+    ax, x = style.axes(ax), curves["threshold"].values
+    _draw_curves(ax, x, curves)
+    ax.plot(x, curves["treat_all"], color=style.ORANGE, ls="-.", label="Treat all")
+    ax.plot(x, curves["treat_none"], color="black", ls="--", lw=1, label="Treat none")
+    top = max(float(curves["bootstrap"].max()), float(curves["treat_all"].max()), 1e-6)
+    ax.set_ylim(-0.15 * top, 1.08 * top)
+    return style.finish(ax, f"Threshold for the {style.quantity(event)}", "Net benefit")

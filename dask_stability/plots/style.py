@@ -1,0 +1,69 @@
+"""What the plots share: colours, axes, and users' words kept as plain text."""
+
+from typing import Any
+
+import xarray as xr
+from matplotlib.axes import Axes
+
+from dask_stability.errors import InputError
+from dask_stability.reducers.instability import predictions_of
+
+# Okabe and Ito's palette, which colour-blind readers can tell apart.
+BLUE, ORANGE, GREEN, RED, SKY, PINK = (
+    "#0072B2",
+    "#E69F00",
+    "#009E73",
+    "#D55E00",
+    "#56B4E9",
+    "#CC79A7",
+)
+SERIES = BLUE, ORANGE, GREEN, RED, PINK, SKY
+GREY = "#767676"
+#: Without these, Matplotlib reads a "$" in a class or column name as mathematics.
+PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
+
+
+def axes(ax: Axes | None) -> Axes:
+    if ax is None:
+        from matplotlib import pyplot
+
+        ax = pyplot.subplots(figsize=(6, 4.4), layout="constrained")[1]
+    return ax
+
+
+def finish(ax: Axes, x: str, y: str, legend: str | None = "best") -> Axes:
+    """Label the axes, and gather the labelled artists into a legend."""
+    ax.set_xlabel(x, **PLAIN)
+    ax.set_ylabel(y, **PLAIN)
+    ax.spines[["top", "right"]].set_visible(False)
+    if legend:
+        box = ax.legend(loc=legend, fontsize="small", framealpha=0.85, edgecolor="none")  # type: ignore[call-overload]
+        for text in box.get_texts():
+            text.set(**PLAIN)
+    return ax
+
+
+def shorten(text: Any, width: int) -> str:
+    text = str(text)
+    return text if len(text) <= width else text[: width - 1] + "…"
+
+
+def quantity(event: Any) -> str:
+    return "prediction" if event is None else f"probability of class {shorten(event, 24)}"
+
+
+def one_model(audit: xr.Dataset) -> xr.Dataset:
+    """An audit plot shows one candidate and one output."""
+    for dim in {"candidate", "output"} & set(predictions_of(audit)[0].dims):
+        if audit.sizes[dim] > 1:
+            raise InputError(
+                f"The audit has {audit.sizes[dim]} values along {dim!r}. Choose one, as in "
+                f"audit.isel({dim}=0)."
+            )
+        audit = audit.squeeze(dim)
+    return audit
+
+
+def faintness(n_marks: int, solid: float) -> float:
+    """An opacity at which ``n_marks`` overlapping marks still show where they are dense."""
+    return float(min(0.6, max(0.02, (solid / n_marks) ** 0.5)))

@@ -1,0 +1,209 @@
+"""An ensemble's risk at every size, from rows that its members did not see."""
+
+from functools import partial
+from math import ceil
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from dask_stability.errors import InputError, check_option
+from dask_stability.plan import Array
+from dask_stability.reducers import members
+from dask_stability.reducers.blocks import Sums, require
+
+_NO_ROWS = (
+    "No row is out of bag for two members, so ECV has nothing to go on. Use bootstrap=True or "
+    "max_samples below 1, more members, or cv=5."
+)
+
+
+def holdout_risk(
+    search: xr.Dataset,
+    n_estimators: Any = None,
+    *,
+    on: str | None = None,
+    kind: str = "subsets",
+    per_split: bool = False,
+    aggregate: str = "mean",
+    eta: float | None = None,
+    random_state: int = 0,
+) -> xr.DataArray:
+    """Mean squared error (Brier score for classes) on held-out rows, by ensemble size, lazily.
+
+    Parameters
+    ----------
+    search : xarray.Dataset
+        From `ensemble_predictions`, with a splitter as ``cv`` or with ``X_test``.
+    n_estimators : number or sequence, optional
+        Any sizes, ``inf`` included. By default, 1 to the number of fitted members.
+    on : {"validation", "test"}, optional
+        Each split's held-out rows, or the test rows. By default the first, if there are splits.
+    kind : {"subsets", "prefix"}
+        ``"subsets"`` is the exact mean over all subsets of the members of each size, and is
+        unbiased beyond their number. ``"prefix"`` takes the first members, in order.
+    per_split : bool
+        Keep the ``split`` dimension, rather than average splits with equal weight.
+    aggregate, eta, random_state
+        As in `ecv_risk`.
+    """
+    check_option("kind", kind, ("subsets", "prefix"))
+    on = on or ("validation" if "held_out" in search else "test")
+    check_option("on", on, ("validation", "test"))
+    predictions = members.members_of(search, 1 if kind == "prefix" else 2)
+    if on == "validation":
+        used = require(search, "held_out", "There are no validation rows. Pass cv=5 or a splitter.")
+        outcome = search["outcome"]
+    else:
+        advice = "There are no held-out rows. Pass X_test and y_test, or a splitter as cv."
+        test = search.drop_dims("point")
+        require(test, "test_predictions", advice)
+        test = test.rename(test_point="point")
+        predictions, outcome = test["test_predictions"], test["test_outcome"]
+        used = xr.DataArray(np.ones(test.sizes["point"], bool), dims="point")
+    sizes = members.as_sizes(n_estimators, predictions.sizes["refit"], kind == "prefix")
+    groups, n_groups = members.point_groups(
+        predictions.sizes["point"], aggregate, eta, random_state
+    )
+    contribute = partial(_held_out, kind, n_groups)
+    finish = partial(_prefix_curve if kind == "prefix" else _line, sizes)
+    result = members.reduce_residuals(
+        predictions, outcome, [used, groups], contribute, finish, sizes
+    )
+    if "split" in result.dims and not per_split:
+        n_used = result["n_rows_used"].sum("split")
+        result = result.mean("split", skipna=False, keep_attrs=True).assign(n_rows_used=n_used)
+    return members.as_curve(result, n_estimators)
+
+
+def _by_group(values: Array, groups: Array, n_groups: int) -> dict[str, Array]:
+    totals = np.array([np.bincount(groups, row, n_groups) for row in values])
+    return {"totals": totals, "n": np.bincount(groups, minlength=n_groups)}
+
+
+def _held_out(kind: str, n_groups: int, residuals: Array, used: Array, groups: Array) -> Any:
+    per_point = members.prefix_errors if kind == "prefix" else members.pair_moments
+    return _by_group(per_point(residuals.compress(used, axis=1)), groups[used], n_groups)
+
+
+def _medians(sums: Sums) -> Array:
+    if not sums["n"].any():
+        raise InputError(_NO_ROWS)
+    filled = sums["n"] > 0
+    return np.asarray(np.median(sums["totals"][:, filled] / sums["n"][filled], axis=1))
+
+
+def _line(sizes: Array, sums: Sums) -> dict[str, Array]:
+    single, limit = _medians(sums)
+    return {"risk": members.on_line(single, limit, sizes)}
+
+
+def _prefix_curve(sizes: Array, sums: Sums) -> dict[str, Array]:
+    return {"risk": _medians(sums)[sizes - 1]}
+
+
+def ecv_risk(
+    search: xr.Dataset,
+    n_estimators: Any = None,
+    *,
+    form: str = "per_point",
+    aggregate: str = "mean",
+    eta: float | None = None,
+    random_state: int = 0,
+) -> xr.DataArray:
+    """Extrapolated cross-validation: the risk at any size from out-of-bag errors, lazily.
+
+    The risk of M members is R∞ + (R₁ - R∞)/M, so two out-of-bag figures give the whole curve.
+
+    Parameters
+    ----------
+    search : xarray.Dataset
+        From `ensemble_predictions`.
+    n_estimators : number or sequence, optional
+        Any sizes, ``inf`` included. By default, 1 to the number of fitted members.
+    form : {"per_point", "pairwise"}
+        ``"pairwise"`` is the published estimator (Du, Patil, Roeder and Kuchibhotla).
+        ``"per_point"``, our extension, takes both figures from the same rows, so that the curve
+        never rises and its slope is far less noisy.
+    aggregate : {"mean", "median_of_means"}
+        The median of means resists outliers, and is biased low for skewed errors.
+    eta : float, optional
+        The median is over ⌈8 ln(1/eta)⌉ groups of rows. By default eta is 1/n.
+    random_state : int
+        Seeds the groups.
+
+    Returns
+    -------
+    xarray.DataArray
+        Mean squared error, or Brier score, along ``n_estimators`` and any ``candidate``, with the
+        coordinate ``n_rows_used``.
+    """
+    check_option("form", form, ("per_point", "pairwise"))
+    predictions = members.members_of(search)
+    members.refuse_splits_and_groups(search, "ECV")
+    sizes = members.as_sizes(n_estimators, predictions.sizes["refit"])
+    groups, n_groups = members.point_groups(
+        predictions.sizes["point"], aggregate, eta, random_state
+    )
+    contribute, finish = (_per_point, _line) if form == "per_point" else (_pairs, _pairwise_line)
+    result = members.reduce_residuals(
+        predictions,
+        search["outcome"],
+        [search["counts"], groups],
+        partial(contribute, n_groups),
+        partial(finish, sizes),
+        sizes,
+    )
+    return members.as_curve(result, n_estimators)
+
+
+def _per_point(n_groups: int, residuals: Array, counts: Array, groups: Array) -> Any:
+    residuals *= counts == 0
+    n_unseen = (counts == 0).sum(axis=0)
+    used = n_unseen >= 2
+    n, squares = n_unseen[used], np.einsum("mi,mi->i", residuals, residuals)[used]
+    products = residuals.sum(axis=0)[used] ** 2 - squares
+    return _by_group(np.array([squares / n, products / (n * (n - 1))]), groups[used], n_groups)
+
+
+def _pairs(n_groups: int, residuals: Array, counts: Array, groups: Array) -> Any:
+    """For each pair, on the rows out of bag for both: their number, and the summed error."""
+    shared, errors = np.zeros((2, n_groups, len(residuals), len(residuals)))
+    for group in np.unique(groups):
+        unseen = (counts.compress(groups == group, axis=1) == 0).astype(np.float64)
+        masked = residuals.compress(groups == group, axis=1) * unseen
+        squares = masked**2 @ unseen.T
+        shared[group], errors[group] = (
+            unseen @ unseen.T,
+            (squares + squares.T) / 4 + masked @ masked.T / 2,
+        )
+    return {"shared": shared, "errors": errors, "n": (counts == 0).any(axis=0).sum()}
+
+
+def _pairwise_line(sizes: Array, sums: Sums) -> dict[str, Array]:
+    shared = sums["shared"]
+    means = np.ma.median(
+        np.ma.masked_array(sums["errors"] / np.maximum(shared, 1), shared == 0), axis=0
+    )
+    singles, pairs = means.diagonal(), means[np.triu_indices(len(means), 1)]
+    if not pairs.count():
+        raise InputError(_NO_ROWS)
+    return {"risk": members.on_line(singles.mean(), 2 * pairs.mean() - singles.mean(), sizes)}
+
+
+def extrapolate(curve: Array, sizes: Array) -> Array:
+    """Extend a curve known at sizes 1, 2, ... with the line R∞ + (R₁ - R∞)/M that fits it."""
+    if len(curve) < 2:
+        raise InputError("Extrapolation needs the risk at two sizes or more.")
+    known = np.arange(1, len(curve) + 1)
+    limit = (curve - curve[0] / known).sum() / (1 - 1 / known).sum()
+    within = curve[np.minimum(sizes, len(curve)).astype(int) - 1]
+    return np.where(sizes <= len(curve), within, members.on_line(curve[0], limit, sizes))
+
+
+def smallest_size(single: float, limit: float, slack: float, budget: float) -> float:
+    """The least M whose risk is within ``slack`` of the risk at ``budget``, which may be inf."""
+    gap = single - limit
+    if gap <= 0:
+        return 1
+    return budget if slack == 0 else min(max(ceil(gap / (slack + gap / budget)), 1), budget)

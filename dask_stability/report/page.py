@@ -1,0 +1,54 @@
+"""Write a report."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import xarray as xr
+from jinja2 import Environment, PackageLoader
+
+from dask_stability.errors import InputError
+from dask_stability.report.audit import audit_sections
+from dask_stability.report.search import search_sections
+
+
+def write_report(
+    result: Any,
+    path: str | os.PathLike[str],
+    *,
+    class_label: Any = None,
+    threshold: float | None = None,
+) -> Path:
+    """Write one offline HTML page about an audit or a search, and return its path.
+
+    It gives the finding, the figures with their standard errors, the plots that apply, the least
+    stable cases (by their index labels), failures, and how the run was made.
+
+    Parameters
+    ----------
+    result : xarray.Dataset or fitted EnsembleSearchCV
+    path : path
+    class_label : optional
+        The class to plot. By default the second of two, or the least stable of more.
+    threshold : float, optional
+        For the classification plot. By default 0.5 for probabilities, and no such plot otherwise.
+    """
+    kind = result.attrs.get("kind") if isinstance(result, xr.Dataset) else None
+    if kind == "audit":
+        title, (finding, sections) = (
+            "Prediction stability",
+            audit_sections(result, class_label, threshold),
+        )
+    elif kind == "search" or hasattr(result, "risk_"):
+        title, (finding, sections) = "Ensemble search", search_sections(result)
+    else:
+        raise InputError(
+            "result must be an audit, members' predictions or a fitted EnsembleSearchCV; got "
+            f"{type(result).__name__}. For a frontier, pass open_predictions(store)."
+        )
+    environment = Environment(loader=PackageLoader("dask_stability.report", "."), autoescape=True)
+    page = environment.get_template("page.html").render(
+        title=title, finding=finding, sections=sections
+    )
+    Path(path).write_text(page, encoding="utf-8")
+    return Path(path)

@@ -1,0 +1,48 @@
+"""The pieces of a report, and how numbers and pictures are put into them."""
+
+import base64
+import io
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from dask_stability.report.wording import number
+
+
+@dataclass
+class Section:
+    """A heading, then any of: a paragraph, a table and pictures. All text is escaped on output."""
+
+    title: str
+    text: str = ""
+    columns: list[str] = field(default_factory=list)
+    rows: list[list[Any]] = field(default_factory=list)
+    pictures: list[tuple[str, str]] = field(default_factory=list)  # PNG in base 64, and a caption
+
+
+def picture(caption: str, plot: Callable[..., Any], result: Any, **options: Any) -> tuple[str, str]:
+    figure, data = Figure(figsize=(5.6, 4.1), layout="constrained"), io.BytesIO()
+    plot(result, figure.add_subplot(), **options)
+    figure.savefig(data, format="png", dpi=150)
+    return base64.b64encode(data.getvalue()).decode(), caption
+
+
+def provenance(attrs: Mapping[Any, Any], extra: Mapping[str, Any]) -> list[Section]:
+    """Failures and warnings, then how the run was made."""
+    failures, warned = attrs["failures"], attrs["warnings"]
+    problems = Section("Failures and warnings", "No fit failed, and none gave a warning.")
+    if failures or warned:
+        problems.text = (
+            f"{len(failures):,} refits failed and are left out of every figure."
+            if failures
+            else "No fit failed."
+        )
+        problems.rows = [["Failure", text] for text in failures[:20]] + [
+            ["Warning", text] for text in warned
+        ]
+    engine = attrs["engine"].replace("sklearn", "the estimator's own fit")
+    facts = {"Model": attrs["model"], "Training rows": number(attrs["n_training_rows"]), **extra}
+    facts |= {"Seed": attrs["random_state"], "Engine": engine, "Versions": attrs["versions"]}
+    return [problems, Section("How the run was made", rows=[list(fact) for fact in facts.items()])]
