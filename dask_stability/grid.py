@@ -64,6 +64,8 @@ def candidates(
 
 def title(model: Any) -> str:
     """Name an estimator, or the factory of one."""
+    if model is None:
+        return "each candidate's own"
     return getattr(model, "__name__", None) or spell("", model)[:500]
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
+import numba.extending
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -24,4 +25,36 @@ def vectorised(function: F) -> F:
 
 def inlined(function: F) -> F:
     """A helper that is written into its compiled callers."""
-    return cast(F, numba.njit(inline="always", error_model="numpy")(function))
+    return cast(F, numba.njit(forceinline=True, error_model="numpy")(function))
+
+
+def _intrinsic(function: Any) -> Any:
+    return numba.extending.intrinsic(function)
+
+
+@_intrinsic
+def lowest_bit(context: Any, word: Any) -> Any:
+    """The position of the lowest set bit of an integer."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.cttz(arguments[0], context.get_constant(numba.boolean, False))
+
+    return word(word), generate
+
+
+@_intrinsic
+def borrowed(context: Any, arrays: Any) -> Any:
+    """A tuple whose arrays are not reference-counted, valid while the caller holds the original.
+
+    Numba otherwise updates atomic counts around each helper call, which doubles a tree's time.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        result = arguments[0]
+        for position, kind in enumerate(arrays):
+            if isinstance(kind, numba.types.Array):
+                view = context.make_helper(builder, kind, builder.extract_value(result, position))
+                result = builder.insert_value(result, view.meminfo.type(None), [position, 0])
+        return result
+
+    return arrays(arrays), generate

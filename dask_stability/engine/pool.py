@@ -18,8 +18,8 @@ from importlib import import_module
 from typing import Any
 
 import cloudpickle
-from loky import ProcessPoolExecutor
-from loky.process_executor import TerminatedWorkerError
+from joblib.externals.loky import ProcessPoolExecutor
+from joblib.externals.loky.process_executor import TerminatedWorkerError
 
 CRASHED = "the worker died"
 _ONE_THREAD = {f"{library}_NUM_THREADS": "1" for library in ("OMP", "OPENBLAS", "MKL")}

@@ -3,13 +3,14 @@
 from typing import Any
 
 import numpy as np
-from scipy import linalg, sparse
+from scipy import sparse
 from scipy.optimize import brentq
 from sklearn.linear_model import ElasticNet, Lasso, LinearRegression, Ridge
 from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import TargetEncoder
 from sklearn.utils import check_array
 
+from dask_stability.fitters import cholesky
 from dask_stability.plan import Array
 from dask_stability.tables import Table
 
@@ -66,7 +67,12 @@ def leverages(Z: Array, penalty: float) -> Array:
     """The diagonal of ``Z (Z'Z + penalty I)^+ Z'``."""
     if Z.shape[1] == 0:
         return np.zeros(len(Z))
-    left, values, _ = linalg.svd(Z, full_matrices=False, check_finite=False)
+    if len(Z) > Z.shape[1]:
+        if (factor := cholesky.factorise(Z.T @ Z, penalty)) is not None:
+            return cholesky.squared_lengths(cholesky.invert(factor) @ Z.T)
+    elif penalty and (factor := cholesky.factorise(Z @ Z.T, penalty)) is not None:
+        return 1 - penalty * cholesky.squared_lengths(cholesky.invert(factor))
+    left, values, _ = np.linalg.svd(Z, full_matrices=False)
     kept = values > values[0] * max(Z.shape) * np.finfo(float).eps
     return np.asarray(left[:, kept] ** 2 @ (values[kept] ** 2 / (values[kept] ** 2 + penalty)))
 

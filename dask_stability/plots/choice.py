@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 from matplotlib.axes import Axes
-from matplotlib.ticker import LogLocator, NullFormatter, ScalarFormatter
+from matplotlib.ticker import LogLocator, NullFormatter
 
 from dask_stability.audit.frontier import frontier_table, pareto_front
 from dask_stability.ensemble.dataset import estimated_risk
@@ -53,7 +53,7 @@ def plot_stability_frontier(
         attrs.get("instability_metric", "pairwise") if metric == "instability" else metric
     ]
     score = attrs.get("score_name", "score")
-    return style.finish(ax, f"{name}, lower is steadier", f"Validation {score}", "lower right")
+    return style.finish(ax, f"{name}, lower is steadier", f"Validation {score}")
 
 
 def _frontier_points(result: Any) -> tuple[pd.DataFrame, Mapping[Any, Any]]:
@@ -81,12 +81,12 @@ def _annotate(ax: Axes, front: pd.DataFrame, metric: str) -> None:
         front[metric], front["score"], front.get("settings", []), strict=False
     ):
         if previous - y > 0.05 * (high - low):
-            previous = y
+            previous, is_top = y, previous == np.inf
             is_right = (ax.transScale + ax.transLimits).transform((x, y))[0] > 0.6
             ax.annotate(
                 _brief(settings, 44),
                 (x, y),
-                (-4, 6) if is_right else (5, -11),
+                (-4 if is_right else 5, 6 if is_right or is_top else -11),
                 textcoords="offset points",
                 ha="right" if is_right else "left",
                 size="x-small",
@@ -148,7 +148,8 @@ def plot_risk_curve(result: Any, ax: Axes | None = None) -> Axes:
     ax.xaxis.set_major_locator(
         LogLocator(subs=(1, 2, 5) if sizes[finite].max(initial=1) <= 2000 else (1,))
     )
-    ax.xaxis.set(major_formatter=ScalarFormatter(), minor_formatter=NullFormatter())
+    ax.xaxis.set_major_formatter("{x:,.0f}")
+    ax.xaxis.set_minor_formatter(NullFormatter())
     return style.finish(
         ax, "Number of members", risk.attrs.get("loss", "Risk").capitalize(), "upper right"
     )

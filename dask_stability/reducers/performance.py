@@ -14,6 +14,8 @@ from dask_stability.reducers.instability import holds_labels, predictions_of
 from dask_stability.reducers.scores import Score, choose_scores
 from dask_stability.reducers.views import holds_probabilities, numbers_of, outcome_of
 
+_FIGURES = "apparent", "optimism", "corrected", "standard_error", "n_refits_used"
+
 
 def corrected_performance(
     audit: xr.Dataset, method: str = "optimism", *, scores: Any = None, class_label: Any = None
@@ -53,24 +55,33 @@ def corrected_performance(
     )
     chosen = choose_scores(scores, kind, classes)
     each, sizes = list(chosen.values()), {"score": len(chosen)}
-    apparent = map_refits([original, y], partial(_on_all_rows, [s.measure for s in each]), sizes)
-    if method == "optimism":
-        result = _averaged(map_refits([refits, counts, y], partial(_optimism, each), sizes))
-        corrected, error = apparent - result["mean"], result["standard_error"]
-    else:
-        result = _out_of_bag(each, refits, counts, y)
-        uninformed = apparent
-        if method == ".632+":
-            uninformed = map_refits(
-                [original, y], partial(_on_all_rows, [s.uninformed for s in each]), sizes
-            )
-        blend = partial(_blend, method, apparent, uninformed)
-        corrected, spread = blend(result["mean"]), result["standard_error"]
-        error = abs(blend(result["mean"] + spread) - blend(result["mean"] - spread)) / 2
-    figures = {"apparent": apparent, "optimism": apparent - corrected, "corrected": corrected}
-    rest = result.drop_vars(["mean", "standard_error"]).data_vars
-    dataset = xr.Dataset(figures | {"standard_error": error} | dict(rest), attrs={"method": method})
-    return dataset.assign_coords(score=list(chosen))
+
+    def of_original(measures: list[Any]) -> xr.DataArray:
+        return map_refits([original, y], partial(_on_all_rows, measures), sizes)
+
+    apparent = of_original([score.measure for score in each])
+    uninformed = of_original([s.uninformed for s in each]) if method == ".632+" else apparent
+    per_refit = partial(_optimism if method == "optimism" else _on_unseen, each)
+    inputs = [map_refits([refits, counts, y], per_refit, sizes), apparent, uninformed]
+    extra = {}
+    if method != "optimism":
+        # Means over rows are pooled row by row, as Efron's is; other scores go refit by refit.
+        shapes = {"mean": sizes, "standard_error": sizes, "n_never_out_of_bag": {}}
+        pooled = reduce_points([refits, counts, y], partial(_row_by_row, each), _pooled, shapes)
+        is_pooled = xr.DataArray([score.per_row is not None for score in each], dims="score")
+        inputs += [is_pooled, pooled["mean"], pooled["standard_error"]]
+        extra["n_never_out_of_bag"] = pooled["n_never_out_of_bag"].astype(int)
+    figures = xr.apply_ufunc(
+        partial(_correct, method),
+        inputs[0].chunk(refit=-1),
+        *inputs[1:],
+        input_core_dims=[["refit"]] + [[]] * (len(inputs) - 1),
+        output_core_dims=[[]] * len(_FIGURES),
+        output_dtypes=[float, float, float, float, int],
+        dask="parallelized",
+    )
+    variables = dict(zip(_FIGURES, figures, strict=True)) | extra
+    return xr.Dataset(variables, {"score": list(chosen)}, {"method": method})
 
 
 def _what_is_scored(
@@ -106,32 +117,6 @@ def _on_unseen(scores: Sequence[Score], predicted: Array, counts: Array, y: Arra
     return [s.measure(y[rows], predicted[rows]) if len(rows) else np.nan for s in scores]
 
 
-def _averaged(by_refit: xr.DataArray) -> xr.Dataset:
-    n_used = by_refit.count("refit")
-    mean = by_refit.sum("refit") / n_used.where(n_used > 0)
-    variance = ((by_refit - mean) ** 2).sum("refit") / (n_used - 1).where(n_used > 1)
-    return xr.Dataset(
-        {"mean": mean, "standard_error": (variance / n_used) ** 0.5, "n_refits_used": n_used}
-    )
-
-
-def _out_of_bag(
-    scores: Sequence[Score], refits: xr.DataArray, counts: xr.DataArray, y: xr.DataArray
-) -> xr.Dataset:
-    """Means over rows are pooled row by row, as Efron's is; other scores go refit by refit."""
-    sizes = {"score": len(scores)}
-    shapes = {"mean": sizes, "standard_error": sizes, "n_never_out_of_bag": {}}
-    pooled = reduce_points([refits, counts, y], partial(_row_by_row, scores), _pooled, shapes)
-    by_refit = _averaged(map_refits([refits, counts, y], partial(_on_unseen, scores), sizes))
-    is_pooled = xr.DataArray([score.per_row is not None for score in scores], dims="score")
-    chosen = {
-        name: pooled[name].where(is_pooled, by_refit[name]) for name in ("mean", "standard_error")
-    }
-    return by_refit.assign(
-        chosen | {"n_never_out_of_bag": pooled["n_never_out_of_bag"].astype(int)}
-    )
-
-
 def _row_by_row(scores: Sequence[Score], values: Array, counts: Array, y: Array) -> dict[str, Any]:
     n_unseen = (counts == 0).sum(axis=0)
     shares = (counts == 0) / np.maximum(n_unseen, 1)
@@ -155,9 +140,23 @@ def _pooled(sums: Sums) -> dict[str, Any]:
     }
 
 
-def _blend(
-    method: str, apparent: xr.DataArray, uninformed: xr.DataArray, out_of_bag: xr.DataArray
-) -> xr.DataArray:
+def _correct(
+    method: str, by_refit: Array, apparent: Array, uninformed: Array, *pooled: Array
+) -> tuple[Array, ...]:
+    defined = np.ma.masked_invalid(by_refit)
+    n_used = defined.count(axis=-1)
+    mean = defined.mean(axis=-1).filled(np.nan)
+    error = (defined.std(axis=-1, ddof=1) / np.sqrt(n_used)).filled(np.nan)
+    if method == "optimism":
+        return apparent, mean, apparent - mean, error, n_used
+    is_pooled, pooled_mean, pooled_error = pooled
+    mean, error = np.where(is_pooled, pooled_mean, mean), np.where(is_pooled, pooled_error, error)
+    blend = partial(_blend, method, apparent, uninformed)
+    error = np.abs(blend(mean + error) - blend(mean - error)) / 2
+    return apparent, apparent - blend(mean), blend(mean), error, n_used
+
+
+def _blend(method: str, apparent: Array, uninformed: Array, out_of_bag: Array) -> Array:
     if method == "oob":
         return out_of_bag
     plain = 0.368 * apparent + 0.632 * out_of_bag
@@ -165,5 +164,5 @@ def _blend(
         return plain
     # How far overfitting has gone, from none (0) to a model that has learnt nothing (1).
     room = uninformed - apparent
-    rate = ((out_of_bag - apparent) / room.where(room != 0)).clip(0, 1).where(room != 0, 0)
-    return plain + rate * room * (0.368 * 0.632 * rate) / (1 - 0.368 * rate)
+    rate = np.clip((out_of_bag - apparent) / np.where(room == 0, np.inf, room), 0, 1)
+    return np.asarray(plain + rate * room * (0.368 * 0.632 * rate) / (1 - 0.368 * rate))

@@ -1,4 +1,4 @@
-"""Grow scikit-learn's decision tree without sorting.
+"""Grow scikit-learn's decision tree without sorting, and predict with it.
 
 Each column is ranked once per run. At a node, the rows' weights and outcomes are added into one
 bin per rank, which orders them and merges ties in a single pass. A bin holds a weight, then one sum
@@ -6,16 +6,15 @@ per channel: the weighted outcome for regression, or the weight of each class.
 
 Columns are visited in the order that scikit-learn draws for the same seed, since that order
 decides ties and ``max_features``. Indexes are unsigned, which spares Numba a check on each one.
+The compiled code is all in this file because Numba's cache does not notice changes in another.
 """
 
-from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
-import numba
 import numpy as np
 from numba import uint64 as u64
 
-from dask_stability.jit import compiled, inlined
+from dask_stability.jit import borrowed, compiled, inlined, lowest_bit
 from dask_stability.plan import Array
 
 SQUARED_ERROR, GINI, ENTROPY = 0, 1, 2
@@ -25,64 +24,61 @@ _SAME_VALUE = np.float32(1e-7)  # scikit-learn never cuts between values as clos
 _ONE = np.uint64(1)
 
 
-@numba.extending.intrinsic
-def _lowest_bit(context: Any, word: Any) -> tuple[Any, Callable[..., Any]]:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.cttz(arguments[0], context.get_constant(numba.boolean, True))
+class Task(NamedTuple):
+    """One tree's data and settings."""
 
-    return word(word), generate
+    ranks: Array  # [column, row]: the row's place among the column's distinct values
+    levels: Array  # those values, column after column
+    starts: Array  # where each column's levels start
+    outcome: Array  # 1 for classes
+    channel: Array  # 1 for regression, else 1 + the class
+    weight: Array
+    samples: Array  # what each row counts for in min_split and min_leaf
+    columns: Array
+    x_log_x: Array  # tabulated for entropy if weights are whole numbers, else empty
+    criterion: int
+    width: int  # of a bin
+    max_depth: int
+    min_split: int
+    min_leaf: int
+    max_features: int
+    seed: int
+
+
+class _Work(NamedTuple):
+    rows: Array  # those in the bag; each node owns a run of them
+    spare: Array
+    node_weight: Array  # these four follow the current node's rows
+    node_sum: Array
+    node_channel: Array
+    node_ranks: Array
+    bins: Array  # bins, tally and marks are all zero between columns
+    tally: Array
+    marks: Array
+    found: Array
+    total: Array
+    left: Array
+    order: Array  # of columns: the known constants come first, and those already searched last
+    constants: Array
+    state: Array
+
+
+class _Cut(NamedTuple):
+    merit: float
+    column: int
+    below: int  # the levels on either side
+    above: int
 
 
 @inlined
-def _next_random(state: int) -> int:
-    """A 32-bit xorshift."""
+def _random_below(work: _Work, limit: int) -> int:
+    """Draw from a 32-bit xorshift."""
+    state = work.state[0]
     state ^= (state << 13) & 0xFFFFFFFF
     state ^= state >> 17
-    return state ^ (state << 5) & 0xFFFFFFFF
-
-
-@inlined
-def _occupied_bins(
-    ranks: Array, size: int, n_levels: int, bins: Array, width: int, marks: Array, found: Array
-) -> int:
-    """List in ``found``, in rising order, the distinct ranks among a node's rows."""
-    count = 0
-    if n_levels <= 2 * size + 8:  # most bins are in use: look at each
-        for rank in range(n_levels):
-            found[u64(count)] = rank
-            count += bins[u64(rank * width)] != 0
-        return count
-    if size <= 16:  # a rank's place is the number of smaller ones
-        for i in range(size):
-            found[u64(i)] = 0xFFFFFFFF
-        for i in range(size):
-            place = 0
-            for j in range(size):
-                place += ranks[u64(j)] < ranks[u64(i)]
-            found[u64(place)] = ranks[u64(i)]
-        for i in range(size):
-            found[u64(count)] = found[u64(i)]
-            count += found[u64(i)] != 0xFFFFFFFF
-        return count
-    # One bit per rank, under one bit per 64 ranks.
-    n_upper = (n_levels + 4095) >> 12
-    for i in range(size):
-        rank = u64(ranks[u64(i)])
-        marks[u64(n_upper) + (rank >> u64(6))] |= _ONE << (rank & u64(63))
-        marks[rank >> u64(12)] |= _ONE << ((rank >> u64(6)) & u64(63))
-    for upper in range(n_upper):
-        words = marks[u64(upper)]
-        marks[u64(upper)] = 0
-        while words:
-            word = u64(upper << 6) + _lowest_bit(words)
-            words &= words - _ONE
-            bits = marks[u64(n_upper) + word]
-            marks[u64(n_upper) + word] = 0
-            while bits:
-                found[u64(count)] = (word << u64(6)) + _lowest_bit(bits)
-                bits &= bits - _ONE
-                count += 1
-    return count
+    state ^= (state << 5) & 0xFFFFFFFF
+    work.state[0] = state
+    return int(np.int64(np.uint32(state & 0x7FFFFFFF) % np.uint32(limit)))
 
 
 @inlined
@@ -98,205 +94,250 @@ def _class_impurity(terms: float, weight: float, criterion: int) -> float:
 
 
 @inlined
-def _class_merit(left: Array, total: Array, width: int, criterion: int) -> float:
+def _gather(task: Task, work: _Work, start: int, size: int) -> tuple[int, float]:
+    """Copy a node's rows into the work arrays and total them; return its samples and impurity."""
+    for k in range(task.width):
+        work.total[u64(k)] = 0.0
+    n_samples, weights, sums, squares = 0, 0.0, 0.0, 0.0
+    for i in range(size):
+        row = work.rows[u64(start + i)]
+        weighted = task.weight[row] * task.outcome[row]
+        work.node_weight[u64(i)], work.node_sum[u64(i)] = task.weight[row], weighted
+        n_samples += task.samples[row]
+        weights += task.weight[row]
+        sums += weighted
+        squares += weighted * task.outcome[row]
+        if task.criterion != SQUARED_ERROR:
+            work.node_channel[u64(i)] = task.channel[row]
+            work.total[task.channel[row]] += weighted
+    work.total[0] = weights
+    if task.criterion == SQUARED_ERROR:
+        work.total[1] = sums
+        return n_samples, squares / weights - (sums / weights) ** 2
+    terms = 0.0
+    for k in range(1, task.width):
+        terms += _class_term(work.total[u64(k)], weights, task.criterion)
+    return n_samples, _class_impurity(terms, weights, task.criterion)
+
+
+@inlined
+def _fill_bins(task: Task, work: _Work, start: int, size: int, column: int) -> None:
+    for i in range(size):
+        rank = task.ranks[u64(column), work.rows[u64(start + i)]]
+        work.node_ranks[u64(i)] = rank
+        weight = work.node_weight[u64(i)]
+        if task.criterion == SQUARED_ERROR:
+            at = u64(rank) << _ONE
+            both = work.bins[at] + weight, work.bins[at + _ONE] + work.node_sum[u64(i)]
+            work.bins[at], work.bins[at + _ONE] = both
+        else:
+            at = u64(rank) * u64(task.width)
+            work.bins[at] += weight
+            work.bins[at + work.node_channel[u64(i)]] += weight
+
+
+@inlined
+def _list_by_looking(work: _Work, n_levels: int, width: int) -> int:
+    """Each ``_list`` puts a node's distinct ranks into ``found``, in order, and counts them."""
+    count = 0
+    for rank in range(n_levels):
+        work.found[u64(count)] = rank
+        count += work.bins[u64(rank * width)] != 0
+    return count
+
+
+@inlined
+def _list_by_counting(work: _Work, size: int, padded: int) -> int:
+    """A rank's place is the number of smaller ones, which SIMD counts with no branch."""
+    ranks, found, gap = work.node_ranks, work.found, 0x7FFFFFFF
+    for i in range(size, padded):
+        ranks[u64(i)] = gap
+    for i in range(padded):
+        found[u64(i)] = gap
+    for i in range(size):
+        place = np.int32(0)
+        for j in range(padded):
+            place = np.int32(place + np.int32(ranks[u64(j)] < ranks[u64(i)]))
+        found[u64(place)] = ranks[u64(i)]
+    count = 0
+    for i in range(size):
+        rank = found[u64(i)]
+        found[u64(count)] = rank
+        count += rank != gap
+    return count
+
+
+@inlined
+def _list_by_marking(work: _Work, size: int, n_levels: int) -> int:
+    """One bit per rank, under one bit per 64 ranks."""
+    marks, n_upper, count = work.marks, u64((n_levels + 4095) >> 12), 0
+    for i in range(size):
+        rank = u64(work.node_ranks[u64(i)])
+        marks[n_upper + (rank >> u64(6))] |= _ONE << (rank & u64(63))
+        marks[rank >> u64(12)] |= _ONE << ((rank >> u64(6)) & u64(63))
+    for upper in range(n_upper):
+        words, marks[upper] = marks[upper], 0
+        while words:
+            word = (u64(upper) << u64(6)) + lowest_bit(words)
+            words &= words - _ONE
+            bits, marks[n_upper + word] = marks[n_upper + word], 0
+            for _ in range(2):  # most words hold one or two, and a branch would guess wrong
+                work.found[u64(count)] = (word << u64(6)) + lowest_bit(bits)
+                count += bits != 0
+                bits &= bits - _ONE
+            while bits:
+                work.found[u64(count)] = (word << u64(6)) + lowest_bit(bits)
+                bits &= bits - _ONE
+                count += 1
+    return count
+
+
+@inlined
+def _list_ranks(work: _Work, size: int, n_levels: int, width: int) -> int:
+    if n_levels <= 3 * size:
+        return _list_by_looking(work, n_levels, width)
+    if size <= 4:
+        return _list_by_counting(work, size, 4)
+    if size <= 8:
+        return _list_by_counting(work, size, 8)
+    if size <= 16 and n_levels > 256:
+        return _list_by_counting(work, size, 16)
+    if size <= 64 and n_levels > 1024:
+        return _list_by_counting(work, size, 64)
+    return _list_by_marking(work, size, n_levels)
+
+
+@inlined
+def _allowed_cuts(
+    task: Task, work: _Work, start: int, size: int, n_found: int, n_samples: int
+) -> tuple[int, int]:
+    """The range of cuts, each after a bin, that leave enough samples on both sides."""
+    if task.min_leaf == 1:
+        return 0, n_found - 1
+    for i in range(size):
+        work.tally[work.node_ranks[u64(i)]] += task.samples[work.rows[u64(start + i)]]
+    first = stop = seen = 0
+    for i in range(n_found):
+        seen += work.tally[work.found[u64(i)]]
+        work.tally[work.found[u64(i)]] = 0
+        first += seen < task.min_leaf
+        stop += n_samples - seen >= task.min_leaf
+    return first, stop
+
+
+@inlined
+def _loses(squares: tuple[float, float], on_left: float, on_right: float, to_beat: float) -> bool:
+    """Most cuts lose by far more than rounding, which can be seen without a division."""
+    return squares[0] * on_right + squares[1] * on_left < (1 - 1e-9) * to_beat * on_left * on_right
+
+
+@inlined
+def _class_merit(task: Task, work: _Work, to_beat: float) -> float:
     """Minus the weighted impurity of both sides, rounded as scikit-learn rounds it."""
+    left, total, criterion = work.left, work.total, task.criterion
     on_left, on_right = left[0], total[0] - left[0]
+    if len(task.x_log_x):  # as in _loses, but sparing logarithms
+        rough = -task.x_log_x[u64(on_left)] - task.x_log_x[u64(on_right)]
+        for k in range(1, task.width):
+            rough += task.x_log_x[u64(left[u64(k)])] + task.x_log_x[u64(total[u64(k)] - left[u64(k)])]
+        if rough < to_beat - 1e-9 * total[0]:
+            return -np.inf
     left_terms = right_terms = 0.0
-    for k in range(1, width):
+    for k in range(1, task.width):
         left_terms += _class_term(left[u64(k)], on_left, criterion)
         right_terms += _class_term(total[u64(k)] - left[u64(k)], on_right, criterion)
+    if criterion == GINI and _loses((left_terms, right_terms), on_left, on_right, to_beat + total[0]):
+        return -np.inf
     right_part = on_right * _class_impurity(right_terms, on_right, criterion)
     return -right_part - on_left * _class_impurity(left_terms, on_left, criterion)
 
 
 @inlined
-def _allowed_cuts(
-    found: Array, n_found: int, tally: Array, n_samples: int, min_leaf: int
-) -> tuple[int, int]:
-    """The range of cuts, each after a bin, that leave enough samples on both sides."""
-    first = stop = seen = 0
+def _scan(task: Task, work: _Work, column: int, n_found: int, cuts: tuple[int, int], best: _Cut) -> _Cut:
+    """Try each cut of a column from left to right, emptying the bins on the way."""
+    bins, found, first_level = work.bins, work.found, task.starts[u64(column)]
+    weights, sums, on_left, sum_left = work.total[0], work.total[1], 0.0, 0.0
+    if task.criterion != SQUARED_ERROR:
+        for k in range(task.width):
+            work.left[u64(k)] = 0.0
     for i in range(n_found):
-        seen += tally[found[u64(i)]]
-        tally[found[u64(i)]] = 0
-        first += seen < min_leaf
-        stop += n_samples - seen >= min_leaf
-    return first, stop
-
-
-@compiled
-def grow(
-    ranks: Array,
-    levels: Array,
-    starts: Array,
-    outcome: Array,
-    channel: Array,
-    weight: Array,
-    samples: Array,
-    columns: Array,
-    criterion: int,
-    width: int,
-    max_depth: int,
-    min_split: int,
-    min_leaf: int,
-    max_features: int,
-    state: int,
-) -> tuple[Array, Array, Array]:
-    """Return each node's column (or LEAF) and threshold, depth first, and each leaf's value.
-
-    ``ranks[j, i]`` is row i's place among column j's distinct values, which are
-    ``levels[starts[j]:starts[j + 1]]``. A row adds ``weight * outcome`` to its ``channel``, and
-    counts as ``samples`` towards ``min_split`` and ``min_leaf``.
-    """
-    rows = np.empty(len(weight) + 1, np.uint32)
-    n_rows = 0
-    for row in range(len(weight)):
-        rows[u64(n_rows)] = row
-        n_rows += weight[row] > 0
-    most_levels = np.diff(starts).max()
-    bins = np.zeros(most_levels * width)
-    tally = np.zeros(most_levels if min_leaf > 1 else 0, np.int64)
-    marks = np.zeros(most_levels // 63 + 4, np.uint64)
-    found, spare = np.empty(n_rows + 17, np.uint32), np.empty(n_rows + 1, np.uint32)
-    node_ranks, node_channel = np.empty(n_rows, np.uint32), np.empty(n_rows, np.uint32)
-    node_weight, node_sum = np.empty(n_rows), np.empty(n_rows)
-    total, left = np.empty(width), np.empty(width)
-
-    most_leaves = min(n_rows, 1 << min(max_depth, 40))
-    split_column, threshold = np.empty(2 * most_leaves, np.int32), np.zeros(2 * most_leaves)
-    value = np.empty((most_leaves, width - 1))
-    n_nodes = n_leaves = 0
-
-    # ``order`` starts with the columns known to be constant, and ends with those already searched.
-    order, constants = columns.copy(), columns.copy()
-    pending = np.empty((min(n_rows, max_depth) + 2, 4), np.int64)
-    pending[0] = 0, n_rows, 0, 0
-    n_pending = 1
-    while n_pending:
-        n_pending -= 1
-        start, stop = pending[n_pending, 0], pending[n_pending, 1]
-        depth, n_known = pending[n_pending, 2], pending[n_pending, 3]
-        size = stop - start
-
-        for k in range(width):
-            total[u64(k)] = 0.0
-        n_samples, weights, sums, squares = 0, 0.0, 0.0, 0.0
-        for i in range(size):
-            row = rows[u64(start + i)]
-            weighted = weight[row] * outcome[row]
-            node_weight[u64(i)], node_sum[u64(i)] = weight[row], weighted
-            n_samples += samples[row]
-            weights += weight[row]
-            sums += weighted
-            squares += weighted * outcome[row]
-            if criterion != SQUARED_ERROR:
-                node_channel[u64(i)] = channel[row]
-                total[channel[row]] += weighted
-        total[0] = weights
-        if criterion == SQUARED_ERROR:
-            total[1] = sums
-            impurity = squares / weights - (sums / weights) ** 2
+        at = u64(found[u64(i)]) * u64(task.width)
+        is_allowed = cuts[0] <= i < cuts[1]
+        if task.criterion == SQUARED_ERROR:
+            on_left += bins[at]
+            sum_left += bins[at + _ONE]
+            bins[at] = bins[at + _ONE] = 0.0
+            squares = sum_left * sum_left, (sums - sum_left) * (sums - sum_left)
+            if _loses(squares, on_left, weights - on_left, best.merit):
+                continue
+            merit = squares[0] / on_left + squares[1] / (weights - on_left)
         else:
-            terms = 0.0
-            for k in range(1, width):
-                terms += _class_term(total[u64(k)], weights, criterion)
-            impurity = _class_impurity(terms, weights, criterion)
-
-        best_merit, best_column, below, above = -np.inf, LEAF, 0, 0
-        n_constant = n_known
-        if depth < max_depth and n_samples >= min_split and size > 1 and impurity > _PURE:
-            unsearched, n_drawn_known, n_visited = len(order), 0, 0
-            while unsearched > n_constant:
-                n_new = n_constant - n_known
-                if n_visited >= max_features and n_visited > n_new + n_drawn_known:
-                    break
-                n_visited += 1
-                state = _next_random(state)
-                span = np.uint32(unsearched - n_new - n_drawn_known)
-                pick = n_drawn_known + np.int64(np.uint32(state & 0x7FFFFFFF) % span)
-                if pick < n_known:
-                    order[pick], order[n_drawn_known] = order[n_drawn_known], order[pick]
-                    n_drawn_known += 1
-                    continue
-                pick += n_new
-                column = order[pick]
-                first_level, n_levels = starts[column], starts[column + 1] - starts[column]
-
-                for i in range(size):
-                    rank = ranks[u64(column), rows[u64(start + i)]]
-                    node_ranks[u64(i)] = rank
-                    if criterion == SQUARED_ERROR:
-                        bins[u64(rank) << _ONE] += node_weight[u64(i)]
-                        bins[(u64(rank) << _ONE) + _ONE] += node_sum[u64(i)]
-                    else:
-                        bins[u64(rank) * u64(width)] += node_weight[u64(i)]
-                        bins[u64(rank) * u64(width) + node_channel[u64(i)]] += node_weight[u64(i)]
-                n_found = _occupied_bins(node_ranks, size, n_levels, bins, width, marks, found)
-                first_cut, stop_cut = 0, n_found - 1
-                if min_leaf > 1:
-                    for i in range(size):
-                        tally[node_ranks[u64(i)]] += samples[rows[u64(start + i)]]
-                    first_cut, stop_cut = _allowed_cuts(found, n_found, tally, n_samples, min_leaf)
-
-                on_left = sum_left = 0.0
-                if criterion != SQUARED_ERROR:
-                    for k in range(width):
-                        left[u64(k)] = 0.0
-                for i in range(n_found):
-                    at = u64(found[u64(i)]) * u64(width)
-                    if criterion == SQUARED_ERROR:
-                        on_left += bins[at]
-                        sum_left += bins[at + _ONE]
-                        bins[at] = bins[at + _ONE] = 0.0
-                        merit = sum_left**2 / on_left + (sums - sum_left) ** 2 / (weights - on_left)
-                    else:
-                        for k in range(width):
-                            left[u64(k)] += bins[at + u64(k)]
-                            bins[at + u64(k)] = 0.0
-                        merit = _class_merit(left, total, width, criterion)
-                    if first_cut <= i < stop_cut and merit > best_merit:
-                        low, high = first_level + found[u64(i)], first_level + found[u64(i + 1)]
-                        if levels[u64(high)] > levels[u64(low)] + _SAME_VALUE:
-                            best_merit, best_column, below, above = merit, column, low, high
-
-                lowest = levels[u64(first_level + found[0])]
-                if levels[u64(first_level + found[u64(n_found - 1)])] <= lowest + _SAME_VALUE:
-                    order[pick], order[n_constant] = order[n_constant], order[pick]
-                    n_constant += 1
-                else:
-                    unsearched -= 1
-                    order[pick], order[unsearched] = order[unsearched], order[pick]
-            # Siblings rely on the known constants keeping their places.
-            for k in range(n_known):
-                order[u64(k)] = constants[u64(k)]
-            for k in range(n_known, n_constant):
-                constants[u64(k)] = order[u64(k)]
-
-        split_column[n_nodes] = best_column
-        if best_column == LEAF:
-            for k in range(1, width):
-                value[n_leaves, k - 1] = total[u64(k)] / weights
-            n_leaves += 1
-        else:
-            threshold[n_nodes] = np.float64(levels[below]) / 2 + np.float64(levels[above]) / 2
-            last_rank = below - starts[best_column]
-            middle = _partition(rows, start, stop, ranks, best_column, last_rank, spare)
-            pending[n_pending] = middle, stop, depth + 1, n_constant
-            pending[n_pending + 1] = start, middle, depth + 1, n_constant
-            n_pending += 2
-        n_nodes += 1
-    return split_column[:n_nodes], threshold[:n_nodes], value[:n_leaves]
+            for k in range(task.width):
+                work.left[u64(k)] += bins[at + u64(k)]
+                bins[at + u64(k)] = 0.0
+            merit = _class_merit(task, work, best.merit) if is_allowed else -np.inf
+        if is_allowed and merit > best.merit:
+            low, high = first_level + found[u64(i)], first_level + found[u64(i + 1)]
+            if task.levels[u64(high)] > task.levels[u64(low)] + _SAME_VALUE:
+                best = _Cut(merit, column, low, high)
+    return best
 
 
 @inlined
-def _partition(
-    rows: Array, start: int, stop: int, table: Array, column: int, limit: float, spare: Array
-) -> int:
+def _swap(order: Array, i: int, j: int) -> None:
+    order[u64(i)], order[u64(j)] = order[u64(j)], order[u64(i)]
+
+
+@inlined
+def _best_cut(
+    task: Task, work: _Work, start: int, size: int, n_samples: int, n_known: int
+) -> tuple[_Cut, int]:
+    """Search columns in a Fisher-Yates order; also return how many are now known constant."""
+    best, order = _Cut(-np.inf, LEAF, 0, 0), work.order
+    unsearched, n_old, n_new, n_visited = len(order), 0, 0, 0  # old and new constants drawn
+    while unsearched > n_known + n_new:
+        if n_visited >= task.max_features and n_visited > n_old + n_new:
+            break
+        n_visited += 1
+        pick = n_old + _random_below(work, unsearched - n_new - n_old)
+        if pick < n_known:
+            _swap(order, pick, n_old)
+            n_old += 1
+            continue
+        column = order[u64(pick + n_new)]
+        first_level = task.starts[u64(column)]
+        if size == 2 and best.column != LEAF:  # two rows part in only one way, already found
+            pair = task.ranks[u64(column), work.rows[u64(start)]], task.ranks[u64(column), work.rows[u64(start + 1)]]
+            lowest, highest = min(pair), max(pair)
+        else:
+            _fill_bins(task, work, start, size, column)
+            n_levels = task.starts[u64(column + 1)] - first_level
+            n_found = _list_ranks(work, size, n_levels, task.width)
+            cuts = _allowed_cuts(task, work, start, size, n_found, n_samples)
+            best = _scan(task, work, column, n_found, cuts, best)
+            lowest, highest = work.found[0], work.found[u64(n_found - 1)]
+        span = task.levels[u64(first_level + lowest)], task.levels[u64(first_level + highest)]
+        if span[1] <= span[0] + _SAME_VALUE:
+            _swap(order, pick + n_new, n_known + n_new)
+            n_new += 1
+        else:
+            unsearched -= 1
+            _swap(order, pick + n_new, unsearched)
+    for k in range(n_known):  # siblings rely on the known constants keeping their places
+        order[u64(k)] = work.constants[u64(k)]
+    for k in range(n_known, n_known + n_new):
+        work.constants[u64(k)] = order[u64(k)]
+    return best, n_known + n_new
+
+
+@inlined
+def _partition(rows: Array, spare: Array, start: int, stop: int, values: Array, limit: float) -> int:
     """Move the rows whose value is at most ``limit`` to the front, in order and with no branch."""
     middle, n_right = start, 0
     for i in range(start, stop):
         row = rows[u64(i)]
         rows[u64(middle)] = spare[u64(n_right)] = row
-        goes_left = table[u64(column), row] <= limit
+        goes_left = values[row] <= limit
         middle += goes_left
         n_right += not goes_left
     for i in range(n_right):
@@ -305,12 +346,70 @@ def _partition(
 
 
 @compiled
-def add_predictions(
-    split_column: Array, threshold: Array, value: Array, points: Array, out: Array
-) -> None:
+def _grow(held_task: Task, held_work: _Work, pending: Array, nodes: tuple[Array, Array, Array]) -> int:
+    task, work = borrowed(held_task), borrowed(held_work)
+    split_column, threshold, value = nodes
+    n_pending, n_nodes, n_leaves = 1, 0, 0
+    while n_pending:
+        n_pending -= 1
+        start, stop = pending[n_pending, 0], pending[n_pending, 1]
+        depth, n_constant = pending[n_pending, 2], pending[n_pending, 3]
+        n_samples, impurity = _gather(task, work, start, stop - start)
+        cut = _Cut(-np.inf, LEAF, 0, 0)
+        is_splittable = depth < task.max_depth and n_samples >= task.min_split and stop - start > 1
+        if is_splittable and impurity > _PURE:
+            cut, n_constant = _best_cut(task, work, start, stop - start, n_samples, n_constant)
+        split_column[n_nodes] = cut.column
+        if cut.column == LEAF:
+            for k in range(1, task.width):
+                value[n_leaves, k - 1] = work.total[u64(k)] / work.total[0]
+            n_leaves += 1
+        else:
+            low, high = np.float64(task.levels[cut.below]), np.float64(task.levels[cut.above])
+            threshold[n_nodes] = low / 2 + high / 2
+            last_rank = cut.below - task.starts[cut.column]
+            middle = _partition(work.rows, work.spare, start, stop, task.ranks[cut.column], last_rank)
+            for slot, first, last in ((n_pending, middle, stop), (n_pending + 1, start, middle)):
+                pending[slot, 0], pending[slot, 1] = first, last
+                pending[slot, 2], pending[slot, 3] = depth + 1, n_constant
+            n_pending += 2
+        n_nodes += 1
+    return n_nodes
+
+
+def grow(task: Task, most_levels: int) -> tuple[Array, Array, Array]:
+    """Return each node's column (or LEAF) and threshold, depth first, and each leaf's value."""
+    rows = np.flatnonzero(task.weight > 0).astype(np.uint32)
+    spare, channel, ranks, found = np.empty((4, len(rows) + 64), np.uint32)
+    weight, sums = np.empty((2, len(rows)))
+    work = _Work(
+        *(rows, spare, weight, sums, channel, ranks),
+        bins=np.zeros(most_levels * task.width),
+        tally=np.zeros(most_levels if task.min_leaf > 1 else 0, np.int64),
+        marks=np.zeros(most_levels // 63 + 4, np.uint64),
+        found=found,
+        total=np.empty(task.width),
+        left=np.empty(task.width),
+        order=task.columns.copy(),
+        constants=task.columns.copy(),
+        state=np.array([task.seed]),
+    )
+    pending = np.empty((min(len(rows), task.max_depth) + 2, 4), np.int64)
+    pending[0] = 0, len(rows), 0, 0  # a node's rows, depth and number of constant columns
+    n_leaves = min(len(rows), 2 ** min(task.max_depth, 40))
+    column, threshold = np.empty(2 * n_leaves, np.int32), np.empty(2 * n_leaves)
+    value = np.empty((n_leaves, task.width - 1))
+    n_nodes = _grow(task, work, pending, (column, threshold, value))
+    return column[:n_nodes], threshold[:n_nodes], value[: (n_nodes + 1) // 2]
+
+
+@compiled
+def add_predictions(split_column: Array, threshold: Array, value: Array, points: Array, out: Array) -> None:
     """Add a tree's predictions to ``out``; ``points`` has one row per column of the data."""
     n_points = points.shape[1]
-    rows, spare = np.arange(n_points).astype(np.uint32), np.empty(n_points + 1, np.uint32)
+    rows, spare = np.empty(n_points, np.uint32), np.empty(n_points + 1, np.uint32)
+    for i in range(n_points):
+        rows[i] = i
     stops = np.empty(len(value) + 1, np.int64)
     stops[0], n_pending, start, leaf = n_points, 1, 0, 0
     for node in range(len(split_column)):
@@ -321,7 +420,7 @@ def add_predictions(
                     out[rows[u64(i)], u64(k)] += value[leaf, k]
             start, n_pending, leaf = stop, n_pending - 1, leaf + 1
         else:
-            stops[n_pending] = _partition(rows, start, stop, points, column, threshold[node], spare)
+            stops[n_pending] = _partition(rows, spare, start, stop, points[column], threshold[node])
             n_pending += 1
 
 

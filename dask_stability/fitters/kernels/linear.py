@@ -4,10 +4,10 @@ from numbers import Real
 from typing import Any, Self
 
 import numpy as np
-from scipy.linalg import lapack
 from sklearn import config_context
 from sklearn.linear_model import ElasticNet, LinearRegression, Ridge, enet_path
 
+from dask_stability.fitters import cholesky
 from dask_stability.fitters.kernels.base import Draw, Fitted, Kernel, only_sets
 from dask_stability.fitters.kernels.design import Design, scaler_variances
 from dask_stability.fitters.sample import Sample
@@ -16,7 +16,6 @@ from dask_stability.plan import Array
 
 _KNOWN = "fit_intercept", "copy_X", "n_jobs"
 _PENALISED = "alpha", "l1_ratio", "max_iter", "tol", "random_state", "precompute"
-_LEAST_RCOND = 1e-9  # normal equations this ill-conditioned are left to scikit-learn
 _MOST_ROW_PRODUCTS = 2**25
 
 
@@ -80,10 +79,10 @@ class LinearKernel(Kernel):
         if isinstance(self.model, ElasticNet):
             coef = self._descend(gram, cross, scatter[-1, -1], moments.total)
             penalty *= moments.total * (1 - self.model.l1_ratio)
-        elif (factor := _factorise(gram, penalty)) is None:
+        elif (factor := cholesky.factorise(gram, penalty)) is None:
             return None
         else:
-            coef = lapack.dpotrs(factor, cross, lower=True)[0]
+            coef = cholesky.solve(factor, cross)
         points = design.points if draw.columns is None else design.points[:, columns]
         slopes = coef * scale
         predictions = points @ slopes + (origin[-1] + shift[-1] - origin[:-1] @ slopes)
@@ -92,13 +91,10 @@ class LinearKernel(Kernel):
         Z = (design.table[rows][:, columns] - origin[:-1]) * scale * np.sqrt(weights[rows, None])
         base = weights[rows] / moments.total * self.model.fit_intercept
         if factor is None:
-            return _with_leverage(
-                predictions, weights, rows, base + leverages(Z[:, coef != 0], penalty)
-            )
-        whitened = lapack.dtrtrs(factor, Z.T, lower=True)[0]
-        return _with_leverage(
-            predictions, weights, rows, base + np.einsum("ij,ij->j", whitened, whitened)
-        )
+            in_bag = leverages(Z[:, coef != 0], penalty)
+        else:
+            in_bag = cholesky.squared_lengths(cholesky.invert(factor) @ Z.T)
+        return _with_leverage(predictions, weights, rows, base + in_bag)
 
     def _descend(self, gram: Array, cross: Array, squares: float, total: float) -> Array:
         """scikit-learn's own coordinate descent, from zero, so that it stops where ``fit`` would.
@@ -135,34 +131,19 @@ class LinearKernel(Kernel):
                 second = w @ X**2 / w.sum()
                 scale = 1 / scaler_variances(second - (w @ X / w.sum()) ** 2, second)
             products = (X * scale) @ X.T
-        factor = _factorise(products, self.alpha / w)
+        factor = cholesky.factorise(products, self.alpha / w)
         if factor is None:
             return None
-        solved = lapack.dpotrs(
-            factor, np.column_stack([design.y[rows], np.ones(len(rows))]), lower=True
-        )[0]
+        solved = cholesky.solve(factor, np.column_stack([design.y[rows], np.ones(len(rows))]))
         intercept = solved[:, 0].sum() / solved[:, 1].sum()
         coef = solved[:, 0] - intercept * solved[:, 1]
         slopes = np.bincount(rows, coef, len(weights)) @ design.X if X is None else coef @ X * scale
         predictions = design.points[:, columns] @ slopes + (intercept + design.shift[-1])
         if not leverage:
             return Fitted(predictions)
-        inverse = lapack.dtrtri(factor, lower=True, overwrite_c=True)[0]
-        diagonal = np.einsum("ij,ij->j", inverse, inverse) - solved[:, 1] ** 2 / solved[:, 1].sum()
+        diagonal = cholesky.squared_lengths(cholesky.invert(factor))
+        diagonal -= solved[:, 1] ** 2 / solved[:, 1].sum()
         return _with_leverage(predictions, weights, rows, 1 - self.alpha / w * diagonal)
-
-
-def _factorise(gram: Array, penalty: float | Array) -> Array | None:
-    """The lower Cholesky factor of ``gram`` plus a diagonal, unless it is ill-conditioned."""
-    matrix = np.array(gram, order="C").T
-    matrix[np.diag_indices_from(matrix)] += penalty
-    trace, least = matrix.trace(), np.min(penalty)
-    is_surely_fine = least > _LEAST_RCOND * trace
-    norm = 0.0 if is_surely_fine else np.abs(matrix).sum(axis=0).max()
-    factor, failed = lapack.dpotrf(matrix, lower=True, overwrite_a=True)
-    if failed or not (is_surely_fine or lapack.dpocon(factor, norm, uplo="L")[0] > _LEAST_RCOND):
-        return None
-    return np.asarray(factor)
 
 
 def _with_leverage(predictions: Array, weights: Array, rows: Array, in_bag: Array) -> Fitted:

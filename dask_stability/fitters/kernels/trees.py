@@ -45,6 +45,7 @@ class _Ranked:
     channel: Array
     points: Array
     width: int
+    most_levels: int
 
     @classmethod
     def of(cls, sample: Sample) -> Self:
@@ -61,7 +62,8 @@ class _Ranked:
         else:
             outcome, channel, width = np.ones(len(target)), target + 1, len(sample.classes) + 1
         channel = channel.astype(np.uint32)
-        return cls(ranks, np.concatenate(levels), starts, outcome, channel, points, width)
+        most = max(map(len, levels))
+        return cls(ranks, np.concatenate(levels), starts, outcome, channel, points, width, most)
 
 
 class TreeKernel(Kernel):
@@ -120,15 +122,20 @@ class TreeKernel(Kernel):
         data, tree = self.data, self.tree
         columns = np.arange(len(data.ranks)) if columns is None else columns
         min_leaf = _rows(tree.min_samples_leaf, n_given)
-        return cart.grow(
+        criterion, x_log_x = _CRITERIA[tree.criterion], np.empty(0)
+        if criterion == cart.ENTROPY and self.sample.weights is None:
+            counts = np.arange(weight.sum() + 1)
+            x_log_x = counts * np.log2(np.maximum(counts, 1))
+        task = cart.Task(
             *(data.ranks, data.levels, data.starts, data.outcome, data.channel),
-            *(weight, samples, columns, _CRITERIA[tree.criterion], data.width),
-            int(tree.max_depth or SEED_LIMIT),
-            max(_rows(tree.min_samples_split, n_given), 2 * min_leaf),
-            min_leaf,
-            _n_searched(tree.max_features, len(columns)),
-            int(legacy_stream(seed).randint(0, SEED_LIMIT)) or 1,
+            *(weight, samples, columns, x_log_x, criterion, data.width),
+            max_depth=int(tree.max_depth or SEED_LIMIT),
+            min_split=max(_rows(tree.min_samples_split, n_given), 2 * min_leaf),
+            min_leaf=min_leaf,
+            max_features=_n_searched(tree.max_features, len(columns)),
+            seed=int(legacy_stream(seed).randint(0, SEED_LIMIT)) or 1,
         )
+        return cart.grow(task, data.most_levels)
 
 
 def _rows(count_or_share: float, n_given: int) -> int:

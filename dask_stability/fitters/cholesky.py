@@ -1,0 +1,53 @@
+"""Cholesky factors through SciPy's LAPACK, without the GIL, which its Python wrappers hold."""
+
+import ctypes
+from functools import cache
+from typing import Any
+
+import numpy as np
+from scipy.linalg import lapack
+
+from dask_stability.plan import Array
+
+_LEAST_RCOND = 1e-9  # normal equations this ill-conditioned have lost too many digits
+
+
+@cache
+def _routine(name: str, n_arguments: int) -> Any:
+    from numba.extending import get_cython_function_address
+
+    address = get_cython_function_address("scipy.linalg.cython_lapack", name)
+    return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * n_arguments)(address)
+
+
+def _in_place(name: str, flags: list[bytes], matrix: Array) -> bool:
+    """Run a routine on the lower triangle of a square Fortran-ordered matrix; True on success."""
+    size, status = ctypes.byref(ctypes.c_int64(len(matrix))), ctypes.c_int64(0)
+    _routine(name, len(flags) + 4)(*flags, size, matrix.ctypes.data, size, ctypes.byref(status))
+    return status.value == 0
+
+
+def factorise(gram: Array, penalty: float | Array) -> Array | None:
+    """The lower factor of ``gram`` plus a diagonal, unless that is ill-conditioned."""
+    matrix = np.triu(gram).astype(np.float64, "C", copy=False).T
+    matrix[np.diag_indices_from(matrix)] += penalty
+    is_surely_fine = np.min(penalty) > _LEAST_RCOND * matrix.trace()
+    norm = 0.0 if is_surely_fine else np.abs(gram).sum(axis=0).max() + np.max(penalty)
+    if not _in_place("dpotrf", [b"L"], matrix):
+        return None
+    is_fine = is_surely_fine or lapack.dpocon(matrix, norm, uplo="L")[0] > _LEAST_RCOND
+    return matrix if is_fine else None
+
+
+def solve(factor: Array, right: Array) -> Array:
+    return np.asarray(lapack.dpotrs(factor, right, lower=True)[0])
+
+
+def invert(factor: Array) -> Array:
+    """Overwrite a factor with its inverse."""
+    _in_place("dtrtri", [b"L", b"N"], factor)
+    return factor
+
+
+def squared_lengths(columns: Array) -> Array:
+    return np.asarray(np.einsum("ij,ij->j", columns, columns))

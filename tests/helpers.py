@@ -1,0 +1,95 @@
+"""Estimators that count, fail, crash or dawdle, and small tools for looking at stores."""
+
+import os
+import time
+import warnings
+from contextlib import contextmanager
+from pathlib import Path
+
+import dask
+import numpy as np
+from sklearn.base import BaseEstimator, RegressorMixin
+
+import dask_stability as dst
+
+ROOT = Path(__file__).parent.parent
+
+
+class Probe(RegressorMixin, BaseEstimator):
+    """Least squares that logs each fit, and misbehaves when its outcomes sum to ``trigger``."""
+
+    def __init__(self, log=None, action=None, trigger=None, seconds=0.0):
+        self.log, self.action, self.trigger, self.seconds = log, action, trigger, seconds
+
+    def fit(self, X, y):
+        if self.log:
+            with open(self.log, "a") as file:
+                file.write(f"{os.getpid()}\n")
+        time.sleep(self.seconds)
+        self.coef_ = np.linalg.lstsq(X, y)[0]
+        if self.action == "warn":
+            warnings.warn(f"did not settle after {len(np.unique(y))} steps", RuntimeWarning, 1)
+        elif y.sum() == self.trigger and self.action == "raise":
+            raise ArithmeticError("unlucky sample")
+        elif y.sum() == self.trigger and self.action == "crash":
+            os._exit(3)
+        elif y.sum() == self.trigger and self.action == "nan":
+            self.coef_ *= np.nan
+        return self
+
+    def predict(self, X):
+        return X @ self.coef_
+
+
+def fits(log):
+    """The process id of each fit since the last call."""
+    lines = log.read_text().split() if log.exists() else []
+    log.unlink(missing_ok=True)
+    return lines
+
+
+def resample(index, n_rows, seed=0):
+    """The rows of a refit, by the documented recipe."""
+    seeds = np.random.default_rng(seed).integers(2**31 - 1, size=index + 1)
+    return np.random.RandomState(seeds[index]).randint(0, n_rows, n_rows)
+
+
+def audit(model, X, y, n=12, **options):
+    return dst.bootstrap_predictions(model, X, y, **{"n_bootstrap": n, "random_state": 0} | options)
+
+
+def per_task(length):
+    return dask.config.set({"stability.refits-per-task": length})
+
+
+def contents(folder):
+    return {p: p.read_bytes() for p in Path(folder).rglob("*") if p.is_file()}
+
+
+@contextmanager
+def no_compute():
+    def refuse(*args, **kwargs):
+        raise AssertionError("Something was computed.")
+
+    with dask.config.set(scheduler=refuse):
+        yield
+
+
+@contextmanager
+def task_names():
+    """Collect the name of every task that runs."""
+    names = []
+
+    def recording(graph, keys, **options):
+        names.extend(key[0].split("-")[0] for key in graph.__dask_graph__() if isinstance(key, tuple))
+        return dask.get(graph, keys, **options)
+
+    with dask.config.set(scheduler=recording):
+        yield names
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
