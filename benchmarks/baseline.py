@@ -8,7 +8,11 @@ from sklearn.base import clone
 def _batch(model, X, y, seeds, method):
     predictions = []
     for seed in seeds:
-        rows = np.arange(len(y)) if seed < 0 else np.random.RandomState(seed).randint(0, len(y), len(y))
+        rows = (
+            np.arange(len(y))
+            if seed < 0
+            else np.random.RandomState(seed).randint(0, len(y), len(y))
+        )
         fitted = clone(model).fit(X.iloc[rows] if hasattr(X, "iloc") else X[rows], y[rows])
         predictions.append(getattr(fitted, method)(X))
     return np.array(predictions)

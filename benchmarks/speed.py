@@ -53,7 +53,9 @@ def against_joblib(exits, model, X, y, n_refits, method="predict", repeats=5, cl
     def ours():
         store = exits.enter_context(tempfile.TemporaryDirectory())
         with dask.config.set(scheduler=client):
-            return dst.bootstrap_instability(model, X, y, None, None, n_refits, 0, method, store=store)
+            return dst.bootstrap_instability(
+                model, X, y, None, None, n_refits, 0, method, store=store
+            )
 
     return Row(ours, [partial(joblib_audit, model, X, y, n_refits, method)], same_figures, repeats)
 
@@ -68,7 +70,9 @@ def diamonds(encoded=True):
 
 
 def tree(exits):
-    return against_joblib(exits, DecisionTreeRegressor(max_depth=8, random_state=0), *diamonds(), 200)
+    return against_joblib(
+        exits, DecisionTreeRegressor(max_depth=8, random_state=0), *diamonds(), 200
+    )
 
 
 def forest(exits):
@@ -77,7 +81,9 @@ def forest(exits):
 
 
 def logistic(exits):
-    X, y = make_classification(40_000, 7, n_informative=5, n_redundant=0, weights=[0.93], random_state=0)
+    X, y = make_classification(
+        40_000, 7, n_informative=5, n_redundant=0, weights=[0.93], random_state=0
+    )
     model = make_pipeline(StandardScaler(), LogisticRegression())
     return against_joblib(exits, model, X, y, 200, "predict_proba")
 
@@ -96,25 +102,44 @@ def without_kernel(kind, has_client, exits):
         return against_joblib(exits, model, *diamonds(), 120, repeats=3, client=client)
     X, y = diamonds(encoded=False)
     columns = make_column_transformer(
-        (OneHotEncoder(), ["cut", "color", "clarity"]), remainder=StandardScaler(), sparse_threshold=0
+        (OneHotEncoder(), ["cut", "color", "clarity"]),
+        remainder=StandardScaler(),
+        sparse_threshold=0,
     )
-    return against_joblib(exits, make_pipeline(columns, Ridge()), X, y, 600, repeats=3, client=client)
+    return against_joblib(
+        exits, make_pipeline(columns, Ridge()), X, y, 600, repeats=3, client=client
+    )
 
 
 def tutorial(name, exits):
     if name == "GCV":
         ensemble_cv.reset_random_seeds(0)
-        _, _, X, y, X_test, y_test, _, _ = ensemble_cv.generate_data(1000, 800, func="quad", sigma_quad=0.1, sigma=0.5)
-        grids, options = (Ridge, {"alpha": [10, 50]}, {"max_samples": [0.6, 0.8]}), {"M": 100, "M0": 25}
+        _, _, X, y, X_test, y_test, _, _ = ensemble_cv.generate_data(
+            1000, 800, func="quad", sigma_quad=0.1, sigma=0.5
+        )
+        grids, options = (
+            (Ridge, {"alpha": [10, 50]}, {"max_samples": [0.6, 0.8]}),
+            {"M": 100, "M0": 25},
+        )
     else:
-        X, _, coef = make_regression(300, 200, n_informative=5, random_state=0, shuffle=False, coef=True)
+        X, _, coef = make_regression(
+            300, 200, n_informative=5, random_state=0, shuffle=False, coef=True
+        )
         y = sum(X[:, j] * coef[j] for j in range(5))
         X, X_test, y, y_test = train_test_split(X, y, test_size=0.5, random_state=42)
-        grids = DecisionTreeRegressor, {"max_depth": [6, 7]}, {"max_features": [0.9, 1.0], "max_samples": [0.6, 0.7]}
-        options = {"M": 50} | ({"M0": 25} if name == "ECV" else {"shuffle": True, "random_state": 0})
+        grids = (
+            DecisionTreeRegressor,
+            {"max_depth": [6, 7]},
+            {"max_features": [0.9, 1.0], "max_samples": [0.6, 0.7]},
+        )
+        options = {"M": 50} | (
+            {"M0": 25} if name == "ECV" else {"shuffle": True, "random_state": 0}
+        )
 
     def run(module, **more):
-        table, _ = getattr(module, name)(X, y, *grids, X_test=X_test, Y_test=y_test, return_df=True, **options, **more)
+        table, _ = getattr(module, name)(
+            X, y, *grids, X_test=X_test, Y_test=y_test, return_df=True, **options, **more
+        )
         return table[f"risk_test-{options['M']}"].to_numpy()[-1]  # a cell that the peer gets right
 
     peers = [partial(run, import_module("sklearn_ensemble_cv"), n_jobs=n) for n in (1, -1)]
@@ -190,7 +215,9 @@ def main(words):
     dask.config.set({"stability.progress": False})
     warm = RandomForestRegressor(2), *make_regression(100, 2)
     dst.bootstrap_instability(*warm, n_bootstrap=4), joblib_audit(*warm, 4)
-    print("| Work | Baseline (s) | dask_stability (s) | Ratio | Target | Agree |\n|---|---|---|---|---|---|")
+    print(
+        "| Work | Baseline (s) | dask_stability (s) | Ratio | Target | Agree |\n|---|---|---|---|---|---|"
+    )
     all_agree = True
     for name, build, target, peer in ROWS:
         if words and not any(word in name for word in words):
@@ -201,7 +228,10 @@ def main(words):
         with ExitStack() as exits:
             theirs, ours, agree = measure(build(exits))
         all_agree &= agree
-        print(f"| {name} | {theirs:.3g} | {ours:.3g} | {theirs / ours:.2f} | {target} | {agree} |", flush=True)
+        print(
+            f"| {name} | {theirs:.3g} | {ours:.3g} | {theirs / ours:.2f} | {target} | {agree} |",
+            flush=True,
+        )
     return 0 if all_agree else 1
 
 

@@ -81,7 +81,9 @@ def task_names():
     names = []
 
     def recording(graph, keys, **options):
-        names.extend(key[0].split("-")[0] for key in graph.__dask_graph__() if isinstance(key, tuple))
+        names.extend(
+            key[0].split("-")[0] for key in graph.__dask_graph__() if isinstance(key, tuple)
+        )
         return dask.get(graph, keys, **options)
 
     with dask.config.set(scheduler=recording):

@@ -28,7 +28,9 @@ PEER = json.loads(peer_cases.FIGURES.read_text())
 @pytest.mark.parametrize("name", peer_cases.CASES)
 def test_figures_equal_stable_carts(name):
     case = peer_cases.CASES[name]
-    assert dst.bootstrap_instability(*case, engine="sklearn") == pytest.approx(PEER[name]["summary"], abs=1e-9)
+    assert dst.bootstrap_instability(*case, engine="sklearn") == pytest.approx(
+        PEER[name]["summary"], abs=1e-9
+    )
     result = dst.bootstrap_predictions(*case, engine="sklearn")
     for variable, expected in PEER[name]["arrays"].items():
         assert_allclose(result[variable], expected, atol=1e-9)
@@ -49,7 +51,10 @@ def test_weights_travel_with_their_rows(regression, engine):
     assert_array_equal(result["counts"][5], np.bincount(rows, minlength=80))
 
 
-@pytest.mark.parametrize("form", [np.ndarray.tolist, np.asfortranarray, pd.DataFrame, sparse.coo_array, sparse.lil_matrix])
+@pytest.mark.parametrize(
+    "form",
+    [np.ndarray.tolist, np.asfortranarray, pd.DataFrame, sparse.coo_array, sparse.lil_matrix],
+)
 def test_the_form_of_a_table_does_not_matter(regression, form):
     X, y = regression
     model = KNeighborsRegressor(algorithm="brute")
@@ -67,13 +72,18 @@ def test_the_form_of_a_table_does_not_matter(regression, form):
 def test_frames_keep_names_types_and_index(regression, index, tmp_path):
     X, y = regression
     frame = pd.DataFrame({"x": X[:, 0], "site": pd.Categorical(X[:, 1] > 0)}, index)
-    model = make_pipeline(make_column_transformer((OneHotEncoder(), ["site"]), remainder="passthrough"), Ridge())
+    model = make_pipeline(
+        make_column_transformer((OneHotEncoder(), ["site"]), remainder="passthrough"), Ridge()
+    )
     for result in audit(model, frame, y, store=tmp_path), dst.open_predictions(tmp_path):
         assert result["mape_per_point"].to_series().index.tolist() == index.tolist()
         assert_allclose(result["original"], model.fit(frame, y).predict(frame))
 
 
-@pytest.mark.parametrize("form", [lambda y: y, lambda y: y == "yes", pd.Categorical, lambda y: pd.Series(y, dtype="string")])
+@pytest.mark.parametrize(
+    "form",
+    [lambda y: y, lambda y: y == "yes", pd.Categorical, lambda y: pd.Series(y, dtype="string")],
+)
 def test_labels_come_back_as_given(binary, form, tmp_path):
     X, y = binary[0], form(binary[1])
     rows = resample(0, 80)
@@ -85,7 +95,14 @@ def test_labels_come_back_as_given(binary, form, tmp_path):
 @pytest.mark.parametrize("engine", ["auto", "sklearn"])
 def test_a_class_that_a_refit_lacks_gets_zero_and_is_counted(regression, engine):
     y = np.array(["a"] + ["b", "c"] * 39 + ["b"])
-    result = audit(DecisionTreeClassifier(), regression[0], y, 30, prediction_method="predict_proba", engine=engine)
+    result = audit(
+        DecisionTreeClassifier(),
+        regression[0],
+        y,
+        30,
+        prediction_method="predict_proba",
+        engine=engine,
+    )
     lacked = result["counts"][:, 0].values == 0
     assert_array_equal(result["bootstrap"].sel(classes="a", point=0), ~lacked)
     assert result["n_refits_lacking_class"] == lacked.sum() > 0
@@ -94,7 +111,9 @@ def test_a_class_that_a_refit_lacks_gets_zero_and_is_counted(regression, engine)
 def test_outputs_are_audited_separately(regression):
     X, y = regression
     both = audit(Ridge(), X, pd.DataFrame({"a": y, "b": 1000 * y**2}))
-    xr.testing.assert_allclose(dst.summarize(both).sel(output="a", drop=True), dst.summarize(audit(Ridge(), X, y)))
+    xr.testing.assert_allclose(
+        dst.summarize(both).sel(output="a", drop=True), dst.summarize(audit(Ridge(), X, y))
+    )
 
 
 def test_given_resamples_set_the_refits(regression):
@@ -113,7 +132,10 @@ def test_a_precomputed_kernel_is_resampled_on_both_axes(regression):
 def test_steps_that_work_in_place_spoil_nothing(regression):
     X, y = regression
     before = X.copy()
-    results = [audit(make_pipeline(StandardScaler(copy=c), SVR()), X, y)["bootstrap"] for c in (True, False)]
+    results = [
+        audit(make_pipeline(StandardScaler(copy=c), SVR()), X, y)["bootstrap"]
+        for c in (True, False)
+    ]
     assert_array_equal(X, before)
     assert_allclose(*results)
 
@@ -137,7 +159,9 @@ def test_a_plain_object_with_a_callable_sees_y_as_given(regression):
             self.rate = y["event"].sum() / y["time"].sum()
 
     y = np.array([(i % 3 > 0, i + 1.0) for i in range(80)], [("event", bool), ("time", float)])
-    result = audit(Survival, regression[0], y, prediction_method=lambda m, X: np.full((len(X), 2), [m.rate, 1]))
+    result = audit(
+        Survival, regression[0], y, prediction_method=lambda m, X: np.full((len(X), 2), [m.rate, 1])
+    )
     drawn = y[resample(2, 80)]
     assert result["bootstrap"][2, 0, 0] == drawn["event"].sum() / drawn["time"].sum()
 
@@ -179,7 +203,10 @@ X, Y = np.arange(20.0).reshape(10, 2), np.arange(10.0)
         ({"param_grid": {}}, "param_grid is empty"),
         ({"param_grid": {"depth": [1]}}, "does not suit Probe"),
         ({"model_factory": "ridge"}, "must be an estimator"),
-        ({"model_factory": lambda c=itertools.count(): Ridge(next(c))}, "another model at each call"),  # noqa: B008
+        (
+            {"model_factory": lambda c=itertools.count(): Ridge(next(c))},
+            "another model at each call",
+        ),  # noqa: B008
         ({"model_factory": LogisticRegression(), "y_train": [1] * 10}, "only the class 1"),
         ({"store": 3}, "store must be"),
     ],
@@ -187,7 +214,9 @@ X, Y = np.arange(20.0).reshape(10, 2), np.arange(10.0)
 def test_bad_input_is_refused_before_any_fit(change, message, tmp_path):
     log = tmp_path / "log"
     with pytest.raises(dst.InputError, match=message):
-        dst.bootstrap_predictions(**{"model_factory": Probe(log), "X_train": X, "y_train": Y} | change)
+        dst.bootstrap_predictions(
+            **{"model_factory": Probe(log), "X_train": X, "y_train": Y} | change
+        )
     assert fits(log) == []
 
 

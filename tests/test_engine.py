@@ -26,7 +26,9 @@ def test_every_scheduler_and_batch_size_gives_the_same_tensor(regression, model,
     for scheduler in "threads", client:
         for length, store in (1, None), (5, tmp_path / type(scheduler).__name__), (None, None):
             with dask.config.set(scheduler=scheduler), per_task(length):
-                xr.testing.assert_identical(audit(model, *regression, store=store).compute(), expected)
+                xr.testing.assert_identical(
+                    audit(model, *regression, store=store).compute(), expected
+                )
 
 
 def test_one_delayed_task_per_refit(regression, one_per_task):
@@ -43,8 +45,12 @@ def test_cheap_refits_share_tasks_and_slow_ones_do_not(regression):
     assert cheap.count("refit") < 40 and slow.count("refit") == 3
 
 
-@pytest.mark.parametrize(("action", "cause"), [("raise", "ArithmeticError: unlucky"), ("nan", "NaN")])
-def test_a_failure_stops_the_run_or_is_left_out_and_counted(regression, tmp_path, serial, action, cause):
+@pytest.mark.parametrize(
+    ("action", "cause"), [("raise", "ArithmeticError: unlucky"), ("nan", "NaN")]
+)
+def test_a_failure_stops_the_run_or_is_left_out_and_counted(
+    regression, tmp_path, serial, action, cause
+):
     X, y = regression
     model, clean = Probe(None, action, y[resample(6, 80)].sum()), audit(Probe(), X, y)
     with per_task(4), pytest.raises(dst.RefitError, match=f"Refit 6 failed.*{cause}"):
@@ -119,7 +125,9 @@ print(dst.bootstrap_predictions(Mine(seconds=0.2), X, X[:, 0], n_bootstrap=24).s
 def test_a_script_needs_no_main_guard_and_logs_plain_progress(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     environment = os.environ | {"PYTHONPATH": str(helpers.ROOT)}
-    done = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, env=environment, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "script.py"], cwd=tmp_path, env=environment, capture_output=True, text=True
+    )
     assert done.stdout == "top level\n24\n"
     assert "24 of 24 refits" in done.stderr and "left" in done.stderr and "\r" not in done.stderr
 

@@ -23,14 +23,19 @@ DIABETES, DIGITS = load_diabetes(return_X_y=True), load_digits(return_X_y=True)
 
 def both_engines(model, X, y, kernel, n=8, **options):
     method = "predict_proba" if hasattr(model, "predict_proba") else "predict"
-    fast, own = (audit(model, X, y, n, prediction_method=method, engine=e, **options) for e in ("auto", "sklearn"))
+    fast, own = (
+        audit(model, X, y, n, prediction_method=method, engine=e, **options)
+        for e in ("auto", "sklearn")
+    )
     assert (fast.attrs["engine"], own.attrs["engine"]) == (kernel, "sklearn")
     return fast, own
 
 
 def logistic(strength, **params):
     is_new = "alpha" in LogisticRegression().get_params()
-    return LogisticRegression(**{"alpha": strength} if is_new else {"C": 1 / strength if strength else np.inf}, **params)
+    return LogisticRegression(
+        **{"alpha": strength} if is_new else {"C": 1 / strength if strength else np.inf}, **params
+    )
 
 
 @given(
@@ -43,9 +48,21 @@ def logistic(strength, **params):
     weighted=st.booleans(),
 )
 def test_trees_are_scikit_learns_where_rounding_decides_no_tie(criterion, weighted, **params):
-    kind, (X, y) = (DecisionTreeRegressor, DIABETES) if criterion == "squared_error" else (DecisionTreeClassifier, DIGITS)
+    kind, (X, y) = (
+        (DecisionTreeRegressor, DIABETES)
+        if criterion == "squared_error"
+        else (DecisionTreeClassifier, DIGITS)
+    )
     weights = np.arange(300) % 3 if weighted else None
-    fast, own = both_engines(kind(criterion=criterion, **params), X[:300], y[:300], "tree", 4, X_eval=X[300:], sample_weight=weights)
+    fast, own = both_engines(
+        kind(criterion=criterion, **params),
+        X[:300],
+        y[:300],
+        "tree",
+        4,
+        X_eval=X[300:],
+        sample_weight=weights,
+    )
     assert_allclose(fast["bootstrap"], own["bootstrap"], atol=1e-12)
 
 
@@ -63,7 +80,9 @@ def test_every_split_is_optimal(criterion):
     X, counts = random.normal(size=(90, 4)).round(1).astype(np.float32), random.poisson(1, 90)
     is_regression = criterion == "squared_error"
     y = random.normal(size=90) if is_regression else random.integers(3, size=90)
-    tree = (DecisionTreeRegressor if is_regression else DecisionTreeClassifier)(criterion=criterion, min_samples_leaf=2)
+    tree = (DecisionTreeRegressor if is_regression else DecisionTreeClassifier)(
+        criterion=criterion, min_samples_leaf=2
+    )
     kernel = trees.TreeKernel(tree, Sample(X, y, (X,), y, None if is_regression else np.arange(3)))
     nodes = zip(*kernel.grow(counts * 1.0, counts, counts.sum(), None, 0)[:2], strict=True)
 
@@ -71,7 +90,9 @@ def test_every_split_is_optimal(criterion):
         if is_regression:
             return len(rows) * y[rows].var()
         shares = np.unique(y[rows], return_counts=True)[1] / len(rows)
-        return len(rows) * (1 - shares @ shares if criterion == "gini" else -shares @ np.log2(shares))
+        return len(rows) * (
+            1 - shares @ shares if criterion == "gini" else -shares @ np.log2(shares)
+        )
 
     def check(rows):
         masks = [X[rows, j] <= value for j in range(4) for value in np.unique(X[rows, j])]
@@ -87,12 +108,19 @@ def test_every_split_is_optimal(criterion):
     assert check(np.repeat(np.arange(90), counts)) > 15
 
 
-@pytest.mark.parametrize("params", [{}, {"random_state": 0}, {"max_features": 0.1, "random_state": 1}])
+@pytest.mark.parametrize(
+    "params", [{}, {"random_state": 0}, {"max_features": 0.1, "random_state": 1}]
+)
 def test_instability_agrees_where_splits_tie_heavily(params):
     X, y = make_regression(200, 60, n_informative=3, noise=30, random_state=0)
-    results = both_engines(DecisionTreeRegressor(**params), X[:60], y[:60], "tree", 400, X_eval=X[60:])
+    results = both_engines(
+        DecisionTreeRegressor(**params), X[:60], y[:60], "tree", 400, X_eval=X[60:]
+    )
     fast, own = (dst.summarize(result).compute() for result in results)
-    for value, error in ("mape", "mape_standard_error"), ("pairwise_mean", "pairwise_standard_error"):
+    for value, error in (
+        ("mape", "mape_standard_error"),
+        ("pairwise_mean", "pairwise_standard_error"),
+    ):
         assert abs(fast[value] - own[value]) < 3 * own[error]
 
 
@@ -102,8 +130,12 @@ def test_instability_agrees_where_splits_tie_heavily(params):
         ensemble.RandomForestRegressor(4, min_samples_leaf=3, max_features=0.4, max_samples=0.7),
         ensemble.RandomForestClassifier(4, min_samples_split=0.05, random_state=2),
         ensemble.RandomForestClassifier(3, bootstrap=False),
-        ensemble.BaggingRegressor(n_estimators=4, max_features=0.6, max_samples=200, bootstrap=False),
-        ensemble.BaggingClassifier(DecisionTreeClassifier(min_samples_leaf=2), 4, bootstrap_features=True),
+        ensemble.BaggingRegressor(
+            n_estimators=4, max_features=0.6, max_samples=200, bootstrap=False
+        ),
+        ensemble.BaggingClassifier(
+            DecisionTreeClassifier(min_samples_leaf=2), 4, bootstrap_features=True
+        ),
     ],
 )
 def test_forests_are_scikit_learns(model):
@@ -114,14 +146,28 @@ def test_forests_are_scikit_learns(model):
 
 @pytest.mark.parametrize("scaled", [False, True])
 @pytest.mark.parametrize("intercept", [False, True])
-@pytest.mark.parametrize("model", [LinearRegression(), Ridge(3.0), Lasso(0.1, tol=1e-10, max_iter=10**5), ElasticNet(0.2, tol=1e-10, max_iter=10**5)])
+@pytest.mark.parametrize(
+    "model",
+    [
+        LinearRegression(),
+        Ridge(3.0),
+        Lasso(0.1, tol=1e-10, max_iter=10**5),
+        ElasticNet(0.2, tol=1e-10, max_iter=10**5),
+    ],
+)
 def test_linear_kernels_are_scikit_learns(regression, model, intercept, scaled):
     X, y = regression
     X = np.column_stack([X * [1, 30, 0.1, 1] + [0, 20, 0, 1], np.arange(80) < 1])  # often constant
     model.set_params(fit_intercept=intercept)
     rows = [np.arange(1, 80), *np.random.default_rng(0).integers(80, size=(6, 80))][::-1]
     rows[0] = np.arange(80) // 2
-    fast, own = both_engines(make_pipeline(StandardScaler(), model) if scaled else model, X, y + 50, "linear", resamples=rows)
+    fast, own = both_engines(
+        make_pipeline(StandardScaler(), model) if scaled else model,
+        X,
+        y + 50,
+        "linear",
+        resamples=rows,
+    )
     assert_allclose(fast["bootstrap"], own["bootstrap"], atol=1e-6)
 
 
@@ -144,7 +190,9 @@ def test_logistic_reaches_the_optimum_with_rare_events(strength, scaled):
     X = random.normal(size=(500, 10)) * np.linspace(0.2, 5, 10) + 1
     y = random.random(500) < 1 / (1 + np.exp(3.2 - X[:, 4] / 2))
     model = logistic(strength, solver="newton-cholesky", tol=1e-10)
-    fast, own = both_engines(make_pipeline(StandardScaler(), model) if scaled else model, X, y, "logistic", 30)
+    fast, own = both_engines(
+        make_pipeline(StandardScaler(), model) if scaled else model, X, y, "logistic", 30
+    )
     assert_allclose(fast["bootstrap"], own["bootstrap"], atol=1e-6)
 
 
@@ -186,7 +234,10 @@ def test_in_any_doubt_the_estimator_fits(regression, model, change):
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 @pytest.mark.parametrize("params", [{}, {"tol": 0.5}])
 def test_a_solver_that_stops_far_from_the_optimum_is_audited_as_it_is(params):
-    assert audit(LogisticRegression(**params), *load_breast_cancer(return_X_y=True), 2).attrs["engine"] == "sklearn"
+    assert (
+        audit(LogisticRegression(**params), *load_breast_cancer(return_X_y=True), 2).attrs["engine"]
+        == "sklearn"
+    )
 
 
 def test_a_release_that_orders_columns_otherwise_gets_no_tree_kernel(regression, monkeypatch):

@@ -43,7 +43,9 @@ def test_plain_xarray_reads_an_unpadded_tensor(regression, store):
     xr.testing.assert_identical(dst.open_predictions(store), result)
 
 
-def test_extending_fits_only_what_is_missing_and_shrinking_deletes_nothing(regression, store, tmp_path):
+def test_extending_fits_only_what_is_missing_and_shrinking_deletes_nothing(
+    regression, store, tmp_path
+):
     log = tmp_path / "log"
     expected = audit(Probe(), *regression, 13)["bootstrap"]
     with per_task(5):
@@ -67,7 +69,10 @@ def test_a_finished_run_is_only_read_and_none_adopts_its_seed(regression, store)
 def test_a_grid_grows_in_any_order(regression, store):
     audit(Ridge(), *regression, 9, param_grid={"alpha": [1, 5]}, store=store)
     grid = {"alpha": [9, 5]}
-    xr.testing.assert_equal(audit(Ridge(), *regression, 6, param_grid=grid, store=store), audit(Ridge(), *regression, 6, param_grid=grid))
+    xr.testing.assert_equal(
+        audit(Ridge(), *regression, 6, param_grid=grid, store=store),
+        audit(Ridge(), *regression, 6, param_grid=grid),
+    )
     assert dst.open_predictions(store)["alpha"].values.tolist() == [1, 5, 9]
     assert dst.open_predictions(store, candidates=[1]).sizes["refit"] == 9
     with pytest.raises(dst.StoreMismatchError, match="fit_intercept"):
@@ -82,16 +87,28 @@ def test_any_slice_of_small_chunks_reads_right(regression, store, monkeypatch):
         audit(Ridge(), *regression, 8, store=store)
     result = audit(Ridge(), *regression, 40, store=store)
     assert min(map(len, result["bootstrap"].chunks)) > 5
-    for key in np.s_[:], np.s_[7], np.s_[-1, -1], np.s_[3:30:4, ::-3], np.s_[[9, 2], 70:], np.s_[5:5]:
+    for key in (
+        np.s_[:],
+        np.s_[7],
+        np.s_[-1, -1],
+        np.s_[3:30:4, ::-3],
+        np.s_[[9, 2], 70:],
+        np.s_[5:5],
+    ):
         assert_array_equal(result["bootstrap"][key], expected["bootstrap"][key])
-    for reducer in dst.summarize, dst.corrected_performance, dst.calibration_stability, dst.instability_interval:
+    for reducer in (
+        dst.summarize,
+        dst.corrected_performance,
+        dst.calibration_stability,
+        dst.instability_interval,
+    ):
         xr.testing.assert_allclose(reducer(result), reducer(expected))
 
 
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        (lambda X, y: {"X_train": X + (X == X[3, 1]) * 1e-12}, "X_train"),
+        (lambda X, y: {"X_train": X + (X[3, 1] == X) * 1e-12}, "X_train"),
         (lambda X, y: {"y_train": y[::-1]}, "y_train"),
         (lambda X, y: {"X_eval": X[:5]}, "X_eval"),
         (lambda X, y: {"groups": np.arange(80) // 2}, "groups"),
@@ -106,7 +123,14 @@ def test_any_slice_of_small_chunks_reads_right(regression, store, monkeypatch):
 )
 def test_changed_inputs_are_named_and_nothing_is_written(regression, store, change, named):
     X, y = regression
-    call = {"model_factory": Ridge(), "X_train": X, "y_train": y, "n_bootstrap": 4, "random_state": 0, "store": store}
+    call = {
+        "model_factory": Ridge(),
+        "X_train": X,
+        "y_train": y,
+        "n_bootstrap": 4,
+        "random_state": 0,
+        "store": store,
+    }
     dst.bootstrap_predictions(**call)
     before = contents(store)
     with pytest.raises(dst.StoreMismatchError, match=named):
@@ -119,7 +143,9 @@ def test_changed_inputs_are_named_and_nothing_is_written(regression, store, chan
     [
         lambda X, k: make_pipeline(FunctionTransformer(lambda X: X * k), Ridge()),
         lambda X, k: make_pipeline(FrozenEstimator(StandardScaler().fit(X * k)), Ridge()),
-        lambda X, k: GridSearchCV(Ridge(), {"alpha": [1]}, cv=KFold(2, shuffle=True, random_state=k)),
+        lambda X, k: GridSearchCV(
+            Ridge(), {"alpha": [1]}, cv=KFold(2, shuffle=True, random_state=k)
+        ),
     ],
 )
 def test_changes_that_get_params_hides_are_caught(regression, store, make):
@@ -134,7 +160,9 @@ def test_equal_data_in_another_layout_is_the_same_run(regression, store):
     X, y = regression
     first = audit(Ridge(), pd.DataFrame(X), y, store=store)
     by_column = pd.DataFrame({j: X[:, j].copy() for j in range(4)})
-    xr.testing.assert_equal(audit(Ridge(), by_column, y.tolist(), X_eval=by_column.copy(), store=store), first)
+    xr.testing.assert_equal(
+        audit(Ridge(), by_column, y.tolist(), X_eval=by_column.copy(), store=store), first
+    )
 
 
 def flip(path):
@@ -151,7 +179,9 @@ DAMAGE = {
 }
 
 
-@pytest.mark.parametrize("damage", [*DAMAGE.values(), lambda path: shutil.copy(path.parent.parent / "0/0", path)])
+@pytest.mark.parametrize(
+    "damage", [*DAMAGE.values(), lambda path: shutil.copy(path.parent.parent / "0/0", path)]
+)
 def test_a_damaged_chunk_is_never_read_and_alone_is_recomputed(regression, store, damage):
     with per_task(4):
         expected = audit(Ridge(), *regression, store=store).compute()
@@ -190,7 +220,14 @@ def test_a_kill_while_the_last_chunk_grows_loses_nothing(regression, store):
     xr.testing.assert_equal(audit(Ridge(), *regression, 10, store=store), long)
 
 
-@pytest.mark.parametrize("fill", [lambda p: p.write_text("mine"), lambda p: (p / "empty").mkdir(parents=True), lambda p: zarr.create_group(p)])
+@pytest.mark.parametrize(
+    "fill",
+    [
+        lambda p: p.write_text("mine"),
+        lambda p: (p / "empty").mkdir(parents=True),
+        lambda p: zarr.create_group(p),
+    ],
+)
 def test_a_place_that_holds_anything_else_is_left_alone(regression, store, fill):
     fill(store)
     before = contents(store.parent)
@@ -261,5 +298,8 @@ def test_a_store_holds_no_features_or_credentials(regression, store):
 
 def test_a_factorys_fresh_seeds_stay_out_of_the_fingerprint(regression, store):
     seeds = iter(range(100))
-    first, second = (audit(lambda: DecisionTreeRegressor(random_state=next(seeds)), *regression, store=store) for _ in "ab")
+    first, second = (
+        audit(lambda: DecisionTreeRegressor(random_state=next(seeds)), *regression, store=store)
+        for _ in "ab"
+    )
     xr.testing.assert_identical(first, second)

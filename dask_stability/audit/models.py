@@ -89,11 +89,13 @@ def declared_task(estimator: Any) -> str | None:
 def check_model(model: Model, method: Any, has_weights: bool) -> None:
     """Refuse what the estimator cannot do."""
     estimator, name = model.estimator, type(model.estimator).__name__
-    if isinstance(method, str) and not hasattr(estimator, method):
+    # The class is asked too, as some estimators show a method only once they are fitted.
+    if isinstance(method, str) and not any(
+        hasattr(o, method) for o in (estimator, type(estimator))
+    ):
         raise InputError(
-            f"prediction_method is {method!r}, but {name} has no such method"
-            f"{': it is a regressor' if declared_task(estimator) == 'continuous' else ''}. "
-            "Use 'predict', or a model that has it."
+            f"prediction_method is {method!r}, but {name} has no such method. Use 'predict', or a "
+            "model that has it."
         )
     last = estimator
     while isinstance(last, Pipeline):

@@ -7,13 +7,17 @@ from contextlib import ExitStack, closing
 from functools import cached_property
 from typing import Any, Self
 
+from dask.base import get_scheduler
+
 from dask_stability import settings
 from dask_stability.engine import sizing
 from dask_stability.engine.blocks import BlockRunner
+from dask_stability.engine.cluster import Cluster
 from dask_stability.engine.isolation import repeat_warnings
+from dask_stability.engine.local import ThisMachine
 from dask_stability.engine.pool import CRASHED
 from dask_stability.engine.progress import Progress
-from dask_stability.engine.schedulers import Cost, choose_scheduler
+from dask_stability.engine.schedulers import Configured, Cost, Scheduler
 from dask_stability.engine.tasks import Bench, PilotTask, RefitTask, ReplayTask, VerifyTask
 from dask_stability.errors import RefitError, StabilityWarning, StoreError, StoreMismatchError
 from dask_stability.plan import ORIGINAL, OWN_FIT, Block, Job, Pilot, Plan, Record
@@ -40,6 +44,15 @@ def open_store(store: Any) -> tuple[Backend | None, int | None]:
     return backend, manifest.seed if manifest else None
 
 
+def _choose_scheduler(bench: Bench, plan: Plan, backend: Backend | None) -> Scheduler:
+    """The active Client, else the configured scheduler, else this machine."""
+    get = get_scheduler()
+    if get is None:
+        return ThisMachine(bench, plan.user_modules, shared=backend is None or backend.shared)
+    client = getattr(get, "__self__", None)
+    return Cluster(bench, client) if hasattr(client, "nthreads") else Configured(bench)
+
+
 class Run:
     """A plan bound to its store and scheduler. ``complete`` may be called with growing sizes."""
 
@@ -58,7 +71,7 @@ class Run:
         self.plan, self.backend, self.capacity = plan, backend, capacity
         self.engine, self.skip_failures = engine, skip_failures
         bench = Bench(job, settings.threads_per_refit())
-        self.scheduler = choose_scheduler(bench, plan.user_modules, not backend or backend.shared)
+        self.scheduler = _choose_scheduler(bench, plan, backend)
         self._exits = ExitStack()
         self._exits.callback(self.scheduler.close)
         self._is_locked = False

@@ -80,7 +80,7 @@ class Origins:
     """
 
     def __init__(self, rows: Array, clusters: Array | None) -> None:
-        self.rows, self.clusters = rows, clusters
+        self.clusters = clusters
         self.known: dict[int, list[Array]] = {len(rows): [rows]}
 
     def __deepcopy__(self, memo: Any) -> "Origins":
@@ -169,6 +169,10 @@ class KeepTogether:
                 yield np.flatnonzero(np.isin(rows, train)), np.flatnonzero(np.isin(rows, test))
         elif isinstance(splitter, _GROUP_SPLITTERS):
             yield from splitter.split(units, y, units)
+        elif isinstance(splitter, ms.StratifiedKFold) and self._has_few_clusters(units):
+            # Few clusters need balancing row by row, which for many is slow and needless.
+            balanced = ms.StratifiedGroupKFold(splitter.n_splits)
+            yield from balanced.split(units, y, pd.factorize(units)[0])
         else:
             # Drawn order is random, as a fresh sample's is; only a time series needs its own.
             codes = pd.factorize(units, sort=isinstance(splitter, ms.TimeSeriesSplit))[0]
@@ -176,6 +180,9 @@ class KeepTogether:
             for sides in splitter.split(np.zeros((codes.max() + 1, 1)), typical):
                 train, test = (np.flatnonzero(np.isin(codes, side)) for side in sides)
                 yield train, test
+
+    def _has_few_clusters(self, units: Array) -> bool:
+        return self.origins.clusters is not None and len(np.unique(units)) <= 200
 
 
 def _is_classifier(part: Any) -> bool:
@@ -191,6 +198,13 @@ def _typical_outcomes(codes: Array, y: Array | None) -> Array | None:
         shares = sparse.csr_array((1 / np.bincount(y_codes)[y_codes], (codes, y_codes)))
         return np.asarray(classes[shares.argmax(axis=1)])
     return np.asarray(y[np.unique(codes, return_index=True)[1]])
+
+
+class _UpToTenFolds:
+    """Stands in for leaving out each cluster, for which ridge has no shortcut."""
+
+    def split(self, X: Array, y: Any = None) -> Iterator[Split]:
+        yield from ms.KFold(min(10, len(X))).split(X)
 
 
 class _LeavesCopiesOut:
@@ -216,8 +230,7 @@ def keep_copies_together(model: Any, steps: list[Path], origins: Origins, seed: 
                 bases = _LeavesCopiesOut, type(step)
                 step.__class__ = type(type(step).__name__, bases, {"origins": origins})
                 continue
-            # Leaving out each cluster has no shortcut, so ten folds stand in for it.
-            step.cv = min(10, len(np.unique(origins.clusters[origins.rows])))
+            step.cv = _UpToTenFolds()
             if step.scoring is None and isinstance(step, RidgeCV):
                 step.scoring = "neg_mean_squared_error"
         assign(model, (*path, "cv"), KeepTogether(step, origins, seed))

@@ -12,7 +12,6 @@ from typing import Any
 import dask.array as da
 import numpy as np
 import xarray as xr
-from dask.graph_manipulation import clone
 
 from dask_stability.errors import InputError
 from dask_stability.plan import Array
@@ -152,6 +151,20 @@ def _each_refit(
     return np.array(rows, np.float64)[(None,) * n_loops[0]]
 
 
+def _read_again(array: Any) -> Any:
+    """The same array under new keys. ``dask.graph_manipulation.clone`` loses dependencies."""
+    graph, token = dict(array.dask), uuid.uuid4().hex
+    tasks = {k: t for k, t in graph.items() if isinstance(k, tuple) and hasattr(t, "dependencies")}
+    keys = {key: (f"{key[0]}-{token}", *key[1:]) for key in tasks}
+    if not all((array.name, *block) in keys for block in np.ndindex(array.numblocks)):
+        return array  # in memory already
+    for key, task in tasks.items():
+        renamed = {needed: keys[needed] for needed in task.dependencies if needed in keys}
+        graph[keys[key]] = task.substitute(renamed, key=keys[key])
+    meta = np.empty((0,) * array.ndim, array.dtype)
+    return da.Array(graph, f"{array.name}-{token}", array.chunks, meta=meta)
+
+
 def map_refits(
     arrays: Sequence[xr.DataArray],
     function: Callable[..., Any],
@@ -170,7 +183,7 @@ def map_refits(
     for position in np.flatnonzero(by_refit):
         # Chunks shared with a reducer that runs the other way would all be held at once.
         if len(operands[2 * position].chunks[n_loops[position]]) > 1:
-            operands[2 * position] = clone(operands[2 * position])
+            operands[2 * position] = _read_again(operands[2 * position])
     axes = {f"new {dim}": size for dim, size in sizes.items()}
     each = partial(_each_refit, function, n_loops, by_refit)
     data = _blockwise(

@@ -23,14 +23,41 @@ groups = np.array([f"site {i}" for i in _random.randint(12, size=60)])
 
 #: The positional arguments of ``bootstrap_predictions``.
 CASES = {
-    "tree": (partial(DecisionTreeRegressor, max_depth=3, random_state=0), X, y, X[:15], "continuous", 30, 1),
+    "tree": (
+        partial(DecisionTreeRegressor, max_depth=3, random_state=0),
+        X,
+        y,
+        X[:15],
+        "continuous",
+        30,
+        1,
+    ),
     "clusters": (Ridge, X, y, X[:15], "continuous", 30, 2, "predict", groups),
     "labels": (KNeighborsClassifier, X, three, X[:15], "categorical", 30, 3),
     "probabilities": (GaussianNB, X, three, X[:15], "categorical", 30, 4, "predict_proba"),
     "redraws": (KNeighborsClassifier, X, rare, X[:15], "categorical", 30, 5, "predict_proba"),
-    "cluster redraws": (KNeighborsClassifier, X, rare, X[:15], "categorical", 30, 6, "predict_proba", groups),
+    "cluster redraws": (
+        KNeighborsClassifier,
+        X,
+        rare,
+        X[:15],
+        "categorical",
+        30,
+        6,
+        "predict_proba",
+        groups,
+    ),
 }
-FRONTIER = (DecisionTreeRegressor, {"max_depth": [1, 3], "random_state": [0]}, X, y, "continuous", 20, 0.3, 7)
+FRONTIER = (
+    DecisionTreeRegressor,
+    {"max_depth": [1, 3], "random_state": [0]},
+    X,
+    y,
+    "continuous",
+    20,
+    0.3,
+    7,
+)
 
 if __name__ == "__main__":
     import stable_cart

@@ -239,21 +239,27 @@ def _class_merit(task: Task, work: _Work, to_beat: float) -> float:
     if len(task.x_log_x):  # as in _loses, but sparing logarithms
         rough = -task.x_log_x[u64(on_left)] - task.x_log_x[u64(on_right)]
         for k in range(1, task.width):
-            rough += task.x_log_x[u64(left[u64(k)])] + task.x_log_x[u64(total[u64(k)] - left[u64(k)])]
+            rough += (
+                task.x_log_x[u64(left[u64(k)])] + task.x_log_x[u64(total[u64(k)] - left[u64(k)])]
+            )
         if rough < to_beat - 1e-9 * total[0]:
             return -np.inf
     left_terms = right_terms = 0.0
     for k in range(1, task.width):
         left_terms += _class_term(left[u64(k)], on_left, criterion)
         right_terms += _class_term(total[u64(k)] - left[u64(k)], on_right, criterion)
-    if criterion == GINI and _loses((left_terms, right_terms), on_left, on_right, to_beat + total[0]):
+    if criterion == GINI and _loses(
+        (left_terms, right_terms), on_left, on_right, to_beat + total[0]
+    ):
         return -np.inf
     right_part = on_right * _class_impurity(right_terms, on_right, criterion)
     return -right_part - on_left * _class_impurity(left_terms, on_left, criterion)
 
 
 @inlined
-def _scan(task: Task, work: _Work, column: int, n_found: int, cuts: tuple[int, int], best: _Cut) -> _Cut:
+def _scan(
+    task: Task, work: _Work, column: int, n_found: int, cuts: tuple[int, int], best: _Cut
+) -> _Cut:
     """Try each cut of a column from left to right, emptying the bins on the way."""
     bins, found, first_level = work.bins, work.found, task.starts[u64(column)]
     weights, sums, on_left, sum_left = work.total[0], work.total[1], 0.0, 0.0
@@ -307,7 +313,10 @@ def _best_cut(
         column = order[u64(pick + n_new)]
         first_level = task.starts[u64(column)]
         if size == 2 and best.column != LEAF:  # two rows part in only one way, already found
-            pair = task.ranks[u64(column), work.rows[u64(start)]], task.ranks[u64(column), work.rows[u64(start + 1)]]
+            pair = (
+                task.ranks[u64(column), work.rows[u64(start)]],
+                task.ranks[u64(column), work.rows[u64(start + 1)]],
+            )
             lowest, highest = min(pair), max(pair)
         else:
             _fill_bins(task, work, start, size, column)
@@ -331,7 +340,9 @@ def _best_cut(
 
 
 @inlined
-def _partition(rows: Array, spare: Array, start: int, stop: int, values: Array, limit: float) -> int:
+def _partition(
+    rows: Array, spare: Array, start: int, stop: int, values: Array, limit: float
+) -> int:
     """Move the rows whose value is at most ``limit`` to the front, in order and with no branch."""
     middle, n_right = start, 0
     for i in range(start, stop):
@@ -346,7 +357,9 @@ def _partition(rows: Array, spare: Array, start: int, stop: int, values: Array, 
 
 
 @compiled
-def _grow(held_task: Task, held_work: _Work, pending: Array, nodes: tuple[Array, Array, Array]) -> int:
+def _grow(
+    held_task: Task, held_work: _Work, pending: Array, nodes: tuple[Array, Array, Array]
+) -> int:
     task, work = borrowed(held_task), borrowed(held_work)
     split_column, threshold, value = nodes
     n_pending, n_nodes, n_leaves = 1, 0, 0
@@ -368,7 +381,9 @@ def _grow(held_task: Task, held_work: _Work, pending: Array, nodes: tuple[Array,
             low, high = np.float64(task.levels[cut.below]), np.float64(task.levels[cut.above])
             threshold[n_nodes] = low / 2 + high / 2
             last_rank = cut.below - task.starts[cut.column]
-            middle = _partition(work.rows, work.spare, start, stop, task.ranks[cut.column], last_rank)
+            middle = _partition(
+                work.rows, work.spare, start, stop, task.ranks[cut.column], last_rank
+            )
             for slot, first, last in ((n_pending, middle, stop), (n_pending + 1, start, middle)):
                 pending[slot, 0], pending[slot, 1] = first, last
                 pending[slot, 2], pending[slot, 3] = depth + 1, n_constant
@@ -404,7 +419,9 @@ def grow(task: Task, most_levels: int) -> tuple[Array, Array, Array]:
 
 
 @compiled
-def add_predictions(split_column: Array, threshold: Array, value: Array, points: Array, out: Array) -> None:
+def add_predictions(
+    split_column: Array, threshold: Array, value: Array, points: Array, out: Array
+) -> None:
     """Add a tree's predictions to ``out``; ``points`` has one row per column of the data."""
     n_points = points.shape[1]
     rows, spare = np.empty(n_points, np.uint32), np.empty(n_points + 1, np.uint32)

@@ -1,0 +1,25 @@
+# Point DASK_CONFIG at this file. Add your queue, account and network interface.
+jobqueue:
+  slurm: &site
+    cores: 8
+    processes: 8  # one thread each, as an estimator's fit may hold the GIL
+    memory: 16GB
+    walltime: "01:00:00"
+    death-timeout: 120  # a worker whose driver has gone gives its node back
+    # interface: ib0
+    shared-temp-directory: .  # the run's TLS key is kept here briefly, readable by you alone
+    # Workers retire in good order before Slurm would kill them, and adapt() replaces them.
+    # Their own HTTP ports, which have no password, stay on loopback.
+    worker-extra-args:
+      [--lifetime, 50m, --lifetime-stagger, 4m, --no-dashboard, --dashboard-address, "127.0.0.1:0"]
+    scheduler-options:
+      dashboard_address: "127.0.0.1:0"  # reach it through an SSH tunnel
+  pbs:
+    <<: *site
+  lsf:
+    <<: *site
+    walltime: "01:00"
+
+distributed:
+  deploy:
+    lost-worker-timeout: 1h  # by default a cluster forgets a job 15 s after losing its worker

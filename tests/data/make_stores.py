@@ -1,0 +1,58 @@
+"""Write one small store of each kind in the current format, beside the values that it holds.
+
+Run it once for each new format version, and never over an old one:
+
+    python -m tests.data.make_stores
+"""
+
+import json
+import shutil
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from sklearn.ensemble import BaggingRegressor
+from sklearn.linear_model import Ridge
+from sklearn.tree import DecisionTreeClassifier
+
+import dask_stability as dst
+from dask_stability.store.manifest import FORMAT_VERSION
+from tests.helpers import audit, per_task
+
+
+def values(result):
+    return {str(name): np.asarray(variable).tolist() for name, variable in result.variables.items()}
+
+
+if __name__ == "__main__":
+    X = pd.DataFrame(np.random.default_rng(0).normal(size=(12, 2)), list("abcdéfghijkl"))
+    y, labels = X[0] + X[1] ** 2, np.where(X[0] > 0, "up", "down")
+    bagging, tree = BaggingRegressor(Ridge(), 3, random_state=0), DecisionTreeClassifier()
+    runs = {
+        "numbers": lambda **kw: audit(Ridge(), X, y, 5, **kw),
+        "labels": lambda **kw: audit(tree, X, labels, 5, **kw),
+        "grid": lambda **kw: audit(
+            tree,
+            X,
+            labels,
+            3,
+            prediction_method="predict_proba",
+            param_grid={"max_depth": [1, None]},
+            **kw,
+        ),
+        "search": lambda **kw: dst.ensemble_predictions(
+            bagging, X, y, X_test=X[:3], y_test=y[:3], **kw
+        ),
+        "folds": lambda **kw: dst.ensemble_predictions(
+            bagging, X, y, cv=2, param_grid={"max_samples": [0.9, 1.0]}, **kw
+        ),
+    }
+    archive = Path(__file__).with_name(f"format-{FORMAT_VERSION}")
+    assert not archive.with_suffix(".zip").exists(), "This format's stores exist already."
+    with tempfile.TemporaryDirectory() as folder, per_task(2):
+        for name, run in runs.items():
+            Path(folder, f"{name}.json").write_text(
+                json.dumps(values(run(store=f"{folder}/{name}.zarr")))
+            )
+        shutil.make_archive(str(archive), "zip", folder)

@@ -1,0 +1,164 @@
+"""The command line, on files as people save them."""
+
+import json
+import signal
+import sys
+import warnings
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.linear_model import Ridge
+
+import dask_stability as dst
+from dask_stability.cli.main import main
+
+AUDIT = "audit", "--target", "größe", "--n-bootstrap", 5, "--seed", 0, "--json"
+
+
+@pytest.fixture
+def run(capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(signal, "signal", lambda *args: None)
+    monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["dask-stability", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit:
+            main()
+        return exit.value.code or 0, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def table(regression, tmp_path):
+    X, y = regression
+    frame = pd.DataFrame({"dose": X[:, 0], "age": (X[:, 1] * 9 + 50).round(), "größe": y}).round(3)
+    frame["site"] = ["Århus", *np.resize(["Zürich", "Köln"], 79)]  # a category that resamples lack
+    frame.loc[3, "dose"] = frame.loc[5, "site"] = np.nan
+    frame.to_csv(tmp_path / "clean.csv", index=False)
+    return frame
+
+
+def test_the_demo_writes_its_store_and_report_and_says_so(run, tmp_path):
+    code, out, _ = run("demo")
+    assert code == 0 and "demo.zarr" in out and (tmp_path / "demo.html").exists()
+    assert f"{float(dst.summarize(dst.open_predictions('demo.zarr'))['mape']):.3g}" in out
+
+
+@pytest.mark.parametrize(
+    ("save", "options"),
+    [
+        (lambda t: t.to_csv(sep=";", index=False, lineterminator="\r\n").encode("utf-8-sig"), []),
+        (
+            lambda t: (
+                t.to_csv(sep="\t", index=False).replace("\n", "\n\n", 3) + "\t\t\t\n"
+            ).encode(),
+            [],
+        ),
+        (lambda t: t.to_csv(index=False).replace(",", " , ").encode(), ["--sep", ","]),
+        (
+            lambda t: t.to_csv(sep=";", decimal=",", index=False).encode("cp1252"),
+            ["--decimal", ",", "--encoding", "cp1252"],
+        ),
+        (lambda t: ("My trial\n\n" + t.to_csv(index=False)).encode(), ["--skip-rows", 2]),
+        (
+            lambda t: t.to_csv(na_rep="?").encode(),
+            ["--na-values", "?", "--features", "dose,age,site"],
+        ),
+        (lambda t: t.to_parquet(), []),
+    ],
+)
+def test_files_as_people_save_them_give_the_clean_result(run, table, tmp_path, save, options):
+    data = save(table)
+    path = tmp_path / ("saved.parquet" if data.startswith(b"PAR1") else "saved.csv")
+    path.write_bytes(data)
+    expected = run(*AUDIT, "clean.csv", "--model", "ridge")
+    assert expected[0] == 0 and run(*AUDIT, path, "--model", "ridge", *options) == expected
+
+
+@pytest.mark.parametrize(
+    ("save", "words"),
+    [
+        (lambda t: t.to_csv(sep=";", decimal=",", index=False), "--decimal"),
+        (lambda t: "Results of my trial\n" + t.to_csv(index=False), "--skip-rows"),
+        (
+            lambda t: t.assign(age=[*t["age"][:79], "old"]).to_csv(index=False),
+            "'old' in data row 80",
+        ),
+        (
+            lambda t: t.assign(age=t["age"].astype(str) + " kg").to_csv(index=False),
+            "holds numbers, but",
+        ),
+        (
+            lambda t: t.assign(größe=t["dose"]).to_csv(index=False),
+            "missing value(s), the first in data row 4",
+        ),
+        (lambda t: t.to_csv(), "row ids"),
+        (lambda t: t.assign(patient=[f"P{i}" for i in range(80)]).to_csv(index=False), "row ids"),
+        (lambda t: t.assign(seen="01/02/2024").to_csv(index=False), "dates"),
+        (lambda t: t.assign(größe=np.arange(80) % 4).to_csv(index=False), "--task"),
+        (lambda t: "", "Cannot read"),
+    ],
+)
+def test_what_is_ambiguous_gets_one_line_that_names_the_cause(run, table, tmp_path, save, words):
+    (tmp_path / "saved.csv").write_text(save(table), "utf-8")
+    code, out, err = run(*AUDIT, "saved.csv", "--model", "tree")
+    assert (code, out, err.count("\n")) == (1, "", 1) and words in err
+
+
+@pytest.mark.parametrize("model", ["logistic", "lasso", "tree", "forest", "boosting"])
+def test_presets_cope_with_gaps_and_categories(run, table, model):
+    if model != "lasso":
+        table["größe"] = np.where(table["größe"] > 0, "tall", "short")
+    table.to_csv("saved.csv", index=False)
+    code, out, _ = run(*AUDIT, "saved.csv", "--model", model, "--store", "run")
+    assert code == 0 and json.loads(out)["mape"] > 0
+    assert dst.open_predictions("run")["prediction_method"] == (
+        "predict" if model == "lasso" else "predict_proba"
+    )
+
+
+def test_a_users_file_runs_on_a_scheduler_and_matches_the_library(run, table, tmp_path, client):
+    source = "from sklearn.linear_model import Ridge\nclass Mine(Ridge): pass\ndef make(): return Mine(3.0)\n"
+    (tmp_path / "my model.py").write_text(source)
+    options = (
+        "--model",
+        "my model.py:make",
+        "--features",
+        "age",
+        "--scheduler",
+        client.scheduler.address,
+    )
+    expected = dst.bootstrap_instability(
+        Ridge(3.0), table[["age"]], table["größe"], n_bootstrap=5, random_state=0
+    )
+    assert json.loads(run(*AUDIT, "clean.csv", *options)[1]) == pytest.approx(expected)
+
+
+def test_tune_status_and_report(run, table, tmp_path):
+    command = (
+        "tune",
+        "clean.csv",
+        "--target",
+        "größe",
+        "--model",
+        "ridge",
+        "--grid",
+        "alpha=1e4,1",
+        "--cv",
+        "cgcv",
+        "--store",
+        "run.zarr",
+        "--json",
+    )
+    first = run(*command)
+    assert json.loads(first[1])["best_params"]["estimator__alpha"] == 1 and run(*command) == first
+    assert "40 of 40 (finished)" in run("status", "run.zarr", "--verify")[1]
+    assert run("report", "run.zarr")[0] == 0 and "CGCV" in (tmp_path / "run.html").read_text(
+        "utf-8"
+    )
+    (tmp_path / "run.zarr/predictions/c/0/0/0").write_bytes(b"")
+    assert run("status", "run.zarr", "--verify")[0] == run("status", "nowhere")[0] == 1

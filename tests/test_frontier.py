@@ -1,0 +1,75 @@
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.metrics import roc_auc_score
+from sklearn.neighbors import KNeighborsClassifier
+from sklearn.pipeline import Pipeline
+
+import dask_stability as dst
+
+
+def test_candidates_share_resamples_without_a_seed(regression):
+    table = dst.stability_frontier(Ridge(), {"alpha": [1.0, 1.0]}, *regression, n_bootstrap=10)
+    assert table["instability"].nunique() == 1
+
+
+def test_families_scorers_and_stored_audits(binary, tmp_path):
+    X, y = binary
+    groups, grid = np.arange(80) // 5, {"model": [LogisticRegression(), KNeighborsClassifier()]}
+    options = {
+        "n_bootstrap": 10,
+        "scoring": "roc_auc",
+        "prediction_method": "predict_proba",
+        "groups": groups,
+        "store": tmp_path,
+    }
+    table = dst.stability_frontier(
+        Pipeline([("model", LogisticRegression())]), grid, X, y, **options
+    )
+    assert table["family"].tolist() == ["LogisticRegression", "KNeighborsClassifier"]
+    stored = dst.open_predictions(tmp_path).sel(candidate=1)
+    held_out = stored["point"].values
+    assert not set(groups[held_out]) & set(np.delete(groups, held_out))
+    assert_allclose(
+        table["score"][1], roc_auc_score(y[held_out], stored["original"].sel(classes="yes"))
+    )
+    assert_allclose(table["instability"][1], dst.summarize(stored)["pairwise_mean"])
+    pd.testing.assert_frame_equal(
+        dst.stability_frontier(Pipeline([("model", LogisticRegression())]), grid, X, y, **options),
+        table,
+    )
+
+
+def test_the_split_is_stratified_and_a_parameter_may_be_called_metric(regression, tmp_path):
+    grid = {"metric": ["l1", "l2"]}
+    table = dst.stability_frontier(
+        KNeighborsClassifier(),
+        grid,
+        regression[0],
+        np.arange(80) < 10,
+        n_bootstrap=3,
+        store=tmp_path,
+    )
+    assert dst.open_predictions(tmp_path)["outcome"].sum() == 3
+    assert table["param_metric"].tolist() == ["l1", "l2"]
+
+
+@given(
+    st.lists(st.tuples(st.sampled_from([0, 1, 2, np.nan]), st.sampled_from([1e-15, 2e-15, 1, 2])))
+)
+def test_pareto_front_equals_its_definition(pairs):
+    def beats(a, b):
+        return a != b and a[0] >= b[0] and a[1] <= b[1]
+
+    expected = {p for p in pairs if not np.isnan(p[0]) and not any(beats(q, p) for q in pairs)}
+    front = dst.pareto_front([{"score": s, "instability": i} for s, i in pairs])
+    assert [tuple(point.values()) for point in front] == sorted(expected, reverse=True)
+
+
+def test_an_unknown_scorer_is_refused(regression):
+    with pytest.raises(dst.InputError, match="scoring"):
+        dst.stability_frontier(Ridge(), {"alpha": [1]}, *regression, scoring="best")

@@ -1,0 +1,172 @@
+"""A model's own cross-validation never sees copies of a row, or of a cluster, on both sides."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from sklearn import model_selection as ms
+from sklearn.base import BaseEstimator, ClassifierMixin, clone
+from sklearn.calibration import CalibratedClassifierCV
+from sklearn.ensemble import BaggingRegressor, HistGradientBoostingRegressor, StackingClassifier
+from sklearn.feature_selection import RFECV, SequentialFeatureSelector
+from sklearn.linear_model import LassoCV, Ridge, RidgeClassifierCV, RidgeCV
+from sklearn.neighbors import KNeighborsRegressor
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler, TargetEncoder
+
+import dask_stability as dst
+from tests.helpers import audit, resample
+
+pytestmark = pytest.mark.usefixtures("serial")
+OVERLAPS = []
+
+
+class Spy(ClassifierMixin, BaseEstimator):
+    """Every column holds its row's id. Notes the share of a validation fold that it has seen."""
+
+    def __init__(self, knob=0):
+        self.knob = knob
+
+    def fit(self, X, y):
+        self.classes_, self.seen_, self.coef_ = np.unique(y), X[:, 0], np.ones(X.shape[1])
+        return self
+
+    def predict_proba(self, X):
+        if len(X) > 1:
+            OVERLAPS.append(np.isin(X[:, 0], self.seen_).mean())
+        return np.column_stack([X[:, 0] % 1, 1 - X[:, 0] % 1])
+
+    def predict(self, X):
+        return self.classes_[self.predict_proba(X).argmax(axis=1)]
+
+
+def search(model, **options):
+    return ms.GridSearchCV(model, {}, **options)
+
+
+@pytest.mark.parametrize("clustered", [False, True])
+@pytest.mark.parametrize(
+    "model",
+    [
+        search(Spy(), cv=3),
+        make_pipeline(StandardScaler(), search(Spy(), cv=ms.ShuffleSplit(2))),
+        search(search(Spy(), cv=2), cv=3),
+        CalibratedClassifierCV(Spy(), cv=3),
+        StackingClassifier([("spy", search(Spy(), cv=2))], cv=3),
+        ms.TunedThresholdClassifierCV(Spy(), cv=0.3),
+        RFECV(Spy(), cv=3),
+        make_pipeline(SequentialFeatureSelector(Spy(), n_features_to_select=1, cv=3), Spy()),
+    ],
+)
+def test_no_inner_fold_holds_a_copy_of_a_training_row(model, clustered):
+    ids = np.arange(90) // (3 if clustered else 1)
+    X, y = np.column_stack([ids * 1.01, ids * 1.01]), ids % 2
+
+    def mark(model, X):
+        OVERLAPS.append(None)
+        return X[:, 0]
+
+    def worst(inner_cv):
+        OVERLAPS.clear()
+        audit(
+            model,
+            X,
+            y,
+            2,
+            prediction_method=mark,
+            groups=ids if clustered else None,
+            inner_cv=inner_cv,
+        )
+        return max(filter(None, OVERLAPS[OVERLAPS.index(None) :]), default=0)  # after the original
+
+    assert worst("grouped") == 0 < worst("naive")
+
+
+def folds_seen(model, X):
+    return np.array([[model.n_splits_, model.cv_results_["std_test_score"][0]]] * len(X))
+
+
+def test_fold_count_and_stratification_are_the_users():
+    def share_of_events(model, X, y):
+        return len(np.unique(X[y == 1, 0]))
+
+    X, y = np.arange(200.0)[:, None], np.arange(200) < 40
+    result = audit(search(Spy(), cv=4, scoring=share_of_events), X, y, prediction_method=folds_seen)
+    assert (result["bootstrap"][..., 0] == 4).all() and result["bootstrap"][..., 1].max() <= 0.5
+
+
+def test_ridges_leave_one_out_leaves_out_every_copy(regression):
+    X, y = (part[:25] for part in regression)
+    alphas, rows = np.logspace(-1, 2, 7), resample(0, 25)
+
+    def error(alpha):
+        return sum(
+            (Ridge(alpha).fit(X[rows[rows != i]], y[rows[rows != i]]).predict(X[[i]])[0] - y[i])
+            ** 2
+            for i in rows
+        )
+
+    expected = Ridge(min(alphas, key=error)).fit(X[rows], y[rows]).predict(X)
+    assert_allclose(audit(make_pipeline(RidgeCV(alphas)), X, y, 2)["bootstrap"][0], expected)
+
+
+@pytest.mark.parametrize("groups", [None, np.arange(80) // 4])
+@pytest.mark.parametrize(
+    "model",
+    [
+        RidgeClassifierCV(),
+        search(RidgeCV(), cv=ms.GroupKFold(3)),
+        search(Ridge(), cv=ms.PredefinedSplit(np.arange(80) // 40)),
+        search(Ridge(), cv=ms.TimeSeriesSplit(2)),
+        make_pipeline(TargetEncoder(), Ridge()),
+    ],
+)
+def test_other_splitters_run_and_repeat(regression, model, groups):
+    X, y = regression[0].round(), regression[1] > 0
+    first, second = (audit(model, X, y * 1, 3, groups=groups)["bootstrap"] for _ in "ab")
+    assert_allclose(first, second)
+
+
+@pytest.mark.parametrize(
+    ("model", "named"),
+    [
+        (
+            make_pipeline(HistGradientBoostingRegressor(max_iter=2, early_stopping=True)),
+            "HistGradientBoostingRegressor",
+        ),
+        (BaggingRegressor(make_pipeline(LassoCV(cv=2)), 2), "LassoCV"),
+    ],
+)
+def test_a_split_out_of_reach_is_named_once(regression, model, named):
+    with pytest.warns(dst.StabilityWarning, match=named) as caught:
+        audit(model, *regression, 3)
+    assert len(caught) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "model",
+    [ms.GridSearchCV(KNeighborsRegressor(), {"n_neighbors": [1, 5, 20, 40]}), LassoCV(alphas=20)],
+)
+def test_the_default_is_closer_to_fresh_training_samples(model):
+    random = np.random.default_rng(0)
+
+    def fresh():
+        X = random.normal(size=(120, 30 if isinstance(model, LassoCV) else 2))
+        return X, X[:, 0] / 2 + random.normal(size=120)
+
+    points = fresh()[0]
+    truth = np.var(
+        [clone(model).fit(*fresh()).predict(points) for _ in range(80)], axis=0, ddof=1
+    ).mean()
+    samples = [fresh() for _ in range(5)]
+    grouped, naive = (
+        np.mean(
+            [audit(model, *s, 20, X_eval=points, inner_cv=how)["per_point"].mean() for s in samples]
+        )
+        / truth
+        for how in ("grouped", "naive")
+    )
+    print(
+        f"{type(model).__name__}: grouped {grouped:.2f}, naive {naive:.2f} times the true variance"
+    )
+    assert abs(np.log(grouped)) < abs(np.log(naive)) / 1.5

@@ -1,0 +1,95 @@
+"""Plots and reports show the computed numbers, and keep users' words as text."""
+
+import re
+
+import numpy as np
+import pandas as pd
+import pytest
+from matplotlib.figure import Figure
+from numpy.testing import assert_allclose
+from sklearn.ensemble import RandomForestRegressor
+from sklearn.linear_model import Ridge
+from sklearn.naive_bayes import GaussianNB
+
+import dask_stability as dst
+from tests.helpers import audit
+
+HOSTILE = "<b>$\\oops{$"  # markup to HTML, and a syntax error to Matplotlib
+
+
+def drawn(plot, result, **options):
+    figure = Figure()
+    ax = plot(result, figure.add_subplot(), **options)
+    figure.draw_without_rendering()
+    assert ax.get_xlabel() and ax.get_ylabel()
+    return ax, {line.get_label(): line.get_ydata() for line in ax.lines}
+
+
+def test_audit_plots_draw_the_reducers_numbers(binary):
+    X, y = binary
+    result = audit(
+        GaussianNB(), X, np.where(y == "yes", HOSTILE, "0"), prediction_method="predict_proba"
+    )
+    mape = float(dst.summarize(result)["mape"])
+    ax, lines = drawn(dst.plot_mape_by_prediction, result)
+    assert HOSTILE in ax.get_xlabel() and np.mean(lines["Mean"]) == pytest.approx(mape)
+    assert drawn(dst.plot_convergence, result)[1]["MAPE so far"][-1] == pytest.approx(mape)
+    band = drawn(dst.plot_prediction_instability, result, n_bins=1)[1]["5th and 95th percentiles"]
+    assert_allclose(band, np.quantile(result["bootstrap"][..., 1].values, 0.05))
+    benefit = drawn(dst.plot_decision_curve_stability, result, thresholds=[0.2, 0.4])[1][
+        "Original model"
+    ]
+    assert_allclose(benefit, dst.decision_curve_stability(result, [0.2, 0.4])["original"])
+    dots = drawn(dst.plot_classification_instability, result)[0].collections[0].get_offsets()
+    assert dots[:, 1].mean() == pytest.approx(float(dst.classification_instability(result)["mean"]))
+    assert "Original model" in drawn(dst.plot_calibration_stability, result)[1]
+
+
+def test_plots_for_choosing(regression):
+    table = dst.stability_frontier(
+        Ridge(), {"alpha": [1, 30, 1000]}, *regression, n_bootstrap=9, random_state=0
+    )
+    ax, lines = drawn(dst.plot_stability_frontier, {HOSTILE: table})
+    assert_allclose(lines["Frontier"], dst.pareto_front(table)["score"])
+    assert HOSTILE in [text.get_text() for text in ax.get_legend().get_texts()]
+    search = dst.EnsembleSearchCV(RandomForestRegressor(5), {"max_depth": [1, 4]}).fit(*regression)
+    assert_allclose(drawn(dst.plot_risk_curve, search)[1]["max_depth=4"], search.risk_[1])
+
+
+def test_a_plot_says_which_choice_is_missing(regression):
+    X, y = regression
+    with pytest.raises(dst.InputError, match="candidate=0"):
+        dst.plot_convergence(audit(Ridge(), X, y, param_grid={"alpha": [1, 2]}))
+    with pytest.raises(dst.InputError, match="class_label"):
+        dst.plot_prediction_instability(
+            audit(GaussianNB(), X, np.arange(80) % 3, prediction_method="predict_proba")
+        )
+
+
+RESULTS = {
+    "probabilities": (
+        lambda X, y: audit(
+            GaussianNB(), X, np.resize([HOSTILE, "a", "b"], 80), prediction_method="predict_proba"
+        ),
+        6,
+    ),
+    "labels": (lambda X, y: audit(GaussianNB(), X, np.resize([HOSTILE, "a"], 80)), 3),
+    "outputs": (lambda X, y: audit(Ridge(), X, pd.DataFrame({HOSTILE: y, "b": -y}, X.index)), 8),
+    "grid elsewhere": (
+        lambda X, y: audit(Ridge(), X, y, X_eval=X[:5], param_grid={"alpha": [1, 2]}),
+        3,
+    ),
+    "search": (lambda X, y: dst.ensemble_predictions(RandomForestRegressor(4), X, y, cv=2), 1),
+}
+
+
+@pytest.mark.parametrize("name", RESULTS)
+def test_a_report_is_one_offline_page_with_the_plots_that_apply(regression, name, tmp_path):
+    X, y = regression
+    make, n_pictures = RESULTS[name]
+    result = make(pd.DataFrame(X, [f"{HOSTILE}{i}" for i in range(80)]), y)
+    page = dst.write_report(result, tmp_path / "report.html").read_text("utf-8")
+    assert re.findall(r'(?:src|href)="(\w+)', page) == ["data"] * n_pictures
+    assert "<b>" not in page and "How the run was made" in page
+    if name != "search":
+        assert "&lt;b&gt;" in page and "not a percentage" in page
