@@ -215,9 +215,8 @@ def main(words):
     dask.config.set({"stability.progress": False})
     warm = RandomForestRegressor(2), *make_regression(100, 2)
     dst.bootstrap_instability(*warm, n_bootstrap=4), joblib_audit(*warm, 4)
-    print(
-        "| Work | Baseline (s) | dask_stability (s) | Ratio | Target | Agree |\n|---|---|---|---|---|---|"
-    )
+    print("| Work | Baseline (s) | dask_stability (s) | Ratio | Target | Agree |")
+    print("|---" * 6 + "|")
     all_agree = True
     for name, build, target, peer in ROWS:
         if words and not any(word in name for word in words):

@@ -8,8 +8,44 @@ from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
 
-if TYPE_CHECKING:
-    from dask_stability._api import *  # noqa: F403
+if TYPE_CHECKING:  # for editors and type checkers, which do not run __getattr__
+    from dask_stability.audit.api import bootstrap_instability, bootstrap_predictions
+    from dask_stability.audit.frontier import pareto_front, stability_frontier
+    from dask_stability.ensemble.predictions import ensemble_predictions
+    from dask_stability.ensemble.search import EnsembleSearchCV
+    from dask_stability.errors import (
+        ClusterError,
+        InputError,
+        RefitError,
+        StabilityError,
+        StabilityWarning,
+        StoreDamagedError,
+        StoreError,
+        StoreMismatchError,
+    )
+    from dask_stability.plots.audit import (
+        plot_convergence,
+        plot_mape_by_prediction,
+        plot_prediction_instability,
+    )
+    from dask_stability.plots.choice import plot_risk_curve, plot_stability_frontier
+    from dask_stability.plots.clinical import (
+        plot_calibration_stability,
+        plot_classification_instability,
+        plot_decision_curve_stability,
+    )
+    from dask_stability.reducers.clinical import (
+        calibration_stability,
+        classification_instability,
+        decision_curve_stability,
+        instability_interval,
+    )
+    from dask_stability.reducers.gcv import cgcv_risk, gcv_risk
+    from dask_stability.reducers.instability import summarize
+    from dask_stability.reducers.performance import corrected_performance
+    from dask_stability.reducers.risk import ecv_risk, holdout_risk
+    from dask_stability.report.page import write_report
+    from dask_stability.stored import open_predictions
 
 _HOMES = {
     "audit.api": "bootstrap_instability bootstrap_predictions",

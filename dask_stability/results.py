@@ -58,7 +58,8 @@ def warn_of_failures(result: xr.Dataset) -> None:
     """Leaving refits out conditions every figure on success, so it is never done quietly."""
     if failures := result.attrs["failures"]:
         warnings.warn(
-            f"{len(failures)} of {len(failures) + result.sizes['refit']} refits failed and are left "
+            f"{len(failures)} of {len(failures) + result.sizes['refit']} refits failed and are "
+            "left "
             f"out, so the figures describe only those that succeeded. The first was {failures[0]}",
             StabilityWarning,
             stacklevel=4,

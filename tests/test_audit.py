@@ -172,6 +172,7 @@ def test_scikit_learns_config_reaches_the_workers(regression, client):
         assert audit(model, *regression).sizes["refit"] == 12
 
 
+COUNTER = itertools.count()
 X, Y = np.arange(20.0).reshape(10, 2), np.arange(10.0)
 
 
@@ -204,9 +205,9 @@ X, Y = np.arange(20.0).reshape(10, 2), np.arange(10.0)
         ({"param_grid": {"depth": [1]}}, "does not suit Probe"),
         ({"model_factory": "ridge"}, "must be an estimator"),
         (
-            {"model_factory": lambda c=itertools.count(): Ridge(next(c))},
+            {"model_factory": lambda: Ridge(next(COUNTER))},
             "another model at each call",
-        ),  # noqa: B008
+        ),
         ({"model_factory": LogisticRegression(), "y_train": [1] * 10}, "only the class 1"),
         ({"store": 3}, "store must be"),
     ],

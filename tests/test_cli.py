@@ -122,7 +122,7 @@ def test_presets_cope_with_gaps_and_categories(run, table, model):
 
 
 def test_a_users_file_runs_on_a_scheduler_and_matches_the_library(run, table, tmp_path, client):
-    source = "from sklearn.linear_model import Ridge\nclass Mine(Ridge): pass\ndef make(): return Mine(3.0)\n"
+    source = "from sklearn.linear_model import Ridge\nclass M(Ridge): pass\nmake = lambda: M(3.0)"
     (tmp_path / "my model.py").write_text(source)
     options = (
         "--model",

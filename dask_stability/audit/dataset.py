@@ -50,7 +50,9 @@ def _resample_facts(selection: Selection) -> dict[str, Any]:
     rejections = np.zeros(len(refits), np.int64)
     for index, note in notes.items():
         if "rejections" in note and len(refits):  # those of a failed refit pass to the next one
-            rejections[min(np.searchsorted(refits, index), len(refits) - 1)] += note["rejections"]
+            rejections[min(int(np.searchsorted(refits, index)), len(refits) - 1)] += note[
+                "rejections"
+            ]
     return {
         "rejections": ("refit", rejections),
         "n_failed_refits": len(selection.failures),

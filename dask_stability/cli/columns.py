@@ -72,7 +72,8 @@ def _typed(column: pd.Series, is_categorical: bool) -> pd.Series:
             return numbers.map("{:.17g}".format, na_action="ignore").astype("str")
         if len(infinite := numbers.index[np.isinf(numbers)]):
             raise InputError(
-                f"Column {column.name!r} is infinite in data row {infinite[0]}. Pass --na-values inf."
+                f"Column {column.name!r} is infinite in data row {infinite[0]}. Pass "
+                "--na-values inf."
             )
         return numbers
     text = column.astype(object).map(str, na_action="ignore").astype("str")
@@ -91,7 +92,8 @@ def _refuse_doubtful_text(text: pd.Series, numbers: pd.Series) -> None:
     or_else = f"If these are categories, pass --categorical {name}."
     if text.str.fullmatch(_DATE).mean() >= 0.5:
         raise InputError(
-            f"Column {name} holds dates, such as {text.iloc[0]!r}. Turn them into numbers, or pass --drop {name}. {or_else}"
+            f"Column {name} holds dates, such as {text.iloc[0]!r}. Turn them into numbers, or "
+            f"pass --drop {name}. {or_else}"
         )
     distinct = text.drop_duplicates()
     looks_numeric = distinct.str.fullmatch(_DRESSED_NUMBER) | distinct.index.isin(numbers.index)
@@ -109,7 +111,8 @@ def _refuse_doubtful_text(text: pd.Series, numbers: pd.Series) -> None:
                 )
             )
         raise InputError(
-            f"Column {name} holds numbers, but also {stray.iloc[0]!r} in data row {stray.index[0]}. "
+            f"Column {name} holds numbers, but also {stray.iloc[0]!r} in data row "
+            f"{stray.index[0]}. "
             f"Correct it, or pass --na-values {stray.iloc[0]!r} if it means missing. {or_else}"
         )
     if len(
@@ -118,5 +121,6 @@ def _refuse_doubtful_text(text: pd.Series, numbers: pd.Series) -> None:
         )
     ):
         raise InputError(
-            f"Column {name} holds both {twins.iloc[0]!r} and {twins.iloc[1]!r}. Spell them alike. {or_else}"
+            f"Column {name} holds both {twins.iloc[0]!r} and {twins.iloc[1]!r}. Spell them "
+            f"alike. {or_else}"
         )

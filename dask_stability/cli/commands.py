@@ -56,7 +56,8 @@ def _echo_audit(result: xr.Dataset) -> None:
     click.echo(finding(result, summary) + "\n")
     _echo_rows(figure_rows(result, summary))
     click.echo(
-        f"\nMAPE is the mean absolute prediction error, not a percentage. Seed: {result.attrs['random_state']}."
+        "\nMAPE is the mean absolute prediction error, not a percentage. Seed: "
+        f"{result.attrs['random_state']}."
     )
 
 
@@ -173,7 +174,8 @@ def tune(
         )
     else:
         click.echo(
-            f"Best of {search.risk_.sizes['candidate']} candidate(s), with an estimated {attrs['loss']} of {number(-search.best_score_)}:"
+            f"Best of {search.risk_.sizes['candidate']} candidate(s), with an estimated "
+            f"{attrs['loss']} of {number(-search.best_score_)}:"
         )
         _echo_rows([[name, str(value)] for name, value in search.best_params_.items()])
         click.echo(f"Seed: {attrs['random_state']}.")

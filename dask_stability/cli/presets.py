@@ -137,7 +137,8 @@ def users_model(spec: str, presets: Any) -> Any:
     source, _, name = spec.rpartition(":")
     if not source:
         raise InputError(
-            f"--model must be {', '.join(presets)}, module:factory or file.py:factory; got {spec!r}."
+            f"--model must be {', '.join(presets)}, module:factory or file.py:factory; got "
+            f"{spec!r}."
         )
     is_file = source.endswith(".py")
     sys.path.append(str(Path(source).resolve().parent if is_file else Path.cwd()))

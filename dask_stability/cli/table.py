@@ -78,7 +78,8 @@ class TableFile:
                 )
         except UnicodeError:
             raise InputError(
-                f"{self.table} is not {self.encoding.removesuffix('-sig')} text. Pass --encoding, such "
+                f"{self.table} is not {self.encoding.removesuffix('-sig')} text. Pass "
+                "--encoding, such "
                 "as cp1252 or utf-16, or save a workbook as CSV."
             ) from None
         except (ValueError, CsvError, pd.errors.ParserWarning) as error:
@@ -99,7 +100,8 @@ class TableFile:
                     ", ..." if frame.shape[1] > 12 else ""
                 )
                 raise InputError(
-                    f"{option}: no column {name!r}. The header holds {found[:300]}. {_LAYOUT_ADVICE}"
+                    f"{option}: no column {name!r}. The header holds {found[:300]}. "
+                    f"{_LAYOUT_ADVICE}"
                 )
         return names
 

@@ -71,7 +71,7 @@ class Cluster(Scheduler):
 
 
 def _fetch(ended: Any, fetched: Any) -> None:
-    """Fetching waits for ever if a result's worker has gone, so it gets a thread that can be left."""
+    """Runs in a thread that can be abandoned: it waits for ever if a result's worker has gone."""
     from distributed import KilledWorker
     from distributed.client import FutureCancelledError
 

@@ -55,7 +55,7 @@ def configured(ensemble: Any, cell: Mapping[str, Any], X: Table, seed: int) -> A
 
 
 def _restore_frames(bagging: Any, X: pd.DataFrame) -> None:
-    """Bagging hands its members bare arrays, so put back the names and types that they select by."""
+    """Bagging hands its members bare arrays, so put back the columns' names and types."""
     bag = bag_of(bagging, *X.shape)
     if bag.replace_columns or bag.n_drawn_columns != bag.n_columns:
         raise InputError(

@@ -18,7 +18,7 @@ from dask_stability.reducers.risk import ecv_risk, holdout_risk
 from dask_stability.results import base_dataset
 from dask_stability.store import Selection
 
-ESTIMATES = {"ecv": ecv_risk, "gcv": gcv_risk, "cgcv": cgcv_risk}
+ESTIMATES: dict[str, Any] = {"ecv": ecv_risk, "gcv": gcv_risk, "cgcv": cgcv_risk}
 
 
 def search_dataset(selection: Selection, index: pd.Index | None = None) -> xr.Dataset:

@@ -75,6 +75,8 @@ class EnsembleSearchCV(MetaEstimatorMixin, BaseEstimator):
     4
     """
 
+    best_estimator_: Any
+
     def __init__(
         self,
         estimator: Any,

@@ -53,7 +53,7 @@ class Ensemble(BaggingRegressor):
         verbose: Any = 0,
         **kwargs_est: Any,
     ) -> Any:
-        """The risk on ``X`` and ``Y`` by size: over all subsets of members, or of the first ones."""
+        """The risk on ``X`` and ``Y`` by size: over all subsets, or of the first members."""
         sizes = self._sizes(M_test)
         count = self._count(None if np.ndim(M_test) else M_test)
         kind = "subsets" if avg and count > 1 else "prefix"
@@ -111,7 +111,7 @@ class Ensemble(BaggingRegressor):
         verbose: Any = 0,
         **kwargs_est: Any,
     ) -> Any:
-        """The corrected GCV estimate at sizes 1 to ``M``; ``type`` is "full", "ovlp" or "leverage"."""
+        """Corrected GCV at sizes 1 to ``M``; ``type`` is "full", "ovlp" or "leverage"."""
         members = self._smoothers(X_train, Y_train, M, kwargs_est)
         sizes = self._sizes(M)
         columns, corrected = (

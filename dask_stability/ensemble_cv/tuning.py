@@ -267,7 +267,7 @@ def comp_empirical_ecv(
     store: Any = None,
     **kwargs_est: Any,
 ) -> tuple[Ensemble, Any]:
-    """Return a fitted ensemble and its ECV curve, paired with the test risks if there are test rows."""
+    """Return a fitted ensemble and its ECV curve, paired with any test risks."""
     held_out = (X_val, Y_val) if X_test is None else (X_test, Y_test)
     grid = _single(regr, kwargs_regr, kwargs_ensemble, store)
     members, test = _fit(
@@ -298,7 +298,7 @@ def comp_empirical_gcv(
     store: Any = None,
     **kwargs_est: Any,
 ) -> tuple[Ensemble, Any]:
-    """Return a fitted ensemble and its GCV curve, paired with the test risks if there are test rows."""
+    """Return a fitted ensemble and its GCV curve, paired with any test risks."""
     refuse_median(kwargs_est)
     grid = _single(regr, kwargs_regr, kwargs_ensemble, store)
     members, test = _fit(

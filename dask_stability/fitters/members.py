@@ -33,7 +33,7 @@ def field_of(name: str, value: Array, trailing: str = "output") -> Field:
 
 @dataclass(frozen=True)
 class Members:
-    """The job behind ``ensemble_predictions``. Its points are the training rows, then any test rows."""
+    """The job behind ``ensemble_predictions``. It predicts at training, then test, rows."""
 
     sample: Sample
     ensembles: list[Any]  # each with an integer random_state

@@ -30,7 +30,9 @@ def instability_interval(audit: xr.Dataset, level: float = 0.95) -> xr.Dataset:
         numbers_of(audit)  # explains that labels have no quantiles
     if not 0 < level < 1:
         raise InputError(f"level must lie between 0 and 1, such as 0.95; got {level!r}.")
-    sizes = {dim: refits.sizes[dim] for dim in ("point", "classes") if dim in refits.dims}
+    sizes: dict[str, int] = {
+        dim: refits.sizes[dim] for dim in ("point", "classes") if dim in refits.dims
+    }
     bounds = partial(_bounds, ((1 - level) / 2, (1 + level) / 2))
     result = reduce_points([refits], bounds, _joined, {"lower": sizes, "upper": sizes})
     return result.assign(original=original).transpose(*original.dims).assign_attrs(level=level)
@@ -117,7 +119,7 @@ def calibration_stability(
     -------
     xarray.Dataset
         ``predicted`` (``step``), evenly spaced over the central 99% of the original predictions;
-        and the mean outcome there by ``original`` (``step``) and ``bootstrap`` (``refit``, ``step``).
+        and the mean outcome there, by ``original`` and by ``bootstrap`` (``refit``, ``step``).
     """
     refits, original, event = numbers_of(audit, class_label)
     outcome = outcome_of(audit, event)

@@ -33,7 +33,8 @@ def _shrinkage(df: float, n_rows: Any) -> Any:
     """``(1 - df/n)²``, by which fitting shrinks the squared residuals."""
     if df >= np.min(n_rows) * (1 - 1e-9):
         raise InputError(
-            f"The degrees of freedom ({df:.6g}) are at or above n ({np.min(n_rows):g}). {_INTERPOLATES}"
+            f"The degrees of freedom ({df:.6g}) are at or above n ({np.min(n_rows):g}). "
+            f"{_INTERPOLATES}"
         )
     _warn_if_close(df, np.min(n_rows))
     return (1 - df / n_rows) ** 2

@@ -155,11 +155,8 @@ def _of_numbers(values: Array, original: Array, edges: Array) -> tuple[Array, Ar
     from dask_stability.reducers.spread import numeric_spread
 
     n_refits, width = len(values), original[0].size
-    flat = (
-        np.require(array, np.float64, "CW")
-        for array in (values.reshape(n_refits, -1), original.ravel())
-    )
-    by_column, by_refit = numeric_spread(*flat, edges * width)
+    rows, base = (np.require(array, np.float64, ["C", "W"]) for array in (values, original))
+    by_column, by_refit = numeric_spread(rows.reshape(n_refits, -1), base.ravel(), edges * width)
     deviations, squares = by_column.reshape(2, -1, width) @ np.ones(width)
     by_refit[0] /= width
     variance = squares / (n_refits - 1)

@@ -86,7 +86,9 @@ def reduce_residuals(
             predictions = predictions.isel(classes=[1])
         outcome = (outcome == predictions["classes"]).astype(np.float64)
     title = predictions.coords.get("settings", xr.DataArray(""))
-    shapes = dict.fromkeys(curves, {"n_estimators": len(sizes)}) | {"n_rows_used": {}}
+    shapes: dict[str, dict[str, int]] = dict.fromkeys(curves, {"n_estimators": len(sizes)}) | {
+        "n_rows_used": {}
+    }
     result = reduce_points(
         [predictions, outcome, title, *others],
         partial(_with_residuals, contribute),

@@ -107,14 +107,14 @@ def _built_in(kind: str, classes: Array) -> dict[str, Score]:
     return scores
 
 
-class _Numbers(RegressorMixin, BaseEstimator):  # type: ignore[misc]
+class _Numbers(RegressorMixin, BaseEstimator):
     """Stands in for a model before a scorer: its "features" are the stored predictions."""
 
     def predict(self, predicted: Array) -> Array:
         return predicted
 
 
-class _Classes(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
+class _Classes(ClassifierMixin, BaseEstimator):
     def __init__(self, kind: str, classes: Array) -> None:
         self.kind, self.classes, self.classes_ = kind, classes, classes
 

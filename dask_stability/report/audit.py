@@ -170,8 +170,10 @@ def _performance(audit: xr.Dataset, class_label: Any) -> Section:
         for i, name in enumerate(optimism["score"].values)
     ]
     text = (
-        "A model that ignores its data is perfectly stable, so read instability beside these scores. "
-        "Correcting for optimism stays too hopeful for models that nearly interpolate; the out-of-bag "
+        "A model that ignores its data is perfectly stable, so read instability beside these "
+        "scores. "
+        "Correcting for optimism stays too hopeful for models that nearly interpolate; the "
+        "out-of-bag "
         "figure errs the other way. ± is the Monte Carlo standard error."
     )
     if (

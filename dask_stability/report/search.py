@@ -28,7 +28,8 @@ def search_sections(result: Any) -> tuple[str, list[Section]]:
         size, least = result.best_params_["n_estimators"], -result.best_score_
     finding = (
         f"The best ensemble has {names[ranked[0]]}. With {size:,} members, its estimated "
-        f"{risk.attrs['loss']} is {number(least)}, against {number(curves[ranked[0], 0])} for one member."
+        f"{risk.attrs['loss']} is {number(least)}, against {number(curves[ranked[0], 0])} for "
+        "one member."
     )
     shown = sorted({0, min(9, len(sizes) - 1), len(sizes) - 1})
     table = Section(

@@ -264,6 +264,7 @@ def _open_url(url: str) -> Backend:
             "or pass a zarr.storage.FsspecStore."
         )
     try:
-        return Remote(*fsspec.url_to_fs(url), name)
+        filesystem, path = fsspec.url_to_fs(url)
+        return Remote(filesystem, path, name)
     except (ImportError, ValueError, OSError) as error:
         raise StoreError(f"Cannot open {name}: {without_secrets(str(error))}") from None

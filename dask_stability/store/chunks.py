@@ -78,8 +78,8 @@ class ChunkFiles:
         ):
             content = encoding.unseal(encoding.from_json(data)) or {}
             if content.pop("belongs_to", None) == self._identity(block, owners[block.candidate]):
-                failures = {int(at): cause for at, cause in content["failures"].items()}
-                records[block] = Record(**content | {"failures": failures})
+                content["failures"] = {int(at): cause for at, cause in content["failures"].items()}
+                records[block] = Record(**content)
         return records
 
     def read(self, name: str, wanted: Sequence[tuple[Block, int, int, int]]) -> Iterable[Array]:

@@ -134,8 +134,9 @@ class Manifest:
             Entry(**entry | {"candidate": Candidate(**entry["candidate"])})
             for entry in content["entries"]
         ]
-        parsed = {"layout": Layout(**layout), "entries": entries}
-        return cls(**content | parsed | {"labels": _parse_fields(content["labels"])})
+        parsed: dict[str, Any] = {"layout": Layout(**layout), "entries": entries}
+        parsed["labels"] = _parse_fields(content["labels"])
+        return cls(**content | parsed)
 
     def check_same_run(self, plan: Plan, store_name: str) -> None:
         """Refuse a plan whose numbers would not belong with the stored ones."""

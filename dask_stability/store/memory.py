@@ -37,14 +37,9 @@ class MemoryTensor(Tensor):
             has_gaps = len(refits) > 0 and refits[-1] >= len(refits)
             values = values.take(refits, axis=2) if has_gaps else values[:, :, : len(refits)]
         has_axis = self.layout.leading(name, 0, 1, 2)
-        values = values[tuple(slice(None) if axis in has_axis else 0 for axis in range(3)) + (...,)]
+        values = values.squeeze(tuple({0, 1, 2} - set(has_axis)))
         # Views, where dask.array.from_array would copy the whole tensor.
         token, tiles = f"{name}-{uuid.uuid4().hex}", da.core.normalize_chunks(chunks, values.shape)
-        edges = [np.cumsum((0, *lengths)) for lengths in tiles]
-        graph = {
-            (token, *at): values[
-                (*(slice(e[i], e[i + 1]) for e, i in zip(edges, at, strict=True)), ...)
-            ]
-            for at in np.ndindex(*map(len, tiles))
-        }
+        places = zip(np.ndindex(*map(len, tiles)), da.core.slices_from_chunks(tiles), strict=True)
+        graph = {(token, *at): np.asarray(values[where]) for at, where in places}
         return da.Array(graph, token, tiles, meta=np.empty((0,) * values.ndim, values.dtype))

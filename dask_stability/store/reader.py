@@ -1,6 +1,7 @@
 """An array-like that reads any slice of a stored field, verifying each chunk that it touches."""
 
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -60,7 +61,8 @@ class Reader:
         if out.size:
             for i, j in np.ndindex(out.shape[:2]):
                 self._fill(out[i, j], int(candidates[i]), int(splits[j]), refits, points)
-        out = out[(..., *slices[len(self.axes) + 1 :])].reshape([len(r) for r in ranges])
+        last: Any = (..., *slices[len(self.axes) + 1 :])
+        out = out[last].reshape([len(r) for r in ranges])
         return out[(*(slice(None) if isinstance(k, slice) else 0 for k in key), ...)]
 
     def _fill(self, out: Array, candidate: int, split: int, refits: Array, points: Array) -> None:
@@ -83,7 +85,7 @@ def _runs(chunks: Array, offsets: Array) -> list[tuple[int, slice, Any]]:
     """For each run of one chunk: the chunk, the run's place, and its offsets within the chunk."""
     edges = [0, *(np.flatnonzero(np.diff(chunks)) + 1), len(chunks)]
     runs = []
-    for start, stop in zip(edges, edges[1:], strict=False):
+    for start, stop in pairwise(edges):
         within: Any = offsets[start:stop]
         if within[-1] - within[0] == stop - start - 1:
             within = slice(within[0], within[-1] + 1)

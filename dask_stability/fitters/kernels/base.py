@@ -44,13 +44,13 @@ class Kernel(ABC):
 
 
 @cache
-def _defaults(kind: type) -> dict[str, Any]:
+def _defaults(kind: Any) -> dict[str, Any]:
     return {name: p.default for name, p in inspect.signature(kind).parameters.items()}
 
 
 def only_sets(estimator: Any, *known: str) -> bool:
     """Whether every other parameter, those of future releases included, has its default."""
-    defaults = _defaults(type(estimator))
+    defaults = _defaults(estimator.__class__)
     return all(
         name in known or value is defaults[name] or describe(value) == describe(defaults[name])
         for name, value in estimator.get_params(deep=False).items()

@@ -39,7 +39,7 @@ class LinearKernel(Kernel):
         if n_columns > n_rows and not isinstance(model, Ridge):
             return None
         design = Design.of(sample, scaler)
-        return design and cls(model, scaler is not None, design)
+        return None if design is None else cls(model, scaler is not None, design)
 
     def follows(self, model: Any) -> bool:
         return True

@@ -69,7 +69,7 @@ class LogisticKernel(Kernel):
         if sample.X.shape[1] > min(_MOST_COLUMNS, sample.n_rows):
             return None
         design = Design.of(sample, scaler)
-        return design and cls(model, scaler is not None, design)
+        return None if design is None else cls(model, scaler is not None, design)
 
     def follows(self, model: Any) -> bool:
         """A fit that ran out of iterations is not the optimum that this kernel finds."""
@@ -127,7 +127,7 @@ class LogisticKernel(Kernel):
                 if inverse is None:
                     return None
             step = inverse @ gradient
-            previous, move = gradient @ step, np.abs(step).max()
+            previous, move = float(gradient @ step), np.abs(step).max()
             coef = coef - step / max(1.0, move / 2)  # a long step may overshoot for good
             is_close = previous < _CLOSE_ENOUGH * len(coef) * weights.mean() and move < _LAST_MOVE
             if is_close and np.abs(gradient).max() <= tolerance:
@@ -146,7 +146,7 @@ def _strength(model: Any) -> float:
 
 
 def _expit(scores: Array) -> Array:
-    """The logistic function, in place; NumPy's ``exp`` uses SIMD where SciPy's ``expit`` does not."""
+    """The logistic function, in place. Unlike SciPy's, it uses SIMD."""
     with np.errstate(over="ignore"):
         np.exp(np.negative(scores, out=scores), out=scores)
     scores += 1

@@ -128,7 +128,9 @@ class TreeKernel(Kernel):
             x_log_x = counts * np.log2(np.maximum(counts, 1))
         task = cart.Task(
             *(data.ranks, data.levels, data.starts, data.outcome, data.channel),
-            *(weight, samples, columns, x_log_x, criterion, data.width),
+            *(weight, samples, columns, x_log_x),
+            criterion=criterion,
+            width=data.width,
             max_depth=int(tree.max_depth or SEED_LIMIT),
             min_split=max(_rows(tree.min_samples_split, n_given), 2 * min_leaf),
             min_leaf=min_leaf,
@@ -170,7 +172,7 @@ class ForestKernel(Kernel):
         if sample.weights is not None or not only_sets(ensemble, *_ENSEMBLE_PARAMS, *own):
             return None
         member = TreeKernel.build(member_of(ensemble), sample)
-        return member and cls(ensemble, member)
+        return None if member is None else cls(ensemble, member)
 
     def follows(self, model: Any) -> bool:
         bag = bag_of(self.ensemble, self.member.sample.n_rows, model.n_features_in_)
