@@ -97,9 +97,14 @@ def without_kernel(kind, has_client, exits):
     if has_client:
         options = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": logging.ERROR}
         client = exits.enter_context(Client(threads_per_worker=1, set_as_default=False, **options))
+    with dask.config.set(scheduler=client):  # starts the workers and their imports
+        dst.bootstrap_instability(
+            HistGradientBoostingRegressor(), *make_regression(), n_bootstrap=200
+        )
+    joblib_audit(HistGradientBoostingRegressor(), *make_regression(), 8)
     if kind == "boosting":
         model = HistGradientBoostingRegressor(early_stopping=False, random_state=0)
-        return against_joblib(exits, model, *diamonds(), 120, repeats=3, client=client)
+        return against_joblib(exits, model, *diamonds(), 120, repeats=1, client=client)
     X, y = diamonds(encoded=False)
     columns = make_column_transformer(
         (OneHotEncoder(), ["cut", "color", "clarity"]),
@@ -107,7 +112,7 @@ def without_kernel(kind, has_client, exits):
         sparse_threshold=0,
     )
     return against_joblib(
-        exits, make_pipeline(columns, Ridge()), X, y, 600, repeats=3, client=client
+        exits, make_pipeline(columns, Ridge()), X, y, 600, repeats=1, client=client
     )
 
 
@@ -143,7 +148,9 @@ def tutorial(name, exits):
         return table[f"risk_test-{options['M']}"].to_numpy()[-1]  # a cell that the peer gets right
 
     peers = [partial(run, import_module("sklearn_ensemble_cv"), n_jobs=n) for n in (1, -1)]
-    return Row(partial(run, ensemble_cv), peers, partial(np.isclose, rtol=0.05), repeats=3)
+    return Row(
+        partial(run, ensemble_cv), peers, partial(np.isclose, rtol=0.05), 1 if name == "GCV" else 3
+    )
 
 
 def small(exits):
@@ -199,10 +206,10 @@ ROWS = [
 
 
 def measure(row):
-    """Alternate the sides; a row of several repeats first warms each side up, untimed."""
+    """Alternate the sides, and take medians. Quick rows first warm each side up, untimed."""
     sides = [*row.baselines, row.ours]
     seconds, answers = [[] for _ in sides], [None] * len(sides)
-    for _ in range(row.repeats + (row.repeats > 1)):
+    for _ in range(row.repeats + (row.repeats > 3)):
         for i, side in enumerate(sides):
             started = time.perf_counter()
             answers[i] = side()

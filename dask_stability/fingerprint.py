@@ -28,6 +28,7 @@ _SECRET_NAME = re.compile(
 )
 _URL_SECRET = re.compile(r"(?<=://)[^/\s]*@|(?<=[?&])[\w-]+=[^&\s'\"]*")
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
+_IRRELEVANT = "n_jobs", "verbose"
 _HIDDEN = "'<hidden>'"
 
 
@@ -145,36 +146,43 @@ class _Walk:
             return f"set {digest(sorted(digest(describe(item)) for item in value))}", {}
         if isinstance(value, partial):
             return "partial", {"func": value.func, "args": value.args, "keywords": value.keywords}
-        if inspect.ismethod(value):
-            return self._name(value), {"self": value.__self__}
+        owner = getattr(value, "__self__", None) if inspect.isroutine(value) else None
+        if owner is not None and not inspect.ismodule(owner):
+            return self._name(value), {"self": owner}
         if inspect.isclass(value) or inspect.isroutine(value) or isinstance(value, np.ufunc):
             return self._name(value), {}
         name = self._name(type(value))
-        if name.endswith(".FrozenEstimator"):  # its fitted state matters, but is not ours to store
-            fitted = describe(_state(value.estimator, fitted=True), self.user_modules)
-            return f"{name} {digest(fitted)}", {}
+        if name.endswith(".FrozenEstimator") or (
+            hasattr(value, "get_params") and _is_fitted(value)
+        ):
+            # Fitted state is neither stable between processes nor ours to store. Like unpinned
+            # code, it is checked by replaying a refit.
+            self.user_modules.add("<fitted>")
         return name, _state(value)
 
 
-def _state(value: Any, fitted: bool = False) -> Mapping[str, Any]:
-    if hasattr(value, "get_params") and not fitted:
-        # get_params omits what set_output and set_*_request chose, and any fitted parts.
-        extra = {k: v for k, v in vars(value).items() if _is_hidden_state(k)}
-        params = value.get_params(deep=False).items()
-        return {k: v for k, v in params if k not in ("n_jobs", "verbose")} | extra
+def _is_fitted(estimator: Any) -> bool:
+    return any(name[-1] == "_" != name[0] for name in vars(estimator))
+
+
+def _state(value: Any) -> Mapping[str, Any]:
+    if hasattr(value, "get_params"):
+        params = {k: v for k, v in value.get_params(deep=False).items() if k not in _IRRELEVANT}
+        if isinstance(params.get("stop_words"), list):  # often made from a set, in no fixed order
+            params["stop_words"] = set(params["stop_words"])
+        # get_params omits what set_output and set_*_request chose.
+        chosen = "_output_config", "_metadata_request"
+        return params | {k: v for k, v in vars(value).items() if k.endswith(chosen)}
     if type(value).__module__.startswith("scipy.stats") and hasattr(value, "dist"):
         return {"name": value.dist.name, "args": value.args, "keywords": value.kwds}
+    if isinstance(value, re.Pattern):
+        return {"pattern": value.pattern, "flags": value.flags}
     if getattr(value, "__dict__", None):
         return vars(value)
     try:
         return {"state": value.__reduce_ex__(2)[1:3]}
-    except TypeError:  # a lock, a connection: nothing that shapes a fit
+    except (TypeError, ValueError):  # a lock, a connection, a pointer
         return {}
-
-
-def _is_hidden_state(name: str) -> bool:
-    is_fitted = name.endswith("_") and not name.startswith("_")
-    return is_fitted or name.endswith(("_output_config", "_metadata_request"))
 
 
 def differences(name: str, stored: Mapping[str, str], given: Mapping[str, str]) -> list[str]:

@@ -25,7 +25,7 @@ def expand(param_grid: Any) -> list[dict[str, Any]]:
             f"param_grid must map names to non-empty lists of values. {error}"
         ) from None
     if not any(grid.param_grid):
-        raise InputError("param_grid is empty. Name at least one parameter, or pass None.")
+        raise InputError("param_grid is empty. Name at least one parameter.")
     check_count("The number of cells in param_grid", len(grid), 1, 100_000)
     return list(grid)
 

@@ -33,6 +33,13 @@ def base_dataset(
     if selection.manifest.layout.has_grid:
         coords |= grid.coordinates([entry.candidate for entry in selection.entries], taken)
     dataset = xr.Dataset(variables, coords, _account(selection))
+    for name in {"bootstrap", "predictions", "test_predictions"} & set(variables):
+        # On the array itself, where they outlive a selection of classes or of variables.
+        facts = {
+            "n_classes": len(coords.get("classes", ())),
+            "metric": selection.manifest.attrs.get("metric"),
+        }
+        dataset.variables[name].attrs = {key: fact for key, fact in facts.items() if fact}
     return dataset.assign_coords(labels.point_coordinates(index, taken | set(coords)))
 
 

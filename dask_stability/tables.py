@@ -1,5 +1,6 @@
 """Users' tables and columns: accept them, check that they line up, and take their rows."""
 
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -64,6 +65,21 @@ def as_aligned(name: str, value: Any, table_name: str, table: Table) -> Table:
             "positions are right."
         )
     return column
+
+
+def check_same_columns(name: str, table: Table, other_name: str, other: Table) -> None:
+    """Refuse a held-out table whose columns would be matched to the wrong ones by position."""
+    if prod(table.shape[1:]) != prod(other.shape[1:]):
+        raise InputError(
+            f"{name} has shape {table.shape} but {other_name} has {other.shape}. Pass the same "
+            "columns."
+        )
+    are_named = isinstance(table, pd.DataFrame) and isinstance(other, pd.DataFrame)
+    if are_named and table.shape[1] > 1 and not table.columns.equals(other.columns):
+        raise InputError(
+            f"{name} and {other_name} have other column names, or another order. Pass "
+            f"{name}[{other_name}.columns]."
+        )
 
 
 def _is_reordering(first: pd.Index, second: pd.Index) -> bool:

@@ -183,6 +183,11 @@ X, Y = np.arange(20.0).reshape(10, 2), np.arange(10.0)
         ({"y_train": Y[:9]}, "y_train has 9 rows but X_train has 10"),
         ({"y_train": [*Y[:9], np.nan]}, "y_train has 1 missing"),
         ({"X_eval": X[:, :1]}, "X_eval has shape"),
+        ({"X_train": pd.DataFrame(X), "X_eval": pd.DataFrame(X)[[1, 0]]}, "another order"),
+        (
+            {"y_train": pd.DataFrame(X), "X_eval": X, "y_eval": pd.DataFrame(X)[[1, 0]]},
+            "another order",
+        ),
         ({"y_eval": Y}, "y_eval was given without X_eval"),
         ({"X_train": pd.DataFrame(X), "y_train": pd.Series(Y)[::-1]}, "another order"),
         ({"groups": [1] * 10}, "single group"),

@@ -68,6 +68,7 @@ def test_the_demo_writes_its_store_and_report_and_says_so(run, tmp_path):
             lambda t: t.to_csv(na_rep="?").encode(),
             ["--na-values", "?", "--features", "dose,age,site"],
         ),
+        (lambda t: t.rename(columns=str.upper).to_csv(index=False).encode(), []),
         (lambda t: t.to_parquet(), []),
     ],
 )
@@ -100,6 +101,8 @@ def test_files_as_people_save_them_give_the_clean_result(run, table, tmp_path, s
         (lambda t: t.assign(patient=[f"P{i}" for i in range(80)]).to_csv(index=False), "row ids"),
         (lambda t: t.assign(seen="01/02/2024").to_csv(index=False), "dates"),
         (lambda t: t.assign(größe=np.arange(80) % 4).to_csv(index=False), "--task"),
+        (lambda t: t.to_csv(index=False).replace("Köln", "köln.", 1), "both 'köln.' and 'Köln'"),
+        (lambda t: t.to_csv(index=False) + f",{t['age'].sum()},0,Total", "total of the others"),
         (lambda t: "", "Cannot read"),
     ],
 )

@@ -13,6 +13,7 @@ from numpy.testing import assert_array_equal
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import Ridge
 from sklearn.model_selection import GridSearchCV, KFold
+from sklearn.neighbors import KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, StandardScaler
 from sklearn.tree import DecisionTreeRegressor
@@ -111,6 +112,7 @@ def test_any_slice_of_small_chunks_reads_right(regression, store, monkeypatch):
         (lambda X, y: {"X_train": X + (X[3, 1] == X) * 1e-12}, "X_train"),
         (lambda X, y: {"y_train": y[::-1]}, "y_train"),
         (lambda X, y: {"X_eval": X[:5]}, "X_eval"),
+        (lambda X, y: {"X_eval": X, "y_eval": -y}, "y_eval"),
         (lambda X, y: {"groups": np.arange(80) // 2}, "groups"),
         (lambda X, y: {"sample_weight": np.ones(80)}, "sample_weight"),
         (lambda X, y: {"random_state": 1}, "random_state was 0, is 1"),
@@ -143,6 +145,8 @@ def test_changed_inputs_are_named_and_nothing_is_written(regression, store, chan
     [
         lambda X, k: make_pipeline(FunctionTransformer(lambda X: X * k), Ridge()),
         lambda X, k: make_pipeline(FrozenEstimator(StandardScaler().fit(X * k)), Ridge()),
+        lambda X, k: FrozenEstimator(make_pipeline(KNeighborsRegressor()).fit(X, k * X[:, 0])),
+        lambda X, k: make_pipeline(FunctionTransformer(np.diag([1, 1, 1, k]).__rmatmul__), Ridge()),
         lambda X, k: GridSearchCV(
             Ridge(), {"alpha": [1]}, cv=KFold(2, shuffle=True, random_state=k)
         ),

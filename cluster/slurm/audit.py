@@ -1,5 +1,6 @@
 """An audit whose refits run in Slurm jobs. Put your own model and data into ``work``."""
 
+import signal
 import sys
 
 from dask_jobqueue import SLURMCluster
@@ -22,6 +23,7 @@ def make_cluster(**overrides):
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that workers' jobs are cancelled
     with make_cluster() as cluster, Client(cluster):
         cluster.adapt(minimum_jobs=1, maximum_jobs=50)
         print(dst.summarize(work(sys.argv[1])).compute())

@@ -9,6 +9,9 @@
 #SBATCH --open-mode=append
 
 export DASK_CONFIG="${DASK_CONFIG:-$PWD/../jobqueue.yaml}"
-trap 'scontrol requeue "$SLURM_JOB_ID"' USR1
-python audit.py "$1" &  # in the background, or the trap would wait for it
-wait $!
+python audit.py "$1" &  # in the background, or the traps would wait for it
+driver=$!
+stop() { kill "$driver"; wait "$driver"; }  # it must let go of the store before the next one starts
+trap 'stop; scontrol requeue "$SLURM_JOB_ID"' USR1
+trap stop TERM
+wait "$driver"

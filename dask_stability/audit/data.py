@@ -34,15 +34,15 @@ class AuditData:
         if X_eval is None and y_eval is not None:
             raise InputError("y_eval was given without X_eval. Pass both, or neither.")
         X_eval = X if X_eval is None else tables.as_table("X_eval", X_eval)
-        if X_eval.shape[1:] != X.shape[1:]:
-            raise InputError(
-                f"X_eval has shape {X_eval.shape} but X_train has {X.shape}. Pass the same columns."
-            )
+        tables.check_same_columns("X_eval", X_eval, "X_train", X)
         if y_eval is not None:
             y_eval = tables.as_aligned("y_eval", y_eval, "X_eval", X_eval)
+            tables.check_same_columns("y_eval", y_eval, "y_train", y)
         index = tables.index_of(X_eval)
         if _same(X, X_eval) and (y_eval is None or _same(y, y_eval)):
             X_eval, y_eval = X, y
+        elif X_eval is X:  # with other outcomes, these are not the training rows
+            X_eval = X.copy()
         clusters = tables.group_codes(groups, "X_train", X)
         return cls(X, y, X_eval, y_eval, index, clusters, tables.as_weights(weights, "X_train", X))
 

@@ -46,7 +46,8 @@ def make_model(source: Any, cell: Mapping[str, Any], keep_copies_together: bool)
 
 def _instances(source: Any, cell: Mapping[str, Any]) -> list[Any]:
     if is_estimator(source) or (source is None and "estimator" in cell):
-        if "estimator" in cell and not hasattr(source, "estimator"):  # a whole other model
+        own = source.get_params(deep=False) if hasattr(source, "get_params") else {}
+        if "estimator" in cell and "estimator" not in own:  # a whole other model
             source = cell["estimator"]
             cell = {k.removeprefix("estimator__"): v for k, v in cell.items() if k != "estimator"}
         return [grid.with_params(source, cell)]

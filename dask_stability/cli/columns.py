@@ -15,6 +15,9 @@ _DATE = r"\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}(?:[ T].*)?"
 _DRESSED_NUMBER = (
     r"[^\w]*(?:[A-Z]{3} )?[\d.,' \u00a0\u202f\u2019]*\d(?:[eE][-+]?\d+)?[^\w]*(?: ?[A-Za-z]{1,3})?"
 )
+#: What typing or exporting adds to a category: spaces, control and colour codes, a full stop.
+_NOISE = r"\x1b\[[\d;]*m|[\s\x00-\x1f]|\.$"
+_TOTALS = "total", "totals", "grand total", "sum"
 _ID_NAME = re.compile(r"(^|[\s_.-])(id|ID|Id|no|nr|index|row|rownames)$|[a-z]I[dD]$|^Unnamed: 0$")
 
 
@@ -115,12 +118,23 @@ def _refuse_doubtful_text(text: pd.Series, numbers: pd.Series) -> None:
             f"{stray.index[0]}. "
             f"Correct it, or pass --na-values {stray.iloc[0]!r} if it means missing. {or_else}"
         )
-    if len(
-        twins := distinct[distinct.str.casefold().duplicated(keep=False)].sort_values(
-            key=lambda s: s.str.casefold()
-        )
-    ):
+    keys = distinct.str.normalize("NFKC").str.casefold().str.replace(_NOISE, "", regex=True)
+    if keys.duplicated().any():
+        first, second = distinct[keys == keys[keys.duplicated()].iloc[0]].iloc[:2]
         raise InputError(
-            f"Column {name} holds both {twins.iloc[0]!r} and {twins.iloc[1]!r}. Spell them "
-            f"alike. {or_else}"
+            f"Column {name} holds both {first!r} and {second!r}. Spell them alike. {or_else}"
+        )
+
+
+def refuse_totals(frame: pd.DataFrame) -> None:
+    """A spreadsheet's last row may sum the others, and would pass for one extreme case."""
+    numbers = frame.select_dtypes("number")
+    body, last = numbers.iloc[:-1], numbers.iloc[-1].astype(float)
+    sums_up = np.isclose(body.sum().astype(float), last, rtol=1e-4) & (
+        (body.fillna(0) != 0).sum() >= 3
+    )
+    is_labelled = any(str(cell).casefold().strip(":") in _TOTALS for cell in frame.iloc[-1])
+    if (sums_up & (last != 0) & (last > body.max())).sum() >= 2 - is_labelled:
+        raise InputError(
+            f"The last row, data row {len(frame)}, is the total of the others. Remove it."
         )

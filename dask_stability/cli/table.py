@@ -46,6 +46,7 @@ class TableFile:
         )
         forced = self._find(frame, "--categorical", self.categorical)
         names = self._feature_names(frame, roles)
+        columns.refuse_totals(frame)
         for name in roles:
             columns.refuse_gaps(frame[name])
         X = pd.DataFrame(
@@ -94,6 +95,9 @@ class TableFile:
             for text in given
             for name in ([text] if text in frame else text.split(","))
         ]
+        by_case = {name.casefold(): name for name in frame.columns}
+        if len(by_case) == frame.shape[1]:
+            names = [by_case.get(name.casefold(), name) for name in names]
         for name in names:
             if name not in frame:
                 found = ", ".join(map(repr, frame.columns[:12])) + (

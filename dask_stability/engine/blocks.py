@@ -51,6 +51,8 @@ class BlockRunner:
             self.progress.advance(record.count - task.n_kept)
         if outcome.failure is not None:
             kept = " Finished refits stay in the store." if task.files else ""
+            if self.tensor.manifest.kind == "audit":
+                kept += " To count such refits and leave them out, pass on_error='skip'."
             raise RefitError(
                 f"{self._name(task, record.count)} failed: {outcome.failure.rstrip('.')}.{kept}"
             ) from outcome.error

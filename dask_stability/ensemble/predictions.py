@@ -139,15 +139,17 @@ def _checked_data(
     X: Any, y: Any, X_test: Any, y_test: Any, has_classes: bool
 ) -> tuple[Sample, dict[str, Label]]:
     X = tables.as_table("X", X)
-    y = tables.plain_values("y", tables.as_aligned("y", y, "X", X))
+    given = tables.as_aligned("y", y, "X", X)
+    y = tables.plain_values("y", given)
     if (X_test is None) != (y_test is None):
         raise InputError("Pass both X_test and y_test, or neither.")
     points, outcomes = [X], {"outcome": ("point", y)}
     if X_test is not None:
         points.append(tables.as_table("X_test", X_test))
-        y_test = tables.plain_values(
-            "y_test", tables.as_aligned("y_test", y_test, "X_test", points[1])
-        )
+        tables.check_same_columns("X_test", points[1], "X", X)
+        y_test = tables.as_aligned("y_test", y_test, "X_test", points[1])
+        tables.check_same_columns("y_test", y_test, "y", given)
+        y_test = tables.plain_values("y_test", y_test)
         outcomes["test_outcome"] = "test_point", y_test
     known, classes = {}, None
     if has_classes:

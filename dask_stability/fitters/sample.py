@@ -65,6 +65,8 @@ class Sample:
         """Return the position of each label among the training classes."""
         assert self.classes is not None
         labels = np.asarray(labels)
+        if self.classes.dtype == bool and np.isin(labels, [0, 1]).all():  # as XGBoost returns them
+            labels = labels.astype(bool)
         codes = pd.Index(self.classes).get_indexer(pd.Index(labels.ravel()))
         if codes.min() < 0:
             stranger = labels.ravel()[codes.argmin()]

@@ -102,7 +102,7 @@ def _brief(settings: str, width: int) -> str:
 def risk_of(result: Any) -> xr.DataArray:
     """The computed risk curves of a fitted search, of members' predictions, or as given."""
     risk = getattr(result, "risk_", result)
-    if isinstance(risk, xr.Dataset):
+    if isinstance(risk, xr.Dataset) and "predictions" in risk:
         risk = estimated_risk(risk, None).assign_attrs(risk.attrs)
     if (
         not isinstance(risk, xr.DataArray)

@@ -9,7 +9,7 @@ import pandas as pd
 import xarray as xr
 
 from dask_stability.errors import InputError
-from dask_stability.plan import LABELS, Array
+from dask_stability.plan import LABELS, NUMERIC, Array
 from dask_stability.reducers.blocks import Sums, reduce_points, require
 from dask_stability.tables import as_aligned
 
@@ -39,10 +39,18 @@ def predictions_of(audit: xr.Dataset) -> tuple[xr.DataArray, xr.DataArray]:
     return refits, original
 
 
-def holds_labels(audit: xr.Dataset) -> bool:
+def metric_of(audit: xr.Dataset) -> str:
+    """What the audit compares; for a bare Dataset, whatever its values suggest."""
+    refits = audit["bootstrap"]
+    if "metric" in refits.attrs:
+        return str(refits.attrs["metric"])
     if "metric" in audit.variables:
-        return bool(audit["metric"].item() == LABELS)
-    return audit["bootstrap"].dtype.kind != "f"
+        return str(audit["metric"].values.flat[0])
+    return NUMERIC if refits.dtype.kind == "f" else LABELS
+
+
+def holds_labels(audit: xr.Dataset) -> bool:
+    return metric_of(audit) == LABELS
 
 
 def summarize(audit: xr.Dataset, by: Any = None) -> xr.Dataset:
@@ -83,8 +91,14 @@ def summarize(audit: xr.Dataset, by: Any = None) -> xr.Dataset:
 
 def run_counts(audit: xr.Dataset) -> dict[str, int]:
     """Count the fits and draws behind the selected refits, and the run's failures if it had any."""
-    n_failed = int(audit["n_failed_refits"]) if "n_failed_refits" in audit else 0
-    n_rejected = int(audit["rejections"].values.sum()) if "rejections" in audit else 0
+
+    def total(name: str) -> int:
+        if name not in audit:
+            return 0
+        count = audit[name]  # Dataset.where and xarray.concat repeat it along their dimensions
+        return int(count.max([dim for dim in count.dims if dim != "refit"]).values.sum())
+
+    n_failed, n_rejected = total("n_failed_refits"), total("rejections")
     n_fits = audit.sizes["refit"] + n_failed
     counts = {
         "n_fit_attempts": n_fits + 1,
@@ -119,10 +133,10 @@ def instability(audit: xr.Dataset, names: Sequence[str], by: Any = None) -> xr.D
 def _subgroups(refits: xr.DataArray, by: Any) -> tuple[Array, Array]:
     if isinstance(by, str):
         raise InputError(f"by={by!r} is not a coordinate of the audit. Pass one label per point.")
+    if isinstance(by, xr.DataArray):
+        by = by.to_series() if "point" in by.indexes and by.ndim == 1 else by.values
     points = pd.Series(0, refits.get_index("point"))
-    labels = as_aligned(
-        "by", by.values if isinstance(by, xr.DataArray) else by, "the audit", points
-    )
+    labels = as_aligned("by", by, "the audit", points)
     if labels.ndim != 1 or pd.isna(labels).any():
         raise InputError(
             "by must hold one label per point, with none missing. Name the gaps first."

@@ -81,9 +81,11 @@ def reduce_residuals(
 
     For classes the result is the Brier score: of one class if there are two, else summed.
     """
-    if "classes" in predictions.dims:
-        if predictions.sizes["classes"] == 2:
-            predictions = predictions.isel(classes=[1])
+    if "classes" in predictions.coords:
+        if "classes" not in predictions.dims:
+            predictions = predictions.expand_dims("classes", -1)
+        elif predictions.attrs.get("n_classes", predictions.sizes["classes"]) == 2:
+            predictions = predictions.isel(classes=[-1])
         outcome = (outcome == predictions["classes"]).astype(np.float64)
     title = predictions.coords.get("settings", xr.DataArray(""))
     shapes: dict[str, dict[str, int]] = dict.fromkeys(curves, {"n_estimators": len(sizes)}) | {

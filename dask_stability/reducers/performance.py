@@ -11,8 +11,8 @@ from dask_stability.errors import InputError, check_option
 from dask_stability.plan import Array
 from dask_stability.reducers.blocks import Sums, map_refits, reduce_points, require
 from dask_stability.reducers.instability import holds_labels, predictions_of
-from dask_stability.reducers.scores import Score, choose_scores
-from dask_stability.reducers.views import holds_probabilities, numbers_of, outcome_of
+from dask_stability.reducers.scores import Predictions, Score, choose_scores
+from dask_stability.reducers.views import holds_probabilities, n_classes, numbers_of, outcome_of
 
 _FIGURES = "apparent", "optimism", "corrected", "standard_error", "n_refits_used"
 
@@ -36,7 +36,7 @@ def corrected_performance(
         ``"accuracy"``, ``"mse"``, ``"r2"``; any scikit-learn scorer or its name; or any metric of
         ``(y_true, y_pred)``. Rows count equally, whatever their ``sample_weight``.
     class_label : optional
-        Score one class against the rest.
+        Score one class, coded 1, against the rest, coded 0.
 
     Returns
     -------
@@ -46,17 +46,20 @@ def corrected_performance(
         undefined. Out-of-bag methods add ``n_never_out_of_bag``, the rows that they leave out.
     """
     check_option("method", method, ("optimism", "oob", ".632", ".632+"))
-    kind, refits, original, y, classes = _what_is_scored(audit, class_label)
+    held, refits, original, y = _what_is_scored(audit, class_label)
     counts = require(
         audit,
         "counts",
         "corrected_performance needs predictions at the training rows, but this audit was made "
         "at other points. Run it with X_eval=None.",
     )
-    chosen = choose_scores(scores, kind, classes)
+    chosen = choose_scores(scores, held)
     each, sizes = list(chosen.values()), {"score": len(chosen)}
 
     def of_original(measures: list[Any]) -> xr.DataArray:
+        if any(s.needs_labels for s in each) and holds_probabilities(audit) and held.is_named:
+            check = partial(_checking_labels, held, measures)
+            return map_refits([original, y, audit["original_labels"]], check, sizes)
         return map_refits([original, y], partial(_on_all_rows, measures), sizes)
 
     apparent = of_original([score.measure for score in each])
@@ -86,29 +89,48 @@ def corrected_performance(
 
 def _what_is_scored(
     audit: xr.Dataset, class_label: Any
-) -> tuple[str, xr.DataArray, xr.DataArray, xr.DataArray, Array]:
+) -> tuple[Predictions, xr.DataArray, xr.DataArray, xr.DataArray]:
     refits, original = predictions_of(audit)
-    y, event_codes = outcome_of(audit), np.array([0.0, 1.0])
+    y = outcome_of(audit)
     if "classes" not in audit.coords:
-        return "numbers", *numbers_of(audit, class_label)[:2], y, event_codes
-    classes = np.atleast_1d(audit["classes"].values)
+        return Predictions("numbers"), *numbers_of(audit, class_label)[:2], y
+    classes = np.sort(np.atleast_1d(audit["classes"].values))
+    is_whole = class_label is None and len(classes) == n_classes(audit)
     if holds_labels(audit) and class_label is None:
-        return "labels", refits, original, y, classes
-    if holds_probabilities(audit) and len(classes) > 2 and class_label is None:
-        return "probabilities", refits, original, y, classes
+        return Predictions("labels", classes), refits, original, y
+    if holds_probabilities(audit) and is_whole and len(classes) > 2:
+        if (classes != audit["classes"].values).any():
+            refits, original = refits.sel(classes=classes), original.sel(classes=classes)
+        return Predictions("probabilities", classes), refits, original, y
     refits, original, event = numbers_of(audit, class_label)
-    if event is None and (len(classes) != 2 or "output" in refits.dims):
-        raise InputError("Scoring several classes needs prediction_method='predict_proba'.")
-    kind, event = ("margin", classes[-1]) if event is None else ("risk", event)
-    return kind, refits, original, outcome_of(audit, event), event_codes
+    kind = "risk"
+    if event is None:
+        if len(classes) != 2 or "output" in refits.dims:
+            raise InputError("Scoring several classes needs prediction_method='predict_proba'.")
+        is_margin = audit["prediction_method"].values.flat[0] == "decision_function"
+        kind, event = "margin" if is_margin else "ranking", classes[-1]
+    named = Predictions(kind, classes) if is_whole else Predictions(kind)
+    return named, refits, original, outcome_of(audit, event)
 
 
 def _on_all_rows(measures: Sequence[Any], predicted: Array, y: Array) -> list[float]:
     return [measure(y, predicted) for measure in measures]
 
 
+def _checking_labels(
+    held: Predictions, measures: Sequence[Any], predicted: Array, y: Array, own: Array
+) -> list[float]:
+    if (held.labels(predicted) != own).any():
+        raise InputError(
+            "The model's predict is not its most probable class, so the refits' labels cannot be "
+            "told from their probabilities. For scores of labels, audit "
+            "prediction_method='predict'."
+        )
+    return _on_all_rows(measures, predicted, y)
+
+
 def _optimism(scores: Sequence[Score], predicted: Array, counts: Array, y: Array) -> list[float]:
-    rows = np.repeat(np.arange(len(y)), counts)
+    rows = np.repeat(np.arange(len(y)), counts.astype(np.int64))
     return [s.measure(y[rows], predicted[rows]) - s.measure(y, predicted) for s in scores]
 
 

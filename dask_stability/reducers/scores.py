@@ -1,29 +1,71 @@
 """Measures of performance, as functions of outcomes and stored predictions."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
-from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.base import BaseEstimator
 from sklearn.metrics import get_scorer, get_scorer_names
+from sklearn.utils.metaestimators import available_if
 
 from dask_stability.errors import InputError
 from dask_stability.plan import Array
 from dask_stability.reducers.curves import log_odds, logistic_fit
 
 Measure = Callable[[Array, Array], Any]
-#: What predictions are: "risk" of an event (with outcomes 0 or 1), "probabilities" of several
-#: classes, class "labels", a classifier's "margin", or "numbers".
-DEFAULTS = {
+#: By what the predictions are: the "risk" of an event, "probabilities" of several classes, class
+#: "labels", a classifier's "margin", some other "ranking" of two classes, or "numbers".
+_DEFAULTS = {
     "risk": ("auc", "brier", "calibration_intercept", "calibration_slope"),
-    "probabilities": ("brier", "accuracy"),
+    "probabilities": ("brier",),
     "labels": ("accuracy",),
     "margin": ("auc",),
+    "ranking": ("auc",),
     "numbers": ("mse", "r2", "calibration_slope"),
 }
+_OF_AN_EVENT = "risk", "margin", "ranking"  # their outcomes are coded 0 and 1
+
+
+class Predictions(BaseEstimator):
+    """What stored predictions mean. To a scorer it is a model, whose features are those values."""
+
+    def __init__(self, kind: str, classes: Array | None = None) -> None:
+        self.kind, self.classes = kind, classes
+        self.is_named = classes is not None
+        self.classes_ = np.array([0, 1]) if classes is None else classes
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.estimator_type = "regressor" if self.kind == "numbers" else "classifier"
+        return tags
+
+    def outcomes(self, y: Array) -> Array:
+        """Outcomes under the user's own labels, which a scorer's ``pos_label`` refers to."""
+        return self.classes_[y.astype(int)] if self.kind in _OF_AN_EVENT else y
+
+    def labels(self, values: Array) -> Array:
+        if self.kind == "ranking":
+            raise InputError("A callable's predictions have no threshold, so they give no labels.")
+        if self.kind == "probabilities":
+            return self.classes_[values.argmax(axis=-1)]
+        cut = 0.5 if self.kind == "risk" else 0
+        return self.outcomes(values > cut) if self.kind in _OF_AN_EVENT else values
+
+    def predict(self, values: Array) -> Array:
+        self.gave_labels = True
+        return self.labels(values)
+
+    @available_if(lambda self: self.kind in ("risk", "probabilities"))
+    def predict_proba(self, values: Array) -> Array:
+        return values if values.ndim == 2 else np.column_stack([1 - values, values])
+
+    @available_if(lambda self: self.kind in ("margin", "ranking"))
+    def decision_function(self, values: Array) -> Array:
+        return values
 
 
 @dataclass(frozen=True)
@@ -33,6 +75,7 @@ class Score:
     measure: Measure
     uninformed: Measure
     per_row: Measure | None = None  # where the measure is the mean of these over rows
+    needs_labels: bool = False
 
 
 def _auc(y: Array, predicted: Array) -> float:
@@ -70,33 +113,25 @@ def _mean_of(per_row: Measure, uninformed: Measure) -> Score:
     return Score(lambda y, p: per_row(y, p).mean(), uninformed, per_row)
 
 
-def _labels(kind: str, classes: Array, predicted: Array) -> Array:
-    if kind == "probabilities":
-        return np.asarray(classes[predicted.argmax(axis=-1)])
-    return (
-        predicted
-        if kind == "labels"
-        else np.asarray(predicted > (0.5 if kind == "risk" else 0), float)
-    )
-
-
-def _built_in(kind: str, classes: Array) -> dict[str, Score]:
+def _built_in(held: Predictions) -> dict[str, Score]:
+    kind, classes = held.kind, held.classes_
     squared = _mean_of(_squared_errors, _mixed_squared_error)
     if kind == "numbers":
         r2 = Score(partial(_as_r2, _squared_errors), partial(_as_r2, _mixed_squared_error))
         return {"mse": squared, "r2": r2, "calibration_slope": Score(_slope, lambda y, p: 0.0)}
 
     def by_chance(y: Array, predicted: Array) -> float:
-        labels = _labels(kind, classes, predicted)
-        return float(sum(np.mean(y == c) * np.mean(labels == c) for c in classes))
+        seen, said = held.outcomes(y), held.labels(predicted)
+        return float(sum(np.mean(seen == c) * np.mean(said == c) for c in classes))
 
-    scores = {"accuracy": _mean_of(lambda y, p: _labels(kind, classes, p) == y, by_chance)}
+    accuracy = _mean_of(lambda y, p: held.labels(p) == held.outcomes(y), by_chance)
+    scores = {"accuracy": replace(accuracy, needs_labels=True)}
     if kind == "probabilities":
         scores["brier"] = _mean_of(
             lambda y, p: _squared_errors(y[:, None] == classes, p).sum(axis=-1),
             lambda y, p: _mixed_squared_error(y[:, None] == classes, p),
         )
-    if kind in ("risk", "margin"):
+    if kind in _OF_AN_EVENT:
         scores["auc"] = Score(_auc, lambda y, p: 0.5)
     if kind == "risk":
         scores["brier"] = squared
@@ -107,70 +142,54 @@ def _built_in(kind: str, classes: Array) -> dict[str, Score]:
     return scores
 
 
-class _Numbers(RegressorMixin, BaseEstimator):
-    """Stands in for a model before a scorer: its "features" are the stored predictions."""
-
-    def predict(self, predicted: Array) -> Array:
-        return predicted
-
-
-class _Classes(ClassifierMixin, BaseEstimator):
-    def __init__(self, kind: str, classes: Array) -> None:
-        self.kind, self.classes, self.classes_ = kind, classes, classes
-
-    def predict(self, predicted: Array) -> Array:
-        return _labels(self.kind, self.classes, predicted)
-
-    def predict_proba(self, predicted: Array) -> Array:
-        if self.kind in ("labels", "margin"):
-            raise InputError("This score needs an audit with prediction_method='predict_proba'.")
-        return predicted if predicted.ndim == 2 else np.column_stack([1 - predicted, predicted])
+def _wants_labels(score: Any, is_scorer: bool, held: Predictions) -> bool:
+    """Try a score on two made-up rows per class, to see what it takes."""
+    if held.kind in ("numbers", "labels"):
+        return False
+    model, n_classes = Predictions(held.kind, held.classes), len(held.classes_)
+    y, even = np.tile(held.classes_, 2), np.full((2 * n_classes, n_classes), 1 / n_classes)
+    values = even if held.kind == "probabilities" else even[:, 0]
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            get_scorer(score)(model, values, y) if is_scorer else score(y, values)
+        except ValueError:
+            if is_scorer:
+                raise
+            return True
+    return hasattr(model, "gave_labels")
 
 
-def _wants_labels(metric: Measure, kind: str, classes: Array) -> bool:
-    """Ask a metric, on two made-up rows per class, whether it accepts what the audit holds."""
-    y, even = np.tile(classes, 2), np.full((2 * len(classes), len(classes)), 1 / len(classes))
-    try:
-        metric(y, even if kind == "probabilities" else even[:, 0])
-    except ValueError:
-        return True
-    return False
-
-
-def _from_scikit_learn(score: Any, kind: str, classes: Array) -> Score:
-    model = _Numbers() if kind == "numbers" else _Classes(kind, classes)
+def _from_scikit_learn(score: Any, held: Predictions) -> Score:
     is_scorer = isinstance(score, str) or "estimator" in inspect.signature(score).parameters
-    on_labels = (
-        not is_scorer and kind not in ("numbers", "labels") and _wants_labels(score, kind, classes)
-    )
+    on_labels = _wants_labels(score, is_scorer, held)
 
     def measure(y: Array, predicted: Array) -> Any:
         if is_scorer:
-            return get_scorer(score)(model, predicted, y)
-        return score(y, model.predict(predicted) if on_labels else predicted)
+            return get_scorer(score)(held, predicted, held.outcomes(y))
+        return score(held.outcomes(y), held.labels(predicted) if on_labels else predicted)
 
     def shuffled(y: Array, predicted: Array) -> Any:
         random = np.random.default_rng(0)
         return np.mean([measure(random.permutation(y), predicted) for _ in range(50)])
 
-    return Score(measure, shuffled)
+    return Score(measure, shuffled, needs_labels=on_labels)
 
 
-def choose_scores(wanted: Any, kind: str, classes: Array) -> dict[str, Score]:
+def choose_scores(wanted: Any, held: Predictions) -> dict[str, Score]:
     """Resolve names, scorers and metrics, given singly, as a list or as a dict by name."""
-    wanted = DEFAULTS[kind] if wanted is None else wanted
+    wanted = _DEFAULTS[held.kind] if wanted is None else wanted
     wanted = [wanted] if isinstance(wanted, str) or callable(wanted) else wanted
     if not isinstance(wanted, Mapping):
         named = {getattr(score, "__name__", str(score)): score for score in wanted}
         if len(named) < len(wanted) or not named:
             raise InputError("scores must have distinct names. Pass a dict from name to score.")
         wanted = named
-    built_in, chosen = _built_in(kind, classes), {}
+    built_in, chosen = _built_in(held), {}
     for name, score in wanted.items():
         if isinstance(score, str) and score in built_in:
             chosen[name] = built_in[score]
         elif callable(score) or score in get_scorer_names():
-            chosen[name] = _from_scikit_learn(score, kind, classes)
+            chosen[name] = _from_scikit_learn(score, held)
         else:
             raise InputError(
                 f"For this audit, scores may name {', '.join(built_in)} or a scikit-learn scorer, "

@@ -8,7 +8,7 @@ import xarray as xr
 from dask_stability.errors import InputError
 from dask_stability.plan import PROBABILITIES
 from dask_stability.reducers.blocks import require
-from dask_stability.reducers.instability import holds_labels, predictions_of
+from dask_stability.reducers.instability import holds_labels, metric_of, predictions_of
 
 
 class Numbers(NamedTuple):
@@ -20,7 +20,12 @@ class Numbers(NamedTuple):
 
 
 def holds_probabilities(audit: xr.Dataset) -> bool:
-    return "metric" in audit.variables and bool(audit["metric"].item() == PROBABILITIES)
+    return metric_of(audit) == PROBABILITIES
+
+
+def n_classes(audit: xr.Dataset) -> int:
+    """How many classes the run had, whichever of them are selected."""
+    return int(audit["bootstrap"].attrs.get("n_classes", audit["classes"].size))
 
 
 def numbers_of(audit: xr.Dataset, class_label: Any = None) -> Numbers:
@@ -36,13 +41,13 @@ def numbers_of(audit: xr.Dataset, class_label: Any = None) -> Numbers:
             raise InputError("class_label applies only to an audit of predict_proba. Leave it out.")
         return Numbers(refits, original, None)
     classes = np.atleast_1d(audit["classes"].values).tolist()
-    if class_label is None and len(classes) > 2:
+    if class_label is None and len(classes) > 1 and n_classes(audit) > 2:
         raise InputError(
-            f"The audit has {len(classes)} classes. Pass class_label=, one of {classes}."
+            f"The audit has {n_classes(audit)} classes. Pass class_label=, one of {classes}."
         )
     if class_label is not None and class_label not in classes:
         raise InputError(f"class_label must be one of {classes}; got {class_label!r}.")
-    at = -1 if class_label is None else classes.index(class_label)
+    at = classes.index(max(classes) if class_label is None else class_label)
     if "classes" in refits.dims:
         refits, original = refits.isel(classes=at), original.isel(classes=at)
     return Numbers(refits, original, classes[at])

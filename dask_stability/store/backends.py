@@ -21,6 +21,8 @@ from dask_stability.fingerprint import without_secrets
 Buffer = Any
 
 LOCK = "records/lock"
+#: Cached listings go stale when workers write, and s3fs sizes its reads by them.
+_UNCACHED = {"use_listings_cache": False}
 TEMPORARY = ".dask-stability-partial"
 
 
@@ -58,7 +60,9 @@ class Backend(ABC):
         with self._explained("write to"):
             try:
                 self._create(key, data)
-            except FileExistsError:
+            except OSError:  # servers word a lost race in many ways
+                if self._get([key]) == [None]:
+                    raise
                 raise self.busy() from None
 
     def keys(self, prefix: str = "") -> Iterator[str]:
@@ -193,7 +197,6 @@ class Remote(Backend):
         self.filesystem.pipe_file(f"{self.path}/{key}", data, mode="create")
 
     def _walk(self, prefix: str) -> Iterator[str]:
-        self.filesystem.invalidate_cache()  # listings go stale when workers write
         for path in self.filesystem.find(f"{self.path}/{prefix}".rstrip("/")):
             yield path.removeprefix(f"{self.path}/")
 
@@ -247,7 +250,7 @@ def open_backend(store: Any) -> Backend:
     if isinstance(store, FsspecStore):
         # Its file system belongs to Zarr's event loop, so open a blocking twin.
         source = getattr(store.fs, "sync_fs", store.fs)
-        options = source.storage_options | {"asynchronous": False}
+        options = source.storage_options | {"asynchronous": False} | _UNCACHED
         twin = type(source)(*source.storage_args, **options)
         name = without_secrets(twin.unstrip_protocol(store.path))
         return Remote(twin, store.path, name, store.read_only)
@@ -264,7 +267,7 @@ def _open_url(url: str) -> Backend:
             "or pass a zarr.storage.FsspecStore."
         )
     try:
-        filesystem, path = fsspec.url_to_fs(url)
+        filesystem, path = fsspec.url_to_fs(url, **_UNCACHED)
         return Remote(filesystem, path, name)
     except (ImportError, ValueError, OSError) as error:
         raise StoreError(f"Cannot open {name}: {without_secrets(str(error))}") from None

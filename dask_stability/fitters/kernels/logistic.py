@@ -1,4 +1,4 @@
-"""Binary logistic regression, by Newton steps from the full-data fit and its Hessian."""
+"""Binary logistic regression, by quasi-Newton steps from the full-data fit and its Hessian."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,7 +16,7 @@ from dask_stability.plan import Array
 _KNOWN = "C", "alpha", "penalty", "solver", "tol", "max_iter", "random_state", "n_jobs"
 _SOLVERS = "auto", "lbfgs", "newton-cg", "newton-cholesky"
 _MOST_COLUMNS = 500
-_MOST_STEPS = 30
+_MOST_STEPS = 50
 #: The last step's squared length, per coefficient, in units of its sampling variance.
 _CLOSE_ENOUGH = 1e-6
 #: No standardised coefficient may still move this far. Under separation, one never stops.
@@ -114,19 +114,24 @@ class LogisticKernel(Kernel):
         return (vectors / values) @ vectors.T if values[0] > 1e-10 * values[-1] else None
 
     def _solve(self, weights: Array, start: _Optimum | None) -> Array | None:
-        """Reuse a Hessian while it gains a digit a step; otherwise compute the true one."""
+        """Update the Hessian by BFGS; compute the true one if steps are slow and it would pay."""
         penalty, tolerance = self._penalty(weights), self.tol * weights.sum()
         coef = np.zeros(len(self.Z)) if start is None else start.coef
         residual = 0.5 - self.y if start is None else start.residual
         inverse = None if start is None else start.inverse_hessian
-        previous = np.inf
+        previous, age, last = np.inf, 0, None
         for _ in range(_MOST_STEPS):
             gradient = self.Z @ (weights * residual) + penalty * coef
-            if inverse is None or not gradient @ inverse @ gradient < 0.05 * previous:
-                inverse = self._inverse_hessian(weights, residual + self.y, penalty)
+            age += 1
+            if inverse is None or (
+                age > len(coef) / 8 and gradient @ inverse @ gradient > previous / 20
+            ):
+                inverse, age = self._inverse_hessian(weights, residual + self.y, penalty), 0
                 if inverse is None:
                     return None
-            step = inverse @ gradient
+            elif last is not None:
+                inverse = _bfgs(inverse, coef - last[0], gradient - last[1])
+            step, last = inverse @ gradient, (coef, gradient)
             previous, move = float(gradient @ step), np.abs(step).max()
             coef = coef - step / max(1.0, move / 2)  # a long step may overshoot for good
             is_close = previous < _CLOSE_ENOUGH * len(coef) * weights.mean() and move < _LAST_MOVE
@@ -135,6 +140,14 @@ class LogisticKernel(Kernel):
             residual = _expit(coef @ self.Z)
             residual -= self.y
         return None
+
+
+def _bfgs(inverse: Array, moved: Array, change: Array) -> Array:
+    curvature, mapped = moved @ change, inverse @ change
+    if not curvature > 0:
+        return inverse
+    half = ((1 + change @ mapped / curvature) / 2 * moved - mapped) / curvature
+    return inverse + np.array([half, moved]).T @ np.array([moved, half])
 
 
 def _strength(model: Any) -> float:
