@@ -104,6 +104,7 @@ def test_long_runs_use_processes_that_see_the_drivers_globals(regression, tmp_pa
     assert_array_equal(result["bootstrap"], audit(Probe(), *regression, 24)["bootstrap"] + 100)
 
 
+@pytest.mark.slow
 def test_a_refit_that_kills_a_local_process_is_named(regression, tmp_path):
     X, y = regression
     model = Probe(None, "crash", y[resample(21, 80)].sum(), seconds=0.15)

@@ -25,6 +25,7 @@ def n_records(store):
     return len(list(store.glob("records/*/*.*.json")))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_signalled_driver_stops_promptly_leaves_no_worker_and_resumes(tmp_path, sent):
     store = tmp_path / "run"

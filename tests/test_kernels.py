@@ -178,6 +178,16 @@ def test_ridge_with_more_columns_than_rows(model):
     assert_allclose(fast["bootstrap"], own["bootstrap"], atol=1e-8)
 
 
+def test_an_outlier_that_a_resample_lacks_costs_no_digits(regression):
+    X, y = regression
+    X[0, 0] = 1e9
+    rows = [np.arange(80) // 2, np.arange(1, 80)]
+    fast, own = both_engines(
+        make_pipeline(StandardScaler(), Ridge()), X, y, "linear", resamples=rows, X_eval=X[1:]
+    )
+    assert_allclose(fast["bootstrap"], own["bootstrap"], atol=1e-6)
+
+
 def test_a_grid_of_penalties_shares_work_but_not_answers(regression):
     fast, own = both_engines(Ridge(), *regression, "linear", param_grid={"alpha": [0.1, 10, 1000]})
     assert_allclose(fast["bootstrap"], own["bootstrap"], atol=1e-9)

@@ -146,16 +146,13 @@ class AuditRequest:
             inputs |= self.data.fingerprints() | {"resamples": {"": digest(rows)}}
         y = self.data.y
         has_names = self.method == "predict" and isinstance(y, pd.DataFrame) and y.shape[1] > 1
+        unit = "rows" if self.data.clusters is None else "clusters"
         attrs = {
             "task": task,
             "metric": metric,
             "prediction_method": self.method if isinstance(self.method, str) else "callable",
             "model": grid.title(self.source) if has_grid else candidates[0].title,
-            "resampling": "given"
-            if given
-            else "rows"
-            if self.data.clusters is None
-            else "clusters",
+            "resampling": "given" if given else unit,
             "n_training_rows": sample.n_rows,
             "index": self.data.points[1],
             "outputs": [str(name) for name in y.columns] if has_names else None,

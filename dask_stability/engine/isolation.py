@@ -1,5 +1,8 @@
-"""Keep fits from disturbing their process: thread limits, and warnings caught per fit."""
+"""Keep fits from disturbing their process: thread limits, heap settings and warnings."""
 
+import ctypes
+import os
+import platform
 import re
 import sys
 import threading
@@ -13,6 +16,8 @@ from typing import Any
 from joblib import parallel_config
 from threadpoolctl import ThreadpoolController
 
+#: Freed memory that a fitting process may keep for its next refit.
+KEPT_BYTES = 2**27
 _MOST_WARNINGS = 20
 _per_thread = threading.local()
 
@@ -40,6 +45,26 @@ def _collect(message: Warning | str, category: type[Warning], *_: Any, **__: Any
 
 
 @contextmanager
+def _keeping_scratch_memory() -> Iterator[None]:
+    """Suspend the eager trimming that Dask sets for its workers' heaps.
+
+    Under it, every large temporary array is faulted in page by page, which can double a fit's time.
+    """
+    trim = os.environ.get("MALLOC_TRIM_THRESHOLD_", "")
+    if not (trim.isdigit() and int(trim) < KEPT_BYTES and platform.libc_ver()[0] == "glibc"):
+        yield
+        return
+    mallopt, trim_option, map_option = ctypes.CDLL(None).mallopt, -1, -3
+    mallopt(trim_option, KEPT_BYTES)
+    mallopt(map_option, KEPT_BYTES // 4)
+    try:
+        yield
+    finally:
+        mallopt(trim_option, int(trim))
+        mallopt(map_option, int(os.environ.get("MALLOC_MMAP_THRESHOLD_", 2**17)))
+
+
+@contextmanager
 def isolated(threads: int) -> Iterator[set[str]]:
     """Limit threads while fitting, and yield the set into which this thread's warnings go."""
     pools, shared = _thread_pools(len(sys.modules)), _ProcessWide
@@ -47,6 +72,7 @@ def isolated(threads: int) -> Iterator[set[str]]:
         if shared.users == 0:
             shared.undo.enter_context(pools.select(user_api="blas").limit(limits=threads))
             shared.undo.enter_context(warnings.catch_warnings(action="always"))
+            shared.undo.enter_context(_keeping_scratch_memory())
             warnings.simplefilter("ignore", ResourceWarning)
             warnings.showwarning = _collect
         shared.users += 1

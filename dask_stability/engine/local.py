@@ -38,7 +38,7 @@ class ThisMachine(Scheduler):
 
     def run(self, tasks: Sequence[Task], deliver: Deliver, cost: Cost) -> None:
         seconds, holds_gil, may_crash = cost
-        is_doubtful = holds_gil and len(tasks) > 2 and 0 < seconds < len(tasks) / 2
+        is_doubtful = holds_gil and len(tasks) > 2 and 0 < seconds < len(tasks) * 0.6
         if is_doubtful and not (POOL.is_warm or may_crash):
             # A process's first fit is slow, so time a task before paying for processes.
             started = time.perf_counter()

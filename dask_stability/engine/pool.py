@@ -21,8 +21,15 @@ import cloudpickle
 from joblib.externals.loky import ProcessPoolExecutor
 from joblib.externals.loky.process_executor import TerminatedWorkerError
 
+from dask_stability.engine.isolation import KEPT_BYTES
+
 CRASHED = "the worker died"
-_ONE_THREAD = {f"{library}_NUM_THREADS": "1" for library in ("OMP", "OPENBLAS", "MKL")}
+_ENVIRONMENT = {
+    **{f"{library}_NUM_THREADS": "1" for library in ("OMP", "OPENBLAS", "MKL")},
+    # Keep one refit's scratch memory for the next, rather than fault every page in again.
+    "MALLOC_MMAP_THRESHOLD_": str(KEPT_BYTES // 4),
+    "MALLOC_TRIM_THRESHOLD_": str(KEPT_BYTES),
+}
 _bench: Any = None  # in a worker
 
 
@@ -50,7 +57,7 @@ def _run(task: Callable[[Any], Any]) -> Any:
 class _Worker:
     def __init__(self) -> None:
         self.executor = ProcessPoolExecutor(
-            1, initializer=_start, initargs=(os.getpid(),), env=_ONE_THREAD
+            1, initializer=_start, initargs=(os.getpid(),), env=_ENVIRONMENT
         )
         self.has_bench = False
 

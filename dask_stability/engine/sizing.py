@@ -11,7 +11,7 @@ from dask_stability.plan import Field, Pilot, Plan
 from dask_stability.store import Backend, Layout
 from dask_stability.store.tensor import band_bytes, point_bytes
 
-_TASK_SECONDS = 0.25  # twenty times what scheduling and writing cost
+_TASK_SECONDS = 0.25, 1.0  # scheduling and writing cost about 10 ms a task
 _SHORTEST_TASK_SECONDS = 0.02
 _TASK_BYTES = 32 * 2**20
 _CHUNK_BYTES = 2**20
@@ -65,7 +65,8 @@ def choose_layout(plan: Plan, pilots: Sequence[Pilot], n_refits: int, cores: int
         seconds = max(*(pilot.seconds for pilot in pilots), 1e-6)
         n_cells = len(pilots) * (plan.n_splits or 1)
         balanced = n_refits * n_cells / (4 * cores)  # leaves no core idle for long at the end
-        length = int(min(_TASK_SECONDS / seconds, max(balanced, _SHORTEST_TASK_SECONDS / seconds)))
+        aim = min(max(balanced * seconds / 8, _TASK_SECONDS[0]), _TASK_SECONDS[1])
+        length = int(min(aim / seconds, max(balanced, _SHORTEST_TASK_SECONDS / seconds)))
         fits_in_memory = _TASK_BYTES // sum(field.nbytes for field in per_refit)
         length = max(1, min(length, fits_in_memory, _MOST_REFITS_PER_TASK))
         if n_refits >= 20:  # equal blocks; a small trial run keeps long ones for its extension

@@ -28,10 +28,15 @@ def _in_place(name: str, flags: list[bytes], matrix: Array) -> bool:
 
 
 def factorise(gram: Array, penalty: float | Array) -> Array | None:
-    """The lower factor of ``gram`` plus a diagonal, unless that is ill-conditioned."""
-    matrix = np.triu(gram).astype(np.float64, "C", copy=False).T
-    matrix[np.diag_indices_from(matrix)] += penalty
-    is_surely_fine = np.min(penalty) > _LEAST_RCOND * matrix.trace()
+    """The lower factor of ``gram`` plus a diagonal, unless that is ill-conditioned.
+
+    Its upper triangle is left as it was.
+    """
+    matrix = np.array(gram, np.float64, order="C").T
+    diagonal = matrix.T.reshape(-1)[:: len(matrix) + 1]
+    diagonal += penalty
+    least = penalty.min() if isinstance(penalty, np.ndarray) else penalty
+    is_surely_fine = least > _LEAST_RCOND * diagonal.sum()
     norm = 0.0 if is_surely_fine else np.abs(gram).sum(axis=0).max() + np.max(penalty)
     if not _in_place("dpotrf", [b"L"], matrix):
         return None
@@ -44,9 +49,9 @@ def solve(factor: Array, right: Array) -> Array:
 
 
 def invert(factor: Array) -> Array:
-    """Overwrite a factor with its inverse."""
+    """Return a factor's inverse, spoiling the factor."""
     _in_place("dtrtri", [b"L", b"N"], factor)
-    return factor
+    return np.triu(factor.T).T
 
 
 def squared_lengths(columns: Array) -> Array:

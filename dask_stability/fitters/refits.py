@@ -10,6 +10,7 @@ import numpy as np
 import sklearn
 from joblib import parallel_config
 from sklearn.base import BaseEstimator
+from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
 from sklearn.pipeline import Pipeline
 from sklearn.utils import get_tags
 
@@ -21,6 +22,8 @@ from dask_stability.fitters.sample import Sample, finite_numbers
 from dask_stability.plan import LABELS, ORIGINAL, OWN_FIT, PROBABILITIES, Array, Field, Pilot
 from dask_stability.resampling import Resampler, refit_seeds
 from dask_stability.tables import Table, take
+
+_FORESTS = RandomForestClassifier, RandomForestRegressor
 
 
 @dataclass(frozen=True)
@@ -55,11 +58,11 @@ class Refits:
     score: Callable[[Any], float] | None = None
 
     def pilot(self, candidate: int, engine: str, threads: int) -> Pilot:
-        kernel = self._kernel(candidate) if engine != OWN_FIT else None
         rows = np.arange(self.sample.n_rows)
         started = time.perf_counter()
         # With a kernel, a forest's one real fit is much of the run: let it use the idle cores.
-        threads = threads if kernel is not None and kernel.name == "forest" else 1
+        is_forest = type(self.models[candidate].estimator) in _FORESTS
+        threads = threads if is_forest and engine != OWN_FIT else 1
         model = self._fit(candidate, ORIGINAL, rows, threads)
         seconds = (time.perf_counter() - started) * (threads - 1)
         try:
@@ -71,6 +74,8 @@ class Refits:
             raise RefitError(f"The fit on all rows failed: {error}.") from None
         if self.score is not None:
             original["score"] = np.array(self.score(model), np.float64)
+        # Only now, so that scikit-learn is the one to explain a bad parameter.
+        kernel = self._kernel(candidate) if engine != OWN_FIT else None
         if kernel is not None and not self._is_faithful(candidate, kernel, model):
             kernel = None
         return Pilot(kernel.name if kernel else OWN_FIT, seconds, self._fields(original), original)

@@ -11,6 +11,7 @@ import pandas as pd
 
 from dask_stability.fitters.kernels.base import Draw, only_sets
 from dask_stability.fitters.sample import Sample
+from dask_stability.jit import compiled
 from dask_stability.plan import Array
 
 _CACHE_BYTES = 64 * 2**20
@@ -26,15 +27,15 @@ class Moments:
 
 
 class Design:
-    """Columns shifted to mean zero, so that moments about any draw's mean lose no digits."""
+    """Columns shifted by a typical value, so that no draw's moments lose digits to an outlier."""
 
     def __init__(self, sample: Sample) -> None:
         dense = sample.dense()
         assert dense is not None and sample.target is not None
         self.sample = sample
         table = np.column_stack([dense[0], sample.target])
-        self.shift = table.mean(axis=0)
-        self.table = table - self.shift
+        self.shift = np.median(table[:: len(table) // 1000 + 1], axis=0)
+        self.table = np.ascontiguousarray(table - self.shift)
         self.X, self.y = self.table[:, :-1], self.table[:, -1]
         self.points = np.asfortranarray(dense[1] - self.shift[:-1])
         self._recent: OrderedDict[Any, Moments] = OrderedDict()
@@ -72,15 +73,31 @@ class Design:
         return found
 
     def _moments(self, draw: Draw) -> Moments:
-        weights = self.weights(draw)
-        rows = np.flatnonzero(weights > 0)
-        table, roots = self.table.take(rows, axis=0), np.sqrt(weights[rows])
-        if draw.columns is not None:
-            table = table.take(np.append(draw.columns, -1), axis=1)
-        table *= roots[:, None]
-        total = float(roots @ roots)
-        mean = roots @ table / total
-        return Moments(total, mean, table.T @ table - total * np.outer(mean, mean))
+        columns = None if draw.columns is None else np.append(draw.columns, self.X.shape[1])
+        table = _weighted_rows(self.table, draw.counts, self.sample.weights, columns)
+        products = table.T @ table
+        total, sums = products[-1, -1], products[-1, :-1]
+        return Moments(total, sums / total, products[:-1, :-1] - sums[:, None] * (sums / total))
+
+
+@compiled
+def _weighted_rows(
+    table: Array, counts: Array, weights: Array | None, columns: Array | None
+) -> Array:
+    """The drawn rows, each followed by a 1, times the root of its weight."""
+    rows, n_drawn = np.empty(len(counts) + 1, np.uint64), 0
+    for row in range(len(counts)):
+        rows[n_drawn] = row
+        n_drawn += counts[row] > 0
+    width = table.shape[1] if columns is None else len(columns)
+    out = np.empty((n_drawn, width + 1))
+    for i in range(n_drawn):
+        root = np.sqrt(counts[rows[i]] * (1.0 if weights is None else weights[rows[i]]))
+        source, target = table[rows[i]], out[i]
+        for j in range(width):
+            target[j] = root * (source[j] if columns is None else source[columns[j]])
+        target[width] = root
+    return out
 
 
 def scaler_variances(variances: Array, second_moments: Array) -> Array:

@@ -45,31 +45,28 @@ class LinearKernel(Kernel):
         return True
 
     def fit(self, draw: Draw, leverage: bool = False) -> Fitted | None:
-        weights = self.design.weights(draw)
-        rows = np.flatnonzero(weights > 0)
+        is_weighted = self.design.sample.weights is not None
+        n_drawn = np.count_nonzero(self.design.weights(draw) if is_weighted else draw.counts)
         n_columns = self.design.X.shape[1] if draw.columns is None else len(draw.columns)
-        if len(rows) > n_columns:
-            return self._fit_by_columns(draw, weights, rows, leverage)
-        if isinstance(self.model, Ridge) and self.alpha > 0 and self.model.fit_intercept:
-            return self._fit_by_rows(draw, weights, rows, leverage)
+        if n_drawn > n_columns:
+            return self._fit_by_columns(draw, leverage)
+        if isinstance(self.model, Ridge) and self.alpha and self.model.fit_intercept and n_drawn:
+            return self._fit_by_rows(draw, leverage)
         return None
 
-    def _fit_by_columns(
-        self, draw: Draw, weights: Array, rows: Array, leverage: bool
-    ) -> Fitted | None:
+    def _fit_by_columns(self, draw: Draw, leverage: bool) -> Fitted | None:
         design, moments = self.design, self.design.moments(draw)
-        columns = slice(None, -1) if draw.columns is None else draw.columns
-        shift = np.append(design.shift[columns], design.shift[-1])
+        columns: Any = slice(None, -1) if draw.columns is None else draw.columns
+        shift = design.shift if draw.columns is None else design.shift[np.append(columns, -1)]
         # The fit passes through ``origin``: the draw's mean, or the data's own zero.
         origin = moments.mean.copy() if self.centres else -shift
         if not self.model.fit_intercept:
             origin[-1] = -shift[-1]
-        offset = moments.mean - origin
-        scatter = (
-            moments.scatter + moments.total * np.outer(offset, offset)
-            if offset.any()
-            else moments.scatter
-        )
+        scatter = moments.scatter
+        if not self.model.fit_intercept:
+            scatter = scatter + moments.total * np.outer(
+                moments.mean - origin, moments.mean - origin
+            )
         gram, cross, scale = scatter[:-1, :-1], scatter[:-1, -1], np.ones(len(origin) - 1)
         if self.scales:
             variances = gram.diagonal() / moments.total
@@ -88,6 +85,8 @@ class LinearKernel(Kernel):
         predictions = points @ slopes + (origin[-1] + shift[-1] - origin[:-1] @ slopes)
         if not leverage:
             return Fitted(predictions)
+        weights = design.weights(draw)
+        rows = np.flatnonzero(weights)
         Z = (design.table[rows][:, columns] - origin[:-1]) * scale * np.sqrt(weights[rows, None])
         base = weights[rows] / moments.total * self.model.fit_intercept
         if factor is None:
@@ -116,11 +115,11 @@ class LinearKernel(Kernel):
             )
         return np.asarray(path[1][:, 0])
 
-    def _fit_by_rows(
-        self, draw: Draw, weights: Array, rows: Array, leverage: bool
-    ) -> Fitted | None:
+    def _fit_by_rows(self, draw: Draw, leverage: bool) -> Fitted | None:
         """Ridge in its dual form, with the intercept as a constraint on the coefficients."""
-        design, w = self.design, weights[rows]
+        design, weights = self.design, self.design.weights(draw)
+        rows = np.flatnonzero(weights)
+        w = weights[rows]
         columns = slice(None) if draw.columns is None else draw.columns
         X, scale = None, np.ones(1)
         if draw.columns is None and not self.scales and len(weights) ** 2 <= _MOST_ROW_PRODUCTS:
