@@ -76,6 +76,9 @@ class EnsembleSearchCV(MetaEstimatorMixin, BaseEstimator):
     """
 
     best_estimator_: Any
+    best_params_: dict[str, Any]
+    best_score_: float
+    risk_: xr.DataArray
 
     def __init__(
         self,
