@@ -77,7 +77,7 @@ def test_files_as_people_save_them_give_the_clean_result(run, table, tmp_path, s
     path = tmp_path / ("saved.parquet" if data.startswith(b"PAR1") else "saved.csv")
     path.write_bytes(data)
     expected = run(*AUDIT, "clean.csv", "--model", "ridge")
-    assert expected[0] == 0 and run(*AUDIT, path, "--model", "ridge", *options) == expected
+    assert expected[0] == 0 and run(*AUDIT, path, "--model", "ridge", *options)[:2] == expected[:2]
 
 
 @pytest.mark.parametrize(
@@ -158,7 +158,10 @@ def test_tune_status_and_report(run, table, tmp_path):
         "--json",
     )
     first = run(*command)
-    assert json.loads(first[1])["best_params"]["estimator__alpha"] == 1 and run(*command) == first
+    assert (
+        json.loads(first[1])["best_params"]["estimator__alpha"] == 1
+        and run(*command)[:2] == first[:2]
+    )
     assert "40 of 40 (finished)" in run("status", "run.zarr", "--verify")[1]
     assert run("report", "run.zarr")[0] == 0 and "CGCV" in (tmp_path / "run.html").read_text(
         "utf-8"

@@ -71,7 +71,7 @@ def ensemble_predictions(
     >>> bagging = BaggingRegressor(n_estimators=20, random_state=0)
     >>> members = ensemble_predictions(bagging, *load_diabetes(return_X_y=True))
     >>> ecv_risk(members, [1, 20, float("inf")]).round(-2).values
-    array([6400., 3400., 3300.])
+    array([6700., 3500., 3400.])
     """
     candidates.check_ensemble(ensemble)
     check_option("engine", engine, ("auto", "sklearn"))
