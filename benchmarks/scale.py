@@ -11,13 +11,12 @@ import tempfile
 import time
 
 
-def peak_megabytes(who=resource.RUSAGE_SELF):
-    return resource.getrusage(who).ru_maxrss // 1024
+def peak_megabytes():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
 
 
 def large_tensor(store):
     import numpy as np
-    import psutil
     from sklearn.linear_model import Ridge
 
     import dask_stability as dst
@@ -31,11 +30,9 @@ def large_tensor(store):
     dst.summarize(audit).compute()
     summarised = time.perf_counter()
     dst.instability_interval(audit).compute()
-    workers = [child.memory_info().rss // 2**20 for child in psutil.Process().children()]
     return (
         f"written in {written - started:.0f} s, summarised in {summarised - written:.0f} s, "
-        f"intervals in {time.perf_counter() - summarised:.0f} s; "
-        f"largest worker {max(workers, default=0)} MB"
+        f"intervals in {time.perf_counter() - summarised:.0f} s"
     )
 
 

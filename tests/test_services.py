@@ -5,6 +5,7 @@ import runpy
 import shutil
 import subprocess
 import sys
+import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -85,6 +86,8 @@ def test_the_batch_script_requeues_itself_and_resumes(site, tmp_path):
     written = first.stat().st_mtime_ns
     slurm("scancel", "--batch", "--signal=USR1", job)  # what Slurm sends before the time limit
     wait_until(lambda: slurm("squeue", "-h", "-j", job, "-o", "%t") == ["PD"])
+    # Slurm waits two minutes by itself, and refuses a start in the second that it requeued.
+    time.sleep(4)
     slurm("scontrol", "update", f"JobId={job}", "StartTime=now")
     wait_until(lambda: job not in slurm("squeue", "-h", "-o", "%i"), 300)
     assert dst.open_predictions(store).sizes["refit"] == 200
