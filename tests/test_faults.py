@@ -101,12 +101,14 @@ class CountsArrivals(Probe):
 
 def test_the_data_reaches_each_worker_once(regression, client, tmp_path, one_per_task):
     log = tmp_path / "log"
-    audit(CountsArrivals(log), *regression, 1200)
+    client.amm.stop()  # it may drop an idle worker's copy, which then has to be fetched again
+    try:
+        audit(CountsArrivals(log), *regression, 1200)
+    finally:
+        client.amm.start()
     workers = set(fits(log))
-    assert sorted(pid for pid in fits(tmp_path / "log.arrivals") if pid in workers) == sorted(
-        workers
-    )
-    assert len(workers) == 2
+    arrivals = [pid for pid in fits(tmp_path / "log.arrivals") if pid in workers]
+    assert sorted(arrivals) == sorted(workers) and len(workers) == 2
 
 
 @pytest.mark.slow
