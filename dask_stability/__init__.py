@@ -34,14 +34,10 @@ if TYPE_CHECKING:  # for editors and type checkers, which do not run __getattr__
         plot_classification_instability,
         plot_decision_curve_stability,
     )
-    from dask_stability.reducers.clinical import (
-        calibration_stability,
-        classification_instability,
-        decision_curve_stability,
-        instability_interval,
-    )
+    from dask_stability.reducers.clinical import calibration_stability, decision_curve_stability
     from dask_stability.reducers.gcv import cgcv_risk, gcv_risk
     from dask_stability.reducers.instability import summarize
+    from dask_stability.reducers.intervals import classification_instability, instability_interval
     from dask_stability.reducers.performance import corrected_performance
     from dask_stability.reducers.risk import ecv_risk, holdout_risk
     from dask_stability.report.page import write_report
@@ -58,8 +54,8 @@ _HOMES = {
     "plots.choice": "plot_risk_curve plot_stability_frontier",
     "plots.clinical": "plot_calibration_stability plot_classification_instability "
     "plot_decision_curve_stability",
-    "reducers.clinical": "calibration_stability classification_instability "
-    "decision_curve_stability instability_interval",
+    "reducers.clinical": "calibration_stability decision_curve_stability",
+    "reducers.intervals": "classification_instability instability_interval",
     "reducers.gcv": "cgcv_risk gcv_risk",
     "reducers.instability": "summarize",
     "reducers.performance": "corrected_performance",

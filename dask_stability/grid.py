@@ -91,5 +91,5 @@ def _literal(text: str) -> Any:
 
 
 def _column(values: list[Any]) -> Array:
-    kinds = set(map(type, values))
-    return np.array(values, None if kinds <= {int, float} or kinds == {bool} else object)
+    """Values of several types stay as they are: to scikit-learn, 1 is a count and 1.0 a share."""
+    return np.array(values, None if set(map(type, values)) in ({int}, {float}, {bool}) else object)

@@ -74,6 +74,8 @@ class Plan:
     labels: dict[str, Label]
     attrs: dict[str, Any]
     user_modules: frozenset[str]  # where code lives that a fingerprint cannot see into
+    #: What the caller says about the run that changes no refit. The latest word stands.
+    remarks: dict[str, Any] = field(default_factory=dict)
 
 
 class Block(NamedTuple):

@@ -14,7 +14,7 @@ from dask_stability.store import Selection
 
 _DIMS = "refit", "split", "classes", "output", "test_point", "settings"
 #: Names that reducers give to their own results.
-_REDUCED = "score", "threshold", "step", "group", "mean", "lower", "upper", "mape", "risk"
+_REDUCED = "score", "threshold", "step", "group", "mean", "lower", "upper", "mape", "risk", "method"
 
 
 def base_dataset(

@@ -14,7 +14,11 @@ from dask_stability.store import ZarrTensor, open_backend
 
 
 def open_predictions(
-    store: Any, partial: bool = False, *, candidates: Sequence[int] | None = None
+    store: Any,
+    partial: bool = False,
+    *,
+    candidates: Sequence[int] | None = None,
+    out_of_bag: bool | str = "auto",
 ) -> xr.Dataset:
     """Open a stored audit or search, lazily. No code from the store is run.
 
@@ -29,6 +33,9 @@ def open_predictions(
     candidates : sequence of int, optional
         Open only these cells of a grid, numbered in the order in which the store met them.
         Where cells have different numbers of refits, the result has the smallest.
+    out_of_bag : bool or "auto"
+        For an audit, as in `bootstrap_predictions`. ``"auto"`` reads a few thousand points of the
+        first 50 refits at once.
     """
     tensor = ZarrTensor.open(open_backend(store))
     name, entries = tensor.backend.name, tensor.manifest.entries
@@ -51,7 +58,10 @@ def open_predictions(
     if selection is None or not len(selection.refits):
         raise StoreError(f"No refit in {name} has finished yet.")
     tensor.load_labels()
-    result = (audit_dataset if tensor.manifest.kind == "audit" else search_dataset)(selection)
+    if tensor.manifest.kind == "audit":
+        result = audit_dataset(selection, out_of_bag=out_of_bag)
+    else:
+        result = search_dataset(selection)
     warn_of_failures(result)
     return result.assign_coords(candidate=begun) if "candidate" in result.dims else result
 

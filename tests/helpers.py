@@ -8,6 +8,7 @@ from pathlib import Path
 
 import dask
 import numpy as np
+from scipy.special import expit
 from sklearn.base import BaseEstimator, RegressorMixin
 
 import dask_stability as dst
@@ -95,3 +96,14 @@ def wait_until(condition, seconds=60):
     while not condition():
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.02)
+
+
+def patients(seed, n=300):
+    """Six predictors, and an event in about a quarter of the rows."""
+    random = np.random.default_rng(seed)
+    X = random.normal(size=(n, 6))
+    return X, (random.random(n) < expit(1.5 * X[:, 0] - 1.3)).astype(int)
+
+
+def risk_audit(model, X, y, n=40, **options):
+    return audit(model, X, y, n, prediction_method="predict_proba", **options)

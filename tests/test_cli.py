@@ -1,6 +1,7 @@
 """The command line, on files as people save them."""
 
 import json
+import re
 import signal
 import sys
 import warnings
@@ -45,7 +46,23 @@ def table(regression, tmp_path):
 def test_the_demo_writes_its_store_and_report_and_says_so(run, tmp_path):
     code, out, _ = run("demo")
     assert code == 0 and "demo.zarr" in out and (tmp_path / "demo.html").exists()
-    assert f"{float(dst.summarize(dst.open_predictions('demo.zarr'))['mape']):.3g}" in out
+    shown = re.search(r"by ([\d.]+) percentage points", out)[1]
+    mape = float(dst.summarize(dst.open_predictions("demo.zarr"))["mape"])
+    assert float(shown) == pytest.approx(100 * mape, abs=0.01)
+
+
+def test_a_threshold_needs_the_event_before_any_fit(run, table, tmp_path):
+    table["fate"] = np.where(table.pop("größe") > 1, "died", "survived")
+    table.to_csv("fates.csv", index=False)
+    command = "audit", "fates.csv", "--target", "fate", "--model", "logistic", "--store", "s"
+    command += "--n-bootstrap", 5, "--threshold", 0.1
+    for more in (), ("--event", "dead"):
+        code, _, error = run(*command, *more)
+        assert code == 1 and "--event" in error and not (tmp_path / "s").exists()
+    assert "0.1 for the risk of died" in run(*command, "--event", "died")[1]
+    figures = json.loads(run(*command, "--event", "died", "--json")[1])
+    expected = dst.classification_instability(dst.open_predictions("s"), 0.1, class_label="died")
+    assert figures["classification_instability"] == pytest.approx(float(expected["mean"]))
 
 
 @pytest.mark.parametrize(

@@ -5,12 +5,15 @@ import shutil
 from pathlib import Path
 
 import pytest
+import sklearn
 from numpy.testing import assert_allclose
 
 import dask_stability as dst
 from dask_stability.store.manifest import FORMAT_VERSION
 from dask_stability.stored import store_status
+from tests.data import released_calls
 from tests.data.make_stores import values
+from tests.helpers import contents
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
@@ -25,3 +28,36 @@ def test_stores_of_every_format_open(version, name, tmp_path):
         else:
             assert found[variable] == expected
     assert store_status(tmp_path / f"{name}.zarr", verify=True).damage == []
+
+
+@pytest.fixture
+def released(tmp_path):
+    """The stores of the first release. A run resumes only under the scikit-learn that began it."""
+    shutil.unpack_archive(released_calls.ARCHIVE, tmp_path)
+    versions = dst.open_predictions(tmp_path / "lasso").attrs["versions"]
+    if f"scikit-learn {sklearn.__version__}," not in versions:
+        pytest.skip(f"These stores were made with {versions}.")
+    return tmp_path
+
+
+def test_a_finished_store_of_format_1_is_only_read(released):
+    before = contents(released / "lasso")
+    released_calls.CALLS["lasso"](3, store=released / "lasso")
+    assert contents(released / "lasso") == before
+
+
+def test_a_store_that_lacks_its_weights_gives_no_unweighted_score(released, tmp_path):
+    store = released / "weighted"
+    old = dst.open_predictions(store)
+    for reducer in (
+        dst.corrected_performance,
+        dst.decision_curve_stability,
+        dst.calibration_stability,
+    ):
+        with pytest.raises(dst.InputError, match="Repeat the call"):
+            reducer(old)
+    assert "Repeat the call" in dst.write_report(old, tmp_path / "old.html").read_text("utf-8")
+    released_calls.CALLS["weighted"](3, store=store)
+    new = dst.open_predictions(store)
+    assert_allclose(new["sample_weight"], released_calls.WEIGHTS)
+    assert (new["bootstrap"].values == old["bootstrap"].values).all()

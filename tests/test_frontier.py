@@ -4,12 +4,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
+from scipy.special import expit
+from sklearn.dummy import DummyClassifier
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import roc_auc_score
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import Pipeline
+from sklearn.tree import DecisionTreeRegressor
 
 import dask_stability as dst
+from tests.helpers import patients
 
 
 def test_candidates_share_resamples_without_a_seed(regression):
@@ -73,3 +77,25 @@ def test_pareto_front_equals_its_definition(pairs):
 def test_an_unknown_scorer_is_refused(regression):
     with pytest.raises(dst.InputError, match="scoring"):
         dst.stability_frontier(Ridge(), {"alpha": [1]}, *regression, scoring="best")
+
+
+def test_a_model_with_skill_is_on_the_frontier_of_probabilities(tmp_path):
+    X = patients(2, 900)[0]
+    rare = np.random.default_rng(3).random(900) < expit(0.8 * X[:, 0] - 2.8)
+    grid, weights = {"estimator": [DummyClassifier(), LogisticRegression()]}, 1.0 + 3 * ~rare
+    options = {"prediction_method": "predict_proba", "n_bootstrap": 10, "random_state": 0}
+    y = np.where(rare, "died", "survived")
+    table = dst.stability_frontier(
+        None, grid, X, y, sample_weight=weights, store=tmp_path, **options
+    )
+    assert table["on_frontier"].all()
+    stored = dst.open_predictions(tmp_path).sel(classes="died")
+    rows = stored["point"].values
+    errors = (stored["original"].values - rare[rows]) ** 2
+    assert_allclose(table["score"], -np.average(errors, axis=1, weights=weights[rows]))
+
+
+def test_a_count_and_a_share_stay_apart(regression):
+    grid = {"max_features": [1, 1.0]}
+    table = dst.stability_frontier(DecisionTreeRegressor(), grid, *regression, n_bootstrap=3)
+    assert list(map(repr, table["max_features"])) == ["1", "1.0"]

@@ -89,9 +89,8 @@ def test_variance_of_a_mean_has_its_closed_form_and_errors_match_repetition(regr
 
 def test_a_selection_is_summarised_afresh(regression):
     X, y = regression[0], np.arange(80) < 2
-    long, short = (
-        audit(LogisticRegression(), X, y, n, prediction_method="predict_proba") for n in (40, 15)
-    )
+    options = {"prediction_method": "predict_proba", "out_of_bag": False}
+    long, short = (audit(LogisticRegression(), X, y, n, **options) for n in (40, 15))
     assert long["n_rejected_resamples"] > short["n_rejected_resamples"] > 0
     xr.testing.assert_allclose(dst.summarize(long.isel(refit=slice(15))), dst.summarize(short))
     assert_allclose(dst.summarize(long.isel(point=3))["mape"], long["mape_per_point"][3])

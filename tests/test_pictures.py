@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pandas as pd
 import pytest
+import xarray as xr
 from matplotlib.figure import Figure
 from numpy.testing import assert_allclose
 from sklearn.ensemble import RandomForestRegressor
@@ -12,7 +13,8 @@ from sklearn.linear_model import Ridge
 from sklearn.naive_bayes import GaussianNB
 
 import dask_stability as dst
-from tests.helpers import audit
+from dask_stability.report.wording import with_error
+from tests.helpers import audit, risk_audit
 
 HOSTILE = "<b>$\\oops{$"  # markup to HTML, and a syntax error to Matplotlib
 
@@ -34,15 +36,55 @@ def test_audit_plots_draw_the_reducers_numbers(binary):
     ax, lines = drawn(dst.plot_mape_by_prediction, result)
     assert HOSTILE in ax.get_xlabel() and np.mean(lines["Mean"]) == pytest.approx(mape)
     assert drawn(dst.plot_convergence, result)[1]["MAPE so far"][-1] == pytest.approx(mape)
-    band = drawn(dst.plot_prediction_instability, result, n_bins=1)[1]["5th and 95th percentiles"]
-    assert_allclose(band, np.quantile(result["bootstrap"][..., 1].values, 0.05))
-    benefit = drawn(dst.plot_decision_curve_stability, result, thresholds=[0.2, 0.4])[1][
-        "Original model"
-    ]
-    assert_allclose(benefit, dst.decision_curve_stability(result, [0.2, 0.4])["original"])
+    options = {"thresholds": [0.2, 0.4], "class_label": HOSTILE}
+    benefit = drawn(dst.plot_decision_curve_stability, result, **options)[1]["Original model"]
+    assert_allclose(benefit, dst.decision_curve_stability(result, **options)["original"])
     dots = drawn(dst.plot_classification_instability, result)[0].collections[0].get_offsets()
     assert dots[:, 1].mean() == pytest.approx(float(dst.classification_instability(result)["mean"]))
     assert "Original model" in drawn(dst.plot_calibration_stability, result)[1]
+
+
+def test_the_band_is_each_points_own_interval_over_the_whole_range():
+    original = np.random.default_rng(0).lognormal(size=2000)
+    refits = original * np.linspace(0.8, 1.2, 201)[:, None]
+    result = xr.Dataset(
+        {"bootstrap": (("refit", "point"), refits), "original": ("point", original)}
+    )
+    low, high = drawn(dst.plot_prediction_instability, result)[0].lines[:2]
+    x = low.get_xdata()
+    assert (x[0], x[-1]) == (original.min(), original.max())
+    assert_allclose([low.get_ydata(), high.get_ydata()], [0.81 * x, 1.19 * x])
+
+
+def test_identical_refits_have_no_band(binary):
+    result = risk_audit(GaussianNB(), *binary, resamples=[np.arange(80)] * 5)
+    for line in drawn(dst.plot_prediction_instability, result)[0].lines[:2]:
+        assert_allclose(*line.get_data())
+
+
+def test_the_report_says_what_was_measured(binary, tmp_path):
+    draws = np.random.default_rng(0).integers(80, size=(5, 40))
+    result = risk_audit(GaussianNB(), *binary, resamples=draws)
+    page = dst.write_report(result, tmp_path / "report.html").read_text("utf-8")
+    assert "a refit on one of the given resamples differs from the original model" in page
+    [shown] = re.findall(r"Variance in the risk at a point: mean</td><td>([\d.]+)", page)
+    variance = result["bootstrap"].values[..., 1].var(axis=0, ddof=1).mean()
+    assert float(shown) == pytest.approx(variance, rel=0.005)
+
+
+@pytest.mark.parametrize(
+    ("value", "error", "expected"),
+    [
+        (0.81432, 0.00339, ("0.8143", "0.0034")),
+        (12345.6, 234.5, ("12,350", "230")),
+        (-0.0001, 0.0996, ("0.00", "0.10")),
+        (0.5, 0.0, ("0.500", "0")),
+        (1.0, 1e-17, ("1.000000", "0.000000")),
+        (3.21e-12, 1.2e-13, ("32.1e-13", "1.2e-13")),
+    ],
+)
+def test_a_value_and_its_error_are_rounded_alike(value, error, expected):
+    assert with_error(value, error) == expected
 
 
 def test_plots_for_choosing(regression):

@@ -243,7 +243,7 @@ def test_a_place_that_holds_anything_else_is_left_alone(regression, store, fill)
 def test_a_newer_format_is_refused(regression, store):
     audit(Ridge(), *regression, store=store)
     document = json.loads((store / "zarr.json").read_text())
-    document["attributes"]["dask_stability"]["format_version"] = 2
+    document["attributes"]["dask_stability"]["format_version"] += 1
     (store / "zarr.json").write_text(json.dumps(document))
     with pytest.raises(dst.StoreError, match="Upgrade"):
         dst.open_predictions(store)

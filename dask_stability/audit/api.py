@@ -24,6 +24,8 @@ def bootstrap_predictions(
     *,
     y_eval: Any = None,
     sample_weight: Any = None,
+    event: Any = None,
+    out_of_bag: bool | str = "auto",
     param_grid: Any = None,
     resamples: Any = None,
     inner_cv: str = "grouped",
@@ -58,7 +60,14 @@ def bootstrap_predictions(
     y_eval : array-like, optional
         The outcomes at ``X_eval``, for calibration and decision curves.
     sample_weight : array-like, optional
-        Goes with each row to ``fit``; in a pipeline, to that of its last step.
+        Goes with each row to ``fit``; in a pipeline, to that of its last step. At the training
+        rows it also weighs every score, calibration curve and decision curve.
+    event : optional
+        The class that risks, thresholds and net benefit are about; it is kept in the store. It
+        need not be named for 0/1, booleans or no/yes, nor the last level of an ordered Categorical.
+    out_of_bag : bool or "auto"
+        Whether figures at a training row come only from the refits that left it out. ``"auto"``
+        does so when ``X_eval`` is None and the model memorises its rows, as deep trees do.
     param_grid : dict or list of dict, optional
         Audit every cell on the same resamples, along a ``candidate`` dimension.
     resamples : sequence of sequences of int, optional
@@ -82,6 +91,7 @@ def bootstrap_predictions(
         ``bootstrap`` (``refit``, ``point``, and ``classes`` or ``output`` where they apply),
         ``original`` and ``original_labels``; ``per_point``, ``pairwise`` and ``mape_per_point``
         with ``mape_standard_error`` and ``pairwise_standard_error``; and the counts of the run.
+        The scalar ``out_of_bag`` says which figures these are; ``bootstrap`` is always whole.
         After selecting refits or points, use `summarize`, which works these out afresh.
 
     Examples
@@ -93,10 +103,22 @@ def bootstrap_predictions(
     >>> audit["bootstrap"].shape
     (50, 442)
     """
-    data = AuditData.check(X_train, y_train, X_eval, y_eval, groups, sample_weight)
     return AuditRequest(
-        *(model_factory, data, task, n_bootstrap, random_state, prediction_method, param_grid),
-        *(inner_cv, on_error, engine, store, resamples, precision),
+        source=model_factory,
+        data=AuditData.check(X_train, y_train, X_eval, y_eval, groups, sample_weight),
+        task=task,
+        n_bootstrap=n_bootstrap,
+        random_state=random_state,
+        method=prediction_method,
+        param_grid=param_grid,
+        inner_cv=inner_cv,
+        on_error=on_error,
+        engine=engine,
+        store=store,
+        precision=precision,
+        resamples=resamples,
+        event=event,
+        out_of_bag=out_of_bag,
     ).run()
 
 
@@ -104,8 +126,8 @@ def bootstrap_instability(*args: Any, **kwargs: Any) -> dict[str, Any]:
     """Run `bootstrap_predictions` with the same arguments, and return its summary as numbers.
 
     The keys are the variables of `summarize`. With a grid or several outputs, each figure is a
-    list. ``n_failed_refits`` is added under ``on_error="skip"``, and ``precision_reached`` with
-    ``precision``.
+    list. ``out_of_bag`` and ``n_points_left_out`` appear only with out-of-bag figures,
+    ``n_failed_refits`` under ``on_error="skip"``, and ``precision_reached`` with ``precision``.
     """
     audit = bootstrap_predictions(*args, **kwargs)
     figures = figures_of(audit)
@@ -117,6 +139,10 @@ def bootstrap_instability(*args: Any, **kwargs: Any) -> dict[str, Any]:
 def figures_of(audit: xr.Dataset) -> dict[str, Any]:
     """Compute an audit's summary as Python numbers."""
     variables = dict(summarize(audit).compute().data_vars)
+    if audit["out_of_bag"]:
+        variables["out_of_bag"] = audit["out_of_bag"]
+    else:
+        del variables["n_points_left_out"]
     if "precision_reached" in audit:
         variables["precision_reached"] = audit["precision_reached"]
     return {str(name): variable.values.tolist() for name, variable in variables.items()}

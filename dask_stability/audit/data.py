@@ -12,6 +12,7 @@ from dask_stability.errors import InputError, check_option
 from dask_stability.fingerprint import describe_data
 from dask_stability.fitters.sample import Sample
 from dask_stability.plan import LABELS, NUMERIC, PROBABILITIES, Array, Label
+from dask_stability.reducers.events import as_class
 from dask_stability.tables import Table
 
 
@@ -26,9 +27,13 @@ class AuditData:
     index: pd.Index
     clusters: Array | None
     weights: Array | None
+    eval_weights: Array | None
+    points_are_named: bool  # by the caller, even if they equal the training rows
+    last_level: Any  # of an ordered Categorical outcome
 
     @classmethod
     def check(cls, X: Any, y: Any, X_eval: Any, y_eval: Any, groups: Any, weights: Any) -> Self:
+        points_are_named, last_level = X_eval is not None, _last_level(y)
         X = tables.as_table("X_train", X)
         y = tables.as_aligned("y_train", y, "X_train", X)
         if X_eval is None and y_eval is not None:
@@ -43,8 +48,19 @@ class AuditData:
             X_eval, y_eval = X, y
         elif X_eval is X:  # with other outcomes, these are not the training rows
             X_eval = X.copy()
-        clusters = tables.group_codes(groups, "X_train", X)
-        return cls(X, y, X_eval, y_eval, index, clusters, tables.as_weights(weights, "X_train", X))
+        weights = tables.as_weights(weights, "X_train", X)
+        return cls(
+            X=X,
+            y=y,
+            X_eval=X_eval,
+            y_eval=y_eval,
+            index=index,
+            clusters=tables.group_codes(groups, "X_train", X),
+            weights=weights,
+            eval_weights=weights if X_eval is X else None,
+            points_are_named=points_are_named,
+            last_level=last_level,
+        )
 
     def infer_task(self, declared: set[str | None], is_custom: bool) -> str:
         """Ask the estimators, and failing that the outcome."""
@@ -103,7 +119,34 @@ class AuditData:
             tables.check_coded_alike("y_eval", outcome, "y_train", sample.target, sample.classes)
             outcome = outcome.astype(np.float64) if sample.classes is None else outcome
             found["outcome"] = Label(("point", "output")[: outcome.ndim], outcome)
+        if self.eval_weights is not None:
+            found["sample_weight"] = Label(("point",), self.eval_weights)
         return found
+
+    def remarks(self, sample: Sample, event: Any) -> dict[str, Any]:
+        """What the store keeps about the run, beside its numbers."""
+        found: dict[str, Any] = {
+            "points_are_named": self.points_are_named and self.X_eval is self.X
+        }
+        if sample.classes is None:
+            if event is not None:
+                raise InputError("event names a class, but the task is 'continuous'. Leave it out.")
+            return found
+        classes = sample.classes.tolist()
+        if event is not None:
+            found["event"] = {"label": as_class("event", event, classes), "by": "argument"}
+        elif self.last_level in classes:
+            found["event"] = {"label": as_class("y", self.last_level, classes), "by": "order"}
+        return found
+
+
+def _last_level(y: Any) -> Any:
+    if isinstance(y, pd.DataFrame) and y.shape[1] == 1:
+        y = y.iloc[:, 0]
+    dtype = getattr(y, "dtype", None)
+    if isinstance(dtype, pd.CategoricalDtype) and dtype.ordered and len(dtype.categories):
+        return dtype.categories[-1]
+    return None
 
 
 def task_of_outcome(values: Array) -> str | None:

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import xarray as xr
-from sklearn.metrics import get_scorer, get_scorer_names
 from sklearn.model_selection import GroupShuffleSplit, train_test_split
 
 from dask_stability import grid, tables
 from dask_stability.audit import models
 from dask_stability.audit.data import AuditData
 from dask_stability.audit.request import AuditRequest
+from dask_stability.audit.scoring import BRIER, Scoring
 from dask_stability.engine import open_store
 from dask_stability.errors import InputError, check_option
 from dask_stability.plan import Array
@@ -59,7 +59,9 @@ def stability_frontier(
         stratified for classes, and keeps ``groups`` whole.
     instability_metric : {"pairwise", "mape"}
     scoring : str or scorer, optional
-        Any scikit-learn scorer, so higher is better. By default R² or accuracy.
+        Any scikit-learn scorer, so higher is better. By default R² for numbers, minus the Brier
+        score for probabilities, and accuracy for labels. Held-out rows keep their
+        ``sample_weight``.
 
     The other arguments are those of `bootstrap_predictions`. With a ``store``,
     ``open_predictions(store).sel(candidate=i)`` is the full audit of row ``i``.
@@ -83,14 +85,23 @@ def stability_frontier(
     if X_eval is None:
         data = _held_out(data, task == "categorical", test_size, seed)
     if scoring is None:
-        scoring = "accuracy" if task == "categorical" else "r2"
-    if not callable(scoring) and scoring not in get_scorer_names():
-        raise InputError(
-            f"scoring must be a scikit-learn scorer or the name of one; got {scoring!r}."
-        )
+        by_task = "accuracy" if task == "categorical" else "r2"
+        scoring = BRIER if prediction_method == "predict_proba" else by_task
+    classes = np.unique(tables.plain_values("y", data.y)) if task == "categorical" else None
     audit = AuditRequest(
-        *(estimator, data, task, n_bootstrap, seed, prediction_method, param_grid),
-        *(inner_cv, on_error, engine, store, None, precision, get_scorer(scoring)),
+        source=estimator,
+        data=data,
+        task=task,
+        n_bootstrap=n_bootstrap,
+        random_state=seed,
+        method=prediction_method,
+        param_grid=param_grid,
+        inner_cv=inner_cv,
+        on_error=on_error,
+        engine=engine,
+        store=store,
+        precision=precision,
+        scoring=Scoring(scoring, data.X_eval, data.y_eval, data.eval_weights, classes),
     ).run()
     table = frontier_table(audit, instability_metric)
     own = pd.DataFrame({"params": cells, "family": list(map(_family, chosen))}, table.index)
@@ -143,7 +154,10 @@ def _held_out(data: AuditData, has_classes: bool, test_size: float, seed: int) -
     held = AuditData.check(
         X, y, tables.take(data.X, test), tables.take(data.y, test), groups, weights
     )
-    return replace(held, index=data.index[test])
+    eval_weights = None if data.weights is None else data.weights[test]
+    return replace(
+        held, index=data.index[test], eval_weights=eval_weights, last_level=data.last_level
+    )
 
 
 def _split_groups(

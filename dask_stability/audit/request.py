@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -14,8 +13,9 @@ import xarray as xr
 from dask_stability import grid
 from dask_stability.audit import models
 from dask_stability.audit.data import AuditData, choose_metric
-from dask_stability.audit.dataset import audit_dataset
+from dask_stability.audit.dataset import audit_dataset, check_out_of_bag
 from dask_stability.audit.precision import until_precise
+from dask_stability.audit.scoring import Scoring
 from dask_stability.engine import Run, check_room, open_store
 from dask_stability.errors import InputError, RefitError, check_count, check_option
 from dask_stability.fingerprint import describe, describe_data, digest
@@ -43,7 +43,9 @@ class AuditRequest:
     store: Any
     resamples: Any = None
     precision: float | None = None
-    scorer: Any = None
+    event: Any = None
+    out_of_bag: bool | str = "auto"
+    scoring: Scoring | None = None
 
     def run(self) -> xr.Dataset:
         self._check_options()
@@ -66,7 +68,7 @@ class AuditRequest:
         with Run(plan, job, backend, capacity=cap, engine=self.engine, skip_failures=skips) as run:
 
             def audit_of(n_refits: int) -> xr.Dataset:
-                return audit_dataset(run.complete(n_refits), self.data.index)
+                return audit_dataset(run.complete(n_refits), self.data.index, self.out_of_bag)
 
             audit = (
                 until_precise(audit_of, self.precision, cap) if self.precision else audit_of(cap)
@@ -82,6 +84,7 @@ class AuditRequest:
         check_option("inner_cv", self.inner_cv, ("grouped", "naive"))
         check_option("on_error", self.on_error, ("raise", "skip"))
         check_option("engine", self.engine, ("auto", "sklearn"))
+        check_out_of_bag(self.out_of_bag, self.data.X_eval is self.data.X)
         precision = self.precision
         if precision is not None and not (isinstance(precision, Real) and 0 < precision < 1):
             raise InputError(
@@ -114,9 +117,16 @@ class AuditRequest:
         data, counts = self.data, None
         if sample.predicts_at_training_rows:
             counts = "uint8" if self.resamples is None else "uint32"
-        score = self.scorer and partial(_score, self.scorer, data.X_eval, data.y_eval)
         return Refits(
-            sample, chosen, resampler, data.clusters, self.method, metric, seed, counts, score
+            sample,
+            chosen,
+            resampler,
+            data.clusters,
+            self.method,
+            metric,
+            seed,
+            counts,
+            self.scoring,
         )
 
     def _plan(
@@ -135,7 +145,7 @@ class AuditRequest:
             "task": describe(task),
             "prediction_method": describe(self.method, user_modules),
             "inner_cv": describe(self.inner_cv),
-            "scoring": describe(self.scorer, user_modules),
+            "scoring": self.scoring.describe(user_modules) if self.scoring else describe(None),
             "scikit-learn's transform_output": describe(sklearn.get_config()["transform_output"]),
         }
         has_grid = self.param_grid is not None
@@ -157,19 +167,15 @@ class AuditRequest:
             "index": self.data.points[1],
             "outputs": [str(name) for name in y.columns] if has_names else None,
         }
-        labels = self.data.labels(sample)
         return Plan(
-            "audit",
-            seed,
-            inputs,
-            candidates,
-            has_grid,
-            None,
-            labels,
-            attrs,
-            frozenset(user_modules),
+            kind="audit",
+            seed=seed,
+            inputs=inputs,
+            candidates=candidates,
+            has_grid=has_grid,
+            n_splits=None,
+            labels=self.data.labels(sample),
+            attrs=attrs,
+            user_modules=frozenset(user_modules),
+            remarks=self.data.remarks(sample, self.event),
         )
-
-
-def _score(scorer: Any, X: Any, y: Any, model: Any) -> float:
-    return float(scorer(model, X.copy(), y))

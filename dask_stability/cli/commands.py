@@ -1,6 +1,7 @@
 """What each command does, through the library's own entry points."""
 
 import json
+import textwrap
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,9 @@ from dask_stability.audit.api import figures_of
 from dask_stability.cli import presets
 from dask_stability.cli.table import TableFile
 from dask_stability.errors import InputError
-from dask_stability.report.wording import figure_rows, finding, number
+from dask_stability.reducers.events import as_class, conventional_event
+from dask_stability.reducers.intervals import as_thresholds
+from dask_stability.report.wording import figure_rows, finding, mape_note, number, with_error
 from dask_stability.stored import store_status
 
 _TASKS = "continuous", "categorical"
@@ -55,9 +58,46 @@ def _echo_audit(result: xr.Dataset) -> None:
     summary = dst.summarize(result).compute()
     click.echo(finding(result, summary) + "\n")
     _echo_rows(figure_rows(result, summary))
+    note = f"{mape_note(result, summary)} Seed: {result.attrs['random_state']}."
+    click.echo("\n" + textwrap.fill(note, 100))
+
+
+def _class_named(option: str, text: str | None, classes: list[Any]) -> Any:
+    """The class that was typed, in any spelling of a number, such as 1 for 1.0."""
+    if text is None:
+        return None
+    by_text = {f"{label:g}": label for label in classes if isinstance(label, float)}
+    by_text |= {str(label).lower(): label for label in classes if isinstance(label, bool)}
+    by_text |= {str(label): label for label in classes}
+    return as_class(option, by_text.get(text.strip(), text), classes)
+
+
+def _check_threshold(threshold: float, classes: list[Any], event: Any, has_risks: bool) -> None:
+    """Find out before the run, not after it."""
+    if classes and not has_risks:
+        raise InputError("--threshold needs a model that gives probabilities.")
+    as_thresholds(threshold, are_risks=has_risks)
+    is_mirrored = len(classes) == 2 and threshold == 0.5
+    if classes and event is None and conventional_event(classes) is None and not is_mirrored:
+        raise InputError(f"--threshold needs the event. Pass --event, one of {classes[:20]}.")
+
+
+def _crossings(result: xr.Dataset, threshold: float) -> dict[str, Any]:
+    found = dst.classification_instability(result, threshold).compute()
+    return {
+        "threshold": threshold,
+        "classification_instability": found["mean"].item(),
+        "classification_instability_standard_error": found["standard_error"].item(),
+    } | ({"event": found["classes"].item()} if "classes" in found.coords else {})
+
+
+def _echo_crossings(figures: dict[str, Any]) -> None:
+    name = "classification_instability"
+    share, error = with_error(100 * figures[name], 100 * figures[f"{name}_standard_error"])
+    of_what = f" for the risk of {figures['event']}" if "event" in figures else ""
     click.echo(
-        "\nMAPE is the mean absolute prediction error, not a percentage. Seed: "
-        f"{result.attrs['random_state']}."
+        f"\nAt a threshold of {figures['threshold']:g}{of_what}, a refit reverses the decision "
+        f"for {share}% of cases (standard error {error})."
     )
 
 
@@ -74,7 +114,13 @@ def demo() -> None:
     )
     model = presets.audited_preset("logistic", "categorical", data.data)
     result = dst.bootstrap_predictions(
-        model, data.data, y, random_state=0, prediction_method="predict_proba", store="demo.zarr"
+        model,
+        data.data,
+        y,
+        random_state=0,
+        prediction_method="predict_proba",
+        event="malignant",
+        store="demo.zarr",
     )
     _echo_audit(result)
     dst.write_report(result, "demo.html")
@@ -92,6 +138,8 @@ def audit(
     report: str | None,
     as_json: bool,
     n_bootstrap: int,
+    event: str | None,
+    threshold: float | None,
     on_error: str,
     **file: Any,
 ) -> None:
@@ -104,19 +152,29 @@ def audit(
         source = presets.users_model(model, presets.AUDITED)
         estimator, task = _users_estimator(source, task, y)
     has_risks = task == "categorical" and hasattr(estimator, "predict_proba")
+    classes = np.unique(y).tolist() if task == "categorical" else []
+    if event is not None and not classes:
+        raise InputError("--event names a class, but the target is a quantity. Leave it out.")
+    event = _class_named("--event", event, classes)
+    if threshold is not None:
+        _check_threshold(threshold, classes, event, has_risks)
     with _client(scheduler):
         result = dst.bootstrap_predictions(
             *(source, X, y, None, task, n_bootstrap, seed),
             prediction_method="predict_proba" if has_risks else "predict",
             groups=groups,
+            event=event,
             on_error=on_error,
             store=store,
         )
+        crossings = {} if threshold is None else _crossings(result, threshold)
         if as_json:
-            _echo_json(figures_of(result))
+            _echo_json(figures_of(result) | crossings)
         else:
             _echo_audit(result)
-        _write_report(result, report)
+            if crossings:
+                _echo_crossings(crossings)
+        _write_report(result, report, threshold=threshold)
 
 
 def _users_estimator(source: Any, task: str | None, y: Any) -> tuple[Any, str]:
@@ -216,5 +274,5 @@ def report(
     _check_report_path(output)
     result = dst.open_predictions(store, partial)
     classes = result["classes"].values.tolist() if "classes" in result.coords else []
-    label = {str(name): name for name in classes}.get(class_label or "", class_label)
+    label = _class_named("--class-label", class_label, classes)
     _write_report(result, output, class_label=label, threshold=threshold)

@@ -79,6 +79,8 @@ def demo() -> None:
 )
 @_table_options
 @click.option("--n-bootstrap", type=int, default=200, show_default=True, help="How many refits.")
+@click.option("--event", metavar="CLASS", help="The class that risks and net benefit are about.")
+@click.option("--threshold", type=float, help="A decision threshold, such as 0.1 for a 10% risk.")
 @click.option(
     "--on-error",
     type=click.Choice(["raise", "skip"]),
@@ -102,7 +104,9 @@ def audit(**options: Any) -> None:
 @click.option(
     "--grid", multiple=True, metavar="NAME=A,B", help="Values to try; repeat for each parameter."
 )
-@click.option("--cv", default="ecv", show_default=True, help="ecv, gcv, cgcv or a number of folds.")
+@click.option(
+    "--cv", default="auto", show_default=True, help="auto, ecv, gcv, cgcv or a number of folds."
+)
 @click.option(
     "--n-estimators", type=int, help="Members to fit per candidate [20, or your ensemble's]."
 )
@@ -145,7 +149,7 @@ def status(store: str, verify: bool) -> None:
     "-o", "--output", type=click.Path(dir_okay=False), help="[the store's name, with .html]"
 )
 @click.option("--partial", is_flag=True, help="Report on an unfinished run.")
-@click.option("--class-label", help="The class to plot.")
+@click.option("--class-label", help="The event [the store's].")
 @click.option("--threshold", type=float, help="The decision threshold to plot.")
 def report(**options: Any) -> None:
     """Write an HTML page about STORE."""

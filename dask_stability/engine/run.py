@@ -3,7 +3,7 @@
 import uuid
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext, suppress
 from functools import cached_property
 from typing import Any, Self
 
@@ -85,6 +85,7 @@ class Run:
             self._resume(self.backend, manifest)
         else:
             self._begin()
+        self.tensor.manifest.take_remarks(self.plan)
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
@@ -263,10 +264,12 @@ class Run:
             if outdated or tasks or self._unsaved:
                 n_new = sum(task.n_new for task in tasks)
                 sizing.check_room(n_new * tensor.layout.bytes_per_refit, tensor.backend)
-                if not self._is_locked:
-                    self._exits.enter_context(tensor.backend.lock())
-                    self._is_locked = True
-                tensor.save(outdated)
+                # With nothing to fit, the result is whole even if the store is read-only.
+                with nullcontext() if tasks or self._unsaved else suppress(StoreError):
+                    if not self._is_locked:
+                        self._exits.enter_context(tensor.backend.lock())
+                        self._is_locked = True
+                    tensor.save(outdated)
         while self._unsaved:
             block, (pilot, caught) = self._unsaved.popitem()
             if pilot.original:

@@ -11,25 +11,53 @@ from matplotlib.axes import Axes
 from dask_stability.errors import check_count
 from dask_stability.plan import Array
 from dask_stability.plots import style
-from dask_stability.reducers.instability import holds_labels, instability, predictions_of
-from dask_stability.reducers.views import numbers_of
+from dask_stability.reducers.instability import instability
+from dask_stability.reducers.intervals import LEVEL, instability_interval
+from dask_stability.reducers.views import (
+    compared,
+    holds_labels,
+    is_out_of_bag,
+    numbers_of,
+    one_class,
+)
 
 _MOST_VALUES = 2_000_000  # that a plot brings into memory
 _MOST_DOTS = 40_000
+_LEAST_NEIGHBOURS = 15  # fewer would let single points bend a band
+_N_NODES = 60
 
 
-def _sampled(refits: xr.DataArray, original: xr.DataArray, seed: Any) -> tuple[Array, Array]:
-    """All predictions of a small audit, or those at random points of a large one; shuffled."""
-    n_refits, n_points = refits.sizes["refit"], refits.sizes["point"]
-    random = np.random.default_rng(seed)
-    count = min(n_points, max(10_000, _MOST_VALUES // n_refits))
-    points = np.sort(random.choice(n_points, count, replace=False))
-    chosen = refits.variable.isel(refit=slice(_MOST_VALUES // count), point=points)
-    values, base = dask.compute(
-        chosen.transpose("refit", "point").data, original.variable[points].data
-    )
-    order = random.permutation(count)
-    return values[:, order], base[order]
+def _sampled(
+    refits: xr.DataArray, reference: xr.DataArray, n_points: int, n_values: int, seed: Any
+) -> tuple[Array, Array]:
+    """The first refits at some random points, lazily."""
+    count = min(refits.sizes["point"], n_points)
+    points = np.sort(np.random.default_rng(seed).choice(refits.sizes["point"], count, False))
+    chosen = refits.variable.isel(refit=slice(max(2, n_values // count)), point=points)
+    return chosen.transpose("refit", "point").data, reference.variable[points].data
+
+
+def _smoothed(x: Array, bounds: Array, n_bins: int) -> tuple[Array, Array]:
+    """Smooth how far each point's bounds lie from its ``x``, from the least x to the greatest.
+
+    Each node gets a straight line through its neighbours, about two bins' worth of them.
+    """
+    order = np.argsort(x)[: np.sum(x == x)]
+    x, offsets = x[order], bounds[:, order] - x[order]
+    nodes = np.unique(x)
+    if len(nodes) <= check_count("n_bins", n_bins, 1):
+        return nodes, nodes + np.transpose([offsets[:, x == node].mean(axis=1) for node in nodes])
+    by_value = np.searchsorted(x, np.linspace(x[0], x[-1], _N_NODES))
+    nodes = np.unique(x[np.append(by_value, np.linspace(0, len(x) - 1, _N_NODES).astype(int))])
+    n_near, fitted = min(max(2 * len(x) // n_bins, _LEAST_NEIGHBOURS), len(x)), []
+    for node in nodes:
+        reach = np.partition(np.abs(x - node), n_near - 1)[n_near - 1] * 1.01
+        near = np.flatnonzero(np.abs(x - node) <= reach)
+        along = (x[near] - node) / (reach or 1)
+        root = (1 - np.abs(along) ** 3) ** 1.5  # of the tricube weight
+        line = np.linalg.lstsq(np.transpose([root, root * along]), (root * offsets[:, near]).T)
+        fitted.append(line[0][0])
+    return nodes, nodes + np.transpose(fitted)
 
 
 def _bins(values: Array, n_bins: int) -> list[Array]:
@@ -53,33 +81,42 @@ def plot_prediction_instability(
 ) -> Axes:
     """Each refit's prediction against the original's; a stable model hugs the diagonal.
 
-    Dots show up to ``max_points`` random points. The band holds the middle 90% of predictions in
-    bins of the original one; beyond two million predictions, it comes from a random sample of the
-    points. An audit of labels gets a table of where each original class goes.
+    Dots show up to ``max_points`` random points. The band is each point's own 95% interval, from
+    `instability_interval`, smoothed along the axis; a larger ``n_bins`` smooths less. An audit of
+    labels gets a table of where each original class goes. With out-of-bag figures, the refits
+    that left a point out are drawn against their centre.
     """
     audit = style.one_model(result)
     if holds_labels(audit):
-        return _plot_label_moves(*_sampled(*predictions_of(audit), random_state), style.axes(ax))
-    refits, original, event = numbers_of(audit, class_label)
-    values, base = _sampled(refits, original, random_state)
+        n_points = max(10_000, _MOST_VALUES // audit.sizes["refit"])
+        sample = _sampled(*compared(audit), n_points, _MOST_VALUES, random_state)
+        values, base = dask.compute(*sample)
+        return _plot_label_moves(audit, values, base, style.axes(ax))
+    refits, reference, event = numbers_of(audit, class_label)
+    n_points = check_count("max_points", max_points, 1)
+    interval = instability_interval(one_class(audit, event)).to_dataarray() if band else None
+    (dots, base), interval = dask.compute(
+        _sampled(refits, reference, n_points, _MOST_DOTS, random_state), interval
+    )
     ax = style.axes(ax)
-    dots = values[
-        : max(1, _MOST_DOTS // min(check_count("max_points", max_points, 1), len(base))),
-        :max_points,
-    ]
-    x = np.broadcast_to(base[:max_points], dots.shape)
-    ax.scatter(x, dots, 7, style.BLUE, alpha=style.faintness(dots.size, 300), lw=0, rasterized=True)
+    x = np.broadcast_to(base, dots.shape)
+    alpha = style.faintness(max(np.sum(dots == dots), 1), 300)
+    ax.scatter(x, dots, 7, style.BLUE, alpha=alpha, lw=0, rasterized=True)
     ax.scatter([], [], 12, style.BLUE, lw=0, label="One refit at one point")
-    if band:
-        bins = _bins(base, n_bins)
-        centres = [base[rows].mean() for rows in bins]
-        low, high = np.transpose([np.quantile(values[:, rows], [0.05, 0.95]) for rows in bins])
-        marker = "_" if len(bins) < 5 else ""
-        ax.plot(centres, low, color=style.RED, marker=marker, label="5th and 95th percentiles")
-        ax.plot(centres, high, color=style.RED, marker=marker)
-    ax.axline((base[0], base[0]), slope=1, color="black", ls="--", lw=1, label="No change")
+    if interval is not None:
+        *bounds, centres = interval.sel(variable=["lower", "upper", "original"]).values
+        centres[np.isnan(bounds[0])] = np.nan
+        nodes, bounds = _smoothed(centres, np.array(bounds), n_bins)
+        low, high = bounds if event is None else np.clip(bounds, 0, 1)
+        marker = "_" if len(nodes) < 5 else ""
+        label = f"{LEVEL:.0%} interval of a point, smoothed"
+        ax.plot(nodes, low, color=style.RED, marker=marker, label=label)
+        ax.plot(nodes, high, color=style.RED, marker=marker)
+    start = np.nanmin(base)
+    ax.axline((start, start), slope=1, color="black", ls="--", lw=1, label="No change")
     what = style.quantity(event)
-    return style.finish(ax, f"Original {what}", f"Refitted {what}", "upper left")
+    y_label = f"{'Out-of-bag' if is_out_of_bag(audit) else 'Refitted'} {what}"
+    return style.finish(ax, style.reference(audit, what), y_label, "upper left")
 
 
 def _name_ticks(axis: Any, classes: Any) -> None:
@@ -90,20 +127,21 @@ def _name_ticks(axis: Any, classes: Any) -> None:
     axis.set_ticks(range(0, len(names), step), names[::step], **style.PLAIN, **turned)
 
 
-def _plot_label_moves(values: Array, base: Array, ax: Axes) -> Axes:
+def _plot_label_moves(audit: xr.Dataset, values: Array, base: Array, ax: Axes) -> Axes:
     codes, classes = pd.factorize(np.append(base, values), sort=True)
     codes, n = codes.reshape(-1, len(base)), len(classes)
-    moves = np.bincount((codes[1:] * n + codes[0]).ravel(), minlength=n * n).reshape(n, n)
+    pairs = (codes[1:] * n + codes[0])[(codes[1:] >= 0) & (codes[0] >= 0)]
+    moves = np.bincount(pairs, minlength=n * n).reshape(n, n)
     shares = 100 * moves / np.maximum(moves.sum(axis=0), 1)
     image = ax.imshow(shares, "Blues", vmin=0, vmax=100, origin="lower", aspect="auto")
-    ax.figure.colorbar(image, ax=ax, label="Share of refits (%)")
+    ax.figure.colorbar(image, ax=ax, label=f"Share of {style.refitted(audit)} (%)")
     for (row, column), share in np.ndenumerate(shares if n <= 12 else []):
         colour = "white" if share > 55 else "black"
         text = f"{share:.0f}" if share >= 0.5 else ""
         ax.text(column, row, text, ha="center", va="center", color=colour, size="small")
-    _name_ticks(ax.xaxis, classes)
-    _name_ticks(ax.yaxis, classes)
-    return style.finish(ax, "Original class", "Refitted class", legend=None)
+    _name_ticks(ax.xaxis, classes.astype(audit["original"].dtype))
+    _name_ticks(ax.yaxis, classes.astype(audit["original"].dtype))
+    return style.finish(ax, style.reference(audit, "class"), "Refitted class", legend=None)
 
 
 def plot_mape_by_prediction(
@@ -117,14 +155,15 @@ def plot_mape_by_prediction(
     audit, event = style.one_model(result), None
     is_labels = holds_labels(audit)
     if not is_labels:
-        refits, original, event = numbers_of(audit, class_label)
-        audit = xr.Dataset({"bootstrap": refits, "original": original})
+        event = numbers_of(audit, class_label).event
+        audit = one_class(audit, event)
     mape, base = dask.compute(
-        instability(audit, ["mape_per_point"])["mape_per_point"].data, audit["original"].data
+        instability(audit, ["mape_per_point"])["mape_per_point"].data, compared(audit)[1].data
     )
+    mape, base = mape[mape == mape], base[mape == mape]
     ax = style.axes(ax)
     if is_labels:
-        base, classes = pd.factorize(base, sort=True)
+        base, classes = pd.factorize(base.astype(audit["original"].dtype), sort=True)
         _name_ticks(ax.xaxis, classes)
     bins = _bins(base, len(classes) if is_labels else n_bins)
     x, line = [base[rows].mean() for rows in bins], "" if is_labels else "-"
@@ -142,15 +181,19 @@ def plot_mape_by_prediction(
     ax.axhline(mape.mean(), color=style.GREY, ls="--", lw=1, label=f"All points: {mape.mean():.3g}")
     ax.set_ylim(bottom=0)
     if is_labels:
-        return style.finish(ax, "Original class", "Share of refits that change the class")
-    return style.finish(
-        ax, f"Original {style.quantity(event)}", "Mean absolute prediction error (MAPE)"
-    )
+        y_label = f"Share of {style.refitted(audit)} that change the class"
+        return style.finish(ax, style.reference(audit, "class"), y_label)
+    return style.finish(ax, style.reference(audit, style.quantity(event)), _mape_label(audit))
+
+
+def _mape_label(audit: xr.Dataset) -> str:
+    return "Out-of-bag MAPE" if is_out_of_bag(audit) else "Mean absolute prediction error (MAPE)"
 
 
 def plot_convergence(result: xr.Dataset, ax: Axes | None = None) -> Axes:
     """MAPE from the first refits as their number grows, within two Monte Carlo standard errors."""
     each = instability(style.one_model(result), ["mape_per_refit"])["mape_per_refit"].values
+    each = each[each == each]
     running = pd.Series(each, np.arange(1, len(each) + 1)).expanding()
     shown = np.unique(np.linspace(min(5, len(each) - 1), len(each), 500).astype(int))
     mean, error = running.mean().loc[shown], running.std().loc[shown] / np.sqrt(shown)
@@ -166,4 +209,4 @@ def plot_convergence(result: xr.Dataset, ax: Axes | None = None) -> Axes:
         label="± 2 standard errors",
     )
     ax.axhline(each.mean(), color=style.GREY, ls="--", lw=1, label=f"Final: {each.mean():.3g}")
-    return style.finish(ax, "Number of refits", "Mean absolute prediction error (MAPE)")
+    return style.finish(ax, "Number of refits", _mape_label(result))

@@ -11,7 +11,8 @@ from dask_stability.errors import InputError
 from dask_stability.plan import Array
 from dask_stability.plots import style
 from dask_stability.reducers import clinical
-from dask_stability.reducers.views import numbers_of
+from dask_stability.reducers.intervals import classification_instability
+from dask_stability.reducers.views import is_out_of_bag, numbers_of
 
 _MOST_CURVES = 200
 _MOST_DOTS = 20_000
@@ -25,8 +26,9 @@ def plot_classification_instability(
         raise InputError(f"threshold must be one number; got {threshold!r}.")
     audit = style.one_model(result)
     _, original, event = numbers_of(audit, class_label)
-    found = clinical.classification_instability(audit, threshold, class_label=class_label)
+    found = classification_instability(audit, threshold, class_label=class_label)
     shares, base = dask.compute(found["classification_instability"].data, original.data)
+    shares, base = shares[shares == shares], base[shares == shares]
     shown = np.random.default_rng(0).permutation(len(base))[:_MOST_DOTS]
     ax = style.axes(ax)
     alpha = style.faintness(len(shown), 200)
@@ -34,8 +36,8 @@ def plot_classification_instability(
     ax.scatter([], [], 14, style.BLUE, lw=0, label=f"One point (mean {shares.mean():.3g})")
     ax.axvline(threshold, color="black", ls="--", lw=1, label=f"Threshold {threshold:.3g}")
     ax.set_ylim(-0.02, 1.02)
-    y_label = "Share of refits on the other side"
-    return style.finish(ax, f"Original {style.quantity(event)}", y_label, "upper right")
+    y_label = f"Share of {style.refitted(audit)} on the other side"
+    return style.finish(ax, style.reference(audit, style.quantity(event)), y_label, "upper right")
 
 
 def _first_refits(result: xr.Dataset) -> xr.Dataset:
@@ -45,8 +47,11 @@ def _first_refits(result: xr.Dataset) -> xr.Dataset:
 def _draw_curves(ax: Axes, x: Array, curves: xr.Dataset) -> None:
     refits = curves["bootstrap"].transpose(..., "refit").values
     ax.plot(x, refits, color=style.SKY, lw=0.7, alpha=style.faintness(refits.shape[1], 12))
-    ax.plot([], [], color=style.SKY, label=f"{refits.shape[1]} refits")
-    ax.plot(x, curves["original"], color=style.BLUE, lw=2, label="Original model")
+    where, typical = "", "Original model"
+    if is_out_of_bag(curves):
+        where, typical = ", at their out-of-bag rows", "Their mean"
+    ax.plot([], [], color=style.SKY, label=f"{refits.shape[1]} refits{where}")
+    ax.plot(x, curves["original"], color=style.BLUE, lw=2, label=typical)
 
 
 def plot_calibration_stability(
@@ -74,7 +79,7 @@ def plot_decision_curve_stability(
     audit = _first_refits(result)
     _, original, event = numbers_of(audit, class_label)
     if thresholds is None and event is not None:
-        highest = np.clip(np.quantile(original.values, 0.99), 1e-6, 0.95)
+        highest = np.clip(np.nanquantile(original.values, 0.99), 1e-6, 0.95)
         thresholds = np.linspace(0, highest, 100)
     curves = clinical.decision_curve_stability(audit, thresholds, class_label=class_label).compute()
     ax, x = style.axes(ax), curves["threshold"].values

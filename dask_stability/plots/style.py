@@ -6,7 +6,7 @@ import xarray as xr
 from matplotlib.axes import Axes
 
 from dask_stability.errors import InputError
-from dask_stability.reducers.instability import predictions_of
+from dask_stability.reducers.views import is_out_of_bag, predictions_of
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 BLUE, ORANGE, GREEN, RED, SKY, PINK = (
@@ -50,6 +50,17 @@ def shorten(text: Any, width: int) -> str:
 
 def quantity(event: Any) -> str:
     return "prediction" if event is None else f"probability of class {shorten(event, 24)}"
+
+
+def reference(audit: xr.Dataset, what: str) -> str:
+    """Name what the refits are compared with."""
+    if not is_out_of_bag(audit):
+        return f"Original {what}"
+    return "Commonest out-of-bag class" if what == "class" else f"Mean out-of-bag {what}"
+
+
+def refitted(audit: xr.Dataset) -> str:
+    return "out-of-bag refits" if is_out_of_bag(audit) else "refits"
 
 
 def one_model(audit: xr.Dataset) -> xr.Dataset:

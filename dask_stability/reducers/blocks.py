@@ -5,7 +5,7 @@ A reducer sees either all refits of some points (``reduce_points``) or all point
 """
 
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -48,7 +48,8 @@ def _boxed(value: Any, ndim: int) -> Array:
 
 
 def _without_loops(blocks: Sequence[Array], n_loops: Sequence[int]) -> list[Array]:
-    return [block.reshape(block.shape[n:]) for block, n in zip(blocks, n_loops, strict=True)]
+    arrays = map(np.asarray, blocks)  # Dask hands over a selected scalar bare
+    return [array.reshape(array.shape[n:]) for array, n in zip(arrays, n_loops, strict=True)]
 
 
 def _contribute(function: Any, n_loops: Sequence[int], *blocks: Array) -> Array:
@@ -59,8 +60,8 @@ def _finish(function: Any, box: Array) -> Array:
     return _boxed(function(box.flat[0]), box.ndim)
 
 
-def _pick(name: str, box: Array) -> Array:
-    value = np.asarray(box.flat[0][name], np.float64)
+def _pick(name: str, dtype: Any, box: Array) -> Array:
+    value = np.asarray(box.flat[0][name], dtype)
     return value.reshape((1,) * (box.ndim - 1) + value.shape)
 
 
@@ -111,11 +112,13 @@ def reduce_points(
     finish: Callable[[Sums], Mapping[str, Any]],
     outputs: Mapping[str, Mapping[str, int]],
     core: Sequence[str] = ("refit", "point", "classes"),
+    counts: Collection[str] = (),
 ) -> xr.Dataset:
     """Add up what each band of points contributes, then ``finish`` the total, lazily.
 
     ``contribute`` gets one block of each array, with its ``core`` dimensions in that order.
-    ``outputs`` gives the dimensions and sizes of each array that ``finish`` returns.
+    ``outputs`` gives the dimensions and sizes of each array that ``finish`` returns, and
+    ``counts`` names those that are whole numbers.
     """
     first = arrays[0]
     if first.sizes.get("point", 0) == 0:
@@ -131,13 +134,20 @@ def reduce_points(
     total = _blockwise(partial(_finish, finish), "finish", ends, parts, ends, dtype=object)
     variables = {}
     for name, sizes in outputs.items():
-        dims = [*loops, *sizes]
-        data = _blockwise(
-            partial(_pick, name), name, dims, total, ends, dtype=float, new_axes=sizes
-        )
+        dims, dtype = [*loops, *sizes], np.int64 if name in counts else np.float64
+        pick = partial(_pick, name, dtype)
+        data = _blockwise(pick, name, dims, total, ends, dtype=dtype, new_axes=sizes)
         variables[name] = xr.Variable(dims, data)
     used = {dim for variable in variables.values() for dim in variable.dims}
     return xr.Dataset(variables, coordinates_along(first, used))
+
+
+def across_refits(array: xr.DataArray, function: Callable[[Array], Array]) -> xr.DataArray:
+    """Apply ``function`` to all refits of each band of points; it drops the first axis."""
+    dims = [dim for dim in array.dims if dim != "refit"]
+    operands, _ = _operands([array], ["refit", *map(str, dims)], [], "point")
+    data = _blockwise(function, "across", dims, *operands, dtype=array.dtype)
+    return xr.DataArray(data, coordinates_along(array, dims), dims)
 
 
 def _each_refit(

@@ -9,8 +9,10 @@ import pandas as pd
 import xarray as xr
 
 from dask_stability.errors import InputError
-from dask_stability.plan import LABELS, NUMERIC, Array
-from dask_stability.reducers.blocks import Sums, reduce_points, require
+from dask_stability.plan import Array
+from dask_stability.reducers.blocks import Sums, reduce_points
+from dask_stability.reducers.out_of_bag import commonest_code, mean_over_refits
+from dask_stability.reducers.views import compared, holds_labels, is_out_of_bag
 from dask_stability.tables import as_aligned
 
 PER_POINT = "per_point", "pairwise", "mape_per_point"
@@ -22,39 +24,17 @@ FIGURES = (
     "mape_standard_error",
     "pairwise_mean",
     "pairwise_standard_error",
+    "n_points_left_out",
 )
 _MOST_GROUP_SUMS = 25_000_000
 
 
-def predictions_of(audit: xr.Dataset) -> tuple[xr.DataArray, xr.DataArray]:
-    """Return the refits' predictions and the original's, both along ``point``."""
-    advice = (
-        "This needs an audit, as bootstrap_predictions returns, with 'bootstrap' and 'original'."
-    )
-    refits, original = require(audit, "bootstrap", advice), require(audit, "original", advice)
-    if refits.sizes.get("refit", 1) < 2:
-        raise InputError(f"At least 2 refits are needed; got {refits.sizes.get('refit', 1)}.")
-    if "point" not in refits.dims:
-        return refits.expand_dims("point"), original.expand_dims("point")
-    return refits, original
-
-
-def metric_of(audit: xr.Dataset) -> str:
-    """What the audit compares; for a bare Dataset, whatever its values suggest."""
-    refits = audit["bootstrap"]
-    if "metric" in refits.attrs:
-        return str(refits.attrs["metric"])
-    if "metric" in audit.variables:
-        return str(audit["metric"].values.flat[0])
-    return NUMERIC if refits.dtype.kind == "f" else LABELS
-
-
-def holds_labels(audit: xr.Dataset) -> bool:
-    return metric_of(audit) == LABELS
-
-
 def summarize(audit: xr.Dataset, by: Any = None) -> xr.Dataset:
     """Summarise an audit, or any selection of its refits and points, lazily.
+
+    Where the audit's ``out_of_bag`` is true, each point takes only the refits that left it out,
+    and their centre stands in for the original fit. The result carries that coordinate.
+    Predictions that are masked with NaN are left out too.
 
     Parameters
     ----------
@@ -72,8 +52,9 @@ def summarize(audit: xr.Dataset, by: Any = None) -> xr.Dataset:
         ``mape``: the mean absolute difference between a refit and the original fit.
         ``pairwise_mean``: the mean squared difference between two refits (for labels, how often
         they disagree). ``mape_standard_error`` and ``pairwise_standard_error``: what another set
-        of resamples would change. ``n_fit_attempts``, ``n_resample_attempts``,
-        ``n_rejected_resamples``, and ``n_failed_refits`` if any were skipped.
+        of resamples would change. ``n_points_left_out``: those with fewer than two refits.
+        ``n_fit_attempts``, ``n_resample_attempts``, ``n_rejected_resamples``, and
+        ``n_failed_refits`` if any were skipped.
         Dimensions ``candidate`` and ``output`` are kept.
 
     Examples
@@ -92,13 +73,13 @@ def summarize(audit: xr.Dataset, by: Any = None) -> xr.Dataset:
 def run_counts(audit: xr.Dataset) -> dict[str, int]:
     """Count the fits and draws behind the selected refits, and the run's failures if it had any."""
 
-    def total(name: str) -> int:
+    def total(name: str, *own_dims: str) -> int:
         if name not in audit:
             return 0
         count = audit[name]  # Dataset.where and xarray.concat repeat it along their dimensions
-        return int(count.max([dim for dim in count.dims if dim != "refit"]).values.sum())
+        return int(count.max([dim for dim in count.dims if dim not in own_dims]).sum())
 
-    n_failed, n_rejected = total("n_failed_refits"), total("rejections")
+    n_failed, n_rejected = total("n_failed_refits"), total("rejections", "refit")
     n_fits = audit.sizes["refit"] + n_failed
     counts = {
         "n_fit_attempts": n_fits + 1,
@@ -110,22 +91,25 @@ def run_counts(audit: xr.Dataset) -> dict[str, int]:
 
 def instability(audit: xr.Dataset, names: Sequence[str], by: Any = None) -> xr.Dataset:
     """Return the named figures, per-point arrays or ``mape_per_refit``, from one pass."""
-    refits, original = predictions_of(audit)
+    refits, reference = compared(audit)
     n_refits, n_points = refits.sizes["refit"], refits.sizes["point"]
-    arrays, groups, codes = [refits, original], None, None
+    codes, groups = np.zeros(n_points, np.int64), None
     if by is not None:
         codes, groups = _subgroups(refits, audit[by] if isinstance(by, str) and by in audit else by)
-        arrays.append(xr.DataArray(codes, dims="point"))
+    arrays = [refits, xr.DataArray(codes, dims="point")]
+    if not is_out_of_bag(audit):  # the centre is cheaper to find in the same pass
+        arrays.append(reference)
     grouped = {} if groups is None else {"group": len(groups)}
     shapes = dict.fromkeys(PER_POINT, {"point": n_points}) | {"mape_per_refit": {"refit": n_refits}}
-    is_labels = holds_labels(audit)
+    spread = _of_labels if holds_labels(audit) else _of_numbers
     result = reduce_points(
         arrays,
-        partial(_contribute, is_labels, grouped.get("group", 1)),
-        partial(_finish, is_labels, codes),
+        partial(_contribute, spread, grouped.get("group", 1)),
+        partial(_finish, None if groups is None else codes),
         {name: shapes.get(name, grouped) for name in names},
+        counts=["n_points_left_out"],
     )
-    if codes is None:
+    if groups is None:
         return result
     return result.assign_coords(group=groups).assign(n_points=("group", np.bincount(codes)))
 
@@ -150,70 +134,72 @@ def _subgroups(refits: xr.DataArray, by: Any) -> tuple[Array, Array]:
 
 
 def _contribute(
-    is_labels: bool, n_groups: int, values: Array, original: Array, groups: Array | None = None
+    spread: Any, n_groups: int, values: Array, groups: Array, original: Array | None = None
 ) -> dict[str, Any]:
-    order: Any = slice(None)
-    present, edges = np.array([0]), np.array([0, len(original)])
-    if groups is not None:
-        order = np.argsort(groups, kind="stable")
-        present, starts = np.unique(groups[order], return_index=True)
-        edges = np.append(starts, len(original))
-    spread = _of_labels if is_labels else _of_numbers
-    ordered, sums = spread(values[:, order], original[order], edges)
-    per_point, by_refit = np.empty_like(ordered), np.zeros((2, n_groups, len(values)))
-    per_point[:, order], by_refit[:, present] = ordered, sums
+    order: Any = slice(None) if n_groups == 1 else np.argsort(groups, kind="stable")
+    starts = np.flatnonzero(np.diff(groups[order], prepend=-1))
+    edges = np.append(starts, len(groups))
+    ordered, sums = spread(values[:, order], None if original is None else original[order], edges)
+    per_point, by_refit = np.empty_like(ordered), np.zeros((3, n_groups, len(values)))
+    per_point[:, order], by_refit[:, groups[order][starts]] = ordered, sums
     return {"per_point": [per_point], "by_refit": by_refit}
 
 
-def _of_numbers(values: Array, original: Array, edges: Array) -> tuple[Array, Array]:
+def _of_numbers(values: Array, original: Array | None, edges: Array) -> tuple[Array, Array]:
     from dask_stability.reducers.spread import numeric_spread
 
-    n_refits, width = len(values), original[0].size
-    rows, base = (np.require(array, np.float64, ["C", "W"]) for array in (values, original))
-    by_column, by_refit = numeric_spread(rows.reshape(n_refits, -1), base.ravel(), edges * width)
-    deviations, squares = by_column.reshape(2, -1, width) @ np.ones(width)
+    n_refits, width = len(values), values[0, 0].size
+    reference = mean_over_refits(values) if original is None else original
+    rows, base = (np.require(array, np.float64, ["C", "W"]) for array in (values, reference))
+    by_column, by_refit = numeric_spread(
+        rows.reshape(n_refits, -1), base.ravel(), original is None, edges * width
+    )
+    variance, mape = by_column.reshape(2, -1, width) @ np.ones(width)
     by_refit[0] /= width
-    variance = squares / (n_refits - 1)
-    return np.array([variance, 2 * variance, deviations / (n_refits * width)]), by_refit
+    return np.array([variance, 2 * variance, mape / width]), by_refit
 
 
-def _of_labels(values: Array, original: Array, edges: Array) -> tuple[Array, Array]:
+def _of_labels(values: Array, original: Array | None, edges: Array) -> tuple[Array, Array]:
     from dask_stability.reducers.spread import label_spread
 
-    n_refits = len(values)
-    codes, classes = pd.factorize(np.append(original, values), use_na_sentinel=False)
-    codes = codes.reshape(n_refits + 1, -1)
-    (changed, most, pairs), by_refit = label_spread(codes[1:], codes[0], edges, len(classes))
-    pairwise = 1 - pairs / (n_refits * (n_refits - 1))
-    return np.array([1 - most / n_refits, pairwise, changed / n_refits]), by_refit
+    everything = values.ravel() if original is None else np.append(values, original)
+    codes, classes = pd.factorize(everything, sort=True)  # a masked label gets -1
+    refits = codes[: values.size].reshape(values.shape)
+    reference = commonest_code(refits, len(classes)) if original is None else codes[values.size :]
+    return label_spread(refits, reference, original is None, edges, len(classes))
 
 
-def _finish(is_labels: bool, groups: Array | None, sums: Sums) -> dict[str, Any]:
+def _finish(groups: Array | None, sums: Sums) -> dict[str, Any]:
     per_point = np.concatenate(sums["per_point"], axis=1)
     if groups is None:
-        figures = _figures(is_labels, per_point, sums["by_refit"][:, 0])
+        figures = _figures(per_point, sums["by_refit"][:, 0])
     else:
         parts = np.split(per_point[:, np.argsort(groups)], np.cumsum(np.bincount(groups))[:-1], 1)
-        each = [_figures(is_labels, part, sums["by_refit"][:, i]) for i, part in enumerate(parts)]
+        each = [_figures(part, sums["by_refit"][:, i]) for i, part in enumerate(parts)]
         figures = {name: [one[name] for one in each] for name in FIGURES}
     return figures | dict(zip(PER_POINT, per_point, strict=True))
 
 
-def _figures(is_labels: bool, per_point: Array, by_refit: Array) -> dict[str, Any]:
-    variance, pairwise, mape = per_point
-    deviation, distance = by_refit / len(mape)
-    n = len(deviation)
-    if not is_labels:  # a refit's summed distance to the others, but for a constant
-        distance = n * distance
-    # The delete-one jackknife of a mean over pairs, in closed form.
-    jackknife = 2 * distance.std() / ((n - 2) * np.sqrt(n - 1)) if n > 2 else np.nan
+def _figures(per_point: Array, by_refit: Array) -> dict[str, Any]:
+    is_usable, takes_part = ~np.isnan(per_point[0]), by_refit[2] > 0
+    n_points, n_refits = is_usable.sum(), takes_part.sum()
+    variance, pairwise, mape = per_point[:, is_usable] if n_points else np.full((3, 1), np.nan)
+    on_mape, on_pairwise = by_refit[:2] / max(n_points, 1)
     return {
         "instability_mean": variance.mean(),
         "instability_p90": np.quantile(variance, 0.9),
         "instability_max": variance.max(),
         "mape": mape.mean(),
-        "mape_standard_error": deviation.std(ddof=1) / np.sqrt(n),
+        "mape_standard_error": jackknife_error(on_mape, n_refits),
         "pairwise_mean": pairwise.mean(),
-        "pairwise_standard_error": jackknife,
-        "mape_per_refit": deviation,
+        "pairwise_standard_error": jackknife_error(on_pairwise, n_refits, least=3),
+        "n_points_left_out": len(is_usable) - n_points,
+        # Jackknife pseudo-values: each refit's own MAPE, where it counts at every point.
+        "mape_per_refit": np.where(takes_part, mape.mean() + (n_refits - 1) * on_mape, np.nan),
     }
+
+
+def jackknife_error(influences: Array, n_refits: int, least: int = 2) -> Array:
+    """A figure's standard error, from how far it would fall without each refit in turn."""
+    share = (n_refits - 1) / n_refits if n_refits >= least else np.nan
+    return np.sqrt(share * np.sum(influences**2, axis=-1))

@@ -9,182 +9,225 @@ import xarray as xr
 
 from dask_stability.errors import InputError, check_option
 from dask_stability.plan import Array
+from dask_stability.reducers import views
 from dask_stability.reducers.blocks import Sums, map_refits, reduce_points, require
-from dask_stability.reducers.instability import holds_labels, predictions_of
-from dask_stability.reducers.scores import Predictions, Score, choose_scores
-from dask_stability.reducers.views import holds_probabilities, n_classes, numbers_of, outcome_of
-
-_FIGURES = "apparent", "optimism", "corrected", "standard_error", "n_refits_used"
+from dask_stability.reducers.corrections import FIGURES, METHODS, Evidence, correct
+from dask_stability.reducers.metrics import choose_scores
+from dask_stability.reducers.scored import Meaning, Scored
+from dask_stability.reducers.scores import Score, menu_for
 
 
 def corrected_performance(
-    audit: xr.Dataset, method: str = "optimism", *, scores: Any = None, class_label: Any = None
+    audit: xr.Dataset, method: str = "auto", *, scores: Any = None, class_label: Any = None
 ) -> xr.Dataset:
     """Estimate, lazily and with no further fit, how the original model performs on new data.
+
+    Rows count by their ``sample_weight``, and masked predictions are left out.
 
     Parameters
     ----------
     audit : xarray.Dataset
         An audit at its own training rows (``X_eval=None``).
-    method : {"optimism", "oob", ".632", ".632+"}
+    method : {"auto", "optimism", "oob", ".632", ".632+"}
         ``"optimism"`` subtracts the mean gap between a refit's score on its own resample and on
-        all rows. It stays too hopeful for models that nearly interpolate, such as deep forests,
-        so read ``"oob"`` beside it, which scores refits on the rows that they did not see. The
-        others blend that with the apparent score (Efron and Tibshirani, 1997).
+        all rows. ``"oob"`` scores refits on the rows that they did not see. ``".632"`` and
+        ``".632+"`` blend that with the apparent score (Efron and Tibshirani, 1997). ``"auto"``
+        is optimism where .632+ bears it out, and otherwise out-of-bag, for all scores and
+        candidates alike.
     scores : str, callable, list or dict, optional
         ``"auc"``, ``"brier"``, ``"calibration_intercept"``, ``"calibration_slope"``,
-        ``"accuracy"``, ``"mse"``, ``"r2"``; any scikit-learn scorer or its name; or any metric of
-        ``(y_true, y_pred)``. Rows count equally, whatever their ``sample_weight``.
+        ``"accuracy"``, ``"mse"``, ``"r2"``; any scikit-learn scorer or its name; or any function
+        of ``(y_true, y_pred)``. A function gets risks, unless it is one of scikit-learn's metrics
+        of labels. Its ``pos_label``, if it has one, chooses the class; otherwise, where an event
+        was declared, ``y_true`` is 1 for the event and 0 for the rest.
     class_label : optional
-        Score one class, coded 1, against the rest, coded 0.
+        Score one class, coded 1, against the rest, coded 0. By default, the audit's event.
 
     Returns
     -------
     xarray.Dataset
         Along ``score``: ``apparent``, ``optimism``, ``corrected`` (their difference), its Monte
-        Carlo ``standard_error``, and ``n_refits_used``, which leaves out refits whose score is
-        undefined. Out-of-bag methods add ``n_never_out_of_bag``, the rows that they leave out.
+        Carlo ``standard_error``, and ``n_refits_used``, which leaves out refits whose rows leave
+        the score undefined. ``method`` is the one used, and ``classes`` names any class that was
+        scored against the rest. All but ``"optimism"`` add ``n_never_out_of_bag``, the rows that
+        an out-of-bag score leaves out.
     """
-    check_option("method", method, ("optimism", "oob", ".632", ".632+"))
-    held, refits, original, y = _what_is_scored(audit, class_label)
+    check_option("method", method, METHODS)
+    meaning = Meaning.of(audit, class_label)
+    refits, original, y = _what_is_scored(audit, meaning)
+    weights = views.weights_of(audit)
     counts = require(
         audit,
         "counts",
         "corrected_performance needs predictions at the training rows, but this audit was made "
         "at other points. Run it with X_eval=None.",
     )
-    chosen = choose_scores(scores, held)
-    each, sizes = list(chosen.values()), {"score": len(chosen)}
+    counts = counts if "point" in counts.dims else counts.expand_dims("point")
+    menu = menu_for(meaning)
+    chosen = choose_scores(scores, meaning, menu)
+    each = list(chosen.values())
+    if method == "auto" and menu.lead not in each:
+        each.append(menu.lead)
+    sizes = {"score": len(each)}
 
-    def of_original(measures: list[Any]) -> xr.DataArray:
-        if any(s.needs_labels for s in each) and holds_probabilities(audit) and held.is_named:
-            check = partial(_checking_labels, held, measures)
-            return map_refits([original, y, audit["original_labels"]], check, sizes)
-        return map_refits([original, y], partial(_on_all_rows, measures), sizes)
-
-    apparent = of_original([score.measure for score in each])
-    uninformed = of_original([s.uninformed for s in each]) if method == ".632+" else apparent
-    per_refit = partial(_optimism if method == "optimism" else _on_unseen, each)
-    inputs = [map_refits([refits, counts, y], per_refit, sizes), apparent, uninformed]
-    extra = {}
+    blended = each if method == ".632+" else [menu.lead] * (method == "auto")
+    at_points = [original, y, weights]
+    if meaning.kind == "probabilities" and "original_labels" in audit:
+        at_points.append(_as_codes(views.along_points(audit["original_labels"]), meaning))
+    of_original = map_refits(
+        at_points,
+        partial(_of_original, meaning, each, blended),
+        {"part": 2} | sizes,
+    )
+    arrays = [refits, counts, y, weights]
+    by_refit = map_refits(arrays, partial(_of_refit, meaning, each, method), {"part": 2} | sizes)
+    inputs, extra = [of_original, by_refit], {}
     if method != "optimism":
         # Means over rows are pooled row by row, as Efron's is; other scores go refit by refit.
-        shapes = {"mean": sizes, "standard_error": sizes, "n_never_out_of_bag": {}}
-        pooled = reduce_points([refits, counts, y], partial(_row_by_row, each), _pooled, shapes)
-        is_pooled = xr.DataArray([score.per_row is not None for score in each], dims="score")
-        inputs += [is_pooled, pooled["mean"], pooled["standard_error"]]
-        extra["n_never_out_of_bag"] = pooled["n_never_out_of_bag"].astype(int)
-    figures = xr.apply_ufunc(
-        partial(_correct, method),
-        inputs[0].chunk(refit=-1),
-        *inputs[1:],
-        input_core_dims=[["refit"]] + [[]] * (len(inputs) - 1),
-        output_core_dims=[[]] * len(_FIGURES),
-        output_dtypes=[float, float, float, float, int],
-        dask="parallelized",
-    )
-    variables = dict(zip(_FIGURES, figures, strict=True)) | extra
-    return xr.Dataset(variables, {"score": list(chosen)}, {"method": method})
+        shapes = {"pooled": {"part": 2} | sizes, "size": {}, "n_never_out_of_bag": {}}
+        contribute, finish = partial(_row_by_row, meaning, each), partial(_pooled, method)
+        pooled = reduce_points(arrays, contribute, finish, shapes, counts=["n_never_out_of_bag"])
+        inputs += [pooled["pooled"], pooled["size"]]
+        extra["n_never_out_of_bag"] = pooled["n_never_out_of_bag"]
+    is_given = audit.attrs.get("resampling", "given") == "given"
+    lead = each.index(menu.lead) if method == "auto" else 0
+    figures, used = _all_at_once(partial(_correct, method, each, lead, is_given), inputs)
+    figures = {name: figure.isel(score=slice(len(chosen))) for name, figure in figures.items()}
+    coords = {"score": list(chosen), "method": used.variable}
+    if meaning.classes is not None and meaning.event is not None:
+        coords["classes"] = meaning.classes[meaning.event]
+    result = xr.Dataset(figures | extra).assign_coords(coords)
+    return result.drop_vars(["out_of_bag", "event"], errors="ignore")
 
 
 def _what_is_scored(
-    audit: xr.Dataset, class_label: Any
-) -> tuple[Predictions, xr.DataArray, xr.DataArray, xr.DataArray]:
-    refits, original = predictions_of(audit)
-    y = outcome_of(audit)
-    if "classes" not in audit.coords:
-        return Predictions("numbers"), *numbers_of(audit, class_label)[:2], y
-    classes = np.sort(np.atleast_1d(audit["classes"].values))
-    is_whole = class_label is None and len(classes) == n_classes(audit)
-    if holds_labels(audit) and class_label is None:
-        return Predictions("labels", classes), refits, original, y
-    if holds_probabilities(audit) and is_whole and len(classes) > 2:
-        if (classes != audit["classes"].values).any():
-            refits, original = refits.sel(classes=classes), original.sel(classes=classes)
-        return Predictions("probabilities", classes), refits, original, y
-    refits, original, event = numbers_of(audit, class_label)
-    kind = "risk"
-    if event is None:
-        if len(classes) != 2 or "output" in refits.dims:
-            raise InputError("Scoring several classes needs prediction_method='predict_proba'.")
-        is_margin = audit["prediction_method"].values.flat[0] == "decision_function"
-        kind, event = "margin" if is_margin else "ranking", classes[-1]
-    named = Predictions(kind, classes) if is_whole else Predictions(kind)
-    return named, refits, original, outcome_of(audit, event)
+    audit: xr.Dataset, meaning: Meaning
+) -> tuple[xr.DataArray, xr.DataArray, xr.DataArray]:
+    refits, original = views.predictions_of(audit)
+    y = views.outcome_of(audit)
+    if meaning.kind == "labels":
+        refits, original = _as_codes(refits, meaning), _as_codes(original, meaning)
+    elif meaning.kind == "probabilities" and "classes" not in refits.dims:
+        refits, original = refits.expand_dims("classes"), original.expand_dims("classes")
+    elif meaning.kind == "probabilities" and np.any(meaning.classes != audit["classes"].values):
+        refits, original = (array.sel(classes=meaning.classes) for array in (refits, original))
+    return refits, original, y if meaning.classes is None else _as_codes(y, meaning)
 
 
-def _on_all_rows(measures: Sequence[Any], predicted: Array, y: Array) -> list[float]:
-    return [measure(y, predicted) for measure in measures]
+def _as_codes(labels: xr.DataArray, meaning: Meaning) -> xr.DataArray:
+    return xr.apply_ufunc(meaning.codes, labels, dask="parallelized", output_dtypes=[float])
 
 
-def _checking_labels(
-    held: Predictions, measures: Sequence[Any], predicted: Array, y: Array, own: Array
-) -> list[float]:
-    if (held.labels(predicted) != own).any():
-        raise InputError(
-            "The model's predict is not its most probable class, so the refits' labels cannot be "
-            "told from their probabilities. For scores of labels, audit "
-            "prediction_method='predict'."
-        )
-    return _on_all_rows(measures, predicted, y)
+def _measured(scores: Sequence[Score], rows: Scored) -> Array:
+    return np.array([score.measure(rows) if len(rows.y) else np.nan for score in scores])
 
 
-def _optimism(scores: Sequence[Score], predicted: Array, counts: Array, y: Array) -> list[float]:
-    rows = np.repeat(np.arange(len(y)), counts.astype(np.int64))
-    return [s.measure(y[rows], predicted[rows]) - s.measure(y, predicted) for s in scores]
+def _of_original(
+    meaning: Meaning,
+    scores: Sequence[Score],
+    blended: Sequence[Score],
+    predicted: Array,
+    y: Array,
+    weights: Array,
+    own_labels: Array | None = None,
+) -> list[Any]:
+    """The apparent scores, and the no-information values of those that .632+ blends."""
+    whole = Scored(meaning, y, predicted, weights, is_refit=False, own_labels=own_labels)
+    rows = whole.rows(np.ones(len(y), bool))
+    uninformed = [s.uninformed(rows) if s in blended and len(rows.y) else np.nan for s in scores]
+    return [_measured(scores, rows), uninformed]
 
 
-def _on_unseen(scores: Sequence[Score], predicted: Array, counts: Array, y: Array) -> list[float]:
-    rows = np.flatnonzero(counts == 0)
-    return [s.measure(y[rows], predicted[rows]) if len(rows) else np.nan for s in scores]
+def _of_refit(
+    meaning: Meaning,
+    scores: Sequence[Score],
+    method: str,
+    predicted: Array,
+    counts: Array,
+    y: Array,
+    weights: Array,
+) -> Array:
+    """A refit's optimism and its out-of-bag scores, as far as ``method`` needs them."""
+    whole, found = Scored(meaning, y, predicted, weights), np.full((2, len(scores)), np.nan)
+    if method in ("auto", "optimism"):
+        on_resample = _measured(scores, whole.rows(counts > 0, copies=counts))
+        found[0] = on_resample - _measured(scores, whole.rows(counts >= 0))
+    if method != "optimism":
+        found[1] = _measured(scores, whole.rows(counts == 0))
+    return found
 
 
-def _row_by_row(scores: Sequence[Score], values: Array, counts: Array, y: Array) -> dict[str, Any]:
-    n_unseen = (counts == 0).sum(axis=0)
-    shares = (counts == 0) / np.maximum(n_unseen, 1)
+def _row_by_row(
+    meaning: Meaning,
+    scores: Sequence[Score],
+    values: Array,
+    counts: Array,
+    y: Array,
+    weights: Array,
+) -> dict[str, Any]:
+    is_unseen = (counts == 0) & ~np.isnan(values if values.ndim == 2 else values[..., 0])
+    n_unseen = is_unseen.sum(axis=0)
+    shares = is_unseen / np.maximum(n_unseen, 1)
     totals, influences = np.zeros(len(scores)), np.zeros((len(scores), len(values)))
     for i, score in enumerate(scores):
         if score.per_row is not None:
-            losses = score.per_row(y, values)
+            losses = np.where(is_unseen, score.per_row(Scored(meaning, y, values, weights)), 0)
             by_row = (shares * losses).sum(axis=0)
-            totals[i], influences[i] = by_row.sum(), (shares * (losses - by_row)).sum(axis=1)
-    return {"totals": totals, "influences": influences, "used": (n_unseen > 0).sum(), "n": len(y)}
-
-
-def _pooled(sums: Sums) -> dict[str, Any]:
-    if not sums["used"]:
-        raise InputError("No row is out of bag in any resample. Use method='optimism'.")
-    influences = sums["influences"] / sums["used"]
+            totals[i], influences[i] = by_row @ weights, shares * (losses - by_row) @ weights
     return {
-        "mean": sums["totals"] / sums["used"],
-        "standard_error": influences.std(axis=1, ddof=1) * np.sqrt(influences.shape[1]),
-        "n_never_out_of_bag": sums["n"] - sums["used"],
+        "totals": totals,
+        "influences": influences,
+        "weight": weights[n_unseen > 0].sum(),
+        "n_never_out_of_bag": np.sum(n_unseen == 0),
+        "copies": np.array([np.nansum(counts), np.sum(counts == counts)]),
     }
 
 
+def _pooled(method: str, sums: Sums) -> dict[str, Any]:
+    if not sums["weight"] and method != "auto":
+        raise InputError("No row is out of bag in any resample. Use method='optimism'.")
+    totals, influences = (
+        sums[name] / (sums["weight"] or np.nan) for name in ("totals", "influences")
+    )
+    error = influences.std(axis=1, ddof=1) * np.sqrt(influences.shape[1])
+    size = sums["copies"][0] / max(sums["copies"][1], 1)
+    return {"pooled": [totals, error], "size": size} | sums
+
+
+def _all_at_once(
+    function: Any, inputs: Sequence[xr.DataArray]
+) -> tuple[dict[str, xr.DataArray], xr.DataArray]:
+    """One task sees every candidate's scores, which are few, as one choice must serve them all."""
+    dims = [dim for dim in inputs[0].dims if dim != "part"]
+    *figures, method = xr.apply_ufunc(
+        function,
+        *(array.chunk(-1) for array in inputs),
+        input_core_dims=[array.dims for array in inputs],
+        output_core_dims=[dims] * len(FIGURES) + [[]],
+        output_dtypes=[float, float, float, float, int, "U8"],
+        dask="parallelized",
+    )
+    return dict(zip(FIGURES, figures, strict=True)), method
+
+
 def _correct(
-    method: str, by_refit: Array, apparent: Array, uninformed: Array, *pooled: Array
+    method: str,
+    scores: Sequence[Score],
+    lead: int,
+    is_given: bool,
+    of_original: Array,
+    by_refit: Array,
+    pooled: Array | None = None,
+    size: Array | None = None,
 ) -> tuple[Array, ...]:
-    defined = np.ma.masked_invalid(by_refit)
-    n_used = defined.count(axis=-1)
-    mean = defined.mean(axis=-1).filled(np.nan)
-    error = (defined.std(axis=-1, ddof=1) / np.sqrt(n_used)).filled(np.nan)
-    if method == "optimism":
-        return apparent, mean, apparent - mean, error, n_used
-    is_pooled, pooled_mean, pooled_error = pooled
-    mean, error = np.where(is_pooled, pooled_mean, mean), np.where(is_pooled, pooled_error, error)
-    blend = partial(_blend, method, apparent, uninformed)
-    error = np.abs(blend(mean + error) - blend(mean - error)) / 2
-    return apparent, apparent - blend(mean), blend(mean), error, n_used
-
-
-def _blend(method: str, apparent: Array, uninformed: Array, out_of_bag: Array) -> Array:
-    if method == "oob":
-        return out_of_bag
-    plain = 0.368 * apparent + 0.632 * out_of_bag
-    if method == ".632":
-        return plain
-    # How far overfitting has gone, from none (0) to a model that has learnt nothing (1).
-    room = uninformed - apparent
-    rate = np.clip((out_of_bag - apparent) / np.where(room == 0, np.inf, room), 0, 1)
-    return np.asarray(plain + rate * room * (0.368 * 0.632 * rate) / (1 - 0.368 * rate))
+    evidence = Evidence(
+        apparent=of_original[..., 0, :],
+        uninformed=of_original[..., 1, :],
+        optimism=by_refit[..., 0, :],
+        out_of_bag=by_refit[..., 1, :],
+        pooled=pooled,
+        is_pooled=np.array([score.per_row is not None for score in scores]),
+    )
+    if method == "auto":
+        method = evidence.choose(lead, scores[lead].is_loss, size if is_given else None)
+    return *correct(method, evidence), np.array(method, "U8")

@@ -1,71 +1,17 @@
-"""Measures of performance, as functions of outcomes and stored predictions."""
+"""The built-in measures of performance. Each weighs its rows, and is NaN where undefined."""
 
-import inspect
-import warnings
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
-from sklearn.base import BaseEstimator
-from sklearn.metrics import get_scorer, get_scorer_names
-from sklearn.utils.metaestimators import available_if
 
-from dask_stability.errors import InputError
 from dask_stability.plan import Array
-from dask_stability.reducers.curves import log_odds, logistic_fit
+from dask_stability.reducers.curves import log_odds
+from dask_stability.reducers.scored import Meaning, Scored
 
-Measure = Callable[[Array, Array], Any]
-#: By what the predictions are: the "risk" of an event, "probabilities" of several classes, class
-#: "labels", a classifier's "margin", some other "ranking" of two classes, or "numbers".
-_DEFAULTS = {
-    "risk": ("auc", "brier", "calibration_intercept", "calibration_slope"),
-    "probabilities": ("brier",),
-    "labels": ("accuracy",),
-    "margin": ("auc",),
-    "ranking": ("auc",),
-    "numbers": ("mse", "r2", "calibration_slope"),
-}
-_OF_AN_EVENT = "risk", "margin", "ranking"  # their outcomes are coded 0 and 1
-
-
-class Predictions(BaseEstimator):
-    """What stored predictions mean. To a scorer it is a model, whose features are those values."""
-
-    def __init__(self, kind: str, classes: Array | None = None) -> None:
-        self.kind, self.classes = kind, classes
-        self.is_named = classes is not None
-        self.classes_ = np.array([0, 1]) if classes is None else classes
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.estimator_type = "regressor" if self.kind == "numbers" else "classifier"
-        return tags
-
-    def outcomes(self, y: Array) -> Array:
-        """Outcomes under the user's own labels, which a scorer's ``pos_label`` refers to."""
-        return self.classes_[y.astype(int)] if self.kind in _OF_AN_EVENT else y
-
-    def labels(self, values: Array) -> Array:
-        if self.kind == "ranking":
-            raise InputError("A callable's predictions have no threshold, so they give no labels.")
-        if self.kind == "probabilities":
-            return self.classes_[values.argmax(axis=-1)]
-        cut = 0.5 if self.kind == "risk" else 0
-        return self.outcomes(values > cut) if self.kind in _OF_AN_EVENT else values
-
-    def predict(self, values: Array) -> Array:
-        self.gave_labels = True
-        return self.labels(values)
-
-    @available_if(lambda self: self.kind in ("risk", "probabilities"))
-    def predict_proba(self, values: Array) -> Array:
-        return values if values.ndim == 2 else np.column_stack([1 - values, values])
-
-    @available_if(lambda self: self.kind in ("margin", "ranking"))
-    def decision_function(self, values: Array) -> Array:
-        return values
+Measure = Callable[[Scored], Any]
 
 
 @dataclass(frozen=True)
@@ -75,124 +21,110 @@ class Score:
     measure: Measure
     uninformed: Measure
     per_row: Measure | None = None  # where the measure is the mean of these over rows
-    needs_labels: bool = False
+    is_loss: bool = False  # matters only in a score that leads
 
 
-def _auc(y: Array, predicted: Array) -> float:
-    cases, controls = np.sort(predicted[y == 1]), np.sort(predicted[y == 0])
-    if not len(cases) or not len(controls):
+def _auc(rows: Scored) -> float:
+    order = np.argsort(rows.risk)
+    risk, mass = rows.risk[order], rows.mass[order]
+    ties = np.flatnonzero(np.append(True, risk[1:] != risk[:-1]))
+    of_cases = mass * rows.happened[order]
+    cases, controls = np.add.reduceat(of_cases, ties), np.add.reduceat(mass - of_cases, ties)
+    pairs = cases.sum() * controls.sum()
+    return float(cases @ (controls.cumsum() - controls / 2) / pairs) if pairs else np.nan
+
+
+def _slope(rows: Scored) -> float:
+    if not np.ptp(rows.values):
         return np.nan
-    below = np.searchsorted(controls, cases, "left") + np.searchsorted(controls, cases, "right")
-    return float(below.sum() / (2 * len(cases) * len(controls)))
+    centred, y = rows.values - rows.mass @ rows.values, rows.y - rows.mass @ rows.y
+    return float(rows.mass @ (centred * y) / (rows.mass @ centred**2))
 
 
-def _recalibration(position: int, y: Array, risk: Array) -> float:
-    return float(logistic_fit(np.array([np.ones(len(y)), log_odds(risk)]), y)[position])
+def _targets(rows: Scored) -> tuple[Array, Array]:
+    """Outcomes and predictions as vectors, between which a squared error is taken."""
+    if rows.meaning.kind == "numbers":
+        return rows.y[:, None], rows.values[..., None]
+    if rows.meaning.event is not None:
+        return rows.happened[:, None], rows.risk[..., None]
+    return rows.y[:, None] == np.arange(rows.meaning.n_classes), rows.values
 
 
-def _slope(y: Array, predicted: Array) -> float:
-    centred = predicted - predicted.mean()
-    return float(centred @ y / (centred @ centred)) if np.ptp(predicted) else np.nan
+def _squared_errors(rows: Scored) -> Array:
+    errors = np.subtract(*_targets(rows))
+    return np.asarray(np.einsum("...c,...c->...", errors, errors))
 
 
-def _squared_errors(y: Array, predicted: Array) -> Array:
-    return np.asarray((y - predicted) ** 2)
+def _variance(values: Array, mass: Array) -> Array:
+    return np.asarray(mass @ (values - mass @ values) ** 2)
 
 
-def _mixed_squared_error(y: Array, predicted: Array) -> float:
+def _mixed_squared_error(rows: Scored) -> float:
     """The mean over every pairing of an outcome with a prediction."""
-    gap = y.mean(axis=0) - predicted.mean(axis=0)
-    return float(np.sum(y.var(axis=0) + predicted.var(axis=0) + gap**2))
+    (y, predicted), mass = _targets(rows), rows.mass
+    gap = mass @ y - mass @ predicted
+    return float(np.sum(_variance(y, mass) + _variance(predicted, mass) + gap**2))
 
 
-def _as_r2(error: Measure, y: Array, predicted: Array) -> float:
-    return float(1 - np.mean(error(y, predicted)) / y.var()) if np.ptp(y) else np.nan
+def _as_r2(error: Measure, rows: Scored) -> float:
+    return float(1 - error(rows) / _variance(rows.y, rows.mass)) if np.ptp(rows.y) else np.nan
 
 
-def _mean_of(per_row: Measure, uninformed: Measure) -> Score:
-    return Score(lambda y, p: per_row(y, p).mean(), uninformed, per_row)
+def _seen_and_said(rows: Scored) -> tuple[Array, Array]:
+    if rows.meaning.event is None:
+        return rows.y, rows.labels
+    return rows.happened, rows.labels == rows.meaning.event
 
 
-def _built_in(held: Predictions) -> dict[str, Score]:
-    kind, classes = held.kind, held.classes_
-    squared = _mean_of(_squared_errors, _mixed_squared_error)
-    if kind == "numbers":
-        r2 = Score(partial(_as_r2, _squared_errors), partial(_as_r2, _mixed_squared_error))
-        return {"mse": squared, "r2": r2, "calibration_slope": Score(_slope, lambda y, p: 0.0)}
-
-    def by_chance(y: Array, predicted: Array) -> float:
-        seen, said = held.outcomes(y), held.labels(predicted)
-        return float(sum(np.mean(seen == c) * np.mean(said == c) for c in classes))
-
-    accuracy = _mean_of(lambda y, p: held.labels(p) == held.outcomes(y), by_chance)
-    scores = {"accuracy": replace(accuracy, needs_labels=True)}
-    if kind == "probabilities":
-        scores["brier"] = _mean_of(
-            lambda y, p: _squared_errors(y[:, None] == classes, p).sum(axis=-1),
-            lambda y, p: _mixed_squared_error(y[:, None] == classes, p),
-        )
-    if kind in _OF_AN_EVENT:
-        scores["auc"] = Score(_auc, lambda y, p: 0.5)
-    if kind == "risk":
-        scores["brier"] = squared
-        scores["calibration_slope"] = Score(partial(_recalibration, 1), lambda y, p: 0.0)
-        scores["calibration_intercept"] = Score(
-            partial(_recalibration, 0), lambda y, p: log_odds(y.mean())
-        )
-    return scores
+def _right_by_chance(rows: Scored) -> float:
+    seen, said = (
+        np.bincount(labels.astype(np.int64), rows.mass, rows.meaning.n_classes)
+        for labels in _seen_and_said(rows)
+    )
+    return float(seen @ said)
 
 
-def _wants_labels(score: Any, is_scorer: bool, held: Predictions) -> bool:
-    """Try a score on two made-up rows per class, to see what it takes."""
-    if held.kind in ("numbers", "labels"):
-        return False
-    model, n_classes = Predictions(held.kind, held.classes), len(held.classes_)
-    y, even = np.tile(held.classes_, 2), np.full((2 * n_classes, n_classes), 1 / n_classes)
-    values = even if held.kind == "probabilities" else even[:, 0]
-    with warnings.catch_warnings(action="ignore"):
-        try:
-            get_scorer(score)(model, values, y) if is_scorer else score(y, values)
-        except ValueError:
-            if is_scorer:
-                raise
-            return True
-    return hasattr(model, "gave_labels")
+def _mean_of(per_row: Measure, uninformed: Measure, *, is_loss: bool) -> Score:
+    return Score(lambda rows: rows.mass @ per_row(rows), uninformed, per_row, is_loss)
 
 
-def _from_scikit_learn(score: Any, held: Predictions) -> Score:
-    is_scorer = isinstance(score, str) or "estimator" in inspect.signature(score).parameters
-    on_labels = _wants_labels(score, is_scorer, held)
+_SQUARED_ERROR = _mean_of(_squared_errors, _mixed_squared_error, is_loss=True)
+_SCORES = {
+    "mse": _SQUARED_ERROR,
+    "brier": _SQUARED_ERROR,
+    "r2": Score(partial(_as_r2, _SQUARED_ERROR.measure), partial(_as_r2, _mixed_squared_error)),
+    "auc": Score(_auc, lambda rows: 0.5),
+    "accuracy": _mean_of(
+        lambda rows: np.equal(*_seen_and_said(rows)), _right_by_chance, is_loss=False
+    ),
+    "calibration_intercept": Score(
+        lambda rows: rows.recalibration[0],
+        lambda rows: log_odds(rows.mass @ rows.happened, rows.meaning.least_risk),
+    ),
+    "calibration_slope": Score(lambda rows: rows.recalibration[1], lambda rows: 0.0),
+}
 
-    def measure(y: Array, predicted: Array) -> Any:
-        if is_scorer:
-            return get_scorer(score)(held, predicted, held.outcomes(y))
-        return score(held.outcomes(y), held.labels(predicted) if on_labels else predicted)
 
-    def shuffled(y: Array, predicted: Array) -> Any:
-        random = np.random.default_rng(0)
-        return np.mean([measure(random.permutation(y), predicted) for _ in range(50)])
+@dataclass(frozen=True)
+class Menu:
+    """The built-in scores that suit some predictions."""
 
-    return Score(measure, shuffled, needs_labels=on_labels)
+    scores: dict[str, Score]
+    defaults: tuple[str, ...]
+    lead: Score  # decides between the methods of validation
 
 
-def choose_scores(wanted: Any, held: Predictions) -> dict[str, Score]:
-    """Resolve names, scorers and metrics, given singly, as a list or as a dict by name."""
-    wanted = _DEFAULTS[held.kind] if wanted is None else wanted
-    wanted = [wanted] if isinstance(wanted, str) or callable(wanted) else wanted
-    if not isinstance(wanted, Mapping):
-        named = {getattr(score, "__name__", str(score)): score for score in wanted}
-        if len(named) < len(wanted) or not named:
-            raise InputError("scores must have distinct names. Pass a dict from name to score.")
-        wanted = named
-    built_in, chosen = _built_in(held), {}
-    for name, score in wanted.items():
-        if isinstance(score, str) and score in built_in:
-            chosen[name] = built_in[score]
-        elif callable(score) or score in get_scorer_names():
-            chosen[name] = _from_scikit_learn(score, held)
-        else:
-            raise InputError(
-                f"For this audit, scores may name {', '.join(built_in)} or a scikit-learn scorer, "
-                f"or be a function of (y_true, y_pred); got {score!r}."
-            )
-    return chosen
+def menu_for(meaning: Meaning) -> Menu:
+    if meaning.kind == "numbers":
+        scores = {name: _SCORES[name] for name in ("mse", "r2")}
+        scores["calibration_slope"] = Score(_slope, lambda rows: 0.0)
+        return Menu(scores, tuple(scores), scores["r2"])
+    defaults: tuple[str, ...] = ("auc",)
+    if meaning.kind == "labels":
+        defaults = ("accuracy",)
+    elif meaning.event is None:
+        defaults = ("brier",)
+    elif meaning.kind == "probabilities":
+        defaults = "auc", "brier", "calibration_intercept", "calibration_slope"
+    scores = {name: _SCORES[name] for name in (*defaults, "accuracy")}
+    return Menu(scores, defaults, scores[defaults[0]])

@@ -1,76 +1,130 @@
-"""The compiled passes behind the instability figures: per point, and per refit within groups."""
+"""The compiled passes over refits. Each leaves out a prediction that is NaN, or a code of -1.
+
+A refit's *influence* on a figure is how far the figure would fall without it. By refit, the
+spreads give three sums over points: of that influence on MAPE, of that on pairwise instability,
+and of the points at which the refit counts.
+"""
 
 import numpy as np
 
-from dask_stability.jit import compiled, vectorised
+from dask_stability.jit import compiled, inlined, vectorised
 from dask_stability.plan import Array
 
 _STRIP = 512  # points taken together, so that the second pass finds them in the cache
 
 
-@vectorised
-def numeric_spread(values: Array, original: Array, edges: Array) -> tuple[Array, Array]:
-    """Sum absolute deviations from ``original``, and squared ones from the mean over refits.
+@inlined
+def _stretch(count: float, is_centre: bool) -> float:
+    """Refits lie closer to their own centre than to the true one, by this factor."""
+    return float(np.sqrt(count / (count - 1))) if is_centre else 1.0
 
-    Returns both by column, and both by refit for each run of columns between ``edges``.
-    """
+
+@vectorised
+def numeric_spread(
+    values: Array, reference: Array, is_centre: bool, edges: Array
+) -> tuple[Array, Array]:
+    """Return each column's variance and MAPE, and the sums by refit for each run of columns."""
     n_refits = len(values)
-    by_column = np.zeros((2, len(original)))
-    by_refit = np.zeros((2, len(edges) - 1, n_refits))
+    by_column = np.full((2, len(reference)), np.nan)
+    by_refit = np.zeros((3, len(edges) - 1, n_refits))
     for group in range(len(edges) - 1):
         for start in range(edges[group], edges[group + 1], _STRIP):
             stop = min(start + _STRIP, edges[group + 1])
-            base, first = original[start:stop], values[0, start:stop]
-            deviations, squares = by_column[0, start:stop], by_column[1, start:stop]
-            centre = np.zeros(stop - start)
+            base, width = reference[start:stop], stop - start
+            # Sums are taken about one refit's value, so they are exactly 0 where all agree.
+            first = np.full(width, np.nan)
+            count, mean, squares = np.zeros(width), np.zeros(width), np.zeros(width)
+            distance, lean = np.zeros(width), np.zeros(width)
             for refit in range(n_refits):
-                row, total = values[refit, start:stop], 0.0
-                for i in range(len(row)):
-                    deviation = abs(row[i] - base[i])
-                    deviations[i] += deviation
-                    total += deviation
-                    centre[i] += row[i] - first[i]  # exactly 0 where the refits all agree
-                by_refit[0, group, refit] += total
-            centre = first + centre / n_refits
+                row = values[refit, start:stop]
+                for i in range(width):
+                    first[i] = first[i] if first[i] == first[i] else row[i]
+                    gap = row[i] - base[i]
+                    shifted = row[i] - first[i] if gap == gap else 0.0
+                    count[i] += 1.0 if gap == gap else 0.0
+                    distance[i] += abs(gap) if gap == gap else 0.0
+                    mean[i] += shifted
+                    squares[i] += shifted * shifted
+                if is_centre:  # a refit also moves the centre, and with it every distance
+                    for i in range(width):
+                        lean[i] += (row[i] < base[i]) - (row[i] > base[i])
+            per_distance, per_square = np.zeros(width), np.zeros(width)
+            for i in range(width):
+                k = count[i]
+                if k < 2:
+                    mean[i] = np.nan
+                    continue
+                squares[i] = max(squares[i] - mean[i] * mean[i] / k, 0.0) / k
+                mean[i] = first[i] + mean[i] / k
+                distance[i] /= k
+                lean[i] /= k
+                by_column[0, start + i] = squares[i] * k / (k - 1)
+                by_column[1, start + i] = distance[i] * _stretch(k, is_centre)
+                per_distance[i] = _stretch(k, is_centre) / (k - 1)
+                per_square[i] = 2 * k / ((k - 1) * (k - 2)) if k > 2 else 0.0
             for refit in range(n_refits):
-                row, total = values[refit, start:stop], 0.0
-                for i in range(len(row)):
-                    square = (row[i] - centre[i]) ** 2
-                    squares[i] += square
-                    total += square
-                by_refit[1, group, refit] += total
+                row, on_mape, on_pairwise, n_points = values[refit, start:stop], 0.0, 0.0, 0.0
+                for i in range(width):
+                    gap, off = row[i] - base[i], row[i] - mean[i]
+                    further = (abs(gap) - distance[i] + lean[i] * gap) * per_distance[i]
+                    wider = (off * off - squares[i]) * per_square[i]
+                    on_mape += further if off == off else 0.0
+                    on_pairwise += wider if off == off else 0.0
+                    n_points += 1.0 if off == off else 0.0
+                by_refit[0, group, refit] += on_mape
+                by_refit[1, group, refit] += on_pairwise
+                by_refit[2, group, refit] += n_points
     return by_column, by_refit
 
 
 @compiled
 def label_spread(
-    codes: Array, original: Array, edges: Array, n_classes: int
+    codes: Array, reference: Array, is_centre: bool, edges: Array, n_classes: int
 ) -> tuple[Array, Array]:
-    """Count votes: against the original, for the commonest class, and agreeing ordered pairs.
-
-    Returns those by point; and by refit, for each run of points between ``edges``, the
-    disagreements with the original and with the other refits.
-    """
+    """Return each point's three figures, and the sums by refit for each run of points."""
     n_refits = len(codes)
-    by_point = np.zeros((3, len(original)))
-    by_refit = np.zeros((2, len(edges) - 1, n_refits))
+    by_point = np.full((3, len(reference)), np.nan)
+    by_refit = np.zeros((3, len(edges) - 1, n_refits))
     for group in range(len(edges) - 1):
         for start in range(edges[group], edges[group + 1], _STRIP):
             stop = min(start + _STRIP, edges[group + 1])
-            votes = np.zeros((stop - start, n_classes), np.int64)
+            votes, count = np.zeros((stop - start, n_classes)), np.zeros(stop - start)
             for refit in range(n_refits):
                 for i in range(start, stop):
-                    votes[i - start, codes[refit, i]] += 1
+                    if codes[refit, i] >= 0 and reference[i] >= 0:
+                        votes[i - start, codes[refit, i]] += 1
+                        count[i - start] += 1
             for i in range(start, stop):
-                by_point[0, i] = n_refits - votes[i - start, original[i]]
-                for count in votes[i - start]:
-                    by_point[1, i] = max(by_point[1, i], count)
-                    by_point[2, i] += count * (count - 1)
+                k, most, pairs = count[i - start], 0.0, 0.0
+                if k >= 2:
+                    for n in votes[i - start]:
+                        most, pairs = max(most, n), pairs + n * (n - 1)
+                    by_point[0, i], by_point[1, i] = 1 - most / k, 1 - pairs / (k * (k - 1))
+                    by_point[2, i] = (k - votes[i - start, reference[i]]) / k
+                    by_point[2, i] *= _stretch(k, is_centre)
             for refit in range(n_refits):
-                changed = opposed = 0
                 for i in range(start, stop):
-                    changed += codes[refit, i] != original[i]
-                    opposed += n_refits - votes[i - start, codes[refit, i]]
-                by_refit[0, group, refit] += changed
-                by_refit[1, group, refit] += opposed
+                    code, k = codes[refit, i], count[i - start]
+                    if code < 0 or k < 2:
+                        continue
+                    changed = (code != reference[i]) * _stretch(k, is_centre)
+                    opposed = (k - votes[i - start, code]) / (k - 1)
+                    by_refit[0, group, refit] += (changed - by_point[2, i]) / (k - 1)
+                    if k > 2:
+                        by_refit[1, group, refit] += 2 * (opposed - by_point[1, i]) / (k - 2)
+                    by_refit[2, group, refit] += 1
     return by_point, by_refit
+
+
+@vectorised
+def weight_by_risk(risks: Array, y: Array, weights: Array, cuts: Array) -> Array:
+    """For each model and each outcome, 0 or 1: the weight of the points above so many cuts."""
+    totals = np.zeros((len(risks), 2, len(cuts) + 1))
+    for model in range(len(risks)):
+        for i in range(len(y)):
+            risk, n_below = risks[model, i], 0
+            if risk == risk:
+                for j in range(len(cuts)):
+                    n_below += cuts[j] < risk
+                totals[model, int(y[i]), n_below] += weights[i]
+    return totals

@@ -1,36 +1,103 @@
-"""Pick out of an audit the numbers that a reducer or plot needs, or say what is missing."""
+"""Pick out of an audit the arrays that a reducer or plot needs, or say what is missing."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from dask_stability.errors import InputError
-from dask_stability.plan import PROBABILITIES
-from dask_stability.reducers.blocks import require
-from dask_stability.reducers.instability import holds_labels, metric_of, predictions_of
+from dask_stability.plan import LABELS, NUMERIC, PROBABILITIES, Array
+from dask_stability.reducers.blocks import across_refits, require
+from dask_stability.reducers.events import event_of
+from dask_stability.reducers.out_of_bag import centre
+
+_NO_AUDIT = (
+    "This needs an audit, as bootstrap_predictions returns, with 'bootstrap' and 'original'."
+)
+
+NO_WEIGHTS = (
+    "Scores and curves need this run's sample_weight, which its store, of format 1, does not "
+    "hold. Repeat the call that made it, which adds the weights and fits nothing again; or use "
+    "audit.assign_coords(sample_weight=('point', weights))."
+)
 
 
 class Numbers(NamedTuple):
-    """One number per refit and point."""
+    """One number per refit and point, with NaN where a refit does not count."""
 
     refits: xr.DataArray
-    original: xr.DataArray
+    reference: xr.DataArray  # what the refits are compared with
     event: Any  # the class whose probability they are, or None
+
+
+def metric_of(audit: xr.Dataset) -> str:
+    """What the audit compares; for a bare Dataset, whatever its values suggest."""
+    refits = require(audit, "bootstrap", _NO_AUDIT)
+    if "metric" in refits.attrs:
+        return str(refits.attrs["metric"])
+    if "metric" in audit.variables:
+        return str(audit["metric"].values.flat[0])
+    return NUMERIC if refits.dtype.kind == "f" else LABELS
+
+
+def holds_labels(audit: xr.Dataset) -> bool:
+    return metric_of(audit) == LABELS
 
 
 def holds_probabilities(audit: xr.Dataset) -> bool:
     return metric_of(audit) == PROBABILITIES
 
 
-def n_classes(audit: xr.Dataset) -> int:
-    """How many classes the run had, whichever of them are selected."""
-    return int(audit["bootstrap"].attrs.get("n_classes", audit["classes"].size))
+def is_out_of_bag(result: xr.Dataset | xr.DataArray) -> bool:
+    """Whether figures at a row come only from the refits that left it out."""
+    flags = result.coords.get("out_of_bag", xr.DataArray(False)).values
+    if flags.any() != flags.all():
+        raise InputError(
+            "These audits differ in out_of_bag, so their figures cannot be compared. Open them "
+            "all with out_of_bag=True."
+        )
+    return bool(flags.any())
 
 
-def numbers_of(audit: xr.Dataset, class_label: Any = None) -> Numbers:
-    """Return numeric predictions, or one class's probabilities: of two, by default the second."""
+def along_points(array: xr.DataArray) -> xr.DataArray:
+    """Undo what selecting does to a variable that has one value per point.
+
+    ``isel`` may drop ``point``, and ``Dataset.where`` repeats the variable along ``refit``.
+    """
+    array = array if "point" in array.dims else array.expand_dims("point")
+    return across_refits(array, _first_present) if "refit" in array.dims else array
+
+
+def _first_present(values: Array) -> Array:
+    return np.take_along_axis(values, pd.isna(values).argmin(axis=0)[None], axis=0)[0]
+
+
+def predictions_of(audit: xr.Dataset) -> tuple[xr.DataArray, xr.DataArray]:
+    """Return the refits' predictions and the original's as they are held, both along ``point``."""
+    refits, original = (require(audit, name, _NO_AUDIT) for name in ("bootstrap", "original"))
+    if refits.sizes.get("refit", 1) < 2:
+        raise InputError(f"At least 2 refits are needed; got {refits.sizes.get('refit', 1)}.")
+    return refits if "point" in refits.dims else refits.expand_dims("point"), along_points(original)
+
+
+def compared(audit: xr.Dataset) -> tuple[xr.DataArray, xr.DataArray]:
+    """Return the refits that count at each point, and what they are compared with there."""
     refits, original = predictions_of(audit)
+    if not is_out_of_bag(audit):
+        return refits, original
+    advice = "This audit's figures are out-of-bag ones, so keep 'counts' when selecting variables."
+    is_unseen = require(audit, "counts", advice).variable == 0
+    unseen = xr.DataArray(refits.variable.where(is_unseen), refits.coords)
+    return unseen, across_refits(unseen, centre(holds_labels(audit)))
+
+
+def numbers_of(audit: xr.Dataset, class_label: Any = None, *, needs_event: str = "") -> Numbers:
+    """Return numeric predictions, or the probabilities of the event.
+
+    Of two classes that name no event, the second serves, unless ``needs_event`` names a result
+    that would be more than mirrored by taking the other.
+    """
     if holds_labels(audit):
         raise InputError(
             "This needs numbers, but the audit holds class labels. Run it with "
@@ -39,22 +106,40 @@ def numbers_of(audit: xr.Dataset, class_label: Any = None) -> Numbers:
     if not holds_probabilities(audit):
         if class_label is not None:
             raise InputError("class_label applies only to an audit of predict_proba. Leave it out.")
-        return Numbers(refits, original, None)
-    classes = np.atleast_1d(audit["classes"].values).tolist()
-    if class_label is None and len(classes) > 1 and n_classes(audit) > 2:
-        raise InputError(
-            f"The audit has {n_classes(audit)} classes. Pass class_label=, one of {classes}."
-        )
-    if class_label is not None and class_label not in classes:
-        raise InputError(f"class_label must be one of {classes}; got {class_label!r}.")
-    at = classes.index(max(classes) if class_label is None else class_label)
-    if "classes" in refits.dims:
-        refits, original = refits.isel(classes=at), original.isel(classes=at)
-    return Numbers(refits, original, classes[at])
+        return Numbers(*compared(audit), None)
+    label = event_of(audit, class_label).required(needs_event)
+    # A result names its class in ``classes``, which the audit's own event may contradict.
+    return Numbers(*compared(one_class(audit, label).drop_vars("event", errors="ignore")), label)
+
+
+def one_class(audit: xr.Dataset, event: Any) -> xr.Dataset:
+    """The audit of one class's probability; any other audit of numbers stays as it is."""
+    if event is None or "classes" not in audit.dims:
+        return audit
+    return audit.isel(classes=audit["classes"].values.tolist().index(event))
 
 
 def outcome_of(audit: xr.Dataset, event: Any = None) -> xr.DataArray:
     """Return the observed outcomes; given a class, 1 where it occurred and 0 elsewhere."""
     advice = "This needs the outcomes at the evaluation points. Run the audit with y_eval=."
-    outcome = require(audit, "outcome", advice)
+    outcome = along_points(require(audit, "outcome", advice))
     return outcome if event is None else (outcome == event).astype(np.float64)
+
+
+def lacks_weights(audit: xr.Dataset) -> bool:
+    """Whether the run had weights that its store did not keep."""
+    return "sample_weight" in audit.variables and bool(audit["sample_weight"].isnull().any())
+
+
+def weights_of(audit: xr.Dataset) -> xr.DataArray:
+    """Return the weight of each point in a score or a curve."""
+    if "sample_weight" not in audit.variables:
+        return xr.DataArray(np.ones(audit.sizes.get("point", 1)), dims="point")
+    if lacks_weights(audit):
+        raise InputError(NO_WEIGHTS)
+    return along_points(audit["sample_weight"])
+
+
+def least_risk(audit: xr.Dataset) -> float:
+    """What a risk of 0 counts as in log odds: half a case among the training rows."""
+    return 1 / (2 * int(audit.attrs.get("n_training_rows", audit.sizes.get("point", 1))))

@@ -2,25 +2,29 @@
 
 from typing import Any
 
-import dask
 import numpy as np
 import xarray as xr
 
 from dask_stability.plots import audit as plots
-from dask_stability.plots import clinical
+from dask_stability.plots import clinical, style
 from dask_stability.plots.choice import plot_stability_frontier
-from dask_stability.reducers.clinical import instability_interval
-from dask_stability.reducers.instability import holds_labels, instability, summarize
+from dask_stability.reducers import views
+from dask_stability.reducers.events import Source, event_of
+from dask_stability.reducers.instability import instability, summarize
+from dask_stability.reducers.intervals import instability_interval
 from dask_stability.reducers.performance import corrected_performance
-from dask_stability.reducers.views import holds_probabilities, numbers_of
+from dask_stability.reducers.views import holds_labels, holds_probabilities, is_out_of_bag
+from dask_stability.report import wording
 from dask_stability.report.sections import Section, picture, provenance
-from dask_stability.report.wording import MAPE_NOTE, figure_rows, finding, number
+from dask_stability.report.wording import number, with_error
 
 _MOST_OUTPUTS = 8
-_RESAMPLING = {
-    "rows": "rows, with replacement",
-    "clusters": "whole clusters, with replacement",
-    "given": "the caller's own",
+_METHODS = {
+    "optimism": "They are corrected for optimism, by the gap between each refit's score on its own "
+    "resample and on all rows.",
+    "oob": "They are corrected by scoring each refit on the rows that it did not see, since the "
+    "optimism correction would be too hopeful here. Refits see fewer distinct rows than the "
+    "original model, so these scores err a little on the low side.",
 }
 
 
@@ -33,9 +37,13 @@ def audit_sections(
         "Refits": number(audit.sizes["refit"]),
     }
     facts |= {
-        "Resamples": _RESAMPLING[audit.attrs["resampling"]],
+        "Resamples": wording.RESAMPLES[audit.attrs["resampling"]][0],
         "Predictions": audit["prediction_method"].item(),
     }
+    if "counts" in audit:
+        facts["Refits that count at a row"] = (
+            "those that left it out" if is_out_of_bag(audit) else "all"
+        )
     if "classes" in audit.coords:
         facts["One-class draws redrawn"] = number(audit["n_rejected_resamples"])
         facts["Refits that lacked a class"] = number(audit["n_refits_lacking_class"])
@@ -50,7 +58,7 @@ def audit_sections(
         if "output" in audit.dims:
             one, suffix = audit.isel(output=output), f" for output {audit['output'].values[output]}"
         summary = summarize(one).compute()
-        findings.append(finding(one, summary, suffix))
+        findings.append(wording.finding(one, summary, suffix))
         for section in _one_model(one, summary, class_label, threshold):
             section.title += suffix
             sections.append(section)
@@ -62,14 +70,17 @@ def audit_sections(
 def _candidates(audit: xr.Dataset) -> tuple[Section, xr.Dataset]:
     """Compare the candidates, and choose the one that the rest of the page describes."""
     first_output = audit.isel(output=0, missing_dims="ignore")
-    summary, has_scores = summarize(first_output).compute(), "score" in audit.data_vars
-    names = {"mape": "MAPE", "mape_standard_error": "Standard error", "pairwise_mean": "Pairwise"}
-    columns = [summary[name].values for name in names]
+    summary, of_what = wording.in_terms_of_risk(first_output, summarize(first_output).compute())
+    pairs = zip(summary["mape"].values, summary["mape_standard_error"].values, strict=True)
+    mape = "Out-of-bag MAPE" if is_out_of_bag(audit) else "MAPE"
+    names = mape, "Standard error", f"Pairwise{of_what}".rstrip(",")
+    columns: list[Any] = [*zip(*(with_error(*pair) for pair in pairs), strict=True)]
+    columns.append(summary["pairwise_mean"].values)
     section = Section(
         "Candidates", "All saw the same resamples. The sections below describe the first."
     )
-    section.columns, chosen = ["Settings", *names.values()], 0
-    if has_scores:
+    section.columns, chosen = ["Settings", *names], 0
+    if "score" in audit.data_vars:
         columns.append(audit["score"].values)
         section.columns.append("Score")
         section.text, chosen = (
@@ -89,125 +100,103 @@ def _candidates(audit: xr.Dataset) -> tuple[Section, xr.Dataset]:
 def _one_model(
     audit: xr.Dataset, summary: xr.Dataset, class_label: Any, threshold: float | None
 ) -> list[Section]:
-    sections = [
-        Section(
-            "Figures", MAPE_NOTE, ["Figure", "Value", "Standard error"], figure_rows(audit, summary)
-        )
-    ]
-    note, shown = "", class_label
-    if holds_probabilities(audit) and audit.sizes.get("classes", 1) > 2 and class_label is None:
-        by_class = instability(audit[["bootstrap", "original"]].rename(classes="label"), ["mape"])[
-            "mape"
-        ]
-        shown = audit["classes"].values[by_class.values.argmax()].item()
-        note = f"These show the least stable class, {shown}."
-    sections.append(Section("Plots", note, pictures=_pictures(audit, shown, threshold)))
+    figures = Section("Figures", wording.mape_note(audit, summary))
+    figures.columns = ["Figure", "Value", "Standard error"]
+    figures.rows = wording.figure_rows(audit, summary)
+    events, note = _events(audit, class_label)
+    sections = [figures, Section("Plots", note, pictures=_pictures(audit, events, threshold))]
     can_score = "classes" not in audit.coords or holds_labels(audit) or holds_probabilities(audit)
     if "counts" in audit and "outcome" in audit and can_score:
         sections.append(_performance(audit, class_label))
-    return [*sections, _least_stable(audit, shown)]
+    return [*sections, _least_stable(audit, events[0])]
+
+
+def _events(audit: xr.Dataset, class_label: Any) -> tuple[list[Any], str]:
+    """The classes whose risks are shown, of which most plots need only the first; and why."""
+    if not holds_probabilities(audit):
+        return [class_label], ""
+    event = event_of(audit, class_label)
+    if event.source != Source.UNKNOWN:
+        return [event.label], f"The event is {event.label}."
+    if event.label is not None:
+        note = "Nothing says which class is the event, so what depends on it is shown for both."
+        return sorted(event.classes, reverse=True), note
+    by_class = instability(audit.rename(classes="label"), ["mape"])["mape"]
+    least_stable = event.classes[by_class.values.argmax()]
+    return [least_stable], f"These show the least stable class, {least_stable}."
 
 
 def _pictures(
-    audit: xr.Dataset, class_label: Any, threshold: float | None
+    audit: xr.Dataset, events: list[Any], threshold: float | None
 ) -> list[tuple[str, str]]:
-    has_risks, has_outcomes = holds_probabilities(audit), "outcome" in audit
-    wanted: list[tuple[str, Any, dict[str, Any]]] = [
-        ("A stable model keeps to the diagonal.", plots.plot_prediction_instability, {}),
-        ("Which predictions move most.", plots.plot_mape_by_prediction, {}),
-    ]
+    def drawn(caption: str, plot: Any, labels: list[Any], **options: Any) -> list[tuple[str, str]]:
+        return [picture(caption, plot, audit, class_label=label, **options) for label in labels]
+
+    has_risks, first = holds_probabilities(audit), events[:1]
+    has_outcomes = "outcome" in audit and not views.lacks_weights(audit)
+    found = drawn("A stable model keeps to the diagonal.", plots.plot_prediction_instability, first)
+    found += drawn("Which predictions move most.", plots.plot_mape_by_prediction, first)
     if has_risks or threshold is not None:
+        cut = 0.5 if threshold is None else threshold
         caption = "How often a refit would reverse the decision for a point."
-        wanted.append(
-            (
-                caption,
-                clinical.plot_classification_instability,
-                {"threshold": 0.5 if threshold is None else threshold},
-            )
-        )
+        plot = clinical.plot_classification_instability
+        found += drawn(caption, plot, first if cut == 0.5 else events, threshold=cut)
+    noise = " Each has its own rows, which widens the spread." * is_out_of_bag(audit)
     if has_outcomes and (has_risks or "classes" not in audit.coords):
-        wanted.append(
-            (
-                "Whether predictions match outcomes, refit by refit.",
-                clinical.plot_calibration_stability,
-                {},
-            )
-        )
+        caption = "Whether predictions match outcomes, refit by refit." + noise
+        found += drawn(caption, clinical.plot_calibration_stability, first)
     if has_outcomes and has_risks:
-        wanted.append(
-            (
-                "The benefit of acting on the model, refit by refit.",
-                clinical.plot_decision_curve_stability,
-                {},
-            )
-        )
-    pictures = [
-        picture(text, plot, audit, class_label=class_label, **more) for text, plot, more in wanted
-    ]
-    return [
-        *pictures,
-        picture(
-            "A narrow band means that there were enough refits.", plots.plot_convergence, audit
-        ),
-    ]
+        caption = "The benefit of acting on the model, refit by refit." + noise
+        found += drawn(caption, clinical.plot_decision_curve_stability, events)
+    caption = "A narrow band means that there were enough refits."
+    return [*found, picture(caption, plots.plot_convergence, audit)]
 
 
 def _performance(audit: xr.Dataset, class_label: Any) -> Section:
-    both = (
-        corrected_performance(audit, method, class_label=class_label)
-        for method in ("optimism", "oob")
-    )
-    optimism, unseen = dask.compute(*both)
+    if views.lacks_weights(audit):
+        return Section("Performance", views.NO_WEIGHTS)
+    scores = corrected_performance(audit, class_label=class_label).compute()
     rows = [
-        [
-            name.replace("_", " "),
-            number(optimism["apparent"][i]),
-            *(
-                f"{number(r['corrected'][i])} ± {number(r['standard_error'][i])}"
-                for r in (optimism, unseen)
-            ),
-        ]
-        for i, name in enumerate(optimism["score"].values)
-    ]
-    text = (
-        "A model that ignores its data is perfectly stable, so read instability beside these "
-        "scores. "
-        "Correcting for optimism stays too hopeful for models that nearly interpolate; the "
-        "out-of-bag "
-        "figure errs the other way. ± is the Monte Carlo standard error."
-    )
-    if (
-        fewest := int(min(optimism["n_refits_used"].min(), unseen["n_refits_used"].min()))
-    ) < audit.sizes["refit"]:
-        text += (
-            f" Some scores are undefined in some refits; the fewest that any rests on is {fewest}."
+        [name.replace("_", " "), number(apparent), *with_error(corrected, error)]
+        for name, apparent, corrected, error in zip(
+            *(scores[v].values for v in ("score", "apparent", "corrected", "standard_error")),
+            strict=True,
         )
-    return Section(
-        "Performance", text, ["Score", "Apparent", "Corrected for optimism", "Out of bag"], rows
-    )
+    ]
+    text = [
+        "A model that ignores its data is perfectly stable, so read instability beside these "
+        "scores.",
+        _METHODS[scores["method"].item()],
+        "The Monte Carlo error is what other resamples would change, and is no confidence limit.",
+    ]
+    if "classes" in scores.coords and holds_probabilities(audit):
+        text.append(f"Risks are those of the class {scores['classes'].item()}.")
+    if "sample_weight" in audit.coords:
+        text.append("Rows count by their sample weights.")
+    if (fewest := int(scores["n_refits_used"].min())) < audit.sizes["refit"]:
+        text.append(
+            f"Some refits leave a score undefined; the fewest that any rests on is {fewest}."
+        )
+    columns = ["Score", "Apparent", "Corrected", "Monte Carlo error"]
+    return Section("Performance", " ".join(text), columns, rows)
 
 
-def _least_stable(audit: xr.Dataset, class_label: Any) -> Section:
+def _least_stable(audit: xr.Dataset, event: Any) -> Section:
     mape = instability(audit, ["mape_per_point"])["mape_per_point"].values
-    worst = np.argsort(-mape, kind="stable")[:10]
-    cases = audit.isel(point=worst)
-    columns: dict[str, Any] = {"MAPE": mape[worst]}
+    worst = np.argsort(-mape, kind="stable")[: min(10, np.sum(mape == mape))]
+    if not len(worst):
+        return Section("Least stable cases", "No row has two refits that count.")
+    cases, columns = audit.isel(point=worst), dict[str, Any]()
     if holds_labels(audit):
-        columns = {
-            "Original class": cases["original"].values.astype(str),
-            "Share of refits that differ": mape[worst],
-        }
+        labels = views.compared(cases)[1].values.astype(audit["original"].dtype)
+        columns[style.reference(audit, "class")] = labels.astype(str)
+        columns["Share of refits that differ"] = mape[worst]
     else:
-        refits, original, event = numbers_of(cases, class_label)
-        interval = instability_interval(
-            xr.Dataset({"bootstrap": refits, "original": original})
-        ).compute()
-        title = "Original" if event is None else f"Original P({event})"
-        columns = {
-            title: interval["original"],
-            "2.5%": interval["lower"],
-            "97.5%": interval["upper"],
-        } | columns
+        event = views.numbers_of(cases, event).event
+        interval = instability_interval(views.one_class(cases, event)).compute()
+        what = "prediction" if event is None else f"P({event})"
+        columns[style.reference(audit, what)] = interval["original"]
+        columns |= {"2.5%": interval["lower"], "97.5%": interval["upper"], "MAPE": mape[worst]}
     rows = [
         [str(point), *map(number, row)]
         for point, *row in zip(cases.get_index("point"), *columns.values(), strict=True)

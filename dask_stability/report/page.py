@@ -29,7 +29,8 @@ def write_report(
     result : xarray.Dataset or fitted EnsembleSearchCV
     path : path
     class_label : optional
-        The class to plot. By default the second of two, or the least stable of more.
+        The event. By default the audit's own; failing that, both of two classes, or the least
+        stable of more.
     threshold : float, optional
         For the classification plot. By default 0.5 for probabilities, and no such plot otherwise.
     """

@@ -5,14 +5,32 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from dask_stability.reducers.instability import holds_labels
-from dask_stability.reducers.views import holds_probabilities
+from dask_stability.reducers.views import holds_labels, holds_probabilities, is_out_of_bag
 
-MAPE_NOTE = (
-    "MAPE is the mean absolute prediction error: the distance between a refit's prediction and the "
-    "original model's, in the units of the prediction. It is not a percentage error. Standard "
-    "errors show what another set of resamples of the same data would change."
-)
+#: By ``attrs["resampling"]``: the resamples, and one of them.
+RESAMPLES = {
+    "rows": ("rows, with replacement", "a bootstrap resample"),
+    "clusters": ("whole clusters, with replacement", "a bootstrap resample of the clusters"),
+    "given": ("the caller's own", "one of the given resamples"),
+}
+
+
+def mape_note(audit: xr.Dataset, summary: xr.Dataset) -> str:
+    """What the figures are, and are not."""
+    reference = "the centre of the refits" if is_out_of_bag(audit) else "the original model's"
+    note = (
+        "MAPE is the mean absolute prediction error: the distance between a refit's prediction "
+        f"and {reference}, in the units of the prediction. It is not a percentage error. Standard "
+        "errors show what another set of resamples of the same data would change."
+    )
+    if is_out_of_bag(audit):
+        note += (
+            " These are out-of-bag figures: at each row, only the refits that left it out count, "
+            "as a model that memorises its rows treats them unlike new cases."
+        )
+    if n_left_out := int(summary["n_points_left_out"]):
+        note += f" Rows left out for having fewer than two such refits: {n_left_out:,}."
+    return note
 
 
 def number(value: Any) -> str:
@@ -25,36 +43,72 @@ def number(value: Any) -> str:
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:#.3g}".rstrip(".")
 
 
+def with_error(value: Any, error: Any) -> tuple[str, str]:
+    """A value and its standard error, both to the error's second significant digit."""
+    value, error = float(value), float(error)
+    if not (np.isfinite(value) and 0 < error < np.inf):
+        return number(value), "0" if error == 0 else number(error)
+    # An error that is mere rounding does not earn its value more than six digits.
+    exponent = max(_exponent(error, digits=2), _exponent(value or error, digits=1) - 5)
+    if not -8 <= exponent < 12:
+        return (
+            f"{value / 10.0**exponent:.1f}e{exponent}",
+            f"{error / 10.0**exponent:.1f}e{exponent}",
+        )
+    places = 1 - exponent
+    value_text, error_text = (f"{round(x, places):z,.{max(places, 0)}f}" for x in (value, error))
+    return value_text, error_text
+
+
+def _exponent(value: float, *, digits: int) -> int:
+    return int(f"{value:.{digits - 1}e}".partition("e")[2])
+
+
 def finding(audit: xr.Dataset, summary: xr.Dataset, subject: str = "") -> str:
-    """The main result, in one sentence."""
-    mape, error = float(summary["mape"]), float(summary["mape_standard_error"])
-    if holds_labels(audit):
-        moved = f"changes the predicted class{subject} of {number(100 * mape)}% of cases"
-    elif holds_probabilities(audit):
-        moved = f"moves a predicted probability by {number(100 * mape)} percentage points"
-    else:
-        moved = f"moves a prediction{subject} by {number(mape)}"
+    """The main result, in one sentence that says what was measured."""
     scale = 100 if holds_labels(audit) or holds_probabilities(audit) else 1
+    mape, error = with_error(scale * summary["mape"], scale * summary["mape_standard_error"])
+    refit, reference = f"a refit on {RESAMPLES[audit.attrs['resampling']][1]}", "the original model"
+    if is_out_of_bag(audit):
+        refit = f"at the rows that it did not see, {refit}"
+        reference = f"the {'majority' if holds_labels(audit) else 'mean'} of such refits"
+    if holds_labels(audit):
+        gap = f"on the class{subject} of {mape}% of cases"
+    elif holds_probabilities(audit):
+        gap = f"by {mape} percentage points in a predicted probability"
+    else:
+        gap = f"by {mape} in a prediction{subject}"
+    kind = "out-of-bag MAPE" if is_out_of_bag(audit) else "MAPE"
     return (
-        f"Training on another sample of the same size {moved} on average (standard error "
-        f"{number(scale * error)}, from {audit.sizes['refit']:,} refits)."
+        f"On average, {refit} differs from {reference} {gap} ({kind}; standard error {error}, "
+        f"from {audit.sizes['refit']:,} refits)."
     )
+
+
+def in_terms_of_risk(audit: xr.Dataset, summary: xr.Dataset) -> tuple[xr.Dataset, str]:
+    """Squared figures are summed over classes, which for two counts the one risk twice."""
+    if not holds_probabilities(audit) or audit.sizes.get("classes", 1) == 1:
+        return summary, ""
+    if audit["bootstrap"].attrs.get("n_classes") != 2:
+        return summary, ", summed over classes,"
+    squared = [name for name in summary if str(name).startswith(("instability", "pairwise"))]
+    return summary.assign(summary[squared] / 2), " in the risk"
 
 
 def figure_rows(audit: xr.Dataset, summary: xr.Dataset) -> list[list[str]]:
     """Each figure's name, value and standard error."""
+    summary, of_what = in_terms_of_risk(audit, summary)
     if holds_labels(audit):
         pairs, spread = "two refits disagree", "Share outside the commonest class"
     else:
-        pairs, spread = "squared gap between two refits", "Variance at a point"
-    rows = [
-        ("MAPE", "mape", "mape_standard_error"),
-        (f"Pairwise instability ({pairs})", "pairwise_mean", "pairwise_standard_error"),
-        (f"{spread}: mean", "instability_mean", None),
-        (f"{spread}: 90th percentile", "instability_p90", None),
-        (f"{spread}: largest", "instability_max", None),
-    ]
+        pairs = f"squared gap{of_what} between two refits"
+        spread = f"Variance{of_what} at a point"
+    mape = "Out-of-bag MAPE" if is_out_of_bag(audit) else "MAPE"
+    pairwise = with_error(summary["pairwise_mean"], summary["pairwise_standard_error"])
     return [
-        [name, number(summary[value]), number(summary[error]) if error else ""]
-        for name, value, error in rows
+        [mape, *with_error(summary["mape"], summary["mape_standard_error"])],
+        [f"Pairwise instability ({pairs})", *pairwise],
+        [f"{spread}: mean", number(summary["instability_mean"]), ""],
+        [f"{spread}: 90th percentile", number(summary["instability_p90"]), ""],
+        [f"{spread}: largest", number(summary["instability_max"]), ""],
     ]

@@ -13,7 +13,7 @@ from dask_stability.plan import ORIGINAL, Block, Candidate, Field, Plan
 from dask_stability.store import encoding
 from dask_stability.store.backends import Backend
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 KEY = "zarr.json"
 _ATTRIBUTE = "dask_stability"
 
@@ -94,6 +94,10 @@ class Manifest:
     entries: list[Entry] = field(default_factory=list)
     labels: dict[str, Field] = field(default_factory=dict)
     label_digests: dict[str, str] = field(default_factory=dict)
+    remarks: dict[str, Any] = field(default_factory=dict)
+
+    def take_remarks(self, plan: Plan) -> None:
+        self.remarks = {name: said for name, said in (self.remarks | plan.remarks).items() if said}
 
     def to_bytes(self) -> bytes:
         content = {"format_version": FORMAT_VERSION} | asdict(self)

@@ -29,15 +29,15 @@ class MemoryTensor(Tensor):
             self.arrays[name][block.candidate, block.split, stop - len(rows) : stop] = rows
         self.records[block] = record
 
-    def _array(
-        self, name: str, candidates: Sequence[int], refits: Array, chunks: tuple[int, ...]
-    ) -> da.Array:
+    def _source(self, name: str, candidates: Sequence[int], refits: Array) -> Array:
         values = self.arrays[name]
         if self.layout.fields[name].per_refit:
             has_gaps = len(refits) > 0 and refits[-1] >= len(refits)
             values = values.take(refits, axis=2) if has_gaps else values[:, :, : len(refits)]
         has_axis = self.layout.leading(name, 0, 1, 2)
-        values = values.squeeze(tuple({0, 1, 2} - set(has_axis)))
+        return values.squeeze(tuple({0, 1, 2} - set(has_axis)))
+
+    def _lazy(self, name: str, values: Array, chunks: tuple[int, ...]) -> da.Array:
         # Views, where dask.array.from_array would copy the whole tensor.
         token, tiles = f"{name}-{uuid.uuid4().hex}", da.core.normalize_chunks(chunks, values.shape)
         places = zip(np.ndindex(*map(len, tiles)), da.core.slices_from_chunks(tiles), strict=True)

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import ceil, prod
+from typing import Any
 
 import dask.array as da
 import numpy as np
@@ -35,6 +36,7 @@ class Selection:
     manifest: Manifest
     entries: list[Entry]
     variables: dict[str, xr.Variable]
+    sources: dict[str, Any]  # the same arrays, for small slices that are read at once
     labels: dict[str, Label]
     refits: Array
     notes: dict[int, dict[str, int]]  # by refit, failed ones too
@@ -56,9 +58,11 @@ class Tensor(ABC):
         """Keep the last refits of a block, which are in the driver's hands."""
 
     @abstractmethod
-    def _array(
-        self, name: str, candidates: Sequence[int], refits: Array, chunks: tuple[int, ...]
-    ) -> da.Array: ...
+    def _source(self, name: str, candidates: Sequence[int], refits: Array) -> Any:
+        """Return a field as an array-like that can be sliced."""
+
+    @abstractmethod
+    def _lazy(self, name: str, source: Any, /, chunks: tuple[int, ...]) -> da.Array: ...
 
     def blocks(self, candidates: Sequence[int], n_refits: int) -> Iterator[tuple[Block, int]]:
         """Yield each block with its length; refits come first so that a partial run is of use."""
@@ -98,13 +102,20 @@ class Tensor(ABC):
         failures = {index: failures[index] for index in sorted(failures) if finished[index]}
         finished[list(failures)] = False
         refits = np.flatnonzero(finished)
-        variables = {name: self._variable(name, candidates, refits) for name in self.layout.fields}
-        entries = [self.manifest.entries[candidate] for candidate in candidates]
+        sources = {name: self._source(name, candidates, refits) for name in self.layout.fields}
         return Selection(
-            self.manifest, entries, variables, self.labels, refits, notes, failures, warned
+            manifest=self.manifest,
+            entries=[self.manifest.entries[candidate] for candidate in candidates],
+            variables={name: self._variable(name, sources[name], refits) for name in sources},
+            sources=sources,
+            labels=self.labels,
+            refits=refits,
+            notes=notes,
+            failures=failures,
+            warnings=warned,
         )
 
-    def _variable(self, name: str, candidates: Sequence[int], refits: Array) -> xr.Variable:
+    def _variable(self, name: str, source: Any, refits: Array) -> xr.Variable:
         field = self.layout.fields[name]
         n_refits = max(len(refits), 1) if field.per_refit else 1
         # Every field of a run gets the same tiles, so that reducers can pair them up.
@@ -117,7 +128,7 @@ class Tensor(ABC):
             stored = self.layout.points_per_chunk[name]
             own = (_tile(band // (max(len(refits), 1) * widest), stored, most=1), *field.shape[1:])
         chunks = self.layout.leading(name, 1, 1, min(along_refit, n_refits)) + own
-        return xr.Variable(self.layout.dims(name), self._array(name, candidates, refits, chunks))
+        return xr.Variable(self.layout.dims(name), self._lazy(name, source, chunks))
 
 
 def _tile(limit: int, stored: int, most: int = 2**62) -> int:

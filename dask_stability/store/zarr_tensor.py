@@ -106,6 +106,7 @@ class ZarrTensor(Tensor):
             files[f"{name}/{KEY}"] = encoding.array_metadata(field, field.shape)
             files[self._label_key(name)] = data
         stored = dict(zip(files, self.backend.get(list(files)), strict=True))
+        stored[KEY] = self._saved  # so that a store keeps its format until its content changes
         return {key: data for key, data in files.items() if stored[key] != data}
 
     def save(self, files: dict[str, bytes]) -> None:
@@ -124,9 +125,9 @@ class ZarrTensor(Tensor):
         self.files.write(block, self.owner(block), values, record, durable=False)
         self.records[block] = record
 
-    def _array(
-        self, name: str, candidates: Sequence[int], refits: Array, chunks: tuple[int, ...]
-    ) -> da.Array:
-        reader = Reader(self.files, name, self.records, candidates, refits)
+    def _source(self, name: str, candidates: Sequence[int], refits: Array) -> Reader:
+        return Reader(self.files, name, self.records, candidates, refits)
+
+    def _lazy(self, name: str, reader: Reader, chunks: tuple[int, ...]) -> da.Array:
         meta = np.empty((0,) * reader.ndim, reader.dtype)
         return da.from_array(reader, chunks, name=f"{name}-{reader.token}", fancy=False, meta=meta)

@@ -1,0 +1,64 @@
+"""The score of a frontier's candidates, on its validation rows."""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from sklearn.metrics import accuracy_score, get_scorer, get_scorer_names, r2_score
+
+from dask_stability.errors import InputError
+from dask_stability.fingerprint import describe
+from dask_stability.plan import Array
+from dask_stability.tables import Table
+
+BRIER = "neg_brier_score"
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """A scorer, or the name of one, and the rows on which it judges a fitted model."""
+
+    scorer: Any
+    X: Table
+    y: Table
+    weights: Array | None
+    classes: Array | None
+
+    def __post_init__(self) -> None:
+        if not callable(self.scorer) and self.scorer not in get_scorer_names():
+            raise InputError(
+                f"scoring must be a scikit-learn scorer or the name of one; got {self.scorer!r}."
+            )
+        try:
+            inspect.signature(get_scorer(self.scorer)).bind("model", "X", "y", **self._weighting)
+        except TypeError as error:
+            arguments = ", ".join(["estimator, X, y", *self._weighting])
+            raise InputError(
+                f"scoring must be a scorer, which takes ({arguments}): {error}."
+            ) from None
+
+    @property
+    def _weighting(self) -> dict[str, Array]:
+        return {} if self.weights is None else {"sample_weight": self.weights}
+
+    def describe(self, user_modules: set[str]) -> dict[str, str]:
+        described = describe(get_scorer(self.scorer), user_modules)
+        return described | dict.fromkeys(self._weighting, "used")
+
+    def __call__(self, model: Any) -> float:
+        """The default scores ask the model for nothing but predictions, so any object will do."""
+        X = self.X.copy()
+        if self.scorer == BRIER:
+            classes = getattr(model, "classes_", self.classes)
+            return -_brier(np.ravel(self.y), model.predict_proba(X), classes, self.weights)
+        if self.scorer in ("accuracy", "r2"):
+            metric = accuracy_score if self.scorer == "accuracy" else r2_score
+            return float(metric(self.y, model.predict(X), **self._weighting))
+        return float(get_scorer(self.scorer)(model, X, self.y, **self._weighting))
+
+
+def _brier(y: Array, probabilities: Any, classes: Any, weights: Array | None) -> float:
+    """As scikit-learn defines it; its scorer refuses text labels, and rows that lack a class."""
+    errors = ((y[:, None] == np.asarray(classes)) - np.asarray(probabilities)) ** 2
+    return float(np.average(errors.sum(axis=1), weights=weights)) / (2 if len(classes) == 2 else 1)

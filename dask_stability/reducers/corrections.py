@@ -1,0 +1,73 @@
+"""From the refits' scores to a corrected one, and the choice between the ways to do it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from dask_stability.plan import Array
+
+METHODS = "auto", "optimism", "oob", ".632", ".632+"
+FIGURES = "apparent", "optimism", "corrected", "standard_error", "n_refits_used"
+
+#: How much more hopeful than .632+ the optimism correction may be, in standard deviations of a
+#: refit's out-of-bag score. In simulations, logistic regression with signal stayed below this.
+_MOST_HOPE = 0.4
+#: How far the mean size of the caller's own resamples may stray from n, as drawn clusters do.
+_SIZE_SLACK = 0.05
+_ROUNDING = 1e-12
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """Scores along the last axis, after any candidates and outputs and, where it says, refits."""
+
+    apparent: Array
+    uninformed: Array
+    optimism: Array  # by refit
+    out_of_bag: Array  # by refit
+    pooled: Array | None  # the out-of-bag score taken row by row, then its standard error
+    is_pooled: Array
+
+    def choose(self, lead: int, is_loss: bool, size: Array | None) -> str:
+        """Optimism only if the lead score shows it sound for all, on resamples of the full size."""
+        if size is not None and (np.abs(size - 1) > _SIZE_SLACK).any():
+            return "oob"
+        hopeful, wary = (correct(method, self)[2][..., lead] for method in ("optimism", ".632+"))
+        spread = _over_refits(self.out_of_bag)[1][..., lead]
+        hope = wary - hopeful if is_loss else hopeful - wary
+        return "optimism" if (hope <= _MOST_HOPE * spread + _ROUNDING).all() else "oob"
+
+
+def _over_refits(scores: Array) -> tuple[Array, Array, Array]:
+    """The mean, standard deviation and number of the scores that are defined."""
+    defined = np.ma.masked_invalid(scores)
+    mean, spread = defined.mean(axis=-2), defined.std(axis=-2, ddof=1)
+    return mean.filled(np.nan), spread.filled(np.nan), defined.count(axis=-2)
+
+
+def correct(method: str, evidence: Evidence) -> tuple[Array, ...]:
+    """Return the ``FIGURES`` by one method."""
+    apparent = evidence.apparent
+    by_refit = evidence.optimism if method == "optimism" else evidence.out_of_bag
+    mean, spread, n_used = _over_refits(by_refit)
+    error = spread / np.sqrt(np.maximum(n_used, 1))
+    if method == "optimism":
+        return apparent, mean, apparent - mean, error, n_used
+    assert evidence.pooled is not None
+    mean = np.where(evidence.is_pooled, evidence.pooled[..., 0, :], mean)
+    error = np.where(evidence.is_pooled, evidence.pooled[..., 1, :], error)
+    low, corrected, high = (_blend(method, evidence, mean + shift) for shift in (-error, 0, error))
+    return apparent, apparent - corrected, corrected, np.abs(high - low) / 2, n_used
+
+
+def _blend(method: str, evidence: Evidence, out_of_bag: Array) -> Array:
+    if method == "oob":
+        return out_of_bag
+    apparent = evidence.apparent
+    plain = 0.368 * apparent + 0.632 * out_of_bag
+    if method == ".632":
+        return plain
+    # How far overfitting has gone, from none (0) to a model that has learnt nothing (1).
+    room = evidence.uninformed - apparent
+    rate = np.clip((out_of_bag - apparent) / np.where(room == 0, np.inf, room), 0, 1)
+    return np.asarray(plain + rate * room * (0.368 * 0.632 * rate) / (1 - 0.368 * rate))

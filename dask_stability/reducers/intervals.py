@@ -1,0 +1,125 @@
+"""The stability of single predictions, and of decisions made on them (Riley and Collins, 2023)."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from dask_stability.errors import InputError
+from dask_stability.plan import Array
+from dask_stability.reducers.blocks import Sums, reduce_points
+from dask_stability.reducers.instability import jackknife_error
+from dask_stability.reducers.views import compared, holds_labels, holds_probabilities, numbers_of
+
+#: Riley and Collins's instability interval holds this share of the refits.
+LEVEL = 0.95
+
+
+def instability_interval(audit: xr.Dataset, level: float = LEVEL) -> xr.Dataset:
+    """The range that holds the middle ``level`` of the refits' predictions at each point, lazily.
+
+    It shows how far a prediction moves, and is not a confidence interval for the true value.
+    Masked refits are left out, and a point with fewer than two others gets NaN.
+
+    Returns
+    -------
+    xarray.Dataset
+        ``lower``, ``upper`` (linearly interpolated quantiles) and ``original``, along ``point``
+        and any ``classes`` or ``output``. Where ``out_of_bag`` is true, all three come from the
+        refits that left the point out, and ``original`` is their mean.
+    """
+    refits, reference = compared(audit)
+    if holds_labels(audit):
+        numbers_of(audit)  # explains that labels have no quantiles
+    if not 0 < level < 1:
+        raise InputError(f"level must lie between 0 and 1, such as 0.95; got {level!r}.")
+    sizes: dict[str, int] = {
+        dim: refits.sizes[dim] for dim in ("point", "classes") if dim in refits.dims
+    }
+    bounds = partial(_bounds, ((1 - level) / 2, (1 + level) / 2))
+    result = reduce_points([refits], bounds, _joined, {"lower": sizes, "upper": sizes})
+    return result.assign(original=reference).transpose(*reference.dims).assign_attrs(level=level)
+
+
+def _bounds(levels: tuple[float, float], values: Array) -> dict[str, Any]:
+    ordered = np.moveaxis(values, 0, -1).copy()
+    ordered.sort()  # NaN goes last. With SIMD, this beats numpy.quantile's partition.
+    last = np.sum(values == values, axis=0)[..., None] - 1
+    bounds = {}
+    for name, level in zip(("lower", "upper"), levels, strict=True):
+        below, share = np.divmod(level * last, 1)
+        low, high = (
+            np.take_along_axis(ordered, at.astype(np.int64), axis=-1)
+            for at in (below, np.minimum(below + 1, last))
+        )
+        bounds[name] = [np.where(last > 0, low + share * (high - low), np.nan)[..., 0]]
+    return bounds
+
+
+def _joined(sums: Sums) -> dict[str, Array]:
+    return {name: np.concatenate(parts) for name, parts in sums.items()}
+
+
+def as_thresholds(thresholds: Any, *, are_risks: bool) -> Array:
+    values = np.atleast_1d(np.asarray(thresholds, np.float64))
+    is_valid = (values >= 0) & (values < 1) if are_risks else np.isfinite(values)
+    if values.ndim != 1 or not values.size or not is_valid.all():
+        kind = "risks from 0 up to 1, such as 0.1 for 10%" if are_risks else "finite numbers"
+        raise InputError(f"thresholds must be one or more {kind}; got {thresholds!r}.")
+    return values
+
+
+def classification_instability(
+    audit: xr.Dataset, thresholds: Any = 0.5, *, class_label: Any = None
+) -> xr.Dataset:
+    """How often a refit puts a point on the other side of a threshold than the original does.
+
+    A prediction counts as positive when it is above the threshold. A threshold other than 0.5 on
+    a probability needs to know the event. Where ``out_of_bag`` is true, the refits that left a
+    point out are compared with their mean. Masked refits are left out. The result is lazy.
+
+    Returns
+    -------
+    xarray.Dataset
+        ``classification_instability`` (``threshold``, ``point``), the share of refits that differ;
+        its ``mean`` over points, and that mean's Monte Carlo ``standard_error``. A single number
+        as ``thresholds`` gives no ``threshold`` dimension. ``classes`` names the class.
+    """
+    cuts = as_thresholds(thresholds, are_risks=holds_probabilities(audit))
+    needs_event = "" if (cuts == 0.5).all() else "A threshold other than 0.5"
+    refits, reference, _ = numbers_of(audit, class_label, needs_event=needs_event)
+    each = {"threshold": len(cuts)}
+    shapes = {
+        "classification_instability": each | {"point": refits.sizes["point"]},
+        "mean": each,
+        "standard_error": each,
+    }
+    result = reduce_points([refits, reference], partial(_crossings, cuts), _crossing_rates, shapes)
+    result = result.assign_coords(threshold=cuts)
+    return result if np.ndim(thresholds) else result.squeeze("threshold")
+
+
+def _crossings(cuts: Array, values: Array, reference: Array) -> dict[str, Any]:
+    takes_part = (values == values) & (reference == reference)
+    takes_part &= takes_part.sum(axis=0) >= 2
+    count = np.maximum(takes_part.sum(axis=0), 2)
+    by_point, influence = np.empty((len(cuts), len(count))), np.empty((len(cuts), len(values)))
+    for i, cut in enumerate(cuts):
+        crossed = ((values > cut) != (reference > cut)) & takes_part
+        by_point[i] = crossed.sum(axis=0) / count
+        influence[i] = np.einsum("bi,i->b", crossed, 1 / (count - 1))
+    influence -= by_point / (count - 1) @ takes_part.T
+    by_point[:, ~takes_part.any(axis=0)] = np.nan
+    return {"by_point": [by_point], "influence": influence, "n_points": takes_part.sum(axis=1)}
+
+
+def _crossing_rates(sums: Sums) -> dict[str, Array]:
+    by_point = np.concatenate(sums["by_point"], axis=1)
+    n_usable = np.sum(~np.isnan(by_point[0])) or np.nan
+    n_refits = int(np.count_nonzero(sums["n_points"]))
+    return {
+        "classification_instability": by_point,
+        "mean": np.nansum(by_point, axis=1) / n_usable,
+        "standard_error": jackknife_error(sums["influence"] / n_usable, n_refits),
+    }

@@ -1,0 +1,235 @@
+"""Score stored predictions with scikit-learn's scorers and metrics, or the user's own function."""
+
+import inspect
+import threading
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from sklearn import metrics
+from sklearn.base import BaseEstimator
+from sklearn.exceptions import UndefinedMetricWarning
+from sklearn.utils.metaestimators import available_if
+
+from dask_stability.errors import InputError
+from dask_stability.plan import Array
+from dask_stability.reducers.events import Source, as_class
+from dask_stability.reducers.scored import Meaning, Scored
+from dask_stability.reducers.scores import Menu, Score
+
+#: Any other function gets risks.
+_OF_LABELS = (
+    *(metrics.accuracy_score, metrics.balanced_accuracy_score, metrics.cohen_kappa_score),
+    *(metrics.f1_score, metrics.fbeta_score, metrics.precision_score, metrics.recall_score),
+    *(metrics.hamming_loss, metrics.zero_one_loss, metrics.jaccard_score),
+    *(metrics.matthews_corrcoef, *(getattr(metrics.cluster, n) for n in metrics.cluster.__all__)),
+)
+_N_SHUFFLES = 50  # for the no-information value, which .632+ uses only in a small correction
+_WARNING_FILTERS = threading.Lock()  # they belong to the process, and reducers run in threads
+
+
+def choose_scores(wanted: Any, meaning: Meaning, menu: Menu) -> dict[str, Score]:
+    """Resolve names, scorers and metrics, given singly, as a list or as a dict by name."""
+    wanted = menu.defaults if wanted is None else wanted
+    wanted = [wanted] if isinstance(wanted, str) or callable(wanted) else wanted
+    if not isinstance(wanted, Mapping):
+        named = {getattr(_unwrapped(score), "__name__", str(score)): score for score in wanted}
+        if len(named) < len(wanted) or not named:
+            raise InputError("scores must have distinct names. Pass a dict from name to score.")
+        wanted = named
+    chosen = {}
+    for name, score in wanted.items():
+        if isinstance(score, str) and score in menu.scores:
+            chosen[name] = menu.scores[score]
+        elif callable(score) or score in metrics.get_scorer_names():
+            metric = _Metric.of(name, score, meaning)
+            chosen[name] = Score(metric.measure, metric.uninformed)
+        else:
+            raise InputError(
+                f"For this audit, scores may name {', '.join(menu.scores)} or a scikit-learn "
+                f"scorer, or be a function of (y_true, y_pred); got {score!r}."
+            )
+    return chosen
+
+
+def _unwrapped(function: Any) -> Any:
+    return _unwrapped(function.func) if isinstance(function, partial) else function
+
+
+def _can_take(function: Any, *arguments: Any, **keywords: Any) -> bool:
+    try:
+        inspect.signature(function).bind(*arguments, **keywords)
+    except TypeError:
+        return False
+    return True
+
+
+@dataclass(frozen=True)
+class _Metric:
+    """A scorer or function, and how outcomes and predictions are put to it."""
+
+    function: Any
+    is_scorer: bool
+    takes_labels: bool = False
+    is_coded: bool = False  # the event is 1 and all else 0, in place of the user's own labels
+    column: int | None = None  # the class whose risk a function gets; None gives it all
+
+    @classmethod
+    def of(cls, name: str, score: Any, meaning: Meaning) -> "_Metric":
+        function = metrics.get_scorer(score)
+        is_scorer = not _can_take(function, "y_true", "y_pred")
+        arguments = ["estimator", "X", "y"] if is_scorer else ["y_true", "y_pred"]
+        if meaning.is_weighted and not _can_take(function, *arguments, sample_weight=None):
+            raise InputError(
+                f"The audit has sample_weight, but the score {name!r} takes none. Give it a "
+                "sample_weight argument, or score audit.drop_vars('sample_weight')."
+            )
+        if meaning.classes is None:
+            return cls(function, is_scorer)
+        is_one_of_many = meaning.event is not None and meaning.n_classes > 2
+        must_code = meaning.source == Source.CHOSEN or is_one_of_many
+        is_known = meaning.event is not None and meaning.source > Source.UNKNOWN
+        if is_scorer:  # an object may hold a pos_label, which is one of the user's own labels
+            return cls(function, True, is_coded=must_code or (is_known and isinstance(score, str)))
+        return cls._of_function(function, meaning, must_code=must_code, is_known=is_known)
+
+    @classmethod
+    def _of_function(
+        cls, function: Any, meaning: Meaning, *, must_code: bool, is_known: bool
+    ) -> "_Metric":
+        assert meaning.classes is not None
+        classes, inner = meaning.classes.tolist(), _unwrapped(function)
+        is_sklearns = (getattr(inner, "__module__", None) or "").startswith("sklearn.")
+        given = getattr(function, "keywords", {})
+        positive = getattr(inspect.signature(function).parameters.get("pos_label"), "default", None)
+        if is_sklearns:
+            names_labels = given.get("pos_label") is not None or given.get("labels") is not None
+            is_coded = must_code or (is_known and not names_labels)
+            if not names_labels and (is_coded or len(classes) > 2 or positive not in classes):
+                positive = None  # its default, which it does not use or will itself refuse
+        else:
+            is_declared = is_known and meaning.source > Source.CONVENTION
+            is_coded = must_code or (is_declared and positive is None)
+        column = meaning.event
+        if positive is not None:
+            own = [0, 1] if is_coded else classes
+            column = own.index(as_class("pos_label", positive, own))
+        elif is_coded or (is_sklearns and column is not None):
+            column = 1  # the greater label, as scikit-learn takes it
+        takes_labels = meaning.kind == "labels" or inner in _OF_LABELS
+        return cls(function, False, takes_labels, is_coded, column)
+
+    def _call(self, rows: Scored) -> float:
+        model = _StandIn(rows, self.is_coded)
+        repeated: Any = slice(None)
+        if rows.copies is not None:
+            repeated = np.repeat(np.arange(len(rows.y)), rows.copies)
+        y = model.named(rows.y)[repeated]
+        weights = {"sample_weight": rows.weights[repeated]} if rows.meaning.is_weighted else {}
+        if self.is_scorer:
+            return float(self.function(model, np.arange(len(rows.y))[repeated], y, **weights))
+        if self.takes_labels or rows.meaning.classes is None:
+            predicted = model.predict(repeated)
+        else:
+            predicted = model.rising_with(self.column)[repeated]
+        return float(self.function(y.view(_Coded) if self.is_coded else y, predicted, **weights))
+
+    def measure(self, rows: Scored) -> float:
+        """NaN where these rows leave the score undefined, by its own account."""
+        n_wanted = 2 if self.is_coded else rows.meaning.n_classes
+        lacks_class = len(np.unique(rows.happened if self.is_coded else rows.y)) < n_wanted
+        doubt = Warning if lacks_class else UndefinedMetricWarning
+        try:
+            return _unless_warned(partial(self._call, rows), doubt)
+        except (ValueError, ArithmeticError) as error:
+            # A score that fails for the original model is at fault, and must be heard.
+            if isinstance(error, InputError) or not rows.is_refit:
+                raise
+            return np.nan
+
+    def uninformed(self, rows: Scored) -> float:
+        random, found = np.random.default_rng(0), []
+        for _ in range(_N_SHUFFLES):
+            order = random.permutation(len(rows.y))
+            weights = rows.weights * rows.weights[order]
+            found.append(self.measure(replace(rows, y=rows.y[order], weights=weights)))
+        return float(np.mean(found))
+
+
+def _unless_warned(compute: Callable[[], float], category: type[Warning]) -> float:
+    """Return ``compute()``, or NaN if it gives such a warning."""
+    caught, thread = [], threading.get_ident()
+    with _WARNING_FILTERS, warnings.catch_warnings(action="always", category=category):
+        show = warnings.showwarning
+
+        def note(message: Any, kind: type[Warning], *more: Any) -> None:
+            is_about_code = issubclass(kind, DeprecationWarning | FutureWarning)
+            if threading.get_ident() == thread and issubclass(kind, category) and not is_about_code:
+                caught.append(message)
+            else:
+                show(message, kind, *more)
+
+        warnings.showwarning = note  # type: ignore[assignment]
+        value = compute()
+    return np.nan if caught else value
+
+
+class _Coded(np.ndarray[Any, Any]):
+    """Outcomes coded 0 and 1. Compared with a text label, a plain array is silently all False."""
+
+    def _checked(self, other: Any) -> Array:
+        if isinstance(other, str):
+            raise InputError(
+                f"The score compares outcomes with {other!r}, but they are coded: 1 for the event "
+                "and 0 otherwise. Compare with 1, or give the function a pos_label argument."
+            )
+        return self.view(np.ndarray)
+
+    def __eq__(self, other: Any) -> Any:
+        return self._checked(other) == other
+
+    def __ne__(self, other: Any) -> Any:
+        return self._checked(other) != other
+
+
+class _StandIn(BaseEstimator):
+    """To a scorer, a fitted model whose features are the positions of rows."""
+
+    def __init__(self, rows: Scored, is_coded: bool) -> None:
+        self.rows, self.is_coded = rows, is_coded
+        if rows.meaning.classes is not None:
+            self.classes_ = np.array([0, 1]) if is_coded else rows.meaning.classes
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.estimator_type = "classifier" if hasattr(self, "classes_") else "regressor"
+        return tags
+
+    def named(self, values: Array) -> Array:
+        """Class positions under the labels that the score expects; numbers as they are."""
+        if self.is_coded:
+            return np.asarray(values == self.rows.meaning.event, np.int64)
+        return self.classes_[values.astype(np.int64)] if hasattr(self, "classes_") else values
+
+    def rising_with(self, column: int | None) -> Array:
+        if column is None:
+            return self.rows.values
+        if not self.is_coded:
+            return self.rows.rising_with(column)
+        has_risks = self.rows.meaning.kind == "probabilities"
+        return self.rows.risk if column else has_risks - self.rows.risk
+
+    def predict(self, at: Any) -> Array:
+        values = self.rows.labels if hasattr(self, "classes_") else self.rows.values
+        return self.named(values)[at]
+
+    @available_if(lambda self: self.rows.meaning.kind == "probabilities")
+    def predict_proba(self, at: Any) -> Array:
+        return np.column_stack([self.rising_with(i) for i in range(len(self.classes_))])[at]
+
+    @available_if(lambda self: self.rows.meaning.kind in ("margin", "ranking"))
+    def decision_function(self, at: Any) -> Array:
+        return self.rising_with(1)[at]

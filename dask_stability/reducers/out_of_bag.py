@@ -1,0 +1,105 @@
+"""Tell whether a model memorises its training rows, and find the centre of refits that did not.
+
+Such a model moves at a training row mostly because that row comes and goes, which another
+training sample would not do to a new case.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from dask_stability.plan import Array
+
+#: A row's own pull on its prediction, as a share of the variance there, beyond which the figures
+#: from all refits stray from those of fresh samples. Logistic regression has about 0.1.
+_MOST_OWN_ROW_SHARE = 0.5
+#: With fewer, most rows are not both in and out of bag twice, and the share is noise.
+_LEAST_REFITS = 10
+#: The first refits decide, as many as ``precision`` starts with, so a longer run agrees.
+_MOST_REFITS = 50
+#: Points are read in a few runs, which is cheap, spread out because tables are often sorted.
+_N_RUNS, _RUN_LENGTH = 8, 512
+
+
+def memorises(refits: Any, counts: Any, *, has_grid: bool, has_classes: bool) -> bool:
+    """Whether any candidate, for any output, is pulled too far by a row's own presence.
+
+    ``refits`` and ``counts`` are array-likes that can be sliced, with class labels as integer
+    codes. ``has_classes`` says that a last dimension holds the probabilities of classes.
+    """
+    if counts.shape[-2] < _LEAST_REFITS:
+        return False
+    copies = _sample(counts, (0,) if has_grid else ())  # candidates share their resamples
+    for candidate in np.ndindex(refits.shape[:1] if has_grid else ()):
+        values = _sample(refits, candidate).reshape(*copies.shape, -1)
+        for output in [values] if has_classes else np.split(values, values.shape[2], axis=2):
+            pull, variance = _own_row_pull(output, copies == 0)
+            if pull > _MOST_OWN_ROW_SHARE * variance:
+                return True
+    return False
+
+
+def _sample(array: Any, leading: tuple[int, ...]) -> Array:
+    n_points = array.shape[len(leading) + 1]
+    runs = [slice(None)]
+    if n_points > _N_RUNS * _RUN_LENGTH:
+        starts = np.linspace(0, n_points - _RUN_LENGTH, _N_RUNS).astype(int).tolist()
+        runs = [slice(start, start + _RUN_LENGTH) for start in starts]
+    return np.concatenate([array[(*leading, slice(_MOST_REFITS), run)] for run in runs], axis=1)
+
+
+def _own_row_pull(values: Array, is_unseen: Array) -> tuple[float, float]:
+    """Summed over rows: the squared gap between in-bag and out-of-bag means, less its sampling
+    variance; and the out-of-bag variance."""
+    n_unseen = is_unseen.sum(axis=0)
+    usable = (n_unseen >= 2) & (len(values) - n_unseen >= 2)
+    values, is_unseen = values[:, usable], is_unseen[:, usable]
+    columns = np.moveaxis(values, 2, 0)
+    if values.dtype.kind != "f":
+        columns = (columns[0] == np.unique(values)[:, None, None]).view(np.int8)
+    pull = variance = 0.0
+    for column in columns:
+        shifted = np.subtract(column, column[0], dtype=np.float64)  # exactly 0 where refits agree
+        (mean_out, spread_out, n_out), (mean_in, spread_in, n_in) = (
+            _moments(shifted, side) for side in (is_unseen, ~is_unseen)
+        )
+        pull += np.sum((mean_out - mean_in) ** 2 - spread_out / n_out - spread_in / n_in)
+        variance += spread_out.sum()
+    return pull, variance
+
+
+def _moments(values: Array, chosen: Array) -> tuple[Array, Array, Array]:
+    count, kept = chosen.sum(axis=0), values * chosen
+    mean = kept.sum(axis=0) / count
+    return mean, (np.einsum("bi,bi->i", kept, kept) - count * mean**2) / (count - 1), count
+
+
+def centre(is_labels: bool) -> Callable[[Array], Array]:
+    """The function that takes refits, with NaN where they do not count, to their centre."""
+    return _commonest_label if is_labels else mean_over_refits
+
+
+def mean_over_refits(values: Array) -> Array:
+    """The mean of those that count, if there are two or more."""
+    count = np.sum(values == values, axis=0)
+    largest = np.fmax.reduce(values, axis=0)  # so that refits which agree give their very value
+    total = np.fmax(largest - values, 0).sum(axis=0)  # fmax takes NaN to 0
+    return np.where(count >= 2, largest - total / np.maximum(count, 1), np.nan)
+
+
+def _commonest_label(values: Array) -> Array:
+    codes, classes = pd.factorize(values.ravel(), sort=True)
+    winners = commonest_code(codes.reshape(values.shape), len(classes))
+    return np.append(classes, np.nan).astype(values.dtype)[winners]
+
+
+def commonest_code(codes: Array, n_classes: int) -> Array:
+    """The first of the commonest codes at each point, or -1 unless two refits count there."""
+    winners, most = np.full(codes.shape[1:], -1), np.zeros(codes.shape[1:], np.int64)
+    for code in range(n_classes):
+        votes = (codes == code).sum(axis=0)
+        winners[votes > most] = code
+        np.maximum(most, votes, out=most)
+    return np.where((codes >= 0).sum(axis=0) >= 2, winners, -1)

@@ -1,0 +1,156 @@
+"""What a score is computed on: some rows, one model's predictions there, and what those mean."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from dask_stability.errors import InputError
+from dask_stability.plan import Array
+from dask_stability.reducers import views
+from dask_stability.reducers.curves import log_odds, logistic_fit
+from dask_stability.reducers.events import Source, event_of, n_classes
+
+
+@dataclass(frozen=True)
+class Meaning:
+    """What an audit's predictions are. Classes are known by their position in ``classes``.
+
+    ``kind`` is "numbers", "labels", "probabilities", a classifier's "margin", or a callable's
+    "ranking" of two classes.
+    """
+
+    kind: str
+    is_weighted: bool
+    classes: Array | None = None  # those selected, sorted
+    n_classes: int = 0  # in the run
+    event: int | None = None  # the class that is scored against the rest; None scores them all
+    source: Source = Source.UNKNOWN
+    least_risk: float = 0.0
+
+    @classmethod
+    def of(cls, audit: xr.Dataset, class_label: Any) -> "Meaning":
+        is_weighted = "sample_weight" in audit.variables
+        if "classes" not in audit.coords:
+            views.numbers_of(audit, class_label)  # refuses a class_label
+            return cls("numbers", is_weighted)
+        event, n_in_run = event_of(audit, class_label), n_classes(audit)
+        classes = np.sort(np.array(event.classes))
+        # An order says which of several classes is worst, but not that the others are alike.
+        scores_all = event.source < Source.DECLARED and len(classes) == n_in_run > 2
+        kind = _kind_of_classifier(audit)
+        is_implied = Source.UNKNOWN < event.source < Source.CHOSEN
+        if kind == "ranking" and is_implied and event.label != classes[-1]:
+            raise InputError(
+                "Nothing says which class the callable's predictions rise with. Pass that class "
+                "as class_label."
+            )
+        return cls(
+            kind=kind,
+            is_weighted=is_weighted,
+            classes=classes,
+            n_classes=n_in_run,
+            event=None if scores_all else classes.tolist().index(event.required()),
+            source=event.source,
+            least_risk=views.least_risk(audit),
+        )
+
+    def codes(self, labels: Array) -> Array:
+        """Labels as positions: -1 for a class that is not selected, and NaN where masked."""
+        positions = pd.Index(self.classes, dtype=object).get_indexer(labels.astype(object).ravel())
+        return np.where(pd.isna(labels), np.nan, positions.reshape(labels.shape))
+
+
+def _kind_of_classifier(audit: xr.Dataset) -> str:
+    if views.holds_labels(audit):
+        return "labels"
+    if views.holds_probabilities(audit):
+        return "probabilities"
+    if audit["classes"].size != 2 or "output" in audit["bootstrap"].dims:
+        raise InputError("Scoring several classes needs prediction_method='predict_proba'.")
+    is_margin = (audit["prediction_method"] == "decision_function").any()
+    return "margin" if is_margin else "ranking"
+
+
+@dataclass(frozen=True)
+class Scored:
+    """One model's predictions at some rows. Outcomes and predicted labels are class positions."""
+
+    meaning: Meaning
+    y: Array
+    values: Array
+    weights: Array
+    is_refit: bool = True
+    copies: Array | None = None  # of each row, in a resample
+    own_labels: Array | None = None  # from the model's predict, where that was kept
+
+    def rows(self, chosen: Array, copies: Array | None = None) -> "Scored":
+        """Keep the chosen rows, but for those that are masked or have no weight."""
+        first = self.values if self.values.ndim == 1 else self.values[:, 0]
+        at = np.flatnonzero(chosen & (first == first) & (self.weights > 0))
+        return replace(
+            self,
+            y=self.y[at],
+            values=self.values.take(at, axis=0),
+            weights=self.weights[at],
+            copies=None if copies is None else copies[at].astype(np.int64),
+            own_labels=None if self.own_labels is None else self.own_labels[at],
+        )
+
+    @cached_property
+    def mass(self) -> Array:
+        """Each row's share of the total weight."""
+        mass = self.weights if self.copies is None else self.weights * self.copies
+        return np.asarray(mass / mass.sum())
+
+    @cached_property
+    def happened(self) -> Array:
+        """1 where the event occurred, else 0."""
+        return np.asarray(self.y == self.meaning.event, np.float64)
+
+    @cached_property
+    def risk(self) -> Array:
+        assert self.meaning.event is not None
+        return self.rising_with(self.meaning.event)
+
+    def rising_with(self, position: int) -> Array:
+        """The probability of a class, or the margin or ranking turned towards it."""
+        if self.meaning.kind == "probabilities":
+            return np.ascontiguousarray(self.values[..., position])
+        towards = 1 if self.meaning.kind == "margin" else self.meaning.event
+        return self.values if position == towards else -self.values
+
+    @cached_property
+    def labels(self) -> Array:
+        """The predicted classes. They are never guessed."""
+        meaning, values = self.meaning, self.values
+        if meaning.kind == "labels":
+            return values
+        if meaning.kind == "ranking":
+            raise InputError("A callable's predictions have no threshold, so they give no labels.")
+        if meaning.kind == "margin":
+            return np.asarray(values > 0, np.int64)
+        if values.shape[-1] == meaning.n_classes:
+            labels = values.argmax(axis=-1)
+        elif meaning.n_classes == 2:
+            labels = np.where(values[..., 0] > 0.5, 0, -1)
+        else:
+            raise InputError(
+                "A score of labels needs every class. Pass class_label, not a selection."
+            )
+        if self.own_labels is not None and (labels != self.own_labels).any():
+            raise InputError(
+                "The model's predict is not its most probable class, so the refits' labels cannot "
+                "be told from their probabilities. For scores of labels, audit "
+                "prediction_method='predict'."
+            )
+        return np.asarray(labels)
+
+    @cached_property
+    def recalibration(self) -> Array:
+        """The intercept and slope of the one logistic fit of the outcome on the log odds."""
+        basis = np.array([np.ones(len(self.y)), log_odds(self.risk, self.meaning.least_risk)])
+        return logistic_fit(basis, self.happened, self.mass)
