@@ -15,7 +15,7 @@ from sklearn.preprocessing import FunctionTransformer
 from dask_stability import grid
 from dask_stability.errors import InputError
 from dask_stability.fitters import smoother
-from dask_stability.fitters.bags import bag_of, is_bagging, member_of
+from dask_stability.fitters.bags import bag_of, member_of
 from dask_stability.fitters.parts import parts
 from dask_stability.reducers.gcv import NO_SMOOTHER
 from dask_stability.tables import Table
@@ -78,16 +78,3 @@ def smoother_kind(chosen: list[Any], X: Table, cv: str | None) -> str | None:
             raise InputError(NO_SMOOTHER)
         return kind
     return kind if not sparse.issparse(X) and min(X.shape) <= _LARGEST_UNASKED_SMOOTHER else None
-
-
-def check_out_of_bag(ensemble: Any, title: str, X: Table) -> None:
-    """Refuse, before any fit, members that draw every row."""
-    try:
-        bag = bag_of(ensemble, *X.shape)
-    except (TypeError, ValueError):  # scikit-learn words this better, at the first fit
-        return
-    if not bag.replace_rows and (bag.n_drawn_rows >= bag.n_rows or not is_bagging(ensemble)):
-        raise InputError(
-            f"{title}: every member sees every row, so there are no out-of-bag rows for ECV. Use "
-            "bootstrap=True, max_samples below 1, or cv=5."
-        )

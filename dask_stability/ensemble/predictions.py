@@ -9,7 +9,7 @@ from sklearn.utils.multiclass import check_classification_targets
 
 from dask_stability import grid, labels, tables
 from dask_stability.engine import Run, check_room, open_store
-from dask_stability.ensemble import candidates
+from dask_stability.ensemble import candidates, method
 from dask_stability.ensemble.dataset import ESTIMATES, search_dataset
 from dask_stability.ensemble.splits import make_splits
 from dask_stability.errors import InputError, check_count, check_option
@@ -18,6 +18,7 @@ from dask_stability.fitters.members import Members
 from dask_stability.fitters.sample import Sample
 from dask_stability.plan import Label, Plan
 from dask_stability.reducers.members import GROUPS_REFUSED
+from dask_stability.reducers.representation import REMEDY
 from dask_stability.resampling import resolve_seed
 
 
@@ -46,9 +47,10 @@ def ensemble_predictions(
     X, y : array-like, pandas or sparse
     param_grid : dict or list of dict, optional
         Adds a ``candidate`` dimension.
-    cv : {"ecv", "gcv", "cgcv"}, int or splitter, optional
+    cv : {"auto", "ecv", "gcv", "cgcv"}, int or splitter, optional
         A number of folds, or a splitter, adds a ``split`` dimension. Otherwise members are fitted
-        on all rows, and a name checks beforehand that its estimate will apply.
+        on all rows, and a name checks beforehand that its estimate will apply. ``"auto"`` is
+        ``"ecv"`` or five folds, as in `EnsembleSearchCV`.
     X_test, y_test : array-like, optional
         Rows for ``holdout_risk(..., on="test")`` alone.
     groups : array-like, optional
@@ -61,7 +63,8 @@ def ensemble_predictions(
     xarray.Dataset
         ``predictions`` and in-bag ``counts`` (``refit``, one per member, and ``point``) with
         ``outcome``. Where they apply: ``held_out``; ``test_predictions`` and ``test_outcome``;
-        and for linear members, ``df`` and ``leverage``. Classifiers give probabilities.
+        and for linear members, ``df``, ``leverage`` and the coordinate ``member_kind``.
+        Classifiers give probabilities.
 
     Examples
     --------
@@ -76,26 +79,38 @@ def ensemble_predictions(
     candidates.check_ensemble(ensemble)
     check_option("engine", engine, ("auto", "sklearn"))
     n_members = check_count("n_estimators, the number of members,", ensemble.n_estimators, 2)
-    has_splits = not (cv is None or isinstance(cv, str))
     if isinstance(cv, str):
-        check_option("cv, unless it is a number of folds or a splitter,", cv, ESTIMATES)
-        if groups is not None:
+        check_option("cv, unless it is a number of folds or a splitter,", cv, ("auto", *ESTIMATES))
+        if groups is not None and cv != "auto":
             raise InputError(GROUPS_REFUSED.format(cv.upper()))
     sample, known = _checked_data(X, y, X_test, y_test, is_classifier(ensemble))
     clusters = tables.group_codes(groups, "X", sample.X)
     backend, stored_seed = open_store(store)
     seed = resolve_seed(ensemble.random_state, stored_seed)
+    cells, user_modules = grid.expand(param_grid), set[str]()
+    chosen = [_template(candidates.configured(ensemble, cell, sample.X, seed)) for cell in cells]
+
+    is_automatic = isinstance(cv, str) and cv == "auto"
+    if isinstance(cv, str) and cv in ("auto", "ecv"):
+        titles = [candidate.title for candidate in grid.candidates(cells, chosen, set())]
+        reason = method.objection_to_ecv(chosen, titles, sample, n_members)
+        if clusters is not None:
+            reason = "Members draw rows without regard to groups."
+        if is_automatic:
+            method.check_stored_method(backend, reason)
+            cv = method.automatic_folds(sample, clusters) if reason else "ecv"
+        elif reason:
+            raise InputError(f"{reason} {REMEDY}")
+    has_splits = not (cv is None or isinstance(cv, str))
     training_rows = [np.arange(sample.n_rows)]
     if has_splits:
         training_rows, held_out = make_splits(cv, sample, clusters, seed)
         known["held_out"] = Label(("split", "point"), held_out)
+    if is_automatic and has_splits:
+        for one in chosen:
+            method.count_to_share(one, sample.n_rows)
 
-    cells, user_modules = grid.expand(param_grid), set[str]()
-    chosen = [_template(candidates.configured(ensemble, cell, sample.X, seed)) for cell in cells]
     described = grid.candidates(cells, chosen, user_modules)
-    if cv == "ecv":
-        for one, candidate in zip(chosen, described, strict=True):
-            candidates.check_out_of_bag(one, candidate.title, sample.X)
     smoothers = None if has_splits else candidates.smoother_kind(chosen, sample.X, cv)
     if stored_seed is None:
         check_room(len(cells) * len(training_rows) * n_members * sample.n_rows * 10, backend)

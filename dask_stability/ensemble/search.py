@@ -38,8 +38,12 @@ class EnsembleSearchCV(MetaEstimatorMixin, BaseEstimator):
     estimator : Bagging, RandomForest or ExtraTrees estimator
         Its ``n_estimators`` members are fitted per candidate, seeded by its ``random_state``.
     param_grid : dict or list of dict, or None to choose the size alone
-    cv : {"ecv", "gcv", "cgcv"}, int or splitter
-        See `ecv_risk`, `gcv_risk`, `cgcv_risk` and `holdout_risk`.
+    cv : {"auto", "ecv", "gcv", "cgcv"}, int or splitter
+        ``"auto"``, or None, is ECV if there are no ``groups`` and every candidate gives all rows
+        a fair and near-equal chance of being out of bag twice. Otherwise all candidates get five
+        folds: shuffled by the estimator's seed, stratified for classes, with groups kept whole,
+        and fewer if the data cannot fill five. A number of folds is not shuffled, as in
+        scikit-learn. See `ecv_risk`, `gcv_risk`, `cgcv_risk` and `holdout_risk`.
     max_estimators : int, optional
         The largest size that you would deploy. By default, the estimator's ``n_estimators``.
     tol : float
@@ -58,12 +62,15 @@ class EnsembleSearchCV(MetaEstimatorMixin, BaseEstimator):
         Minus the estimated risk of ``best_params_``, so that higher is better.
     best_index_ : int
     best_estimator_ : estimator
+    cv_ : str, int or splitter
+        The method used: ``"ecv"``, ``"gcv"``, ``"cgcv"``, the number of folds, or the splitter.
     risk_ : xarray.DataArray
         Along ``candidate`` and ``n_estimators``, from 1 to ``max_estimators``.
     cv_results_ : dict of arrays
         ``params``, ``param_*``, ``mean_test_score`` (minus the risk at ``max_estimators``),
-        ``rank_test_score`` and each candidate's chosen ``n_estimators``; with splits, also
-        ``split<i>_test_score`` and ``std_test_score``.
+        ``rank_test_score``, each candidate's chosen ``n_estimators``, and ``n_rows_used``, the
+        rows behind its score (summed over splits); with splits, also ``split<i>_test_score`` and
+        ``std_test_score``.
 
     Examples
     --------
@@ -85,7 +92,7 @@ class EnsembleSearchCV(MetaEstimatorMixin, BaseEstimator):
         estimator: Any,
         param_grid: Any = None,
         *,
-        cv: Any = "ecv",
+        cv: Any = "auto",
         max_estimators: int | None = None,
         tol: float = 0.0,
         refit: bool = True,
@@ -102,7 +109,7 @@ class EnsembleSearchCV(MetaEstimatorMixin, BaseEstimator):
         self.store = store
 
     def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
-        """Run the search. ``groups`` are cluster labels, which need ``cv`` to make folds."""
+        """Run the search. ``groups`` are cluster labels, which folds keep whole."""
         if not (isinstance(self.tol, Real) and float(self.tol) >= 0):
             raise InputError(f"tol must be a share of the risk, such as 0.01; got {self.tol!r}.")
         if self.max_estimators is not None:
@@ -110,9 +117,11 @@ class EnsembleSearchCV(MetaEstimatorMixin, BaseEstimator):
         validate_data(self, X, y, skip_check_array=True)
         loose = {"accept_sparse": True, "dtype": None, "ensure_all_finite": False}
         check_X_y(X, y, multi_output=True, ensure_min_samples=2, **loose)
-        cv = "ecv" if self.cv is None else self.cv
+        cv = "auto" if self.cv is None else self.cv
         options = {"param_grid": self.param_grid, "engine": self.engine, "store": self.store}
         members = ensemble_predictions(self.estimator, X, y, cv=cv, groups=groups, **options)
+        is_automatic = isinstance(cv, str) and cv == "auto"
+        self.cv_ = members.sizes.get("split", "ecv") if is_automatic else cv
         if "candidate" not in members.dims:
             members = members.assign_coords(candidate=0)
         sizes = np.arange(1, (self.max_estimators or self.estimator.n_estimators) + 1)
@@ -125,6 +134,7 @@ class EnsembleSearchCV(MetaEstimatorMixin, BaseEstimator):
         self.best_params_ = cells[best] | {"n_estimators": int(chosen[best])}
         self.best_score_ = -float(curves[best, chosen[best] - 1])
         self.cv_results_ = _table(cells, -curves[:, -1], chosen) | _split_scores(members, sizes[-1])
+        self.cv_results_["n_rows_used"] = np.atleast_1d(risk["n_rows_used"]).astype(np.int64)
         if self.refit:
             winner = configured(self.estimator, cells[best], X, members.attrs["random_state"])
             self.best_estimator_ = winner.set_params(n_estimators=int(chosen[best])).fit(X, y)

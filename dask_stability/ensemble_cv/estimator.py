@@ -13,7 +13,7 @@ from dask_stability.errors import InputError, check_count, check_option
 from dask_stability.plan import Array
 from dask_stability.reducers import gcv
 from dask_stability.reducers.members import as_sizes
-from dask_stability.reducers.risk import ecv_risk, extrapolate, holdout_risk
+from dask_stability.reducers.risk import ecv_curve, extrapolate, holdout_risk
 
 
 def aggregation(kwargs_est: dict[str, Any]) -> dict[str, Any]:
@@ -77,7 +77,9 @@ class Ensemble(BaggingRegressor):
             fitted_dataset(self, X_train, Y_train, self._count(M0), "ecv"),
             self._sizes(M_test),
         )
-        curve = ecv_risk(members, sizes, form="pairwise", **aggregation(kwargs_est))
+        curve = ecv_curve(
+            members, sizes, form="pairwise", checks_rows=False, **aggregation(kwargs_est)
+        )
         return _returned(sizes, return_df, estimate=curve)
 
     def compute_gcv_estimate(

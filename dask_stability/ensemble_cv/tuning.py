@@ -13,7 +13,7 @@ from dask_stability.errors import InputError, check_count
 from dask_stability.plan import Array
 from dask_stability.reducers.gcv import cgcv_risk, gcv_risk
 from dask_stability.reducers.members import on_line
-from dask_stability.reducers.risk import ecv_risk, extrapolate, holdout_risk, smallest_size
+from dask_stability.reducers.risk import ecv_curve, extrapolate, holdout_risk, smallest_size
 from dask_stability.resampling import SEED_LIMIT
 
 
@@ -38,7 +38,9 @@ def _rows(curve: xr.DataArray) -> Array:
 
 
 def _ecv(members: xr.Dataset, sizes: Array, kwargs_est: Params | None) -> Array:
-    return _rows(ecv_risk(members, sizes, form="pairwise", **aggregation(kwargs_est or {})))
+    """The published estimate, which takes as few as two members."""
+    how = aggregation(kwargs_est or {})
+    return _rows(ecv_curve(members, sizes, form="pairwise", checks_rows=False, **how))
 
 
 def _gcv(members: xr.Dataset, sizes: Array, corrected: bool, type: str) -> Array:
@@ -86,9 +88,7 @@ def ECV(
         Grid.of(regr, grid_regr, grid_ensemble, kwargs_regr, kwargs_ensemble),
         _sizes(M, M_max),
     )
-    members, test = _fit(
-        grid, X_train, Y_train, M, M0, X_test, Y_test, cv="ecv", engine=engine, store=store
-    )
+    members, test = _fit(grid, X_train, Y_train, M, M0, X_test, Y_test, engine=engine, store=store)
     curves = _ecv(members, np.append(sizes, np.inf), kwargs_est)
     best = int(curves[:, -2].argmin())
     ends = curves[best, 0], curves[best, -1]
@@ -270,9 +270,7 @@ def comp_empirical_ecv(
     """Return a fitted ensemble and its ECV curve, paired with any test risks."""
     held_out = (X_val, Y_val) if X_test is None else (X_test, Y_test)
     grid = _single(regr, kwargs_regr, kwargs_ensemble, store)
-    members, test = _fit(
-        grid, X_train, Y_train, M, M0, *held_out, cv="ecv", engine=engine, store=store
-    )
+    members, test = _fit(grid, X_train, Y_train, M, M0, *held_out, engine=engine, store=store)
     return _with_ensemble(
         grid, members, X_train, M, _ecv(members, _sizes(M, M_max), kwargs_est), test
     )

@@ -7,7 +7,9 @@ import numpy as np
 from sklearn.base import clone, is_classifier
 from sklearn.ensemble import BaggingClassifier, BaggingRegressor
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
+from sklearn.utils.class_weight import compute_sample_weight
 
+from dask_stability.plan import Array
 from dask_stability.resampling import Bag, member_seeds
 
 
@@ -32,6 +34,22 @@ def bag_of(ensemble: Any, n_rows: int, n_columns: int) -> Bag:
         return Bag(n_rows, n_drawn, bool(ensemble.bootstrap), n_columns, n_columns, False)
     columns = _count(ensemble.max_features, n_columns), bool(ensemble.bootstrap_features)
     return Bag(n_rows, n_drawn, bool(ensemble.bootstrap), n_columns, *columns)
+
+
+def chances_left_out(ensemble: Any, y: Array) -> Array:
+    """Each row's chance of being out of bag for one member."""
+    n_rows, share = len(y), ensemble.max_samples
+    n_drawn = _count(share, n_rows)
+    if not ensemble.bootstrap:
+        return np.full(n_rows, max(1 - n_drawn / n_rows, 0) if is_bagging(ensemble) else 0)
+    # A forest draws rows in proportion to their class weights, and takes a share of the weights'
+    # sum. "balanced_subsample" alone weights the rows after an even draw.
+    weights = np.ones(n_rows)
+    if getattr(ensemble, "class_weight", None) not in (None, "balanced_subsample"):
+        weights = compute_sample_weight(ensemble.class_weight, y)
+        if not (share is None or isinstance(share, Integral)):
+            n_drawn = max(1, int(share * weights.sum()))
+    return np.asarray((1 - weights / weights.sum()) ** n_drawn)
 
 
 def _count(count_or_share: Any, size: int) -> int:

@@ -13,7 +13,7 @@ from dask_stability.reducers.blocks import Sums, reduce_points, require
 
 GROUPS_REFUSED = (
     "{} takes rows to be independent, but members draw rows without regard to groups, so it "
-    "would be too hopeful. With groups, use cv=5 or a group splitter."
+    "would be too hopeful. With groups, use cv='auto', cv=5 or a group splitter."
 )
 
 
@@ -87,6 +87,7 @@ def reduce_residuals(
         elif predictions.attrs.get("n_classes", predictions.sizes["classes"]) == 2:
             predictions = predictions.isel(classes=[-1])
         outcome = (outcome == predictions["classes"]).astype(np.float64)
+    predictions = predictions.drop_vars("member_kind", errors="ignore")
     title = predictions.coords.get("settings", xr.DataArray(""))
     shapes: dict[str, dict[str, int]] = dict.fromkeys(curves, {"n_estimators": len(sizes)}) | {
         "n_rows_used": {}

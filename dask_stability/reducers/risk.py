@@ -9,7 +9,7 @@ import xarray as xr
 
 from dask_stability.errors import InputError, check_option
 from dask_stability.plan import Array
-from dask_stability.reducers import members
+from dask_stability.reducers import members, representation
 from dask_stability.reducers.blocks import Sums, require
 
 _NO_ROWS = (
@@ -114,6 +114,8 @@ def ecv_risk(
     """Extrapolated cross-validation: the risk at any size from out-of-bag errors, lazily.
 
     The risk of M members is R∞ + (R₁ - R∞)/M, so two out-of-bag figures give the whole curve.
+    Computing it raises `InputError` where the counts show that the rows out of bag twice are few,
+    or are short of a class, as they are in a forest with strong class weights.
 
     Parameters
     ----------
@@ -138,6 +140,28 @@ def ecv_risk(
         Mean squared error, or Brier score, along ``n_estimators`` and any ``candidate``, with the
         coordinate ``n_rows_used``.
     """
+    return ecv_curve(
+        search,
+        n_estimators,
+        form=form,
+        checks_rows=True,
+        aggregate=aggregate,
+        eta=eta,
+        random_state=random_state,
+    )
+
+
+def ecv_curve(
+    search: xr.Dataset,
+    n_estimators: Any,
+    *,
+    form: str,
+    checks_rows: bool,
+    aggregate: str = "mean",
+    eta: float | None = None,
+    random_state: int = 0,
+) -> xr.DataArray:
+    """`ecv_risk`; without ``checks_rows`` it takes whatever out-of-bag rows there are."""
     check_option("form", form, ("per_point", "pairwise"))
     predictions = members.members_of(search)
     members.refuse_splits_and_groups(search, "ECV")
@@ -146,15 +170,27 @@ def ecv_risk(
         predictions.sizes["point"], aggregate, eta, random_state
     )
     contribute, finish = (_per_point, _line) if form == "per_point" else (_pairs, _pairwise_line)
+    labels = search["outcome"] if "classes" in predictions.coords else xr.zeros_like(groups)
     result = members.reduce_residuals(
         predictions,
         search["outcome"],
-        [search["counts"], groups],
-        partial(contribute, n_groups),
-        partial(finish, sizes),
+        [search["counts"], groups, labels],
+        partial(_tallied, partial(contribute, n_groups)),
+        partial(_judged, partial(finish, sizes), predictions.sizes["refit"], checks_rows),
         sizes,
     )
     return members.as_curve(result, n_estimators)
+
+
+def _tallied(contribute: Any, residuals: Array, counts: Array, groups: Array, labels: Array) -> Any:
+    return contribute(residuals, counts, groups) | representation.tally(counts, labels)
+
+
+def _judged(finish: Any, n_members: int, checks_rows: bool, sums: Sums) -> Any:
+    curve = finish(sums)
+    if checks_rows and (reason := representation.objection_from_tally(sums, n_members)):
+        raise InputError(f"{reason[0].upper()}{reason[1:]} {representation.REMEDY}")
+    return curve
 
 
 def _per_point(n_groups: int, residuals: Array, counts: Array, groups: Array) -> Any:
