@@ -8,7 +8,9 @@ import xarray as xr
 from sklearn.utils.validation import validate_data
 
 from dask_stability import labels, tables
+from dask_stability.ensemble.smoothers import member_kind
 from dask_stability.errors import InputError
+from dask_stability.fingerprint import describe
 from dask_stability.fitters import smoother
 from dask_stability.fitters.members import field_of
 from dask_stability.fitters.sample import finite_numbers
@@ -28,7 +30,13 @@ def search_dataset(selection: Selection, index: pd.Index | None = None) -> xr.Da
         variables[name] = tuple(selection.labels[name])
     if index is None:
         index = labels.to_index(selection.labels, selection.manifest.attrs["index"])
-    search = base_dataset(selection, variables, index, {}, reserved=["n_estimators", "n_rows_used"])
+    coords: dict[str, Any] = {}
+    if "leverage" in variables:
+        kinds = [member_kind(entry.candidate.model) for entry in selection.entries]
+        has_grid = selection.manifest.layout.has_grid
+        coords["member_kind"] = ("candidate", kinds) if has_grid else kinds[0]
+    reserved = "n_estimators", "n_rows_used", "member_kind"
+    search = base_dataset(selection, variables, index, coords, reserved=reserved)
     return search.assign_attrs(cv=selection.manifest.attrs["cv"])
 
 
@@ -67,4 +75,7 @@ def fitted_dataset(ensemble: Any, X: Any, y: Any, count: int, use: str) -> xr.Da
         values |= {name: np.array([one[name] for one in each]) for name in each[0]}
     variables = {name: (("refit", *field_of(name, v[0]).dims), v) for name, v in values.items()}
     name, dim = ("test_outcome", "test_point") if use == "test" else ("outcome", "point")
-    return xr.Dataset(variables | {name: ((dim, "output")[: y.ndim], y)})
+    coords = {}
+    if "leverage" in values:
+        coords["member_kind"] = member_kind(describe({"estimator": ensemble.estimator}))
+    return xr.Dataset(variables | {name: ((dim, "output")[: y.ndim], y)}, coords)

@@ -11,12 +11,14 @@ from dask_stability import grid, labels, tables
 from dask_stability.engine import Run, check_room, open_store
 from dask_stability.ensemble import candidates, method
 from dask_stability.ensemble.dataset import ESTIMATES, search_dataset
+from dask_stability.ensemble.smoothers import member_kind
 from dask_stability.ensemble.splits import make_splits
 from dask_stability.errors import InputError, check_count, check_option
 from dask_stability.fingerprint import describe, describe_data, digest
 from dask_stability.fitters.members import Members
 from dask_stability.fitters.sample import Sample
 from dask_stability.plan import Label, Plan
+from dask_stability.reducers.gcv import refuse_learned_features
 from dask_stability.reducers.members import GROUPS_REFUSED
 from dask_stability.reducers.representation import REMEDY
 from dask_stability.resampling import resolve_seed
@@ -112,6 +114,8 @@ def ensemble_predictions(
 
     described = grid.candidates(cells, chosen, user_modules)
     smoothers = None if has_splits else candidates.smoother_kind(chosen, sample.X, cv)
+    if smoothers == "linear" and cv in ("gcv", "cgcv"):
+        refuse_learned_features([member_kind(candidate.model) for candidate in described])
     if stored_seed is None:
         check_room(len(cells) * len(training_rows) * n_members * sample.n_rows * 10, backend)
 

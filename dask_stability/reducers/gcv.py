@@ -22,16 +22,54 @@ _INTERPOLATES = (
     "nothing about its error. Regularise it more, draw more rows, or use ECV."
 )
 
+#: The values of ``member_kind`` that the GCV family takes. Any other names the step at fault.
+FIXED_COLUMNS, SELECTS_COLUMNS = "fixed columns", "selects columns"
 
-def _checked(search: xr.Dataset, method: str) -> tuple[xr.DataArray, xr.DataArray]:
+#: A leverage, or a share of the rows, this near 1 differs from it by rounding alone.
+_ROUNDING = 1e-9
+#: Dividing by less than this magnifies the error of an iterative solver, as sparse data get.
+_LEAST_SLACK = 1e-4
+#: Where df passes this share of the distinct rows, the trace form drifts: up for lasso, by a
+#: third at 0.9, and down for least squares. The published formula, on distinct rows, does not.
+_TRACE_LIMIT = 0.7
+#: Where df passes this share of the distinct rows, one row with under a twentieth of the mean of
+#: 1 - leverage can double the leverage form. Wide ridge has no such row.
+_LEVERAGE_LIMIT, _UNEVEN = 0.9, 20
+#: Where df passes this share of all rows, the published formula can be off by a third or more.
+_PUBLISHED_LIMIT = 0.85
+#: True risk never rises with size, so a curve that rises by over 1% has lost its slope to noise.
+_MOST_RISE = 1.01
+
+
+def refuse_learned_features(kinds: Any) -> Array:
+    """Return, for each ``member_kind``, whether its columns are fixed."""
+    if steps := set(np.ravel(kinds)) - {FIXED_COLUMNS, SELECTS_COLUMNS}:
+        raise InputError(
+            f"{min(steps)} learns features from the rows that a member draws, so its residuals "
+            "there say little about new rows. GCV and CGCV take only scalers and fixed bases "
+            "before the model. Use ECV or folds, as cv='auto' does."
+        )
+    return np.asarray(np.asarray(kinds) == FIXED_COLUMNS)
+
+
+def _checked(search: xr.Dataset, method: str) -> tuple[xr.DataArray, xr.DataArray, xr.DataArray]:
+    """Return the predictions, the degrees of freedom, and which candidates have fixed columns."""
     predictions = members.members_of(search)
     members.refuse_splits_and_groups(search, method)
-    return predictions, require(search, "df", NO_SMOOTHER)
+    df = require(search, "df", NO_SMOOTHER)
+    if "adjustment" in search:
+        return predictions, df, xr.DataArray(False)
+    advice = "This needs the coordinate member_kind, as ensemble_predictions returns it."
+    kinds = require(search, "member_kind", advice)
+    is_fixed = xr.apply_ufunc(
+        refuse_learned_features, kinds, dask="parallelized", output_dtypes=[bool]
+    )
+    return predictions, df, is_fixed
 
 
 def _shrinkage(df: float, n_rows: Any) -> Any:
     """``(1 - df/n)²``, by which fitting shrinks the squared residuals."""
-    if df >= np.min(n_rows) * (1 - 1e-9):
+    if df >= np.min(n_rows) * (1 - _ROUNDING):
         raise InputError(
             f"The degrees of freedom ({df:.6g}) are at or above n ({np.min(n_rows):g}). "
             f"{_INTERPOLATES}"
@@ -56,7 +94,7 @@ def gcv_risk(search: xr.Dataset, n_estimators: Any = None, *, type: str = "full"
     Parameters
     ----------
     search : xarray.Dataset
-        From `ensemble_predictions`, with linear members.
+        From `ensemble_predictions`, with linear members, behind scalers and fixed bases at most.
     n_estimators : number or sequence, optional
         By default, 1 to the number of fitted members, beyond which ``"union"`` cannot go.
     type : {"full", "union"}
@@ -68,12 +106,12 @@ def gcv_risk(search: xr.Dataset, n_estimators: Any = None, *, type: str = "full"
 def gcv_curves(search: xr.Dataset, n_estimators: Any, type: str) -> xr.Dataset:
     """GCV's ``risk``, beside the ``training_error`` that it scales."""
     check_option("type", type, ("full", "union"))
-    predictions, df = _checked(search, "GCV")
+    predictions, df, is_fixed = _checked(search, "GCV")
     sizes = members.as_sizes(n_estimators, predictions.sizes["refit"], type == "union")
     return members.reduce_residuals(
         predictions,
         search["outcome"],
-        [search["counts"], df],
+        [search["counts"], df, is_fixed],  # the last, once computed, refuses learned features
         _all_rows if type == "full" else _drawn_rows,
         partial(_gcv, sizes),
         sizes,
@@ -81,12 +119,12 @@ def gcv_curves(search: xr.Dataset, n_estimators: Any, type: str) -> xr.Dataset:
     )
 
 
-def _all_rows(residuals: Array, counts: Array, df: Array) -> dict[str, Any]:
+def _all_rows(residuals: Array, counts: Array, df: Array, *_: Array) -> dict[str, Any]:
     moments = members.pair_moments(residuals).sum(axis=1)
     return {"moments": moments, "n": np.int64(residuals.shape[1]), "df": [df.mean()]}
 
 
-def _drawn_rows(residuals: Array, counts: Array, df: Array) -> dict[str, Any]:
+def _drawn_rows(residuals: Array, counts: Array, df: Array, *_: Array) -> dict[str, Any]:
     drawn = np.logical_or.accumulate(counts > 0)
     errors = (members.prefix_errors(residuals) * drawn).sum(axis=1)
     return {"errors": errors, "drawn": drawn.sum(axis=1), "n": drawn[-1].sum(), "df": [df.mean()]}
@@ -115,56 +153,97 @@ def cgcv_risk(
     n_estimators : number or sequence, optional
         Any sizes, ``inf`` included. By default, 1 to the number of fitted members.
     type : {"leverage", "full", "ovlp"}, optional
-        ``"leverage"``, the default, divides each in-bag residual by one minus its row's leverage,
-        and so copes with uneven rows. ``"full"`` and ``"ovlp"`` are the published estimators
-        (Bellec, Du, Koriyama, Patil and Tan) if rows are drawn without replacement, and our trace
-        form if they repeat. Members with ``get_gcv_input`` have no leverage, and get ``"full"``.
+        ``"leverage"`` divides each in-bag residual by one minus its row's leverage, and so copes
+        with uneven rows. ``"full"`` and ``"ovlp"`` are the published estimators (Bellec, Du,
+        Koriyama, Patil and Tan) if rows are drawn without replacement. If rows repeat they are
+        our trace form, or, where that drifts, the published ``"full"`` on the distinct rows.
+        By default each candidate gets ``"leverage"`` if it is ridge or least squares and no row
+        has leverage near 1, and else ``"full"``. That is refused if the degrees of freedom reach
+        the distinct rows drawn or 0.85 of all rows, or if its curve rises. Members with
+        ``get_gcv_input`` get ``"full"``.
     """
-    predictions, df = _checked(search, "CGCV")
-    has_hook = "adjustment" in search
-    type = type or ("full" if has_hook else "leverage")
-    check_option("type", type, ("full", "ovlp") if has_hook else ("leverage", "full", "ovlp"))
+    predictions, df, is_fixed = _checked(search, "CGCV")
     sizes = members.as_sizes(n_estimators, predictions.sizes["refit"])
     contribute: Any
-    if has_hook:
+    if "adjustment" in search:
+        check_option("type", type or "full", ("full", "ovlp"))
         contribute, others = partial(_by_hook, type), [search["adjustment"]]
-    elif type == "leverage":
-        contribute, others = _by_leverage, [search["leverage"]]
+        finish = partial(_hook_curve, sizes)
     else:
-        contribute, others = _by_trace, [search["trace_step"]]
-    others = [search["counts"], df, *others]
-    finish = partial(_cgcv, type, sizes)
+        check_option("type", type or "full", ("leverage", "full", "ovlp"))
+        contribute, others = _every_form, [search["leverage"], search["trace_step"], is_fixed]
+        finish = partial(_linear_curve, type, sizes)
     result = members.reduce_residuals(
-        predictions, search["outcome"], others, contribute, finish, sizes
+        predictions, search["outcome"], [search["counts"], df, *others], contribute, finish, sizes
     )
     return members.as_curve(result, n_estimators)
 
 
-def _adjusted(adjusted: Array, counts: Array, df: Array, undefined: Array) -> dict[str, Any]:
-    extra = {"undefined": undefined.sum(), "distinct": np.count_nonzero(counts) / len(counts)}
-    return _all_rows(adjusted, counts, df) | extra
+def _drawn(residuals: Array, counts: Array, df: Array) -> dict[str, Any]:
+    return _all_rows(residuals, counts, df) | {"distinct": np.count_nonzero(counts) / len(counts)}
 
 
-def _by_leverage(residuals: Array, counts: Array, df: Array, leverage: Array) -> dict[str, Any]:
-    undefined = leverage > 1 - 1e-9
-    return _adjusted(residuals / np.where(undefined, 1, 1 - leverage), counts, df, undefined)
-
-
-def _by_trace(residuals: Array, counts: Array, df: Array, step: Array) -> dict[str, Any]:
-    undefined = np.isinf(step)
-    adjusted = residuals * (1 + counts * np.where(undefined, 0, step)[:, None])
-    published = {
-        "plain": members.pair_moments(residuals).sum(axis=1),
+def _every_form(
+    residuals: Array, counts: Array, df: Array, leverage: Array, step: Array, is_fixed: Array
+) -> dict[str, Any]:
+    """The sums of all forms, since the choice between them depends on every band."""
+    slack, interpolates = 1 - leverage, np.isinf(step)
+    by_leverage = residuals / np.maximum(slack, _ROUNDING)
+    by_trace = residuals * (1 + counts * np.where(interpolates, 0, step)[:, None])
+    return _drawn(residuals, counts, df) | {
+        "leverage": members.pair_moments(by_leverage).sum(axis=1),
+        "trace": members.pair_moments(by_trace).sum(axis=1),
         "in_bag": np.einsum("mi,mi,mi->", counts, residuals, residuals) / len(counts),
         "repeats": np.count_nonzero(counts > 1),
+        "slack": [slack.min()],
+        "interpolates": [interpolates.any()],
+        "is_fixed": [is_fixed.item()],
     }
-    return _adjusted(adjusted, counts, df, undefined) | published
 
 
-def _by_hook(type: str, residuals: Array, counts: Array, df: Array, shift: Array) -> dict[str, Any]:
+def _leverage_holds(sums: Sums, load: float) -> bool:
+    uneven = (1 - load) / _UNEVEN if load > _LEVERAGE_LIMIT else 0
+    return bool(sums["is_fixed"][0] and min(sums["slack"]) > max(_LEAST_SLACK, uneven))
+
+
+def _linear_curve(type: str | None, sizes: Array, sums: Sums) -> dict[str, Array]:
+    df, n_rows = sums["df"][0], sums["n"]
+    if df >= sums["distinct"] * (1 - _ROUNDING):
+        raise InputError(_INTERPOLATES)
+    load = df / sums["distinct"]
+    holds = _leverage_holds(sums, load)
+    trace_drifts = not holds and (load > _TRACE_LIMIT or sums["interpolates"][0])
+    if type == "leverage" or (type is None and holds):
+        if min(sums["slack"]) < _ROUNDING:
+            raise InputError("A row has leverage 1: it alone fixes a coefficient. Leave type out.")
+        if trace_drifts:
+            message = "For these members type='leverage' may be many times too high. Leave it out."
+            warnings.warn(message, StabilityWarning, stacklevel=1)
+        single, limit = sums["leverage"] / n_rows
+    elif sums["repeats"]:
+        single, limit = _published("full", sums) if trace_drifts else sums["trace"] / n_rows
+    else:
+        single, limit = _published(type or "full", sums)
+    if not holds and (df > _PUBLISHED_LIMIT * n_rows or limit > _MOST_RISE * single):
+        message = (
+            f"The degrees of freedom ({df:.4g}) are so near the number of distinct rows drawn "
+            f"({sums['distinct']:.4g} of {n_rows}) that no form of CGCV holds. Regularise the "
+            "member more, draw fewer rows, or use cv='auto'."
+        )
+        if type is None:
+            raise InputError(message)
+        warnings.warn(message, StabilityWarning, stacklevel=1)
+    elif type is not None:
+        _warn_if_close(df, sums["distinct"])
+    return {"risk": members.on_line(single, limit, sizes)}
+
+
+def _by_hook(
+    type: str | None, residuals: Array, counts: Array, df: Array, shift: Array
+) -> dict[str, Any]:
     undefined = np.isinf(shift)
     adjusted = residuals + np.where(undefined, 0, shift)
-    sums = _adjusted(adjusted, counts, df, undefined)
+    sums = _drawn(adjusted, counts, df) | {"undefined": undefined.sum()}
     if type == "ovlp":
         in_bag = (counts > 0).astype(np.float64)
         masked = adjusted * in_bag
@@ -172,11 +251,9 @@ def _by_hook(type: str, residuals: Array, counts: Array, df: Array, shift: Array
     return sums
 
 
-def _cgcv(type: str, sizes: Array, sums: Sums) -> dict[str, Array]:
+def _hook_curve(sizes: Array, sums: Sums) -> dict[str, Array]:
     if sums["undefined"]:
-        cause = "A row has leverage 1: it alone fixes a coefficient. Use type='full', or ECV. "
-        is_one_row = type == "leverage" and sums["df"][0] < 0.99 * sums["distinct"]
-        raise InputError(cause.strip() if is_one_row else _INTERPOLATES)
+        raise InputError(_INTERPOLATES)
     _warn_if_close(sums["df"][0], sums["distinct"])
     if "overlaps" in sums:
         means = np.ma.masked_array(sums["products"], sums["overlaps"] == 0) / sums["overlaps"]
@@ -184,8 +261,6 @@ def _cgcv(type: str, sizes: Array, sums: Sums) -> dict[str, Array]:
         if not pairs.count():
             raise InputError("No two members share a row. Use type='full'.")
         single, limit = means.diagonal().mean(), pairs.mean()
-    elif sums.get("repeats") == 0:
-        single, limit = _published(type, sums)
     else:
         single, limit = sums["moments"] / sums["n"]
     return {"risk": members.on_line(single, limit, sizes)}
@@ -193,7 +268,7 @@ def _cgcv(type: str, sizes: Array, sums: Sums) -> dict[str, Array]:
 
 def _published(type: str, sums: Sums) -> tuple[float, float]:
     n, k, d = sums["n"], sums["distinct"], sums["df"][0]
-    single, limit = sums["plain"] / n
+    single, limit = sums["moments"] / n
     if type == "full":
         noise = single / (1 - 2 * d / n + d**2 / (k * n))
     else:
