@@ -47,8 +47,37 @@ def test_one_method_serves_all_candidates_and_resamples_of_another_size_are_not_
     random = np.random.default_rng(0)
     for size, expected in (300, "optimism"), (150, "oob"), (600, "oob"):
         assert method(logistic(resamples=random.integers(300, size=(30, size)))) == expected
+    nearly_all = [random.permutation(300)[:290] for _ in range(30)]
+    assert method(logistic(resamples=nearly_all)) == "oob"
     same = dst.corrected_performance(logistic(resamples=[np.arange(300)] * 3))
     assert same["corrected"].isnull().all()
+
+
+def test_least_squares_with_many_predictors_is_not_marked_down_to_its_refits():
+    errors = []
+    for seed in range(8):
+        random = np.random.default_rng(seed)
+        features = random.normal(size=(5200, 50))
+        y = features[:, :2].sum(axis=1) + 1.4 * random.normal(size=5200)
+        truth = Ridge().fit(features[:200], y[:200]).score(features[200:], y[200:])
+        scores = dst.corrected_performance(audit(Ridge(), features[:200], y[:200], 60))
+        errors.append(scores["corrected"].sel(score="r2").values - truth)
+    assert abs(np.mean(errors)) < 0.07  # out of bag, it is -0.26
+
+
+def test_a_score_that_names_a_class_is_not_read_as_naming_a_code():
+    result = logistic()
+    truth = metrics.recall_score(Y, result["original_labels"], pos_label=0)
+    assert apparent(result, partial(metrics.recall_score, pos_label=0), class_label=0) == truth
+    for score in (
+        metrics.make_scorer(metrics.recall_score, pos_label=0),
+        partial(metrics.recall_score, labels=[0], average="macro"),
+    ):
+        with pytest.raises(dst.InputError, match="names classes"):
+            apparent(result, score, class_label=0)
+    shouted = logistic(np.where(Y, "Yes", "no"))
+    own = apparent(shouted, lambda y, risk: metrics.roc_auc_score(y, risk))
+    assert own == pytest.approx(apparent(shouted, "auc"))
 
 
 def test_a_metric_of_risks_gets_risks():

@@ -12,8 +12,12 @@ FIGURES = "apparent", "optimism", "corrected", "standard_error", "n_refits_used"
 #: How much more hopeful than .632+ the optimism correction may be, in standard deviations of a
 #: refit's out-of-bag score. In simulations, logistic regression with signal stayed below this.
 _MOST_HOPE = 0.4
-#: How far the mean size of the caller's own resamples may stray from n, as drawn clusters do.
-_SIZE_SLACK = 0.05
+#: The squared gap between the original and the mean refit, over the refits' variance, below which
+#: bagging leaves a model as it is. Least squares has under 0.02, and trees about 0.4.
+_MOST_SHIFT = 0.05
+#: A bootstrap resample has a mean count of 1, and leaves out this share of the rows.
+_ORDINARY_DRAW = np.array([1, np.exp(-1)])
+_DRAW_SLACK = 0.06  # for few rows, or clusters of unequal size
 _ROUNDING = 1e-12
 
 
@@ -28,14 +32,24 @@ class Evidence:
     pooled: Array | None  # the out-of-bag score taken row by row, then its standard error
     is_pooled: Array
 
-    def choose(self, lead: int, is_loss: bool, size: Array | None) -> str:
-        """Optimism only if the lead score shows it sound for all, on resamples of the full size."""
-        if size is not None and (np.abs(size - 1) > _SIZE_SLACK).any():
+    def choose(self, lead: int, is_loss: bool, bagged: Array, draw: Array | None) -> str:
+        """Optimism only if the lead score bears it out for all, and the resamples are ordinary.
+
+        ``bagged`` holds the lead score of each row's out-of-bag mean prediction, then how far
+        bagging shifts the model. ``draw`` describes the caller's own resamples.
+        """
+        if draw is not None and not (np.abs(draw - _ORDINARY_DRAW) <= _DRAW_SLACK).all():
             return "oob"
-        hopeful, wary = (correct(method, self)[2][..., lead] for method in ("optimism", ".632+"))
-        spread = _over_refits(self.out_of_bag)[1][..., lead]
+        hopeful, wary, unseen = (
+            correct(method, self)[2][..., lead] for method in ("optimism", ".632+", "oob")
+        )
         hope = wary - hopeful if is_loss else hopeful - wary
-        return "optimism" if (hope <= _MOST_HOPE * spread + _ROUNDING).all() else "oob"
+        is_modest = hope <= _MOST_HOPE * _over_refits(self.out_of_bag)[1][..., lead] + _ROUNDING
+        # With many predictors a refit is far worse than the original, so .632+ is too low as well.
+        # But if bagging changes nothing, the out-of-bag mean is a leave-one-out prediction.
+        left_out, shift = bagged[..., 0], bagged[..., 1]
+        is_nearer = np.abs(hopeful - left_out) < np.abs(unseen - left_out)
+        return "optimism" if (is_modest | ((shift < _MOST_SHIFT) & is_nearer)).all() else "oob"
 
 
 def _over_refits(scores: Array) -> tuple[Array, Array, Array]:

@@ -1,6 +1,7 @@
 """Score stored predictions with scikit-learn's scorers and metrics, or the user's own function."""
 
 import inspect
+import re
 import threading
 import warnings
 from collections.abc import Callable, Mapping
@@ -67,6 +68,41 @@ def _can_take(function: Any, *arguments: Any, **keywords: Any) -> bool:
     return True
 
 
+def _is_sklearns(function: Any) -> bool:
+    return (getattr(_unwrapped(function), "__module__", None) or "").startswith("sklearn.")
+
+
+def _pos_label(function: Any) -> Any:
+    parameter = inspect.signature(function).parameters.get("pos_label")
+    return None if parameter is None else parameter.default
+
+
+def _named_labels(function: Any) -> dict[str, Any]:
+    """The arguments by which the user has pointed a function at some classes."""
+    given = dict(getattr(function, "keywords", {}))
+    if not _is_sklearns(function):
+        given["pos_label"] = _pos_label(function)
+    return {name: given[name] for name in ("pos_label", "labels") if given.get(name) is not None}
+
+
+def _for_coded_outcomes(name: str, function: Any, meaning: Meaning, is_scorer: bool) -> Any:
+    """Keep a score that names the user's own labels from taking them for the codes 0 and 1."""
+    assert meaning.classes is not None and meaning.event is not None
+    event = meaning.classes[meaning.event]
+    if is_scorer:  # a scorer shows its arguments only in its repr
+        named = dict(re.findall(r"\b(pos_label|labels)=(?!None)([^,)]*)", repr(function)))
+    elif (named := _named_labels(function)) == {"pos_label": event}:
+        return partial(function, pos_label=1)
+    means_the_code = meaning.source == Source.CHOSEN or event == 1
+    if named and not (means_the_code and named in ({"pos_label": 1}, {"pos_label": "1"})):
+        raise InputError(
+            f"The score {name!r} names classes, but {event} is scored against the rest, coded 1 "
+            f"and 0. Leave {' and '.join(named)} out of the score, or score all classes of "
+            "audit.drop_vars('event', errors='ignore') with no class_label."
+        )
+    return function
+
+
 @dataclass(frozen=True)
 class _Metric:
     """A scorer or function, and how outcomes and predictions are put to it."""
@@ -92,27 +128,20 @@ class _Metric:
         is_one_of_many = meaning.event is not None and meaning.n_classes > 2
         must_code = meaning.source == Source.CHOSEN or is_one_of_many
         is_known = meaning.event is not None and meaning.source > Source.UNKNOWN
+        if must_code:
+            function = _for_coded_outcomes(name, function, meaning, is_scorer)
         if is_scorer:  # an object may hold a pos_label, which is one of the user's own labels
             return cls(function, True, is_coded=must_code or (is_known and isinstance(score, str)))
-        return cls._of_function(function, meaning, must_code=must_code, is_known=is_known)
-
-    @classmethod
-    def _of_function(
-        cls, function: Any, meaning: Meaning, *, must_code: bool, is_known: bool
-    ) -> "_Metric":
-        assert meaning.classes is not None
         classes, inner = meaning.classes.tolist(), _unwrapped(function)
-        is_sklearns = (getattr(inner, "__module__", None) or "").startswith("sklearn.")
-        given = getattr(function, "keywords", {})
-        positive = getattr(inspect.signature(function).parameters.get("pos_label"), "default", None)
+        positive, is_sklearns = _pos_label(function), _is_sklearns(function)
         if is_sklearns:
-            names_labels = given.get("pos_label") is not None or given.get("labels") is not None
+            names_labels = bool(_named_labels(function))
             is_coded = must_code or (is_known and not names_labels)
             if not names_labels and (is_coded or len(classes) > 2 or positive not in classes):
                 positive = None  # its default, which it does not use or will itself refuse
-        else:
-            is_declared = is_known and meaning.source > Source.CONVENTION
-            is_coded = must_code or (is_declared and positive is None)
+        else:  # under the user's own labels, the risk is understood to be that of the last
+            is_plain = meaning.source == Source.CONVENTION and meaning.event == len(classes) - 1
+            is_coded = must_code or (is_known and not is_plain and positive is None)
         column = meaning.event
         if positive is not None:
             own = [0, 1] if is_coded else classes

@@ -32,7 +32,7 @@ def corrected_performance(
         ``"optimism"`` subtracts the mean gap between a refit's score on its own resample and on
         all rows. ``"oob"`` scores refits on the rows that they did not see. ``".632"`` and
         ``".632+"`` blend that with the apparent score (Efron and Tibshirani, 1997). ``"auto"``
-        is optimism where .632+ bears it out, and otherwise out-of-bag, for all scores and
+        is optimism where other estimates bear it out, and otherwise out-of-bag, for all scores and
         candidates alike.
     scores : str, callable, list or dict, optional
         ``"auc"``, ``"brier"``, ``"calibration_intercept"``, ``"calibration_slope"``,
@@ -84,11 +84,15 @@ def corrected_performance(
     inputs, extra = [of_original, by_refit], {}
     if method != "optimism":
         # Means over rows are pooled row by row, as Efron's is; other scores go refit by refit.
-        shapes = {"pooled": {"part": 2} | sizes, "size": {}, "n_never_out_of_bag": {}}
+        shapes = {"pooled": {"part": 2} | sizes, "draw": {"part": 2}, "n_never_out_of_bag": {}}
         contribute, finish = partial(_row_by_row, meaning, each), partial(_pooled, method)
         pooled = reduce_points(arrays, contribute, finish, shapes, counts=["n_never_out_of_bag"])
-        inputs += [pooled["pooled"], pooled["size"]]
+        inputs += [pooled["pooled"], pooled["draw"]]
         extra["n_never_out_of_bag"] = pooled["n_never_out_of_bag"]
+    if method == "auto":
+        finish = partial(_score_of_bagged, meaning, menu.lead)
+        shapes = {"bagged": {"part": 2}}
+        inputs.append(reduce_points([*arrays, original], _bagged, finish, shapes)["bagged"])
     is_given = audit.attrs.get("resampling", "given") == "given"
     lead = each.index(menu.lead) if method == "auto" else 0
     figures, used = _all_at_once(partial(_correct, method, each, lead, is_given), inputs)
@@ -179,7 +183,7 @@ def _row_by_row(
         "influences": influences,
         "weight": weights[n_unseen > 0].sum(),
         "n_never_out_of_bag": np.sum(n_unseen == 0),
-        "copies": np.array([np.nansum(counts), np.sum(counts == counts)]),
+        "copies": np.array([np.nansum(counts), np.sum(counts == 0), np.sum(counts == counts)]),
     }
 
 
@@ -190,8 +194,26 @@ def _pooled(method: str, sums: Sums) -> dict[str, Any]:
         sums[name] / (sums["weight"] or np.nan) for name in ("totals", "influences")
     )
     error = influences.std(axis=1, ddof=1) * np.sqrt(influences.shape[1])
-    size = sums["copies"][0] / max(sums["copies"][1], 1)
-    return {"pooled": [totals, error], "size": size} | sums
+    draw = sums["copies"][:2] / max(sums["copies"][2], 1)
+    return {"pooled": [totals, error], "draw": draw} | sums
+
+
+def _bagged(values: Array, counts: Array, y: Array, weights: Array, original: Array) -> Any:
+    is_unseen, gaps = counts == 0, values - original
+    n_unseen = is_unseen.sum(axis=0).reshape((-1,) + (1,) * (original.ndim - 1))
+    unseen_gap = np.einsum("bi,bi...->i...", is_unseen, gaps) / np.where(n_unseen, n_unseen, np.nan)
+    shift = np.sum(gaps.mean(axis=0) ** 2)
+    variance = (np.vdot(gaps, gaps) - len(gaps) * shift) / (len(gaps) - 1)
+    rows = {"y": [y], "values": [original + unseen_gap], "weights": [weights]}
+    return rows | {"shift": shift - variance / len(gaps), "variance": variance}
+
+
+def _score_of_bagged(meaning: Meaning, lead: Score, sums: Sums) -> dict[str, Any]:
+    if meaning.kind == "labels" or not sums["variance"] > 0:
+        return {"bagged": [np.nan, np.nan]}
+    y, values, weights = (np.concatenate(sums[name]) for name in ("y", "values", "weights"))
+    [score] = _measured([lead], Scored(meaning, y, values, weights).rows(y == y))
+    return {"bagged": [score, sums["shift"] / sums["variance"]]}
 
 
 def _all_at_once(
@@ -218,7 +240,8 @@ def _correct(
     of_original: Array,
     by_refit: Array,
     pooled: Array | None = None,
-    size: Array | None = None,
+    draw: Array | None = None,
+    bagged: Array | None = None,
 ) -> tuple[Array, ...]:
     evidence = Evidence(
         apparent=of_original[..., 0, :],
@@ -228,6 +251,6 @@ def _correct(
         pooled=pooled,
         is_pooled=np.array([score.per_row is not None for score in scores]),
     )
-    if method == "auto":
-        method = evidence.choose(lead, scores[lead].is_loss, size if is_given else None)
+    if bagged is not None:
+        method = evidence.choose(lead, scores[lead].is_loss, bagged, draw if is_given else None)
     return *correct(method, evidence), np.array(method, "U8")

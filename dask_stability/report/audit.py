@@ -24,7 +24,7 @@ _METHODS = {
     "resample and on all rows.",
     "oob": "They are corrected by scoring each refit on the rows that it did not see, since the "
     "optimism correction would be too hopeful here. Refits see fewer distinct rows than the "
-    "original model, so these scores err a little on the low side.",
+    "original model, so these scores err on the low side.",
 }
 
 
@@ -171,6 +171,8 @@ def _performance(audit: xr.Dataset, class_label: Any) -> Section:
     ]
     if "classes" in scores.coords and holds_probabilities(audit):
         text.append(f"Risks are those of the class {scores['classes'].item()}.")
+    elif holds_probabilities(audit):
+        text.append("The Brier score is summed over all classes.")
     if "sample_weight" in audit.coords:
         text.append("Rows count by their sample weights.")
     if (fewest := int(scores["n_refits_used"].min())) < audit.sizes["refit"]:
