@@ -2,9 +2,10 @@
 
 import secrets
 import threading
-from collections.abc import Iterable
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,12 @@ from dask_stability.errors import InputError, check_count
 from dask_stability.plan import Array
 
 SEED_LIMIT = 2**31 - 1
+#: A kernel is judged on this many resamples, however few are wanted, so that the number of refits
+#: never decides the engine. They give a point's spread to within about a fifth.
+TRIAL_DRAWS = 16
+_FEW_SEEDS = 500  # NumPy checks these in milliseconds, which is not worth importing Numba for
+_MOST_SEEDS = 1024  # at once, so that their first rows take 2 MB
+_FIRST_ROWS = 256  # of a draw: unless a class is very rare, they show that it holds two
 _per_thread = threading.local()
 
 
@@ -44,23 +51,30 @@ def refit_seeds(seed: int, index: int, count: int) -> list[int]:
     return [int(word) >> 1 for word in words]
 
 
-class Resampler(Protocol):
+class Resampler(ABC):
     """The resamples of an audit."""
 
+    n_rows: int
     rejections: Array  # one-class draws discarded just before each refit's
     rejects_one_class: bool
 
+    @abstractmethod
     def rows(self, index: int) -> Array:
         """Return the rows of one resample, in drawn order and with repeats."""
 
+    def counted(self, indices: Sequence[int]) -> Iterable[tuple[Array, Array]]:
+        """Return the rows of each resample, and how often it holds each training row."""
+        drawn = map(self.rows, indices)
+        return [(rows, np.bincount(rows, minlength=self.n_rows)) for rows in drawn]
 
-class Bootstrap:
+
+class Bootstrap(Resampler):
     """Rows, or whole clusters, drawn with replacement; the streams are stable-cart's."""
 
     def __init__(
         self, n_rows: int, count: int, seed: int, clusters: Array | None, classes: Array | None
     ) -> None:
-        self.n_rows = n_rows
+        self.n_rows, count = n_rows, max(count, TRIAL_DRAWS)
         self.members: Array | None = None
         if clusters is not None:
             self.members = np.argsort(clusters, kind="stable")
@@ -77,6 +91,14 @@ class Bootstrap:
     def rows(self, index: int) -> Array:
         return self._draw(int(self.seeds[index]))
 
+    def counted(self, indices: Sequence[int]) -> Iterable[tuple[Array, Array]]:
+        if self.members is not None:
+            return super().counted(indices)
+        from dask_stability import twister  # on demand: Numba is slow to import
+
+        rows = twister.integers(self.seeds[list(indices)], limit=self.n_rows, size=self.n_rows)
+        return zip(rows, twister.counts(rows, self.n_rows), strict=True)
+
     def _draw(self, seed: int, first: int = SEED_LIMIT) -> Array:
         if self.members is None:
             return legacy_stream(seed).randint(0, self.n_rows, min(first, self.n_rows))
@@ -86,38 +108,47 @@ class Bootstrap:
         shifts = np.repeat(self.starts[drawn] - (np.cumsum(sizes) - sizes), sizes)
         return self.members[shifts + np.arange(len(shifts))]
 
-    def _is_mixed(self, seed: int, classes: Array) -> bool:
+    def _are_mixed(self, seeds: Array, classes: Array) -> Array:
+        def holds_two(rows: Array) -> Array:
+            return np.asarray(np.ptp(classes[rows], axis=-1) > 0)
+
         # A draw's first rows nearly always settle it, so the driver seldom makes a whole one.
-        for first in (256, SEED_LIMIT):
-            drawn = classes[self._draw(seed, first)]
-            if (drawn != drawn[0]).any():
-                return True
-        return False
+        if self.members is None and len(seeds) > _FEW_SEEDS:
+            from dask_stability import twister
+
+            size = min(_FIRST_ROWS, self.n_rows)
+            are_mixed = holds_two(twister.integers(seeds, limit=self.n_rows, size=size))
+        else:
+            are_mixed = np.array([holds_two(self._draw(int(s), _FIRST_ROWS)) for s in seeds])
+        for i in np.flatnonzero(~are_mixed):
+            are_mixed[i] = holds_two(self._draw(int(seeds[i])))
+        return are_mixed
 
     def _draw_mixed(self, stream: np.random.Generator, count: int, classes: Array) -> None:
-        self.seeds = np.empty(count, np.int64)
         limit, accepted = count + max(100, 10 * count), 0
-        for _ in range(limit):
-            seed = int(stream.integers(SEED_LIMIT))
-            if not self._is_mixed(seed, classes):
-                self.rejections[accepted] += 1
-                continue
-            self.seeds[accepted] = seed
-            accepted += 1
-            if accepted == count:
-                return
+        seeds = stream.integers(SEED_LIMIT, size=limit)
+        are_mixed, n_tried = np.zeros(limit, bool), 0
+        while accepted < count and n_tried < limit:
+            tried = slice(n_tried, min(n_tried + count - accepted, n_tried + _MOST_SEEDS, limit))
+            are_mixed[tried] = self._are_mixed(seeds[tried], classes)
+            accepted, n_tried = accepted + int(are_mixed[tried].sum()), tried.stop
+        if accepted == count:
+            self.seeds = seeds[are_mixed]
+            self.rejections = np.diff(np.flatnonzero(are_mixed), prepend=-1) - 1
+            return
         raise InputError(
             f"Only {accepted} of {limit} resamples held two classes, and {count} are needed. "
             "y_train needs more rows, or more groups, of its rarer class."
         )
 
 
-class GivenResamples:
+class GivenResamples(Resampler):
     """The caller's own row positions, one sequence per refit."""
 
     rejects_one_class = False
 
     def __init__(self, resamples: Iterable[Any], n_rows: int) -> None:
+        self.n_rows = n_rows
         self.resamples = [np.asarray(rows) for rows in resamples]
         check_count("The number of resamples", len(self.resamples), 2)
         for index, rows in enumerate(self.resamples):
