@@ -1,6 +1,6 @@
 """The frozen description of a run, and the messages that pass between its layers."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any, NamedTuple, Protocol
@@ -15,6 +15,9 @@ ORIGINAL = -1
 
 #: The engine that calls the estimator's own ``fit``.
 OWN_FIT = "sklearn"
+
+#: The kernel that drives SciPy's L-BFGS-B from Python, and so holds the GIL as ``fit`` may.
+LBFGS = "logistic-lbfgs"
 
 #: What an audit compares between refits.
 NUMERIC, PROBABILITIES, LABELS = "numeric_prediction", "probability_vector", "class_label"
@@ -119,7 +122,7 @@ class Pilot:
     @property
     def seconds(self) -> float:
         """The time to expect of one refit."""
-        return self.own_seconds if self.engine == OWN_FIT else self.own_seconds / 12
+        return self.own_seconds / {OWN_FIT: 1, LBFGS: 2}.get(self.engine, 12)  # typical gains
 
 
 class Job(Protocol):
@@ -128,8 +131,16 @@ class Job(Protocol):
     def pilot(self, candidate: int, engine: str, threads: int) -> Pilot:
         """Fit once with the estimator itself, and choose the engine for the refits."""
 
-    def refit(self, candidate: int, split: int, index: int, engine: str) -> Mapping[str, Array]:
-        """Return one refit's value of every per-refit field."""
+    def refit(self, candidate: int, split: int, index: int) -> Mapping[str, Array]:
+        """Return one refit's value of every per-refit field, from the estimator's own ``fit``."""
+
+    def refit_together(
+        self, candidate: int, split: int, indices: Sequence[int], engine: str
+    ) -> tuple[list[int], Mapping[str, Array]]:
+        """Return the indices that the kernel accepts, and their values stacked by field."""
+
+    def longest_run(self) -> int:
+        """Return how many refits ``refit_together`` may be given."""
 
     def notes(self, index: int) -> dict[str, int]:
         """Return small counts about a refit's resample, known even if its fit fails."""

@@ -1,22 +1,28 @@
 """A kernel must audit the user's model, not a similar one."""
 
+import warnings
+
+import dask
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
+from scipy.special import expit
 from sklearn import ensemble
 from sklearn.datasets import load_breast_cancer, load_diabetes, load_digits, make_regression
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import ElasticNet, Lasso, LinearRegression, LogisticRegression, Ridge
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MinMaxScaler, StandardScaler
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
 import dask_stability as dst
-from dask_stability.fitters.kernels import cart, trees
+from dask_stability.fitters.kernels import Fitted, cart, linear, trees
 from dask_stability.fitters.sample import Sample
-from tests.helpers import audit
+from dask_stability.resampling import Bootstrap
+from tests.helpers import audit, per_task, resample
 
 DIABETES, DIGITS = load_diabetes(return_X_y=True), load_digits(return_X_y=True)
 
@@ -209,9 +215,170 @@ def test_logistic_reaches_the_optimum_with_rare_events(strength, scaled):
 def test_logistic_leaves_separated_resamples_to_the_estimator():
     X = np.linspace(-1, 1, 40)[:, None]
     y = (X[:, 0] > 0) ^ np.isin(np.arange(40), [10, 30])
-    rows = [np.arange(40) // 2 * 2, np.setdiff1d(np.arange(40), [10, 30])]
+    mixed = [np.r_[10, 30, resample(index, 40)] for index in range(16)]
+    rows = [*mixed, np.setdiff1d(np.arange(40), [10, 30])]
     fast, own = both_engines(logistic(0, tol=1e-8), X, y, "logistic", resamples=rows)
-    assert_allclose(fast["bootstrap"][1], own["bootstrap"][1], rtol=0, atol=0)
+    assert_array_equal(fast["bootstrap"][-1], own["bootstrap"][-1])
+
+
+def with_carriers(seed):
+    random = np.random.default_rng(seed)
+    features, carrier = random.normal(size=(20_000, 6)), np.arange(20_000) < 8
+    event = random.random(20_000) < expit(features @ random.normal(size=6) / 2 - 1 + 1.5 * carrier)
+    return np.c_[features, carrier], event
+
+
+@pytest.mark.parametrize("seed", [2, 3, 4])
+def test_a_kernel_agrees_at_every_point(seed):
+    fast, own = both_engines(LogisticRegression(), *with_carriers(seed), "logistic-lbfgs", 12)
+    assert_allclose(fast["mape_per_point"], own["mape_per_point"], rtol=1e-6)
+
+
+def test_a_search_judges_its_members_at_every_point():
+    model = ensemble.BaggingClassifier(LogisticRegression(), 4, random_state=0)
+    fast, own = (
+        dst.ensemble_predictions(model, *with_carriers(2), engine=engine)
+        for engine in ("auto", "sklearn")
+    )
+    assert fast.attrs["engine"] == "logistic-lbfgs"
+    assert_allclose(fast["predictions"], own["predictions"], atol=1e-8)
+
+
+def awkward(case):
+    """Features, a score that they predict, and options for the audit."""
+    random = np.random.default_rng(0)
+    X = random.normal(size=(1500, 5))
+    X[:, 1] += 2 * X[:, 0]
+    score, noise = X @ [1, -0.7, 0.5, 0, 0.2], random.logistic(size=1500)
+    if case == "rare levels":
+        levels = np.searchsorted([2, 6, 14, 700], np.arange(1500), side="right")
+        return np.c_[X, np.eye(5)[levels]], score + 2.0 * (levels < 3) + noise, {}
+    if case == "unscaled":
+        return X * [1, 20, 0.02, 1, 5] + [0, 50, 0, 10, 0], score + noise, {}
+    if case == "weights":
+        return X, score + noise, {"sample_weight": random.gamma(0.5, 4, 1500).round(1)}
+    return X, score + noise / 50, {}
+
+
+AWKWARD = "rare levels", "unscaled", "weights", "near separation"
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.parametrize("case", AWKWARD)
+@pytest.mark.parametrize(
+    "model", [LogisticRegression(), logistic(1e-3), logistic(1.0, solver="newton-cholesky")]
+)
+def test_logistic_instability_is_the_estimators_at_every_point(model, case):
+    X, score, options = awkward(case)
+    fast, own = (
+        audit(model, X, score > 0, 40, prediction_method="predict_proba", engine=engine, **options)
+        for engine in ("auto", "sklearn")
+    )
+    assert case == "unscaled" or fast.attrs["engine"] != "sklearn"
+    assert_allclose(fast["mape_per_point"], own["mape_per_point"], rtol=0.1, atol=1e-9)
+
+
+@pytest.mark.parametrize("case", AWKWARD)
+@pytest.mark.parametrize(
+    "model",
+    [Lasso(0.002), Lasso(0.3), Lasso(0.05, tol=0.03), Lasso(500), ElasticNet(0.01, l1_ratio=0)],
+)
+def test_coordinate_descent_stops_where_scikit_learns_does(model, case):
+    X, y, options = awkward(case)
+    fast, own = both_engines(model, X, y, "linear", 20, **options)
+    assert_allclose(fast["bootstrap"], own["bootstrap"], atol=1e-9)
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_lbfgs_stops_where_scikit_learns_does(scaled):
+    X, score, options = awkward("weights")
+    model = logistic(3.0, tol=0.02)
+    model, options = (make_pipeline(StandardScaler(), model), {}) if scaled else (model, options)
+    fast, own = both_engines(model, 2 * X + 1, score > 0, "logistic-lbfgs", **options)
+    assert_allclose(fast["bootstrap"], own["bootstrap"], atol=1e-9)
+
+
+@pytest.mark.parametrize("kernel", ["linear", "logistic-lbfgs"])
+def test_a_fit_that_does_not_converge_keeps_its_warning(kernel):
+    X, y, _ = awkward("weights")
+    model = Lasso(0.001, max_iter=200) if kernel == "linear" else logistic(0, tol=0.02, max_iter=20)
+    # Only the last resample has these rows, which lie far out near a line and slow either solver.
+    X[:30] = 300 * X[:30, :1] + X[:30]
+    weights = np.r_[np.full(30, 1e-9), np.ones(1470)]
+    rows = [*(resample(index, 1500) for index in range(16)), np.arange(1500) % 30]
+    y = y if kernel == "linear" else y > 0
+    with pytest.warns(ConvergenceWarning):
+        fast, own = both_engines(
+            model, X, y, kernel, resamples=rows, sample_weight=weights, X_eval=X[30:]
+        )
+    assert fast.attrs["warnings"] == own.attrs["warnings"]
+    assert_array_equal(fast["bootstrap"][-1], own["bootstrap"][-1])
+
+
+@pytest.mark.parametrize("n_columns", [1, 7, 70])
+@pytest.mark.parametrize(
+    ("model", "kernel"),
+    [
+        (LinearRegression(), "linear"),
+        (make_pipeline(StandardScaler(), Ridge()), "linear"),
+        (Lasso(0.01), "linear"),
+        (make_pipeline(StandardScaler(), LogisticRegression(tol=1e-7)), "logistic"),
+        (LogisticRegression(tol=0.05), "logistic-lbfgs"),
+    ],
+)
+def test_a_refit_has_the_same_bits_in_any_block(model, kernel, n_columns):
+    random = np.random.default_rng(0)
+    X = random.normal(size=(1101, n_columns))
+    y, method = X[:, 0] + random.logistic(size=1101), "predict"
+    if kernel != "linear":
+        y, method = y > 0, "predict_proba"
+    results = []
+    for length, scheduler in (1, "threads"), (5, "threads"), (23, "synchronous"):
+        with per_task(length), dask.config.set(scheduler=scheduler):
+            results.append(audit(model, X, y, 23, prediction_method=method))
+    for result in results:
+        assert result.attrs["engine"] == kernel
+        assert_array_equal(result["bootstrap"], results[0]["bootstrap"])
+
+
+@pytest.mark.parametrize("n_rows", [2, 3, 256, 257, 5000, 70_000])
+def test_a_block_of_resamples_is_numpys(n_rows):
+    drawn = Bootstrap(n_rows, 5, 0, None, None).counted([4, 0, 2])
+    for index, (rows, counts) in zip([4, 0, 2], drawn, strict=True):
+        assert_array_equal(rows, resample(index, n_rows))
+        assert_array_equal(counts, np.bincount(rows, minlength=n_rows))
+
+
+def test_many_resamples_reject_one_class_draws_as_few_do():
+    classes = (np.arange(400) == 7).astype(int)
+    seeds = np.random.default_rng(0).integers(2**31 - 1, size=3000)
+    kept = [i for i, s in enumerate(seeds) if 7 in np.random.RandomState(s).randint(0, 400, 400)]
+    for count in 20, 1500:
+        found = Bootstrap(400, count, 0, None, classes)
+        assert_array_equal(found.seeds, seeds[kept[:count]])
+        assert_array_equal(np.cumsum(found.rejections + 1) - 1, kept[:count])
+
+
+def test_trouble_in_a_run_is_charged_to_its_own_refit(regression, serial, monkeypatch):
+    fit, lengths = linear.LinearKernel.fit, []
+
+    def troubled(self, draws, **options):
+        fits = dict(zip((draw.key for draw in draws), fit(self, draws, **options), strict=True))
+        lengths.append(len(draws))
+        if 23 in fits:
+            warnings.warn("odd", RuntimeWarning, stacklevel=1)
+        spoiled = {33: Fitted(np.full(80, np.nan)), 44: None}
+        return [spoiled.get(key, fitted) for key, fitted in fits.items()]
+
+    own = audit(Ridge(), *regression, 50, engine="sklearn")["bootstrap"]
+    monkeypatch.setattr(linear.LinearKernel, "fit", troubled)
+    with per_task(10), pytest.warns((RuntimeWarning, dst.StabilityWarning)):
+        result = audit(Ridge(), *regression, 50, on_error="skip")
+    assert result.attrs["warnings"] == ["RuntimeWarning: odd (1 fits)"]
+    assert [failure[:9] for failure in result.attrs["failures"]] == ["refit 33:"]
+    assert_allclose(result["bootstrap"], own.drop_sel(refit=33), atol=1e-9)
+    assert_array_equal(result["bootstrap"].sel(refit=44), own[44])
+    assert lengths.count(10) == 5 and lengths[-1] == 10  # a declined draw is not offered again
 
 
 class Subclass(DecisionTreeRegressor):
@@ -231,6 +398,8 @@ class Subclass(DecisionTreeRegressor):
         (ensemble.BaggingRegressor(Ridge(), 2), None),
         (Ridge(positive=True), None),
         (Ridge(), np.float32),
+        (make_pipeline(ensemble.RandomForestRegressor(2)), None),
+        (make_pipeline(StandardScaler(), DecisionTreeRegressor()), None),
         (LinearRegression(), lambda X: X[:, [0, 1, 1]]),
         (make_pipeline(MinMaxScaler(), Ridge()), None),
         (make_pipeline(StandardScaler(with_mean=False), Ridge()), None),
@@ -242,12 +411,10 @@ def test_in_any_doubt_the_estimator_fits(regression, model, change):
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
-@pytest.mark.parametrize("params", [{}, {"tol": 0.5}])
+@pytest.mark.parametrize("params", [{}, {"tol": 0.5, "solver": "newton-cholesky"}])
 def test_a_solver_that_stops_far_from_the_optimum_is_audited_as_it_is(params):
-    assert (
-        audit(LogisticRegression(**params), *load_breast_cancer(return_X_y=True), 2).attrs["engine"]
-        == "sklearn"
-    )
+    X, y = load_breast_cancer(return_X_y=True)
+    assert audit(LogisticRegression(**params), X, y, 2).attrs["engine"] == "sklearn"
 
 
 def test_a_release_that_orders_columns_otherwise_gets_no_tree_kernel(regression, monkeypatch):

@@ -8,7 +8,7 @@ from dask_stability.engine.progress import Progress
 from dask_stability.engine.schedulers import Cost, Scheduler
 from dask_stability.engine.tasks import Outcome, RefitTask
 from dask_stability.errors import ClusterError, RefitError
-from dask_stability.plan import OWN_FIT, Record
+from dask_stability.plan import LBFGS, OWN_FIT, Record
 from dask_stability.store import Tensor
 
 
@@ -37,7 +37,7 @@ class BlockRunner:
         if tasks:
             entries = self.tensor.manifest.entries
             seconds = sum(task.n_new * entries[task.block.candidate].seconds for task in tasks)
-            holds_gil = any(task.engine == OWN_FIT for task in tasks)
+            holds_gil = any(task.engine in (OWN_FIT, LBFGS) for task in tasks)
             self.scheduler.run(tasks, deliver, Cost(seconds, holds_gil, may_crash))
         return crashed
 

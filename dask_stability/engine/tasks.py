@@ -3,7 +3,7 @@
 import pickle
 import time
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -13,7 +13,7 @@ import sklearn
 from dask_stability.engine.isolation import isolated
 from dask_stability.errors import ClusterError, StabilityError
 from dask_stability.fingerprint import without_secrets
-from dask_stability.plan import Array, Block, Job, Pilot, Record
+from dask_stability.plan import OWN_FIT, Array, Block, Job, Pilot, Record
 from dask_stability.store import ChunkFiles, Layout
 
 #: Work that took less than this is cheaper to repeat after a power cut than to flush to disk.
@@ -107,9 +107,10 @@ class RefitTask:
     def _fit(self, bench: Bench, values: dict[str, Array]) -> Outcome:
         record = self.done.head(self.n_kept)
         with isolated(bench.threads) as caught, sklearn.config_context(**bench.sklearn_config):
-            for position in range(self.n_kept, self.length):
+            for position, engine in self._fit_runs(bench.job, values, caught):
                 try:
-                    self._refit(bench.job, position, values)
+                    if engine is not None:
+                        _keep(self.fit_alone(bench.job, position, engine), [position], values)
                 except Exception as error:
                     cause = _cause(error)
                     # Running out of memory says nothing about the resample, so it is never skipped.
@@ -125,17 +126,50 @@ class RefitTask:
                 record.count += 1
         return Outcome(record)
 
-    def _refit(self, job: Job, position: int, values: dict[str, Array]) -> None:
+    def _fit_runs(
+        self, job: Job, values: dict[str, Array], caught: set[str]
+    ) -> Iterator[tuple[int, str | None]]:
+        """Hand runs to the kernel; yield each position, and the engine that must still fit it.
+
+        A run that fails or warns is repeated one refit at a time, which shows the one to charge.
+        """
+        longest = 1 if self.engine == OWN_FIT or self.crashes else job.longest_run()
+        first = self.index(0)
+        for start in range(self.n_kept, self.length, longest):
+            run = range(start, min(start + longest, self.length))
+            engines: dict[int, str | None] = dict.fromkeys(run, self.engine)
+            if len(run) > 1:
+                with suppress(Exception):
+                    indices, fitted = job.refit_together(
+                        self.candidate, self.block.split, [first + at for at in run], self.engine
+                    )
+                    if positions := [index - first for index in indices]:
+                        _keep(fitted, positions, values)
+                    if not caught:
+                        engines = {**dict.fromkeys(run, OWN_FIT), **dict.fromkeys(positions)}
+                caught.clear()
+            yield from engines.items()
+
+    def fit_alone(self, job: Job, position: int, engine: str) -> Mapping[str, Array]:
+        """Return one refit's values, each as a stack of one."""
         if position in self.crashes:
             raise ClusterError("it killed its worker (a crash, or too little memory), run alone")
-        fitted = job.refit(self.candidate, self.block.split, self.index(position), self.engine)
-        for name, rows in values.items():
-            value = fitted[name]
-            if value.shape != rows.shape[1:]:
-                raise ValueError(f"it gave shape {value.shape} where {rows.shape[1:]} was expected")
-            if rows.dtype.kind != "f" and value.max() > np.iinfo(rows.dtype).max:
-                raise OverflowError(f"{name} reached {value.max()}, which {rows.dtype} cannot hold")
-            rows[position] = value
+        cell, index = (self.candidate, self.block.split), self.index(position)
+        if engine != OWN_FIT:
+            accepted, fitted = job.refit_together(*cell, [index], engine)
+            if accepted:
+                return fitted
+        return {name: value[None] for name, value in job.refit(*cell, index).items()}
+
+
+def _keep(fitted: Mapping[str, Array], positions: list[int], values: dict[str, Array]) -> None:
+    for name, rows in values.items():
+        value = fitted[name]
+        if value.shape[1:] != rows.shape[1:]:
+            raise ValueError(f"it gave shape {value.shape[1:]} where {rows.shape[1:]} was expected")
+        if rows.dtype.kind != "f" and value.max() > np.iinfo(rows.dtype).max:
+            raise OverflowError(f"{name} reached {value.max()}, which {rows.dtype} cannot hold")
+        rows[positions] = value.astype(rows.dtype, copy=False)
 
 
 def _cause(error: Exception) -> str:
@@ -174,17 +208,15 @@ class ReplayTask:
         bench.check_worker()
         assert self.task.files is not None
         block = self.task.files.read_block(self.task.block, self.task.done)
-        stored = {name: rows[self.position] for name, rows in block.items()}
+        stored = {name: rows[[self.position]] for name, rows in block.items()}
         first = self._refit(bench)
         if _agree(stored, first):
             return True
         return False if _agree(first, self._refit(bench)) else None
 
     def _refit(self, bench: Bench) -> Mapping[str, Array]:
-        task = self.task
         with isolated(bench.threads), sklearn.config_context(**bench.sklearn_config):
-            index = task.index(self.position)
-            return bench.job.refit(task.candidate, task.block.split, index, task.engine)
+            return self.task.fit_alone(bench.job, self.position, self.task.engine)
 
 
 def _agree(first: Mapping[str, Array], second: Mapping[str, Array]) -> bool:

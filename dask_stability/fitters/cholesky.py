@@ -5,7 +5,6 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from scipy.linalg import lapack
 
 from dask_stability.plan import Array
 
@@ -20,37 +19,63 @@ def _routine(name: str, n_arguments: int) -> Any:
     return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * n_arguments)(address)
 
 
-def _in_place(name: str, flags: list[bytes], matrix: Array) -> bool:
-    """Run a routine on the lower triangle of a square Fortran-ordered matrix; True on success."""
-    size, status = ctypes.byref(ctypes.c_int64(len(matrix))), ctypes.c_int64(0)
-    _routine(name, len(flags) + 4)(*flags, size, matrix.ctypes.data, size, ctypes.byref(status))
-    return status.value == 0
+@cache
+def _solve_each() -> Any:
+    from dask_stability.jit import compiled  # on demand: Numba is slow to import
+
+    return compiled(_solve_in_place)
+
+
+def _solve_in_place(
+    potrf: Any, pocon: Any, potrs: Any, matrices: Array, rights: Array, is_doubtful: Array
+) -> Array:
+    """Return each matrix's reciprocal condition number: 0 if singular, and 1 if not in doubt."""
+    size, n_rights, status = np.full(1, rights.shape[2]), np.full(1, rights.shape[1]), np.full(1, 0)
+    lower, n = np.full(1, ord("L")).ctypes, size.ctypes
+    norm, work, rconds = np.empty(1), np.empty((2, 3 * size[0])), np.empty(len(matrices))
+    for i in range(len(matrices)):
+        matrix, norm[0], rconds[i] = matrices[i].ctypes, 0.0, 1.0
+        for j in range(size[0] * is_doubtful[i]):
+            total = 0.0
+            for value in matrices[i, j]:
+                total += abs(value)
+            norm[0] = max(norm[0], total)
+        potrf(lower, n, matrix, n, status.ctypes)
+        if status[0]:
+            rconds[i] = 0.0
+            continue
+        if is_doubtful[i]:
+            rcond, floats, integers = rconds[i:].ctypes, work[0].ctypes, work[1].ctypes
+            pocon(lower, n, matrix, n, norm.ctypes, rcond, floats, integers, status.ctypes)
+        potrs(lower, n, n_rights.ctypes, matrix, n, rights[i].ctypes, n, status.ctypes)
+    return rconds
+
+
+def solve(grams: Array, penalty: float | Array, rights: Array) -> tuple[Array, Array]:
+    """Solve a stack of systems, each a Gram matrix plus a diagonal, for the rows of ``rights``.
+
+    Return the lower factors, whose upper triangles mean nothing, and the solutions, which are NaN
+    where a matrix is ill-conditioned.
+    """
+    matrices, solved = np.array(grams, np.float64, order="C"), np.array(rights, order="C")
+    diagonals = matrices.reshape(len(grams), -1)[:, :: grams.shape[1] + 1]
+    diagonals += penalty
+    is_doubtful = ~(np.min(penalty) > _LEAST_RCOND * diagonals.sum(axis=1))
+    routines = _routine("dpotrf", 5), _routine("dpocon", 9), _routine("dpotrs", 8)
+    solved[~(_solve_each()(*routines, matrices, solved, is_doubtful) > _LEAST_RCOND)] = np.nan
+    return matrices.mT, solved
 
 
 def factorise(gram: Array, penalty: float | Array) -> Array | None:
-    """The lower factor of ``gram`` plus a diagonal, unless that is ill-conditioned.
-
-    Its upper triangle is left as it was.
-    """
-    matrix = np.array(gram, np.float64, order="C").T
-    diagonal = matrix.T.reshape(-1)[:: len(matrix) + 1]
-    diagonal += penalty
-    least = penalty.min() if isinstance(penalty, np.ndarray) else penalty
-    is_surely_fine = least > _LEAST_RCOND * diagonal.sum()
-    norm = 0.0 if is_surely_fine else np.abs(gram).sum(axis=0).max() + np.max(penalty)
-    if not _in_place("dpotrf", [b"L"], matrix):
-        return None
-    is_fine = is_surely_fine or lapack.dpocon(matrix, norm, uplo="L")[0] > _LEAST_RCOND
-    return matrix if is_fine else None
-
-
-def solve(factor: Array, right: Array) -> Array:
-    return np.asarray(lapack.dpotrs(factor, right, lower=True)[0])
+    """The lower factor of ``gram`` plus a diagonal, unless that is ill-conditioned."""
+    [factor], solved = solve(gram[None], penalty, np.zeros((1, 1, len(gram))))
+    return None if np.isnan(solved).any() else factor
 
 
 def invert(factor: Array) -> Array:
     """Return a factor's inverse, spoiling the factor."""
-    _in_place("dtrtri", [b"L", b"N"], factor)
+    size, status = ctypes.byref(ctypes.c_int64(len(factor))), ctypes.byref(ctypes.c_int64(0))
+    _routine("dtrtri", 6)(b"L", b"N", size, factor.ctypes.data, size, status)
     return np.triu(factor.T).T
 
 

@@ -1,6 +1,7 @@
 """The fits of a search: the very members that a scikit-learn ensemble would make, one by one."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,7 @@ from dask_stability.fitters.bags import bag_of, draws_like, member_of, member_se
 from dask_stability.fitters.kernels import Draw, Kernel
 from dask_stability.fitters.sample import Sample, finite_numbers
 from dask_stability.plan import OWN_FIT, Array, Field, Pilot
-from dask_stability.resampling import SEED_LIMIT, Bag, member_seeds
+from dask_stability.resampling import SEED_LIMIT, TRIAL_DRAWS, Bag, member_seeds
 from dask_stability.tables import take
 
 _WITH_KERNELS = (
@@ -49,23 +50,30 @@ class Members:
         single = self._fit_single(candidate, 0, 0)
         values = self._describe_single(single, 0)
         seconds = time.perf_counter() - started
-        kernel = self._kernel(candidate) if engine != OWN_FIT else None
-        if kernel is not None and not self._is_faithful(candidate, kernel, single, values):
-            kernel = None
+        engine = OWN_FIT if engine == OWN_FIT else self._choose_engine(candidate, single)
         trailing = "output" if self.sample.classes is None else "classes"
         fields = {name: field_of(name, value, trailing) for name, value in values.items()}
-        return Pilot(kernel.name if kernel else OWN_FIT, seconds, fields, {})
+        return Pilot(engine, seconds, fields, {})
 
-    def refit(self, candidate: int, split: int, index: int, engine: str) -> dict[str, Array]:
-        if engine != OWN_FIT:
-            draw = self._draw(candidate, split, index)
-            kernel = kernels.required(self._kernel(candidate), engine)
-            if fitted := kernel.fit(draw, leverage=self.has_smoothers):
-                values = self._values(fitted.predictions, draw.counts)
-                if fitted.leverage is None:
-                    return values
-                return values | smoother.from_leverage(fitted.leverage, draw.counts)
+    def refit(self, candidate: int, split: int, index: int) -> dict[str, Array]:
         return self._describe_single(self._fit_single(candidate, split, index), split)
+
+    def refit_together(
+        self, candidate: int, split: int, indices: Sequence[int], engine: str
+    ) -> tuple[list[int], dict[str, Array]]:
+        draws = [self._draw(candidate, split, index) for index in indices]
+        kernel = kernels.required(self._kernels(candidate), engine)
+        fits, members = kernel.fit(draws, leverage=self.has_smoothers), {}
+        for index, draw, fitted in zip(indices, draws, fits, strict=True):
+            if fitted:
+                members[index] = self._values(fitted.predictions, draw.counts)
+                if fitted.leverage is not None:
+                    members[index] |= smoother.from_leverage(fitted.leverage, draw.counts)
+        names = next(iter(members.values()), {})
+        return list(members), {n: np.array([m[n] for m in members.values()]) for n in names}
+
+    def longest_run(self) -> int:
+        return kernels.longest_run(self.sample)
 
     def _values(self, predictions: Array, counts: Array) -> dict[str, Array]:
         predictions, n_rows = finite_numbers(predictions), self.sample.n_rows
@@ -86,23 +94,26 @@ class Members:
 
     def _describe_single(self, single: Any, split: int) -> dict[str, Array]:
         sample = self.sample
-        parts = [self._predict(single, points.copy()) for points in sample.points]
         rows = self.training_rows[split][single.estimators_samples_[0]]
-        values = self._values(np.concatenate(parts), np.bincount(rows, minlength=sample.n_rows))
+        values = self._values(self._predict(single), np.bincount(rows, minlength=sample.n_rows))
         if not self.has_smoothers:
             return values
         assert sample.target is not None
         return values | smoother.gcv_inputs(single, 0, sample.X, sample.target, rows)
 
-    def _predict(self, single: Any, points: Any) -> Array:
-        if self.sample.classes is None:
-            return finite_numbers(single.predict(points))
-        return self.sample.aligned_probabilities(single, single.predict_proba(points))
+    def _predict(self, single: Any) -> Array:
+        sample = self.sample
+        tables = [points.copy() for points in sample.points]
+        if sample.classes is None:
+            return np.concatenate([finite_numbers(single.predict(X)) for X in tables])
+        return np.concatenate(
+            [sample.aligned_probabilities(single, single.predict_proba(X)) for X in tables]
+        )
 
-    def _kernel(self, candidate: int) -> Kernel | None:
+    def _kernels(self, candidate: int) -> list[Kernel]:
         ensemble = self.ensembles[candidate]
         if type(ensemble) not in _WITH_KERNELS or getattr(ensemble, "class_weight", None):
-            return None
+            return []
         return self.sample.shared(candidate, lambda: kernels.find(member_of(ensemble), self.sample))
 
     def _bag(self, candidate: int, split: int) -> Bag:
@@ -110,10 +121,8 @@ class Members:
         return bag_of(self.ensembles[candidate], n_rows, n_columns)
 
     def _seed(self, candidate: int, index: int) -> int:
-        root = self.ensembles[candidate].random_state
-        return int(
-            self.sample.shared(("seeds", root), lambda: member_seeds(root, self.n_members))[index]
-        )
+        root, count = self.ensembles[candidate].random_state, max(self.n_members, TRIAL_DRAWS)
+        return int(self.sample.shared(("seeds", root), lambda: member_seeds(root, count))[index])
 
     def _draw(self, candidate: int, split: int, index: int) -> Draw:
         bag, seed = self._bag(candidate, split), self._seed(candidate, index)
@@ -129,20 +138,19 @@ class Members:
             n_given=bag.n_rows,
         )
 
-    def _is_faithful(
-        self, candidate: int, kernel: Kernel, single: Any, values: dict[str, Array]
-    ) -> bool:
-        """Whether the kernel makes this ensemble's first member."""
-        member, draw = single.estimators_[0], self._draw(candidate, 0, 0)
-        is_same_draw = draws_like(single, self._bag(candidate, 0), self._seed(candidate, 0))
-        if kernel.name == "forest" or not (is_same_draw and kernel.follows(member)):
-            return False
-        if not kernel.is_solver:
-            return bool(member.random_state == draw.seed)
-        other = kernel.fit(self._draw(candidate, 0, 1))
-        own = np.concatenate(
-            [values[name] for name in ("predictions", "test_predictions") if name in values]
-        )
-        # Two members lie about 1.4 times as far from each other as from the fit on all rows.
-        distance = 0.0 if other is None else np.abs(other.predictions - own).mean() / 1.5
-        return kernels.agrees(kernel, [draw], [own], distance)
+    def _choose_engine(self, candidate: int, first: Any) -> str:
+        """The first kernel that makes this ensemble's members, judged on the data at hand."""
+        member = first.estimators_[0]
+        found = [k for k in self._kernels(candidate) if k.name != "forest" and k.follows(member)]
+        if not found or not draws_like(first, self._bag(candidate, 0), self._seed(candidate, 0)):
+            return OWN_FIT
+        if not found[0].is_solver:
+            is_same_seed = member.random_state == self._draw(candidate, 0, 0).seed
+            return found[0].name if is_same_seed else OWN_FIT
+        draws = [self._draw(candidate, 0, index) for index in range(TRIAL_DRAWS)]
+
+        def own(index: int) -> tuple[Any, Array]:
+            single = self._fit_single(candidate, 0, index) if index else first
+            return single.estimators_[0], self._predict(single)
+
+        return kernels.first_faithful(found, draws, own)

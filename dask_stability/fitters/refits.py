@@ -1,7 +1,7 @@
 """The fits of an audit: each model on all rows, then on each resample."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -18,9 +18,9 @@ from dask_stability.errors import RefitError
 from dask_stability.fitters import inner_cv, kernels
 from dask_stability.fitters.kernels import Draw, Kernel
 from dask_stability.fitters.parts import Path, assign, fresh
-from dask_stability.fitters.sample import Sample, finite_numbers
+from dask_stability.fitters.sample import Sample, check_finite, finite_numbers
 from dask_stability.plan import LABELS, ORIGINAL, OWN_FIT, PROBABILITIES, Array, Field, Pilot
-from dask_stability.resampling import Resampler, refit_seeds
+from dask_stability.resampling import TRIAL_DRAWS, Resampler, refit_seeds
 from dask_stability.tables import Table, take
 
 _FORESTS = RandomForestClassifier, RandomForestRegressor
@@ -75,10 +75,8 @@ class Refits:
         if self.score is not None:
             original["score"] = np.array(self.score(model), np.float64)
         # Only now, so that scikit-learn is the one to explain a bad parameter.
-        kernel = self._kernel(candidate) if engine != OWN_FIT else None
-        if kernel is not None and not self._is_faithful(candidate, kernel, model):
-            kernel = None
-        return Pilot(kernel.name if kernel else OWN_FIT, seconds, self._fields(original), original)
+        engine = OWN_FIT if engine == OWN_FIT else self._choose_engine(candidate, model)
+        return Pilot(engine, seconds, self._fields(original), original)
 
     def _fields(self, original: dict[str, Array]) -> dict[str, Field]:
         dims = "point", "classes" if self.metric == PROBABILITIES else "output"
@@ -88,20 +86,28 @@ class Refits:
             fields["counts"] = Field(("point",), (self.sample.n_rows,), self.counts_dtype)
         return fields
 
-    def refit(self, candidate: int, split: int, index: int, engine: str) -> dict[str, Array]:
-        draw = self._draw(candidate, index)
-        fitted = None
-        if engine != OWN_FIT:
-            fitted = kernels.required(self._kernel(candidate), engine).fit(draw)
-        if fitted is None:
-            predictions = self._predict(
-                candidate, self._fit(candidate, index, draw.rows), draw.rows
-            )
-        elif self.metric == LABELS:
-            predictions = fitted.predictions.argmax(axis=1)
-        else:
-            predictions = finite_numbers(fitted.predictions)
-        return {"bootstrap": predictions, "counts": draw.counts}
+    def refit(self, candidate: int, split: int, index: int) -> dict[str, Array]:
+        rows = self.resampler.rows(index)
+        predictions = self._predict(candidate, self._fit(candidate, index, rows), rows)
+        return {"bootstrap": predictions, "counts": np.bincount(rows, minlength=self.sample.n_rows)}
+
+    def refit_together(
+        self, candidate: int, split: int, indices: Sequence[int], engine: str
+    ) -> tuple[list[int], dict[str, Array]]:
+        kernel = kernels.required(self._kernels(candidate), engine)
+        draws = self._draws(candidate, indices, is_seeded=not kernel.is_solver)
+        fits = {i: fit.predictions for i, fit in enumerate(kernel.fit(draws)) if fit}
+        if not fits:
+            return [], {}
+        stack = np.array(list(fits.values()))
+        check_finite(stack)
+        values = {"bootstrap": stack.argmax(axis=2) if self.metric == LABELS else stack}
+        if self.counts_dtype:
+            values["counts"] = np.array([draws[i].counts for i in fits])
+        return [indices[i] for i in fits], values
+
+    def longest_run(self) -> int:
+        return kernels.longest_run(self.sample)
 
     def notes(self, index: int) -> dict[str, int]:
         notes = {"rejections": int(self.resampler.rejections[index]), "lacks_class": 0}
@@ -116,9 +122,9 @@ class Refits:
         assert self.sample.classes is not None
         return len(self.sample.classes) > 2 or not self.resampler.rejects_one_class
 
-    def _kernel(self, candidate: int) -> Kernel | None:
+    def _kernels(self, candidate: int) -> list[Kernel]:
         if self.method not in ("predict", "predict_proba"):
-            return None
+            return []
         estimator = self.models[candidate].estimator
         return self.sample.shared(candidate, lambda: kernels.find(estimator, self.sample))
 
@@ -126,13 +132,14 @@ class Refits:
         paths = self.models[candidate].open_seeds
         return dict(zip(paths, refit_seeds(self.seed, index, len(paths)), strict=True))
 
-    def _draw(self, candidate: int, index: int) -> Draw:
-        n_rows, model = self.sample.n_rows, self.models[candidate]
-        rows = np.arange(n_rows) if index == ORIGINAL else self.resampler.rows(index)
+    def _draws(self, candidate: int, indices: Sequence[int], *, is_seeded: bool) -> list[Draw]:
+        model, draws = self.models[candidate], []
         seed = getattr(model.estimator, "random_state", None)
-        if ("random_state",) in model.open_seeds:
-            seed = self._seeds(candidate, index)["random_state",]
-        return Draw(rows, np.bincount(rows, minlength=n_rows), seed, key=index)
+        for index, (rows, counts) in zip(indices, self.resampler.counted(indices), strict=True):
+            if is_seeded and ("random_state",) in model.open_seeds:
+                seed = self._seeds(candidate, index)["random_state",]
+            draws.append(Draw(rows, counts, seed, key=index))
+        return draws
 
     def _fit(self, candidate: int, index: int, rows: Array, threads: int = 1) -> Any:
         spec, sample = self.models[candidate], self.sample
@@ -192,22 +199,22 @@ class Refits:
             return self._as_codes(self.sample.classes[probabilities.argmax(axis=1)])
         return self._as_codes(model.predict(self.sample.points[0].copy()))
 
-    def _is_faithful(self, candidate: int, kernel: Kernel, model: Any) -> bool:
-        """Whether the kernel would audit this very model, judged on the data at hand."""
-        if not kernel.follows(model):
-            return False
-        if not kernel.is_solver:
-            return True
-        draws = [self._draw(candidate, index) for index in (ORIGINAL, 0)]
-        try:
-            own = [model, self._fit(candidate, 0, draws[1].rows)]
-        except Exception:  # the refit's own task will report it
-            return False
+    def _choose_engine(self, candidate: int, original: Any) -> str:
+        """The first kernel that would audit this very model, judged on the data at hand."""
+        found = [kernel for kernel in self._kernels(candidate) if kernel.follows(original)]
+        if not found or not found[0].is_solver:
+            return found[0].name if found else OWN_FIT
+        rows = np.arange(self.sample.n_rows)
+        indices = range(min(TRIAL_DRAWS, len(self.resampler.rejections)))
+        draws = [Draw(rows, np.ones_like(rows), seed=None, key=ORIGINAL)]
+        draws += self._draws(candidate, indices, is_seeded=False)
         method = "predict" if self.sample.classes is None else "predict_proba"
-        if not kernel.follows(own[1]):
-            return False
-        expected = [getattr(fitted, method)(self.sample.points[0].copy()) for fitted in own]
-        return kernels.agrees(kernel, draws, expected, np.abs(expected[0] - expected[1]).mean())
+
+        def own(at: int) -> tuple[Any, Array]:
+            model = self._fit(candidate, indices[at - 1], draws[at].rows) if at else original
+            return model, getattr(model, method)(self.sample.points[0].copy())
+
+        return kernels.first_faithful(found, draws, own)
 
 
 def weight_name(model: Any) -> str:

@@ -110,6 +110,10 @@ def finite_numbers(predictions: Any) -> Array:
         raise RefitError(
             "its predictions are not an array of numbers; for class labels pass task='categorical'"
         ) from None
+    check_finite(values)
+    return values[:, 0] if values.shape[1:] == (1,) else values
+
+
+def check_finite(values: Array) -> None:
     if not np.isfinite(values).all():
         raise RefitError(f"it predicted NaN or infinity ({np.sum(~np.isfinite(values))} values)")
-    return values[:, 0] if values.shape[1:] == (1,) else values

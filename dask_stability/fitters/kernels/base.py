@@ -2,11 +2,14 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
+
+from sklearn.pipeline import Pipeline
 
 from dask_stability.fingerprint import describe
+from dask_stability.fitters.sample import Sample
 from dask_stability.plan import Array
 
 
@@ -32,15 +35,24 @@ class Kernel(ABC):
     """Fits one estimator on many draws of one sample."""
 
     name: str
-    is_solver: bool  # a solver is compared with the estimator, on the run's own data, before use
+    is_solver: bool  # a solver takes no seed, and is compared with the estimator before use
+
+    @classmethod
+    @abstractmethod
+    def build(cls, estimator: Any, sample: Sample) -> Self | None:
+        """Return None unless the kernel knows these parameters and this data."""
 
     @abstractmethod
-    def fit(self, draw: Draw, leverage: bool = False) -> Fitted | None:
-        """Return None to leave this draw to the estimator's own ``fit``."""
+    def fit(self, draws: Sequence[Draw], *, leverage: bool = False) -> list[Fitted | None]:
+        """Fit each draw, to the same bits whatever the others are. None leaves it to ``fit``."""
 
     @abstractmethod
     def follows(self, model: Any) -> bool:
         """Whether ``model``, fitted by scikit-learn, was made the way that this kernel assumes."""
+
+
+def last_step(estimator: Any) -> Any:
+    return estimator.steps[-1][1] if type(estimator) is Pipeline else estimator
 
 
 @cache

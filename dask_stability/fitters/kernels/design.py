@@ -1,29 +1,22 @@
-"""The centred data that the linear kernels share, and each draw's weighted moments."""
+"""The centred data that the linear kernels share, and each draw's weighted cross-products."""
 
 import threading
 from collections import OrderedDict
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from sklearn.pipeline import Pipeline
+from sklearn.preprocessing import StandardScaler
 
 from dask_stability.fitters.kernels.base import Draw, only_sets
+from dask_stability.fitters.kernels.products import MOST_NARROW_COLUMNS, cross_products
 from dask_stability.fitters.sample import Sample
-from dask_stability.jit import compiled
 from dask_stability.plan import Array
 
 _CACHE_BYTES = 64 * 2**20
-
-
-@dataclass(frozen=True)
-class Moments:
-    """Weighted means and centred cross-products of the columns, with the outcome last."""
-
-    total: float
-    mean: Array
-    scatter: Array
 
 
 class Design:
@@ -35,24 +28,33 @@ class Design:
         self.sample = sample
         table = np.column_stack([dense[0], sample.target])
         self.shift = np.median(table[:: len(table) // 1000 + 1], axis=0)
-        self.table = np.ascontiguousarray(table - self.shift)
-        self.X, self.y = self.table[:, :-1], self.table[:, -1]
+        table = np.column_stack([table - self.shift, np.ones(len(table))])
+        is_narrow = table.shape[1] <= MOST_NARROW_COLUMNS
+        self.table = np.asarray(table, order="F" if is_narrow else "C")
+        self.X, self.y = self.table[:, :-2], self.table[:, -2]
         self.points = np.asfortranarray(dense[1] - self.shift[:-1])
-        self._recent: OrderedDict[Any, Moments] = OrderedDict()
+        self._recent: OrderedDict[Any, Array] = OrderedDict()
         self._lock = threading.Lock()
 
     @classmethod
-    def of(cls, sample: Sample, scaler: Any) -> "Design | None":
-        """None where scikit-learn would work in float32, or weigh rows otherwise in the scaler."""
+    def of(cls, estimator: Any, sample: Sample) -> "Design | None":
+        """None for float32 work, and for any step before the model but an unweighted scaler."""
         dtypes = sample.X.dtypes if isinstance(sample.X, pd.DataFrame) else [sample.X.dtype]
         if all(dtype.itemsize < 8 for dtype in dtypes) and any(d.kind == "f" for d in dtypes):
             return None
-        if scaler is not None and (sample.weights is not None or not only_sets(scaler, "copy")):
+        if isinstance(estimator, Pipeline) and not only_sets(estimator, "steps"):
             return None
+        if has_scaler(estimator):
+            scaler = estimator.steps[0][1]
+            if len(estimator) > 2 or type(scaler) is not StandardScaler:
+                return None
+            if sample.weights is not None or not only_sets(scaler, "copy"):
+                return None
         return sample.shared("design", lambda: cls(sample))
 
-    def weights(self, draw: Draw) -> Array:
-        counts = draw.counts.astype(np.float64)
+    def weights(self, draws: Sequence[Draw]) -> Array:
+        """What each draw makes each row weigh."""
+        counts = np.array([draw.counts for draw in draws], np.float64)
         return counts if self.sample.weights is None else counts * self.sample.weights
 
     @cached_property
@@ -60,44 +62,26 @@ class Design:
         """The inner products of the rows, for fits with fewer rows than columns."""
         return np.asarray(self.X @ self.X.T)
 
-    def moments(self, draw: Draw) -> Moments:
-        """Return a draw's moments; candidates that differ only in their penalty share them."""
+    def products(self, draws: Sequence[Draw], weights: Array) -> Array:
+        """Of each draw's columns, the outcome and a column of ones; a grid's cells share them."""
         with self._lock:
-            found = self._recent.get(draw.key)
-        if found is None:
-            found = self._moments(draw)
-            with self._lock:
-                self._recent[draw.key] = found
-                if len(self._recent) * found.scatter.nbytes > _CACHE_BYTES:
-                    self._recent.popitem(last=False)
-        return found
-
-    def _moments(self, draw: Draw) -> Moments:
-        columns = None if draw.columns is None else np.append(draw.columns, self.X.shape[1])
-        table = _weighted_rows(self.table, draw.counts, self.sample.weights, columns)
-        products = table.T @ table
-        total, sums = products[-1, -1], products[-1, :-1]
-        return Moments(total, sums / total, products[:-1, :-1] - sums[:, None] * (sums / total))
+            known = [self._recent.get(draw.key) for draw in draws]
+        if all(one is not None for one in known):
+            return np.array(known)
+        if draws[0].columns is None:
+            products = cross_products(self.table, weights)
+        else:
+            tables = (self.table[:, np.r_[draw.columns, -2, -1]] for draw in draws)
+            products = np.concatenate(list(map(cross_products, tables, weights[:, None])))
+        with self._lock:
+            self._recent.update(zip((draw.key for draw in draws), products, strict=True))
+            while len(self._recent) * products[0].nbytes > _CACHE_BYTES:
+                self._recent.popitem(last=False)
+        return products
 
 
-@compiled
-def _weighted_rows(
-    table: Array, counts: Array, weights: Array | None, columns: Array | None
-) -> Array:
-    """The drawn rows, each followed by a 1, times the root of its weight."""
-    rows, n_drawn = np.empty(len(counts) + 1, np.uint64), 0
-    for row in range(len(counts)):
-        rows[n_drawn] = row
-        n_drawn += counts[row] > 0
-    width = table.shape[1] if columns is None else len(columns)
-    out = np.empty((n_drawn, width + 1))
-    for i in range(n_drawn):
-        root = np.sqrt(counts[rows[i]] * (1.0 if weights is None else weights[rows[i]]))
-        source, target = table[rows[i]], out[i]
-        for j in range(width):
-            target[j] = root * (source[j] if columns is None else source[columns[j]])
-        target[width] = root
-    return out
+def has_scaler(estimator: Any) -> bool:
+    return isinstance(estimator, Pipeline) and len(estimator) > 1
 
 
 def scaler_variances(variances: Array, second_moments: Array) -> Array:

@@ -1,15 +1,16 @@
 """Least squares, ridge, lasso and elastic net, from a draw's weighted cross-products."""
 
+from collections.abc import Sequence
 from numbers import Real
 from typing import Any, Self
 
 import numpy as np
-from sklearn import config_context
-from sklearn.linear_model import ElasticNet, LinearRegression, Ridge, enet_path
+from sklearn.linear_model import ElasticNet, LinearRegression, Ridge
 
 from dask_stability.fitters import cholesky
-from dask_stability.fitters.kernels.base import Draw, Fitted, Kernel, only_sets
-from dask_stability.fitters.kernels.design import Design, scaler_variances
+from dask_stability.fitters.kernels.base import Draw, Fitted, Kernel, last_step, only_sets
+from dask_stability.fitters.kernels.descent import descend
+from dask_stability.fitters.kernels.design import Design, has_scaler, scaler_variances
 from dask_stability.fitters.sample import Sample
 from dask_stability.fitters.smoother import leverages
 from dask_stability.plan import Array
@@ -17,6 +18,7 @@ from dask_stability.plan import Array
 _KNOWN = "fit_intercept", "copy_X", "n_jobs"
 _PENALISED = "alpha", "l1_ratio", "max_iter", "tol", "random_state", "precompute"
 _MOST_ROW_PRODUCTS = 2**25
+_LEAST_TOL = 1e-12  # below, rounding decides whether coordinate descent is said to converge
 
 
 class LinearKernel(Kernel):
@@ -31,93 +33,97 @@ class LinearKernel(Kernel):
         self.centres = bool(model.fit_intercept or scales)
 
     @classmethod
-    def build(cls, model: Any, scaler: Any, sample: Sample) -> Self | None:
+    def build(cls, estimator: Any, sample: Sample) -> Self | None:
+        model = last_step(estimator)
         known = _KNOWN if isinstance(model, LinearRegression) else _KNOWN + _PENALISED
         if not only_sets(model, *known) or not isinstance(getattr(model, "alpha", 0), Real):
             return None
         n_rows, n_columns = sample.X.shape
         if n_columns > n_rows and not isinstance(model, Ridge):
             return None
-        design = Design.of(sample, scaler)
-        return None if design is None else cls(model, scaler is not None, design)
+        design = Design.of(estimator, sample)
+        return None if design is None else cls(model, has_scaler(estimator), design)
 
     def follows(self, model: Any) -> bool:
         return True
 
-    def fit(self, draw: Draw, leverage: bool = False) -> Fitted | None:
-        is_weighted = self.design.sample.weights is not None
-        n_drawn = np.count_nonzero(self.design.weights(draw) if is_weighted else draw.counts)
-        n_columns = self.design.X.shape[1] if draw.columns is None else len(draw.columns)
-        if n_drawn > n_columns:
-            return self._fit_by_columns(draw, leverage)
-        if isinstance(self.model, Ridge) and self.alpha and self.model.fit_intercept and n_drawn:
-            return self._fit_by_rows(draw, leverage)
-        return None
+    def fit(self, draws: Sequence[Draw], *, leverage: bool = False) -> list[Fitted | None]:
+        model, weights = self.model, self.design.weights(draws)
+        fits: list[Fitted | None] = [None] * len(draws)
+        if isinstance(model, ElasticNet) and (not self.alpha or model.tol < _LEAST_TOL):
+            return fits  # and ``fit`` may have a warning to give
+        n_drawn = np.count_nonzero(weights, axis=1)
+        n_columns = self.design.X.shape[1] if draws[0].columns is None else len(draws[0].columns)
+        if tall := np.flatnonzero(n_drawn > n_columns).tolist():
+            chosen = weights if len(tall) == len(draws) else weights[tall]
+            found = self._fit_by_columns([draws[i] for i in tall], chosen, leverage)
+            for i, fitted in zip(tall, found, strict=True):
+                fits[i] = fitted
+        if isinstance(model, Ridge) and self.alpha and model.fit_intercept:
+            for i in np.flatnonzero((n_drawn > 0) & (n_drawn <= n_columns)).tolist():
+                fits[i] = self._fit_by_rows(draws[i], weights[i], leverage)
+        return fits
 
-    def _fit_by_columns(self, draw: Draw, leverage: bool) -> Fitted | None:
-        design, moments = self.design, self.design.moments(draw)
-        columns: Any = slice(None, -1) if draw.columns is None else draw.columns
-        shift = design.shift if draw.columns is None else design.shift[np.append(columns, -1)]
-        # The fit passes through ``origin``: the draw's mean, or the data's own zero.
-        origin = moments.mean.copy() if self.centres else -shift
+    def _scatters(self, products: Array, shift: Array) -> tuple[Array, Array, Array]:
+        """Each draw's cross-products as the model sees them, with their origin and scale."""
+        totals, sums = products[:, -1, -1:], products[:, -1, :-1]
+        means = sums / totals
+        scatters = products[:, :-1, :-1] - sums[:, :, None] * means[:, None]
+        # The fit passes through ``origins``: the draw's mean, or the data's own zero.
+        origins, scales = means.copy() if self.centres else -shift, np.ones_like(means)
         if not self.model.fit_intercept:
-            origin[-1] = -shift[-1]
-        scatter = moments.scatter
-        if not self.model.fit_intercept:
-            scatter = scatter + moments.total * np.outer(
-                moments.mean - origin, moments.mean - origin
-            )
-        gram, cross, scale = scatter[:-1, :-1], scatter[:-1, -1], np.ones(len(origin) - 1)
+            origins[:, -1] = -shift[:, -1]
+            offsets = means - origins
+            scatters += (totals * offsets)[:, :, None] * offsets[:, None]
         if self.scales:
-            variances = gram.diagonal() / moments.total
-            scale = scaler_variances(variances, variances + origin[:-1] ** 2) ** -0.5
-            gram, cross = gram * np.outer(scale, scale), cross * scale
-        penalty, factor = self.alpha, None
-        if isinstance(self.model, ElasticNet):
-            coef = self._descend(gram, cross, scatter[-1, -1], moments.total)
-            penalty *= moments.total * (1 - self.model.l1_ratio)
-        elif (factor := cholesky.factorise(gram, penalty)) is None:
-            return None
-        else:
-            coef = cholesky.solve(factor, cross)
-        points = design.points if draw.columns is None else design.points[:, columns]
-        slopes = coef * scale
-        predictions = points @ slopes + (origin[-1] + shift[-1] - origin[:-1] @ slopes)
-        if not leverage:
-            return Fitted(predictions)
-        weights = design.weights(draw)
-        rows = np.flatnonzero(weights)
-        Z = (design.table[rows][:, columns] - origin[:-1]) * scale * np.sqrt(weights[rows, None])
-        base = weights[rows] / moments.total * self.model.fit_intercept
-        if factor is None:
-            in_bag = leverages(Z[:, coef != 0], penalty)
-        else:
-            in_bag = cholesky.squared_lengths(cholesky.invert(factor) @ Z.T)
-        return _with_leverage(predictions, weights, rows, base + in_bag)
+            variances = scatters.diagonal(axis1=1, axis2=2)[:, :-1] / totals
+            scales[:, :-1] = scaler_variances(variances, variances + origins[:, :-1] ** 2) ** -0.5
+            scatters *= scales[:, :, None] * scales[:, None]
+        return scatters, origins, scales[:, :-1]
 
-    def _descend(self, gram: Array, cross: Array, squares: float, total: float) -> Array:
-        """scikit-learn's own coordinate descent, from zero, so that it stops where ``fit`` would.
-
-        Given the Gram matrix, it reads only the row count of X and the norm of y, so one row does.
-        """
-        model = self.model
-        with config_context(skip_parameter_validation=True):
-            path = enet_path(
-                np.zeros((1, len(cross))),
-                np.sqrt([max(squares, 0) / total]),
-                l1_ratio=model.l1_ratio,
-                alphas=[self.alpha],
-                precompute=gram / total,
-                Xy=cross / total,
-                check_input=False,
-                tol=model.tol,
-                max_iter=model.max_iter,
+    def _fit_by_columns(
+        self, draws: Sequence[Draw], weights: Array, leverage: bool
+    ) -> list[Fitted | None]:
+        design, model, every = self.design, self.model, np.arange(self.design.X.shape[1])
+        columns = np.array([every if draw.columns is None else draw.columns for draw in draws])
+        shift = design.shift[np.column_stack([columns, np.full(len(draws), -1)])]
+        products = design.products(draws, weights)
+        totals, factors = products[:, -1, -1], None
+        scatters, origins, scales = self._scatters(products, shift)
+        if isinstance(model, ElasticNet):
+            l1, l2 = (self.alpha * share * totals for share in (model.l1_ratio, 1 - model.l1_ratio))
+            coefs = descend(scatters, l1, l2, float(model.tol), int(model.max_iter))
+        else:
+            factors, solved = cholesky.solve(
+                scatters[:, :-1, :-1], self.alpha, scatters[:, -1:, :-1]
             )
-        return np.asarray(path[1][:, 0])
+            coefs = solved[:, 0]
+        slopes = np.zeros((len(draws), len(every)))
+        np.add.at(slopes, (np.arange(len(draws))[:, None], columns), coefs * scales)
+        # One product per draw: a product across draws would round by their number.
+        predictions = np.matvec(design.points, slopes)
+        at_origin = origins[:, -1] + shift[:, -1] - (origins[:, :-1] * coefs * scales).sum(axis=1)
+        predictions += at_origin[:, None]
 
-    def _fit_by_rows(self, draw: Draw, leverage: bool) -> Fitted | None:
+        def with_leverage(i: int) -> Fitted:
+            rows = np.flatnonzero(weights[i])
+            Z = (design.X[rows][:, columns[i]] - origins[i, :-1]) * scales[i]
+            Z *= np.sqrt(weights[i, rows, None])
+            if factors is None:
+                in_bag = leverages(Z[:, coefs[i] != 0], l2[i])
+            else:
+                in_bag = cholesky.squared_lengths(cholesky.invert(factors[i]) @ Z.T)
+            in_bag += weights[i, rows] / totals[i] * model.fit_intercept
+            return _with_leverage(predictions[i], weights[i], rows, in_bag)
+
+        return [
+            None if is_unsolved else with_leverage(i) if leverage else Fitted(predictions[i])
+            for i, is_unsolved in enumerate(np.isnan(at_origin).tolist())
+        ]
+
+    def _fit_by_rows(self, draw: Draw, weights: Array, leverage: bool) -> Fitted | None:
         """Ridge in its dual form, with the intercept as a constraint on the coefficients."""
-        design, weights = self.design, self.design.weights(draw)
+        design = self.design
         rows = np.flatnonzero(weights)
         w = weights[rows]
         columns = slice(None) if draw.columns is None else draw.columns
@@ -130,10 +136,10 @@ class LinearKernel(Kernel):
                 second = w @ X**2 / w.sum()
                 scale = 1 / scaler_variances(second - (w @ X / w.sum()) ** 2, second)
             products = (X * scale) @ X.T
-        factor = cholesky.factorise(products, self.alpha / w)
-        if factor is None:
+        rights = np.array([[design.y[rows], np.ones(len(rows))]])
+        [factor], [solutions] = cholesky.solve(products[None], self.alpha / w, rights)
+        if np.isnan(solved := solutions.T).any():
             return None
-        solved = cholesky.solve(factor, np.column_stack([design.y[rows], np.ones(len(rows))]))
         intercept = solved[:, 0].sum() / solved[:, 1].sum()
         coef = solved[:, 0] - intercept * solved[:, 1]
         slopes = np.bincount(rows, coef, len(weights)) @ design.X if X is None else coef @ X * scale

@@ -1,5 +1,6 @@
 """Decision trees, and forests and bags of them, on the shared ranking of a sample's columns."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from math import ceil, log2, sqrt
@@ -7,6 +8,7 @@ from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
+from sklearn.pipeline import Pipeline
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
 from dask_stability.fitters.bags import bag_of, draws_like, is_bagging, member_of, member_seed
@@ -92,7 +94,10 @@ class TreeKernel(Kernel):
     def follows(self, model: Any) -> bool:
         return _matches_installed_release()
 
-    def fit(self, draw: Draw, leverage: bool = False) -> Fitted | None:
+    def fit(self, draws: Sequence[Draw], *, leverage: bool = False) -> list[Fitted | None]:
+        return [self._fit_one(draw) for draw in draws]
+
+    def _fit_one(self, draw: Draw) -> Fitted | None:
         weight = draw.counts.astype(np.float64)
         if self.sample.weights is not None:
             weight *= self.sample.weights
@@ -164,6 +169,8 @@ class ForestKernel(Kernel):
 
     @classmethod
     def build(cls, ensemble: Any, sample: Sample) -> Self | None:
+        if isinstance(ensemble, Pipeline):
+            return None
         own = (
             ("estimator", "max_features", "bootstrap_features")
             if is_bagging(ensemble)
@@ -183,7 +190,10 @@ class ForestKernel(Kernel):
             and self.member.follows(model.estimators_[0])
         )
 
-    def fit(self, draw: Draw, leverage: bool = False) -> Fitted:
+    def fit(self, draws: Sequence[Draw], *, leverage: bool = False) -> list[Fitted | None]:
+        return [self._fit_one(draw) for draw in draws]
+
+    def _fit_one(self, draw: Draw) -> Fitted:
         n_rows, n_given = len(draw.counts), len(draw.rows)
         bag = bag_of(self.ensemble, n_given, len(self.member.data.ranks))
         out = self.member.zeros()
@@ -207,7 +217,7 @@ def _matches_installed_release() -> bool:
         (DecisionTreeClassifier(max_features=4, random_state=2), np.arange(3)),
     ):
         kernel = TreeKernel(tree, Sample(X, y, (points,), y, classes))
-        ours = kernel.fit(Draw(np.arange(64), everyone, tree.random_state, key=None))
+        [ours] = kernel.fit([Draw(np.arange(64), everyone, tree.random_state, key=None)])
         predict = getattr(tree.fit(X, y), "predict" if classes is None else "predict_proba")
         if ours is None or not np.allclose(ours.predictions, predict(points)):
             return False

@@ -1,0 +1,69 @@
+"""The elastic net by cyclic coordinate descent on cross-products, stopping where ``fit`` would.
+
+It minimises ``|y - Xw|^2 / 2 + l1 |w|_1 + l2 |w|^2 / 2`` from zero. Once a sweep moves little, the
+duality gap either ends the fit or shows which columns can be dropped for good (gap-safe screening).
+"""
+
+import numpy as np
+
+from dask_stability.jit import compiled, inlined
+from dask_stability.plan import Array
+
+
+@inlined
+def _gap(scatter: Array, coef: Array, pull: Array, l1: float, l2: float) -> tuple[float, float]:
+    """Return the duality gap, and what the residuals are divided by to be dual feasible."""
+    with_y, fitted_part, absolute, squares, largest, pulls = scatter[-1, -1], 0.0, 0.0, 0.0, l1, 0.0
+    for j in range(len(coef)):
+        with_y -= coef[j] * scatter[-1, j]
+        fitted_part += coef[j] * pull[j]
+        absolute += abs(coef[j])
+        squares += coef[j] * coef[j]
+        pulls += pull[j] * pull[j]
+        largest = max(largest, abs(pull[j] - l2 * coef[j]))
+    residual = with_y - fitted_part
+    if l1 == 0:  # ridge has a dual of its own
+        return residual + l2 * squares / 2 - with_y + pulls / (2 * l2), largest
+    share, smooth = l1 / largest, residual + l2 * squares
+    return (1 + share * share) * smooth / 2 + l1 * absolute - share * with_y, largest
+
+
+@inlined
+def _move(scatter: Array, coef: Array, pull: Array, j: int, value: float) -> float:
+    change, coef[j] = value - coef[j], value
+    if change:
+        for k in range(len(coef)):
+            pull[k] -= change * scatter[j, k]
+    return abs(change)
+
+
+@compiled
+def descend(scatters: Array, l1s: Array, l2s: Array, tol: float, max_iter: int) -> Array:
+    """The coefficients for each matrix, whose last column is y's; NaN if they do not converge."""
+    width = scatters.shape[1] - 1
+    coefs, pull, is_kept = np.empty((len(scatters), width)), np.empty(width), np.empty(width, "?")
+    for i in range(len(scatters)):
+        scatter, coef, l1, l2 = scatters[i], coefs[i], l1s[i], l2s[i]
+        for j in range(width):  # pull is each column's product with the residuals
+            coef[j], pull[j], is_kept[j] = 0.0, scatter[-1, j], scatter[j, j] > 0
+        moved = largest = 0.0
+        for sweep in range(max_iter + 1):
+            if largest == 0 or moved / largest <= tol or sweep == max_iter:
+                gap, divisor = _gap(scatter, coef, pull, l1, l2)
+                if gap <= tol * scatter[-1, -1]:
+                    break
+                for j in range(width if l1 else 0):
+                    slack = 1 - abs(pull[j] - l2 * coef[j]) / divisor
+                    is_kept[j] &= slack <= np.sqrt(2 * gap * (scatter[j, j] + l2)) / l1
+                for j in range(width):
+                    _move(scatter, coef, pull, j, coef[j] if is_kept[j] else 0.0)
+            moved = largest = 0.0
+            for j in range(width):
+                if is_kept[j]:
+                    free = pull[j] + coef[j] * scatter[j, j]
+                    value = np.copysign(max(abs(free) - l1, 0.0), free) / (scatter[j, j] + l2)
+                    moved = max(moved, _move(scatter, coef, pull, j, value))
+                    largest = max(largest, abs(value))
+        else:
+            coef[:] = np.nan
+    return coefs
