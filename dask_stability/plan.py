@@ -122,7 +122,7 @@ class Pilot:
     @property
     def seconds(self) -> float:
         """The time to expect of one refit."""
-        return self.own_seconds / {OWN_FIT: 1, LBFGS: 2}.get(self.engine, 12)  # typical gains
+        return self.own_seconds / {OWN_FIT: 1, LBFGS: 4}.get(self.engine, 12)  # typical gains
 
 
 class Job(Protocol):

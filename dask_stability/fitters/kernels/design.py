@@ -26,13 +26,13 @@ class Design:
         dense = sample.dense()
         assert dense is not None and sample.target is not None
         self.sample = sample
-        table = np.column_stack([dense[0], sample.target])
-        self.shift = np.median(table[:: len(table) // 1000 + 1], axis=0)
-        table = np.column_stack([table - self.shift, np.ones(len(table))])
+        table = np.column_stack([dense[0], sample.target, np.ones(sample.n_rows)])
+        self.shift = np.median(table[:: len(table) // 1000 + 1, :-1], axis=0)
+        table[:, :-1] -= self.shift
         is_narrow = table.shape[1] <= MOST_NARROW_COLUMNS
         self.table = np.asarray(table, order="F" if is_narrow else "C")
         self.X, self.y = self.table[:, :-2], self.table[:, -2]
-        self.points = np.asfortranarray(dense[1] - self.shift[:-1])
+        self.points = np.subtract(dense[1], self.shift[:-1], order="F")
         self._recent: OrderedDict[Any, Array] = OrderedDict()
         self._lock = threading.Lock()
 

@@ -65,6 +65,7 @@ def first_faithful(
                 return False
         return True
 
+    # The last resort is the likeliest to be the estimator's own algorithm.
     twin = next((k for k in reversed(kernels) if is_within(_SAME_STOP, k, n_first)), None)
     passed = (k for k in kernels if k is twin or is_within(_MOST_ERROR, k, len(draws), twin))
     return next((kernel.name for kernel in passed), OWN_FIT)
