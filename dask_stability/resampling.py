@@ -74,17 +74,17 @@ class Bootstrap(Resampler):
     def __init__(
         self, n_rows: int, count: int, seed: int, clusters: Array | None, classes: Array | None
     ) -> None:
-        self.n_rows, count = n_rows, max(count, TRIAL_DRAWS)
+        self.n_rows = n_rows
         self.members: Array | None = None
         if clusters is not None:
             self.members = np.argsort(clusters, kind="stable")
             self.sizes = np.bincount(clusters)
             self.starts = np.cumsum(self.sizes) - self.sizes
         stream = np.random.default_rng(seed)
-        self.rejections = np.zeros(count, np.int64)
         self.rejects_one_class = classes is not None
         if classes is None:
-            self.seeds = stream.integers(SEED_LIMIT, size=count)
+            self.seeds = stream.integers(SEED_LIMIT, size=max(count, TRIAL_DRAWS))
+            self.rejections = np.zeros(len(self.seeds), np.int64)
         else:
             self._draw_mixed(stream, count, classes)
 
@@ -127,12 +127,12 @@ class Bootstrap(Resampler):
     def _draw_mixed(self, stream: np.random.Generator, count: int, classes: Array) -> None:
         limit, accepted = count + max(100, 10 * count), 0
         seeds = stream.integers(SEED_LIMIT, size=limit)
-        are_mixed, n_tried = np.zeros(limit, bool), 0
-        while accepted < count and n_tried < limit:
-            tried = slice(n_tried, min(n_tried + count - accepted, n_tried + _MOST_SEEDS, limit))
+        are_mixed, n_tried, wanted = np.zeros(limit, bool), 0, max(count, TRIAL_DRAWS)
+        while accepted < wanted and n_tried < limit:
+            tried = slice(n_tried, min(n_tried + wanted - accepted, n_tried + _MOST_SEEDS, limit))
             are_mixed[tried] = self._are_mixed(seeds[tried], classes)
             accepted, n_tried = accepted + int(are_mixed[tried].sum()), tried.stop
-        if accepted == count:
+        if accepted >= count:
             self.seeds = seeds[are_mixed]
             self.rejections = np.diff(np.flatnonzero(are_mixed), prepend=-1) - 1
             return

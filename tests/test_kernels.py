@@ -234,6 +234,11 @@ def test_a_kernel_agrees_at_every_point(seed):
     assert_allclose(fast["mape_per_point"], own["mape_per_point"], rtol=1e-6)
 
 
+def test_the_number_of_refits_never_decides_the_engine():
+    engines = {audit(LogisticRegression(), *with_carriers(2), n).attrs["engine"] for n in (2, 20)}
+    assert engines == {"logistic-lbfgs"}
+
+
 def test_a_search_judges_its_members_at_every_point():
     model = ensemble.BaggingClassifier(LogisticRegression(), 4, random_state=0)
     fast, own = (
