@@ -62,10 +62,10 @@ class Resampler(ABC):
     def rows(self, index: int) -> Array:
         """Return the rows of one resample, in drawn order and with repeats."""
 
-    def counted(self, indices: Sequence[int]) -> Iterable[tuple[Array, Array]]:
+    def counted(self, indices: Sequence[int]) -> tuple[Iterable[Array], Array]:
         """Return the rows of each resample, and how often it holds each training row."""
-        drawn = map(self.rows, indices)
-        return [(rows, np.bincount(rows, minlength=self.n_rows)) for rows in drawn]
+        drawn = [self.rows(index) for index in indices]
+        return drawn, np.array([np.bincount(rows, minlength=self.n_rows) for rows in drawn])
 
 
 class Bootstrap(Resampler):
@@ -91,13 +91,13 @@ class Bootstrap(Resampler):
     def rows(self, index: int) -> Array:
         return self._draw(int(self.seeds[index]))
 
-    def counted(self, indices: Sequence[int]) -> Iterable[tuple[Array, Array]]:
+    def counted(self, indices: Sequence[int]) -> tuple[Iterable[Array], Array]:
         if self.members is not None:
             return super().counted(indices)
         from dask_stability import twister  # on demand: Numba is slow to import
 
         rows = twister.integers(self.seeds[list(indices)], limit=self.n_rows, size=self.n_rows)
-        return zip(rows, twister.counts(rows, self.n_rows), strict=True)
+        return rows, twister.counts(rows, self.n_rows)
 
     def _draw(self, seed: int, first: int = SEED_LIMIT) -> Array:
         if self.members is None:

@@ -184,6 +184,17 @@ def test_ridge_with_more_columns_than_rows(model):
     assert_allclose(fast["bootstrap"], own["bootstrap"], atol=1e-8)
 
 
+def test_a_run_may_mix_solved_and_declined_draws(regression):
+    X, y = regression
+    X = np.c_[X, np.arange(80) == 0]  # least squares is singular in a resample without that row
+    rows = [np.arange(80) // 2, *(resample(index, 80) for index in range(12))]
+    assert 0 < sum(0 in one for one in rows) < len(rows)
+    with per_task(13):
+        fast, own = both_engines(LinearRegression(), X, y, "linear", resamples=rows)
+    assert_allclose(fast["bootstrap"], own["bootstrap"], atol=1e-9)
+    assert_array_equal(fast["counts"], own["counts"])
+
+
 def test_an_outlier_that_a_resample_lacks_costs_no_digits(regression):
     X, y = regression
     X[0, 0] = 1e9
@@ -349,7 +360,7 @@ def test_a_refit_has_the_same_bits_in_any_block(model, kernel, n_columns):
 @pytest.mark.parametrize("n_rows", [2, 3, 256, 257, 5000, 70_000])
 def test_a_block_of_resamples_is_numpys(n_rows):
     drawn = Bootstrap(n_rows, 5, 0, None, None).counted([4, 0, 2])
-    for index, (rows, counts) in zip([4, 0, 2], drawn, strict=True):
+    for index, rows, counts in zip([4, 0, 2], *drawn, strict=True):
         assert_array_equal(rows, resample(index, n_rows))
         assert_array_equal(counts, np.bincount(rows, minlength=n_rows))
 

@@ -17,6 +17,7 @@ from sklearn.utils import get_tags
 from dask_stability.errors import RefitError
 from dask_stability.fitters import inner_cv, kernels
 from dask_stability.fitters.kernels import Draw, Kernel
+from dask_stability.fitters.kernels.base import Stacked, stacked
 from dask_stability.fitters.parts import Path, assign, fresh
 from dask_stability.fitters.sample import Sample, check_finite, finite_numbers
 from dask_stability.plan import LABELS, ORIGINAL, OWN_FIT, PROBABILITIES, Array, Field, Pilot
@@ -96,15 +97,17 @@ class Refits:
     ) -> tuple[list[int], dict[str, Array]]:
         kernel = kernels.required(self._kernels(candidate), engine)
         draws = self._draws(candidate, indices, is_seeded=not kernel.is_solver)
-        fits = {i: fit.predictions for i, fit in enumerate(kernel.fit(draws)) if fit}
-        if not fits:
+        fits = kernel.fit(draws)
+        if not (accepted := [i for i, fitted in enumerate(fits) if fitted]):
             return [], {}
-        stack = np.array(list(fits.values()))
+        if len(accepted) < len(draws):
+            draws, fits = [draws[i] for i in accepted], [fits[i] for i in accepted]
+        stack = stacked(fits, "predictions")
         check_finite(stack)
         values = {"bootstrap": stack.argmax(axis=2) if self.metric == LABELS else stack}
         if self.counts_dtype:
-            values["counts"] = np.array([draws[i].counts for i in fits])
-        return [indices[i] for i in fits], values
+            values["counts"] = stacked(draws, "counts")
+        return [indices[i] for i in accepted], values
 
     def longest_run(self) -> int:
         return kernels.longest_run(self.sample)
@@ -135,11 +138,12 @@ class Refits:
     def _draws(self, candidate: int, indices: Sequence[int], *, is_seeded: bool) -> list[Draw]:
         model, draws = self.models[candidate], []
         seed = getattr(model.estimator, "random_state", None)
-        for index, (rows, counts) in zip(indices, self.resampler.counted(indices), strict=True):
+        drawn, all_counts = self.resampler.counted(indices)
+        for index, rows, counts in zip(indices, drawn, all_counts, strict=True):
             if is_seeded and ("random_state",) in model.open_seeds:
                 seed = self._seeds(candidate, index)["random_state",]
             draws.append(Draw(rows, counts, seed, key=index))
-        return draws
+        return Stacked(draws, all_counts)
 
     def _fit(self, candidate: int, index: int, rows: Array, threads: int = 1) -> Any:
         spec, sample = self.models[candidate], self.sample

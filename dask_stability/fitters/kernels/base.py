@@ -2,10 +2,11 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from functools import cache
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 from sklearn.pipeline import Pipeline
 
 from dask_stability.fingerprint import describe
@@ -29,6 +30,24 @@ class Fitted(NamedTuple):
 
     predictions: Array
     leverage: Array | None = None
+
+
+class Stacked(list[Any]):
+    """Draws or fits whose counts or predictions are, in order, the rows of ``array``.
+
+    Stacking them again would give up the GIL, and queue for it, once per refit.
+    """
+
+    def __init__(self, items: Iterable[Any], array: Array) -> None:
+        super().__init__(items)
+        self.array = array
+
+
+def stacked(items: Sequence[Any], field: str) -> Array:
+    """The ``counts`` of draws, or the ``predictions`` of fits, as one array to be read only."""
+    if isinstance(items, Stacked):
+        return items.array
+    return np.array([getattr(item, field) for item in items])
 
 
 class Kernel(ABC):

@@ -11,7 +11,7 @@ import pandas as pd
 from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import StandardScaler
 
-from dask_stability.fitters.kernels.base import Draw, only_sets
+from dask_stability.fitters.kernels.base import Draw, only_sets, stacked
 from dask_stability.fitters.kernels.products import MOST_NARROW_COLUMNS, cross_products
 from dask_stability.fitters.sample import Sample
 from dask_stability.plan import Array
@@ -54,7 +54,7 @@ class Design:
 
     def weights(self, draws: Sequence[Draw]) -> Array:
         """What each draw makes each row weigh."""
-        counts = np.array([draw.counts for draw in draws], np.float64)
+        counts = stacked(draws, "counts").astype(np.float64)
         return counts if self.sample.weights is None else counts * self.sample.weights
 
     @cached_property

@@ -8,7 +8,7 @@ import numpy as np
 from sklearn.linear_model import ElasticNet, LinearRegression, Ridge
 
 from dask_stability.fitters import cholesky
-from dask_stability.fitters.kernels.base import Draw, Fitted, Kernel, last_step, only_sets
+from dask_stability.fitters.kernels.base import Draw, Fitted, Kernel, Stacked, last_step, only_sets
 from dask_stability.fitters.kernels.descent import descend
 from dask_stability.fitters.kernels.design import Design, has_scaler, scaler_variances
 from dask_stability.fitters.sample import Sample
@@ -54,9 +54,10 @@ class LinearKernel(Kernel):
             return fits  # and ``fit`` may have a warning to give
         n_drawn = np.count_nonzero(weights, axis=1)
         n_columns = self.design.X.shape[1] if draws[0].columns is None else len(draws[0].columns)
+        if (n_drawn > n_columns).all():
+            return self._fit_by_columns(draws, weights, leverage)
         if tall := np.flatnonzero(n_drawn > n_columns).tolist():
-            chosen = weights if len(tall) == len(draws) else weights[tall]
-            found = self._fit_by_columns([draws[i] for i in tall], chosen, leverage)
+            found = self._fit_by_columns([draws[i] for i in tall], weights[tall], leverage)
             for i, fitted in zip(tall, found, strict=True):
                 fits[i] = fitted
         if isinstance(model, Ridge) and self.alpha and model.fit_intercept:
@@ -116,10 +117,11 @@ class LinearKernel(Kernel):
             in_bag += weights[i, rows] / totals[i] * model.fit_intercept
             return _with_leverage(predictions[i], weights[i], rows, in_bag)
 
-        return [
+        fits = [
             None if is_unsolved else with_leverage(i) if leverage else Fitted(predictions[i])
             for i, is_unsolved in enumerate(np.isnan(at_origin).tolist())
         ]
+        return Stacked(fits, predictions)
 
     def _fit_by_rows(self, draw: Draw, weights: Array, leverage: bool) -> Fitted | None:
         """Ridge in its dual form, with the intercept as a constraint on the coefficients."""

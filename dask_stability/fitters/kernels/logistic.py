@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from dask_stability.fitters.kernels.base import Draw, Fitted, Kernel, last_step, only_sets
+from dask_stability.fitters.kernels.base import Draw, Fitted, Kernel, Stacked, last_step, only_sets
 from dask_stability.fitters.kernels.design import Design, has_scaler, scaler_variances
 from dask_stability.fitters.kernels.products import cross_products
 from dask_stability.fitters.sample import Sample
@@ -79,7 +79,8 @@ class LogisticKernel(Kernel):
         probabilities[..., 1] = risks = expit(np.vecmat(coefs, self.points))
         np.subtract(1, risks, out=probabilities[..., 0])
         are_solved = np.isfinite(coefs.sum(axis=1))
-        return [Fitted(p) if ok else None for p, ok in zip(probabilities, are_solved, strict=True)]
+        fits = [Fitted(p) if ok else None for p, ok in zip(probabilities, are_solved, strict=True)]
+        return Stacked(fits, probabilities)
 
     def coefficients(self, draws: Sequence[Draw]) -> Array:
         """Each draw's coefficients on the standardised columns; NaN declines it."""
