@@ -9,8 +9,11 @@ import hashlib
 import inspect
 import json
 import re
+import sys
+import sysconfig
 from collections.abc import Mapping
 from functools import partial
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -21,6 +24,12 @@ from dask_stability.plan import Array
 
 #: Packages whose code is pinned by their version, so that a name says all.
 _PINNED = {"builtins", "copyreg", "functools", "numpy", "pandas", "scipy", "sklearn"}
+#: Others whose models do not depend on any state of their modules that a user would change.
+_LIBRARIES = {
+    *("catboost", "dask_stability", "imblearn", "lifelines", "lightgbm", "sksurv", "statsmodels"),
+    *("xgboost", *_PINNED, *sys.stdlib_module_names),
+}
+_FITTED = "<fitted>"
 _SECRET_NAME = re.compile(
     r"secret|passw|credential|api_?key|access_?key|private_?key|authorization"
     r"|(^|[._])(token|auth|headers)($|\.)",
@@ -37,6 +46,20 @@ def digest(value: Any) -> str:
     if not isinstance(value, bytes | np.ndarray):
         value = json.dumps(value, sort_keys=True).encode()
     return hashlib.sha256(value).hexdigest()[:32]
+
+
+def is_users(module: str) -> bool:
+    """Whether a module is the user's own, or of a library that we know nothing about."""
+    return module.partition(".")[0] not in _LIBRARIES and module != _FITTED
+
+
+def is_editable(module: str) -> bool:
+    """Whether a module is the user's own, and is Python source outside any installation."""
+    path = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
+    if not (is_users(module) and isinstance(path, str) and path.endswith(".py")):
+        return False
+    is_installed = {"site-packages", "dist-packages"} & set(PurePath(path).parts)
+    return not (is_installed or path.startswith(sysconfig.get_path("stdlib")))
 
 
 def without_secrets(text: str) -> str:
@@ -157,7 +180,7 @@ class _Walk:
         ):
             # Fitted state is neither stable between processes nor ours to store. Like unpinned
             # code, it is checked by replaying a refit.
-            self.user_modules.add("<fitted>")
+            self.user_modules.add(_FITTED)
         return name, _state(value)
 
 

@@ -1,9 +1,8 @@
 """The frozen description of a run, and the messages that pass between its layers."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from math import prod
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,11 +15,8 @@ ORIGINAL = -1
 #: The engine that calls the estimator's own ``fit``.
 OWN_FIT = "sklearn"
 
-#: The kernel that drives SciPy's L-BFGS-B from Python, and so holds the GIL as ``fit`` may.
-LBFGS = "logistic-lbfgs"
-
-#: What an audit compares between refits.
-NUMERIC, PROBABILITIES, LABELS = "numeric_prediction", "probability_vector", "class_label"
+#: A position along each of a plan's axes, the candidate's first.
+Cell = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -47,7 +43,7 @@ class Field:
         return {"f": np.nan, "i": -1}.get(np.dtype(self.dtype).kind, 0)
 
 
-class Label(NamedTuple):
+class KnownArray(NamedTuple):
     """An array known before any fit: an index, the outcomes, the classes."""
 
     dims: tuple[str, ...]
@@ -62,6 +58,8 @@ class Candidate:
     params: dict[str, str]  # each value as Python spells it
     model: dict[str, str]  # the fingerprint of the whole estimator
     title: str
+    #: How stores of format 1 made its "refits" or its "original", if that has been mended since.
+    fixes: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -73,20 +71,23 @@ class Plan:
     inputs: dict[str, dict[str, str]]  # fingerprints, by the argument's name
     candidates: tuple[Candidate, ...]
     has_grid: bool
-    n_splits: int | None
-    labels: dict[str, Label]
+    axes: dict[str, int]  # the name and length of each axis beside the candidates
+    known: dict[str, KnownArray]
     attrs: dict[str, Any]
-    user_modules: frozenset[str]  # where code lives that a fingerprint cannot see into
+    modules: tuple[frozenset[str], ...]  # by candidate, the code that its fingerprint cannot see
     #: What the caller says about the run that changes no refit. The latest word stands.
     remarks: dict[str, Any] = field(default_factory=dict)
 
 
 class Block(NamedTuple):
-    """Consecutive refits of one candidate on one split: a task's work and a chunk's rows."""
+    """Consecutive refits of one cell: a task's work and a chunk's rows."""
 
-    candidate: int
-    split: int
+    cell: Cell  # an original's has only the candidate
     number: int
+
+    @property
+    def candidate(self) -> int:
+        return self.cell[0]
 
 
 @dataclass
@@ -110,37 +111,14 @@ class Record:
         )
 
 
-@dataclass
+@dataclass(frozen=True)
 class Pilot:
     """What one trial fit of a candidate shows."""
 
     engine: str
-    own_seconds: float  # sizes tasks, and never touches a result
     fields: dict[str, Field]
-    original: dict[str, Array]
-
-    @property
-    def seconds(self) -> float:
-        """The time to expect of one refit."""
-        return self.own_seconds / {OWN_FIT: 1, LBFGS: 4}.get(self.engine, 12)  # typical gains
-
-
-class Job(Protocol):
-    """The data and models of a run: all that a worker needs, sent to it once."""
-
-    def pilot(self, candidate: int, engine: str, threads: int) -> Pilot:
-        """Fit once with the estimator itself, and choose the engine for the refits."""
-
-    def refit(self, candidate: int, split: int, index: int) -> Mapping[str, Array]:
-        """Return one refit's value of every per-refit field, from the estimator's own ``fit``."""
-
-    def refit_together(
-        self, candidate: int, split: int, indices: Sequence[int], engine: str
-    ) -> tuple[list[int], Mapping[str, Array]]:
-        """Return the indices that the kernel accepts, and their values stacked by field."""
-
-    def longest_run(self) -> int:
-        """Return how many refits ``refit_together`` may be given."""
-
-    def notes(self, index: int) -> dict[str, int]:
-        """Return small counts about a refit's resample, known even if its fit fails."""
+    values: dict[str, Array]  # of each field, as a stack of one
+    # The rest size and place tasks, and never touch a result.
+    own_seconds: float
+    seconds: float  # to expect of one refit
+    holds_gil: bool

@@ -3,13 +3,15 @@
 python -m tests.chaos [N_FAULTS [SEED]]
 """
 
+import multiprocessing
 import os
 import random
 import shutil
-import subprocess
+import signal
 import sys
 import tempfile
 import time
+import warnings
 from collections import Counter
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -20,7 +22,9 @@ import xarray as xr
 from sklearn.ensemble import BaggingRegressor
 
 import dask_stability as dst
-from tests.helpers import ROOT, Probe, audit, per_task, wait_until
+from tests.helpers import Probe, audit, per_task, wait_until
+
+MANIFESTS = "zarr.json", "records/manifest.json"
 
 
 class Paced(Probe):
@@ -45,21 +49,28 @@ def run(kind, store, n_refits, seconds=0.0, length=1):
         )
 
 
+_FORKS = multiprocessing.get_context("forkserver")  # so that a driver starts with its imports done
+_FORKS.set_forkserver_preload(
+    ["tests.chaos", "dask_stability.audit.api", "dask_stability.search.predictions"]
+)
+
+
+def _drive(*arguments):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
+    run(*arguments)
+
+
 @contextmanager
 def driver(kind, store, n_refits, seconds, length=1):
-    """Yield a process that is about to make the call, with its imports done."""
-    code = (
-        "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
-        "from tests import chaos; chaos.run('audit', None, 2); print(flush=True)\n"
-        f"chaos.run({kind!r}, {str(store)!r}, {n_refits}, {seconds}, {length})"
-    )
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen([sys.executable, "-c", code], cwd=ROOT, **pipes) as process:
-        try:
-            process.stdout.readline()
-            yield process
-        finally:
-            process.kill()
+    """Yield a process that is about to make the call."""
+    process = _FORKS.Process(target=_drive, args=(kind, store, n_refits, seconds, length))
+    process.start()
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.join()
 
 
 def _kill_driver(chance, kind, store, n_refits):
@@ -71,12 +82,10 @@ def _kill_driver(chance, kind, store, n_refits):
 
     before = state()
     with driver(kind, store, n_refits, chance.choice([0, 0.01, 0.2]), 3) as process:
-        while state() == before and process.poll() is None:
+        while state() == before and process.is_alive():
             time.sleep(0.0002)
-        time.sleep(
-            chance.choice([0.003, 0.3, 0.003, 3]) * chance.random() * (process.poll() is None)
-        )
-        return "driver killed" if process.poll() is None else None
+        time.sleep(chance.choice([0.003, 0.3, 0.003, 3]) * chance.random() * (process.is_alive()))
+        return "driver killed" if process.is_alive() else None
 
 
 def _kill_worker(chance, kind, store, n_refits):
@@ -90,20 +99,47 @@ def _kill_worker(chance, kind, store, n_refits):
                     if "LokyProcess" in " ".join(p.cmdline())
                 ]
 
-        wait_until(lambda: process.poll() is not None or workers())
+        wait_until(lambda: not process.is_alive() or workers())
         time.sleep(3 * chance.random())
         if not (found := workers()):
             return None
         chance.choice(found).kill()
-        assert process.wait(120) == 0, "the driver did not outlive its worker"
+        process.join(120)
+        assert process.exitcode == 0, "the driver did not outlive its worker"
         return "worker killed"
 
 
-def _corrupt(chance, kind, store, n_refits):
-    files = sorted(
-        p for p in store.rglob("*") if p.is_file() and p.stat().st_size and p != store / "zarr.json"
+def _abandon_extension(chance, kind, store, n_refits):
+    """A finished run still opens, at its own size, after a longer one is given up."""
+    run(kind, store, n_refits, length=3)
+    size = dst.open_predictions(store).sizes["refit"]
+    if not _kill_driver(chance, kind, store, 80):
+        return None
+    with warnings.catch_warnings(action="ignore", category=dst.StabilityWarning):
+        assert dst.open_predictions(store).sizes["refit"] in (size, 80)
+    return "extension abandoned"
+
+
+def _damage_manifest(chance, kind, store, n_refits):
+    """Either copy is enough, so one is spoilt at a time, and in the ways that other tools do."""
+    run(kind, store, n_refits, length=3)
+    size, path = dst.open_predictions(store).sizes["refit"], store / chance.choice(MANIFESTS)
+    data = path.read_bytes()
+    ways = b'{"zarr_format":3,"node_type":"group","attributes":{}}', b'{"attributes":[]}', b"[]"
+    path.write_bytes(
+        chance.choice([*ways, data[: chance.randrange(len(data))], data.replace(b"0", b"1", 1)])
     )
-    files = [path for path in files if "partial" not in path.name]
+    if chance.random() < 0.2:
+        path.unlink()
+    assert dst.open_predictions(store).sizes["refit"] == size
+    return "manifest damaged"
+
+
+def _corrupt(chance, kind, store, n_refits):
+    files = sorted(p for p in store.rglob("*") if p.is_file() and p.stat().st_size)
+    files = [
+        p for p in files if "partial" not in p.name and str(p.relative_to(store)) not in MANIFESTS
+    ]
     if len(files) < 2:
         return None
     path, how = (
@@ -143,7 +179,10 @@ def campaign(folder, n_faults, seed):
         expected, n_refits = run(kind, None, 80).compute(), 2
         goal = min(done.total() + 4, n_faults)
         while done.total() < goal and n_refits < 66:
-            [fault] = chance.choices([_kill_driver, _kill_worker, _corrupt], [5, 1, 5])
+            [fault] = chance.choices(
+                [_kill_driver, _kill_worker, _corrupt, _damage_manifest, _abandon_extension],
+                [5, 1, 5, 2, 2],
+            )
             n_refits += 0 if fault is _corrupt else chance.randrange(7, 14)
             done.update(filter(None, [fault(chance, kind, store, n_refits)]))
             _check_never_wrong(kind, store, expected)

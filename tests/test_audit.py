@@ -227,7 +227,7 @@ def test_bad_input_is_refused_before_any_fit(change, message, tmp_path):
 
 
 def test_redraws_stop_at_the_stated_limit():
-    from dask_stability.resampling import Bootstrap
+    from dask_stability.resampling.bootstrap import Bootstrap
 
     with pytest.raises(dst.InputError, match="0 of 105 resamples"):
-        Bootstrap(10, 5, 0, None, np.zeros(10))
+        Bootstrap(n_rows=10, count=5, seed=0, clusters=None, codes=np.zeros(10))

@@ -35,8 +35,9 @@ def test_a_signalled_driver_stops_promptly_leaves_no_worker_and_resumes(tmp_path
             chaos.run("audit", store, 40)
         partial = dst.open_predictions(store, partial=True)["bootstrap"].compute()
         family = psutil.Process(process.pid).children(recursive=True)
-        process.send_signal(sent)
-        assert process.wait(5) != 0
+        os.kill(process.pid, sent)
+        process.join(5)
+        assert process.exitcode not in (0, None)
     wait_until(lambda: not any(map(is_alive, family)), 5)
     expected, n_done = chaos.run("audit", None, 40), n_records(store)
     assert_array_equal(partial, expected["bootstrap"].sel(refit=partial["refit"]))
@@ -106,7 +107,7 @@ def test_the_data_reaches_each_worker_once(regression, client, tmp_path, one_per
         audit(CountsArrivals(log), *regression, 1200)
     finally:
         client.amm.start()
-    workers = set(fits(log))
+    workers = set(fits(log)) - {str(os.getpid())}
     arrivals = [pid for pid in fits(tmp_path / "log.arrivals") if pid in workers]
     assert sorted(arrivals) == sorted(workers) and len(workers) == 2
 

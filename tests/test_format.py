@@ -6,11 +6,13 @@ from pathlib import Path
 
 import pytest
 import sklearn
+import xarray as xr
 from numpy.testing import assert_allclose
 
 import dask_stability as dst
+from dask_stability import kernels
+from dask_stability.results.stored import store_status
 from dask_stability.store.manifest import FORMAT_VERSION
-from dask_stability.stored import store_status
 from tests.data import released_calls
 from tests.data.make_stores import values
 from tests.helpers import contents
@@ -32,7 +34,7 @@ def test_stores_of_every_format_open(version, name, tmp_path):
 
 @pytest.fixture
 def released(tmp_path):
-    """The stores of the first release. A run resumes only under the scikit-learn that began it."""
+    """The stores of the first release. Another scikit-learn has other parameters."""
     shutil.unpack_archive(released_calls.ARCHIVE, tmp_path)
     versions = dst.open_predictions(tmp_path / "lasso").attrs["versions"]
     if f"scikit-learn {sklearn.__version__}," not in versions:
@@ -40,10 +42,31 @@ def released(tmp_path):
     return tmp_path
 
 
-def test_a_finished_store_of_format_1_is_only_read(released):
+def test_a_finished_store_of_format_1_gains_only_a_second_manifest(released):
     before = contents(released / "lasso")
     released_calls.CALLS["lasso"](3, store=released / "lasso")
-    assert contents(released / "lasso") == before
+    after = contents(released / "lasso")
+    del after[released / "lasso/records/manifest.json"]
+    assert after == before
+
+
+@pytest.mark.parametrize("name", sorted(set(released_calls.CALLS) - {"chain"}))
+def test_the_same_call_extends_a_store_of_format_1(released, name, tmp_path):
+    call = released_calls.CALLS[name]
+    expected = call(7, store=tmp_path / "new")
+    for result in call(7, store=released / name), dst.open_predictions(released / name):
+        xr.testing.assert_allclose(result, expected, atol=1e-3)
+
+
+def test_refits_that_a_fix_would_change_are_never_mixed(released, monkeypatch):
+    before = contents(released)
+    with pytest.raises(dst.StoreMismatchError, match="five folds to a chain"):
+        released_calls.CALLS["chain"](7, store=released / "chain")
+    monkeypatch.setattr(kernels, "first_faithful", lambda *_: None)
+    with pytest.raises(dst.StoreMismatchError, match="at every point"):
+        released_calls.CALLS["weighted"](7, store=released / "weighted")
+    assert contents(released) == before
+    assert dst.open_predictions(released / "chain").sizes["refit"] == 3
 
 
 def test_a_store_that_lacks_its_weights_gives_no_unweighted_score(released, tmp_path):

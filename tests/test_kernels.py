@@ -19,9 +19,9 @@ from sklearn.preprocessing import MinMaxScaler, StandardScaler
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
 import dask_stability as dst
-from dask_stability.fitters.kernels import Fitted, cart, linear, trees
-from dask_stability.fitters.sample import Sample
-from dask_stability.resampling import Bootstrap
+from dask_stability.inputs.sample import Sample
+from dask_stability.kernels import Fitted, cart, linear, trees
+from dask_stability.resampling.bootstrap import Bootstrap
 from tests.helpers import audit, per_task, resample
 
 DIABETES, DIGITS = load_diabetes(return_X_y=True), load_digits(return_X_y=True)
@@ -359,10 +359,10 @@ def test_a_refit_has_the_same_bits_in_any_block(model, kernel, n_columns):
 
 @pytest.mark.parametrize("n_rows", [2, 3, 256, 257, 5000, 70_000])
 def test_a_block_of_resamples_is_numpys(n_rows):
-    drawn = Bootstrap(n_rows, 5, 0, None, None).counted([4, 0, 2])
-    for index, rows, counts in zip([4, 0, 2], *drawn, strict=True):
-        assert_array_equal(rows, resample(index, n_rows))
-        assert_array_equal(counts, np.bincount(rows, minlength=n_rows))
+    bootstrap = Bootstrap(n_rows=n_rows, count=5, seed=0, clusters=None, codes=None)
+    for index, draw in zip([4, 0, 2], bootstrap.draws((0,), [4, 0, 2]), strict=True):
+        assert_array_equal(draw.rows, resample(index, n_rows))
+        assert_array_equal(draw.counts, np.bincount(draw.rows, minlength=n_rows))
 
 
 def test_many_resamples_reject_one_class_draws_as_few_do():
@@ -370,7 +370,7 @@ def test_many_resamples_reject_one_class_draws_as_few_do():
     seeds = np.random.default_rng(0).integers(2**31 - 1, size=3000)
     kept = [i for i, s in enumerate(seeds) if 7 in np.random.RandomState(s).randint(0, 400, 400)]
     for count in 20, 1500:
-        found = Bootstrap(400, count, 0, None, classes)
+        found = Bootstrap(n_rows=400, count=count, seed=0, clusters=None, codes=classes)
         assert_array_equal(found.seeds, seeds[kept[:count]])
         assert_array_equal(np.cumsum(found.rejections + 1) - 1, kept[:count])
 

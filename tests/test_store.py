@@ -20,8 +20,8 @@ from sklearn.tree import DecisionTreeRegressor
 
 import dask_stability as dst
 from dask_stability.engine import sizing
+from dask_stability.results.stored import store_status
 from dask_stability.store import tensor
-from dask_stability.stored import store_status
 from tests.helpers import Probe, audit, contents, fits, per_task, task_names
 
 pytestmark = pytest.mark.usefixtures("serial")
@@ -53,7 +53,7 @@ def test_extending_fits_only_what_is_missing_and_shrinking_deletes_nothing(
         audit(Probe(log), *regression, 7, store=store)
     assert len(fits(log)) == 7 + 1
     assert_array_equal(audit(Probe(log), *regression, 13, store=store)["bootstrap"], expected)
-    assert len(fits(log)) == 6 + 1  # one stored refit is replayed, as Probe is the user's code
+    assert len(fits(log)) == 6 + 2  # Probe is the user's code: the original and a refit replay
     before = contents(store)
     assert_array_equal(audit(Probe(log), *regression, 3, store=store)["bootstrap"], expected[:3])
     assert contents(store) == before
@@ -74,7 +74,10 @@ def test_a_grid_grows_in_any_order(regression, store):
         audit(Ridge(), *regression, 6, param_grid=grid, store=store),
         audit(Ridge(), *regression, 6, param_grid=grid),
     )
-    assert dst.open_predictions(store)["alpha"].values.tolist() == [1, 5, 9]
+    with pytest.raises(dst.StoreError, match=r"from 6 to 9 refits. Pass candidates=\[0, 1\]"):
+        dst.open_predictions(store)
+    everyone = dst.open_predictions(store, candidates=range(3))
+    assert (everyone["alpha"].values.tolist(), everyone.sizes["refit"]) == ([1, 5, 9], 6)
     assert dst.open_predictions(store, candidates=[1]).sizes["refit"] == 9
     with pytest.raises(dst.StoreMismatchError, match="fit_intercept"):
         audit(Ridge(fit_intercept=False), *regression, param_grid={"alpha": [2]}, store=store)
@@ -200,14 +203,18 @@ def test_a_damaged_chunk_is_never_read_and_alone_is_recomputed(regression, store
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
-def test_every_file_but_the_manifest_can_be_mended(regression, store, damage):
+def test_every_file_can_be_mended_and_either_manifest_will_do(regression, store, damage):
     expected = audit(Ridge(), *regression, 4, store=store).compute()
     for path, data in contents(store).items():
-        if data and path != store / "zarr.json":
+        if data:
             DAMAGE[damage](path)
+            if path in (store / "zarr.json", store / "records/manifest.json"):
+                xr.testing.assert_identical(dst.open_predictions(store), expected)
+                assert len(store_status(store, verify=True).damage) == 1
             xr.testing.assert_identical(audit(Ridge(), *regression, 4, store=store), expected)
             assert path.read_bytes() == data
     DAMAGE[damage](store / "zarr.json")
+    DAMAGE[damage](store / "records/manifest.json")
     with pytest.raises(dst.StoreDamagedError, match="manifest"):
         dst.open_predictions(store)
 

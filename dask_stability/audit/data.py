@@ -1,4 +1,4 @@
-"""Check an audit's data, and settle what kind of prediction it compares."""
+"""Check an audit's data, and say what a store keeps of it."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,13 +7,16 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from dask_stability import labels, tables
-from dask_stability.errors import InputError, check_option
+from dask_stability.errors import InputError
 from dask_stability.fingerprint import describe_data
-from dask_stability.fitters.sample import Sample
-from dask_stability.plan import LABELS, NUMERIC, PROBABILITIES, Array, Label
+from dask_stability.inputs import tables
+from dask_stability.inputs.index import from_index
+from dask_stability.inputs.lazy import computed_together
+from dask_stability.inputs.outcomes import Outcome
+from dask_stability.inputs.sample import Sample
+from dask_stability.inputs.tables import Table
+from dask_stability.plan import Array, KnownArray
 from dask_stability.reducers.events import as_class
-from dask_stability.tables import Table
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,9 @@ class AuditData:
 
     @classmethod
     def check(cls, X: Any, y: Any, X_eval: Any, y_eval: Any, groups: Any, weights: Any) -> Self:
+        X, y, X_eval, y_eval, groups, weights = computed_together(
+            X, y, X_eval, y_eval, groups, weights
+        )
         points_are_named, last_level = X_eval is not None, _last_level(y)
         X = tables.as_table("X_train", X)
         y = tables.as_aligned("y_train", y, "X_train", X)
@@ -75,25 +81,8 @@ class AuditData:
             "Pass task='categorical' or task='continuous'."
         )
 
-    def sample(self, task: str, is_custom: bool) -> Sample:
-        """A callable ``prediction_method`` may bring outcomes that only its model understands."""
-        classes = target = None
-        if task == "categorical":
-            values = tables.plain_values("y_train", self.y)
-            classes, target = np.unique(values, return_inverse=True)
-            if len(classes) < 2:
-                raise InputError(
-                    f"y_train holds only the class {classes[0].item()!r}. Two are needed."
-                )
-        elif not is_custom or _is_numeric_vector(self.y):
-            target = tables.plain_values("y_train", self.y)
-            if target.dtype.kind == "U":
-                raise InputError(
-                    f"y_train holds text, such as {str(target.flat[0])!r}, but the task is "
-                    "'continuous'. Convert it to numbers, or use a classifier."
-                )
-            target = target.astype(np.float64)
-        return Sample(self.X, self.y, (self.X_eval,), target, classes, self.weights)
+    def sample(self, outcome: Outcome) -> Sample:
+        return Sample(self.X, self.y, (self.X_eval,), outcome.target, outcome.classes, self.weights)
 
     def fingerprints(self) -> dict[str, dict[str, str]]:
         given = {"X_train": self.X, "y_train": self.y, "groups": self.clusters}
@@ -107,20 +96,15 @@ class AuditData:
         return described | {"the index": index}
 
     @cached_property
-    def points(self) -> tuple[dict[str, Label], list[dict[str, Any]]]:
-        return labels.from_index(self.index)
+    def points(self) -> tuple[dict[str, KnownArray], list[dict[str, Any]]]:
+        return from_index(self.index)
 
-    def labels(self, sample: Sample) -> dict[str, Label]:
-        found = dict(self.points[0])
-        if sample.classes is not None:
-            found["classes"] = Label(("classes",), sample.classes)
-        if self.y_eval is not None and sample.target is not None:
-            outcome = tables.plain_values("y_eval", self.y_eval)
-            tables.check_coded_alike("y_eval", outcome, "y_train", sample.target, sample.classes)
-            outcome = outcome.astype(np.float64) if sample.classes is None else outcome
-            found["outcome"] = Label(("point", "output")[: outcome.ndim], outcome)
+    def known(self, outcome: Outcome) -> dict[str, KnownArray]:
+        found = self.points[0] | outcome.known(
+            self.y_eval, name="y_eval", field="outcome", dim="point"
+        )
         if self.eval_weights is not None:
-            found["sample_weight"] = Label(("point",), self.eval_weights)
+            found["sample_weight"] = KnownArray(("point",), self.eval_weights)
         return found
 
     def remarks(self, sample: Sample, event: Any) -> dict[str, Any]:
@@ -162,23 +146,3 @@ def _same(first: Table, second: Table) -> bool:
     if first is second or first.shape != second.shape:
         return first is second
     return describe_data(first) == describe_data(second)
-
-
-def _is_numeric_vector(y: Table) -> bool:
-    values = np.asarray(y)
-    return values.ndim == 1 and values.dtype.kind in "biuf" and not pd.isna(values).any()
-
-
-def choose_metric(task: str, method: Any) -> str:
-    """What is compared between refits."""
-    check_option("task", task, ("continuous", "categorical"))
-    if not callable(method):
-        check_option("prediction_method", method, ("predict", "predict_proba", "decision_function"))
-    if method == "predict_proba" and task == "continuous":
-        raise InputError(
-            "prediction_method='predict_proba' needs a classifier and task='categorical', but the "
-            "task is 'continuous'. Use prediction_method='predict'."
-        )
-    if method == "predict_proba":
-        return PROBABILITIES
-    return LABELS if method == "predict" and task == "categorical" else NUMERIC

@@ -8,16 +8,15 @@ import pandas as pd
 import xarray as xr
 from sklearn.model_selection import GroupShuffleSplit, train_test_split
 
-from dask_stability import grid, tables
-from dask_stability.audit import models
 from dask_stability.audit.data import AuditData
 from dask_stability.audit.request import AuditRequest
 from dask_stability.audit.scoring import BRIER, Scoring
 from dask_stability.engine import open_store
 from dask_stability.errors import InputError, check_option
+from dask_stability.inputs import grid, models, tables
 from dask_stability.plan import Array
 from dask_stability.reducers.instability import summarize
-from dask_stability.resampling import resolve_seed
+from dask_stability.resampling.seeds import resolve_seed
 
 _SPLIT_TRIES = 100
 
@@ -75,7 +74,7 @@ def stability_frontier(
     """
     check_option("instability_metric", instability_metric, ("pairwise", "mape"))
     cells = grid.expand({} if param_grid is None else param_grid)
-    chosen = [models.make_model(estimator, cell, False).estimator for cell in cells]
+    chosen = [models.make_model(estimator, cell).estimator for cell in cells]
     data = AuditData.check(X, y, X_eval, y_eval, groups, sample_weight)
     if X_eval is not None and y_eval is None:
         raise InputError("X_eval needs y_eval, on which each candidate is scored.")

@@ -1,32 +1,38 @@
 """Turn the arguments of an audit into a plan, and run it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import sklearn
 import xarray as xr
 
-from dask_stability import grid
-from dask_stability.audit import models
-from dask_stability.audit.data import AuditData, choose_metric
-from dask_stability.audit.dataset import audit_dataset, check_out_of_bag
+from dask_stability import settings
+from dask_stability.audit.data import AuditData
 from dask_stability.audit.precision import until_precise
 from dask_stability.audit.scoring import Scoring
 from dask_stability.engine import Run, check_room, open_store
 from dask_stability.errors import InputError, RefitError, check_count, check_option
-from dask_stability.fingerprint import describe, describe_data, digest
-from dask_stability.fitters.refits import Model, Refits
-from dask_stability.fitters.sample import Sample
-from dask_stability.plan import LABELS, Plan
-from dask_stability.resampling import Bootstrap, GivenResamples, Resampler, resolve_seed
-from dask_stability.results import warn_of_failures
+from dask_stability.fingerprint import describe, describe_data, digest, is_users
+from dask_stability.fitting import inner_cv, recorders
+from dask_stability.fitting.job import Job
+from dask_stability.fitting.refit import Refit
+from dask_stability.inputs import grid, models, outcomes
+from dask_stability.inputs.outcomes import Outcome
+from dask_stability.plan import Plan
+from dask_stability.resampling.base import RowResampler
+from dask_stability.resampling.bootstrap import Bootstrap
+from dask_stability.resampling.given import GivenResamples
+from dask_stability.resampling.seeds import resolve_seed
+from dask_stability.results.audit import audit_dataset, check_out_of_bag
+from dask_stability.results.common import warn_of_failures
+
+_ON_FAILURE = "To count such refits and leave them out, pass on_error='skip'."
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class AuditRequest:
     """The arguments of ``bootstrap_predictions``, and a scorer for the fits on all rows."""
 
@@ -49,23 +55,30 @@ class AuditRequest:
 
     def run(self) -> xr.Dataset:
         self._check_options()
-        given = None if self.resamples is None else GivenResamples(self.resamples, len(self.data.y))
-        cap = len(given.resamples) if given else check_count("n_bootstrap", self.n_bootstrap, 2)
         cells = grid.expand(self.param_grid)
-        chosen = [
-            models.make_model(self.source, cell, self.inner_cv == "grouped") for cell in cells
-        ]
-        task, metric = self._settle_task(chosen)
-        sample = self.data.sample(task, callable(self.method))
+        chosen = [models.make_model(self.source, cell) for cell in cells]
+        outcome = self._outcome(chosen)
+        given = None
+        if self.resamples is not None:
+            codes = None if outcome.classes is None else outcome.target
+            given = GivenResamples(self.resamples, len(self.data.y), codes)
+        cap = len(given.resamples) if given else check_count("n_bootstrap", self.n_bootstrap, 2)
         backend, stored_seed = open_store(self.store)
         if stored_seed is None and not (backend and self.precision):
-            least = cap * len(cells) * len(self.data.index) * (1 if metric == LABELS else 8)
-            check_room(least, backend)
+            least_bytes = 1 if "bootstrap" in outcome.coded_fields else 8
+            check_room(cap * len(cells) * len(self.data.index) * least_bytes, backend)
         seed = resolve_seed(self.random_state, stored_seed)
-        plan = self._plan(cells, chosen, sample, seed, task, metric, given)
-        job = self._job(chosen, sample, given or self._bootstrap(sample, cap, seed), seed, metric)
-        skips = self.on_error == "skip"
-        with Run(plan, job, backend, capacity=cap, engine=self.engine, skip_failures=skips) as run:
+        resampler = given or self._bootstrap(outcome, cap, seed)
+        plan, job = self._plan_and_job(cells, chosen, outcome, resampler, seed)
+        with Run(
+            plan,
+            job,
+            backend,
+            capacity=cap,
+            engine=self.engine,
+            skip_failures=self.on_error == "skip",
+            advice_on_failure=_ON_FAILURE,
+        ) as run:
 
             def audit_of(n_refits: int) -> xr.Dataset:
                 return audit_dataset(run.complete(n_refits), self.data.index, self.out_of_bag)
@@ -91,91 +104,97 @@ class AuditRequest:
                 f"precision must lie between 0 and 1, such as 0.02; got {precision!r}."
             )
 
-    def _settle_task(self, chosen: list[Model]) -> tuple[str, str]:
+    def _outcome(self, chosen: list[models.Model]) -> Outcome:
         declared = {models.declared_task(model.estimator) for model in chosen}
         task = self.task
         if task is None:
             task = self.data.infer_task(declared, callable(self.method))
-        metric = choose_metric(task, self.method)
-        if metric == LABELS and "continuous" in declared:
+        kind = outcomes.kind_for(task, outcomes.method_name(self.method))
+        if kind is outcomes.Labels and "continuous" in declared:
             raise InputError("task is 'categorical', but the model is a regressor. Leave task out.")
         for model in chosen:
             models.check_model(model, self.method, self.data.weights is not None)
         if self.inner_cv == "grouped":
-            models.warn_of_unreachable_splits(chosen, len(self.data.y))
-        return task, metric
+            inner_cv.warn_of_unreachable_splits([m.estimator for m in chosen], len(self.data.y))
+        return kind(self.data.y, self.method, name="y_train")
 
-    def _bootstrap(self, sample: Sample, count: int, seed: int) -> Bootstrap:
-        classes = None if sample.classes is None else sample.target
-        if classes is not None and classes.ndim > 1:
-            classes = np.unique(classes, axis=0, return_inverse=True)[1].ravel()
-        return Bootstrap(sample.n_rows, count, seed, self.data.clusters, classes)
+    def _bootstrap(self, outcome: Outcome, count: int, seed: int) -> Bootstrap:
+        codes = None if outcome.classes is None else outcome.target
+        n_rows, clusters = len(self.data.y), self.data.clusters
+        return Bootstrap(n_rows=n_rows, count=count, seed=seed, clusters=clusters, codes=codes)
 
-    def _job(
-        self, chosen: list[Model], sample: Sample, resampler: Resampler, seed: int, metric: str
-    ) -> Refits:
-        data, counts = self.data, None
-        if sample.predicts_at_training_rows:
-            counts = "uint8" if self.resamples is None else "uint32"
-        return Refits(
-            sample,
-            chosen,
-            resampler,
-            data.clusters,
-            self.method,
-            metric,
-            seed,
-            counts,
-            self.scoring,
-        )
-
-    def _plan(
+    def _plan_and_job(
         self,
         cells: list[dict[str, Any]],
-        chosen: list[Model],
-        sample: Sample,
+        chosen: list[models.Model],
+        outcome: Outcome,
+        resampler: RowResampler,
         seed: int,
-        task: str,
-        metric: str,
-        given: GivenResamples | None,
-    ) -> Plan:
-        user_modules: set[str] = set()
-        candidates = grid.candidates(cells, [model.estimator for model in chosen], user_modules)
-        inputs = {
-            "task": describe(task),
-            "prediction_method": describe(self.method, user_modules),
-            "inner_cv": describe(self.inner_cv),
-            "scoring": self.scoring.describe(user_modules) if self.scoring else describe(None),
-            "scikit-learn's transform_output": describe(sklearn.get_config()["transform_output"]),
-        }
+    ) -> tuple[Plan, Job]:
+        sample, y, shared_modules = self.data.sample(outcome), self.data.y, set[str]()
+        described, modules = grid.candidates(cells, [model.estimator for model in chosen])
+        inputs = self._fingerprints(outcome, resampler, shared_modules)
+        refits = [
+            Refit(
+                estimator=model.estimator,
+                sample=sample,
+                outcome=outcome,
+                threads=settings.threads_per_refit(),
+                model=model,
+                seed=seed,
+                clusters=self.data.clusters,
+                keeps_copies_together=self.inner_cv == "grouped",
+                has_users_code=any(map(is_users, own_modules)),
+            )
+            for model, own_modules in zip(chosen, modules, strict=True)
+        ]
+        kept = [recorders.Original(self.scoring), recorders.Predictions({"bootstrap": "point"})]
+        if sample.predicts_at_training_rows:
+            kept.append(recorders.Counts("uint8" if self.resamples is None else "uint32"))
         has_grid = self.param_grid is not None
-        if has_grid and models.is_estimator(self.source):
-            inputs["estimator"] = describe(models.make_model(self.source, {}, False).estimator)
-        if self.store is not None:
-            rows = given and [describe_data(given.rows(i)) for i in range(len(given.resamples))]
-            inputs |= self.data.fingerprints() | {"resamples": {"": digest(rows)}}
-        y = self.data.y
         has_names = self.method == "predict" and isinstance(y, pd.DataFrame) and y.shape[1] > 1
-        unit = "rows" if self.data.clusters is None else "clusters"
-        attrs = {
-            "task": task,
-            "metric": metric,
-            "prediction_method": self.method if isinstance(self.method, str) else "callable",
-            "model": grid.title(self.source) if has_grid else candidates[0].title,
-            "resampling": "given" if given else unit,
-            "n_training_rows": sample.n_rows,
-            "index": self.data.points[1],
-            "outputs": [str(name) for name in y.columns] if has_names else None,
-        }
-        return Plan(
+        plan = Plan(
             kind="audit",
             seed=seed,
             inputs=inputs,
-            candidates=candidates,
+            candidates=tuple(
+                replace(candidate, fixes=refit.fixes())
+                for candidate, refit in zip(described, refits, strict=True)
+            ),
             has_grid=has_grid,
-            n_splits=None,
-            labels=self.data.labels(sample),
-            attrs=attrs,
-            user_modules=frozenset(user_modules),
+            axes={},
+            known=self.data.known(outcome),
+            attrs={
+                "task": outcome.task,
+                "metric": outcome.metric,
+                "prediction_method": outcomes.method_name(self.method),
+                "model": grid.title(self.source) if has_grid else described[0].title,
+                "resampling": resampler.name,
+                "n_training_rows": sample.n_rows,
+                "index": self.data.points[1],
+                "outputs": [str(name) for name in y.columns] if has_names else None,
+            },
+            modules=tuple(own_modules | shared_modules for own_modules in modules),
             remarks=self.data.remarks(sample, self.event),
         )
+        return plan, Job(resampler=resampler, candidates=refits, recorders=kept)
+
+    def _fingerprints(
+        self, outcome: Outcome, resampler: RowResampler, modules: set[str]
+    ) -> dict[str, dict[str, str]]:
+        """Describe what every candidate shares, adding to ``modules`` the code that it runs."""
+        inputs = {
+            "task": describe(outcome.task),
+            "prediction_method": describe(self.method, modules),
+            "inner_cv": describe(self.inner_cv),
+            "scoring": self.scoring.describe(modules) if self.scoring else describe(None),
+            "scikit-learn's transform_output": describe(sklearn.get_config()["transform_output"]),
+        }
+        if self.param_grid is not None and models.is_estimator(self.source):
+            inputs["estimator"] = describe(models.make_model(self.source, {}).estimator)
+        if self.store is not None:
+            rows = None
+            if isinstance(resampler, GivenResamples):
+                rows = [describe_data(resampler.rows(i)) for i in range(len(resampler.resamples))]
+            inputs |= self.data.fingerprints() | {"resamples": {"": digest(rows)}}
+        return inputs

@@ -9,8 +9,8 @@ from sklearn.metrics import accuracy_score, get_scorer, get_scorer_names, r2_sco
 
 from dask_stability.errors import InputError
 from dask_stability.fingerprint import describe
+from dask_stability.inputs.tables import Table
 from dask_stability.plan import Array
-from dask_stability.tables import Table
 
 BRIER = "neg_brier_score"
 

@@ -14,15 +14,15 @@ from sklearn.datasets import load_breast_cancer
 from sklearn.pipeline import make_pipeline
 
 import dask_stability as dst
-from dask_stability.audit import models
 from dask_stability.audit.api import figures_of
 from dask_stability.cli import presets
 from dask_stability.cli.table import TableFile
 from dask_stability.errors import InputError
+from dask_stability.inputs import models
 from dask_stability.reducers.events import as_class, conventional_event
 from dask_stability.reducers.intervals import as_thresholds
 from dask_stability.report.wording import figure_rows, finding, mape_note, number, with_error
-from dask_stability.stored import store_status
+from dask_stability.results.stored import store_status
 
 _TASKS = "continuous", "categorical"
 
@@ -178,7 +178,7 @@ def audit(
 
 
 def _users_estimator(source: Any, task: str | None, y: Any) -> tuple[Any, str]:
-    estimator = models.make_model(source, {}, False).estimator
+    estimator = models.make_model(source, {}).estimator
     declared = models.declared_task(estimator)
     return estimator, presets.settle_task(task, [declared] if declared else _TASKS, y)
 

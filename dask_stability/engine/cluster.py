@@ -14,7 +14,7 @@ from dask_stability import settings
 from dask_stability.engine.pool import CRASHED
 from dask_stability.engine.progress import notice
 from dask_stability.engine.schedulers import WAVE, Cost, Deliver, Scheduler, Task, as_node, delay
-from dask_stability.engine.tasks import Bench
+from dask_stability.engine.workload import Workload
 from dask_stability.errors import ClusterError
 
 
@@ -23,23 +23,27 @@ class Cluster(Scheduler):
 
     is_local = False
 
-    def __init__(self, bench: Bench, client: Any) -> None:
-        super().__init__(bench)
+    def __init__(self, workload: Workload, client: Any) -> None:
+        super().__init__(workload)
         self.client = client
         self.cores = max(sum(client.nthreads().values()), CPU_COUNT)
         self._inputs: Delayed | None = None
 
-    def _send_inputs(self) -> Delayed:
+    def _send_inputs(self, cost: Cost) -> Delayed:
+        if not cost.fits:
+            return as_node(self.inputs(cost))
         # Unlike scattered data, a persisted task outlives its workers: the scheduler keeps it.
         if self._inputs is None:
             with dask.config.set({"distributed.admin.large-graph-warning-threshold": "1PB"}):
-                self._inputs = self.client.persist(as_node(self.bench), optimize_graph=False)
+                self._inputs = self.client.persist(as_node(self.parcel), optimize_graph=False)
         return self._inputs
 
     def close(self) -> None:
         self._inputs = None
 
     def run(self, tasks: Sequence[Task], deliver: Deliver, cost: Cost) -> None:
+        if not tasks:
+            return
         ended: queue.SimpleQueue[Any] = queue.SimpleQueue()
         fetched: queue.SimpleQueue[tuple[Any, Any]] = queue.SimpleQueue()
         threading.Thread(target=_fetch, args=(ended, fetched), daemon=True).start()
@@ -49,7 +53,7 @@ class Cluster(Scheduler):
             while running or n_sent < len(tasks):
                 # A deep queue also tells an adaptive cluster how far to grow.
                 if n_sent < len(tasks) and len(running) <= max(WAVE, 4 * watch.threads):
-                    calls = delay(tasks, n_sent, n_sent + WAVE, self._send_inputs())
+                    calls = delay(tasks, n_sent, n_sent + WAVE, self._send_inputs(cost))
                     for future in self.client.compute(calls, optimize_graph=False):
                         running[future] = tasks[n_sent]
                         future.add_done_callback(ended.put)

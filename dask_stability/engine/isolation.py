@@ -17,8 +17,8 @@ from joblib import parallel_config
 from threadpoolctl import ThreadpoolController
 
 #: Freed memory that a fitting process may keep for its next refit.
-KEPT_BYTES = 2**27
-_MOST_WARNINGS = 20
+_KEPT_BYTES = 2**27
+MOST_WARNINGS = 20
 _per_thread = threading.local()
 
 
@@ -44,24 +44,37 @@ def _collect(message: Warning | str, category: type[Warning], *_: Any, **__: Any
         print(f"{category.__name__}: {message}", file=sys.stderr)
 
 
-@contextmanager
-def _keeping_scratch_memory() -> Iterator[None]:
-    """Suspend the eager trimming that Dask sets for its workers' heaps.
+def _set_heap(*, trim_above: int, map_above: int) -> None:
+    """glibc's ``mallopt`` is the only way to change these in a running process."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt, trim_option, map_option = ctypes.CDLL(None).mallopt, -1, -3
+        mallopt(trim_option, trim_above)
+        mallopt(map_option, map_above)
 
-    Under it, every large temporary array is faulted in page by page, which can double a fit's time.
-    """
+
+def keep_scratch_memory() -> None:
+    """Keep one refit's temporary arrays for the next, rather than fault every page in again."""
+    _set_heap(trim_above=_KEPT_BYTES, map_above=_KEPT_BYTES // 4)
+
+
+@contextmanager
+def _without_dasks_trimming() -> Iterator[None]:
+    """Suspend the eager trimming that Dask sets for its workers' heaps."""
     trim = os.environ.get("MALLOC_TRIM_THRESHOLD_", "")
-    if not (trim.isdigit() and int(trim) < KEPT_BYTES and platform.libc_ver()[0] == "glibc"):
+    if not (trim.isdigit() and int(trim) < _KEPT_BYTES):
         yield
         return
-    mallopt, trim_option, map_option = ctypes.CDLL(None).mallopt, -1, -3
-    mallopt(trim_option, KEPT_BYTES)
-    mallopt(map_option, KEPT_BYTES // 4)
+    keep_scratch_memory()
     try:
         yield
     finally:
-        mallopt(trim_option, int(trim))
-        mallopt(map_option, int(os.environ.get("MALLOC_MMAP_THRESHOLD_", 2**17)))
+        glibcs_default = 2**17
+        map_above = int(os.environ.get("MALLOC_MMAP_THRESHOLD_", glibcs_default))
+        _set_heap(trim_above=int(trim), map_above=map_above)
+
+
+def is_inside_a_fit() -> bool:
+    return getattr(_per_thread, "caught", None) is not None
 
 
 @contextmanager
@@ -72,7 +85,7 @@ def isolated(threads: int) -> Iterator[set[str]]:
         if shared.users == 0:
             shared.undo.enter_context(pools.select(user_api="blas").limit(limits=threads))
             shared.undo.enter_context(warnings.catch_warnings(action="always"))
-            shared.undo.enter_context(_keeping_scratch_memory())
+            shared.undo.enter_context(_without_dasks_trimming())
             warnings.simplefilter("ignore", ResourceWarning)
             warnings.showwarning = _collect
         shared.users += 1
@@ -91,7 +104,7 @@ def isolated(threads: int) -> Iterator[set[str]]:
 
 def repeat_warnings(counts: Counter[str]) -> None:
     """Issue each caught warning once, in its own category, with the number of fits that gave it."""
-    for text, count in merge_warnings(counts).most_common(_MOST_WARNINGS):
+    for text, count in merge_warnings(counts).most_common(MOST_WARNINGS):
         module, name, message = text.split(":", 2)
         category = getattr(sys.modules.get(module), name, None)  # never imported on a store's word
         if not (isinstance(category, type) and issubclass(category, Warning)):

@@ -6,6 +6,7 @@ import time
 from tqdm import tqdm
 
 from dask_stability import settings
+from dask_stability.engine.isolation import is_inside_a_fit
 
 _QUIET_SECONDS = 2.0  # runs shorter than this show nothing
 _LOG_SECONDS = 30.0
@@ -23,7 +24,7 @@ class Progress:
         self.total, self.done, self.resumed = total, done, done
         self.started = time.monotonic()
         self.next_line = _QUIET_SECONDS
-        shown = settings.show_progress()
+        shown = settings.show_progress() and not is_inside_a_fit()
         live = sys.stderr.isatty() or "ipykernel" in sys.modules
         self.logs = shown and not live
         self.bar = None

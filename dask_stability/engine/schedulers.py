@@ -10,7 +10,7 @@ from dask.callbacks import Callback
 from dask.delayed import Delayed
 from dask.system import CPU_COUNT
 
-from dask_stability.engine.tasks import Bench
+from dask_stability.engine.workload import Parcel, Workload
 
 Task = Callable[[Any], Any]
 Deliver = Callable[[Any, Any], None]
@@ -25,6 +25,7 @@ class Cost(NamedTuple):
     seconds: float = 0.0  # all together, on one core
     holds_gil: bool = True
     may_crash: bool = False
+    fits: bool = True  # and so needs the workload
 
 
 class _Call:
@@ -33,8 +34,13 @@ class _Call:
     def __init__(self, position: int, task: Task) -> None:
         self.position, self.task = position, task
 
-    def __call__(self, shared: Any) -> tuple[int, Any]:
-        return self.position, shared(self.task) if callable(shared) else self.task(shared)
+    def __call__(self, inputs: Callable[[Task], Any]) -> tuple[int, Any]:
+        return self.position, inputs(self.task)
+
+
+class _NoWorkload:
+    def __call__(self, task: Task) -> Any:
+        return task(None)
 
 
 def delay(tasks: Sequence[Task], start: int, stop: int, shared: Any) -> list[Delayed]:
@@ -52,6 +58,7 @@ def as_node(value: Any) -> Delayed:
 
 
 def compute(tasks: Sequence[Task], shared: Any, deliver: Deliver, **options: Any) -> None:
+    """``shared`` is called with each task, and runs it."""
     waiting = set(range(len(tasks)))
 
     def arrived(position: int, result: Any) -> None:
@@ -72,13 +79,16 @@ def compute(tasks: Sequence[Task], shared: Any, deliver: Deliver, **options: Any
 
 
 class Scheduler(ABC):
-    """Somewhere to run tasks. Each takes the run's bench, and its result goes to ``deliver``."""
+    """Somewhere to run tasks. Each takes the run's workload, and its result goes to ``deliver``."""
 
     cores = CPU_COUNT
     is_local = True
 
-    def __init__(self, bench: Bench) -> None:
-        self.bench = bench
+    def __init__(self, workload: Workload) -> None:
+        self.workload, self.parcel = workload, Parcel(workload)
+
+    def inputs(self, cost: Cost) -> Callable[[Task], Any]:
+        return self.parcel if cost.fits else _NoWorkload()
 
     @abstractmethod
     def run(self, tasks: Sequence[Task], deliver: Deliver, cost: Cost) -> None:
@@ -92,4 +102,13 @@ class Configured(Scheduler):
     """Whatever ``dask.config`` names."""
 
     def run(self, tasks: Sequence[Task], deliver: Deliver, cost: Cost) -> None:
-        compute(tasks, self.bench, deliver)
+        compute(tasks, self.inputs(cost), deliver)
+
+
+class ThisThread(Scheduler):
+    """One task after another."""
+
+    cores = 1
+
+    def run(self, tasks: Sequence[Task], deliver: Deliver, cost: Cost) -> None:
+        compute(tasks, self.inputs(cost), deliver, scheduler="synchronous")

@@ -1,7 +1,7 @@
 """How much room a run needs, and how to cut it into tasks and chunks."""
 
 from collections.abc import Sequence
-from math import ceil
+from math import ceil, prod
 
 from dask.utils import format_bytes
 
@@ -16,6 +16,7 @@ _SHORTEST_TASK_SECONDS = 0.02
 _TASK_BYTES = 32 * 2**20
 _CHUNK_BYTES = 2**20
 _MOST_REFITS_PER_TASK = 1024
+_MOST_PADDING_BYTES = 2**18  # a chunk is written whole, however few of its refits are wanted
 
 
 def check_room(n_bytes: int, backend: Backend | None) -> None:
@@ -60,14 +61,16 @@ def choose_layout(plan: Plan, pilots: Sequence[Pilot], n_refits: int, cores: int
     """Cheap refits share a task; a column of chunks, all refits deep, stays easy to hold."""
     fields = common_fields(pilots)
     per_refit = [field for field in fields.values() if field.per_refit]
-    length = settings.refits_per_task()
-    if length is None:
+    refit_bytes = sum(field.nbytes for field in per_refit)
+    if (length := settings.refits_per_task()) is not None:
+        length = min(length, max(n_refits, _MOST_PADDING_BYTES // refit_bytes))
+    else:
         seconds = max(*(pilot.seconds for pilot in pilots), 1e-6)
-        n_cells = len(pilots) * (plan.n_splits or 1)
+        n_cells = len(pilots) * prod(plan.axes.values())
         balanced = n_refits * n_cells / (4 * cores)  # leaves no core idle for long at the end
         aim = min(max(balanced * seconds / 8, _TASK_SECONDS[0]), _TASK_SECONDS[1])
         length = int(min(aim / seconds, max(balanced, _SHORTEST_TASK_SECONDS / seconds)))
-        fits_in_memory = _TASK_BYTES // sum(field.nbytes for field in per_refit)
+        fits_in_memory = _TASK_BYTES // refit_bytes
         length = max(1, min(length, fits_in_memory, _MOST_REFITS_PER_TASK))
         if n_refits >= 20:  # equal blocks; a small trial run keeps long ones for its extension
             length = ceil(n_refits / ceil(n_refits / length))
@@ -82,4 +85,10 @@ def choose_layout(plan: Plan, pilots: Sequence[Pilot], n_refits: int, cores: int
         for name, field in fields.items()
         if field.shape
     }
-    return Layout(fields, plan.has_grid, plan.n_splits, length, points_per_chunk)
+    return Layout(
+        fields=fields,
+        has_grid=plan.has_grid,
+        axes=plan.axes,
+        refits_per_chunk=length,
+        points_per_chunk=points_per_chunk,
+    )

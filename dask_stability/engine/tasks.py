@@ -5,126 +5,116 @@ import time
 import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
-import sklearn
 
-from dask_stability.engine.isolation import isolated
+from dask_stability.engine.workload import Workload
 from dask_stability.errors import ClusterError, StabilityError
 from dask_stability.fingerprint import without_secrets
-from dask_stability.plan import OWN_FIT, Array, Block, Job, Pilot, Record
+from dask_stability.fitting.agreement import Values, reproduces
+from dask_stability.fitting.job import Job
+from dask_stability.plan import OWN_FIT, Array, Block, Cell, Pilot, Record
 from dask_stability.store import ChunkFiles, Layout
 
 #: Work that took less than this is cheaper to repeat after a power cut than to flush to disk.
 _DURABLE_SECONDS = 1.0
+_LONGEST_CAUSE = 1000  # characters; a record keeps one for every refit that failed
 
 
-@dataclass(frozen=True)
-class Bench:
-    """What every task of a run is given, once per worker."""
-
-    job: Job
-    threads: int
-    sklearn_version: str = sklearn.__version__
-    sklearn_config: dict[str, object] = field(default_factory=sklearn.get_config)
-
-    def check_worker(self) -> None:
-        if sklearn.__version__ != self.sklearn_version:
-            raise ClusterError(
-                f"A worker has scikit-learn {sklearn.__version__} but the driver has "
-                f"{self.sklearn_version}. Install the same version on both."
-            )
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class PilotTask:
-    """Fit one candidate on all rows."""
+    """Fit one candidate once; return what that shows, and its warnings."""
 
-    candidate: int
-    engine: str
-    cores: int
+    cell: Cell
+    may_use_kernel: bool
+    cores: int = 1
 
-    def __call__(self, bench: Bench) -> tuple[Pilot, set[str]]:
-        bench.check_worker()
-        with isolated(bench.threads) as caught, sklearn.config_context(**bench.sklearn_config):
-            return bench.job.pilot(self.candidate, self.engine, self.cores), caught
+    def __call__(self, workload: Workload) -> tuple[Pilot, set[str]]:
+        with workload.fitting() as caught:
+            job = workload.job
+            return job.pilot(
+                self.cell, may_use_kernel=self.may_use_kernel, cores=self.cores
+            ), caught
 
 
 @dataclass
-class Outcome:
+class BlockResult:
     """A block's new record; the new values too, if there is no store to take them."""
 
     record: Record
+    n_done: int = 0  # of the task's positions
     values: Mapping[str, Array] = field(default_factory=dict)
-    failure: str | None = None  # why the refit after the recorded ones ended the run
+    failure: str | None = None  # why the refit at the next position ended the run
     error: BaseException | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class RefitTask:
-    """Bring one block up to ``length`` refits, keeping those that ``done`` records."""
+    """Fit some refits of one block, and keep those that it has already."""
 
-    block: Block
-    length: int
+    block: Block  # its place in the store
+    cell: Cell  # its place in the job, whose candidates may come in another order
+    positions: tuple[int, ...]  # within the block: failures to try again, then new refits
     done: Record  # as the store has it
-    n_kept: int
-    candidate: int  # its position in the job, where ``block`` has its position in the store
-    owner: str
+    candidate_key: str
     engine: str
     layout: Layout
     files: ChunkFiles | None
     skip_failures: bool
     crashes: frozenset[int] = frozenset()  # positions known to kill their worker
 
-    @property
-    def n_new(self) -> int:
-        return self.length - self.n_kept
-
-    def index(self, position: int) -> int:
+    def refit_at(self, position: int) -> int:
         return self.block.number * self.layout.refits_per_chunk + position
 
-    def __call__(self, bench: Bench) -> Outcome:
-        bench.check_worker()
+    def __call__(self, workload: Workload) -> BlockResult:
         started, fields = time.perf_counter(), self.layout.fields_of(self.block)
-        values = {name: np.empty((self.length, *f.shape), f.dtype) for name, f in fields.items()}
+        n_kept = self.done.count
+        length = max(n_kept, self.positions[-1] + 1)
+        values = {name: np.empty((length, *f.shape), f.dtype) for name, f in fields.items()}
         if self.files:
             self.files.check_visible()
-            if self.n_kept:
+            if n_kept:
                 for name, rows in self.files.read_block(self.block, self.done).items():
-                    values[name][: self.n_kept] = rows[: self.n_kept]
-        outcome = self._fit(bench, values)
-        count = outcome.record.count
+                    values[name][:n_kept] = rows
+        result = self._fit(workload, values)
+        count = result.record.count
         if not self.files:
-            outcome.values = {name: rows[self.n_kept : count] for name, rows in values.items()}
-        elif count > self.n_kept:
+            result.values = {name: rows[n_kept:count] for name, rows in values.items()}
+        elif result.n_done and not workload.is_abandoned:
             self.files.check_visible()
             durable = time.perf_counter() - started > _DURABLE_SECONDS
             finished = {name: rows[:count] for name, rows in values.items()}
-            self.files.write(self.block, self.owner, finished, outcome.record, durable)
-        return outcome
+            self.files.write(self.block, self.candidate_key, finished, result.record, durable)
+        return result
 
-    def _fit(self, bench: Bench, values: dict[str, Array]) -> Outcome:
-        record = self.done.head(self.n_kept)
-        with isolated(bench.threads) as caught, sklearn.config_context(**bench.sklearn_config):
-            for position, engine in self._fit_runs(bench.job, values, caught):
+    def _fit(self, workload: Workload, values: dict[str, Array]) -> BlockResult:
+        record, job = self.done.head(self.done.count), workload.job
+        result = BlockResult(record)
+        with workload.fitting() as caught:
+            for position, engine in self._fit_runs(job, values, caught):
+                if workload.is_abandoned:
+                    break
                 try:
                     if engine is not None:
-                        _keep(self.fit_alone(bench.job, position, engine), [position], values)
+                        _keep(self.fit_alone(job, position, engine), [position], values)
+                    record.failures.pop(position, None)
                 except Exception as error:
-                    cause = _cause(error)
                     # Running out of memory says nothing about the resample, so it is never skipped.
                     if not self.skip_failures or isinstance(error, MemoryError):
-                        return Outcome(record, failure=cause, error=_portable(error))
-                    record.failures[position] = cause
+                        return replace(result, failure=_cause(error), error=_portable(error))
+                    record.failures[position] = _cause(error)
                     for name, rows in values.items():
                         rows[position] = self.layout.fields[name].fill
-                for text in caught:
-                    record.warnings.setdefault(without_secrets(text), []).append(position)
+                for text in map(without_secrets, caught):
+                    if position not in (warned := record.warnings.setdefault(text, [])):
+                        warned.append(position)
                 caught.clear()
-                record.notes.append(bench.job.notes(self.index(position)))
-                record.count += 1
-        return Outcome(record)
+                if position == record.count:
+                    record.notes.append(job.resampler.notes(self.refit_at(position)))
+                    record.count += 1
+                result.n_done += 1
+        return result
 
     def _fit_runs(
         self, job: Job, values: dict[str, Array], caught: set[str]
@@ -133,48 +123,40 @@ class RefitTask:
 
         A run that fails or warns is repeated one refit at a time, which shows the one to charge.
         """
-        longest = 1 if self.engine == OWN_FIT or self.crashes else job.longest_run()
-        first = self.index(0)
-        for start in range(self.n_kept, self.length, longest):
-            run = range(start, min(start + longest, self.length))
+        longest = 1 if self.engine == OWN_FIT or self.crashes else job.longest_run
+        first = self.refit_at(0)
+        for start in range(0, len(self.positions), longest):
+            run = self.positions[start : start + longest]
             engines: dict[int, str | None] = dict.fromkeys(run, self.engine)
             if len(run) > 1:
                 with suppress(Exception):
-                    indices, fitted = job.refit_together(
-                        self.candidate, self.block.split, [first + at for at in run], self.engine
-                    )
-                    if positions := [index - first for index in indices]:
+                    refits, fitted = job.fit(self.cell, [first + at for at in run], self.engine)
+                    if positions := [refit - first for refit in refits]:
                         _keep(fitted, positions, values)
                     if not caught:
                         engines = {**dict.fromkeys(run, OWN_FIT), **dict.fromkeys(positions)}
                 caught.clear()
             yield from engines.items()
 
-    def fit_alone(self, job: Job, position: int, engine: str) -> Mapping[str, Array]:
+    def fit_alone(self, job: Job, position: int, engine: str) -> Values:
         """Return one refit's values, each as a stack of one."""
         if position in self.crashes:
             raise ClusterError("it killed its worker (a crash, or too little memory), run alone")
-        cell, index = (self.candidate, self.block.split), self.index(position)
-        if engine != OWN_FIT:
-            accepted, fitted = job.refit_together(*cell, [index], engine)
-            if accepted:
-                return fitted
-        return {name: value[None] for name, value in job.refit(*cell, index).items()}
+        accepted, fitted = job.fit(self.cell, [self.refit_at(position)], engine)
+        return fitted if accepted else self.fit_alone(job, position, OWN_FIT)
 
 
-def _keep(fitted: Mapping[str, Array], positions: list[int], values: dict[str, Array]) -> None:
+def _keep(fitted: Values, positions: list[int], values: dict[str, Array]) -> None:
     for name, rows in values.items():
         value = fitted[name]
         if value.shape[1:] != rows.shape[1:]:
             raise ValueError(f"it gave shape {value.shape[1:]} where {rows.shape[1:]} was expected")
-        if rows.dtype.kind != "f" and value.max() > np.iinfo(rows.dtype).max:
-            raise OverflowError(f"{name} reached {value.max()}, which {rows.dtype} cannot hold")
         rows[positions] = value.astype(rows.dtype, copy=False)
 
 
 def _cause(error: Exception) -> str:
     kind = "" if isinstance(error, StabilityError) else f"{type(error).__name__}: "
-    return without_secrets(kind + str(error))[:1000]
+    return without_secrets(kind + str(error))[:_LONGEST_CAUSE]
 
 
 def _portable(error: Exception) -> BaseException | None:
@@ -193,7 +175,7 @@ class VerifyTask:
     files: ChunkFiles
     records: dict[Block, Record]
 
-    def __call__(self, bench: object) -> list[Block]:
+    def __call__(self, workload: None) -> list[Block]:
         return [b for b, record in self.records.items() if not self.files.is_intact(b, record)]
 
 
@@ -204,25 +186,31 @@ class ReplayTask:
     task: RefitTask
     position: int
 
-    def __call__(self, bench: Bench) -> bool | None:
-        bench.check_worker()
-        assert self.task.files is not None
-        block = self.task.files.read_block(self.task.block, self.task.done)
+    def __call__(self, workload: Workload) -> bool | None:
+        task = self.task
+        assert task.files is not None
+        block = task.files.read_block(task.block, task.done)
         stored = {name: rows[[self.position]] for name, rows in block.items()}
-        first = self._refit(bench)
-        if _agree(stored, first):
+        with workload.fitting():
+            try:
+                return reproduces(
+                    stored, lambda: task.fit_alone(workload.job, self.position, task.engine)
+                )
+            except MemoryError:
+                raise
+            except Exception:  # it succeeded when it was stored
+                return False
+
+
+@dataclass(frozen=True)
+class RetryTask:
+    """Whether a refit that failed would now succeed. Nothing is written."""
+
+    task: RefitTask
+    position: int
+
+    def __call__(self, workload: Workload) -> bool:
+        with workload.fitting(), suppress(Exception):
+            self.task.fit_alone(workload.job, self.position, self.task.engine)
             return True
-        return False if _agree(first, self._refit(bench)) else None
-
-    def _refit(self, bench: Bench) -> Mapping[str, Array]:
-        with isolated(bench.threads), sklearn.config_context(**bench.sklearn_config):
-            return self.task.fit_alone(bench.job, self.position, self.task.engine)
-
-
-def _agree(first: Mapping[str, Array], second: Mapping[str, Array]) -> bool:
-    def close(a: Array, b: Array) -> bool:
-        # Room for another processor's rounding, measured against the spread of the values.
-        scale = float(np.ptp(np.nan_to_num(a.astype(float))))
-        return a.shape == b.shape and np.allclose(a, b, 1e-9, 1e-6 * scale, equal_nan=True)
-
-    return all(close(value, second[name]) for name, value in first.items())
+        return False

@@ -8,7 +8,7 @@ import xarray as xr
 from sklearn.ensemble import BaggingRegressor
 from sklearn.utils.validation import check_is_fitted
 
-from dask_stability.ensemble.dataset import fitted_dataset, member_predictions
+from dask_stability.ensemble_cv.fitted import fitted_dataset, member_predictions
 from dask_stability.errors import InputError, check_count, check_option
 from dask_stability.plan import Array
 from dask_stability.reducers import gcv

@@ -6,7 +6,6 @@ import numpy as np
 import xarray as xr
 from sklearn.model_selection import KFold, ShuffleSplit
 
-from dask_stability.ensemble.search import enough_members
 from dask_stability.ensemble_cv.estimator import Ensemble, aggregation, refuse_median
 from dask_stability.ensemble_cv.grids import Grid, Params
 from dask_stability.errors import InputError, check_count
@@ -14,7 +13,8 @@ from dask_stability.plan import Array
 from dask_stability.reducers.gcv import cgcv_risk, gcv_risk
 from dask_stability.reducers.members import on_line
 from dask_stability.reducers.risk import ecv_curve, extrapolate, holdout_risk, smallest_size
-from dask_stability.resampling import SEED_LIMIT
+from dask_stability.resampling.seeds import SEED_LIMIT
+from dask_stability.search.estimator import enough_members
 
 
 def _sizes(M: int, M_max: float) -> Array:

@@ -12,9 +12,9 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator, NullFormatter
 
 from dask_stability.audit.frontier import frontier_table, pareto_front
-from dask_stability.ensemble.dataset import estimated_risk
 from dask_stability.errors import InputError
 from dask_stability.plots import style
+from dask_stability.search.risk import estimated_risk
 
 _INSTABILITY = {"pairwise": "Pairwise instability", "mape": "Mean absolute prediction error (MAPE)"}
 

@@ -9,7 +9,7 @@ import xarray as xr
 from dask_stability.errors import InputError, check_count
 from dask_stability.plan import Array
 from dask_stability.reducers import views
-from dask_stability.reducers.blocks import Sums, map_refits, reduce_points
+from dask_stability.reducers.bands import Sums, map_refits, reduce_points
 from dask_stability.reducers.curves import smooth_curve
 from dask_stability.reducers.intervals import as_thresholds
 

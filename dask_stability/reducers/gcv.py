@@ -10,7 +10,7 @@ import xarray as xr
 from dask_stability.errors import InputError, StabilityWarning, check_option
 from dask_stability.plan import Array
 from dask_stability.reducers import members
-from dask_stability.reducers.blocks import Sums, require
+from dask_stability.reducers.bands import Sums, require
 
 NO_SMOOTHER = (
     "GCV needs each member's degrees of freedom, and these members have none: they are not a "

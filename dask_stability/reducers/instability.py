@@ -9,11 +9,11 @@ import pandas as pd
 import xarray as xr
 
 from dask_stability.errors import InputError
+from dask_stability.inputs.tables import as_aligned
 from dask_stability.plan import Array
-from dask_stability.reducers.blocks import Sums, reduce_points
+from dask_stability.reducers.bands import Sums, reduce_points
 from dask_stability.reducers.out_of_bag import commonest_code, mean_over_refits
 from dask_stability.reducers.views import compared, holds_labels, is_out_of_bag
-from dask_stability.tables import as_aligned
 
 PER_POINT = "per_point", "pairwise", "mape_per_point"
 FIGURES = (

@@ -8,7 +8,7 @@ import xarray as xr
 
 from dask_stability.errors import InputError
 from dask_stability.plan import Array
-from dask_stability.reducers.blocks import Sums, reduce_points
+from dask_stability.reducers.bands import Sums, reduce_points
 from dask_stability.reducers.instability import jackknife_error
 from dask_stability.reducers.views import compared, holds_labels, holds_probabilities, numbers_of
 

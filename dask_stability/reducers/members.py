@@ -9,7 +9,7 @@ import xarray as xr
 
 from dask_stability.errors import InputError, check_count, check_option
 from dask_stability.plan import Array
-from dask_stability.reducers.blocks import Sums, reduce_points, require
+from dask_stability.reducers.bands import Sums, reduce_points, require
 
 GROUPS_REFUSED = (
     "{} takes rows to be independent, but members draw rows without regard to groups, so it "

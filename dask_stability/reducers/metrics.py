@@ -16,6 +16,7 @@ from sklearn.exceptions import UndefinedMetricWarning
 from sklearn.utils.metaestimators import available_if
 
 from dask_stability.errors import InputError
+from dask_stability.inputs.outcomes import Numbers
 from dask_stability.plan import Array
 from dask_stability.reducers.events import Source, as_class
 from dask_stability.reducers.scored import Meaning, Scored
@@ -148,7 +149,7 @@ class _Metric:
             column = own.index(as_class("pos_label", positive, own))
         elif is_coded or (is_sklearns and column is not None):
             column = 1  # the greater label, as scikit-learn takes it
-        takes_labels = meaning.kind == "labels" or inner in _OF_LABELS
+        takes_labels = meaning.has_labels or inner in _OF_LABELS
         return cls(function, False, takes_labels, is_coded, column)
 
     def _call(self, rows: Scored) -> float:
@@ -248,17 +249,19 @@ class _StandIn(BaseEstimator):
             return self.rows.values
         if not self.is_coded:
             return self.rows.rising_with(column)
-        has_risks = self.rows.meaning.kind == "probabilities"
+        has_risks = self.rows.meaning.has_risks
         return self.rows.risk if column else has_risks - self.rows.risk
 
     def predict(self, at: Any) -> Array:
         values = self.rows.labels if hasattr(self, "classes_") else self.rows.values
         return self.named(values)[at]
 
-    @available_if(lambda self: self.rows.meaning.kind == "probabilities")
+    @available_if(lambda self: self.rows.meaning.has_risks)
     def predict_proba(self, at: Any) -> Array:
         return np.column_stack([self.rising_with(i) for i in range(len(self.classes_))])[at]
 
-    @available_if(lambda self: self.rows.meaning.kind in ("margin", "ranking"))
+    @available_if(
+        lambda self: hasattr(self, "classes_") and self.rows.meaning.kind.metric == Numbers.metric
+    )
     def decision_function(self, at: Any) -> Array:
         return self.rising_with(1)[at]

@@ -10,11 +10,12 @@ import xarray as xr
 from dask_stability.errors import InputError, check_option
 from dask_stability.plan import Array
 from dask_stability.reducers import views
-from dask_stability.reducers.blocks import Sums, map_refits, reduce_points, require
+from dask_stability.reducers.bands import Sums, map_refits, reduce_points, require
 from dask_stability.reducers.corrections import FIGURES, METHODS, Evidence, correct
 from dask_stability.reducers.metrics import choose_scores
 from dask_stability.reducers.scored import Meaning, Scored
 from dask_stability.reducers.scores import Score, menu_for
+from dask_stability.resampling import SCHEMES
 
 
 def corrected_performance(
@@ -72,7 +73,7 @@ def corrected_performance(
 
     blended = each if method == ".632+" else [menu.lead] * (method == "auto")
     at_points = [original, y, weights]
-    if meaning.kind == "probabilities" and "original_labels" in audit:
+    if meaning.has_risks and "original_labels" in audit:
         at_points.append(_as_codes(views.along_points(audit["original_labels"]), meaning))
     of_original = map_refits(
         at_points,
@@ -93,7 +94,7 @@ def corrected_performance(
         finish = partial(_score_of_bagged, meaning, menu.lead)
         shapes = {"bagged": {"part": 2}}
         inputs.append(reduce_points([*arrays, original], _bagged, finish, shapes)["bagged"])
-    is_given = audit.attrs.get("resampling", "given") == "given"
+    is_given = not SCHEMES[audit.attrs.get("resampling", "given")].is_bootstrap
     lead = each.index(menu.lead) if method == "auto" else 0
     figures, used = _all_at_once(partial(_correct, method, each, lead, is_given), inputs)
     figures = {name: figure.isel(score=slice(len(chosen))) for name, figure in figures.items()}
@@ -109,11 +110,11 @@ def _what_is_scored(
 ) -> tuple[xr.DataArray, xr.DataArray, xr.DataArray]:
     refits, original = views.predictions_of(audit)
     y = views.outcome_of(audit)
-    if meaning.kind == "labels":
+    if meaning.has_labels:
         refits, original = _as_codes(refits, meaning), _as_codes(original, meaning)
-    elif meaning.kind == "probabilities" and "classes" not in refits.dims:
+    elif meaning.has_risks and "classes" not in refits.dims:
         refits, original = refits.expand_dims("classes"), original.expand_dims("classes")
-    elif meaning.kind == "probabilities" and np.any(meaning.classes != audit["classes"].values):
+    elif meaning.has_risks and np.any(meaning.classes != audit["classes"].values):
         refits, original = (array.sel(classes=meaning.classes) for array in (refits, original))
     return refits, original, y if meaning.classes is None else _as_codes(y, meaning)
 
@@ -209,7 +210,7 @@ def _bagged(values: Array, counts: Array, y: Array, weights: Array, original: Ar
 
 
 def _score_of_bagged(meaning: Meaning, lead: Score, sums: Sums) -> dict[str, Any]:
-    if meaning.kind == "labels" or not sums["variance"] > 0:
+    if meaning.has_labels or not sums["variance"] > 0:
         return {"bagged": [np.nan, np.nan]}
     y, values, weights = (np.concatenate(sums[name]) for name in ("y", "values", "weights"))
     [score] = _measured([lead], Scored(meaning, y, values, weights).rows(y == y))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from dask_stability.plan import Array
-from dask_stability.reducers.blocks import Sums
+from dask_stability.reducers.bands import Sums
 
 #: Four members of an ordinary bootstrap give 0.47 and pass; three give 0.31. Below this,
 #: candidates are compared on mostly different rows, and the luck of the draw picks the winner.

@@ -10,7 +10,7 @@ import xarray as xr
 from dask_stability.errors import InputError, check_option
 from dask_stability.plan import Array
 from dask_stability.reducers import members, representation
-from dask_stability.reducers.blocks import Sums, require
+from dask_stability.reducers.bands import Sums, require
 
 _NO_ROWS = (
     "No row is out of bag for two members, so ECV has nothing to go on. Use bootstrap=True or "

@@ -9,6 +9,7 @@ import pandas as pd
 import xarray as xr
 
 from dask_stability.errors import InputError
+from dask_stability.inputs.outcomes import Labels, Numbers, Outcome, Probabilities, Rankings
 from dask_stability.plan import Array
 from dask_stability.reducers import views
 from dask_stability.reducers.curves import log_odds, logistic_fit
@@ -17,13 +18,9 @@ from dask_stability.reducers.events import Source, event_of, n_classes
 
 @dataclass(frozen=True)
 class Meaning:
-    """What an audit's predictions are. Classes are known by their position in ``classes``.
+    """What an audit's predictions are. Classes are known by their position in ``classes``."""
 
-    ``kind`` is "numbers", "labels", "probabilities", a classifier's "margin", or a callable's
-    "ranking" of two classes.
-    """
-
-    kind: str
+    kind: type[Outcome]
     is_weighted: bool
     classes: Array | None = None  # those selected, sorted
     n_classes: int = 0  # in the run
@@ -33,17 +30,18 @@ class Meaning:
 
     @classmethod
     def of(cls, audit: xr.Dataset, class_label: Any) -> "Meaning":
-        is_weighted = "sample_weight" in audit.variables
+        kind, is_weighted = views.kind_of(audit), "sample_weight" in audit.variables
         if "classes" not in audit.coords:
             views.numbers_of(audit, class_label)  # refuses a class_label
-            return cls("numbers", is_weighted)
+            return cls(Numbers, is_weighted)
         event, n_in_run = event_of(audit, class_label), n_classes(audit)
         classes = np.sort(np.array(event.classes))
         # An order says which of several classes is worst, but not that the others are alike.
         scores_all = event.source < Source.DECLARED and len(classes) == n_in_run > 2
-        kind = _kind_of_classifier(audit)
+        if kind.metric == Numbers.metric and (len(classes) != 2 or "output" in audit.dims):
+            raise InputError("Scoring several classes needs prediction_method='predict_proba'.")
         is_implied = Source.UNKNOWN < event.source < Source.CHOSEN
-        if kind == "ranking" and is_implied and event.label != classes[-1]:
+        if kind is Rankings and is_implied and event.label != classes[-1]:
             raise InputError(
                 "Nothing says which class the callable's predictions rise with. Pass that class "
                 "as class_label."
@@ -58,21 +56,18 @@ class Meaning:
             least_risk=views.least_risk(audit),
         )
 
+    @property
+    def has_labels(self) -> bool:
+        return issubclass(self.kind, Labels)
+
+    @property
+    def has_risks(self) -> bool:
+        return issubclass(self.kind, Probabilities)
+
     def codes(self, labels: Array) -> Array:
         """Labels as positions: -1 for a class that is not selected, and NaN where masked."""
         positions = pd.Index(self.classes, dtype=object).get_indexer(labels.astype(object).ravel())
         return np.where(pd.isna(labels), np.nan, positions.reshape(labels.shape))
-
-
-def _kind_of_classifier(audit: xr.Dataset) -> str:
-    if views.holds_labels(audit):
-        return "labels"
-    if views.holds_probabilities(audit):
-        return "probabilities"
-    if audit["classes"].size != 2 or "output" in audit["bootstrap"].dims:
-        raise InputError("Scoring several classes needs prediction_method='predict_proba'.")
-    is_margin = (audit["prediction_method"] == "decision_function").any()
-    return "margin" if is_margin else "ranking"
 
 
 @dataclass(frozen=True)
@@ -118,29 +113,12 @@ class Scored:
 
     def rising_with(self, position: int) -> Array:
         """The probability of a class, or the margin or ranking turned towards it."""
-        if self.meaning.kind == "probabilities":
-            return np.ascontiguousarray(self.values[..., position])
-        towards = 1 if self.meaning.kind == "margin" else self.meaning.event
-        return self.values if position == towards else -self.values
+        return self.meaning.kind.rising_with(self.values, position, self.meaning.event)
 
     @cached_property
     def labels(self) -> Array:
         """The predicted classes. They are never guessed."""
-        meaning, values = self.meaning, self.values
-        if meaning.kind == "labels":
-            return values
-        if meaning.kind == "ranking":
-            raise InputError("A callable's predictions have no threshold, so they give no labels.")
-        if meaning.kind == "margin":
-            return np.asarray(values > 0, np.int64)
-        if values.shape[-1] == meaning.n_classes:
-            labels = values.argmax(axis=-1)
-        elif meaning.n_classes == 2:
-            labels = np.where(values[..., 0] > 0.5, 0, -1)
-        else:
-            raise InputError(
-                "A score of labels needs every class. Pass class_label, not a selection."
-            )
+        labels = self.meaning.kind.predicted_classes(self.values, self.meaning.n_classes)
         if self.own_labels is not None and (labels != self.own_labels).any():
             raise InputError(
                 "The model's predict is not its most probable class, so the refits' labels cannot "

@@ -43,7 +43,7 @@ def _slope(rows: Scored) -> float:
 
 def _targets(rows: Scored) -> tuple[Array, Array]:
     """Outcomes and predictions as vectors, between which a squared error is taken."""
-    if rows.meaning.kind == "numbers":
+    if rows.meaning.classes is None:
         return rows.y[:, None], rows.values[..., None]
     if rows.meaning.event is not None:
         return rows.happened[:, None], rows.risk[..., None]
@@ -115,16 +115,13 @@ class Menu:
 
 
 def menu_for(meaning: Meaning) -> Menu:
-    if meaning.kind == "numbers":
-        scores = {name: _SCORES[name] for name in ("mse", "r2")}
-        scores["calibration_slope"] = Score(_slope, lambda rows: 0.0)
-        return Menu(scores, tuple(scores), scores["r2"])
-    defaults: tuple[str, ...] = ("auc",)
-    if meaning.kind == "labels":
-        defaults = ("accuracy",)
-    elif meaning.event is None:
-        defaults = ("brier",)
-    elif meaning.kind == "probabilities":
-        defaults = "auc", "brier", "calibration_intercept", "calibration_slope"
+    defaults = meaning.kind.scores
+    if meaning.classes is None:
+        scores = {name: _SCORES[name] for name in defaults}
+        return Menu(
+            scores | {"calibration_slope": Score(_slope, lambda rows: 0.0)}, defaults, _SCORES["r2"]
+        )
+    if meaning.event is None:  # the others are about one class
+        defaults = tuple(name for name in defaults if name in ("brier", "accuracy"))
     scores = {name: _SCORES[name] for name in (*defaults, "accuracy")}
     return Menu(scores, defaults, scores[defaults[0]])

@@ -7,8 +7,9 @@ import pandas as pd
 import xarray as xr
 
 from dask_stability.errors import InputError
-from dask_stability.plan import LABELS, NUMERIC, PROBABILITIES, Array
-from dask_stability.reducers.blocks import across_refits, require
+from dask_stability.inputs.outcomes import OUTCOMES, Labels, Numbers, Outcome, Probabilities
+from dask_stability.plan import Array
+from dask_stability.reducers.bands import across_refits, require
 from dask_stability.reducers.events import event_of
 from dask_stability.reducers.out_of_bag import centre
 
@@ -23,7 +24,7 @@ NO_WEIGHTS = (
 )
 
 
-class Numbers(NamedTuple):
+class OneNumber(NamedTuple):
     """One number per refit and point, with NaN where a refit does not count."""
 
     refits: xr.DataArray
@@ -31,22 +32,21 @@ class Numbers(NamedTuple):
     event: Any  # the class whose probability they are, or None
 
 
-def metric_of(audit: xr.Dataset) -> str:
-    """What the audit compares; for a bare Dataset, whatever its values suggest."""
+def kind_of(audit: xr.Dataset) -> type[Outcome]:
+    """What the audit compares; for a bare Dataset, whatever its ``metric`` or values suggest."""
     refits = require(audit, "bootstrap", _NO_AUDIT)
-    if "metric" in refits.attrs:
-        return str(refits.attrs["metric"])
-    if "metric" in audit.variables:
-        return str(audit["metric"].values.flat[0])
-    return NUMERIC if refits.dtype.kind == "f" else LABELS
+    metric = refits.attrs.get("metric", audit["metric"].values.flat[0] if "metric" in audit else "")
+    named = [kind for kind in OUTCOMES if kind.__name__ == refits.attrs.get("outcome")]
+    alike = [kind for kind in OUTCOMES if kind.metric == metric]
+    return (*named, *alike, Numbers if refits.dtype.kind == "f" else Labels)[0]
 
 
 def holds_labels(audit: xr.Dataset) -> bool:
-    return metric_of(audit) == LABELS
+    return issubclass(kind_of(audit), Labels)
 
 
 def holds_probabilities(audit: xr.Dataset) -> bool:
-    return metric_of(audit) == PROBABILITIES
+    return issubclass(kind_of(audit), Probabilities)
 
 
 def is_out_of_bag(result: xr.Dataset | xr.DataArray) -> bool:
@@ -92,7 +92,7 @@ def compared(audit: xr.Dataset) -> tuple[xr.DataArray, xr.DataArray]:
     return unseen, across_refits(unseen, centre(holds_labels(audit)))
 
 
-def numbers_of(audit: xr.Dataset, class_label: Any = None, *, needs_event: str = "") -> Numbers:
+def numbers_of(audit: xr.Dataset, class_label: Any = None, *, needs_event: str = "") -> OneNumber:
     """Return numeric predictions, or the probabilities of the event.
 
     Of two classes that name no event, the second serves, unless ``needs_event`` names a result
@@ -106,10 +106,10 @@ def numbers_of(audit: xr.Dataset, class_label: Any = None, *, needs_event: str =
     if not holds_probabilities(audit):
         if class_label is not None:
             raise InputError("class_label applies only to an audit of predict_proba. Leave it out.")
-        return Numbers(*compared(audit), None)
+        return OneNumber(*compared(audit), None)
     label = event_of(audit, class_label).required(needs_event)
     # A result names its class in ``classes``, which the audit's own event may contradict.
-    return Numbers(*compared(one_class(audit, label).drop_vars("event", errors="ignore")), label)
+    return OneNumber(*compared(one_class(audit, label).drop_vars("event", errors="ignore")), label)
 
 
 def one_class(audit: xr.Dataset, event: Any) -> xr.Dataset:

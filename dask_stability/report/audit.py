@@ -17,6 +17,7 @@ from dask_stability.reducers.views import holds_labels, holds_probabilities, is_
 from dask_stability.report import wording
 from dask_stability.report.sections import Section, picture, provenance
 from dask_stability.report.wording import number, with_error
+from dask_stability.resampling import SCHEMES
 
 _MOST_OUTPUTS = 8
 _METHODS = {
@@ -37,7 +38,7 @@ def audit_sections(
         "Refits": number(audit.sizes["refit"]),
     }
     facts |= {
-        "Resamples": wording.RESAMPLES[audit.attrs["resampling"]][0],
+        "Resamples": SCHEMES[audit.attrs["resampling"]].all_of_them,
         "Predictions": audit["prediction_method"].item(),
     }
     if "counts" in audit:

@@ -6,13 +6,7 @@ import numpy as np
 import xarray as xr
 
 from dask_stability.reducers.views import holds_labels, holds_probabilities, is_out_of_bag
-
-#: By ``attrs["resampling"]``: the resamples, and one of them.
-RESAMPLES = {
-    "rows": ("rows, with replacement", "a bootstrap resample"),
-    "clusters": ("whole clusters, with replacement", "a bootstrap resample of the clusters"),
-    "given": ("the caller's own", "one of the given resamples"),
-}
+from dask_stability.resampling import SCHEMES
 
 
 def mape_note(audit: xr.Dataset, summary: xr.Dataset) -> str:
@@ -68,7 +62,10 @@ def finding(audit: xr.Dataset, summary: xr.Dataset, subject: str = "") -> str:
     """The main result, in one sentence that says what was measured."""
     scale = 100 if holds_labels(audit) or holds_probabilities(audit) else 1
     mape, error = with_error(scale * summary["mape"], scale * summary["mape_standard_error"])
-    refit, reference = f"a refit on {RESAMPLES[audit.attrs['resampling']][1]}", "the original model"
+    refit, reference = (
+        f"a refit on {SCHEMES[audit.attrs['resampling']].one_of_them}",
+        "the original model",
+    )
     if is_out_of_bag(audit):
         refit = f"at the rows that it did not see, {refit}"
         reference = f"the {'majority' if holds_labels(audit) else 'mean'} of such refits"

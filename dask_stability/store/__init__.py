@@ -2,7 +2,8 @@
 
 from dask_stability.store.backends import Backend, open_backend
 from dask_stability.store.chunks import ChunkFiles
-from dask_stability.store.manifest import Entry, Layout, Manifest
+from dask_stability.store.layout import Layout, Positions
+from dask_stability.store.manifest import Entry, Manifest
 from dask_stability.store.memory import MemoryTensor
 from dask_stability.store.tensor import Selection, Tensor
 from dask_stability.store.zarr_tensor import ZarrTensor
@@ -14,6 +15,7 @@ __all__ = [
     "Layout",
     "Manifest",
     "MemoryTensor",
+    "Positions",
     "Selection",
     "Tensor",
     "ZarrTensor",

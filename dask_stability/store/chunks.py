@@ -10,13 +10,17 @@ from dask_stability.errors import StoreDamagedError, StoreError
 from dask_stability.plan import ORIGINAL, Array, Block, Record
 from dask_stability.store import encoding
 from dask_stability.store.backends import Backend
-from dask_stability.store.manifest import Layout
+from dask_stability.store.layout import Layout
+from dask_stability.store.manifest import MARKER
 
-MARKER = "records/zarr.json"
+
+def _place(block: Block) -> list[int]:
+    """A block's position along the axes beside the candidates, or 0, and then its number."""
+    return [*(block.cell[1:] or [0]), block.number]
 
 
 def record_key(block: Block) -> str:
-    tail = "original" if block.number == ORIGINAL else f"{block.split}.{block.number}"
+    tail = "original" if block.number == ORIGINAL else ".".join(map(str, _place(block)))
     return f"records/{block.candidate}/{tail}.json"
 
 
@@ -50,7 +54,12 @@ class ChunkFiles:
             )
 
     def write(
-        self, block: Block, owner: str, values: Mapping[str, Array], record: Record, durable: bool
+        self,
+        block: Block,
+        candidate_key: str,
+        values: Mapping[str, Array],
+        record: Record,
+        durable: bool,
     ) -> None:
         """Write whole chunks and, last, the record that makes them count."""
         for name, field in self.layout.fields_of(block).items():
@@ -64,20 +73,23 @@ class ChunkFiles:
             record.checksums[name] = [checksum for _, checksum in encoded]
             files = {self.layout.key(name, block, i): data for i, (data, _) in enumerate(encoded)}
             self.backend.put(files, durable)
-        content = {"belongs_to": self._identity(block, owner)} | vars(record)
+        content = {"belongs_to": self._identity(block, candidate_key)} | vars(record)
         self.backend.put({record_key(block): encoding.to_json(encoding.seal(content))}, durable)
 
-    def _identity(self, block: Block, owner: str) -> list[str | int]:
-        return [self.run_id, owner, *block]
+    def _identity(self, block: Block, candidate_key: str) -> list[str | int]:
+        return [self.run_id, candidate_key, block.candidate, *_place(block)]
 
-    def read_records(self, blocks: Sequence[Block], owners: Sequence[str]) -> dict[Block, Record]:
-        """Return the records that are whole and belong to this run, candidate and block."""
-        records = {}
+    def read_records(self, keys: Mapping[Block, str]) -> dict[Block, Record]:
+        """Return the records that are whole and belong to this run, candidate and block.
+
+        ``keys`` gives the key of each block's candidate.
+        """
+        records, blocks = {}, list(keys)
         for block, data in zip(
             blocks, self.backend.get(list(map(record_key, blocks))), strict=True
         ):
             content = encoding.unseal(encoding.from_json(data)) or {}
-            if content.pop("belongs_to", None) == self._identity(block, owners[block.candidate]):
+            if content.pop("belongs_to", None) == self._identity(block, keys[block]):
                 content["failures"] = {int(at): cause for at, cause in content["failures"].items()}
                 records[block] = Record(**content)
         return records

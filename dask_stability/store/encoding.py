@@ -15,7 +15,7 @@ import numpy as np
 from numcodecs import VLenUTF8
 
 from dask_stability.fingerprint import digest
-from dask_stability.plan import Array, Field, Label
+from dask_stability.plan import Array, Field, KnownArray
 
 _TIME_UNITS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 
@@ -115,21 +115,21 @@ def decode_chunk(
     return rows if _checksums(payload, rows.nbytes) == expected else None
 
 
-def encode_label(label: Label) -> tuple[Field, bytes]:
-    """Return a label's description, and its only chunk."""
-    values = label.values
+def encode_known(known: KnownArray) -> tuple[Field, bytes]:
+    """Return an array's description, and its only chunk."""
+    values = known.values
     if values.dtype.kind in "OU":
         values = values.astype(object)
         payload = bytes(VLenUTF8().encode(values.ravel()))
     else:
         payload = values.astype(_little_endian(values.dtype)).tobytes()
     trailer = google_crc32c.value(payload).to_bytes(4, "little")
-    return Field.of(values, *label.dims, per_refit=False), payload + trailer
+    return Field.of(values, *known.dims, per_refit=False), payload + trailer
 
 
-def decode_label(field: Field, data: bytes) -> Label:
+def decode_known(field: Field, data: bytes) -> KnownArray:
     if field.dtype == "object":
         values = VLenUTF8().decode(data[:-4])
     else:
         values = np.frombuffer(data[:-4], _little_endian(field.dtype)).astype(field.dtype)
-    return Label(field.dims, values.reshape(field.shape))
+    return KnownArray(field.dims, values.reshape(field.shape))

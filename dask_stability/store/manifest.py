@@ -1,21 +1,23 @@
-"""The manifest: which run a store holds, and how its arrays are cut into chunks."""
+"""The manifest: which run a store holds, and how far it has been asked to go."""
 
 import re
 from dataclasses import asdict, dataclass, field
 from functools import cache
 from importlib.metadata import version
-from math import ceil
-from typing import Any
+from typing import Any, Self
 
 from dask_stability.errors import StoreDamagedError, StoreError, StoreMismatchError
 from dask_stability.fingerprint import differences
-from dask_stability.plan import ORIGINAL, Block, Candidate, Field, Plan
+from dask_stability.plan import OWN_FIT, Candidate, Field, Pilot, Plan
 from dask_stability.store import encoding
 from dask_stability.store.backends import Backend
+from dask_stability.store.layout import Layout
 
 FORMAT_VERSION = 2
-KEY = "zarr.json"
+#: Other tools replace the root's attributes as a matter of course, so there is a second copy.
+KEY, COPY, MARKER = "zarr.json", "records/manifest.json", "records/zarr.json"
 _ATTRIBUTE = "dask_stability"
+_MOST_DIFFERENCES = 6  # in one message
 
 
 @cache
@@ -26,63 +28,37 @@ def library_versions() -> dict[str, str]:
     return {"scikit-learn": sklearn.__version__} | others
 
 
-@dataclass(frozen=True)
-class Layout:
-    """The shape of a run's chunks, fixed when its store is made."""
-
-    fields: dict[str, Field]
-    has_grid: bool
-    n_splits: int | None
-    refits_per_chunk: int
-    points_per_chunk: dict[str, int]  # by field, along its first dimension
-
-    def fields_of(self, block: Block) -> dict[str, Field]:
-        per_refit = block.number != ORIGINAL
-        return {name: f for name, f in self.fields.items() if f.per_refit == per_refit}
-
-    def leading(self, name: str, candidate: Any, split: Any, refit: Any) -> tuple[Any, ...]:
-        """Keep, of one value for each leading axis, those for the axes that this array has."""
-        per_refit = self.fields[name].per_refit
-        has_axis = self.has_grid, per_refit and self.n_splits is not None, per_refit
-        return tuple(v for v, has in zip((candidate, split, refit), has_axis, strict=True) if has)
-
-    def dims(self, name: str) -> tuple[str, ...]:
-        return self.leading(name, "candidate", "split", "refit") + self.fields[name].dims
-
-    def chunk_shape(self, name: str) -> tuple[int, ...]:
-        """One chunk's shape: its refits, then the field's own dimensions."""
-        shape = self.fields[name].shape
-        own = (self.points_per_chunk[name], *shape[1:]) if shape else ()
-        return (self.refits_per_chunk if self.fields[name].per_refit else 1, *own)
-
-    def n_pieces(self, name: str) -> int:
-        """How many chunks one block fills in an array."""
-        shape = self.fields[name].shape
-        return ceil(shape[0] / self.points_per_chunk[name]) if shape else 1
-
-    def key(self, name: str, block: Block, piece: int) -> str:
-        n_dims = len(self.fields[name].dims)
-        own = (piece, *[0] * n_dims)[:n_dims]
-        return encoding.chunk_key(name, self.leading(name, *block) + own)
-
-    @property
-    def bytes_per_refit(self) -> int:
-        return sum(f.nbytes for f in self.fields.values() if f.per_refit)
-
-
-@dataclass
+@dataclass(kw_only=True)
 class Entry:
-    """A candidate in a store: how it is fitted, and how many refits have been asked of it."""
+    """A candidate in a store: how it is fitted, and how far."""
 
     candidate: Candidate
     engine: str
     seconds: float
-    n_refits: int = 0
+    holds_gil: bool
+    format_version: int = FORMAT_VERSION  # when it was begun
+    n_refits: int = 0  # the most ever asked for, which the arrays have room for
+    n_asked: int = 0  # by the latest call, or as many as were finished before it
+    n_finished: int = 0  # the most that a call saw through
+
+    @classmethod
+    def of(cls, candidate: Candidate, pilot: Pilot) -> Self:
+        return cls(
+            candidate=candidate,
+            engine=pilot.engine,
+            seconds=pilot.seconds,
+            holds_gil=pilot.holds_gil,
+        )
+
+    @property
+    def is_vetted(self) -> bool:
+        """Format 1 judged its two solver kernels by their mean error, and not point by point."""
+        return self.format_version > 1 or self.engine not in ("linear", "logistic")
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Manifest:
-    """Strict JSON in the root group's attributes. Only the driver writes it, and it only grows."""
+    """Strict JSON with a checksum. Only the driver writes it."""
 
     run_id: str
     kind: str
@@ -91,73 +67,92 @@ class Manifest:
     inputs: dict[str, dict[str, str]]
     attrs: dict[str, Any]
     layout: Layout
-    entries: list[Entry] = field(default_factory=list)
-    labels: dict[str, Field] = field(default_factory=dict)
-    label_digests: dict[str, str] = field(default_factory=dict)
+    entries: list[Entry]
+    known: dict[str, Field] = field(default_factory=dict)
+    known_digests: dict[str, str] = field(default_factory=dict)
     remarks: dict[str, Any] = field(default_factory=dict)
+    revision: int = 0  # tells which copy is the later, if a kill comes between the two
 
     def take_remarks(self, plan: Plan) -> None:
         self.remarks = {name: said for name, said in (self.remarks | plan.remarks).items() if said}
 
-    def to_bytes(self) -> bytes:
+    def version_change(self) -> str:
+        """Say how scikit-learn differs from the one, or any of those, that made the refits."""
+        stored, ours = self.versions["scikit-learn"], library_versions()["scikit-learn"]
+        return "" if stored == ours else f"scikit-learn was {stored}, is {ours}"
+
+    def note_version(self) -> None:
+        used = [*self.versions["scikit-learn"].split(" and "), library_versions()["scikit-learn"]]
+        self.versions = self.versions | {"scikit-learn": " and ".join(dict.fromkeys(used))}
+
+    def to_bytes(self, replacing: bytes | None = None) -> bytes:
+        """A group's metadata, with whatever other attributes the file to be replaced has."""
         content = {"format_version": FORMAT_VERSION} | asdict(self)
-        return encoding.group_metadata({_ATTRIBUTE: encoding.seal(content)})
+        return encoding.group_metadata(
+            _attributes(replacing) | {_ATTRIBUTE: encoding.seal(content)}
+        )
 
     @classmethod
     def read(cls, backend: Backend) -> "Manifest | None":
         """Return the store's manifest, or None where a new store may be made."""
-        [data] = backend.get([KEY])
-        if data is None and backend.is_vacant():
+        root, copy = backend.get([KEY, COPY])
+        if root is None and copy is None and backend.is_vacant():
             return None
-        sealed = encoding.from_json(data).get("attributes", {}).get(_ATTRIBUTE)
-        if not isinstance(sealed, dict) and backend.get(["records/zarr.json"]) == [None]:
+        for data in root, copy:
+            found = _sealed(data).get("format_version")
+            if isinstance(found, int) and found > FORMAT_VERSION:
+                raise StoreError(
+                    f"{backend.name} has store format {found}, and this release reads formats up "
+                    f"to {FORMAT_VERSION}. Upgrade dask_stability to open it."
+                )
+        first, second = cls.parse(root), cls.parse(copy)
+        if first and second:  # the copy lies among the records, so it is the one that is theirs
+            is_later = first.run_id == second.run_id and first.revision >= second.revision
+            return first if is_later else second
+        if first or second:
+            return first or second
+        if not (_sealed(root) or copy) and backend.get([MARKER]) == [None]:
             raise StoreError(
                 f"{backend.name} holds something that is not a dask_stability store, so it is "
                 "left untouched. Pass a new or empty location as store."
             )
-        sealed = sealed if isinstance(sealed, dict) else {}
-        found = sealed.get("format_version")
-        if isinstance(found, int) and found > FORMAT_VERSION:
-            raise StoreError(
-                f"{backend.name} has store format {found}, and this release reads formats up to "
-                f"{FORMAT_VERSION}. Upgrade dask_stability to open it."
-            )
-        try:
-            return cls._parse(encoding.unseal(sealed) or {})
-        except (KeyError, TypeError, ValueError):
-            raise StoreDamagedError(
-                f"The manifest of {backend.name} ({KEY}) is missing or damaged, so nothing can "
-                "vouch for its arrays. Restore that file from a copy, or run into a new store."
-            ) from None
+        raise StoreDamagedError(
+            f"The manifest of {backend.name} is missing or damaged, in both {KEY} and {COPY}, so "
+            "nothing can vouch for its arrays. Restore either file, or run into a new store."
+        )
 
     @classmethod
-    def _parse(cls, content: dict[str, Any]) -> "Manifest":
-        del content["format_version"]
-        layout = content["layout"] | {"fields": _parse_fields(content["layout"]["fields"])}
-        entries = [
-            Entry(**entry | {"candidate": Candidate(**entry["candidate"])})
-            for entry in content["entries"]
-        ]
-        parsed: dict[str, Any] = {"layout": Layout(**layout), "entries": entries}
-        parsed["labels"] = _parse_fields(content["labels"])
-        return cls(**content | parsed)
+    def parse(cls, data: bytes | None) -> Self | None:
+        """Return the manifest in a file, or None unless it is whole."""
+        try:
+            content = encoding.unseal(_sealed(data)) or {}
+            if content.pop("format_version") == 1:
+                content = _from_format_1(content)
+            layout = content["layout"] | {"fields": _parse_fields(content["layout"]["fields"])}
+            entries = [
+                Entry(**entry | {"candidate": Candidate(**entry["candidate"])})
+                for entry in content["entries"]
+            ]
+            parsed: dict[str, Any] = {"layout": Layout(**layout), "entries": entries}
+            parsed["known"] = _parse_fields(content["known"])
+            return cls(**content | parsed)
+        except (AttributeError, KeyError, TypeError, ValueError):
+            return None
 
     def check_same_run(self, plan: Plan, store_name: str) -> None:
         """Refuse a plan whose numbers would not belong with the stored ones."""
-        found = self._differences(plan)
-        if found:
-            more = f"; and {len(found) - 6} more" if len(found) > 6 else ""
+        if found := self._differences(plan):
+            found = [change for change in (self.version_change(), *found) if change]
+            n_more = len(found) - _MOST_DIFFERENCES
+            shown = "; ".join(found[:_MOST_DIFFERENCES]) + f"; and {n_more} more" * (n_more > 0)
             raise StoreMismatchError(
-                f"{store_name} holds another run: {'; '.join(found[:6])}{more}. Repeat the "
-                "original call to resume it, read it with open_predictions, or pass a new store."
+                f"{store_name} holds another run: {shown}. Repeat the original call to resume it, "
+                "read it with open_predictions, or pass a new store."
             )
 
     def _differences(self, plan: Plan) -> list[str]:
         if plan.kind != self.kind:
             return [f"its kind is {self.kind}, not {plan.kind}"]
-        ours = library_versions()["scikit-learn"]
-        if self.versions["scikit-learn"] != ours:
-            return [f"scikit-learn was {self.versions['scikit-learn']}, is {ours}"]
         found = differences("random_state", {"": str(self.seed)}, {"": str(plan.seed)})
         if plan.has_grid != self.layout.has_grid:
             found.append(f"param_grid was {'given' if self.layout.has_grid else 'None'}")
@@ -169,6 +164,27 @@ class Manifest:
                 subject = f"estimator for {candidate.title}"
                 found = differences(subject, stored[candidate.key].model, candidate.model)
         return found
+
+
+def _attributes(data: bytes | None) -> dict[str, Any]:
+    attributes = encoding.from_json(data).get("attributes")
+    return attributes if isinstance(attributes, dict) else {}
+
+
+def _sealed(data: bytes | None) -> dict[str, Any]:
+    sealed = _attributes(data).get(_ATTRIBUTE)
+    return sealed if isinstance(sealed, dict) else {}
+
+
+def _from_format_1(content: dict[str, Any]) -> dict[str, Any]:
+    n_splits = content["layout"].pop("n_splits")
+    content["layout"]["axes"] = {} if n_splits is None else {"split": n_splits}
+    content["known"], content["known_digests"] = content.pop("labels"), content.pop("label_digests")
+    for entry in content["entries"]:
+        entry.update(
+            holds_gil=entry["engine"] == OWN_FIT, n_asked=entry["n_refits"], format_version=1
+        )
+    return content
 
 
 def _parse_fields(described: dict[str, Any]) -> dict[str, Field]:

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import product
 from math import ceil, prod
 from typing import Any
 
@@ -11,8 +12,9 @@ import dask.array as da
 import numpy as np
 import xarray as xr
 
-from dask_stability.plan import ORIGINAL, Array, Block, Field, Label, Record
+from dask_stability.plan import ORIGINAL, Array, Block, Field, KnownArray, Record
 from dask_stability.store.chunks import ChunkFiles
+from dask_stability.store.layout import Positions
 from dask_stability.store.manifest import Entry, Manifest
 
 
@@ -37,7 +39,7 @@ class Selection:
     entries: list[Entry]
     variables: dict[str, xr.Variable]
     sources: dict[str, Any]  # the same arrays, for small slices that are read at once
-    labels: dict[str, Label]
+    known: dict[str, KnownArray]
     refits: Array
     notes: dict[int, dict[str, int]]  # by refit, failed ones too
     failures: dict[int, str]
@@ -49,8 +51,8 @@ class Tensor(ABC):
 
     files: ChunkFiles | None = None  # None where tasks hand their values back instead
 
-    def __init__(self, manifest: Manifest, labels: dict[str, Label]) -> None:
-        self.manifest, self.layout, self.labels = manifest, manifest.layout, labels
+    def __init__(self, manifest: Manifest, known: dict[str, KnownArray]) -> None:
+        self.manifest, self.layout, self.known = manifest, manifest.layout, known
         self.records: dict[Block, Record] = {}
 
     @abstractmethod
@@ -58,37 +60,72 @@ class Tensor(ABC):
         """Keep the last refits of a block, which are in the driver's hands."""
 
     @abstractmethod
-    def _source(self, name: str, candidates: Sequence[int], refits: Array) -> Any:
+    def _source(self, name: str, positions: Positions, refits: Array) -> Any:
         """Return a field as an array-like that can be sliced."""
 
     @abstractmethod
     def _lazy(self, name: str, source: Any, /, chunks: tuple[int, ...]) -> da.Array: ...
 
-    def blocks(self, candidates: Sequence[int], n_refits: int) -> Iterator[tuple[Block, int]]:
+    def blocks(self, positions: Positions, n_refits: int) -> Iterator[tuple[Block, int]]:
         """Yield each block with its length; refits come first so that a partial run is of use."""
-        length = self.layout.refits_per_chunk
-        for number in range(ceil(n_refits / length)):
-            for split in range(self.layout.n_splits or 1):
-                for candidate in candidates:
-                    yield Block(candidate, split, number), min(length, n_refits - number * length)
+        length, (candidates, *others) = self.layout.refits_per_chunk, positions
+        for number, *place, candidate in product(
+            range(ceil(n_refits / length)), *others, candidates
+        ):
+            yield Block((candidate, *place), number), min(length, n_refits - number * length)
 
     def originals(self, candidates: Sequence[int]) -> list[Block]:
         """Return the blocks of the fits on all rows, if this kind of run keeps them."""
-        blocks = [Block(candidate, 0, ORIGINAL) for candidate in candidates]
+        blocks = [Block((candidate,), ORIGINAL) for candidate in candidates]
         return [block for block in blocks if self.layout.fields_of(block)]
 
-    def n_finished(self, candidate: int) -> int:
-        """Count a candidate's refits that have ended, over all splits."""
-        wanted = self.blocks([candidate], self.manifest.entries[candidate].n_refits)
+    def candidate_key(self, block: Block) -> str:
+        """What a record must name. An original that was made in a way since mended names less."""
+        candidate = self.manifest.entries[block.candidate].candidate
+        return candidate.key + candidate.fixes.get("original", "") * (block.number == ORIGINAL)
+
+    def n_ended(self, candidate: int, n_refits: int) -> int:
+        """Count those of a candidate's first refits that have ended, over all its cells."""
+        wanted = self.blocks(self.layout.positions([candidate]), n_refits)
         return sum(min(n, self.records[b].count) for b, n in wanted if b in self.records)
 
-    def select(self, candidates: Sequence[int], n_refits: int) -> Selection:
-        """Expose those of the first refits that every one of the candidates has finished."""
+    def has_ended(self, candidate: int, n_refits: int) -> bool:
+        return self.n_ended(candidate, n_refits) == n_refits * prod(self.layout.axes.values())
+
+    def finished_sizes(self) -> list[int]:
+        """For each candidate, the most refits that some call has seen through.
+
+        The records are asked too, as a driver may be killed before it can say so.
+        """
+        entries = self.manifest.entries
+        open_sizes = {
+            e.n_asked
+            for slot, e in enumerate(entries)
+            if e.n_asked > e.n_finished and not self.has_ended(slot, e.n_asked)
+        }
+        return [e.n_finished if e.n_asked in open_sizes else e.n_asked for e in entries]
+
+    def note_finished(self) -> None:
+        for entry, size in zip(self.manifest.entries, self.finished_sizes(), strict=True):
+            entry.n_finished = size
+
+    def ask_for(self, candidates: Sequence[int], n_refits: int) -> None:
+        """Make room for these refits, and give up any longer extension that was left unfinished."""
+        entries, sizes = self.manifest.entries, self.finished_sizes()
+        if any(entries[slot].n_asked != max(n_refits, sizes[slot]) for slot in candidates):
+            self.note_finished()
+            for entry in (entries[slot] for slot in candidates):
+                entry.n_asked = max(n_refits, entry.n_finished)
+                entry.n_refits = max(n_refits, entry.n_refits)
+
+    def select(self, positions: Positions, n_refits: int) -> Selection:
+        """Expose those of the first refits that every one of the cells has finished."""
+        candidates = positions[0]
         finished = np.ones(n_refits, bool)
         notes: dict[int, dict[str, int]] = {}
         failures: dict[int, str] = {}
         warned: Counter[str] = Counter()
-        for block, length in self.blocks(candidates, n_refits):
+        for block, length in self.blocks(positions, n_refits):
             start = block.number * self.layout.refits_per_chunk
             record = self.records.get(block, Record())
             record = record.head(min(length, record.count))
@@ -102,18 +139,22 @@ class Tensor(ABC):
         failures = {index: failures[index] for index in sorted(failures) if finished[index]}
         finished[list(failures)] = False
         refits = np.flatnonzero(finished)
-        sources = {name: self._source(name, candidates, refits) for name in self.layout.fields}
+        sources = {name: self._source(name, positions, refits) for name in self.layout.fields}
         return Selection(
             manifest=self.manifest,
             entries=[self.manifest.entries[candidate] for candidate in candidates],
             variables={name: self._variable(name, sources[name], refits) for name in sources},
             sources=sources,
-            labels=self.labels,
+            known={name: self._at(positions, array) for name, array in self.known.items()},
             refits=refits,
             notes=notes,
             failures=failures,
             warnings=warned,
         )
+
+    def _at(self, positions: Positions, array: KnownArray) -> KnownArray:
+        chosen = dict(zip(self.layout.axes, positions[1:], strict=True)).get(array.dims[0])
+        return array if chosen is None else array._replace(values=array.values[list(chosen)])
 
     def _variable(self, name: str, source: Any, refits: Array) -> xr.Variable:
         field = self.layout.fields[name]
@@ -127,7 +168,7 @@ class Tensor(ABC):
         if field.dims:
             stored = self.layout.points_per_chunk[name]
             own = (_tile(band // (max(len(refits), 1) * widest), stored, most=1), *field.shape[1:])
-        chunks = self.layout.leading(name, 1, 1, min(along_refit, n_refits)) + own
+        chunks = self.layout.one_cell(name, min(along_refit, n_refits)) + own
         return xr.Variable(self.layout.dims(name), self._lazy(name, source, chunks))
 
 

@@ -1,0 +1,37 @@
+from . import ensemble_cv as ensemble_cv
+from .audit.api import bootstrap_instability as bootstrap_instability
+from .audit.api import bootstrap_predictions as bootstrap_predictions
+from .audit.frontier import pareto_front as pareto_front
+from .audit.frontier import stability_frontier as stability_frontier
+from .errors import ClusterError as ClusterError
+from .errors import InputError as InputError
+from .errors import RefitError as RefitError
+from .errors import StabilityError as StabilityError
+from .errors import StabilityWarning as StabilityWarning
+from .errors import StoreDamagedError as StoreDamagedError
+from .errors import StoreError as StoreError
+from .errors import StoreMismatchError as StoreMismatchError
+from .plots.audit import plot_convergence as plot_convergence
+from .plots.audit import plot_mape_by_prediction as plot_mape_by_prediction
+from .plots.audit import plot_prediction_instability as plot_prediction_instability
+from .plots.choice import plot_risk_curve as plot_risk_curve
+from .plots.choice import plot_stability_frontier as plot_stability_frontier
+from .plots.clinical import plot_calibration_stability as plot_calibration_stability
+from .plots.clinical import plot_classification_instability as plot_classification_instability
+from .plots.clinical import plot_decision_curve_stability as plot_decision_curve_stability
+from .reducers.clinical import calibration_stability as calibration_stability
+from .reducers.clinical import decision_curve_stability as decision_curve_stability
+from .reducers.gcv import cgcv_risk as cgcv_risk
+from .reducers.gcv import gcv_risk as gcv_risk
+from .reducers.instability import summarize as summarize
+from .reducers.intervals import classification_instability as classification_instability
+from .reducers.intervals import instability_interval as instability_interval
+from .reducers.performance import corrected_performance as corrected_performance
+from .reducers.risk import ecv_risk as ecv_risk
+from .reducers.risk import holdout_risk as holdout_risk
+from .report.page import write_report as write_report
+from .results.stored import open_predictions as open_predictions
+from .search.estimator import EnsembleSearchCV as EnsembleSearchCV
+from .search.predictions import ensemble_predictions as ensemble_predictions
+
+__version__: str

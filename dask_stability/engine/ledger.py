@@ -1,0 +1,75 @@
+"""Which blocks are done, and the tasks that would do the rest."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from dask_stability.engine.pool import CRASHED
+from dask_stability.engine.schedulers import Cost, Scheduler
+from dask_stability.engine.tasks import RefitTask, VerifyTask
+from dask_stability.plan import Block, Record
+from dask_stability.store import Positions, Tensor
+
+#: One task checks this many bytes, or this many blocks: some tens of milliseconds of reading.
+_VERIFY_BYTES, _VERIFY_BLOCKS = 32 * 2**20, 256
+_BYTES_PER_SECOND = 1e9
+_LONGEST_VERIFY_SECONDS = 10  # as far as a scheduler is told; reading never needs processes
+
+
+class Ledger:
+    """A tensor as one call sees it. ``slots`` are its candidates' positions in that tensor."""
+
+    def __init__(
+        self, *, tensor: Tensor, slots: list[int], scheduler: Scheduler, skip_failures: bool
+    ) -> None:
+        self.tensor, self.slots, self.scheduler = tensor, slots, scheduler
+        self.skip_failures = skip_failures
+        self.to_retry: set[Block] = set()  # blocks with failures that would not recur
+        self._positions = {slot: position for position, slot in enumerate(slots)}
+        self._verified: set[Block] = set()
+
+    def verify(self, blocks: Sequence[Block]) -> None:
+        """Forget the blocks whose chunks do not match their records, so that they run again."""
+        records, files = self.tensor.records, self.tensor.files
+        unseen = [block for block in blocks if block in records and block not in self._verified]
+        self._verified.update(blocks)
+        if not files or not unseen:
+            return
+        block_bytes = files.layout.bytes_per_refit * files.layout.refits_per_chunk
+        step = min(max(_VERIFY_BYTES // block_bytes, 1), _VERIFY_BLOCKS)
+        tasks = [
+            VerifyTask(files, {block: records[block] for block in unseen[start : start + step]})
+            for start in range(0, len(unseen), step)
+        ]
+
+        def forget(task: VerifyTask, bad: Any) -> None:
+            for block in task.records if bad == CRASHED else bad:
+                del records[block]
+
+        seconds = min(len(unseen) * block_bytes / _BYTES_PER_SECOND, _LONGEST_VERIFY_SECONDS)
+        self.scheduler.run(tasks, forget, Cost(seconds=seconds, holds_gil=False, fits=False))
+
+    def task(self, block: Block, length: int) -> RefitTask:
+        entry = self.tensor.manifest.entries[block.candidate]
+        done = self.tensor.records.get(block, Record())
+        # Failures that an earlier call skipped are tried again by a call that does not skip.
+        retries = not self.skip_failures or block in self.to_retry
+        retried = [at for at in done.failures if at < length and retries]
+        return RefitTask(
+            block=block,
+            cell=(self._positions[block.candidate], *block.cell[1:]),
+            positions=(*sorted(retried), *range(done.count, length)),
+            done=done,
+            candidate_key=self.tensor.candidate_key(block),
+            engine=entry.engine,
+            layout=self.tensor.layout,
+            files=self.tensor.files,
+            skip_failures=self.skip_failures,
+        )
+
+    def missing(self, positions: Positions, n_refits: int) -> list[RefitTask]:
+        """The tasks that would finish the first refits of these cells."""
+        blocks = list(self.tensor.blocks(positions, n_refits))
+        self.verify([block for block, _ in blocks])
+        tasks = [task for block in blocks if (task := self.task(*block)).positions]
+        self.to_retry -= {task.block for task in tasks}
+        return tasks

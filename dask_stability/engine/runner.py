@@ -1,0 +1,81 @@
+"""See a list of blocks through to the end, whatever happens to the workers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from dask_stability.engine.pool import CRASHED
+from dask_stability.engine.progress import Progress
+from dask_stability.engine.schedulers import Cost, Scheduler
+from dask_stability.engine.tasks import BlockResult, RefitTask
+from dask_stability.errors import ClusterError, RefitError
+from dask_stability.plan import Record
+from dask_stability.store import Tensor
+
+
+@dataclass(frozen=True)
+class BlockRunner:
+    """Runs refit tasks, keeps their records, and names a refit that fails."""
+
+    tensor: Tensor
+    scheduler: Scheduler
+    progress: Progress
+    advice_on_failure: str
+
+    def run(self, tasks: Sequence[RefitTask]) -> None:
+        # Preemption looks like a crash, so a task gets a second chance before it is suspected.
+        for task in self._attempt(self._attempt(tasks, may_crash=False)):
+            self._run_singly(task)
+
+    def _attempt(self, tasks: Sequence[RefitTask], may_crash: bool = True) -> list[RefitTask]:
+        """Run the tasks, and return those whose workers died."""
+        crashed: list[RefitTask] = []
+
+        def deliver(task: RefitTask, result: BlockResult | str) -> None:
+            if isinstance(result, BlockResult):
+                self._accept(task, result)
+            else:
+                assert result == CRASHED
+                crashed.append(task)
+
+        if tasks:
+            entries = self.tensor.manifest.entries
+            seconds = sum(
+                len(task.positions) * entries[task.block.candidate].seconds for task in tasks
+            )
+            holds_gil = any(entries[task.block.candidate].holds_gil for task in tasks)
+            cost = Cost(seconds=seconds, holds_gil=holds_gil, may_crash=may_crash)
+            self.scheduler.run(tasks, deliver, cost)
+        return crashed
+
+    def _accept(self, task: RefitTask, result: BlockResult) -> None:
+        record = result.record
+        if result.n_done:
+            if task.files:
+                self.tensor.records[task.block] = record
+            else:
+                self.tensor.keep(task.block, result.values, record)
+            self.progress.advance(result.n_done)
+        if result.failure is not None:
+            kept = "Finished refits stay in the store. " if task.files else ""
+            failed = f"{self._name(task, task.positions[result.n_done])} failed: {result.failure.rstrip('.')}."
+            raise RefitError(f"{failed} {kept}{self.advice_on_failure}".rstrip()) from result.error
+
+    def _name(self, task: RefitTask, position: int) -> str:
+        name = f"Refit {task.refit_at(position)}"
+        if task.layout.has_grid:
+            name += f" of {self.tensor.manifest.entries[task.block.candidate].candidate.title}"
+        places = zip(task.layout.axes, task.block.cell[1:], strict=True)
+        return name + "".join(f" on {axis} {at}" for axis, at in places)
+
+    def _run_singly(self, task: RefitTask) -> None:
+        """Grow a block one refit at a time, with nothing else running, to find the culprit."""
+        for position in task.positions:
+            done = self.tensor.records.get(task.block, Record())
+            single = replace(task, done=done, positions=(position,))
+            if self._attempt([single]):
+                blamed = replace(single, crashes=frozenset([position]))
+                if self._attempt([blamed]):
+                    raise ClusterError(
+                        f"Workers die on {self._name(task, position).lower()} before fitting "
+                        "anything. Check their memory limit and their logs."
+                    )

@@ -1,0 +1,151 @@
+"""What every task of a run is given, and how it reaches other processes as the driver has it."""
+
+import pickle
+import sys
+import threading
+import uuid
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import cloudpickle
+import sklearn
+
+from dask_stability.engine.isolation import isolated
+from dask_stability.errors import ClusterError
+from dask_stability.fingerprint import is_editable
+from dask_stability.fitting.agreement import Values, reproduces
+from dask_stability.fitting.job import Job
+from dask_stability.plan import Cell
+
+_LEAST_FRAME_BYTES = 2**20  # smaller arrays are cheaper to copy into the pickle than to send apart
+#: A worker's processor may round otherwise than the driver's, in single precision too.
+_WORKER_ROUNDING = 1e-4
+_PICKLING = threading.Lock()  # cloudpickle's list of modules belongs to the process
+_IN_THIS_PROCESS: "weakref.WeakValueDictionary[str, Workload]" = weakref.WeakValueDictionary()
+
+
+class UntrustedWorkerError(ClusterError):
+    """A worker would fit another model than the driver's."""
+
+
+@dataclass
+class Workload:
+    """The job, the conditions for fitting it, and the driver's fits that workers must reproduce."""
+
+    job: Job
+    threads: int
+    sklearn_config: dict[str, Any] = field(default_factory=sklearn.get_config)
+    witnesses: dict[Cell, Values] = field(default_factory=dict)
+    is_abandoned: bool = False  # tells tasks in the driver's threads to stop
+
+    @contextmanager
+    def fitting(self) -> Iterator[set[str]]:
+        """Yield the set into which this thread's warnings go."""
+        with isolated(self.threads) as caught, sklearn.config_context(**self.sklearn_config):
+            yield caught
+
+
+class Parcel:
+    """A workload that is pickled at most once, and checked by each process that opens it."""
+
+    _opening = threading.Lock()
+    _last_trusted = ""  # for schedulers that send the parcel again with every task
+
+    def __init__(self, workload: Workload | None, token: str = "", frames: Any = None) -> None:
+        self.workload, self.token, self._frames = workload, token or uuid.uuid4().hex, frames
+        if workload is not None:
+            _IN_THIS_PROCESS[self.token] = workload
+
+    def __call__(self, task: Callable[[Workload], Any]) -> Any:
+        if self.workload is None:
+            with self._opening:
+                # Unpickling the user's classes in the driver would overwrite their methods.
+                self.workload = _IN_THIS_PROCESS.get(self.token) or self._opened()
+                _IN_THIS_PROCESS[self.token] = self.workload
+        return task(self.workload)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Parcel, (None, self.token, [_sendable(frame) for frame in self.frames])
+
+    @property
+    def frames(self) -> list[Any]:
+        """The driver's scikit-learn version, the pickle, and large arrays as they lie in memory."""
+        if self._frames is None:
+            assert self.workload is not None
+            with suppress(Exception), _by_value(bool(self.workload.witnesses)):
+                self._frames = _pickled(self.workload)
+        if self._frames is None:  # a module holds what cannot be pickled, so workers import it
+            self._frames = _pickled(self.workload)
+        return list(self._frames)
+
+    def _opened(self) -> Workload:
+        version, pickled, *arrays = self._frames
+        if (drivers := bytes(version).decode()) != sklearn.__version__:
+            raise ClusterError(
+                f"A worker has scikit-learn {sklearn.__version__} but the driver has {drivers}. "
+                "Install the same version on both."
+            )
+        self._frames[2:] = arrays = [bytearray(a) if memoryview(a).readonly else a for a in arrays]
+        try:
+            workload: Workload = pickle.loads(pickled, buffers=arrays)
+            is_trusted = Parcel._last_trusted == self.token or _reproduces_the_driver(workload)
+        except Exception as error:
+            raise UntrustedWorkerError(
+                f"A worker cannot make the driver's fit ({type(error).__name__}: {error}). Give "
+                "the workers the driver's packages and files."
+            ) from error
+        if not is_trusted:
+            raise UntrustedWorkerError(
+                "A worker fits another model than the driver does, from the same rows. Your code "
+                "reads something that differs there: a module imported inside a function, an "
+                "installed package, a file or an environment variable. Make it a parameter of the "
+                "model, or give the workers the same."
+            )
+        Parcel._last_trusted = self.token
+        return workload
+
+
+def _reproduces_the_driver(workload: Workload) -> bool:
+    """A model that leaves its fit to a global generator can be neither confirmed nor refuted."""
+    with workload.fitting():
+        return all(
+            reproduces(values, partial(workload.job.trial, cell), _WORKER_ROUNDING) is not False
+            for cell, values in workload.witnesses.items()
+        )
+
+
+def _sendable(frame: Any) -> Any:
+    return pickle.PickleBuffer(frame) if isinstance(frame, memoryview) else frame
+
+
+def _pickled(workload: Workload | None) -> list[Any]:
+    arrays: list[memoryview] = []
+
+    def is_small(buffer: pickle.PickleBuffer) -> bool:
+        if buffer.raw().nbytes < _LEAST_FRAME_BYTES:
+            return True
+        arrays.append(buffer.raw())
+        return False
+
+    pickled = cloudpickle.dumps(workload, protocol=5, buffer_callback=is_small)
+    return [sklearn.__version__.encode(), pickled, *arrays]
+
+
+@contextmanager
+def _by_value(has_users_code: bool) -> Iterator[None]:
+    """Have the user's modules pickled as they now are; a fresh import would reset them."""
+    with _PICKLING:
+        names = set(filter(is_editable, list(sys.modules))) if has_users_code else set()
+        modules = [sys.modules[n] for n in names - cloudpickle.list_registry_pickle_by_value()]
+        modules = list({module.__name__: module for module in modules}.values())
+        for module in modules:
+            cloudpickle.register_pickle_by_value(module)
+        try:
+            yield
+        finally:
+            for module in modules:
+                cloudpickle.unregister_pickle_by_value(module)

@@ -1,0 +1,1 @@
+"""Draws to recorded values. Nothing here knows Dask or the store."""

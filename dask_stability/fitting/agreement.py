@@ -1,0 +1,32 @@
+"""Whether two fits are the same fit."""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from dask_stability.plan import Array
+
+Values = Mapping[str, Array]
+
+#: Room for another processor's rounding, as a share of the spread of the values.
+_ROUNDING = 1e-6
+
+
+def agree(first: Array, second: Array, share: float = _ROUNDING) -> bool:
+    scale = float(np.ptp(np.nan_to_num(first.astype(np.float64))))
+    is_alike = first.shape == second.shape
+    return is_alike and np.allclose(first, second, 1e-9, share * scale, equal_nan=True)
+
+
+def reproduces(
+    expected: Values, fit: Callable[[], Values], share: float = _ROUNDING
+) -> bool | None:
+    """Whether ``fit()`` gives the expected values; None if it does not even give its own twice."""
+
+    def are_same(first: Values, second: Values) -> bool:
+        return all(agree(first[name], second[name], share) for name in expected)
+
+    found = fit()
+    if are_same(expected, found):
+        return True
+    return False if are_same(found, fit()) else None

@@ -1,0 +1,104 @@
+"""A block of draws to a block of fits."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dask_stability.inputs.outcomes import Outcome
+from dask_stability.inputs.outcomes.base import check_finite
+from dask_stability.inputs.sample import Sample
+from dask_stability.inputs.tables import Table
+from dask_stability.kernels import Kernel
+from dask_stability.plan import Array
+from dask_stability.resampling.base import Draw, stacked
+
+
+@dataclass(frozen=True)
+class Fits:
+    """The fits of some draws. A kernel has no ``models``, but may give their ``leverage``."""
+
+    draws: Sequence[Draw]
+    predictions: Array  # a fit to a row, at the points of every table in turn
+    models: Sequence[Any] = ()
+    leverage: Sequence[Array | None] = ()
+
+
+class Fitter(ABC):
+    @abstractmethod
+    def fit(self, draws: Sequence[Draw]) -> Fits:
+        """Fit the draws, leaving out any that this fitter declines."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class OwnFit(Fitter):
+    """Calls the estimator's own ``fit``. It declines nothing, and is what a kernel must equal."""
+
+    estimator: Any
+    sample: Sample
+    outcome: Outcome
+    threads: int = 1
+
+    @abstractmethod
+    def fit_model(self, draw: Draw) -> Any:
+        """Return the estimator, fitted."""
+
+    @abstractmethod
+    def kernel_model(self) -> Any:
+        """The unfitted model that a kernel would fit to each draw, or None."""
+
+    @abstractmethod
+    def is_followed_by(self, kernel: Kernel, fitted: Any, draw: Draw) -> bool:
+        """Whether ``fit_model`` made ``fitted`` in the way that the kernel assumes."""
+
+    def seeded(self, draws: Sequence[Draw]) -> Sequence[Draw]:
+        """The draws, each with the seed that the kernel's model would have."""
+        return draws
+
+    def as_fitted(self, draw: Draw, fitted: Any) -> Draw:
+        """The draw that a fit really had, where the estimator makes its own."""
+        return draw
+
+    def points(self, draw: Draw) -> list[Table]:
+        # Always copies, as a step with copy=False would change the points for every later refit.
+        return [table.copy() for table in self.sample.points]
+
+    def for_pilot(self, cores: int) -> "OwnFit":
+        """This fitter, for a fit that has ``cores`` to itself."""
+        return self
+
+    def check(self, first: Fits) -> None:
+        """Refuse an estimator whose refits would silently be another model's."""
+
+    def fit(self, draws: Sequence[Draw]) -> Fits:
+        models = [self.fit_model(draw) for draw in draws]
+        pairs = list(zip(draws, models, strict=True))
+        predictions = np.array([self.predict(model, draw) for draw, model in pairs])
+        return Fits([self.as_fitted(draw, model) for draw, model in pairs], predictions, models)
+
+    def predict(self, model: Any, draw: Draw) -> Array:
+        return np.concatenate([self.outcome.predict(model, table) for table in self.points(draw)])
+
+
+@dataclass(frozen=True)
+class KernelFit(Fitter):
+    """Stands in for an `OwnFit`."""
+
+    kernel: Kernel
+    own: OwnFit
+    wants_leverage: bool
+
+    def fit(self, draws: Sequence[Draw]) -> Fits:
+        seeded = draws if self.kernel.is_solver else self.own.seeded(draws)
+        found = self.kernel.fit(seeded, leverage=self.wants_leverage)
+        accepted = [fitted for fitted in found if fitted]
+        if not accepted:
+            return Fits([], np.empty(0))
+        if len(accepted) < len(draws):
+            draws = [draw for draw, fitted in zip(draws, found, strict=True) if fitted]
+        predictions = stacked(found if len(accepted) == len(found) else accepted, "predictions")
+        check_finite(predictions)
+        leverage = [fitted.leverage for fitted in accepted]
+        return Fits(draws, self.own.outcome.from_kernel(predictions), leverage=leverage)

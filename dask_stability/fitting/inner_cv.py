@@ -1,0 +1,259 @@
+"""Keep all copies of a row, or of a cluster, on one side of a model's own cross-validation.
+
+A resample repeats rows. With copies on both sides of an inner split, validation rewards memorising
+them, tuning picks far too flexible a model, and instability comes out several times too high.
+"""
+
+import inspect
+import warnings
+from collections.abc import Iterator, Mapping
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+from sklearn import model_selection as ms
+from sklearn.base import is_classifier
+from sklearn.linear_model import RidgeClassifierCV, RidgeCV
+from sklearn.multioutput import ClassifierChain, RegressorChain
+from sklearn.preprocessing import TargetEncoder
+from sklearn.utils.multiclass import type_of_target
+
+from dask_stability.errors import StabilityWarning
+from dask_stability.inputs.parts import Path, assign, follow, parts
+from dask_stability.inputs.tables import as_table, take
+from dask_stability.plan import Array
+
+Split = tuple[Array, Array]
+_GROUP_SPLITTERS = (
+    ms.GroupKFold,
+    ms.GroupShuffleSplit,
+    ms.LeaveOneGroupOut,
+    ms.LeavePGroupsOut,
+    ms.StratifiedGroupKFold,
+)
+
+
+def _takes_any_splitter(part: Any, cv: Any) -> bool:
+    return hasattr(cv, "get_n_splits") or any(
+        base.__module__.startswith("sklearn.") and "cv" in inspect.signature(base).parameters
+        for base in type(part).__mro__
+    )
+
+
+def _cross_validates(part: Any, params: Mapping[str, Any]) -> bool:
+    """Nothing is split by "prefit", nor by a chain's None, which elsewhere means five folds."""
+    return "cv" in params and not isinstance(params["cv"], str) and not _is_plain_chain(part)
+
+
+def _is_plain_chain(part: Any) -> bool:
+    return isinstance(part, ClassifierChain | RegressorChain) and part.cv is None
+
+
+def has_chain_without_folds(estimator: Any) -> bool:
+    return any(_is_plain_chain(part) for _, part, _ in parts(estimator))
+
+
+def tuned_steps(estimator: Any) -> list[Path]:
+    """Return the paths of the steps whose splits can be replaced."""
+    return [
+        path
+        for path, part, params in parts(estimator)
+        if _cross_validates(part, params) and _takes_any_splitter(part, params["cv"])
+    ]
+
+
+def _unreachable_steps(estimator: Any, n_rows: int) -> list[str]:
+    """Name the steps that hold rows out in a way that no parameter controls."""
+    found = []
+    for _, part, params in parts(estimator):
+        stops = params.get("early_stopping", params.get("n_iter_no_change") is not None)
+        if stops is True or (stops == "auto" and n_rows > 10_000):
+            found.append(f"{type(part).__name__} (early stopping)")
+        elif params.get("probability") is True:
+            found.append(f"{type(part).__name__} (probability=True)")
+        elif _cross_validates(part, params) and not _takes_any_splitter(part, params["cv"]):
+            found.append(f"{type(part).__name__} (cv)")
+    return found
+
+
+def warn_of_unreachable_splits(estimators: list[Any], n_rows: int) -> None:
+    if steps := {
+        step for estimator in estimators for step in _unreachable_steps(estimator, n_rows)
+    }:
+        warnings.warn(
+            f"The validation split inside {', '.join(sorted(steps))} cannot be reached, so copies "
+            "of a row may fall on both sides of it, and instability may be overstated. Turn that "
+            "option off, or tune it with a search class.",
+            StabilityWarning,
+            stacklevel=5,
+        )
+
+
+def needs_groups(estimator: Any, path: Path) -> bool:
+    return isinstance(follow(estimator, path).cv, _GROUP_SPLITTERS)
+
+
+class Origins:
+    """Which source row each row is a copy of, in a resample and in its inner training folds.
+
+    A splitter is told only X and y, perhaps transformed and perhaps an outer split's training
+    part. So the parts handed out are remembered, and one is recognised by its pattern of copies.
+    """
+
+    def __init__(self, rows: Array, clusters: Array | None) -> None:
+        self.clusters = clusters
+        self.known: dict[int, list[Array]] = {len(rows): [rows]}
+
+    def __deepcopy__(self, memo: Any) -> "Origins":
+        return self  # clones of a step must see the folds that their parent made
+
+    def remember(self, rows: Array) -> None:
+        self.known.setdefault(len(rows), []).append(rows)
+
+    def identify(self, X: Any, y: Any, step: str) -> tuple[Array, Array]:
+        """Return each row's source row, and its unit: that row again, or its cluster."""
+        content = _row_hashes(X) + (0.0 if y is None else _row_hashes(y))
+        scale = 1e-7 * np.abs(content).max()  # a transformer may round copies differently
+        for rows in reversed(self.known.get(len(content), [])):
+            _, first, copy_of = np.unique(rows, return_index=True, return_inverse=True)
+            if np.abs(content[first][copy_of] - content).max() <= scale:
+                return rows, rows if self.clusters is None else self.clusters[rows]
+        warnings.warn(
+            f"The rows that reach {step} cannot be traced to the training rows, as an earlier "
+            "step resamples or perturbs them. Only identical rows are kept in one fold.",
+            StabilityWarning,
+            stacklevel=1,
+        )
+        rows = pd.factorize(content)[0]
+        return np.full(len(rows), -1), rows
+
+
+def _row_hashes(table: Any) -> Array:
+    """One number per row, equal for equal rows."""
+    table = table if sparse.issparse(table) else as_table("X", table)
+    if not sparse.issparse(table):
+        table = np.asarray(table).reshape(table.shape[0], -1)
+        if table.dtype.kind not in "biuf":
+            hashes = pd.util.hash_pandas_object(pd.DataFrame(table).astype(str), index=False)
+            return np.asarray(hashes, np.float64) / 2**64
+        table = np.tanh(np.arcsinh(np.nan_to_num(table.astype(np.float64), nan=0.37)) / 20)
+    return np.asarray(table @ np.cos(np.arange(1, table.shape[1] + 1))).ravel()
+
+
+class KeepTogether:
+    """Run the user's splitter on distinct rows or clusters, then give each its copies."""
+
+    def __init__(self, step: Any, origins: Origins, seed: int) -> None:
+        self.cv, self.origins, self.seed = step.cv, origins, seed
+        self.step = type(step).__name__
+        inner = getattr(step, "estimator", None)
+        self.shuffles = isinstance(step, TargetEncoder) and bool(step.shuffle)
+        if self.shuffles and isinstance(step.random_state, int):
+            self.seed = step.random_state
+        self.stratifies = _is_classifier(step) or _is_classifier(inner)
+        if isinstance(step, TargetEncoder):
+            self.stratifies = step.target_type != "continuous"
+        if isinstance(self.cv, Real) and self.cv < 1:  # TunedThresholdClassifierCV's one split
+            self.cv = ms.StratifiedShuffleSplit(
+                1, test_size=self.cv, random_state=step.random_state
+            )
+
+    def _splitter(self, y: Any) -> Any:
+        if self.cv is None or isinstance(self.cv, Real):
+            is_labels = y is not None and type_of_target(y) in ("binary", "multiclass")
+            kind = ms.StratifiedKFold if self.stratifies and is_labels else ms.KFold
+            seed = self.seed if self.shuffles else None
+            return kind(self.cv or 5, shuffle=self.shuffles, random_state=seed)
+        return self.cv
+
+    def get_n_splits(self, X: Any = None, y: Any = None, groups: Any = None) -> int:
+        splitter = self._splitter(None)
+        if not hasattr(splitter, "split"):
+            return len(splitter)
+        if X is None or hasattr(splitter, "n_splits"):
+            return int(splitter.get_n_splits())
+        return sum(1 for _ in self.split(X, y))
+
+    def split(self, X: Any, y: Any = None, groups: Any = None) -> Iterator[Split]:
+        rows, units = self.origins.identify(X, y, self.step)
+        for train, test in self._split_rows(rows, units, y):
+            if rows[0] >= 0:
+                self.origins.remember(rows[train])
+            yield train, test
+
+    def _split_rows(self, rows: Array, units: Array, y: Any) -> Iterator[Split]:
+        splitter = self._splitter(y)
+        y = None if y is None else np.asarray(y)
+        if isinstance(splitter, ms.PredefinedSplit) or not hasattr(splitter, "split"):
+            # Fixed folds name positions in the training data: each copy goes where its row went.
+            for train, test in splitter.split() if hasattr(splitter, "split") else splitter:
+                yield np.flatnonzero(np.isin(rows, train)), np.flatnonzero(np.isin(rows, test))
+        elif isinstance(splitter, _GROUP_SPLITTERS):
+            yield from splitter.split(units, y, units)
+        elif isinstance(splitter, ms.StratifiedKFold) and self._has_few_clusters(units):
+            # Few clusters need balancing row by row, which for many is slow and needless.
+            balanced = ms.StratifiedGroupKFold(splitter.n_splits)
+            yield from balanced.split(units, y, pd.factorize(units)[0])
+        else:
+            # Drawn order is random, as a fresh sample's is; only a time series needs its own.
+            codes = pd.factorize(units, sort=isinstance(splitter, ms.TimeSeriesSplit))[0]
+            typical = _typical_outcomes(codes, y)
+            for sides in splitter.split(np.zeros((codes.max() + 1, 1)), typical):
+                train, test = (np.flatnonzero(np.isin(codes, side)) for side in sides)
+                yield train, test
+
+    def _has_few_clusters(self, units: Array) -> bool:
+        return self.origins.clusters is not None and len(np.unique(units)) <= 200
+
+
+def _is_classifier(part: Any) -> bool:
+    return hasattr(part, "__sklearn_tags__") and bool(is_classifier(part))
+
+
+def _typical_outcomes(codes: Array, y: Array | None) -> Array | None:
+    """One outcome per unit, to stratify on: the class that it holds most of, for that class."""
+    if y is None:
+        return None
+    if y.ndim == 1 and type_of_target(y) in ("binary", "multiclass"):
+        classes, y_codes = np.unique(y, return_inverse=True)
+        shares = sparse.csr_array((1 / np.bincount(y_codes)[y_codes], (codes, y_codes)))
+        return np.asarray(classes[shares.argmax(axis=1)])
+    return np.asarray(y[np.unique(codes, return_index=True)[1]])
+
+
+class _UpToTenFolds:
+    """Stands in for leaving out each cluster, for which ridge has no shortcut."""
+
+    def split(self, X: Array, y: Any = None) -> Iterator[Split]:
+        yield from ms.KFold(min(10, len(X))).split(X)
+
+
+class _LeavesCopiesOut:
+    """Ridge's fast leave-one-out, on distinct rows weighted by their number of copies."""
+
+    origins: Origins
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, **params: Any) -> Any:
+        _, units = self.origins.identify(X, y, "RidgeCV")
+        _, first, copy_of = np.unique(units, return_index=True, return_inverse=True)
+        weights = np.bincount(copy_of, sample_weight).astype(np.float64)
+        distinct = take(as_table("X", X), first), take(as_table("y", y), first)
+        return super().fit(*distinct, sample_weight=weights, **params)  # type: ignore[misc]
+
+
+def keep_copies_together(model: Any, steps: list[Path], origins: Origins, seed: int) -> None:
+    """Replace, in place, the splits of the given steps of an unfitted model."""
+    for path in steps:
+        step = follow(model, path)
+        if isinstance(step, RidgeCV | RidgeClassifierCV) and step.cv is None:
+            if origins.clusters is None:
+                # On the class, so that clones of the step keep both the method and the origins.
+                bases = _LeavesCopiesOut, type(step)
+                step.__class__ = type(type(step).__name__, bases, {"origins": origins})
+                continue
+            step.cv = _UpToTenFolds()
+            if step.scoring is None and isinstance(step, RidgeCV):
+                step.scoring = "neg_mean_squared_error"
+        assign(model, (*path, "cv"), KeepTogether(step, origins, seed))

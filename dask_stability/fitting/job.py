@@ -1,0 +1,119 @@
+"""The one job behind audits and searches: all that a worker needs, sent to it once."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from dask_stability import kernels
+from dask_stability.errors import RefitError
+from dask_stability.fitting.base import Fits, Fitter, KernelFit, OwnFit
+from dask_stability.fitting.recorders import Recorder
+from dask_stability.inputs.sample import Sample
+from dask_stability.kernels import Kernel
+from dask_stability.plan import OWN_FIT, Array, Cell, Field, Pilot
+from dask_stability.resampling.base import Resampler
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """A resampler gives draws, a fitter fits them, and recorders say what is kept."""
+
+    resampler: Resampler
+    candidates: Sequence[OwnFit]  # they share one sample and one outcome
+    recorders: Sequence[Recorder]
+
+    @property
+    def sample(self) -> Sample:
+        return self.candidates[0].sample
+
+    @cached_property
+    def longest_run(self) -> int:
+        """How many refits to ask of a kernel at once."""
+        return kernels.longest_run(self.sample)
+
+    def fit(
+        self, cell: Cell, refits: Sequence[int], engine: str
+    ) -> tuple[list[int], dict[str, Array]]:
+        """Return the refits that the engine accepts, and their fields, a refit to a row."""
+        own = self.candidates[cell[0]]
+        fitter: Fitter = own
+        if engine != OWN_FIT:
+            wants_leverage = any(recorder.wants_leverage for recorder in self.recorders)
+            fitter = KernelFit(
+                kernels.required(self._kernels(cell[0]), engine), own, wants_leverage
+            )
+        fits = fitter.fit(self.resampler.draws(cell, refits))
+        values = self._read(fits, own, per_refit=True) if fits.draws else {}
+        return [draw.refit for draw in fits.draws], values
+
+    def _read(self, fits: Fits, own: OwnFit, *, per_refit: bool) -> dict[str, Array]:
+        chosen = (recorder for recorder in self.recorders if recorder.per_refit == per_refit)
+        return {name: v for recorder in chosen for name, v in recorder.read(fits, own).items()}
+
+    def trial(self, cell: Cell) -> dict[str, Array]:
+        """Every field of the pilot's fit, made again."""
+        own = self.candidates[cell[0]]
+        fits = self._first_fit(cell, own)
+        return self._read(fits, own, per_refit=True) | self._read(fits, own, per_refit=False)
+
+    def _first_fit(self, cell: Cell, own: OwnFit) -> Fits:
+        try:
+            return own.fit(self.resampler.draws(cell, self.resampler.trials[:1]))
+        except RefitError as error:
+            raise RefitError(f"The first fit failed: {error}.") from None
+
+    def pilot(self, cell: Cell, *, may_use_kernel: bool, cores: int) -> Pilot:
+        """Fit once with the estimator itself, and choose the engine for the refits."""
+        own = self.candidates[cell[0]]
+        hurried = own.for_pilot(cores) if may_use_kernel else own
+        started = time.perf_counter()
+        fits = self._first_fit(cell, hurried)
+        each = self._read(fits, own, per_refit=True)
+        seconds = (time.perf_counter() - started) * (1 if hurried is own else cores)
+        once = self._read(fits, own, per_refit=False)
+        own.check(fits)
+        # Only now, so that scikit-learn is the one to explain a bad parameter.
+        kernel = self._faithful_kernel(cell, fits.models[0]) if may_use_kernel else None
+        dims = {name: d for recorder in self.recorders for name, d in recorder.dims.items()}
+        return Pilot(
+            engine=kernel.name if kernel else OWN_FIT,
+            own_seconds=seconds,
+            seconds=seconds / (kernel.typical_gain if kernel else 1),
+            holds_gil=kernel.holds_gil if kernel else True,
+            fields={
+                name: Field.of(rows[0], *dims[name], own.outcome.axis, per_refit=name in each)
+                for name, rows in (once | each).items()
+            },
+            values=once | each,
+        )
+
+    def _kernels(self, candidate: int) -> list[Kernel]:
+        own = self.candidates[candidate]
+
+        def find() -> list[Kernel]:
+            model = own.kernel_model() if own.outcome.has_kernels else None
+            return [] if model is None else kernels.find(model, self.sample)
+
+        return self.sample.shared(candidate, find)
+
+    def _faithful_kernel(self, cell: Cell, first: Any) -> Kernel | None:
+        """The best kernel that fits this very model, judged on the data at hand."""
+        own, trials = self.candidates[cell[0]], self.resampler.trials
+        [draw] = self.resampler.draws(cell, trials[:1])
+        found = [k for k in self._kernels(cell[0]) if own.is_followed_by(k, first, draw)]
+        if not found or not found[0].is_solver:
+            return found[0] if found else None
+        draws = [draw, *self.resampler.draws(cell, trials[1:])]
+
+        def truth(i: int) -> Array | None:
+            model = own.fit_model(draws[i]) if i else first
+            if not all(own.is_followed_by(kernel, model, draws[i]) for kernel in found):
+                return None
+            tables = own.points(draws[i])
+            return np.concatenate([own.outcome.like_a_kernel(model, table) for table in tables])
+
+        return kernels.first_faithful(found, draws, truth)

@@ -1,0 +1,109 @@
+"""What particular libraries need, so that a refit is seeded, keeps to its threads, and runs."""
+
+import inspect
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from numbers import Integral
+from typing import Any, Self
+
+import numpy as np
+from sklearn.model_selection import check_cv
+from sklearn.preprocessing import TargetEncoder
+
+from dask_stability.inputs.parts import Path, assign, follow, parts
+from dask_stability.plan import Array
+
+#: LightGBM's spellings. It and XGBoost turn them into a count that threadpoolctl cannot lower.
+_THREAD_PARAMETERS = "n_jobs", "num_threads", "num_thread", "nthread", "nthreads"
+
+
+def _comes_from(library: str, part: Any) -> bool:
+    return any(kind.__module__.partition(".")[0] == library for kind in type(part).__mro__)
+
+
+def _is_xgboost_classifier(part: Any) -> bool:
+    return _comes_from("xgboost", part) and hasattr(part, "predict_proba")
+
+
+@dataclass(frozen=True)
+class Quirks:
+    """The parts of one estimator that need attention before each fit."""
+
+    thread_counts: list[Path]
+    unseeded: list[Path]  # parameters through which the global generator gets in
+    needs_every_class: bool
+
+    @classmethod
+    def of(cls, estimator: Any) -> Self:
+        thread_counts, unseeded, needs_every_class = [], [], False
+        for path, part, params in parts(estimator):
+            if _comes_from("lightgbm", part) or _comes_from("xgboost", part):
+                thread_counts += [(*path, name) for name in _THREAD_PARAMETERS if name in params]
+            needs_every_class |= _is_xgboost_classifier(part)
+            unseeded += [(*path, name) for name in params if _is_unseeded(part, name, params)]
+        return cls(thread_counts, unseeded, needs_every_class)
+
+    def limit_threads(self, model: Any, threads: int) -> None:
+        for *path, name in self.thread_counts:
+            follow(model, tuple(path)).set_params(**{name: threads})
+
+    def seed(self, model: Any, seed: int) -> None:
+        for path in self.unseeded:
+            value = follow(model, path)
+            if isinstance(value, Integral):
+                has_classes = follow(model, path[:-1]).target_type != "continuous"
+                assign(model, path, _ShuffledFolds(int(value), has_classes, seed))
+            elif callable(value):
+                assign(model, path, partial(value, random_state=seed))
+
+
+def _is_unseeded(part: Any, name: str, params: Any) -> bool:
+    value = params[name]
+    if isinstance(part, TargetEncoder) and name == "cv":
+        # Its random_state is deprecated, and gets a seed like any other only if it is None.
+        is_left_alone = isinstance(params.get("random_state", "deprecated"), str)
+        return isinstance(value, Integral) and is_left_alone and bool(params.get("shuffle", True))
+    function = value.func if isinstance(value, partial) else value
+    if not (inspect.isfunction(function) and function.__module__.startswith("sklearn.")):
+        return False
+    seed = inspect.signature(value).parameters.get("random_state")  # as mutual_info_classif has
+    return seed is not None and seed.default is None
+
+
+@dataclass(frozen=True)
+class _ShuffledFolds:
+    """The folds that ``TargetEncoder`` makes of a number, but seeded."""
+
+    n_splits: int
+    has_classes: bool
+    seed: int
+
+    def get_n_splits(self, X: Any = None, y: Any = None, groups: Any = None) -> int:
+        return self.n_splits
+
+    def split(self, X: Any, y: Any = None, groups: Any = None) -> Iterator[tuple[Array, Array]]:
+        options = {"classifier": self.has_classes, "shuffle": True, "random_state": self.seed}
+        yield from check_cv(self.n_splits, y, **options).split(X, y)
+
+
+class OnClassesPresent:
+    """Numbers a resample's classes from 0 with no gap, as XGBoost demands, and maps them back."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+
+    def fit(self, X: Any, y: Any, **options: Any) -> Self:
+        self.classes_, codes = np.unique(np.ravel(y), return_inverse=True)
+        for _, part, params in parts(self.model):
+            is_multi = str(params.get("objective")).startswith("multi:")
+            if _is_xgboost_classifier(part) and is_multi and len(self.classes_) == 2:
+                part.set_params(objective="binary:logistic", num_class=None)
+        self.model.fit(X, codes, **options)
+        return self
+
+    def predict(self, X: Any) -> Array:
+        return np.asarray(self.classes_[self.model.predict(X)])
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "model"), name)

@@ -1,0 +1,59 @@
+"""A search's fits: the very members that a scikit-learn ensemble would make, one by one."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from sklearn import ensemble as ensembles
+from sklearn.base import clone
+
+from dask_stability.fitting.base import OwnFit
+from dask_stability.fitting.libraries import Quirks
+from dask_stability.inputs.tables import take
+from dask_stability.kernels import Kernel
+from dask_stability.resampling.bags import drew, member_of, shows_its_draws
+from dask_stability.resampling.base import Draw
+from dask_stability.resampling.seeds import SEED_LIMIT
+
+_WITH_KERNELS = (
+    ensembles.BaggingRegressor,
+    ensembles.BaggingClassifier,
+    ensembles.RandomForestRegressor,
+    ensembles.RandomForestClassifier,
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Member(OwnFit):
+    """Fits an ensemble of one member. The estimator's ``random_state`` is an integer."""
+
+    @cached_property
+    def _quirks(self) -> Quirks:
+        return Quirks.of(self.estimator)
+
+    def fit_model(self, draw: Draw) -> Any:
+        assert draw.given is not None
+        stream = np.random.RandomState(self.estimator.random_state)
+        stream.randint(SEED_LIMIT, size=draw.refit)  # the seeds of the earlier members
+        single = clone(self.estimator)
+        single.set_params(n_estimators=1, random_state=stream, oob_score=False)
+        self._quirks.limit_threads(single, self.threads)
+        return single.fit(take(self.sample.X, draw.given), take(self.sample.y, draw.given))
+
+    def as_fitted(self, draw: Draw, fitted: Any) -> Draw:
+        """Class weights change the draw. One that is hidden counts as having taken every row."""
+        assert draw.given is not None
+        rows = draw.given[fitted.estimators_samples_[0]] if shows_its_draws(fitted) else draw.given
+        return draw._replace(rows=rows, counts=np.bincount(rows, minlength=self.sample.n_rows))
+
+    def kernel_model(self) -> Any:
+        ensemble = self.estimator
+        is_plain = type(ensemble) in _WITH_KERNELS and not getattr(ensemble, "class_weight", None)
+        return member_of(ensemble) if is_plain else None
+
+    def is_followed_by(self, kernel: Kernel, fitted: Any, draw: Draw) -> bool:
+        [member] = fitted.estimators_
+        if not (kernel.takes_bags and kernel.follows(member) and drew(fitted, draw)):
+            return False
+        return kernel.is_solver or bool(member.random_state == draw.seed)

@@ -1,0 +1,100 @@
+"""What is kept of each fit. A new field is a `Recorder` in the job of the call that wants it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from dask_stability.fitting import smoother
+from dask_stability.fitting.base import Fits, OwnFit
+from dask_stability.plan import Array
+from dask_stability.resampling.base import stacked
+
+
+class Recorder(ABC):
+    """Declares some fields, and reads them from a block of fits."""
+
+    per_refit: ClassVar[bool] = True  # or else once, from the fit on all rows
+    wants_leverage: ClassVar[bool] = False
+
+    @property
+    @abstractmethod
+    def dims(self) -> Mapping[str, tuple[str, ...]]:
+        """Each field's dimensions. The outcome's own axis follows them, where there is one."""
+
+    @abstractmethod
+    def read(self, fits: Fits, own: OwnFit) -> dict[str, Array]:
+        """Return the fields, a fit to a row."""
+
+
+@dataclass(frozen=True)
+class Predictions(Recorder):
+    """The predictions at each of the sample's tables of points."""
+
+    dim_of: dict[str, str]  # by field, in the order of the tables
+
+    @property
+    def dims(self) -> Mapping[str, tuple[str, ...]]:
+        return {name: (dim,) for name, dim in self.dim_of.items()}
+
+    def read(self, fits: Fits, own: OwnFit) -> dict[str, Array]:
+        edges = np.cumsum([table.shape[0] for table in own.sample.points])[:-1]
+        return dict(zip(self.dim_of, np.split(fits.predictions, edges, axis=1), strict=False))
+
+
+@dataclass(frozen=True)
+class Counts(Recorder):
+    """The copies of each training row in each draw."""
+
+    dtype: str
+
+    @property
+    def dims(self) -> Mapping[str, tuple[str, ...]]:
+        return {"counts": ("point",)}
+
+    def read(self, fits: Fits, own: OwnFit) -> dict[str, Array]:
+        counts = stacked(fits.draws, "counts")
+        if counts.max() > np.iinfo(self.dtype).max:
+            raise OverflowError(f"a row was drawn {counts.max()} times, which is too many to keep")
+        return {"counts": counts.astype(self.dtype)}
+
+
+@dataclass(frozen=True)
+class Original(Recorder):
+    """The predictions of the fit on all rows, and perhaps its score."""
+
+    score: Callable[[Any], float] | None
+    per_refit = False
+
+    @property
+    def dims(self) -> Mapping[str, tuple[str, ...]]:
+        return {"original": ("point",), "original_labels": ("point",), "score": ()}
+
+    def read(self, fits: Fits, own: OwnFit) -> dict[str, Array]:
+        [model], [points] = fits.models, own.sample.points
+        values = own.outcome.of_original(model, points, fits.predictions[0])
+        if self.score is not None:
+            values["score"] = np.array(self.score(model), np.float64)
+        return {name: value[None] for name, value in values.items()}
+
+
+class DegreesOfFreedom(Recorder):
+    """What the GCV family needs of a member."""
+
+    wants_leverage = True
+
+    @property
+    def dims(self) -> Mapping[str, tuple[str, ...]]:
+        return {"df": (), "trace_step": (), "leverage": ("point",), "adjustment": ("point",)}
+
+    def read(self, fits: Fits, own: OwnFit) -> dict[str, Array]:
+        X, y, each = own.sample.X, own.sample.target, []
+        assert y is not None
+        for i, draw in enumerate(fits.draws):
+            if fits.models:
+                each.append(smoother.gcv_inputs(fits.models[i], 0, X, y, draw.rows))
+            elif (leverage := fits.leverage[i]) is not None:
+                each.append(smoother.from_leverage(leverage, draw.counts))
+        return {name: np.array([one[name] for one in each]) for name in each[0]}

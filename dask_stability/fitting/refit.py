@@ -1,0 +1,130 @@
+"""An audit's fits: the user's whole model, on all rows and on each resample."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from joblib import parallel_config
+from sklearn.base import BaseEstimator
+from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
+from sklearn.pipeline import Pipeline
+from sklearn.utils import get_tags
+
+from dask_stability.fitting import checks, inner_cv, libraries
+from dask_stability.fitting.base import Fits, OwnFit
+from dask_stability.inputs.models import Model, weight_keyword
+from dask_stability.inputs.parts import Path, assign, fresh
+from dask_stability.inputs.tables import Table, is_pandas, take
+from dask_stability.kernels import Kernel
+from dask_stability.plan import ORIGINAL, Array
+from dask_stability.resampling.base import Draw
+from dask_stability.resampling.seeds import refit_seeds
+
+
+@dataclass(frozen=True, kw_only=True)
+class Refit(OwnFit):
+    """Fits a fresh copy of the estimator to a draw's rows."""
+
+    model: Model
+    seed: int
+    clusters: Array | None
+    keeps_copies_together: bool
+    has_users_code: bool
+    cores: int = 1  # that a forest may use, in a pilot
+
+    @cached_property
+    def _tuned_steps(self) -> list[Path]:
+        return inner_cv.tuned_steps(self.estimator) if self.keeps_copies_together else []
+
+    @cached_property
+    def _is_pairwise(self) -> bool:
+        """Whether X is a precomputed kernel or distance, whose columns are training rows too."""
+        first = (
+            self.estimator.steps[0][1] if isinstance(self.estimator, Pipeline) else self.estimator
+        )
+        return isinstance(first, BaseEstimator) and get_tags(first).input_tags.pairwise
+
+    @cached_property
+    def _quirks(self) -> libraries.Quirks:
+        return libraries.Quirks.of(self.estimator)
+
+    def fixes(self) -> dict[str, str]:
+        """How stores of format 1 fitted this model otherwise: its "refits", or its "original"."""
+        found = {}
+        if self.keeps_copies_together and inner_cv.has_chain_without_folds(self.estimator):
+            found["refits"] = "gave five folds to a chain whose cv=None means none"
+        if self._quirks.unseeded:
+            found["original"] = "shuffled it with the global generator"
+        if self.clusters is not None and self._tuned_steps:
+            found["original"] = "tuned it on rows, and its refits on clusters"
+        return found
+
+    def kernel_model(self) -> Any:
+        return self.estimator
+
+    def is_followed_by(self, kernel: Kernel, fitted: Any, draw: Draw) -> bool:
+        return kernel.follows(fitted)
+
+    def seeded(self, draws: Sequence[Draw]) -> Sequence[Draw]:
+        own = getattr(self.estimator, "random_state", None)
+        return [d._replace(seed=self._open_seeds(d).get(("random_state",), own)) for d in draws]
+
+    def _open_seeds(self, draw: Draw) -> dict[Path, int]:
+        paths = self.model.open_seeds
+        return dict(zip(paths, refit_seeds(self.seed, draw.refit, len(paths)), strict=True))
+
+    def for_pilot(self, cores: int) -> "Refit":
+        """With a kernel, a forest's one real fit is much of the run: let it use the idle cores."""
+        is_forest = type(self.estimator) in (RandomForestClassifier, RandomForestRegressor)
+        return replace(self, cores=cores) if is_forest else self
+
+    def check(self, first: Fits) -> None:
+        if not self.model.is_from_factory:
+            checks.check_starts_afresh(self, first)
+        if self.has_users_code and is_pandas(self.sample.X):
+            checks.check_ignores_labels(self, first)
+
+    def points(self, draw: Draw) -> list[Table]:
+        if self._is_pairwise:
+            return [take(table.T, draw.rows).T for table in self.sample.points]
+        return super().points(draw)
+
+    def fit_model(self, draw: Draw) -> Any:
+        return self.fit_in_place(fresh(self.estimator), draw)
+
+    def fit_in_place(self, model: Any, draw: Draw, *, keeps_labels: bool | None = None) -> Any:
+        """Only the original keeps the table's row labels; repeated ones multiply in a join."""
+        self._prepare(model, draw)
+        sample, rows = self.sample, draw.rows
+        X, y = take(sample.X, rows), take(sample.y, rows)
+        if self._is_pairwise:
+            X = take(X.T, rows).T
+        if keeps_labels is None:
+            keeps_labels = draw.refit == ORIGINAL and (not is_pandas(X) or X.index.is_unique)
+        if not keeps_labels:
+            X, y = (t.reset_index(drop=True) if is_pandas(t) else t for t in (X, y))
+        weights = {} if sample.weights is None else {weight_keyword(model): sample.weights[rows]}
+        n_needed = len(sample.classes) if sample.classes is not None else 0
+        if self._quirks.needs_every_class and len(np.unique(y)) < n_needed:
+            model = libraries.OnClassesPresent(model)
+        if self.cores == 1:
+            model.fit(X, y, **weights)
+        else:
+            with parallel_config("threading"):
+                model.set_params(n_jobs=self.cores).fit(X, y, **weights)
+        return model
+
+    def _prepare(self, model: Any, draw: Draw) -> None:
+        for path, seed in self._open_seeds(draw).items():
+            assign(model, path, seed)
+        steps = self._tuned_steps
+        if draw.refit == ORIGINAL and self.clusters is None:  # there are no copies to keep together
+            steps = [path for path in steps if inner_cv.needs_groups(model, path)]
+        if steps or self._quirks.unseeded:
+            [seed] = refit_seeds(self.seed, draw.refit, 1)
+            origins = inner_cv.Origins(draw.rows, self.clusters)
+            inner_cv.keep_copies_together(model, steps, origins, seed)
+            self._quirks.seed(model, seed)
+        self._quirks.limit_threads(model, self.threads)

@@ -1,0 +1,1 @@
+"""The user's tables, outcomes, estimators and grids, checked."""

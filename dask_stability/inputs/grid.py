@@ -1,0 +1,104 @@
+"""Parameter grids: their cells, as a plan's candidates and as a result's coordinates."""
+
+import ast
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from dask_stability.errors import InputError, check_count
+from dask_stability.fingerprint import describe, digest, spell
+from dask_stability.plan import Array, Candidate
+
+
+def expand(param_grid: Any) -> list[dict[str, Any]]:
+    """Return the cells in scikit-learn's order; None is one cell that sets nothing."""
+    from sklearn.model_selection import ParameterGrid
+
+    if param_grid is None:
+        return [{}]
+    try:
+        grid = ParameterGrid(param_grid)
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"param_grid must map names to non-empty lists of values. {error}"
+        ) from None
+    if not any(grid.param_grid):
+        raise InputError("param_grid is empty. Name at least one parameter.")
+    n_cells = sum(prod(map(len, part.values())) for part in grid.param_grid)  # len() may overflow
+    check_count("The number of cells in param_grid", n_cells, 1, 100_000)
+    return list(grid)
+
+
+def with_params(estimator: Any, params: Mapping[str, Any]) -> Any:
+    """Return an unfitted copy with the parameters of one cell."""
+    from sklearn.base import clone
+
+    if not params:
+        return clone(estimator, safe=False)
+    try:
+        # Values may be estimators that other cells share, and that this cell then changes.
+        copies = {name: clone(value, safe=False) for name, value in params.items()}
+        return clone(estimator).set_params(**copies)
+    except (ValueError, TypeError, AttributeError) as error:
+        raise InputError(f"param_grid does not suit {type(estimator).__name__}. {error}") from None
+
+
+def candidates(
+    cells: Sequence[Mapping[str, Any]], estimators: Sequence[Any]
+) -> tuple[tuple[Candidate, ...], tuple[frozenset[str], ...]]:
+    """Describe each cell; and name, for each, the modules whose code that cannot describe."""
+    seen: Counter[str] = Counter()
+    described, modules = [], []
+    for cell, estimator in zip(cells, estimators, strict=True):
+        key = digest(describe(cell))
+        seen[key] += 1  # two lambdas look alike
+        params = {name: spell(name, value) for name, value in cell.items()}
+        settings = ", ".join(f"{name}={text}" for name, text in params.items())
+        unseen: set[str] = set()
+        model = describe(estimator, unseen)
+        described.append(
+            Candidate(
+                key=f"{key}.{seen[key]}",
+                params=params,
+                model=model,
+                title=settings or title(estimator),
+            )
+        )
+        modules.append(frozenset(unseen))
+    return tuple(described), tuple(modules)
+
+
+def title(model: Any) -> str:
+    """Name an estimator, or the factory of one."""
+    if model is None:
+        return "each candidate's own"
+    return getattr(model, "__name__", None) or spell("", model)[:500]
+
+
+def coordinates(cells: Sequence[Candidate], taken: Collection[str]) -> dict[str, Any]:
+    """One coordinate per parameter; a name that the result already uses gains ``param_``."""
+    coords: dict[str, Any] = {"candidate": np.arange(len(cells))}
+    for name in dict.fromkeys(name for cell in cells for name in cell.params):
+        values = [_literal(cell.params.get(name, "None")) for cell in cells]
+        coords[f"param_{name}" if name in {*taken, "candidate"} else name] = (
+            "candidate",
+            _column(values),
+        )
+    coords["settings"] = "candidate", np.array([cell.title for cell in cells], object)
+    return coords
+
+
+def _literal(text: str) -> Any:
+    try:
+        value = float(text) if text == "inf" else ast.literal_eval(text)
+    except (ValueError, SyntaxError, RecursionError):
+        return text
+    return value if value is None or isinstance(value, bool | int | float | str) else text
+
+
+def _column(values: list[Any]) -> Array:
+    """Values of several types stay as they are: to scikit-learn, 1 is a count and 1.0 a share."""
+    return np.array(values, None if set(map(type, values)) in ({int}, {float}, {bool}) else object)

@@ -1,0 +1,137 @@
+"""From the user's estimator, factory or grid to the models of an audit."""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import sklearn
+from sklearn.base import is_classifier, is_regressor
+from sklearn.compose import TransformedTargetRegressor
+from sklearn.pipeline import Pipeline
+from sklearn.utils.validation import has_fit_parameter
+
+from dask_stability.errors import InputError
+from dask_stability.fingerprint import describe, differences
+from dask_stability.inputs import grid
+from dask_stability.inputs.parts import Path, assign, fresh, is_open, seeds
+
+_FACTORY_CALLS = 4  # a seed drawn from a small range is unlikely to come out the same in all
+
+
+@dataclass(frozen=True)
+class Model:
+    """An unfitted estimator, and the seeds that each fit must fill in."""
+
+    estimator: Any
+    open_seeds: list[Path]
+    is_from_factory: bool  # which made a new object at each call
+
+
+def is_estimator(value: Any) -> bool:
+    return hasattr(value, "fit") and not isinstance(value, type)
+
+
+def make_model(source: Any, cell: Mapping[str, Any]) -> Model:
+    """Return one cell's estimator. Seeds that are left to chance become None, to be filled in."""
+    given = _instances(source, cell)
+    made = [fresh(estimator) for estimator in given] if len(given) > 1 else given
+    found = [seeds(estimator) for estimator in made]
+    open_seeds: list[Path] = [
+        path
+        for path, seed in found[0].items()
+        if is_open(path, seed) or any(other.get(path) != seed for other in found[1:])
+    ]
+    for estimator in made:
+        for path in set(open_seeds) & set(seeds(estimator)):
+            assign(estimator, path, None)
+    for other in made[1:]:
+        if changes := differences("the estimator", describe(made[0]), describe(other)):
+            raise InputError(
+                f"model_factory returns another model at each call: {changes[0]}. Only seeds may "
+                "vary; draw anything else inside the estimator's fit."
+            )
+    return Model(made[0], open_seeds, is_from_factory=len(set(map(id, given))) > 1)
+
+
+def _instances(source: Any, cell: Mapping[str, Any]) -> list[Any]:
+    if is_estimator(source) or (source is None and "estimator" in cell):
+        own = source.get_params(deep=False) if hasattr(source, "get_params") else {}
+        if "estimator" in cell and "estimator" not in own:  # a whole other model
+            source = cell["estimator"]
+            cell = {k.removeprefix("estimator__"): v for k, v in cell.items() if k != "estimator"}
+        return [grid.with_params(source, cell)]
+    if not callable(source):
+        raise InputError(
+            "model_factory must be an estimator, or a function that returns one; got "
+            f"{type(source).__name__}."
+        )
+    try:
+        inspect.signature(source).bind(**cell)
+    except TypeError as error:
+        if not cell:
+            raise InputError(f"model_factory must be callable with no argument: {error}.") from None
+        return [grid.with_params(estimator, cell) for estimator in _instances(source, {})]
+    made = [source(**cell) for _ in range(_FACTORY_CALLS)]
+    if not is_estimator(made[0]):
+        raise InputError(
+            f"model_factory returned {type(made[0]).__name__}, which has no fit method."
+        )
+    return made
+
+
+def declared_task(estimator: Any) -> str | None:
+    """What the estimator says that it is, if it says."""
+    if hasattr(estimator, "__sklearn_tags__"):
+        kind = (
+            "classifier"
+            if is_classifier(estimator)
+            else "regressor"
+            if is_regressor(estimator)
+            else None
+        )
+    else:
+        kind = getattr(estimator, "_estimator_type", None)
+    if kind == "classifier" or (kind is None and hasattr(estimator, "predict_proba")):
+        return "categorical"
+    return "continuous" if kind == "regressor" else None
+
+
+def check_model(model: Model, method: Any, has_weights: bool) -> None:
+    """Refuse what the estimator cannot do."""
+    estimator, name = model.estimator, type(model.estimator).__name__
+    # The class is asked too, as some estimators show a method only once they are fitted.
+    if isinstance(method, str) and not any(
+        hasattr(o, method) for o in (estimator, type(estimator))
+    ):
+        raise InputError(
+            f"prediction_method is {method!r}, but {name} has no such method. Use 'predict', or a "
+            "model that has it."
+        )
+    last = _weighted_step(estimator)[1]
+    takes_any = any(
+        p.kind == p.VAR_KEYWORD for p in inspect.signature(last.fit).parameters.values()
+    )
+    if has_weights and not (takes_any or has_fit_parameter(last, "sample_weight")):
+        raise InputError(f"sample_weight was given, but {type(last).__name__}.fit takes none.")
+
+
+def weight_keyword(estimator: Any) -> str:
+    """The keyword by which ``fit`` takes sample weights; a pipeline's go to its last step."""
+    is_routed = sklearn.get_config()["enable_metadata_routing"]
+    return "sample_weight" if is_routed else f"{_weighted_step(estimator)[0]}sample_weight"
+
+
+def _weighted_step(estimator: Any) -> tuple[str, Any]:
+    """Follow the estimators that hand their keywords on: return the prefix, and where it leads."""
+    if isinstance(estimator, Pipeline):
+        name, last = estimator.steps[-1]
+        prefix, inner = _weighted_step(last)
+        return f"{name}__{prefix}", inner
+    if isinstance(estimator, TransformedTargetRegressor) and estimator.regressor is not None:
+        return _weighted_step(estimator.regressor)
+    # Their common base class is private.
+    is_search = hasattr(estimator, "param_grid") or hasattr(estimator, "param_distributions")
+    if is_search and isinstance(getattr(estimator, "estimator", None), Pipeline):
+        return _weighted_step(estimator.estimator)
+    return "", estimator

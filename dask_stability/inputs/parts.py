@@ -1,0 +1,86 @@
+"""The nested parts of an estimator, and the seeds that they leave open."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from sklearn.base import clone
+from sklearn.frozen import FrozenEstimator
+
+#: The way from an estimator to one of its parts: attribute names, keys and positions.
+Path = tuple[Any, ...]
+
+
+def _children(value: Any) -> Mapping[Any, Any]:
+    if isinstance(value, FrozenEstimator | type):
+        return {}
+    if hasattr(value, "get_params"):
+        return dict(value.get_params(deep=False))
+    if isinstance(value, dict):
+        return value
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value))
+    is_part = hasattr(value, "fit") or hasattr(value, "get_n_splits")
+    return getattr(value, "__dict__", {}) if is_part else {}
+
+
+def parts(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any, Mapping[str, Any]]]:
+    """Yield every estimator and splitter within ``value``, with its path and parameters."""
+    children = _children(value)
+    if children and not isinstance(value, dict | list | tuple):
+        yield path, value, children
+    if len(path) < 32:  # objects that are not estimators may refer to themselves
+        for name, child in children.items():
+            yield from parts(child, (*path, name))
+
+
+def plain_parts(estimator: Any) -> list[Any]:
+    """The objects that get fitted but have no ``get_params``, so that a copy keeps their state.
+
+    One inside the user's own estimator is that estimator's business.
+    """
+    if hasattr(estimator, "fit") and not hasattr(estimator, "get_params"):
+        return [estimator]
+    if hasattr(estimator, "get_params") and not type(estimator).__module__.startswith("sklearn."):
+        return []
+    return [part for child in _children(estimator).values() for part in plain_parts(child)]
+
+
+def follow(value: Any, path: Path) -> Any:
+    for step in path:
+        if isinstance(value, dict | list | tuple):
+            value = value[step]
+        else:
+            value = getattr(value, step) if hasattr(value, step) else _children(value)[step]
+    return value
+
+
+def assign(estimator: Any, path: Path, value: Any) -> None:
+    """Set the parameter at ``path``, in place."""
+    part = follow(estimator, path[:-1])
+    if hasattr(part, "set_params") and path[-1] not in vars(part):
+        part.set_params(**{path[-1]: value})
+    else:
+        setattr(part, path[-1], value)
+
+
+def seeds(estimator: Any) -> dict[Path, Any]:
+    """Return the value of every seed parameter, nested ones included."""
+    return {
+        (*path, name): value
+        for path, _, params in parts(estimator)
+        for name, value in params.items()
+        if name in ("random_state", "random_seed", "seed")
+    }
+
+
+def is_open(path: Path, seed: Any) -> bool:
+    """Whether a seed leaves the fit to chance: None, or a generator, which moves as it is used."""
+    if seed is None:
+        return bool(path[-1] == "random_state")
+    return isinstance(seed, np.random.RandomState | np.random.Generator)
+
+
+def fresh(estimator: Any) -> Any:
+    """Return an unfitted copy; an object that is not a scikit-learn estimator is copied deeply."""
+    return clone(estimator, safe=False)

@@ -1,0 +1,90 @@
+"""The centred data that the linear kernels share, and each draw's weighted cross-products."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.pipeline import Pipeline
+from sklearn.preprocessing import StandardScaler
+
+from dask_stability.inputs.sample import Sample
+from dask_stability.kernels.base import only_sets
+from dask_stability.kernels.products import MOST_NARROW_COLUMNS, cross_products
+from dask_stability.plan import Array
+from dask_stability.resampling.base import Draw, stacked
+
+_CACHE_BYTES = 64 * 2**20
+
+
+class Design:
+    """Columns shifted by a typical value, so that no draw's moments lose digits to an outlier."""
+
+    def __init__(self, sample: Sample) -> None:
+        dense = sample.dense()
+        assert dense is not None and sample.target is not None
+        self.sample = sample
+        table = np.column_stack([dense[0], sample.target, np.ones(sample.n_rows)])
+        self.shift = np.median(table[:: len(table) // 1000 + 1, :-1], axis=0)
+        table[:, :-1] -= self.shift
+        is_narrow = table.shape[1] <= MOST_NARROW_COLUMNS
+        self.table = np.asarray(table, order="F" if is_narrow else "C")
+        self.X, self.y = self.table[:, :-2], self.table[:, -2]
+        self.points = np.subtract(dense[1], self.shift[:-1], order="F")
+        self._recent: OrderedDict[Any, Array] = OrderedDict()
+        self._lock = threading.Lock()
+
+    @classmethod
+    def of(cls, estimator: Any, sample: Sample) -> "Design | None":
+        """None for float32 work, and for any step before the model but an unweighted scaler."""
+        dtypes = sample.X.dtypes if isinstance(sample.X, pd.DataFrame) else [sample.X.dtype]
+        if all(dtype.itemsize < 8 for dtype in dtypes) and any(d.kind == "f" for d in dtypes):
+            return None
+        if isinstance(estimator, Pipeline) and not only_sets(estimator, "steps"):
+            return None
+        if has_scaler(estimator):
+            scaler = estimator.steps[0][1]
+            if len(estimator) > 2 or type(scaler) is not StandardScaler:
+                return None
+            if sample.weights is not None or not only_sets(scaler, "copy"):
+                return None
+        return sample.shared("design", lambda: cls(sample))
+
+    def weights(self, draws: Sequence[Draw]) -> Array:
+        """What each draw makes each row weigh."""
+        counts = stacked(draws, "counts").astype(np.float64)
+        return counts if self.sample.weights is None else counts * self.sample.weights
+
+    @cached_property
+    def row_products(self) -> Array:
+        """The inner products of the rows, for fits with fewer rows than columns."""
+        return np.asarray(self.X @ self.X.T)
+
+    def products(self, draws: Sequence[Draw], weights: Array) -> Array:
+        """Of each draw's columns, the outcome and a column of ones; a grid's cells share them."""
+        with self._lock:
+            known = [self._recent.get(draw.key) for draw in draws]
+        if all(one is not None for one in known):
+            return np.array(known)
+        if draws[0].columns is None:
+            products = cross_products(self.table, weights)
+        else:
+            tables = (self.table[:, np.r_[draw.columns, -2, -1]] for draw in draws)
+            products = np.concatenate(list(map(cross_products, tables, weights[:, None])))
+        with self._lock:
+            self._recent.update(zip((draw.key for draw in draws), products, strict=True))
+            while len(self._recent) * products[0].nbytes > _CACHE_BYTES:
+                self._recent.popitem(last=False)
+        return products
+
+
+def has_scaler(estimator: Any) -> bool:
+    return isinstance(estimator, Pipeline) and len(estimator) > 1
+
+
+def scaler_variances(variances: Array, second_moments: Array) -> Array:
+    """What ``StandardScaler`` divides by, squared: it leaves a constant column alone."""
+    return np.where(variances > 1e-10 * second_moments, variances, 1.0)

@@ -1,0 +1,227 @@
+"""Decision trees, and forests and bags of them, on the shared ranking of a sample's columns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from math import ceil, log2, sqrt
+from numbers import Integral
+from typing import Any, Self
+
+import numpy as np
+from sklearn.pipeline import Pipeline
+from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
+
+from dask_stability.inputs.sample import Sample
+from dask_stability.kernels import cart
+from dask_stability.kernels.base import Fitted, Kernel, only_sets
+from dask_stability.plan import Array
+from dask_stability.resampling.bags import bag_of, drew, is_bagging, member_of, member_seed
+from dask_stability.resampling.base import Draw
+from dask_stability.resampling.seeds import SEED_LIMIT, legacy_stream, member_seeds
+
+_CRITERIA = {
+    "squared_error": cart.SQUARED_ERROR,
+    "gini": cart.GINI,
+    "entropy": cart.ENTROPY,
+    "log_loss": cart.ENTROPY,
+}
+_TREE_PARAMS = (
+    "criterion",
+    "max_depth",
+    "min_samples_split",
+    "min_samples_leaf",
+    "max_features",
+    "random_state",
+)
+_ENSEMBLE_PARAMS = "n_estimators", "bootstrap", "max_samples", "n_jobs", "oob_score", "random_state"
+_MOST_BINS = 2**26
+
+
+@dataclass(frozen=True)
+class _Ranked:
+    """A sample as ``cart`` takes it. Like scikit-learn, it compares features as float32."""
+
+    ranks: Array
+    levels: Array
+    starts: Array
+    outcome: Array
+    channel: Array
+    points: Array
+    width: int
+    most_levels: int
+
+    @classmethod
+    def of(cls, sample: Sample) -> Self:
+        dense, target = sample.dense(), sample.target
+        assert dense is not None and target is not None
+        columns, points = (np.ascontiguousarray(matrix.T, np.float32) for matrix in dense)
+        ranks, levels = np.empty(columns.shape, np.uint32), []
+        for column, out in zip(columns, ranks, strict=True):
+            distinct, out[:] = np.unique(column, return_inverse=True)
+            levels.append(distinct)
+        starts = np.cumsum([0, *map(len, levels)])
+        if sample.classes is None:
+            outcome, channel, width = target.astype(np.float64), np.ones(len(target)), 2
+        else:
+            outcome, channel, width = np.ones(len(target)), target + 1, len(sample.classes) + 1
+        channel = channel.astype(np.uint32)
+        most = max(map(len, levels))
+        return cls(ranks, np.concatenate(levels), starts, outcome, channel, points, width, most)
+
+
+class TreeKernel(Kernel):
+    """``DecisionTreeRegressor`` and ``DecisionTreeClassifier``."""
+
+    name, is_solver = "tree", False
+
+    def __init__(self, tree: Any, sample: Sample) -> None:
+        self.tree, self.sample = tree, sample
+        self.data = sample.shared("ranked", lambda: _Ranked.of(sample))
+
+    @classmethod
+    def build(cls, tree: Any, sample: Sample) -> Self | None:
+        if type(tree) not in (DecisionTreeRegressor, DecisionTreeClassifier):
+            return None
+        if not only_sets(tree, *_TREE_PARAMS) or tree.criterion not in _CRITERIA:
+            return None
+        assert sample.target is not None
+        if sample.classes is None:
+            # So far from zero, rounding shapes scikit-learn's tree as much as the data does.
+            is_doubtful = abs(sample.target.mean()) > 1e5 * sample.target.std()
+        else:
+            is_doubtful = sample.n_rows * len(sample.classes) > _MOST_BINS
+        return None if is_doubtful else cls(tree, sample)
+
+    def follows(self, model: Any) -> bool:
+        return _matches_installed_release()
+
+    def fit(self, draws: Sequence[Draw], *, leverage: bool = False) -> list[Fitted | None]:
+        return [self._fit_one(draw) for draw in draws]
+
+    def _fit_one(self, draw: Draw) -> Fitted | None:
+        weight = draw.counts.astype(np.float64)
+        if self.sample.weights is not None:
+            weight *= self.sample.weights
+            if not weight.any():
+                return None
+        if draw.given is not None:
+            samples, n_given = np.minimum(draw.counts, 1), len(draw.given)
+        else:
+            samples, n_given = draw.counts, len(draw.rows)
+        out = self.zeros()
+        self.add(self.grow(weight, samples, n_given, draw.columns, draw.seed), out)
+        return self.finish(out)
+
+    def zeros(self) -> Array:
+        return np.zeros((self.data.points.shape[1], self.data.width - 1))
+
+    def add(self, nodes: tuple[Array, Array, Array], out: Array) -> None:
+        cart.add_predictions(*nodes, self.data.points, out)
+
+    def finish(self, out: Array) -> Fitted:
+        return Fitted(out[:, 0] if self.sample.classes is None else out)
+
+    def grow(
+        self, weight: Array, samples: Array, n_given: int, columns: Array | None, seed: int
+    ) -> tuple[Array, Array, Array]:
+        """Grow the tree that ``fit`` would, were it given ``n_given`` rows."""
+        data, tree = self.data, self.tree
+        columns = np.arange(len(data.ranks)) if columns is None else columns
+        min_leaf = _rows(tree.min_samples_leaf, n_given)
+        criterion, x_log_x = _CRITERIA[tree.criterion], np.empty(0)
+        if criterion == cart.ENTROPY and self.sample.weights is None:
+            counts = np.arange(weight.sum() + 1)
+            x_log_x = counts * np.log2(np.maximum(counts, 1))
+        problem = cart.Problem(
+            *(data.ranks, data.levels, data.starts, data.outcome, data.channel),
+            *(weight, samples, columns, x_log_x),
+            criterion=criterion,
+            width=data.width,
+            max_depth=int(tree.max_depth or SEED_LIMIT),
+            min_split=max(_rows(tree.min_samples_split, n_given), 2 * min_leaf),
+            min_leaf=min_leaf,
+            max_features=_n_searched(tree.max_features, len(columns)),
+            seed=int(legacy_stream(seed).randint(0, SEED_LIMIT)) or 1,
+        )
+        return cart.grow(problem, data.most_levels)
+
+
+def _rows(count_or_share: float, n_given: int) -> int:
+    is_count = isinstance(count_or_share, Integral)
+    return int(count_or_share) if is_count else ceil(count_or_share * n_given)
+
+
+def _n_searched(max_features: Any, n_columns: int) -> int:
+    if max_features is None or isinstance(max_features, Integral):
+        return int(max_features or n_columns)
+    by_name = {"sqrt": sqrt(n_columns), "log2": log2(n_columns)}
+    return max(
+        1, int(by_name[max_features] if max_features in by_name else max_features * n_columns)
+    )
+
+
+class ForestKernel(Kernel):
+    """Random forests, and bagging of decision trees."""
+
+    name, is_solver, takes_bags = "forest", False, False
+
+    def __init__(self, ensemble: Any, member: TreeKernel) -> None:
+        self.ensemble, self.member = ensemble, member
+
+    @classmethod
+    def build(cls, ensemble: Any, sample: Sample) -> Self | None:
+        if isinstance(ensemble, Pipeline):
+            return None
+        own = (
+            ("estimator", "max_features", "bootstrap_features")
+            if is_bagging(ensemble)
+            else _TREE_PARAMS
+        )
+        if sample.weights is not None or not only_sets(ensemble, *_ENSEMBLE_PARAMS, *own):
+            return None
+        member = TreeKernel.build(member_of(ensemble), sample)
+        return None if member is None else cls(ensemble, member)
+
+    def follows(self, model: Any) -> bool:
+        bag = bag_of(self.ensemble, self.member.sample.n_rows, model.n_features_in_)
+        [seed] = member_seeds(model.random_state, 1)
+        columns, rows = bag.draw(seed)
+        first = Draw(0, rows, np.bincount(rows), None, columns=columns, given=np.arange(bag.n_rows))
+        return (
+            drew(model, first)
+            and model.estimators_[0].random_state == member_seed(self.ensemble, seed)
+            and self.member.follows(model.estimators_[0])
+        )
+
+    def fit(self, draws: Sequence[Draw], *, leverage: bool = False) -> list[Fitted | None]:
+        return [self._fit_one(draw) for draw in draws]
+
+    def _fit_one(self, draw: Draw) -> Fitted:
+        n_rows, n_given = len(draw.counts), len(draw.rows)
+        bag = bag_of(self.ensemble, n_given, len(self.member.data.ranks))
+        out = self.member.zeros()
+        for seed in member_seeds(draw.seed, self.ensemble.n_estimators):
+            # A member draws positions in the resample, and each position drawn is one sample.
+            columns, positions = bag.draw(seed)
+            weight, samples = cart.by_source_row(positions, draw.rows, n_rows)
+            tree_seed = member_seed(self.ensemble, seed)
+            self.member.add(self.member.grow(weight, samples, n_given, columns, tree_seed), out)
+        return self.member.finish(out / self.ensemble.n_estimators)
+
+
+@cache
+def _matches_installed_release() -> bool:
+    """The order in which columns are visited is no promise of scikit-learn's, so check it."""
+    random = np.random.default_rng(0)
+    X, y = random.integers(3, size=(64, 6)).astype(float), random.integers(3, size=64)
+    points, everyone = random.random((64, 6)) * 2, np.ones(64, np.int64)
+    for tree, classes in (
+        (DecisionTreeRegressor(max_features=2, max_depth=5, random_state=1), None),
+        (DecisionTreeClassifier(max_features=4, random_state=2), np.arange(3)),
+    ):
+        kernel = TreeKernel(tree, Sample(X, y, (points,), y, classes))
+        [ours] = kernel.fit([Draw(0, np.arange(64), everyone, None, tree.random_state)])
+        predict = getattr(tree.fit(X, y), "predict" if classes is None else "predict_proba")
+        if ours is None or not np.allclose(ours.predictions, predict(points)):
+            return False
+    return True

@@ -1,0 +1,23 @@
+"""From a seed and a position to rows. Nothing here depends on the order of execution.
+
+A new scheme is a subclass of `Resampler`, and a line in ``SCHEMES``.
+"""
+
+from typing import NamedTuple
+
+
+class Scheme(NamedTuple):
+    """What reducers and reports know of a run's resamples, from the name in its ``attrs``."""
+
+    all_of_them: str
+    one_of_them: str
+    is_bootstrap: bool  # False if only the counts can tell
+
+
+SCHEMES = {
+    "rows": Scheme("rows, with replacement", "a bootstrap resample", True),
+    "clusters": Scheme(
+        "whole clusters, with replacement", "a bootstrap resample of the clusters", True
+    ),
+    "given": Scheme("the caller's own", "one of the given resamples", False),
+}

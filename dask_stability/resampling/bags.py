@@ -1,0 +1,156 @@
+"""How scikit-learn's ensembles draw their members."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from sklearn.base import clone, is_classifier
+from sklearn.ensemble import BaggingClassifier, BaggingRegressor
+from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
+from sklearn.utils.class_weight import compute_sample_weight
+from sklearn.utils.random import sample_without_replacement
+
+from dask_stability.errors import InputError
+from dask_stability.plan import Array, Cell
+from dask_stability.resampling.base import N_TRIALS, Draw, Resampler
+from dask_stability.resampling.seeds import legacy_stream, member_seeds
+
+
+@dataclass(frozen=True)
+class Bag:
+    """How a scikit-learn ensemble draws one member's columns and rows from that member's seed."""
+
+    n_rows: int
+    n_drawn_rows: int
+    replace_rows: bool
+    n_columns: int
+    n_drawn_columns: int
+    replace_columns: bool
+
+    def draw(self, seed: int) -> tuple[Array, Array]:
+        """Return the member's columns and rows, in drawn order."""
+        stream = legacy_stream(seed)
+        columns = _sample(stream, self.n_columns, self.n_drawn_columns, self.replace_columns)
+        return columns, _sample(stream, self.n_rows, self.n_drawn_rows, self.replace_rows)
+
+
+def _sample(stream: np.random.RandomState, size: int, count: int, replace: bool) -> Array:
+    if replace:
+        return stream.randint(0, size, count)
+    if count == size:
+        return np.arange(size)
+    return np.asarray(sample_without_replacement(size, count, random_state=stream), np.int64)
+
+
+class EnsembleBags(Resampler):
+    """Each candidate's members, drawn from each split's training rows."""
+
+    trials = range(N_TRIALS)
+
+    def __init__(
+        self,
+        *,
+        name: str,
+        ensembles: Sequence[Any],
+        training_rows: Sequence[Array],
+        shape: tuple[int, int],
+        n_members: int,
+    ) -> None:
+        self.name, self.ensembles, self.training_rows = name, ensembles, training_rows
+        self.n_rows, self.n_columns = shape
+        roots = {ensemble.random_state for ensemble in ensembles}
+        self.seeds = {root: member_seeds(root, max(n_members, N_TRIALS)) for root in roots}
+
+    def draws(self, cell: Cell, refits: Sequence[int]) -> list[Draw]:
+        ensemble, split = self.ensembles[cell[0]], cell[1] if len(cell) > 1 else 0
+        try:
+            return [self._draw(ensemble, split, refit) for refit in refits]
+        except (TypeError, ValueError) as error:
+            raise InputError(
+                f"max_samples={ensemble.max_samples!r} and max_features={ensemble.max_features!r} "
+                f"cannot be drawn from {len(self.training_rows[split])} rows of {self.n_columns} "
+                f"columns: {error}"
+            ) from None
+
+    def _draw(self, ensemble: Any, split: int, refit: int) -> Draw:
+        given, seed = self.training_rows[split], int(self.seeds[ensemble.random_state][refit])
+        bag = bag_of(ensemble, len(given), self.n_columns)
+        columns, positions = bag.draw(seed)
+        takes_all = bag.n_drawn_columns == bag.n_columns and not bag.replace_columns
+        return Draw(
+            refit=refit,
+            rows=given[positions],
+            counts=np.bincount(given[positions], minlength=self.n_rows),
+            key=(bag, seed, split),
+            seed=member_seed(ensemble, seed),
+            columns=None if takes_all else columns,
+            given=given,
+        )
+
+
+def is_bagging(ensemble: Any) -> bool:
+    return isinstance(ensemble, BaggingRegressor | BaggingClassifier)
+
+
+def shows_its_draws(ensemble: Any) -> bool:
+    """A forest with a ``fit`` of its own, as imbalanced-learn's has, draws in its own way."""
+    return is_bagging(ensemble) or type(ensemble).fit.__module__.startswith("sklearn.")
+
+
+def member_of(ensemble: Any) -> Any:
+    """Return the unfitted estimator of which every member is a copy."""
+    if not is_bagging(ensemble):
+        params = {name: getattr(ensemble, name) for name in ensemble.estimator_params}
+        return clone(ensemble.estimator).set_params(**params)
+    if ensemble.estimator is None:
+        return DecisionTreeClassifier() if is_classifier(ensemble) else DecisionTreeRegressor()
+    return ensemble.estimator
+
+
+def bag_of(ensemble: Any, n_rows: int, n_columns: int) -> Bag:
+    """Return how members are drawn from data of this shape."""
+    n_drawn = _count(ensemble.max_samples, n_rows)
+    if not is_bagging(ensemble):
+        return Bag(n_rows, n_drawn, bool(ensemble.bootstrap), n_columns, n_columns, False)
+    columns = _count(ensemble.max_features, n_columns), bool(ensemble.bootstrap_features)
+    return Bag(n_rows, n_drawn, bool(ensemble.bootstrap), n_columns, *columns)
+
+
+def chances_left_out(ensemble: Any, y: Array) -> Array:
+    """Each row's chance of being out of bag for one member."""
+    n_rows, share = len(y), ensemble.max_samples
+    n_drawn = _count(share, n_rows)
+    if not ensemble.bootstrap:
+        return np.full(n_rows, max(1 - n_drawn / n_rows, 0) if is_bagging(ensemble) else 0)
+    # A forest draws rows in proportion to their class weights, and takes a share of the weights'
+    # sum. "balanced_subsample" alone weights the rows after an even draw.
+    weights = np.ones(n_rows)
+    if getattr(ensemble, "class_weight", None) not in (None, "balanced_subsample"):
+        weights = compute_sample_weight(ensemble.class_weight, y)
+        if not (share is None or isinstance(share, Integral)):
+            n_drawn = max(1, int(share * weights.sum()))
+    return np.asarray((1 - weights / weights.sum()) ** n_drawn)
+
+
+def _count(count_or_share: Any, size: int) -> int:
+    if count_or_share is None or isinstance(count_or_share, Integral):
+        return int(count_or_share or size)
+    return max(1, int(count_or_share * size))
+
+
+def member_seed(ensemble: Any, seed: int) -> int:
+    """The ``random_state`` of a member that has just one, given its seed from the ensemble."""
+    return int(member_seeds(seed, 1)[0] if is_bagging(ensemble) else seed)
+
+
+def drew(fitted: Any, draw: Draw) -> bool:
+    """Whether a fitted ensemble's first member has the columns and rows of ``draw``."""
+    assert draw.given is not None
+    every = np.arange(fitted.n_features_in_)
+    columns = fitted.estimators_features_[0] if is_bagging(fitted) else every
+    is_same_rows = np.array_equal(
+        np.sort(draw.given[fitted.estimators_samples_[0]]), np.sort(draw.rows)
+    )
+    return is_same_rows and np.array_equal(columns, every if draw.columns is None else draw.columns)

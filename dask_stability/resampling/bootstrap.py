@@ -1,0 +1,96 @@
+"""The bootstrap, of rows or of whole clusters."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from dask_stability.errors import InputError
+from dask_stability.plan import ORIGINAL, Array
+from dask_stability.resampling.base import N_TRIALS, RowResampler
+from dask_stability.resampling.seeds import SEED_LIMIT, legacy_stream
+
+_FEW_SEEDS = 500  # NumPy checks these in milliseconds, which is not worth importing Numba for
+_MOST_SEEDS = 1024  # at once, so that their first rows take 2 MB
+_FIRST_ROWS = 256  # of a draw: unless a class is very rare, they show that it holds two
+
+
+class Bootstrap(RowResampler):
+    """Rows, or whole clusters, drawn with replacement; the streams are stable-cart's."""
+
+    def __init__(
+        self, *, n_rows: int, count: int, seed: int, clusters: Array | None, codes: Array | None
+    ) -> None:
+        """``codes`` are the rows' classes; a draw that holds only one is made again."""
+        self.name, self.n_rows = "rows" if clusters is None else "clusters", n_rows
+        self.members: Array | None = None
+        if clusters is not None:
+            self.members = np.argsort(clusters, kind="stable")
+            self.sizes = np.bincount(clusters)
+            self.starts = np.cumsum(self.sizes) - self.sizes
+        stream = np.random.default_rng(seed)
+        if codes is None:
+            self.seeds = stream.integers(SEED_LIMIT, size=max(count, N_TRIALS))
+            self.rejections = np.zeros(len(self.seeds), np.int64)
+        else:
+            combined = np.unique(codes, axis=0, return_inverse=True)[1] if codes.ndim > 1 else codes
+            self._draw_mixed(stream, count, combined.ravel())
+        may_lack_class = codes is not None and codes.max() > 1
+        super().__init__(n_rows, len(self.seeds), codes if may_lack_class else None)
+
+    def rows(self, refit: int) -> Array:
+        return self._draw(int(self.seeds[refit]))
+
+    def notes(self, refit: int) -> dict[str, int]:
+        n_rejected = int(self.rejections[refit])  # just before this refit's draw
+        return ({"rejections": n_rejected} if n_rejected else {}) | super().notes(refit)
+
+    def _counted(self, refits: Sequence[int]) -> tuple[Iterable[Array], Array]:
+        # One draw is not worth importing Numba for.
+        if self.members is not None or len(refits) == 1 or ORIGINAL in refits:
+            return super()._counted(refits)
+        from dask_stability.resampling import twister  # on demand: Numba is slow to import
+
+        rows = twister.integers(self.seeds[list(refits)], limit=self.n_rows, size=self.n_rows)
+        return rows, twister.counts(rows, self.n_rows)
+
+    def _draw(self, seed: int, first: int = SEED_LIMIT) -> Array:
+        if self.members is None:
+            return legacy_stream(seed).randint(0, self.n_rows, min(first, self.n_rows))
+        n_clusters = len(self.sizes)
+        drawn = np.random.default_rng(seed).integers(0, n_clusters, min(first, n_clusters))
+        sizes = self.sizes[drawn]
+        shifts = np.repeat(self.starts[drawn] - (np.cumsum(sizes) - sizes), sizes)
+        return self.members[shifts + np.arange(len(shifts))]
+
+    def _are_mixed(self, seeds: Array, classes: Array) -> Array:
+        def holds_two(rows: Array) -> Array:
+            return np.asarray(np.ptp(classes[rows], axis=-1) > 0)
+
+        # A draw's first rows nearly always settle it, so the driver seldom makes a whole one.
+        if self.members is None and len(seeds) > _FEW_SEEDS:
+            from dask_stability.resampling import twister
+
+            size = min(_FIRST_ROWS, self.n_rows)
+            are_mixed = holds_two(twister.integers(seeds, limit=self.n_rows, size=size))
+        else:
+            are_mixed = np.array([holds_two(self._draw(int(s), _FIRST_ROWS)) for s in seeds])
+        for i in np.flatnonzero(~are_mixed):
+            are_mixed[i] = holds_two(self._draw(int(seeds[i])))
+        return are_mixed
+
+    def _draw_mixed(self, stream: np.random.Generator, count: int, classes: Array) -> None:
+        limit, accepted = count + max(100, 10 * count), 0
+        seeds = stream.integers(SEED_LIMIT, size=limit)
+        are_mixed, n_tried, wanted = np.zeros(limit, bool), 0, max(count, N_TRIALS)
+        while accepted < wanted and n_tried < limit:
+            tried = slice(n_tried, min(n_tried + wanted - accepted, n_tried + _MOST_SEEDS, limit))
+            are_mixed[tried] = self._are_mixed(seeds[tried], classes)
+            accepted, n_tried = accepted + int(are_mixed[tried].sum()), tried.stop
+        if accepted >= count:
+            self.seeds = seeds[are_mixed]
+            self.rejections = np.diff(np.flatnonzero(are_mixed), prepend=-1) - 1
+            return
+        raise InputError(
+            f"Only {accepted} of {limit} resamples held two classes, and {count} are needed. "
+            "y_train needs more rows, or more groups, of its rarer class."
+        )

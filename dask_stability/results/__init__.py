@@ -1,0 +1,1 @@
+"""A run or a store as the Dataset that users study."""

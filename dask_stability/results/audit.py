@@ -1,0 +1,97 @@
+"""An audit's finished refits as the Dataset that users study."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from dask_stability.errors import InputError
+from dask_stability.inputs.outcomes import Outcome, kind_for
+from dask_stability.plan import KnownArray
+from dask_stability.reducers.instability import instability, run_counts
+from dask_stability.reducers.out_of_bag import memorises
+from dask_stability.results.common import base_dataset, described
+from dask_stability.results.variables import DERIVED
+from dask_stability.store import Selection
+
+
+def audit_dataset(
+    selection: Selection, index: pd.Index | None = None, out_of_bag: bool | str = "auto"
+) -> xr.Dataset:
+    attrs = selection.manifest.attrs
+    kind = kind_for(attrs["task"], attrs["prediction_method"])
+    variables: dict[str, Any] = dict(selection.variables)
+    for name in kind.coded_fields:
+        variables[name] = _decoded(variables[name], selection.known["classes"].values)
+    variables.setdefault("original_labels", variables["original"].copy(deep=False))
+    variables |= {name: attrs[name] for name in ("task", "prediction_method", "metric")}
+    variables |= _resample_facts(selection)
+    # These are coordinates so that they outlive any selection, and label what is derived.
+    coords: dict[str, Any] = {"out_of_bag": _is_out_of_bag(selection, kind, out_of_bag)}
+    if attrs["outputs"]:
+        coords["output"] = attrs["outputs"]
+    if event := selection.manifest.remarks.get("event"):
+        coords["event"] = (), event["label"], {"by": event["by"]}
+    if weights := _weights(selection):
+        coords["sample_weight"] = tuple(weights)
+    facts = {"metric": kind.metric, "outcome": kind.__name__}
+    audit = base_dataset(selection, variables=variables, coords=coords, index=index, facts=facts)
+    audit = audit.assign(run_counts(audit))
+    if len(selection.refits) >= 2:
+        figures = instability(audit, list(DERIVED))
+        audit = audit.assign({name: figures.variables[name] for name in DERIVED})
+    return described(audit)
+
+
+def check_out_of_bag(choice: Any, at_training_rows: bool) -> None:
+    if not (isinstance(choice, bool | np.bool_) or (isinstance(choice, str) and choice == "auto")):
+        raise InputError(f"out_of_bag must be True, False or 'auto'; got {choice!r}.")
+    if choice and choice != "auto" and not at_training_rows:
+        raise InputError(
+            "out_of_bag=True needs predictions at the training rows, but these are at other "
+            "points, which no refit saw. Leave it out."
+        )
+
+
+def _is_out_of_bag(selection: Selection, kind: type[Outcome], choice: bool | str) -> bool:
+    manifest, sources = selection.manifest, selection.sources
+    check_out_of_bag(choice, "counts" in sources)
+    if not isinstance(choice, str):
+        return bool(choice)
+    if "counts" not in sources or manifest.remarks.get("points_are_named"):
+        return False
+    return memorises(
+        sources["bootstrap"],
+        sources["counts"],
+        has_grid=manifest.layout.has_grid,
+        has_classes=kind.axis == "classes",
+    )
+
+
+def _weights(selection: Selection) -> KnownArray | None:
+    """The weights of the points; NaN where a store of format 1 knows only that there were some."""
+    was_weighted = "values" in selection.manifest.inputs.get("sample_weight", {})
+    if was_weighted and "counts" in selection.sources and "sample_weight" not in selection.known:
+        return KnownArray(("point",), np.full(selection.sources["counts"].shape[-1], np.nan))
+    return selection.known.get("sample_weight")
+
+
+def _decoded(codes: xr.Variable, classes: Any) -> xr.Variable:
+    classes = classes.astype(object) if classes.dtype.kind == "U" else classes
+    meta = np.empty((0,) * codes.ndim, classes.dtype)
+    return xr.Variable(codes.dims, codes.data.map_blocks(classes.take, meta=meta))
+
+
+def _resample_facts(selection: Selection) -> dict[str, Any]:
+    notes, refits = selection.notes, selection.refits
+    rejections = np.zeros(len(refits), np.int64)
+    for index, note in notes.items():
+        if "rejections" in note and len(refits):  # those of a failed refit pass to the next one
+            at = min(int(np.searchsorted(refits, index)), len(refits) - 1)
+            rejections[at] += note["rejections"]
+    return {
+        "rejections": ("refit", rejections),
+        "n_failed_refits": len(selection.failures),
+        "n_refits_lacking_class": sum("lacks_class" in note for note in notes.values()),
+    }

@@ -1,0 +1,83 @@
+"""What the Datasets of audits and searches share: coordinates, and an account of the run."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
+import xarray as xr
+
+from dask_stability.engine.isolation import MOST_WARNINGS, merge_warnings
+from dask_stability.errors import StabilityWarning
+from dask_stability.inputs import grid
+from dask_stability.inputs.index import point_coordinates, to_index
+from dask_stability.results.variables import RESERVED, VARIABLES
+from dask_stability.store import Selection
+
+_OBSERVED = "outcome", "test_outcome", "held_out"
+
+
+def base_dataset(
+    selection: Selection,
+    *,
+    variables: Mapping[str, Any],
+    coords: Mapping[str, Any],
+    index: pd.Index | None,
+    facts: Mapping[str, Any] = {},
+) -> xr.Dataset:
+    """Label the variables; ``index`` is the caller's own, which the store may hold as text.
+
+    ``facts`` go on the predictions themselves, to outlive a selection of classes or variables.
+    """
+    manifest, known = selection.manifest, selection.known
+    coords, taken = {**coords, "refit": selection.refits}, RESERVED[manifest.kind]
+    if "classes" in known:
+        classes = known["classes"].values
+        coords["classes"] = classes.astype(str) if classes.dtype.kind == "O" else classes
+        facts = {**facts, "n_classes": len(classes)}
+    if manifest.layout.has_grid:
+        coords |= grid.coordinates([entry.candidate for entry in selection.entries], taken)
+    observed = {name: tuple(known[name]) for name in _OBSERVED if name in known}
+    dataset = xr.Dataset({**variables, **observed}, coords, _account(selection))
+    for name in {"bootstrap", "predictions", "test_predictions"} & set(variables):
+        dataset.variables[name].attrs = dict(facts)
+    index = to_index(known, manifest.attrs["index"]) if index is None else index
+    return dataset.assign_coords(point_coordinates(index, taken | set(coords)))
+
+
+def described(dataset: xr.Dataset) -> xr.Dataset:
+    """Give each variable its description, in place."""
+    for name, variable in dataset.variables.items():
+        if text := VARIABLES[dataset.attrs["kind"]].get(str(name)):
+            variable.attrs = variable.attrs | {"description": text}
+    return dataset
+
+
+def _account(selection: Selection) -> dict[str, Any]:
+    manifest = selection.manifest
+    warned = merge_warnings(selection.warnings).most_common(MOST_WARNINGS)
+    return {
+        "kind": manifest.kind,
+        "model": manifest.attrs["model"],
+        "engine": ", ".join(dict.fromkeys(entry.engine for entry in selection.entries)),
+        "random_state": manifest.seed,
+        "resampling": manifest.attrs["resampling"],
+        "n_training_rows": manifest.attrs["n_training_rows"],
+        "versions": ", ".join(f"{name} {number}" for name, number in manifest.versions.items()),
+        "failures": [f"refit {index}: {cause}" for index, cause in selection.failures.items()],
+        "warnings": [
+            f"{': '.join(text.split(':', 2)[1:])} ({count} fits)" for text, count in warned
+        ],
+    }
+
+
+def warn_of_failures(result: xr.Dataset) -> None:
+    """Leaving refits out conditions every figure on success, so it is never done quietly."""
+    if failures := result.attrs["failures"]:
+        warnings.warn(
+            f"{len(failures)} of {len(failures) + result.sizes['refit']} refits failed and are "
+            "left out, so the figures describe only those that succeeded. The first was "
+            f"{failures[0]}",
+            StabilityWarning,
+            stacklevel=4,
+        )

@@ -1,0 +1,20 @@
+"""A search's finished members as the Dataset that users study."""
+
+from typing import Any
+
+import pandas as pd
+import xarray as xr
+
+from dask_stability.results.common import base_dataset, described
+from dask_stability.results.member_kinds import member_kind
+from dask_stability.store import Selection
+
+
+def search_dataset(selection: Selection, index: pd.Index | None = None) -> xr.Dataset:
+    coords: dict[str, Any] = {}
+    if "leverage" in selection.variables:
+        kinds = [member_kind(entry.candidate.model) for entry in selection.entries]
+        has_grid = selection.manifest.layout.has_grid
+        coords["member_kind"] = ("candidate", kinds) if has_grid else kinds[0]
+    search = base_dataset(selection, variables=selection.variables, coords=coords, index=index)
+    return described(search.assign_attrs(cv=selection.manifest.attrs["cv"]))

@@ -1,0 +1,53 @@
+"""Every name that a result uses, and what it holds. Users' own names give way to these."""
+
+#: What `instability` derives from an audit's tensor, and every audit carries.
+DERIVED = {
+    "per_point": "the variance over refits; for labels, the share outside the commonest class",
+    "pairwise": "the mean squared gap between two refits; for labels, how often they disagree",
+    "mape_per_point": "the mean absolute gap between a refit and the original, or their centre",
+    "mape_standard_error": "the Monte Carlo error of MAPE",
+    "pairwise_standard_error": "the Monte Carlo error of pairwise instability",
+}
+_SHARED = {
+    "outcome": "the observed outcomes",
+    "counts": "copies of each training row in each refit's draw",
+    "settings": "each candidate's parameters, as text",
+}
+_OF_AN_AUDIT = {
+    "bootstrap": "each refit's predictions",
+    "original": "the predictions of the fit on all rows",
+    "original_labels": "what predict gives for the fit on all rows",
+    "score": "the score of the fit on all rows, at the evaluation points",
+    "rejections": "one-class draws discarded before each refit",
+    "n_fit_attempts": "fits made, the original's and failed ones included",
+    "n_resample_attempts": "draws made, discarded ones included",
+    "n_rejected_resamples": "one-class draws discarded",
+    "n_failed_refits": "refits that failed, and are left out",
+    "n_refits_lacking_class": "refits whose resample lacked a class",
+    "task": "whether the outcome is continuous or categorical",
+    "prediction_method": "the method that gave the predictions",
+    "metric": "what is compared between refits",
+    "out_of_bag": "whether figures at a row come only from the refits that left it out",
+    "event": "the class that risks, thresholds and net benefit are about",
+    "sample_weight": "each point's weight in scores and curves",
+}
+_OF_A_SEARCH = {
+    "predictions": "each member's predictions at the training rows",
+    "test_predictions": "each member's predictions at the test rows",
+    "test_outcome": "the observed outcomes at the test rows",
+    "held_out": "the rows that each split keeps for validation",
+    "df": "each member's degrees of freedom",
+    "leverage": "each row's leverage in each member, all its copies together",
+    "trace_step": "how far each copy of a row shrinks its residual, in the trace form of CGCV",
+    "adjustment": "what a member's own loss takes from each residual",
+    "member_kind": "whether a linear member selects its columns, or learns its features",
+}
+#: By the kind of run.
+VARIABLES = {"audit": _SHARED | _OF_AN_AUDIT | DERIVED, "search": _SHARED | _OF_A_SEARCH}
+
+_DIMENSIONS = "candidate", "split", "refit", "point", "test_point", "classes", "output"
+_OF_REDUCERS = "score", "threshold", "step", "group", "mean", "lower", "upper", "mape", "risk"
+RESERVED = {
+    "audit": {*VARIABLES["audit"], *_DIMENSIONS, *_OF_REDUCERS, "method"},
+    "search": {*VARIABLES["search"], *_DIMENSIONS, *_OF_REDUCERS, "n_estimators", "n_rows_used"},
+}
