@@ -53,6 +53,10 @@ TUNED: dict[str, dict[str, Any]] = {
     "lasso": {"continuous": linear_model.Lasso},
 }
 _SCALED = "logistic", "ridge", "lasso"
+#: Whole numbers with more distinct values than this are prices or counts, not codes of classes.
+_MOST_CLASSES = 100
+#: So are more than this many, if most rows have a value of their own.
+_MOST_RARE_CLASSES = 20
 
 
 def settle_task(task: str | None, possible: Any, y: pd.Series) -> str:
@@ -60,6 +64,14 @@ def settle_task(task: str | None, possible: Any, y: pd.Series) -> str:
     shown = task_of_outcome(y.to_numpy())
     if task is not None and task not in possible:
         raise InputError(f"This --model cannot do --task {task}. Choose another model.")
+    most = min(_MOST_CLASSES, max(_MOST_RARE_CLASSES, len(y) / 2))
+    if task is None and shown is None and y.nunique() > most:
+        if "continuous" not in possible:
+            raise InputError(
+                f"Column {y.name!r} holds {y.nunique()} different numbers, which look like a "
+                "quantity. Choose a regression model, or pass --task categorical for classes."
+            )
+        return "continuous"
     task = task or (next(iter(possible)) if len(possible) == 1 else shown)
     if task is None:
         raise InputError(
