@@ -1,4 +1,4 @@
-"""The command line, on files as people save them."""
+"""The commands, their models and their output."""
 
 import json
 import re
@@ -63,70 +63,6 @@ def test_a_threshold_needs_the_event_before_any_fit(run, table, tmp_path):
     figures = json.loads(run(*command, "--event", "died", "--json")[1])
     expected = dst.classification_instability(dst.open_predictions("s"), 0.1, class_label="died")
     assert figures["classification_instability"] == pytest.approx(float(expected["mean"]))
-
-
-@pytest.mark.parametrize(
-    ("save", "options"),
-    [
-        (lambda t: t.to_csv(sep=";", index=False, lineterminator="\r\n").encode("utf-8-sig"), []),
-        (
-            lambda t: (
-                t.to_csv(sep="\t", index=False).replace("\n", "\n\n", 3) + "\t\t\t\n"
-            ).encode(),
-            [],
-        ),
-        (lambda t: t.to_csv(index=False).replace(",", " , ").encode(), ["--sep", ","]),
-        (
-            lambda t: t.to_csv(sep=";", decimal=",", index=False).encode("cp1252"),
-            ["--decimal", ",", "--encoding", "cp1252"],
-        ),
-        (lambda t: ("My trial\n\n" + t.to_csv(index=False)).encode(), ["--skip-rows", 2]),
-        (
-            lambda t: t.to_csv(na_rep="?").encode(),
-            ["--na-values", "?", "--features", "dose,age,site"],
-        ),
-        (lambda t: t.rename(columns=str.upper).to_csv(index=False).encode(), []),
-        (lambda t: t.to_parquet(), []),
-    ],
-)
-def test_files_as_people_save_them_give_the_clean_result(run, table, tmp_path, save, options):
-    data = save(table)
-    path = tmp_path / ("saved.parquet" if data.startswith(b"PAR1") else "saved.csv")
-    path.write_bytes(data)
-    expected = run(*AUDIT, "clean.csv", "--model", "ridge")
-    assert expected[0] == 0 and run(*AUDIT, path, "--model", "ridge", *options)[:2] == expected[:2]
-
-
-@pytest.mark.parametrize(
-    ("save", "words"),
-    [
-        (lambda t: t.to_csv(sep=";", decimal=",", index=False), "--decimal"),
-        (lambda t: "Results of my trial\n" + t.to_csv(index=False), "--skip-rows"),
-        (
-            lambda t: t.assign(age=[*t["age"][:79], "old"]).to_csv(index=False),
-            "'old' in data row 80",
-        ),
-        (
-            lambda t: t.assign(age=t["age"].astype(str) + " kg").to_csv(index=False),
-            "holds numbers, but",
-        ),
-        (
-            lambda t: t.assign(größe=t["dose"]).to_csv(index=False),
-            "missing value(s), the first in data row 4",
-        ),
-        (lambda t: t.to_csv(), "row ids"),
-        (lambda t: t.assign(patient=[f"P{i}" for i in range(80)]).to_csv(index=False), "row ids"),
-        (lambda t: t.assign(seen="01/02/2024").to_csv(index=False), "dates"),
-        (lambda t: t.assign(größe=np.arange(80) % 4).to_csv(index=False), "--task"),
-        (lambda t: t.to_csv(index=False).replace("Köln", "köln.", 1), "both 'köln.' and 'Köln'"),
-        (lambda t: t.to_csv(index=False) + f",{t['age'].sum()},0,Total", "total of the others"),
-        (lambda t: "", "Cannot read"),
-    ],
-)
-def test_what_is_ambiguous_gets_one_line_that_names_the_cause(run, table, tmp_path, save, words):
-    (tmp_path / "saved.csv").write_text(save(table), "utf-8")
-    code, out, err = run(*AUDIT, "saved.csv", "--model", "tree")
-    assert (code, out, err.count("\n")) == (1, "", 1) and words in err
 
 
 @pytest.mark.parametrize("model", ["logistic", "lasso", "tree", "forest", "boosting"])

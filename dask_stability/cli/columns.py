@@ -1,140 +1,95 @@
 """Decide whether a column holds numbers or categories, and stop where that is in doubt."""
 
 import re
-import unicodedata
 
 import numpy as np
 import pandas as pd
-from pandas.api.types import is_bool_dtype, is_numeric_dtype, is_string_dtype
+from pandas.api.types import is_numeric_dtype
 
-from dask_stability.errors import InputError
+from dask_stability.cli.advice import Doubt
+from dask_stability.cli.cells import Notation, has_few_values
 
-_COMMA_NUMBER = r"[-+]?[\d.]*,\d+(?:[eE][-+]?\d+)?"
-_DATE = r"\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}(?:[ T].*)?"
+#: Day, month and year in any order, with the month as a number or a word.
+_DATE = r"\d{1,4}([-/. ])(?:\d\d?|[A-Za-z]{3,9})\1\d{1,4}(?:[ T].*)?|[A-Za-z]{3,9} \d\d?, \d{4}"
 #: Digits dressed with signs, brackets, separators, a currency or a short unit.
-_DRESSED_NUMBER = (
-    r"[^\w]*(?:[A-Z]{3} )?[\d.,' \u00a0\u202f\u2019]*\d(?:[eE][-+]?\d+)?[^\w]*(?: ?[A-Za-z]{1,3})?"
-)
+_DRESSED = r"\W*(?:[A-Z]{3} )?[\d.,' \xa0\u202f\u2019]*\d(?:[eE][-+]?\d+)?\W*(?:[A-Za-z]{1,3})?"
+#: A step of a scale that plain numbers may share, such as "<1", "3+", "4a" or "5-9".
+_BAND = r"[<>\u2264\u2265].*|\d+ ?(?:\+|[-\u2013] ?\d+|[A-Za-z].*)"
+#: What can only mean missing among numbers. A dash may mean zero.
+_GAP = r"(?i)[?.]+|missing|unknown|n\.?a\.?|#[A-Z/0]+[!?]"
 #: What typing or exporting adds to a category: spaces, control and colour codes, a full stop.
 _NOISE = r"\x1b\[[\d;]*m|[\s\x00-\x1f]|\.$"
-_TOTALS = "total", "totals", "grand total", "sum"
-_ID_NAME = re.compile(r"(^|[\s_.-])(id|ID|Id|no|nr|index|row|rownames)$|[a-z]I[dD]$|^Unnamed: 0$")
+#: What people, R and pandas call a column of row ids.
+_ID_NAME = r"(^|[\s_.-])(p?id|P?ID|Id|no|nr|index|row|rownames)$|[a-z]I[dD]$|^Unnamed: 0$"
 
 
-def trimmed(column: pd.Series) -> pd.Series:
-    """Text without surrounding space, with accents spelled one way, and blank as missing."""
-    if not is_string_dtype(column.dropna()) or isinstance(column.dtype, pd.CategoricalDtype):
-        return column
-    return column.map(
-        lambda text: unicodedata.normalize("NFC", text).strip() or None, na_action="ignore"
-    )
-
-
-def refuse_gaps(column: pd.Series) -> None:
-    if len(gaps := column.index[column.isna()]):
-        raise InputError(
-            f"Column {column.name!r} has {len(gaps)} missing value(s), the first in data row "
-            f"{gaps[0]}. Fill them in or remove those rows, such as a note under the table."
-        )
-
-
-def as_target(column: pd.Series, is_categorical: bool) -> pd.Series:
-    values = _typed(column, is_categorical)
-    is_whole = is_numeric_dtype(values) and not (values % 1).any() and values.abs().max() < 2**53
-    return values.astype(np.int64) if is_whole else values
-
-
-def as_feature(column: pd.Series, is_categorical: bool, is_named: bool) -> pd.Series:
-    """Return floats or text. ``is_named`` says that the user asked for this very column."""
-    values = _typed(column, is_categorical)
-    if not is_categorical and _holds_row_ids(values, is_named):
-        keep = "name it in --features" if is_numeric_dtype(values) else "pass --categorical"
-        raise InputError(
-            f"Column {column.name!r} looks like row ids: every value is different. Leave it out "
-            f"with --drop {column.name!r} or --features; to use it all the same, {keep}."
-        )
-    return values
-
-
-def _holds_row_ids(values: pd.Series, is_named: bool) -> bool:
-    present = values.dropna()
-    if len(present) < 10 or not present.is_unique:
-        return False
-    if not is_numeric_dtype(present):
-        return True
-    if is_named or (present % 1).any():
-        return False
-    is_a_run = present.max() - present.min() == len(present) - 1
-    return bool(is_a_run or _ID_NAME.search(str(values.name)))
-
-
-def _typed(column: pd.Series, is_categorical: bool) -> pd.Series:
-    if is_numeric_dtype(column) and not is_bool_dtype(column):
+def typed(column: pd.Series, notation: Notation, *, is_categorical: bool) -> pd.Series:
+    """Return floats or text."""
+    if is_numeric_dtype(column):
         numbers = column.astype(np.float64)
         if is_categorical:
             return numbers.map("{:.17g}".format, na_action="ignore").astype("str")
-        if len(infinite := numbers.index[np.isinf(numbers)]):
-            raise InputError(
-                f"Column {column.name!r} is infinite in data row {infinite[0]}. Pass "
-                "--na-values inf."
-            )
+        if len(rows := numbers.index[np.isinf(numbers)]):
+            text = f"is infinite in data row {rows[0]}. If that means missing, pass --na-values"
+            raise _doubt(column, f"{text} {numbers[rows[0]]}.")
         return numbers
-    text = column.astype(object).map(str, na_action="ignore").astype("str")
-    if is_categorical or isinstance(column.dtype, pd.CategoricalDtype):
-        return text
-    numbers = pd.to_numeric(text, errors="coerce").astype(np.float64)
-    if numbers.count() == text.count():  # numbers that were padded, or stored as text
-        return _typed(numbers, False)
-    _refuse_doubtful_text(text.dropna(), numbers.dropna())
-    return text
+    if not is_categorical and column.dtype != "category":
+        # As objects, so that patterns follow Python's rules for letters and not Arrow's.
+        cells = column.dropna().astype("str").astype(object)
+        is_number = notation.numbers(column.dropna()).notna()
+        _refuse_dates(cells)
+        notation.refuse_other_marks(cells, is_number)
+        _refuse_flawed_numbers(cells, is_number)
+        _refuse_two_spellings(cells.drop_duplicates())
+    return column.astype("str")
 
 
-def _refuse_doubtful_text(text: pd.Series, numbers: pd.Series) -> None:
+def refuse_row_ids(values: pd.Series, *, is_named: bool) -> None:
+    """``is_named`` says that the user asked for this very column."""
+    present, keep = values.dropna(), "--categorical"
+    if len(present) < 10 or not present.is_unique:  # a few values all differ by chance
+        return
+    if is_numeric_dtype(present):
+        is_a_run, keep = present.max() - present.min() == len(present) - 1, "--features"
+        if is_named or (present % 1).any() or not (is_a_run or re.search(_ID_NAME, values.name)):
+            return
+    raise _doubt(values, f"looks like row ids: every value differs. To use it, name it in {keep}.")
+
+
+def _doubt(column: pd.Series, text: str, **remedy: str) -> Doubt:
+    """Unless a reading is safe, suggest doing without the column: that invents no value."""
+    return Doubt(f"Column {column.name!r} {text}", **(remedy or {"drop": column.name}))
+
+
+def _refuse_dates(cells: pd.Series) -> None:
+    if len(dates := cells[cells.str.fullmatch(_DATE)]) >= len(cells) / 2:
+        text = f"holds dates, such as {dates.iloc[0]!r}. To use them, turn them into numbers"
+        raise _doubt(cells, f"{text} or name the column in --categorical.")
+
+
+def _refuse_flawed_numbers(cells: pd.Series, is_number: pd.Series) -> None:
     """A column of numbers with a flaw would otherwise become one category per value."""
-    name, others = repr(text.name), text.drop(numbers.index)
-    or_else = f"If these are categories, pass --categorical {name}."
-    if text.str.fullmatch(_DATE).mean() >= 0.5:
-        raise InputError(
-            f"Column {name} holds dates, such as {text.iloc[0]!r}. Turn them into numbers, or "
-            f"pass --drop {name}. {or_else}"
-        )
-    distinct = text.drop_duplicates()
-    looks_numeric = distinct.str.fullmatch(_DRESSED_NUMBER) | distinct.index.isin(numbers.index)
-    if looks_numeric.mean() >= 0.5 or len(numbers) >= 0.5 * len(text):
-        stray = others[~others.str.fullmatch(_COMMA_NUMBER)]
-        if len(stray) < len(others):
-            example = others.drop(stray.index).iloc[0]
-            raise InputError(
-                f"Column {name} holds {example!r}. If that is a decimal comma, pass --decimal ','; "
-                "if it separates thousands, --thousands ','."
-                + (
-                    f" It also holds {stray.iloc[0]!r} in data row {stray.index[0]}."
-                    if len(stray)
-                    else ""
-                )
-            )
-        raise InputError(
-            f"Column {name} holds numbers, but also {stray.iloc[0]!r} in data row "
-            f"{stray.index[0]}. "
-            f"Correct it, or pass --na-values {stray.iloc[0]!r} if it means missing. {or_else}"
-        )
+    is_first, stray = ~cells.duplicated(), cells[~is_number]
+    if is_few := has_few_values(cells):
+        stray = stray[~(stray.str.fullmatch(_BAND) & stray.duplicated(keep=False))]
+        share = is_number[is_first].mean()
+    else:
+        share = max(is_number.mean(), (is_number | cells.str.fullmatch(_DRESSED))[is_first].mean())
+    if share < 0.5 or stray.empty:
+        return
+    text = f"holds numbers, but also {stray.iloc[0]!r} in data row {stray.index[0]}."
+    if stray.str.fullmatch(_GAP).all():
+        text += " That seems to mean missing, here and in any other column."
+        raise _doubt(cells, text, na_values=stray.iloc[0])
+    text += " Correct it, or pass --na-values if it means missing."
+    if is_few and stray.duplicated(keep=False).all():
+        raise _doubt(cells, f"{text} It may be a category.", categorical=cells.name)
+    raise _doubt(cells, f"{text} If these are codes, name the column in --categorical.")
+
+
+def _refuse_two_spellings(distinct: pd.Series) -> None:
     keys = distinct.str.normalize("NFKC").str.casefold().str.replace(_NOISE, "", regex=True)
     if keys.duplicated().any():
         first, second = distinct[keys == keys[keys.duplicated()].iloc[0]].iloc[:2]
-        raise InputError(
-            f"Column {name} holds both {first!r} and {second!r}. Spell them alike. {or_else}"
-        )
-
-
-def refuse_totals(frame: pd.DataFrame) -> None:
-    """A spreadsheet's last row may sum the others, and would pass for one extreme case."""
-    numbers = frame.select_dtypes("number")
-    body, last = numbers.iloc[:-1], numbers.iloc[-1].astype(float)
-    sums_up = np.isclose(body.sum().astype(float), last, rtol=1e-4) & (
-        (body.fillna(0) != 0).sum() >= 3
-    )
-    is_labelled = any(str(cell).casefold().strip(":") in _TOTALS for cell in frame.iloc[-1])
-    if (sums_up & (last != 0) & (last > body.max())).sum() >= 2 - is_labelled:
-        raise InputError(
-            f"The last row, data row {len(frame)}, is the total of the others. Remove it."
-        )
+        text = f"holds both {first!r} and {second!r}. Spell them alike"
+        raise _doubt(distinct, f"{text}, or name the column in --categorical if they differ.")

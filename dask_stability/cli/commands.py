@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 import numpy as np
+import pandas as pd
 import xarray as xr
 from dask.utils import format_bytes
 from sklearn.datasets import load_breast_cancer
@@ -16,6 +17,7 @@ from sklearn.pipeline import make_pipeline
 import dask_stability as dst
 from dask_stability.audit.api import figures_of
 from dask_stability.cli import presets
+from dask_stability.cli.overview import describe
 from dask_stability.cli.table import TableFile
 from dask_stability.errors import InputError
 from dask_stability.inputs import models
@@ -144,20 +146,28 @@ def audit(
     **file: Any,
 ) -> None:
     _check_report_path(report, file["table"])
-    X, y, groups = TableFile(**file).load()
-    if model in presets.AUDITED:
-        task = presets.settle_task(task, presets.AUDITED[model], y)
-        source = estimator = presets.audited_preset(model, task, X)
-    else:
-        source = presets.users_model(model, presets.AUDITED)
-        estimator, task = _users_estimator(source, task, y)
-    has_risks = task == "categorical" and hasattr(estimator, "predict_proba")
-    classes = np.unique(y).tolist() if task == "categorical" else []
-    if event is not None and not classes:
-        raise InputError("--event names a class, but the target is a quantity. Leave it out.")
-    event = _class_named("--event", event, classes)
-    if threshold is not None:
-        _check_threshold(threshold, classes, event, has_risks)
+    source = None if model in presets.AUDITED else presets.users_model(model, presets.AUDITED)
+    estimator, possible = (None, presets.AUDITED[model]) if source is None else _own(source)
+
+    def settle(y: pd.Series) -> tuple[str, bool, Any]:
+        """The task, whether there are risks, and the event."""
+        found = presets.settle_task(task, possible, y)
+        is_able = source is None or hasattr(estimator, "predict_proba")
+        has_risks = found == "categorical" and is_able
+        classes = np.unique(y).tolist() if found == "categorical" else []
+        if event is not None and not classes:
+            raise InputError("--event names a class, but the target is a quantity. Leave it out.")
+        label = _class_named("--event", event, classes)
+        if threshold is not None:
+            _check_threshold(threshold, classes, label, has_risks)
+        return found, has_risks, label
+
+    table = TableFile(**file).load(check_target=settle)
+    X, y, groups = table.X, table.y, table.groups
+    task, has_risks, event = settle(y)
+    click.echo(describe(table, task=task), err=True)
+    if source is None:
+        source = presets.audited_preset(model, task, X)
     with _client(scheduler):
         result = dst.bootstrap_predictions(
             *(source, X, y, None, task, n_bootstrap, seed),
@@ -177,10 +187,11 @@ def audit(
         _write_report(result, report, threshold=threshold)
 
 
-def _users_estimator(source: Any, task: str | None, y: Any) -> tuple[Any, str]:
+def _own(source: Any) -> tuple[Any, Any]:
+    """A user's estimator, and the tasks that it can do."""
     estimator = models.make_model(source, {}).estimator
     declared = models.declared_task(estimator)
-    return estimator, presets.settle_task(task, [declared] if declared else _TASKS, y)
+    return estimator, [declared] if declared else _TASKS
 
 
 def tune(
@@ -199,14 +210,18 @@ def tune(
     **file: Any,
 ) -> None:
     _check_report_path(report, file["table"])
-    X, y, groups = TableFile(**file).load()
     if is_preset := model in presets.TUNED:
-        task = presets.settle_task(task, presets.TUNED[model], y)
-        estimator = presets.TUNED[model][task]()
+        possible = presets.TUNED[model]
+    else:
+        estimator, possible = _own(presets.users_model(model, presets.TUNED))
+    table = TableFile(**file).load(check_target=lambda y: presets.settle_task(task, possible, y))
+    X, y, groups = table.X, table.y, table.groups
+    task = presets.settle_task(task, possible, y)
+    click.echo(describe(table, task=task), err=True)
+    if is_preset:
+        estimator = possible[task]()
         if steps := presets.preparation(model, X):  # blind to the outcome, so done once for all
             X = make_pipeline(*steps).fit_transform(X)
-    else:
-        estimator, task = _users_estimator(presets.users_model(model, presets.TUNED), task, y)
     ensemble = presets.as_ensemble(estimator, task, n_estimators, is_preset)
     if seed is not None:
         ensemble.set_params(random_state=seed)

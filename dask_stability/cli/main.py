@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from dask_stability import __version__
+from dask_stability.cli.advice import TableError
 from dask_stability.errors import StabilityError
 
 
@@ -36,7 +37,16 @@ def _table_options(command: Callable[..., None]) -> Callable[..., None]:
             "--skip-rows", type=click.IntRange(0), default=0, help="Lines above the header."
         ),
         click.option(
+            "--header/--no-header",
+            default=None,
+            help="Whether the first row holds names. Without them, columns are V1, V2, ...",
+        ),
+        click.option("--sheet", metavar="NAME", help="A workbook's sheet [the first]."),
+        click.option(
             "--na-values", multiple=True, metavar="TEXT", help="More text that means missing."
+        ),
+        click.option(
+            "--not-na", multiple=True, metavar="TEXT", help="A mark, such as NA, that is a value."
         ),
         click.option(
             "--store",
@@ -88,7 +98,7 @@ def demo() -> None:
     help="Whether a failed refit ends the run, or is counted and left out.",
 )
 def audit(**options: Any) -> None:
-    """Audit a model's predictions on TABLE (CSV, TSV or Parquet)."""
+    """Audit a model's predictions on TABLE (CSV, TSV, .xlsx, Stata or Parquet)."""
     from dask_stability.cli import commands
 
     commands.audit(**options)
@@ -163,7 +173,7 @@ def _one_line(text: Any) -> str:
 
 
 def main() -> None:
-    """Run a command; any error becomes one line and a non-zero exit code."""
+    """Run a command; any error becomes a short message and a non-zero exit code."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a batch system's way to ask
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {_one_line(message)}\n"
     try:
@@ -177,6 +187,9 @@ def main() -> None:
     except click.ClickException as error:
         click.echo(f"Error: {_one_line(error.format_message())}", err=True)
         sys.exit(error.exit_code)
+    except TableError as error:
+        click.echo(f"Error: {error}", err=True)
+        sys.exit(1)
     except Exception as error:
         kind = "" if isinstance(error, StabilityError | OSError) else f"{type(error).__name__}: "
         click.echo(f"Error: {kind}{_one_line(error)[:700]}", err=True)

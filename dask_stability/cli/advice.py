@@ -1,0 +1,51 @@
+"""Put all that is in doubt about a table into one message, with a command that settles it."""
+
+import shlex
+import shutil
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from dask_stability.errors import InputError
+
+_PROGRAM = "dask-stability"
+
+
+class Doubt(InputError):
+    """One doubt. Keywords are the options that settle it; with none, only the user can."""
+
+    def __init__(self, text: str, **remedy: str) -> None:
+        super().__init__(text)
+        self.remedy = remedy
+        self.options = shlex.join(_options([self]))
+
+
+class TableError(InputError):
+    """Every doubt, a line each. Shown as it is, since reflowing would alter the command."""
+
+    def __init__(self, doubts: Sequence[Doubt]) -> None:
+        lines = [
+            f"{doubt} Suggested: {doubt.options}" if doubt.remedy else str(doubt)
+            for doubt in doubts
+        ]
+        if len(lines) > 1:
+            lines = [f"{len(lines)} things are in doubt.", *(f"- {line}" for line in lines)]
+        if all(doubt.remedy for doubt in doubts):
+            lines += ["If you agree, run:", _command_with(_options(doubts))]
+        elif any(doubt.remedy for doubt in doubts):
+            lines += ["Settle what has no suggestion first, as it may be the cause of the rest."]
+        super().__init__("\n".join(lines))
+
+
+def _options(doubts: Sequence[Doubt]) -> list[str]:
+    pairs = dict.fromkeys(pair for doubt in doubts for pair in doubt.remedy.items())
+    return [word for name, value in pairs for word in (f"--{name.replace('_', '-')}", value)]
+
+
+def _command_with(options: list[str]) -> str:
+    """The command as it was typed, with more options, quoted for a POSIX shell."""
+    program, *typed = sys.argv
+    if Path(program).name != _PROGRAM or shutil.which(_PROGRAM) == program:
+        program = _PROGRAM
+    end = typed.index("--") if "--" in typed else len(typed)
+    return shlex.join([program, *typed[:end], *options, *typed[end:]])

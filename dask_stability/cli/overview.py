@@ -1,0 +1,37 @@
+"""Say which rows and columns are used, and as what, so that a misreading shows."""
+
+import pandas as pd
+from pandas.api.types import is_numeric_dtype
+
+from dask_stability.cli.table import Table
+
+#: Enough to show a stray class beside the real ones, on one line.
+_CLASSES_SHOWN = 10
+
+
+def describe(table: Table, *, task: str) -> str:
+    """A line for the size, one for the target, and one for each role that columns have."""
+    X, y, groups = table.X, table.y, table.groups
+    numbers = [name for name in X if is_numeric_dtype(X[name])]
+    roles = {
+        "Target": [f"{y.name} ({_classes(y) if task == 'categorical' else 'a quantity'})"],
+        "Numbers": [_column(X[name]) for name in numbers],
+        "Categories": [_column(X[name]) for name in X.columns.drop(numbers)],
+        "Groups": [] if groups is None else [f"{groups.name} ({groups.nunique():,} groups)"],
+        "Not used": table.unused,
+    }
+    lines = [f"  {role}: {', '.join(items)}" for role, items in roles.items() if items]
+    return "\n".join([f"Using {len(X):,} rows and {X.shape[1]:,} predictor(s).", *lines])
+
+
+def _classes(y: pd.Series) -> str:
+    counts = y.value_counts()
+    shown = [f"{label!r} in {n:,}" for label, n in counts.head(_CLASSES_SHOWN).items()]
+    return f"{len(counts):,} classes: {', '.join(shown)}" + ", ..." * (len(shown) < len(counts))
+
+
+def _column(column: pd.Series) -> str:
+    notes = [] if is_numeric_dtype(column) else [f"{column.nunique():,} values"]
+    if n_missing := column.isna().sum():
+        notes.append(f"{n_missing:,} missing")
+    return f"{column.name} ({', '.join(notes)})" if notes else str(column.name)

@@ -1,0 +1,77 @@
+"""Find rows that are not what their place says: a header of data, or data that are no case."""
+
+import re
+
+import numpy as np
+import pandas as pd
+
+from dask_stability.cli.advice import Doubt
+from dask_stability.cli.cells import MISSING_MARKS
+
+#: A number, perhaps with the ".1" that pandas adds to a repeated name.
+_NUMBER = r"[-+]?[.,]?\d[\d.,]*(?:[eE][-+]?[\d.]+)?"
+#: What spreadsheets call a row of sums.
+_TOTALS = "total", "totals", "grand total", "sum"
+
+
+def _holds_numbers(numbers: pd.DataFrame, frame: pd.DataFrame) -> pd.Series:
+    return numbers.count() > frame.count() / 2
+
+
+def refuse_data_as_header(frame: pd.DataFrame, numbers: pd.DataFrame, target: str | None) -> None:
+    """Stop if the names look like a case. ``target`` is None if no name matches --target."""
+    like_data = [
+        name
+        for name in frame
+        if re.fullmatch(_NUMBER, name) or frame[name].isin([re.sub(r"\.\d+$", "", name)]).any()
+    ]
+    like_names = [
+        name
+        for name in frame.columns[_holds_numbers(numbers, frame)]
+        if name not in (*like_data, *MISSING_MARKS) and re.match(r"(?!Unnamed: )[^\W\d]", name)
+    ]
+    # pandas heads unnamed columns 0, 1, 2 and so on; a case of small codes may start alike.
+    is_counted = list(frame) == list(map(str, range(max(frame.shape[1], 3)))) and not all(
+        numbers[name].isin([int(name)]).any() for name in frame
+    )
+    is_named = target is not None and target not in (*like_data, *MISSING_MARKS)
+    if like_data and len(like_data) >= len(like_names) and not is_counted and not is_named:
+        place = f", where {target!r} heads V{frame.columns.get_loc(target) + 1}" if target else ""
+        raise Doubt(
+            f"The first row holds values such as {like_data[0]!r}, so there seems to be no "
+            f"header. Pass --no-header and call the columns V1 to V{frame.shape[1]}{place}. If "
+            "that row does hold names, pass --header; if it stands above them, --skip-rows."
+        )
+
+
+def refuse_other_separator(frame: pd.DataFrame) -> None:
+    """With no names to go by, pandas takes decimal commas for the separator."""
+    for name in frame:
+        if frame[name].astype("str").str.contains("[;\t]").mean() > 0.5:
+            raise Doubt(f"Column {name} seems to hold several fields. Pass --sep, such as ';'.")
+
+
+def refuse_second_header(frame: pd.DataFrame, numbers: pd.DataFrame) -> None:
+    """Units or repeated names would otherwise be blamed on every column, or pass for a class."""
+    repeats = frame.index[(frame.to_numpy(object) == frame.columns.to_numpy(object)).all(axis=1)]
+    if len(repeats):
+        raise Doubt(
+            f"Data row {repeats[0]} repeats the header. Remove it, or pass --no-header if both "
+            "are cases."
+        )
+    first = frame.iloc[0][_holds_numbers(numbers, frame)].dropna()
+    if len(first) > 1 and numbers.iloc[0].isna().all():
+        raise Doubt(
+            f"Data row 1 holds {first.iloc[0]!r} and no number, where others hold numbers. If "
+            "it holds the names, skip what is above with --skip-rows; if units, remove it."
+        )
+
+
+def refuse_totals(frame: pd.DataFrame, numbers: pd.DataFrame) -> None:
+    """A spreadsheet's last row may sum the others, and would pass for one extreme case."""
+    body, last = numbers.iloc[:-1], numbers.iloc[-1]
+    # Totals are often rounded, and a sum of fewer than three terms matches by chance.
+    sums_up = np.isclose(body.sum(), last, rtol=1e-4) & ((body.fillna(0) != 0).sum() >= 3)
+    is_labelled = any(str(cell).casefold().strip(":") in _TOTALS for cell in frame.iloc[-1])
+    if (sums_up & (last != 0) & (last > body.max())).sum() >= 2 - is_labelled:
+        raise Doubt(f"The last row, data row {len(frame)}, is the total of the others. Remove it.")
