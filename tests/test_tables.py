@@ -1,0 +1,275 @@
+"""Tables as people save and type them: the clean result, or a message that names the cause."""
+
+import json
+import shlex
+import subprocess
+
+import numpy as np
+import pytest
+
+import dask_stability as dst
+from tests import test_cli
+from tests.test_cli import AUDIT
+
+run, table = test_cli.run, test_cli.table
+RIDGE = *AUDIT, "--model", "ridge"
+LOGISTIC = *AUDIT, "--model", "logistic"
+
+
+def as_a_shell_reads(message):
+    """The arguments that a real shell makes of a message's command."""
+    command = message.partition("If you agree, run:\n")[2]
+    assert command.startswith("dask-stability audit ")
+    script = "printf '%s\\0'" + command.removeprefix("dask-stability")
+    return subprocess.check_output(["sh", "-c", script]).decode().split("\0")[:-1]
+
+
+@pytest.mark.parametrize(
+    ("save", "options"),
+    [
+        (lambda t: t.to_csv(sep=";", index=False, lineterminator="\r\n").encode("utf-8-sig"), []),
+        (
+            lambda t: (
+                t.to_csv(sep="\t", index=False).replace("\n", "\n\n", 3) + "\t\t\t\n"
+            ).encode(),
+            [],
+        ),
+        (lambda t: t.to_csv(index=False).replace(",", " , ").encode(), ["--sep", ","]),
+        (
+            lambda t: t.to_csv(sep=";", decimal=",", index=False).encode("cp1252"),
+            ["--decimal", ",", "--encoding", "cp1252"],
+        ),
+        (lambda t: ("My trial\n\n" + t.to_csv(index=False)).encode(), ["--skip-rows", 2]),
+        (
+            lambda t: t.to_csv(na_rep="?").encode(),
+            ["--na-values", "?", "--features", "dose,age,site"],
+        ),
+        (lambda t: t.rename(columns=str.upper).to_csv(index=False).encode(), []),
+        (lambda t: t.to_parquet(), []),
+    ],
+)
+def test_files_as_people_save_them_give_the_clean_result(run, table, tmp_path, save, options):
+    data = save(table)
+    path = tmp_path / ("saved.parquet" if data.startswith(b"PAR1") else "saved.csv")
+    path.write_bytes(data)
+    expected = run(*AUDIT, "clean.csv", "--model", "ridge")
+    assert expected[0] == 0 and run(*AUDIT, path, "--model", "ridge", *options)[:2] == expected[:2]
+
+
+@pytest.mark.parametrize(
+    ("save", "words"),
+    [
+        (lambda t: t.to_csv(sep=";", decimal=",", index=False), "--decimal"),
+        (lambda t: "Results of my trial\n" + t.to_csv(index=False), "--skip-rows"),
+        (
+            lambda t: t.assign(age=[*t["age"][:79], "old"]).to_csv(index=False),
+            "'old' in data row 80",
+        ),
+        (
+            lambda t: t.assign(age=t["age"].astype(str) + " kg").to_csv(index=False),
+            "holds numbers, but",
+        ),
+        (
+            lambda t: t.assign(größe=t["dose"]).to_csv(index=False),
+            "missing value(s), the first in data row 4",
+        ),
+        (lambda t: t.to_csv(), "row ids"),
+        (lambda t: t.assign(patient=[f"P{i}" for i in range(80)]).to_csv(index=False), "row ids"),
+        (lambda t: t.assign(seen="01/02/2024").to_csv(index=False), "dates"),
+        (lambda t: t.assign(größe=np.arange(80) % 4).to_csv(index=False), "--task"),
+        (lambda t: t.to_csv(index=False).replace("Köln", "köln.", 1), "both 'köln.' and 'Köln'"),
+        (lambda t: t.to_csv(index=False) + f",{t['age'].sum()},0,Total", "total of the others"),
+        (lambda t: "", "Cannot read"),
+        (lambda t: t.to_csv(index=False).replace("\n", "\nmg,years,cm,\n", 1), "if units"),
+        (lambda t: t.to_csv(index=False).replace("\n", "\n-,-,-,\n", 1), "if units"),
+        (lambda t: t.to_csv(index=False) * 2, "row 81 repeats the header"),
+        (lambda t: t.assign(seen="31 Jan 2024").to_csv(index=False), "dates"),
+        (lambda t: t.assign(n=np.resize(["1", "2", "?"], 80)).to_csv(index=False), "--na-values"),
+        (lambda t: t.assign(n=np.resize(["None", "1", "2"], 80)).to_csv(index=False), "'None'"),
+        (lambda t: t.assign(n=[*[1, 2] * 39, 3, "3 kg"]).to_csv(index=False), "'3 kg'"),
+    ],
+)
+def test_what_is_ambiguous_gets_a_message_that_names_the_cause(run, table, tmp_path, save, words):
+    (tmp_path / "saved.csv").write_text(save(table), "utf-8")
+    code, out, err = run(*AUDIT, "saved.csv", "--model", "tree")
+    assert (code, out) == (1, "") and words in err
+
+
+@pytest.mark.parametrize(
+    ("name", "save", "options"),
+    [
+        ("t.xlsx", lambda t, path: t.to_excel(path, index=False), []),
+        ("t.xlsx", lambda t, path: t.astype("str").to_excel(path, index=False), []),
+        ("t.xlsx", lambda t, path: t.to_excel(path, index=False), ["--decimal", ","]),
+        (
+            "t.xlsx",
+            lambda t, path: t.to_excel(path, index=False, sheet_name="2024", startrow=2),
+            ["--sheet", "2024", "--skip-rows", 2],
+        ),
+        ("t.dta", lambda t, path: t.to_stata(path, write_index=False, version=118), []),
+        (
+            "t.dta",
+            lambda t, path: t.astype({"site": "category"}).to_stata(
+                path, write_index=False, version=118
+            ),
+            [],
+        ),
+        ("t.csv", lambda t, path: t.to_csv(path, index=False, na_rep="\t? "), ["--na-values", "?"]),
+        ("t.csv", lambda t, path: t.to_csv(path, index=False, na_rep=" NA "), []),
+        (
+            "t.csv",
+            lambda t, path: t.to_csv(path, index=False, sep=";", decimal=",", na_rep="? "),
+            ["--na-values", " ?", "--decimal", ","],
+        ),
+        (
+            "t.parquet",
+            lambda t, path: t.fillna({"dose": -99}).to_parquet(path),
+            ["--na-values", "-99"],
+        ),
+    ],
+)
+def test_formats_and_missing_marks_give_the_clean_result(run, table, name, save, options):
+    save(table, name)
+    expected = run(*RIDGE, "clean.csv")
+    assert expected[0] == 0 and run(*RIDGE, name, *options)[:2] == expected[:2]
+
+
+def test_a_workbook_with_text_among_numbers_names_the_cause(run, table):
+    table.assign(age=[*table["age"][:79], "old"]).to_excel("t.xlsx", index=False)
+    assert "'old' in data row 80" in run(*RIDGE, "t.xlsx")[2]
+    table.to_excel("t.xlsx", index=False, startrow=1, startcol=1)
+    assert "--skip-rows" in run(*RIDGE, "t.xlsx")[2]
+
+
+def test_a_labelled_value_in_stata_does_not_make_categories(run, table):
+    table["age"] = [999, *table["age"][1:].astype(int)]
+    table.to_stata("t.dta", write_index=False, version=118, value_labels={"age": {999: "refused"}})
+    assert "'refused' in data row 1" in run(*RIDGE, "t.dta")[2]
+    assert "age (1 missing)" in run(*RIDGE, "t.dta", "--na-values", "refused")[2]
+
+
+@pytest.mark.parametrize("name", ["t.csv", "t.xlsx"])
+def test_a_file_with_no_header_loses_no_row(run, table, name):
+    save = table.to_csv if name == "t.csv" else table.to_excel
+    save(name, index=False, header=False)
+    for target in "größe", table["größe"][0]:
+        code, _, err = run(*RIDGE, name, "--target", target)
+        assert code == 1 and "--no-header" in err
+    assert "heads V3" in err
+    code, out, err = run(*RIDGE, name, "--no-header", "--target", "V3")
+    assert out == run(*RIDGE, "clean.csv")[1] and "Using 80 rows" in err
+
+
+def test_decimal_commas_are_not_taken_for_the_separator(run, table):
+    table.dropna().to_csv("t.csv", index=False, header=False, sep=";", decimal=",")
+    code, _, err = run(*RIDGE, "t.csv", "--no-header", "--target", "V1")
+    assert code == 1 and "several fields" in err
+
+
+@pytest.mark.parametrize("values", [[1, 0], ["yes", "no"]])
+def test_a_class_is_not_taken_for_the_targets_name(run, table, values):
+    table.assign(größe=values * 40).to_csv("t.csv", index=False, header=False)
+    assert "--no-header" in run(*LOGISTIC, "t.csv", "--target", values[0])[2]
+
+
+@pytest.mark.parametrize(
+    ("names", "options"),
+    [("0 1 2 3", []), ("400 410 y site", []), ("2019 2020 2021 site", ["--header"])],
+)
+def test_numbers_may_be_names(run, table, names, options):
+    table.to_csv("t.csv", index=False, header=names.split())
+    found = run(*RIDGE, "t.csv", "--target", names.split()[2], *options)
+    assert found[:2] == run(*RIDGE, "clean.csv")[:2]
+
+
+def test_the_rows_and_columns_used_go_to_standard_error(run, table):
+    _, out, err = run(*RIDGE, "clean.csv", "--drop", "age")
+    assert json.loads(out) and err.splitlines()[:5] == [
+        "Using 80 rows and 2 predictor(s).",
+        "  Target: größe (a quantity)",
+        "  Numbers: dose (1 missing)",
+        "  Categories: site (3 values, 1 missing)",
+        "  Not used: age",
+    ]
+
+
+@pytest.mark.parametrize(("label", "options"), [("None", []), ("NA", ["--not-na", "NA"])])
+def test_a_class_may_be_spelled_like_a_gap(run, table, label, options):
+    table.assign(größe=[label, "Apnea"] * 40).to_csv("t.csv", index=False)
+    assert run(*LOGISTIC, "t.csv", "--store", "s", *options)[0] == 0
+    assert label in dst.open_predictions("s")["classes"]
+    if options:
+        assert "--not-na" in run(*LOGISTIC, "t.csv")[2]
+
+
+def test_none_among_measurements_is_missing(run, table):
+    table.astype(object).fillna({"dose": "None"}).to_csv("t.csv", index=False)
+    assert run(*RIDGE, "t.csv")[:2] == run(*RIDGE, "clean.csv")[:2]
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        ["1Story", "1.5Fin", "2.5Unf"],
+        ["< 0 DM", "> 200 DM", "unknown"],
+        ["0", "1", "2", "3+"],
+        ["None", "Brick", "Stone"],
+    ],
+)
+def test_a_few_distinct_values_are_categories(run, table, values):
+    table.assign(kind=np.resize(values, 80)).to_csv("t.csv", index=False)
+    code, _, err = run(*RIDGE, "t.csv")
+    assert code == 0 and f"kind ({len(values)} values)" in err
+
+
+def test_prices_are_not_classes(run, table):
+    table.assign(größe=(1e5 + 1e4 * table["größe"]).round()).to_csv("t.csv", index=False)
+    assert "a quantity" in run(*AUDIT, "t.csv", "--model", "tree")[2]
+    code, _, err = run(*LOGISTIC, "t.csv")
+    assert code == 1 and "regression model" in err
+
+
+def test_one_command_settles_every_doubt_and_keeps_text_as_text(run, table, tmp_path):
+    odd = "it's $(touch made), `touch made`\n*  " + "long" * 200
+    doubtful = {
+        odd: [f"Person {i}" for i in range(80)],
+        "-id": range(80),
+        "seen": "2024-01-31",
+        "ticket": [f"PC {i}" if i % 4 == 0 else i // 2 for i in range(80)],
+    }
+    table.assign(**doubtful).to_csv("my $file.csv", sep=";", decimal=",", na_rep="?", index=False)
+    code, out, err = run(*RIDGE, "--sep", ";", "--", "my $file.csv")
+    assert (code, out) == (1, "")
+    assert run(*as_a_shell_reads(err))[:2] == run(*RIDGE, "clean.csv")[:2]
+    assert not (tmp_path / "made").exists()
+
+
+@pytest.mark.parametrize("marks", [",.", ".,", "\u00a0,", "'."])
+def test_a_notation_that_is_clear_is_suggested(run, table, marks):
+    table = table.assign(dose=table["dose"] * 1000 + 0.5, größe=table["größe"].round())
+    table = table.astype({"age": int, "größe": int})
+    table.to_csv("clean.csv", index=False)
+    written = table["dose"].map("{:,.1f}".format, na_action="ignore")
+    table.assign(dose=written.str.translate(str.maketrans(",.", marks))).to_csv(
+        "t.csv", index=False
+    )
+    assert run(*as_a_shell_reads(run(*RIDGE, "t.csv")[2]))[:2] == run(*RIDGE, "clean.csv")[:2]
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "words"),
+    [
+        ({"age": [f"1,{i}" for i in range(100, 180)]}, [], "--thousands"),
+        ({"age": [f"1.{i}" for i in range(100, 180)]}, ["--decimal", ","], "--thousands"),
+        ({"age": [f"{i},5" for i in range(80)]}, ["--thousands", ","], "--decimal"),
+        ({"age": [*range(79), "1,5"]}, [], "decimal point"),
+        ({"größe": [*range(79), "tall"]}, [], "'tall'"),
+        ({"größe": [*range(79), "?"]}, [], "missing value"),
+        ({"größe": [1, 2, 3, 4] * 20}, [], "--task"),
+    ],
+)
+def test_no_command_makes_a_choice_that_is_the_users(run, table, change, options, words):
+    table.assign(**change, seen="2024-01-31").to_csv("t.csv", index=False)
+    code, _, err = run(*AUDIT, "t.csv", "--model", "tree", *options)
+    assert code == 1 and words in err and "--drop seen" in err
+    assert "dask-stability" not in err and shlex.join(["--drop", "größe"]) not in err
