@@ -1,29 +1,32 @@
-"""Keys to bytes, in a directory, behind an fsspec URL or in a Zarr store object."""
+"""Keys to bytes, in a directory or in a Zarr store. Only the latter imports Zarr."""
 
 import asyncio
 import os
+import re
 import shutil
 import uuid
+import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
-import fsspec
 import fsspec.asyn
 import locket
+from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
+from fsspec.implementations.cached import CachingFileSystem
 
-from dask_stability.errors import InputError, StabilityError, StoreError
+from dask_stability.errors import InputError, StabilityWarning, StoreError
 from dask_stability.fingerprint import without_secrets
 
-#: Bytes, or a NumPy array of them.
-Buffer = Any
-
 LOCK = "records/lock"
-#: Cached listings go stale when workers write, and s3fs sizes its reads by them.
-_UNCACHED = {"use_listings_cache": False}
 TEMPORARY = ".dask-stability-partial"
+#: Nobody's work: S3's marker of the folder, and what file browsers, Git, Jupyter and mkfs leave.
+_CLUTTER = {"", ".DS_Store", "._.DS_Store", ".localized", "Thumbs.db", "desktop.ini", ".directory"}
+_CLUTTER |= {".gitkeep", ".gitignore", ".keep", ".ipynb_checkpoints/", "lost+found/"}
+_REQUESTS_AT_ONCE = 256  # hides a server's latency, yet stays below the usual limit on open files
 
 
 class Backend(ABC):
@@ -34,45 +37,31 @@ class Backend(ABC):
     shared = True  # whether another process on this machine sees the same keys
 
     @abstractmethod
-    def _get(self, keys: Sequence[str]) -> list[bytes | None]: ...
-
-    @abstractmethod
-    def _put(self, files: dict[str, Buffer], durable: bool) -> None: ...
-
-    @abstractmethod
-    def _walk(self, prefix: str) -> Iterator[str]: ...
-
-    def _create(self, key: str, data: bytes) -> None:
-        self._put({key: data}, durable=True)
-
     def get(self, keys: Sequence[str]) -> list[bytes | None]:
         """Return each key's bytes, or None where it is absent."""
-        with self._explained("read"):
-            return self._get(keys) if keys else []
 
-    def put(self, files: dict[str, Buffer], durable: bool = True) -> None:
-        """Write the files; ``durable`` waits until they would outlive a power cut."""
-        with self._explained("write to"):
-            self._put(files, durable)
+    @abstractmethod
+    def put(self, files: dict[str, Any], durable: bool = True, *, replace: bool = True) -> None:
+        """Write bytes or arrays of them; ``durable`` waits until they would outlive a power cut."""
+
+    @abstractmethod
+    def keys(self, prefix: str = "") -> Iterator[str]:
+        """Yield the keys in a folder and its subfolders, as they are now."""
 
     def create(self, key: str, data: bytes) -> None:
         """Write a key that must not exist yet."""
-        with self._explained("write to"):
-            try:
-                self._create(key, data)
-            except OSError:  # servers word a lost race in many ways
-                if self._get([key]) == [None]:
-                    raise
-                raise self.busy() from None
-
-    def keys(self, prefix: str = "") -> Iterator[str]:
-        """Yield the keys in a folder and its subfolders, as they are now."""
-        with self._explained("list"):
-            yield from self._walk(prefix)
+        try:
+            self.put({key: data}, replace=False)
+        except StoreError:  # servers word a lost race in many ways, or say nothing
+            if self.get([key]) == [None]:
+                raise
+        if self.get([key]) != [data]:
+            raise self.busy()
 
     def is_vacant(self) -> bool:
-        """Whether nothing is here, beyond what a run that was killed at birth leaves."""
-        return all(key == LOCK or key.endswith(TEMPORARY) for key in self.keys())
+        """Whether nothing is here, beyond clutter and what a run killed at birth leaves."""
+        harmless = _CLUTTER | {"records/", LOCK}
+        return all(key in harmless or key.endswith(TEMPORARY) for key in self.keys())
 
     def free_bytes(self) -> float:
         return float("inf")
@@ -94,10 +83,7 @@ class Backend(ABC):
     def _explained(self, verb: str) -> Iterator[None]:
         try:
             yield
-        except StabilityError:
-            raise
-        except Exception as error:
-            # Not chained: a client library's own message may quote a signed URL.
+        except Exception as error:  # not chained: a client's own message may quote a signed URL
             raise StoreError(
                 f"Cannot {verb} {self.name}: {without_secrets(str(error))}. Finished refits are "
                 "kept; once that is put right, the same call carries on."
@@ -108,46 +94,55 @@ class Directory(Backend):
     """A folder on a local or network file system."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
+        for scheme in re.findall(r"(\w+):+/", os.fspath(path)):  # a Path turns :// into :/
+            if scheme in fsspec.available_protocols():
+                raise InputError(f"store is a garbled URL: pass '{scheme}://...' as a str.")
         self.root = Path(path).expanduser().resolve()  # workers have other working directories
         self.name = str(self.root)
 
-    def _get(self, keys: Sequence[str]) -> list[bytes | None]:
-        return [self._read(key) for key in keys]
+    def get(self, keys: Sequence[str]) -> list[bytes | None]:
+        with self._explained("read"):
+            return [self._read(f"{self.name}/{key}") for key in keys]
 
-    def _read(self, key: str) -> bytes | None:
+    def _read(self, path: str) -> bytes | None:
+        with suppress(FileNotFoundError, NotADirectoryError), open(path, "rb", buffering=0) as file:
+            return file.readall()
+        return None
+
+    def put(self, files: dict[str, Any], durable: bool = True, *, replace: bool = True) -> None:
+        with self._explained("write to"):
+            for folder in {os.path.dirname(key) for key in files}:
+                os.makedirs(self.root / folder, exist_ok=True)
+            for key, data in files.items():
+                self._write(f"{self.name}/{key}", data, durable=durable, replace=replace)
+
+    def _write(self, path: str, data: Any, *, durable: bool, replace: bool) -> None:
+        temporary = f"{path}.{uuid.uuid4().hex}{TEMPORARY}"
         try:
-            with open(f"{self.name}/{key}", "rb", buffering=0) as file:
-                return file.readall()
-        except (FileNotFoundError, NotADirectoryError):
-            return None
-
-    def _put(self, files: dict[str, Buffer], durable: bool) -> None:
-        for folder in {os.path.dirname(key) for key in files}:
-            os.makedirs(self.root / folder, exist_ok=True)
-        for key, data in files.items():
-            path = f"{self.name}/{key}"
-            temporary = f"{path}.{uuid.uuid4().hex}{TEMPORARY}"
-            try:
-                with open(temporary, "wb") as file:
-                    file.write(data)
-                    if durable:
-                        file.flush()
-                        os.fsync(file.fileno())
+            with open(temporary, "wb") as file:
+                file.write(data)
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
+            if not replace:
+                with suppress(OSError):  # the path exists, or this file system has no hard links
+                    os.link(temporary, path)  # unlike a rename, it lets just one writer win
+            if replace or not os.path.exists(path):
                 os.replace(temporary, path)
-            except BaseException:
-                with suppress(OSError):
-                    os.unlink(temporary)
-                raise
+        finally:
+            with suppress(OSError):
+                os.unlink(temporary)
 
-    def _walk(self, prefix: str) -> Iterator[str]:
-        if self.root.is_file():
-            yield self.root.name
-        for folder, subfolders, names in os.walk(self.root / prefix):
-            base = Path(folder).relative_to(self.root).as_posix()
-            if base == ".":  # even an empty folder of somebody else's makes this place theirs
-                yield from names + [f"{name}/" for name in subfolders if name != "records"]
-            else:
-                yield from (f"{base}/{name}" for name in names)
+    def keys(self, prefix: str = "") -> Iterator[str]:
+        with self._explained("list"):
+            if self.root.is_file():
+                yield self.name
+            for folder, subfolders, names in os.walk(self.root / prefix):
+                base = Path(folder).relative_to(self.root).as_posix()
+                if base == ".":  # even an empty folder of somebody else's makes this place theirs
+                    yield from names + [f"{name}/" for name in subfolders]
+                else:
+                    yield from (f"{base}/{name}" for name in names)
 
     def free_bytes(self) -> float:
         existing = next(path for path in (self.root, *self.root.parents) if path.exists())
@@ -163,82 +158,73 @@ class Directory(Backend):
                 held.enter_context(locket.lock_file(self.root / LOCK, timeout=0))
             except locket.LockError:
                 raise self.busy() from None
-            except OSError:  # a file system without locks; checksums still keep results right
-                pass
+            except OSError as error:  # no flock here; checksums still keep results right
+                message = f"Cannot lock {self.name} ({error}), so start one run on it at a time."
+                warnings.warn(message, StabilityWarning, stacklevel=1)
             yield
 
 
-class Remote(Backend):
-    """A prefix on an fsspec file system, such as S3."""
+class ZarrStore(Backend):
+    """A ``zarr.abc.store.Store``; ``filesystem`` does what an ``FsspecStore`` over it cannot."""
 
-    def __init__(self, filesystem: Any, path: str, name: str, read_only: bool = False) -> None:
-        self.filesystem, self.path, self.name = filesystem, path.rstrip("/"), name
-        self.read_only = read_only
-        self.shared = filesystem.protocol != "memory"
+    def __init__(self, store: Any, *, name: str, filesystem: Any = None) -> None:
+        self.store, self.filesystem = store, filesystem
+        self.name, self.read_only = name, store.read_only
+        self.shared = filesystem is not None and filesystem.protocol != "memory"
+        innermost = getattr(filesystem, "fs", filesystem)  # dir:: claims to be async over anything
+        self._is_blocking = filesystem is not None and not innermost.async_impl
 
-    def _get(self, keys: Sequence[str]) -> list[bytes | None]:
-        paths, whole = [f"{self.path}/{key}" for key in keys], [None] * len(keys)
-        found = self.filesystem.cat_ranges(paths, whole, whole, on_error="return")
-        for item in found:
-            if isinstance(item, Exception) and not isinstance(item, FileNotFoundError):
-                raise item
-        return [None if isinstance(item, Exception) else item for item in found]
+    def _each(self, call: Callable[[str], Awaitable[Any]], keys: Sequence[str]) -> list[Any]:
+        async def together(batch: Sequence[str]) -> list[Any]:
+            return await asyncio.gather(*(call(key) for key in batch))
 
-    def _put(self, files: dict[str, Buffer], durable: bool) -> None:
-        contents = {f"{self.path}/{key}": bytes(data) for key, data in files.items()}
-        if not self.filesystem.async_impl:  # object stores have no folders to make
-            for folder in {path.rpartition("/")[0] for path in contents}:
-                self.filesystem.makedirs(folder, exist_ok=True)
-        self.filesystem.pipe(contents)
+        loop = fsspec.asyn.get_loop()
+        if self.filesystem is not None and not self._is_blocking:  # it needs no wrapper here,
+            self.store.fs = _reopened(self.filesystem)  # but a session serves just one process
+        step = 1 if self._is_blocking else _REQUESTS_AT_ONCE  # such clients may not be thread-safe
+        batches = (keys[start : start + step] for start in range(0, len(keys), step))
+        return [result for batch in batches for result in fsspec.asyn.sync(loop, together, batch)]
 
-    def _create(self, key: str, data: bytes) -> None:
-        if not self.filesystem.async_impl:
-            self.filesystem.makedirs(self.path, exist_ok=True)
-        self.filesystem.pipe_file(f"{self.path}/{key}", data, mode="create")
-
-    def _walk(self, prefix: str) -> Iterator[str]:
-        for path in self.filesystem.find(f"{self.path}/{prefix}".rstrip("/")):
-            yield path.removeprefix(f"{self.path}/")
-
-
-class StoreObject(Backend):
-    """Any other ``zarr.abc.store.Store``."""
-
-    def __init__(self, store: Any) -> None:
-        self.store, self.name = store, f"the {type(store).__name__}"
-        self.shared, self.read_only = False, store.read_only
-
-    def _run(self, *calls: Any) -> list[Any]:
-        async def together() -> list[Any]:
-            return await asyncio.gather(*calls)
-
-        return list(fsspec.asyn.sync(fsspec.asyn.get_loop(), together))
-
-    def _get(self, keys: Sequence[str]) -> list[bytes | None]:
+    def get(self, keys: Sequence[str]) -> list[bytes | None]:
         from zarr.buffer import default_buffer_prototype
 
-        found = self._run(*(self.store.get(key, default_buffer_prototype()) for key in keys))
+        with self._explained("read"):
+            found = self._each(lambda key: self.store.get(key, default_buffer_prototype()), keys)
         return [None if item is None else item.to_bytes() for item in found]
 
-    def _put(self, files: dict[str, Buffer], durable: bool) -> None:
-        from zarr.buffer.cpu import Buffer as ZarrBuffer
+    def put(self, files: dict[str, Any], durable: bool = True, *, replace: bool = True) -> None:
+        from zarr.buffer.cpu import Buffer
 
-        self._run(*(self.store.set(k, ZarrBuffer.from_bytes(bytes(v))) for k, v in files.items()))
+        write = self.store.set if replace else self.store.set_if_not_exists
+        with self._explained("write to"):
+            if self._is_blocking:  # FsspecStore makes no folders, as object stores need none
+                for folder in {os.path.dirname(f"{self.store.path}/{key}") for key in files}:
+                    self.filesystem.makedirs(folder, exist_ok=True)
+            if replace or self.filesystem is None:
+                self._each(lambda key: write(key, Buffer.from_bytes(bytes(files[key]))), [*files])
+            else:  # FsspecStore.set_if_not_exists looks and then writes, so two writers may win
+                paths = {f"{self.store.path}/{key}": data for key, data in files.items()}
+                _reopened(self.filesystem).pipe(paths, mode="create")
 
-    def _walk(self, prefix: str) -> Iterator[str]:
-        async def listed() -> list[str]:
+    def keys(self, prefix: str = "") -> Iterator[str]:
+        async def listed(prefix: str) -> list[str]:
             return [key async for key in self.store.list_prefix(prefix)]
 
-        yield from self._run(listed())[0]
+        with self._explained("list"):
+            return iter(self._each(listed, [prefix])[0])
+
+
+def _reopened(filesystem: Any) -> Any:
+    """This process's instance of a file system, without the listings that workers make stale."""
+    options = filesystem.storage_options | {"use_listings_cache": False}
+    kept = {key: value for key, value in options.items() if key not in ("asynchronous", "loop")}
+    return type(filesystem)(*filesystem.storage_args, **kept)
 
 
 def open_backend(store: Any) -> Backend:
     """Return the backend for a path, an fsspec URL or a Zarr store. Nothing is written."""
-    if isinstance(store, str) and "://" in store:
-        return _open_url(store)
-    if isinstance(store, str | os.PathLike) and os.fspath(store):
-        return Directory(store)
-
+    if isinstance(store, str | os.PathLike) and (text := os.fspath(store)):
+        return _open_url(text) if "://" in text else Directory(text)
     from zarr.abc.store import Store
     from zarr.storage import FsspecStore, LocalStore
 
@@ -248,26 +234,35 @@ def open_backend(store: Any) -> Backend:
     if isinstance(store, LocalStore) and not store.read_only:
         return Directory(store.root)
     if isinstance(store, FsspecStore):
-        # Its file system belongs to Zarr's event loop, so open a blocking twin.
-        source = getattr(store.fs, "sync_fs", store.fs)
-        options = source.storage_options | {"asynchronous": False} | _UNCACHED
-        twin = type(source)(*source.storage_args, **options)
-        name = without_secrets(twin.unstrip_protocol(store.path))
-        return Remote(twin, store.path, name, store.read_only)
-    return StoreObject(store)
+        return _open_filesystem(store.fs, store.path, read_only=store.read_only)
+    return ZarrStore(store, name=f"the {type(store).__name__}")
+
+
+def _open_filesystem(filesystem: Any, path: str, *, read_only: bool = False) -> Backend:
+    from zarr.storage import FsspecStore
+
+    while isinstance(filesystem, AsyncFileSystemWrapper | CachingFileSystem):  # caches go stale
+        filesystem = getattr(filesystem, "sync_fs", None) or filesystem.fs
+    if filesystem.protocol == ("file", "local") and not read_only:
+        return Directory(path)
+    filesystem, name = _reopened(filesystem), without_secrets(filesystem.unstrip_protocol(path))
+    wrapped = AsyncFileSystemWrapper(filesystem, asynchronous=True)
+    store = FsspecStore(wrapped, read_only=read_only, path=path.rstrip("/"))
+    return ZarrStore(store, name=name, filesystem=filesystem)
 
 
 def _open_url(url: str) -> Backend:
-    if url.startswith("file://"):
-        return Directory(url.removeprefix("file://"))
     name = without_secrets(url)
-    if url.startswith("s3") and name != url:
+    if local := re.match(r"(\w+cache::)?file://(localhost)?", url):  # fsspec misreads the host
+        if not (path := url[local.end() :]).startswith("/"):
+            raise InputError(f"{name} is not of the form file:///folder. Pass a plain path.")
+        return Directory(path if os.path.exists(path) else unquote(path))
+    if re.search(r"(^|::)s3a?://", url) and name != url:
         raise InputError(
             f"Leave credentials and options out of the URL {name}: set them in the environment, "
             "or pass a zarr.storage.FsspecStore."
         )
     try:
-        filesystem, path = fsspec.url_to_fs(url, **_UNCACHED)
-        return Remote(filesystem, path, name)
+        return _open_filesystem(*fsspec.url_to_fs(url))
     except (ImportError, ValueError, OSError) as error:
         raise StoreError(f"Cannot open {name}: {without_secrets(str(error))}") from None
