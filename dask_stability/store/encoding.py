@@ -50,7 +50,12 @@ def group_metadata(attributes: dict[str, Any]) -> bytes:
 
 
 def array_metadata(field: Field, chunks: Sequence[int]) -> bytes:
-    """The ``zarr.json`` of a whole array."""
+    """The ``zarr.json`` of a whole array.
+
+    It is not taken from ``zarr.create_array``, because a repeated call compares these bytes with
+    the stored ones. Zarr's have other keys, so every existing store would be rewritten. Importing
+    Zarr would also add 50 ms or more to a process's first run in a folder, and each array 0.5 ms.
+    """
     dtype, attributes = np.dtype(field.dtype), {}
     serializer = {"name": "bytes", "configuration": {"endian": "little"}}
     data_type, fill = dtype.name, {"f": "NaN", "b": False}.get(dtype.kind, field.fill)
