@@ -1,14 +1,15 @@
 # Point DASK_CONFIG at this file. Add your queue, account and network interface.
 jobqueue:
   slurm: &site
-    cores: 8
-    processes: 8  # one thread each, as an estimator's fit may hold the GIL
-    memory: 16GB
+    cores: 1  # one thread, as an estimator's fit may hold the GIL
+    processes: 1  # Dask replaces a job only if it holds a single worker
+    memory: 2GB
     walltime: "01:00:00"
     death-timeout: 120  # a worker whose driver has gone gives its node back
     # interface: ib0
     shared-temp-directory: .  # the run's TLS key is kept here briefly, readable by you alone
-    # Workers retire in good order before Slurm would kill them, and adapt() replaces them.
+    # Workers retire before Slurm would kill them. adapt() replaces each one after
+    # distributed.deploy.lost-worker-timeout, so leave that at its 15 s.
     # Their own HTTP ports, which have no password, stay on loopback.
     worker-extra-args:
       [--lifetime, 50m, --lifetime-stagger, 4m, --no-dashboard, --dashboard-address, "127.0.0.1:0"]
@@ -19,7 +20,3 @@ jobqueue:
   lsf:
     <<: *site
     walltime: "01:00"
-
-distributed:
-  deploy:
-    lost-worker-timeout: 1h  # by default a cluster forgets a job 15 s after losing its worker

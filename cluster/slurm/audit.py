@@ -25,5 +25,6 @@ def make_cluster(**overrides):
 if __name__ == "__main__":
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that workers' jobs are cancelled
     with make_cluster() as cluster, Client(cluster):
+        # Unlike scale(), this also replaces the jobs that retire, crash or are cancelled.
         cluster.adapt(minimum_jobs=1, maximum_jobs=50)
         print(dst.summarize(work(sys.argv[1])).compute())
