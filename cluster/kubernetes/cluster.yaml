@@ -11,10 +11,15 @@ spec:
       containers:
         - name: scheduler
           image: dask-stability  # your registry's copy of ./Dockerfile
-          args: [dask, scheduler, --protocol, tls, --dashboard-address, "127.0.0.1:8787",
+          args: [dask, scheduler, --protocol, tls, --no-dashboard, --dashboard-address, ":8787",
                  --tls-ca-file, /tls/tls.crt, --tls-cert, /tls/tls.crt, --tls-key, /tls/tls.key]
+          # The operator removes no worker until port 8787 answers. That port has no password,
+          # so it serves only /health.
+          env:
+            - {name: DASK_DISTRIBUTED__SCHEDULER__HTTP__ROUTES, value: "['distributed.http.health']"}
           ports:
             - {name: tcp-comm, containerPort: 8786, protocol: TCP}
+            - {name: http-dashboard, containerPort: 8787, protocol: TCP}
           volumeMounts: &mounts
             - {name: tls, mountPath: /tls, readOnly: true}
     service:
@@ -24,6 +29,7 @@ spec:
         dask.org/component: scheduler
       ports:
         - {name: tcp-comm, protocol: TCP, port: 8786, targetPort: tcp-comm}
+        - {name: http-dashboard, protocol: TCP, port: 8787, targetPort: http-dashboard}
   worker:
     replicas: 8
     spec:
