@@ -1,5 +1,6 @@
 """The files in cluster/, against real Slurm and a real S3 server, which .ci/services starts."""
 
+import asyncio
 import os
 import runpy
 import shutil
@@ -17,12 +18,14 @@ import pytest
 import xarray as xr
 import yaml
 import zarr
-from distributed import Client
+from distributed import Client, Scheduler
 
 import dask_stability as dst
+from dask_stability.store import open_backend
 from tests import chaos
-from tests.helpers import ROOT, wait_until
+from tests.helpers import ROOT, Probe, audit, patients, wait_until
 from tests.test_faults import n_records
+from tests.test_locations import check_extends, check_one_of_many_creates, check_works_after_a_fork
 
 pytestmark = pytest.mark.services
 
@@ -31,20 +34,25 @@ def slurm(*command):
     return subprocess.run(command, check=True, capture_output=True, text=True).stdout.split()
 
 
+def logs(job):
+    return "".join(path.read_text() for path in Path().glob(f"slurm-{job}.out"))
+
+
+def edit(path, changes):
+    text = Path(path).read_text()
+    for old, new in changes.items():
+        assert old in text
+        text = text.replace(old, new)
+    Path(path).write_text(text)
+
+
 @pytest.fixture
 def site(tmp_path, monkeypatch):
-    """A copy of cluster/, sized for one small node and confined to loopback."""
+    """A copy of cluster/, confined to loopback."""
     shutil.copytree(ROOT / "cluster", tmp_path / "cluster")
     path = tmp_path / "cluster/jobqueue.yaml"
     config = yaml.safe_load(path.read_text())
-    settings = config["jobqueue"]["slurm"]
-    settings |= {
-        "cores": 1,
-        "processes": 1,
-        "memory": "2GB",
-        "death-timeout": 10,
-        "interface": "lo",
-    }
+    config["jobqueue"]["slurm"]["interface"] = "lo"
     path.write_text(yaml.safe_dump(config))
     monkeypatch.chdir(tmp_path / "cluster/slurm")
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
@@ -76,10 +84,59 @@ def test_a_workers_job_is_cancelled_mid_run(site, tmp_path, kind):
         assert len(client.nthreads()) == 1
 
 
+def test_a_crashed_worker_and_a_cancelled_job_are_replaced(site):
+    with runpy.run_path("audit.py")["make_cluster"]() as cluster, Client(cluster) as client:
+
+        def next_worker(previous):
+            wait_until(lambda: set(client.nthreads()) - {previous}, 90)
+            [(address, pid)] = client.run(os.getpid).items()
+            return address, psutil.Process(pid)
+
+        cluster.adapt(minimum_jobs=1, maximum_jobs=1)
+        address, process = next_worker(None)
+        process.kill()
+        address, process = next_worker(address)
+        job = process.environ()["SLURM_JOB_ID"]
+        slurm("scancel", job)
+        address, process = next_worker(address)
+        assert process.environ()["SLURM_JOB_ID"] != job
+
+
+#: Takes the place of ``work``. Two jobs run at a time, so a fifth is a replacement's replacement.
+UNTIL_THE_FIFTH_JOB = """
+import os, pathlib, time
+from tests.helpers import Probe, audit, patients, per_task
+
+class Slow(Probe):
+    def fit(self, X, y):
+        pathlib.Path(f"fitted-in-{os.environ['SLURM_JOB_ID']}").touch()
+        time.sleep(2 if len(list(pathlib.Path().glob("fitted-in-*"))) < 5 else 0)
+        return super().fit(X, y)
+
+def work(store):
+    with per_task(1):
+        return audit(Slow(), *patients(0), 200, store=store)
+
+if __name__"""
+
+
+def test_a_run_outlives_two_generations_of_workers(site, tmp_path):
+    edit("../jobqueue.yaml", {"01:00:00": "00:02:00", "- 50m": "- 25s", "- 4m": "- 2s"})
+    # With more jobs than the node can run, those in the queue would pass for replacements.
+    edit("audit.py", {"maximum_jobs=50": "maximum_jobs=2", "if __name__": UNTIL_THE_FIFTH_JOB})
+    [job] = slurm("sbatch", "--parsable", "audit.sbatch", str(tmp_path / "run"))
+    wait_until(lambda: "pairwise_mean" in logs(job), 240)
+    assert len(list(Path().glob("fitted-in-*"))) >= 5
+    assert logs("*").count("Closing worker gracefully") >= 3
+    np.testing.assert_array_equal(
+        dst.open_predictions(tmp_path / "run")["bootstrap"],
+        audit(Probe(), *patients(0), 200)["bootstrap"],
+    )
+
+
 def test_the_batch_script_requeues_itself_and_resumes(site, tmp_path):
     store = tmp_path / "run"
-    script = Path("audit.py")
-    script.write_text(script.read_text().replace("maximum_jobs=50", "maximum_jobs=2"))
+    edit("audit.py", {"maximum_jobs=50": "maximum_jobs=2"})
     [job] = slurm("sbatch", "--parsable", "audit.sbatch", str(store))
     wait_until(lambda: n_records(store) >= 3, 120)
     first = next(store.glob("records/0/0.*.json"))
@@ -92,7 +149,7 @@ def test_the_batch_script_requeues_itself_and_resumes(site, tmp_path):
     wait_until(lambda: job not in slurm("squeue", "-h", "-o", "%i"), 300)
     assert dst.open_predictions(store).sizes["refit"] == 200
     assert first.stat().st_mtime_ns == written
-    assert "pairwise_mean" in Path(f"slurm-{job}.out").read_text()
+    assert "pairwise_mean" in logs(job)
 
 
 @pytest.mark.parametrize(
@@ -105,6 +162,34 @@ def test_other_batch_systems_settings_make_a_job_script(site, name, directive):
     options = {"use_stdin": True} if name == "LSFCluster" else {}
     with getattr(dask_jobqueue, name)(interface="lo", **options) as cluster:
         assert directive in cluster.job_script() and "--lifetime 50m" in cluster.job_script()
+
+
+def test_the_kubernetes_scheduler_answers_the_operator_and_shows_nothing():
+    """The operator gives up on lowering replicas unless its POST gets an answer, even a 404."""
+    from aiohttp import ClientSession
+
+    spec = yaml.safe_load((ROOT / "cluster/kubernetes/cluster.yaml").read_text())["spec"]
+    [container] = spec["scheduler"]["spec"]["containers"]
+    ports = {port["name"]: port["port"] for port in spec["scheduler"]["service"]["ports"]}
+    assert f":{ports['http-dashboard']}" in container["args"]
+    assert "--no-dashboard" in container["args"]
+    settings = dask.config.collect_env({each["name"]: each["value"] for each in container["env"]})
+    routes = {
+        "distributed.scheduler.http.routes": settings["distributed"]["scheduler"]["http"]["routes"]
+    }
+
+    async def statuses(*requests):
+        options = {"host": "127.0.0.1", "port": 0, "dashboard_address": "127.0.0.1:0"}
+        async with Scheduler(dashboard=False, **options) as scheduler, ClientSession() as session:
+            root = f"http://127.0.0.1:{scheduler.http_server.port}"
+            return [(await session.request(verb, root + path)).status for verb, path in requests]
+
+    pages = "/health", "/status", "/info/main/logs.html", "/json/identity.json", "/metrics"
+    with dask.config.set(routes):
+        found = asyncio.run(
+            statuses(*(("GET", page) for page in pages), ("POST", "/api/v1/retire_workers"))
+        )
+    assert found == [200, 404, 404, 404, 404, 404]
 
 
 @pytest.fixture
@@ -147,6 +232,45 @@ def test_two_drivers_in_s3_are_both_right_or_one_is_refused(bucket, serial):
         results = [result for result in threads.map(call, [20, 30]) if result is not None]
     expected = chaos.run("audit", None, 30)["bootstrap"].values
     assert results and all(np.array_equal(result, expected[: len(result)]) for result in results)
+
+
+def test_of_drivers_that_start_together_in_s3_one_gets_the_store(bucket):
+    check_one_of_many_creates(bucket[1], keys="ab")
+
+
+def test_s3_is_reached_after_a_fork(bucket):
+    check_works_after_a_fork(bucket[1])
+
+
+@pytest.mark.parametrize("wrap", [str, zarr.storage.FsspecStore.from_url])
+@pytest.mark.parametrize("cache", ["", "simplecache::"])
+def test_s3_shows_at_once_what_another_client_wrote(bucket, regression, serial, wrap, cache):
+    files, url = bucket
+    store = wrap(cache + url)
+    check_extends(store, regression)
+    backend = open_backend(store)
+    for data in b"short", b"a good deal longer":
+        files.pipe(f"{url}/records/{len(data)}", data)
+        files.pipe(f"{url}/records/same", data)
+        assert f"records/{len(data)}" in backend.keys("records/")
+        assert backend.get(["records/same"]) == [data]
+
+
+def test_a_store_that_zarr_has_used_keeps_working_for_both(bucket, regression, serial):
+    store = zarr.storage.FsspecStore.from_url(bucket[1])
+    for _ in range(2):
+        check_extends(store, regression)
+        assert zarr.open_group(store, mode="r")["bootstrap"][:].shape == (12, 80)
+
+
+def test_a_folder_made_in_a_console_is_empty(bucket, regression, serial):
+    files, url = bucket
+    files.call_s3("put_object", Bucket=url.split("/")[2], Key="run.zarr/")
+    check_extends(url, regression)
+    files.pipe(f"{url}-theirs/notes", b"mine")
+    for theirs in f"{url}-theirs", f"{url}-theirs/notes":
+        with pytest.raises(dst.StoreError, match="not a dask_stability store"):
+            check_extends(theirs, regression)
 
 
 def test_the_s3_example_runs_and_a_wrong_key_stays_out_of_the_error(bucket):
