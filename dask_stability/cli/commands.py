@@ -65,11 +65,11 @@ def _echo_audit(result: xr.Dataset) -> None:
 
 
 def _class_named(option: str, text: str | None, classes: list[Any]) -> Any:
-    """The class that was typed, in any spelling of a number, such as 1 for 1.0."""
+    """The class that was typed, even in lower case, or as 1 for 1.0."""
     if text is None:
         return None
     by_text = {f"{label:g}": label for label in classes if isinstance(label, float)}
-    by_text |= {str(label).lower(): label for label in classes if isinstance(label, bool)}
+    by_text |= {str(label).lower(): label for label in classes}
     by_text |= {str(label): label for label in classes}
     return as_class(option, by_text.get(text.strip(), text), classes)
 

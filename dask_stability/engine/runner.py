@@ -57,7 +57,8 @@ class BlockRunner:
             self.progress.advance(result.n_done)
         if result.failure is not None:
             kept = "Finished refits stay in the store. " if task.files else ""
-            failed = f"{self._name(task, task.positions[result.n_done])} failed: {result.failure.rstrip('.')}."
+            name = self._name(task, task.positions[result.n_done])
+            failed = f"{name} failed: {result.failure.rstrip('.')}."
             raise RefitError(f"{failed} {kept}{self.advice_on_failure}".rstrip()) from result.error
 
     def _name(self, task: RefitTask, position: int) -> str:

@@ -23,9 +23,13 @@ from distributed import Client, Scheduler
 import dask_stability as dst
 from dask_stability.store import open_backend
 from tests import chaos
+from tests.engine.test_faults import n_records
 from tests.helpers import ROOT, Probe, audit, patients, wait_until
-from tests.test_faults import n_records
-from tests.test_locations import check_extends, check_one_of_many_creates, check_works_after_a_fork
+from tests.store.test_locations import (
+    check_extends,
+    check_one_of_many_creates,
+    check_works_after_a_fork,
+)
 
 pytestmark = pytest.mark.services
 

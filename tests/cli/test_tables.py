@@ -9,7 +9,7 @@ import pytest
 
 import dask_stability as dst
 from tests import test_cli
-from tests.test_cli import AUDIT
+from tests.cli.test_cli import AUDIT
 
 run, table = test_cli.run, test_cli.table
 RIDGE = *AUDIT, "--model", "ridge"

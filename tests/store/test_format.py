@@ -21,7 +21,7 @@ from tests.helpers import contents
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 @pytest.mark.parametrize("name", ["numbers", "labels", "grid", "search", "folds"])
 def test_stores_of_every_format_open(version, name, tmp_path):
-    shutil.unpack_archive(Path(__file__).parent / f"data/format-{version}.zip", tmp_path)
+    shutil.unpack_archive(Path(__file__).parents[1] / f"data/format-{version}.zip", tmp_path)
     result = dst.open_predictions(tmp_path / f"{name}.zarr")
     found = values(result)
     for variable, expected in json.loads((tmp_path / f"{name}.json").read_text()).items():

@@ -123,7 +123,7 @@ def test_each_candidate_of_a_stored_grid_gets_its_own_form(regression, tmp_path)
 
 
 def test_a_store_of_the_first_format_gets_its_members_form(tmp_path):
-    shutil.unpack_archive(Path(__file__).parent / "data/format-1.zip", tmp_path)
+    shutil.unpack_archive(Path(__file__).parents[1] / "data/format-1.zip", tmp_path)
     members = dst.open_predictions(tmp_path / "search.zarr")
     assert_allclose(dst.cgcv_risk(members), dst.cgcv_risk(members, type="leverage"))
 
