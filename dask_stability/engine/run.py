@@ -146,7 +146,8 @@ class Run:
             )
         if has_work:
             tensor.note_finished()
-            self._save(n_new=0, is_needed=True)
+            if isinstance(tensor, ZarrTensor):
+                tensor.save(tensor.outdated_manifests())
         self._result = tensor.select(positions, n_refits)
         return self._result
 

@@ -21,6 +21,7 @@ _LEAST_REFITS = 10
 _MOST_REFITS = 50
 #: Points are read in a few runs, which is cheap, spread out because tables are often sorted.
 _N_RUNS, _RUN_LENGTH = 8, 512
+_FEW_POINTS = 20_000  # the runs then share stored chunks, which are best read once
 
 
 def memorises(refits: Any, counts: Any, *, has_grid: bool, has_classes: bool) -> bool:
@@ -43,11 +44,13 @@ def memorises(refits: Any, counts: Any, *, has_grid: bool, has_classes: bool) ->
 
 def _sample(array: Any, leading: tuple[int, ...]) -> Array:
     n_points = array.shape[len(leading) + 1]
-    runs = [slice(None)]
-    if n_points > _N_RUNS * _RUN_LENGTH:
-        starts = np.linspace(0, n_points - _RUN_LENGTH, _N_RUNS).astype(int).tolist()
-        runs = [slice(start, start + _RUN_LENGTH) for start in starts]
-    return np.concatenate([array[(*leading, slice(_MOST_REFITS), run)] for run in runs], axis=1)
+    first = *leading, slice(_MOST_REFITS)
+    if n_points <= _N_RUNS * _RUN_LENGTH:
+        return np.asarray(array[first])
+    if n_points <= _FEW_POINTS:
+        array, first = array[first], (slice(None),)
+    starts = np.linspace(0, n_points - _RUN_LENGTH, _N_RUNS).astype(int).tolist()
+    return np.concatenate([array[*first, start : start + _RUN_LENGTH] for start in starts], axis=1)
 
 
 def _own_row_pull(values: Array, is_unseen: Array) -> tuple[float, float]:

@@ -1,6 +1,7 @@
 """A run's predictions in a Zarr store, as the driver sees them."""
 
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from dataclasses import replace
 
 import dask.array as da
@@ -33,7 +34,7 @@ class ZarrTensor(Tensor):
         super().__init__(manifest, known)
         self.backend = backend
         self.files = ChunkFiles(backend, manifest.layout, manifest.run_id)
-        self._saved = None if is_new else manifest.to_bytes()
+        self._saved = None if is_new else deepcopy(manifest)
         self._known_chunks: dict[str, bytes] = {}
         for name, array in known.items():
             manifest.known[name], self._known_chunks[name] = encoding.encode_known(array)
@@ -113,31 +114,32 @@ class ZarrTensor(Tensor):
             field = self.manifest.known[name]
             files[f"{name}/{KEY}"] = encoding.array_metadata(field, field.shape)
             files[self._known_key(name)] = data
-        keys = [KEY, COPY, *files]
-        stored = dict(zip(keys, self.backend.get(keys), strict=True))
-        outdated = {key: data for key, data in files.items() if stored[key] != data}
-        if self._saved is not None and self._saved != self.manifest.to_bytes():
+        stored = dict(zip(files, self.backend.get(list(files)), strict=True))
+        return self.outdated_manifests() | {
+            k: data for k, data in files.items() if stored[k] != data
+        }
+
+    def outdated_manifests(self) -> dict[str, bytes]:
+        """They are compared as parsed, so that a store keeps its format until it changes."""
+        if self._saved not in (None, self.manifest):
             self.manifest.revision += 1
-        for key in KEY, COPY:  # compared as parsed, so a store keeps its format until it changes
-            if Manifest.parse(stored[key]) != Manifest.parse(
-                data := self.manifest.to_bytes(stored[key])
-            ):
-                outdated[key] = data
-        return outdated
+        stored = zip((KEY, COPY), self.backend.get([KEY, COPY]), strict=True)
+        return {
+            key: self.manifest.to_bytes(replacing=data)
+            for key, data in stored
+            if Manifest.parse(data) != self.manifest
+        }
 
     def save(self, files: dict[str, bytes]) -> None:
         """Write outdated files. The manifest goes first: the rest can be made again from it."""
-        current = Manifest.read(self.backend)
-        if (current and current.to_bytes()) != self._saved:
+        if Manifest.read(self.backend) != self._saved:
             raise self.backend.busy()
-        for key in (key for key in (KEY, COPY) if key in files):
-            if self._saved is None:
-                self.backend.create(key, files[key])
-            else:
-                self.backend.put({key: files[key]})
-            self._saved = self.manifest.to_bytes()
-        others = {key: data for key, data in files.items() if key not in (KEY, COPY)}
-        self.backend.put(others, durable=False)
+        if self._saved is None:
+            self.backend.create(KEY, files[KEY])
+        elif KEY in files:
+            self.backend.put({KEY: files[KEY]})
+        self._saved = deepcopy(self.manifest)
+        self.backend.put({key: data for key, data in files.items() if key != KEY}, durable=False)
 
     def keep(self, block: Block, values: Mapping[str, Array], record: Record) -> None:
         self.files.write(block, self.candidate_key(block), values, record, durable=False)

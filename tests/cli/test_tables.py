@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import dask_stability as dst
-from tests import test_cli
+from tests.cli import test_cli
 from tests.cli.test_cli import AUDIT
 
 run, table = test_cli.run, test_cli.table
