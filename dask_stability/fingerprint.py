@@ -2,9 +2,10 @@
 
 Pickles and Dask's tokens will not do: they change with memory layout, process or Python version,
 and some collide. A description is a flat mapping from a path to a short text, so that a mismatch
-can name what changed.
+can name what changed. It holds text in clear: only what `disclosure` makes of it may be shown.
 """
 
+import datetime
 import hashlib
 import inspect
 import json
@@ -18,6 +19,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from pandas.api.extensions import ExtensionArray, ExtensionDtype
 from scipy import sparse
 
 from dask_stability.plan import Array
@@ -29,16 +31,22 @@ _LIBRARIES = {
     *("catboost", "dask_stability", "imblearn", "lifelines", "lightgbm", "sksurv", "statsmodels"),
     *("xgboost", *_PINNED, *sys.stdlib_module_names),
 }
-_FITTED = "<fitted>"
+#: Stands among the modules for fitted state and hidden values, which only a replay can check.
+UNSEEN = "<unseen>"
+#: Text under such a name may be rotated, so it counts for nothing. Secrecy does not rest on this.
 _SECRET_NAME = re.compile(
     r"secret|passw|credential|api_?key|access_?key|private_?key|authorization"
     r"|(^|[._])(token|auth|headers)($|\.)",
     re.IGNORECASE,
 )
 _URL_SECRET = re.compile(r"(?<=://)[^/\s]*@|(?<=[?&])[\w-]+=[^&\s'\"]*")
-_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 _IRRELEVANT = "n_jobs", "verbose"
-_HIDDEN = "'<hidden>'"
+CREDENTIAL = "'<hidden>'"
+#: Their state holds caches, or changes with the version of Python or pandas.
+SPELLED_BY_REPR = (
+    *(PurePath, datetime.date, datetime.time, datetime.timedelta),
+    *(pd.Period, pd.Interval, pd.offsets.BaseOffset, ExtensionDtype),
+)
 
 
 def digest(value: Any) -> str:
@@ -50,7 +58,7 @@ def digest(value: Any) -> str:
 
 def is_users(module: str) -> bool:
     """Whether a module is the user's own, or of a library that we know nothing about."""
-    return module.partition(".")[0] not in _LIBRARIES and module != _FITTED
+    return module.partition(".")[0] not in _LIBRARIES and module != UNSEEN
 
 
 def is_editable(module: str) -> bool:
@@ -76,8 +84,8 @@ def describe_data(table: Any) -> dict[str, str]:
         csr = table.tocsr(copy=True)
         csr.eliminate_zeros()
         csr.sort_indices()
-        parts = csr.data, csr.indices.astype(np.int64), csr.indptr.astype(np.int64)
-        return described | {"values": digest([_digest_array(part) for part in parts])}
+        arrays = csr.data, csr.indices.astype(np.int64), csr.indptr.astype(np.int64)
+        return described | {"values": digest([_digest_array(part) for part in arrays])}
     if isinstance(table, pd.DataFrame):
         described["column names"] = digest([repr(name) for name in table.columns])
         return described | {"values": digest([_digest_column(c) for _, c in table.items()])}
@@ -97,7 +105,7 @@ def _digest_array(array: Array) -> str:
         return digest({name: _digest_array(array[name]) for name in array.dtype.names})
     if array.dtype.kind in "OUT":
         items = [
-            item if type(item) is str else [_scalar(item) or describe(item)]
+            item if type(item) is str else [scalar(item) or describe_by_state(item)]
             for item in array.ravel().tolist()
         ]
         return digest([array.shape, items])
@@ -107,20 +115,13 @@ def _digest_array(array: Array) -> str:
     return digest([array.shape, array.dtype.str, digest(flat.view(np.uint8))])
 
 
-def _scalar(value: Any) -> str | None:
+def scalar(value: Any) -> str | None:
+    """The ``repr`` of a value that has no parts."""
     if isinstance(value, np.generic):
         value = value.item()
     if value is None or isinstance(value, bool | int | float | complex | str | bytes | slice):
         return repr(value)
     return repr(value) if isinstance(value, pd.Timestamp | np.dtype) or value is pd.NA else None
-
-
-def spell(name: str, value: Any) -> str:
-    """Spell a parameter for people: as Python would, on one line and without credentials."""
-    if any(text == _HIDDEN for text in describe({name: value}).values()):
-        return _HIDDEN if _scalar(value) else type(value).__name__
-    text = _scalar(value) or " ".join(_ADDRESS.sub("", repr(value)).split())
-    return without_secrets(text)
 
 
 def describe(value: Any, user_modules: set[str] | None = None) -> dict[str, str]:
@@ -130,25 +131,58 @@ def describe(value: Any, user_modules: set[str] | None = None) -> dict[str, str]
     return walk.entries
 
 
+def describe_by_state(value: Any) -> dict[str, str]:
+    """Describe indexes, paths and dates by their private state, as stored digests and keys did."""
+    walk = _Walk(set(), by_state=True)
+    walk.visit("", value)
+    return walk.entries
+
+
+def parts(value: Any) -> Mapping[Any, Any]:
+    """What a description has directly beneath a value that is not a scalar."""
+    return _Walk(set()).open(value)[1]
+
+
+def join(path: str, name: Any) -> str:
+    return f"{path}.{name}" if path else str(name)
+
+
+def _by_content(value: Any) -> str | None:
+    """The entry of a value whose state differs between equal ones."""
+    if isinstance(value, pd.Index):
+        return f"Index {digest([_digest_column(value), repr(list(value.names))])}"
+    if isinstance(value, ExtensionArray):
+        return f"array {digest([_digest_column(value), str(value.dtype)])}"
+    if isinstance(value, pd.CategoricalDtype) and value.categories is not None:  # repr elides
+        return f"dtype {digest([_digest_column(value.categories), bool(value.ordered)])}"
+    if isinstance(value, PurePath):
+        return f"Path {digest(value.as_posix())}"
+    if isinstance(value, datetime.date | datetime.time):  # a time zone's repr may hold an address
+        return f"date {digest([value.isoformat(), str(getattr(value, 'fold', 0))])}"
+    if isinstance(value, SPELLED_BY_REPR):
+        return f"{type(value).__name__} {digest(repr(value))}"
+    return None
+
+
 class _Walk:
-    def __init__(self, user_modules: set[str]) -> None:
+    def __init__(self, user_modules: set[str], *, by_state: bool = False) -> None:
         self.entries: dict[str, str] = {}
-        self.user_modules = user_modules
+        self.user_modules, self.by_state = user_modules, by_state
         self.ancestors: set[int] = set()
 
     def visit(self, path: str, value: Any) -> None:
         if isinstance(value, str | bytes) and _SECRET_NAME.search(path):
-            self.entries[path] = _HIDDEN
-        elif text := _scalar(value):
+            self.entries[path] = CREDENTIAL
+        elif text := scalar(value):
             text = without_secrets(text)
             self.entries[path] = text if len(text) <= 200 else digest(text)
         elif id(value) in self.ancestors:
             self.entries[path] = "cycle"
         else:
             self.ancestors.add(id(value))
-            self.entries[path], children = self._open(value)
+            self.entries[path], children = self.open(value)
             for name, child in children.items():
-                self.visit(f"{path}.{name}" if path else str(name), child)
+                self.visit(join(path, name), child)
             self.ancestors.remove(id(value))
 
     def _name(self, code: Any) -> str:
@@ -157,16 +191,18 @@ class _Walk:
             self.user_modules.add(module)
         return f"{module}.{getattr(code, '__qualname__', code.__name__)}"
 
-    def _open(self, value: Any) -> tuple[str, Mapping[Any, Any]]:
+    def open(self, value: Any) -> tuple[str, Mapping[Any, Any]]:
         """Return a value's own entry, and the parts to describe beneath it."""
         if isinstance(value, np.ndarray | pd.DataFrame | pd.Series) or sparse.issparse(value):
             return f"array {digest(describe_data(value))}", {}
+        if not self.by_state and (entry := _by_content(value)):
+            return entry, {}
         if isinstance(value, Mapping):
             return "mapping", {k if isinstance(k, str) else f"[{k!r}]": value[k] for k in value}
         if isinstance(value, list | tuple):
             return f"{len(value)} items", dict(enumerate(value))
         if isinstance(value, set | frozenset):
-            return f"set {digest(sorted(digest(describe(item)) for item in value))}", {}
+            return f"set {digest(sorted(digest(describe_by_state(item)) for item in value))}", {}
         if isinstance(value, partial):
             return "partial", {"func": value.func, "args": value.args, "keywords": value.keywords}
         owner = getattr(value, "__self__", None) if inspect.isroutine(value) else None
@@ -180,7 +216,7 @@ class _Walk:
         ):
             # Fitted state is neither stable between processes nor ours to store. Like unpinned
             # code, it is checked by replaying a refit.
-            self.user_modules.add(_FITTED)
+            self.user_modules.add(UNSEEN)
         return name, _state(value)
 
 
@@ -206,15 +242,3 @@ def _state(value: Any) -> Mapping[str, Any]:
         return {"state": value.__reduce_ex__(2)[1:3]}
     except (TypeError, ValueError):  # a lock, a connection, a pointer
         return {}
-
-
-def differences(name: str, stored: Mapping[str, str], given: Mapping[str, str]) -> list[str]:
-    """Say, a phrase each, how two descriptions of the argument ``name`` differ."""
-    found = []
-    for path in dict.fromkeys([*stored, *given]):
-        old, new = stored.get(path, "absent"), given.get(path, "absent")
-        if old != new:
-            subject = f"{name} ({path})" if path else name
-            is_digest = re.search(r"[0-9a-f]{32}", old + new)
-            found.append(f"{subject} differs" if is_digest else f"{subject} was {old}, is {new}")
-    return found

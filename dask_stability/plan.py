@@ -55,11 +55,13 @@ class Candidate:
     """One cell of the grid."""
 
     key: str  # finds this cell again in a store whose grid has grown
-    params: dict[str, str]  # each value as Python spells it
+    params: dict[str, str]  # each value as it may be shown
     model: dict[str, str]  # the fingerprint of the whole estimator
     title: str
     #: How stores of format 1 made its "refits" or its "original", if that has been mended since.
     fixes: dict[str, str] = field(default_factory=dict)
+    #: Its key in format 1, if that is another. It is a full digest of hidden values: never stored.
+    former_key: str = field(default="", compare=False, repr=False)
 
 
 @dataclass(frozen=True)

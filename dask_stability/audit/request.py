@@ -13,6 +13,7 @@ from dask_stability import settings
 from dask_stability.audit.data import AuditData
 from dask_stability.audit.precision import until_precise
 from dask_stability.audit.scoring import Scoring
+from dask_stability.disclosure import public
 from dask_stability.engine import Run, check_room, open_store
 from dask_stability.errors import InputError, RefitError, check_count, check_option
 from dask_stability.fingerprint import describe, describe_data, digest, is_users
@@ -177,7 +178,10 @@ class AuditRequest:
             modules=tuple(own_modules | shared_modules for own_modules in modules),
             remarks=self.data.remarks(sample, self.event),
         )
-        return plan, Job(resampler=resampler, candidates=refits, recorders=kept)
+        also_given = self.method, self.scoring and self.scoring.scorer
+        return plan, Job(
+            resampler=resampler, candidates=refits, recorders=kept, also_given=also_given
+        )
 
     def _fingerprints(
         self, outcome: Outcome, resampler: RowResampler, modules: set[str]
@@ -185,13 +189,13 @@ class AuditRequest:
         """Describe what every candidate shares, adding to ``modules`` the code that it runs."""
         inputs = {
             "task": describe(outcome.task),
-            "prediction_method": describe(self.method, modules),
+            "prediction_method": public(self.method, modules),
             "inner_cv": describe(self.inner_cv),
             "scoring": self.scoring.describe(modules) if self.scoring else describe(None),
             "scikit-learn's transform_output": describe(sklearn.get_config()["transform_output"]),
         }
         if self.param_grid is not None and models.is_estimator(self.source):
-            inputs["estimator"] = describe(models.make_model(self.source, {}).estimator)
+            inputs["estimator"] = public(models.make_model(self.source, {}).estimator)
         if self.store is not None:
             rows = None
             if isinstance(resampler, GivenResamples):

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from sklearn.metrics import accuracy_score, get_scorer, get_scorer_names, r2_score
 
+from dask_stability.disclosure import public
 from dask_stability.errors import InputError
-from dask_stability.fingerprint import describe
 from dask_stability.inputs.tables import Table
 from dask_stability.plan import Array
 
@@ -43,7 +43,7 @@ class Scoring:
         return {} if self.weights is None else {"sample_weight": self.weights}
 
     def describe(self, user_modules: set[str]) -> dict[str, str]:
-        described = describe(get_scorer(self.scorer), user_modules)
+        described = public(get_scorer(self.scorer), user_modules)
         return described | dict.fromkeys(self._weighting, "used")
 
     def __call__(self, model: Any) -> float:

@@ -28,9 +28,11 @@ class Resumption:
         skip_failures: bool,
         capacity: int,
     ) -> None:
+        plan = manifest.with_stored_keys(plan)
         manifest.check_same_run(plan, backend.name)
         self.plan, self.name, self.scheduler = plan, backend.name, scheduler
         self.tensor, self.entries = ZarrTensor(backend, manifest, plan.known), manifest.entries
+        manifest.take_descriptions(plan)  # after the tensor has noted what the store holds
         self.capacity = capacity  # the job has no resamples beyond it
         self.upgrade = manifest.version_change()
         slot_of = {entry.candidate.key: slot for slot, entry in enumerate(self.entries)}

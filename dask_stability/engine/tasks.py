@@ -11,15 +11,16 @@ import numpy as np
 
 from dask_stability.engine.workload import Workload
 from dask_stability.errors import ClusterError, StabilityError
-from dask_stability.fingerprint import without_secrets
 from dask_stability.fitting.agreement import Values, reproduces
 from dask_stability.fitting.job import Job
 from dask_stability.plan import OWN_FIT, Array, Block, Cell, Pilot, Record
+from dask_stability.redaction import Redactor
 from dask_stability.store import ChunkFiles, Layout
 
 #: Work that took less than this is cheaper to repeat after a power cut than to flush to disk.
 _DURABLE_SECONDS = 1.0
 _LONGEST_CAUSE = 1000  # characters; a record keeps one for every refit that failed
+_KILLED = "it killed its worker (a crash, or too little memory), run alone"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,9 +34,8 @@ class PilotTask:
     def __call__(self, workload: Workload) -> tuple[Pilot, set[str]]:
         with workload.fitting() as caught:
             job = workload.job
-            return job.pilot(
-                self.cell, may_use_kernel=self.may_use_kernel, cores=self.cores
-            ), caught
+            pilot = job.pilot(self.cell, may_use_kernel=self.may_use_kernel, cores=self.cores)
+            return pilot, _redacted(caught, job.redactor(self.cell))
 
 
 @dataclass
@@ -90,7 +90,7 @@ class RefitTask:
 
     def _fit(self, workload: Workload, values: dict[str, Array]) -> BlockResult:
         record, job = self.done.head(self.done.count), workload.job
-        result = BlockResult(record)
+        result, redact = BlockResult(record), job.redactor(self.cell)
         with workload.fitting() as caught:
             for position, engine in self._fit_runs(job, values, caught):
                 if workload.is_abandoned:
@@ -100,13 +100,14 @@ class RefitTask:
                         _keep(self.fit_alone(job, position, engine), [position], values)
                     record.failures.pop(position, None)
                 except Exception as error:
+                    cause = _cause(error, redact)
                     # Running out of memory says nothing about the resample, so it is never skipped.
                     if not self.skip_failures or isinstance(error, MemoryError):
-                        return replace(result, failure=_cause(error), error=_portable(error))
-                    record.failures[position] = _cause(error)
+                        return replace(result, failure=cause, error=_portable(error))
+                    record.failures[position] = cause
                     for name, rows in values.items():
                         rows[position] = self.layout.fields[name].fill
-                for text in map(without_secrets, caught):
+                for text in _redacted(caught, redact):
                     if position not in (warned := record.warnings.setdefault(text, [])):
                         warned.append(position)
                 caught.clear()
@@ -141,7 +142,7 @@ class RefitTask:
     def fit_alone(self, job: Job, position: int, engine: str) -> Values:
         """Return one refit's values, each as a stack of one."""
         if position in self.crashes:
-            raise ClusterError("it killed its worker (a crash, or too little memory), run alone")
+            raise ClusterError(_KILLED)
         accepted, fitted = job.fit(self.cell, [self.refit_at(position)], engine)
         return fitted if accepted else self.fit_alone(job, position, OWN_FIT)
 
@@ -154,9 +155,15 @@ def _keep(fitted: Values, positions: list[int], values: dict[str, Array]) -> Non
         rows[positions] = value.astype(rows.dtype, copy=False)
 
 
-def _cause(error: Exception) -> str:
+def _redacted(caught: set[str], redact: Redactor) -> set[str]:
+    split = [text.split(":", 2) for text in caught]
+    return {f"{module}:{category}:{redact(message)}" for module, category, message in split}
+
+
+def _cause(error: Exception, redact: Redactor) -> str:
     kind = "" if isinstance(error, StabilityError) else f"{type(error).__name__}: "
-    return without_secrets(kind + str(error))[:_LONGEST_CAUSE]
+    text = str(error) if str(error) == _KILLED else redact(str(error))
+    return (kind + text)[:_LONGEST_CAUSE]
 
 
 def _portable(error: Exception) -> BaseException | None:

@@ -90,12 +90,18 @@ class Parcel:
                 "Install the same version on both."
             )
         self._frames[2:] = arrays = [bytearray(a) if memoryview(a).readonly else a for a in arrays]
+        workload: Workload | None = None
         try:
-            workload: Workload = pickle.loads(pickled, buffers=arrays)
+            workload = pickle.loads(pickled, buffers=arrays)
+            assert workload is not None
             is_trusted = Parcel._last_trusted == self.token or _reproduces_the_driver(workload)
         except Exception as error:
+            cause = str(error)
+            if workload is not None:
+                for cell in workload.witnesses:
+                    cause = workload.job.redactor(cell)(cause)
             raise UntrustedWorkerError(
-                f"A worker cannot make the driver's fit ({type(error).__name__}: {error}). Give "
+                f"A worker cannot make the driver's fit ({type(error).__name__}: {cause}). Give "
                 "the workers the driver's packages and files."
             ) from error
         if not is_trusted:

@@ -15,6 +15,7 @@ from dask_stability.fitting.recorders import Recorder
 from dask_stability.inputs.sample import Sample
 from dask_stability.kernels import Kernel
 from dask_stability.plan import OWN_FIT, Array, Cell, Field, Pilot
+from dask_stability.redaction import Redactor
 from dask_stability.resampling.base import Resampler
 
 
@@ -25,6 +26,7 @@ class Job:
     resampler: Resampler
     candidates: Sequence[OwnFit]  # they share one sample and one outcome
     recorders: Sequence[Recorder]
+    also_given: Sequence[Any] = ()  # the user's objects, beside the estimators, that a fit calls
 
     @property
     def sample(self) -> Sample:
@@ -34,6 +36,13 @@ class Job:
     def longest_run(self) -> int:
         """How many refits to ask of a kernel at once."""
         return kernels.longest_run(self.sample)
+
+    def redactor(self, cell: Cell) -> Redactor:
+        """What takes this candidate's hidden values out of a failure or a warning."""
+        estimator = self.candidates[cell[0]].estimator
+        return self.sample.shared(
+            ("redactor", cell[0]), lambda: Redactor(estimator, *self.also_given)
+        )
 
     def fit(
         self, cell: Cell, refits: Sequence[int], engine: str
@@ -64,7 +73,7 @@ class Job:
         try:
             return own.fit(self.resampler.draws(cell, self.resampler.trials[:1]))
         except RefitError as error:
-            raise RefitError(f"The first fit failed: {error}.") from None
+            raise RefitError(f"The first fit failed: {self.redactor(cell)(str(error))}.") from None
 
     def pilot(self, cell: Cell, *, may_use_kernel: bool, cores: int) -> Pilot:
         """Fit once with the estimator itself, and choose the engine for the refits."""

@@ -1,6 +1,7 @@
 """Parameter grids: their cells, as a plan's candidates and as a result's coordinates."""
 
 import ast
+import inspect
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from math import prod
@@ -8,9 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from dask_stability.disclosure import hides_something, public, shown, spell
 from dask_stability.errors import InputError, check_count
-from dask_stability.fingerprint import describe, digest, spell
+from dask_stability.fingerprint import UNSEEN, describe, describe_by_state, digest
 from dask_stability.plan import Array, Candidate
+from dask_stability.redaction import Redactor
 
 
 def expand(param_grid: Any) -> list[dict[str, Any]]:
@@ -22,14 +25,21 @@ def expand(param_grid: Any) -> list[dict[str, Any]]:
     try:
         grid = ParameterGrid(param_grid)
     except (TypeError, ValueError) as error:
+        cause = Redactor(*_values(param_grid))(str(error))
         raise InputError(
-            f"param_grid must map names to non-empty lists of values. {error}"
+            f"param_grid must map names to non-empty lists of values. {cause}"
         ) from None
     if not any(grid.param_grid):
         raise InputError("param_grid is empty. Name at least one parameter.")
     n_cells = sum(prod(map(len, part.values())) for part in grid.param_grid)  # len() may overflow
     check_count("The number of cells in param_grid", n_cells, 1, 100_000)
     return list(grid)
+
+
+def _values(param_grid: Any) -> list[Any]:
+    """What a malformed grid holds, apart from the names of its parameters."""
+    parts = param_grid if isinstance(param_grid, list) else [param_grid]
+    return [list(part.values()) if isinstance(part, dict) else [part] for part in parts]
 
 
 def with_params(estimator: Any, params: Mapping[str, Any]) -> Any:
@@ -43,7 +53,8 @@ def with_params(estimator: Any, params: Mapping[str, Any]) -> Any:
         copies = {name: clone(value, safe=False) for name, value in params.items()}
         return clone(estimator).set_params(**copies)
     except (ValueError, TypeError, AttributeError) as error:
-        raise InputError(f"param_grid does not suit {type(estimator).__name__}. {error}") from None
+        cause = Redactor(estimator, *params.values())(str(error))
+        raise InputError(f"param_grid does not suit {type(estimator).__name__}. {cause}") from None
 
 
 def candidates(
@@ -51,20 +62,25 @@ def candidates(
 ) -> tuple[tuple[Candidate, ...], tuple[frozenset[str], ...]]:
     """Describe each cell; and name, for each, the modules whose code that cannot describe."""
     seen: Counter[str] = Counter()
+    seen_formerly: Counter[str] = Counter()
     described, modules = [], []
     for cell, estimator in zip(cells, estimators, strict=True):
-        key = digest(describe(cell))
+        values = shown(describe(cell), is_cell=True)
+        unseen = {UNSEEN} if hides_something(values) else set()
+        key = digest(values)
+        former_key = digest(describe_by_state(cell)) if unseen else key
         seen[key] += 1  # two lambdas look alike
-        params = {name: spell(name, value) for name, value in cell.items()}
+        seen_formerly[former_key] += 1
+        params = {name: spell(value, values, name) for name, value in cell.items()}
         settings = ", ".join(f"{name}={text}" for name, text in params.items())
-        unseen: set[str] = set()
-        model = describe(estimator, unseen)
+        model = public(estimator, unseen)
         described.append(
             Candidate(
                 key=f"{key}.{seen[key]}",
                 params=params,
                 model=model,
-                title=settings or title(estimator),
+                title=settings or spell(estimator, model),
+                former_key=f"{former_key}.{seen_formerly[former_key]}",
             )
         )
         modules.append(frozenset(unseen))
@@ -75,7 +91,7 @@ def title(model: Any) -> str:
     """Name an estimator, or the factory of one."""
     if model is None:
         return "each candidate's own"
-    return getattr(model, "__name__", None) or spell("", model)[:500]
+    return model.__name__ if inspect.isroutine(model) else spell(model)
 
 
 def coordinates(cells: Sequence[Candidate], taken: Collection[str]) -> dict[str, Any]:

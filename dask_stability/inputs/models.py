@@ -11,8 +11,9 @@ from sklearn.compose import TransformedTargetRegressor
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import has_fit_parameter
 
+from dask_stability.disclosure import differences, public
 from dask_stability.errors import InputError
-from dask_stability.fingerprint import describe, differences
+from dask_stability.fingerprint import describe
 from dask_stability.inputs import grid
 from dask_stability.inputs.parts import Path, assign, fresh, is_open, seeds
 
@@ -46,9 +47,11 @@ def make_model(source: Any, cell: Mapping[str, Any]) -> Model:
         for path in set(open_seeds) & set(seeds(estimator)):
             assign(estimator, path, None)
     for other in made[1:]:
-        if changes := differences("the estimator", describe(made[0]), describe(other)):
+        if describe(made[0]) != describe(other):
+            changes = differences("the estimator", public(made[0]), public(other))
+            change = changes[0] if changes else "a hidden value differs"
             raise InputError(
-                f"model_factory returns another model at each call: {changes[0]}. Only seeds may "
+                f"model_factory returns another model at each call: {change}. Only seeds may "
                 "vary; draw anything else inside the estimator's fit."
             )
     return Model(made[0], open_seeds, is_from_factory=len(set(map(id, given))) > 1)

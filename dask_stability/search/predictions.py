@@ -8,6 +8,7 @@ from sklearn.base import is_classifier
 from sklearn.utils.multiclass import check_classification_targets
 
 from dask_stability import settings
+from dask_stability.disclosure import public
 from dask_stability.engine import Run, check_room, open_store
 from dask_stability.errors import InputError, check_count, check_option
 from dask_stability.fingerprint import describe, describe_data, digest
@@ -122,7 +123,7 @@ def ensemble_predictions(
         check_room(n_fits * sample.n_rows * _BYTES_PER_ROW, backend)
 
     inputs = {
-        "estimator": describe(_template(grid.with_params(ensemble, {"random_state": seed}))),
+        "estimator": public(_template(grid.with_params(ensemble, {"random_state": seed}))),
         "cv": {"splits": digest([digest(rows) for rows in training_rows])},
         "degrees of freedom": describe(smoothers),
     }

@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 from sklearn.model_selection import GroupKFold, StratifiedGroupKFold, check_cv
 
+from dask_stability.disclosure import spell
 from dask_stability.errors import InputError
 from dask_stability.inputs.parts import assign, fresh, is_open, seeds
 from dask_stability.inputs.sample import Sample
 from dask_stability.plan import Array
+from dask_stability.redaction import Redactor
 
 
 def make_splits(
@@ -29,7 +31,8 @@ def make_splits(
             warnings.filterwarnings("ignore", "The groups parameter is ignored")  # checked below
             pairs = list(splitter.split(sample.X, sample.target, clusters))
     except (TypeError, ValueError) as error:
-        raise InputError(f"cv={cv!r} cannot split these data. {error}") from None
+        cause = Redactor(cv)(str(error))
+        raise InputError(f"cv={spell(cv)} cannot split these data. {cause}") from None
     if not pairs:
         raise InputError("cv yields no split.")
     everyone, held_out = np.arange(sample.n_rows), np.zeros((len(pairs), sample.n_rows), bool)

@@ -1,15 +1,15 @@
 """The manifest: which run a store holds, and how far it has been asked to go."""
 
 import re
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cache
 from importlib.metadata import version
 from typing import Any, Self
 
+from dask_stability.disclosure import differences, shortened
 from dask_stability.errors import StoreDamagedError, StoreError, StoreMismatchError
-from dask_stability.fingerprint import differences
-from dask_stability.plan import OWN_FIT, Candidate, Field, Pilot, Plan
-from dask_stability.store import encoding
+from dask_stability.plan import Candidate, Field, Pilot, Plan
+from dask_stability.store import encoding, format_1
 from dask_stability.store.backends import Backend
 from dask_stability.store.layout import Layout
 
@@ -17,7 +17,7 @@ FORMAT_VERSION = 2
 #: Other tools replace the root's attributes as a matter of course, so there is a second copy.
 KEY, COPY, MARKER = "zarr.json", "records/manifest.json", "records/zarr.json"
 _ATTRIBUTE = "dask_stability"
-_MOST_DIFFERENCES = 6  # in one message
+_MOST_DIFFERENCES = 4  # in one message
 
 
 @cache
@@ -76,6 +76,27 @@ class Manifest:
     def take_remarks(self, plan: Plan) -> None:
         self.remarks = {name: said for name, said in (self.remarks | plan.remarks).items() if said}
 
+    def with_stored_keys(self, plan: Plan) -> Plan:
+        """The plan, with the keys that the records of a store begun in format 1 name."""
+        former = {entry.candidate.key for entry in self.entries if entry.format_version == 1}
+        candidates = (
+            replace(each, key=each.former_key) if each.former_key in former else each
+            for each in plan.candidates
+        )
+        return replace(plan, candidates=tuple(candidates))
+
+    def take_descriptions(self, plan: Plan) -> None:
+        """Fill in, from the same call, what could not be shown or compared of format 1."""
+        self.inputs = plan.inputs
+        if self.attrs["model"].endswith(format_1.CUT):
+            self.attrs = self.attrs | {"model": plan.attrs["model"]}
+        given = {candidate.key: candidate for candidate in plan.candidates}
+        for entry in self.entries:
+            stored = entry.candidate
+            is_cut = format_1.CUT in stored.title
+            if (new := given.get(stored.key)) and (is_cut or new.model != stored.model):
+                entry.candidate = replace(new, fixes=stored.fixes)
+
     def version_change(self) -> str:
         """Say how scikit-learn differs from the one, or any of those, that made the refits."""
         stored, ours = self.versions["scikit-learn"], library_versions()["scikit-learn"]
@@ -87,7 +108,9 @@ class Manifest:
 
     def to_bytes(self, replacing: bytes | None = None) -> bytes:
         """A group's metadata, with whatever other attributes the file to be replaced has."""
-        content = {"format_version": FORMAT_VERSION} | asdict(self)
+        content: dict[str, Any] = {"format_version": FORMAT_VERSION} | asdict(self)
+        for entry in content["entries"]:
+            del entry["candidate"]["former_key"]
         return encoding.group_metadata(
             _attributes(replacing) | {_ATTRIBUTE: encoding.seal(content)}
         )
@@ -127,7 +150,7 @@ class Manifest:
         try:
             content = encoding.unseal(_sealed(data)) or {}
             if content.pop("format_version") == 1:
-                content = _from_format_1(content)
+                content = format_1.upgraded(content)
             layout = content["layout"] | {"fields": _parse_fields(content["layout"]["fields"])}
             entries = [
                 Entry(**entry | {"candidate": Candidate(**entry["candidate"])})
@@ -161,7 +184,7 @@ class Manifest:
         stored = {entry.candidate.key: entry.candidate for entry in self.entries}
         for candidate in plan.candidates:
             if not found and candidate.key in stored:
-                subject = f"estimator for {candidate.title}"
+                subject = f"estimator for {shortened(candidate.title)}"
                 found = differences(subject, stored[candidate.key].model, candidate.model)
         return found
 
@@ -174,17 +197,6 @@ def _attributes(data: bytes | None) -> dict[str, Any]:
 def _sealed(data: bytes | None) -> dict[str, Any]:
     sealed = _attributes(data).get(_ATTRIBUTE)
     return sealed if isinstance(sealed, dict) else {}
-
-
-def _from_format_1(content: dict[str, Any]) -> dict[str, Any]:
-    n_splits = content["layout"].pop("n_splits")
-    content["layout"]["axes"] = {} if n_splits is None else {"split": n_splits}
-    content["known"], content["known_digests"] = content.pop("labels"), content.pop("label_digests")
-    for entry in content["entries"]:
-        entry.update(
-            holds_gil=entry["engine"] == OWN_FIT, n_asked=entry["n_refits"], format_version=1
-        )
-    return content
 
 
 def _parse_fields(described: dict[str, Any]) -> dict[str, Field]:

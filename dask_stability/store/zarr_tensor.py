@@ -7,10 +7,11 @@ from dataclasses import replace
 import dask.array as da
 import numpy as np
 
+from dask_stability.disclosure import hides_something
 from dask_stability.errors import StoreError
 from dask_stability.fingerprint import digest
 from dask_stability.plan import Array, Block, KnownArray, Record
-from dask_stability.store import encoding
+from dask_stability.store import encoding, format_1
 from dask_stability.store.backends import Backend
 from dask_stability.store.chunks import ChunkFiles, damaged, record_key
 from dask_stability.store.layout import Positions
@@ -68,6 +69,14 @@ class ZarrTensor(Tensor):
         for block in blocks:
             self.records.pop(block, None)
         self.records.update(found)
+        for block, record in found.items():
+            if (record.failures or record.warnings) and self._may_quote_secrets(block):
+                self.records[block] = format_1.without_texts(record)
+
+    def _may_quote_secrets(self, block: Block) -> bool:
+        entry = self.manifest.entries[block.candidate]
+        described = entry.candidate.model, *self.manifest.inputs.values()
+        return entry.format_version == 1 and any(map(hides_something, described))
 
     def load_known(self) -> None:
         for name, field in self.manifest.known.items():

@@ -1,0 +1,238 @@
+"""What stores, reports and messages may say of a model: only what is known to be harmless.
+
+The rules read a description and not the model, so they also serve for a stored description.
+"""
+
+import inspect
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from enum import Enum, auto
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from dask_stability import fingerprint
+from dask_stability.fingerprint import CREDENTIAL, describe, digest, is_users, join
+
+#: So few that countless texts share each digest, and a search cannot single out the secret.
+#: The one change in 65,536 that they miss is left to the replay of stored fits.
+_DIGITS = 4
+#: In place of a digest that cannot be compared with today's.
+_UNKNOWN = "?" * _DIGITS
+_LONGEST_TITLE = 500  # characters; enough for a pipeline of several steps
+_LONGEST_PHRASE = 70  # characters; enough for a class with its module
+_HIDDEN = re.compile(rf"<\w+ [0-9a-f?]{{{_DIGITS}}}>")
+_DIGEST = re.compile(r"(?:(\w+) )?[0-9a-f]{32}")
+#: An option is one short word. Paths, addresses and sentences are not.
+_OPTION = re.compile(r"'[\w:,()*+-]{0,40}'")
+#: Their objects' text parameters choose among the library's own options.
+_MODEL_LIBRARIES = {
+    *("catboost", "dask_stability", "imblearn", "lifelines", "lightgbm", "scipy", "sklearn"),
+    *("sksurv", "statsmodels", "xgboost"),
+}
+#: These take any keyword, so only some of their parameters are known to be options.
+_TAKE_ANY_KEYWORD = {"lightgbm", "xgboost"}
+_BOOSTING_OPTIONS = {
+    *("booster", "boosting", "boosting_type", "data_sample_strategy", "device", "device_type"),
+    *("grow_policy", "importance_type", "monotone_constraints", "multi_strategy", "objective"),
+    *("normalize_type", "sample_type", "sampling_method", "tree_learner", "tree_method"),
+}
+#: Format 1 described their objects by private state, caches included.
+_ONCE_BY_STATE = "pandas.", "pathlib.", "datetime."
+
+
+class _Holds(Enum):
+    """What a place in a model is known to hold."""
+
+    ANYTHING = auto()
+    OPTION = auto()
+    NAMES = auto()  # of steps, columns or metrics, in lists of any depth
+    SETTINGS = auto()  # a mapping from classes, steps or methods to options
+    GRID = auto()
+    GRID_VALUES = auto()
+    GRID_VALUE = auto()
+    CELL = auto()
+
+
+#: The parameters of libraries that hold something other than an option.
+_PARAMETERS = {
+    name: holds
+    for holds, names in {
+        _Holds.NAMES: "steps transformers transformer_list estimators categorical_features "
+        "scoring metric eval_metric _response_method token_pattern",
+        _Holds.SETTINGS: "class_weight transformer_weights _sklearn_output_config",
+        _Holds.GRID: "param_grid param_distributions",
+        _Holds.ANYTHING: "constant fill_value missing_values memory",
+    }.items()
+    for name in names.split()
+}
+_IN_A_LIST = {
+    _Holds.NAMES: _Holds.NAMES,
+    _Holds.GRID: _Holds.GRID,
+    _Holds.GRID_VALUES: _Holds.GRID_VALUE,
+}
+
+
+def shown(
+    description: Mapping[str, str], *, is_cell: bool = False, is_format_1: bool = False
+) -> dict[str, str]:
+    """The description with each part that is not known to be harmless as ``<type digest>``."""
+    tree = _Tree(description, is_format_1=is_format_1)
+    if "" in description:
+        tree.visit("", _Holds.CELL if is_cell else _Holds.OPTION)
+    return tree.shown
+
+
+def public(value: Any, user_modules: set[str] | None = None) -> dict[str, str]:
+    """Describe a value for a store. Where a part is hidden, ``user_modules`` asks for a replay."""
+    found = shown(describe(value, user_modules))
+    if user_modules is not None and hides_something(found):
+        user_modules.add(fingerprint.UNSEEN)
+    return found
+
+
+def is_hidden(text: str) -> bool:
+    return text == CREDENTIAL or bool(_HIDDEN.fullmatch(text))
+
+
+def hides_something(description: Mapping[str, str]) -> bool:
+    return any(map(is_hidden, description.values()))
+
+
+class _Tree:
+    def __init__(self, description: Mapping[str, str], *, is_format_1: bool) -> None:
+        self.entries, self.is_format_1 = description, is_format_1
+        self.shown: dict[str, str] = {}
+        self.children: defaultdict[str, dict[str, str]] = defaultdict(dict)
+        for path in filter(None, description):
+            parent = path.rpartition(".")[0]
+            while parent and parent not in description:  # a key may hold dots
+                parent = parent.rpartition(".")[0]
+            self.children[parent][path[len(parent) + bool(parent) :]] = path
+
+    def visit(self, path: str, holds: _Holds) -> None:
+        text, children = self.entries[path], self.children.get(path, {})
+        inside = {name: _inside(text, holds, name) for name in children}
+        if None in inside.values() or not _is_harmless(text, holds):
+            self.shown[path] = self._hidden(path)
+            return
+        self.shown[path] = text
+        for name, child in children.items():
+            self.visit(child, inside[name] or _Holds.ANYTHING)
+
+    def _hidden(self, path: str) -> str:
+        paths = [path]
+        for each in paths:
+            paths += self.children.get(each, {}).values()
+        content = {each[len(path) :]: self.entries[each] for each in paths}
+        is_unknown = self.is_format_1 and any(
+            text.startswith(_ONCE_BY_STATE) and each in self.children
+            for each, text in zip(paths, content.values(), strict=True)
+        )
+        mark = _UNKNOWN if is_unknown else digest(content)[:_DIGITS]
+        return f"<{_kind(self.entries[path])} {mark}>"
+
+
+def _is_harmless(text: str, holds: _Holds) -> bool:
+    """Whether an entry may be shown, its parts aside."""
+    if _DIGEST.fullmatch(text):
+        return False
+    if text == CREDENTIAL or text.startswith("dtype(") or not ("'" in text or '"' in text):
+        return True
+    if holds in (_Holds.NAMES, _Holds.GRID_VALUE):
+        return "://" not in text
+    return holds is not _Holds.ANYTHING and bool(_OPTION.fullmatch(text))
+
+
+def _inside(text: str, holds: _Holds, name: str) -> _Holds | None:
+    """What the part ``name`` of an entry holds, or None if even that name may be data."""
+    if text.endswith(" items"):
+        return _IN_A_LIST.get(holds, _Holds.ANYTHING)
+    if text == "mapping" and holds is _Holds.CELL:
+        own = _PARAMETERS.get(name.rpartition("__")[2], _Holds.ANYTHING)
+        return _Holds.GRID_VALUE if own is _Holds.ANYTHING else own
+    if text == "mapping":
+        return {_Holds.SETTINGS: _Holds.OPTION, _Holds.GRID: _Holds.GRID_VALUES}.get(holds)
+    if not name.isidentifier():
+        return None
+    if (library := text.partition(".")[0]) in _MODEL_LIBRARIES:
+        is_option = library not in _TAKE_ANY_KEYWORD or name in _BOOSTING_OPTIONS
+        return _PARAMETERS.get(name, _Holds.OPTION if is_option else _Holds.ANYTHING)
+    return _Holds.ANYTHING if is_users(text) else None
+
+
+def _kind(text: str) -> str:
+    if match := _DIGEST.fullmatch(text):
+        return match[1] or "str"
+    if match := re.match(r"(\w*)[('\"]", text):
+        return {"": "str", "b": "bytes"}.get(match[1], match[1])
+    return "dict" if text == "mapping" else re.sub(r"\W", "", text.rpartition(".")[2])
+
+
+def spell(value: Any, description: Mapping[str, str] | None = None, path: str = "") -> str:
+    """Spell a value as scikit-learn would, but only as far as its shown description goes."""
+    description = public(value) if description is None else description
+    return shortened(_spelled(value, description, path), _LONGEST_TITLE)
+
+
+def _spelled(value: Any, description: Mapping[str, str], path: str) -> str:
+    text = description.get(path, "...")
+    if is_hidden(text) or text in ("...", "cycle") or fingerprint.scalar(value):
+        return text
+    if inspect.isclass(value) or inspect.isroutine(value) or isinstance(value, np.ufunc):
+        return text.rpartition(".")[2]
+    parts = fingerprint.parts(value)
+
+    def part(name: Any) -> str:
+        return _spelled(parts[name], description, join(path, name))
+
+    if isinstance(value, Mapping):
+        pairs = (f"{k!r}: {part(name)}" for k, name in zip(value, parts, strict=False))
+        return "{" + ", ".join(pairs) + "}"
+    if isinstance(value, list | tuple):
+        items = ", ".join(map(part, parts))
+        return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
+    changed = [name for name in sorted(parts) if _is_set(value, name, parts[name])]
+    return f"{text.rpartition('.')[2]}({', '.join(f'{name}={part(name)}' for name in changed)})"
+
+
+def _is_set(owner: Any, name: str, value: Any) -> bool:
+    """Whether this is an argument of the object's, with another value than its default."""
+    defaults = _defaults(owner.__class__)
+    if name not in defaults:  # XGBoost's are behind **kwargs, and None or NaN unless set
+        is_argument = hasattr(owner, "get_params") and not name.startswith("_")
+        return is_argument and fingerprint.scalar(value) not in ("None", "nan")
+    return type(value) is not type(defaults[name]) or describe(value) != describe(defaults[name])
+
+
+@lru_cache(maxsize=256)  # bounded, as a notebook makes new classes without end
+def _defaults(kind: Any) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for base in reversed(kind.__mro__):
+        if inspect.isfunction(init := vars(base).get("__init__")):
+            found |= {name: p.default for name, p in inspect.signature(init).parameters.items()}
+    return found
+
+
+def shortened(text: str, length: int = _LONGEST_PHRASE) -> str:
+    return text if len(text) <= length else text[: length - 3] + "..."
+
+
+def differences(name: str, stored: Mapping[str, str], given: Mapping[str, str]) -> list[str]:
+    """Say, a phrase each, how two shown descriptions differ; not how their parts then do."""
+    found: dict[str, str] = {}
+    for path in dict.fromkeys([*stored, *given]):
+        old, new = stored.get(path, "absent"), given.get(path, "absent")
+        if old == new or (old.endswith(f" {_UNKNOWN}>") and is_hidden(new)):
+            continue
+        steps = path.split(".")
+        if any(".".join(steps[:n]) in found for n in range(len(steps))):
+            continue
+        subject = f"{name} ({shortened(path)})" if path else name
+        if re.search(r"[0-9a-f]{32}", old + new) or (is_hidden(old) and is_hidden(new)):
+            found[path] = f"{subject} differs"
+        else:
+            found[path] = f"{subject} was {shortened(old)}, is {shortened(new)}"
+    return list(found.values())

@@ -1,0 +1,70 @@
+"""Read format 1, which kept parameters in clear, as if it had been written today."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from dask_stability.disclosure import hides_something, shown
+from dask_stability.plan import OWN_FIT, Record
+
+#: Ends a title that may have quoted a hidden value. The same call spells it anew.
+CUT = "(...)"
+_WITHHELD = "(its text may quote a hidden parameter)"
+_WORD = re.compile(r"\b[^\W\d]\w*")
+#: Words that a title may have and a description does not.
+_UNDESCRIBED = {"n_jobs", "verbose", "None", "True", "False"}
+_SCALAR = re.compile(r"""'[^']*'|"[^"]*"|None|True|False|nan|-?inf|[\d.e+-]+""")
+
+
+def upgraded(content: dict[str, Any]) -> dict[str, Any]:
+    """The content of a manifest, in today's format."""
+    n_splits = content["layout"].pop("n_splits")
+    content["layout"]["axes"] = {} if n_splits is None else {"split": n_splits}
+    content["known"], content["known_digests"] = content.pop("labels"), content.pop("label_digests")
+    inputs, attrs = content["inputs"], content["attrs"]
+    models = {"estimator", "scoring", "prediction_method"} & set(inputs)
+    inputs.update({name: shown(inputs[name], is_format_1=True) for name in models})
+    described = [inputs[name] for name in models]
+    for entry in content["entries"]:
+        entry.update(
+            holds_gil=entry["engine"] == OWN_FIT, n_asked=entry["n_refits"], format_version=1
+        )
+        _hide(entry["candidate"])
+        described.append(entry["candidate"]["model"])
+    is_name = attrs["model"].isidentifier() or attrs["model"] == "each candidate's own"
+    if not is_name or any(map(hides_something, described)):
+        attrs["model"] = _title(attrs["model"], *described)
+    return content
+
+
+def _hide(candidate: dict[str, Any]) -> None:
+    model = candidate["model"] = shown(candidate["model"], is_format_1=True)
+    params = candidate["params"] = {
+        name: text if _SCALAR.fullmatch(text) and "://" not in text else _title(text, model)
+        for name, text in candidate["params"].items()
+    }
+    settings = ", ".join(f"{name}={text}" for name, text in params.items())
+    candidate["title"] = settings or _title(candidate["title"], model)
+
+
+def _title(text: str, *descriptions: Mapping[str, str]) -> str:
+    """An object's own ``repr`` stands only if it says no more than the descriptions show."""
+    known = _UNDESCRIBED | set(_WORD.findall(" ".join(map(str, descriptions))))
+    if not any(map(hides_something, descriptions)) and known >= set(_WORD.findall(text)):
+        return text
+    name = re.match(r"\w+(?=\(|$)", text)
+    return (name[0] if name else "") + CUT
+
+
+def without_texts(record: Record) -> Record:
+    """Keep only the kinds of failures and warnings, as nothing says which words to mask."""
+    failures = {}
+    for position, cause in record.failures.items():
+        kind = re.match(r"\w+: |it killed its worker ", cause)
+        failures[position] = (kind[0] if kind else "") + _WITHHELD
+    warned: dict[str, list[int]] = {}
+    for text, positions in record.warnings.items():
+        key = ":".join([*text.split(":")[:2], _WITHHELD])
+        warned[key] = sorted({*warned.get(key, []), *positions})
+    return replace(record, failures=failures, warnings=warned)
