@@ -22,6 +22,7 @@ import xarray as xr
 from sklearn.ensemble import BaggingRegressor
 
 import dask_stability as dst
+from dask_stability.results.stored import store_status
 from tests.helpers import Probe, audit, per_task, wait_until
 
 MANIFESTS = "zarr.json", "records/manifest.json"
@@ -51,7 +52,12 @@ def run(kind, store, n_refits, seconds=0.0, length=1):
 
 _FORKS = multiprocessing.get_context("forkserver")  # so that a driver starts with its imports done
 _FORKS.set_forkserver_preload(
-    ["tests.chaos", "dask_stability.audit.api", "dask_stability.search.predictions"]
+    [
+        "tests.helpers",
+        "sklearn.ensemble",
+        "dask_stability.audit.api",
+        "dask_stability.search.predictions",
+    ]
 )
 
 
@@ -109,10 +115,16 @@ def _kill_worker(chance, kind, store, n_refits):
         return "worker killed"
 
 
+def _finish(kind, store, n_refits):
+    """Finish these refits, or mend the more that an earlier call finished; return their number."""
+    run(kind, store, n_refits, length=3)
+    status = store_status(store)
+    return run(kind, store, status.n_wanted // status.n_candidates).sizes["refit"]
+
+
 def _abandon_extension(chance, kind, store, n_refits):
     """A finished run still opens, at its own size, after a longer one is given up."""
-    run(kind, store, n_refits, length=3)
-    size = dst.open_predictions(store).sizes["refit"]
+    size = _finish(kind, store, n_refits)
     if not _kill_driver(chance, kind, store, 80):
         return None
     with warnings.catch_warnings(action="ignore", category=dst.StabilityWarning):
@@ -122,8 +134,7 @@ def _abandon_extension(chance, kind, store, n_refits):
 
 def _damage_manifest(chance, kind, store, n_refits):
     """Either copy is enough, so one is spoilt at a time, and in the ways that other tools do."""
-    run(kind, store, n_refits, length=3)
-    size, path = dst.open_predictions(store).sizes["refit"], store / chance.choice(MANIFESTS)
+    size, path = _finish(kind, store, n_refits), store / chance.choice(MANIFESTS)
     data = path.read_bytes()
     ways = b'{"zarr_format":3,"node_type":"group","attributes":{}}', b'{"attributes":[]}', b"[]"
     path.write_bytes(

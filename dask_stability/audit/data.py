@@ -36,9 +36,8 @@ class AuditData:
 
     @classmethod
     def check(cls, X: Any, y: Any, X_eval: Any, y_eval: Any, groups: Any, weights: Any) -> Self:
-        X, y, X_eval, y_eval, groups, weights = computed_together(
-            X, y, X_eval, y_eval, groups, weights
-        )
+        X, y, groups, weights = computed_together(X, y, groups, weights)
+        X_eval, y_eval = computed_together(X_eval, y_eval)
         points_are_named, last_level = X_eval is not None, _last_level(y)
         X = tables.as_table("X_train", X)
         y = tables.as_aligned("y_train", y, "X_train", X)

@@ -34,6 +34,7 @@ class Cluster(Scheduler):
             return as_node(self.inputs(cost))
         # Unlike scattered data, a persisted task outlives its workers: the scheduler keeps it.
         if self._inputs is None:
+            _ = self.parcel.frames  # here, so that the driver's own fits are not made by Dask
             with dask.config.set({"distributed.admin.large-graph-warning-threshold": "1PB"}):
                 self._inputs = self.client.persist(as_node(self.parcel), optimize_graph=False)
         return self._inputs

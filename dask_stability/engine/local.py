@@ -4,13 +4,14 @@ import logging
 import multiprocessing
 import time
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from multiprocessing.pool import ThreadPool
 from typing import Any
 
 import dask
 from dask.system import CPU_COUNT
 
-from dask_stability.engine.pool import POOL
+from dask_stability.engine.pool import POOL, spooled
 from dask_stability.engine.schedulers import Cost, Deliver, Scheduler, Task, compute
 from dask_stability.engine.workload import UntrustedWorkerError, Workload
 
@@ -38,6 +39,7 @@ class ThisMachine(Scheduler):
     def run(self, tasks: Sequence[Task], deliver: Deliver, cost: Cost) -> None:
         seconds, inputs = cost.seconds, self.inputs(cost)
         is_quick = len(tasks) > 2 and 0 < seconds < len(tasks) * _QUICK_TASK_SECONDS
+        is_quick &= not self.workload.job.sample.is_large  # a refit here would copy it twice
         if is_quick and cost.holds_gil and not (POOL.is_warm or cost.may_crash):
             # A process's first fit is slow, so time a task before paying for processes.
             started = time.perf_counter()
@@ -60,20 +62,21 @@ class ThisMachine(Scheduler):
         """Return the tasks that are left, because no process can fit the driver's model."""
         if not self.may_use_processes:
             return tasks
-        try:
-            frames = self.parcel.frames
-        except Exception as error:
-            return self._without_processes(tasks, error)
         left = {id(task): task for task in tasks}
 
         def delivered(task: Task, result: Any) -> None:
             deliver(left.pop(id(task)), result)
 
-        try:
-            with POOL.lend(self.cores, self.parcel.token, frames) as in_process:
-                self._run_in_threads(tasks, in_process, delivered)
-        except UntrustedWorkerError as error:
-            return self._without_processes(list(left.values()), error)
+        with ExitStack() as exits:
+            try:
+                spool = exits.enter_context(spooled(self.parcel))
+            except Exception as error:  # it cannot be pickled, or there is no room for it
+                return self._without_processes(tasks, error)
+            try:
+                with POOL.lend(self.cores, spool) as in_process:
+                    self._run_in_threads(tasks, in_process, delivered)
+            except UntrustedWorkerError as error:
+                return self._without_processes(list(left.values()), error)
         return []
 
     def _without_processes(self, tasks: Sequence[Task], error: Exception) -> Sequence[Task]:

@@ -7,7 +7,6 @@ from dask_stability.engine.pool import CRASHED
 from dask_stability.engine.schedulers import Cost, Scheduler
 from dask_stability.engine.tasks import PilotTask
 from dask_stability.errors import RefitError
-from dask_stability.fingerprint import is_users
 from dask_stability.plan import Pilot, Plan
 
 #: By position in the plan: a candidate's pilot, and the warnings that it gave.
@@ -15,18 +14,8 @@ Pilots = dict[int, tuple[Pilot, set[str]]]
 
 
 def run_pilots(plan: Plan, scheduler: Scheduler, may_use_kernel: Mapping[int, bool]) -> Pilots:
-    """Fit the candidates at these positions once each.
-
-    Where the user's own code is involved, the driver fits one candidate for each body of it, and
-    a worker must reproduce those fits before it is trusted with any other.
-    """
+    """Fit the candidates at these positions once each."""
     found: Pilots = {}
-    witnesses: dict[frozenset[str], int] = {}
-    for position in may_use_kernel:
-        if users := frozenset(filter(is_users, plan.modules[position])):
-            witnesses.setdefault(users, position)
-    # On this machine, the first fit shows how the others are best run.
-    in_driver = {*witnesses.values(), *(list(may_use_kernel)[:1] if scheduler.is_local else [])}
 
     def task(position: int, cores: int = 1) -> PilotTask:
         cell = position, *[0] * len(plan.axes)
@@ -38,12 +27,17 @@ def run_pilots(plan: Plan, scheduler: Scheduler, may_use_kernel: Mapping[int, bo
             raise RefitError(f"The first fit of {title} killed its worker, again and again.")
         found[task.cell[0]] = result
 
-    for position in sorted(in_driver):
-        own = task(position, scheduler.cores if scheduler.is_local else 1)
-        deliver(own, own(scheduler.workload))
-        if position in witnesses.values():
-            scheduler.workload.witnesses.setdefault(own.cell, found[position][0].values)
-    others = [task(position) for position in may_use_kernel if position not in in_driver]
-    seconds = max((pilot.own_seconds for pilot, _ in found.values()), default=0) * len(others)
-    scheduler.run(others, deliver, Cost(seconds=seconds))
+    positions, job = list(may_use_kernel), scheduler.workload.job
+    if positions and scheduler.is_local:  # the first fit shows how the others are best run
+        first = task(positions.pop(0), scheduler.cores)
+        # Large data will go to processes, so the driver is spared the copies that a fit makes.
+        in_driver = not job.sample.is_large or (
+            first.may_use_kernel and job.may_have_kernel(first.cell[0])
+        )
+        if in_driver:
+            deliver(first, first(scheduler.workload))
+        else:
+            scheduler.run([first], deliver, Cost(may_crash=True))
+    seconds = sum(pilot.own_seconds for pilot, _ in found.values()) * len(positions)
+    scheduler.run(list(map(task, positions)), deliver, Cost(seconds=seconds))
     return {position: found[position] for position in may_use_kernel}

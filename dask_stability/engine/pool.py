@@ -2,20 +2,21 @@
 
 An estimator's own ``fit`` may hold the GIL, so long runs need processes. loky starts them without
 running the caller's script again, so no ``__main__`` guard is needed. Each process has an executor
-to itself. One shared executor would be sent the data with every task, and lose every running task
-to one crash.
+to itself, as a shared one would lose every running task to one crash.
 """
 
+import mmap
 import multiprocessing
 import os
 import queue
 import signal
 import sys
+import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import IO, Any, NamedTuple
 
 # joblib's copy, since a second loky would break joblib's resource tracker.
 from joblib.externals.loky import ProcessPoolExecutor
@@ -26,9 +27,42 @@ from dask_stability.engine.workload import Parcel
 
 CRASHED = "the worker died"
 _ENVIRONMENT = {f"{library}_NUM_THREADS": "1" for library in ("OMP", "OPENBLAS", "MKL")}
-_PIECE_BYTES = 2**24  # data goes in pieces, so that the driver never holds a second copy of it
-_frames: dict[int, bytearray] = {}  # in a worker, as they arrive
-_parcel: Any = None
+_ALIGNMENT = 64  # bytes, as vector instructions like their arrays
+_parcel: Parcel | None = None  # in a worker
+
+
+class _Spool(NamedTuple):
+    """A parcel in a file. The driver needs no second copy to send it, and workers share pages."""
+
+    token: str
+    path: str
+    spans: list[slice]
+
+    @classmethod
+    def write(cls, parcel: Parcel, file: IO[bytes]) -> "_Spool":
+        spans = []
+        for frame in parcel.frames:
+            file.write(bytes(-file.tell() % _ALIGNMENT))
+            spans.append(slice(file.tell(), file.tell() + len(frame)))
+            file.write(frame)
+        file.flush()
+        is_named = isinstance(file.name, str)
+        return cls(
+            parcel.token, file.name if is_named else f"/proc/{os.getpid()}/fd/{file.name}", spans
+        )
+
+    def read(self) -> Parcel:
+        with open(self.path, "rb") as file:
+            data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+        return Parcel(None, self.token, [data[span] for span in self.spans])
+
+
+@contextmanager
+def spooled(parcel: Parcel) -> Iterator[_Spool]:
+    """On Linux the file has no name, so not even SIGKILL leaves the user's data behind."""
+    temporary = tempfile.TemporaryFile if sys.platform == "linux" else tempfile.NamedTemporaryFile
+    with temporary() as file:
+        yield _Spool.write(parcel, file)
 
 
 def _start(driver: int) -> None:
@@ -42,44 +76,28 @@ def _start(driver: int) -> None:
     keep_scratch_memory()
 
 
-def _receive(frame: int, piece: bytes) -> None:
-    _frames.setdefault(frame, bytearray()).extend(piece)
-
-
-def _take_up(token: str | None) -> None:
+def _run(spool: _Spool, task: Callable[[Any], Any]) -> Any:
+    """loky renews a process whose memory has grown, so any task may be the first that it sees."""
     global _parcel
-    _parcel = token and Parcel(None, token, list(_frames.values()))
-    _frames.clear()
-
-
-def _run(task: Callable[[Any], Any]) -> Any:
+    if _parcel is None or _parcel.token != spool.token:
+        _parcel = spool.read()
     return _parcel(task)
 
 
-class _Worker:
-    def __init__(self) -> None:
-        self.executor = ProcessPoolExecutor(
-            1, initializer=_start, initargs=(os.getpid(),), env=_ENVIRONMENT
-        )
-        self.has_parcel = False
+def _forget() -> None:
+    global _parcel
+    _parcel = None
 
-    def send(self, token: str, frames: Sequence[Any]) -> None:
-        for number, frame in enumerate(frames):
-            for start in range(0, len(frame), _PIECE_BYTES):
-                piece = bytes(frame[start : start + _PIECE_BYTES])
-                self.executor.submit(_receive, number, piece).result()
-        self.executor.submit(_take_up, token).result()
-        self.has_parcel = True
 
-    def kill(self) -> None:
-        self.executor.shutdown(kill_workers=True)
+def _new_worker() -> Any:
+    return ProcessPoolExecutor(1, initializer=_start, initargs=(os.getpid(),), env=_ENVIRONMENT)
 
 
 class Pool:
     """This machine's worker processes, lent to one run at a time."""
 
     def __init__(self) -> None:
-        self.workers: list[_Worker] = []
+        self.workers: list[Any] = []
         self.in_use = threading.Lock()
         self.surroundings: Any = None
 
@@ -88,13 +106,13 @@ class Pool:
         return bool(self.workers)
 
     @contextmanager
-    def lend(self, size: int, token: str, frames: Sequence[Any]) -> Iterator[Callable[[Any], Any]]:
+    def lend(self, size: int, spool: _Spool) -> Iterator[Callable[[Any], Any]]:
         """Yield a function that runs a task in a free worker, or returns CRASHED."""
         with self.in_use:
             if (now := (os.getcwd(), list(sys.path), dict(os.environ))) != self.surroundings:
                 self.stop()
             self.surroundings, workers = now, self.workers
-            workers += [_Worker() for _ in range(size - len(workers))]
+            workers += [_new_worker() for _ in range(size - len(workers))]
             idle: queue.SimpleQueue[int] = queue.SimpleQueue()
             for slot in range(size):
                 idle.put(slot)
@@ -103,12 +121,10 @@ class Pool:
                 slot = idle.get()
                 worker = workers[slot]
                 try:
-                    if not worker.has_parcel:
-                        worker.send(token, frames)
-                    return worker.executor.submit(_run, task).result()
+                    return worker.submit(_run, spool, task).result()
                 except TerminatedWorkerError:
-                    worker.kill()
-                    workers[slot] = _Worker()
+                    worker.shutdown(kill_workers=True)
+                    workers[slot] = _new_worker()
                     return CRASHED
                 finally:
                     idle.put(slot)
@@ -121,15 +137,13 @@ class Pool:
             if multiprocessing.parent_process():  # such a child waits for its own before it ends
                 self.stop()
             for worker in self.workers:
-                if worker.has_parcel:
-                    worker.has_parcel = False
-                    with suppress(TerminatedWorkerError):
-                        worker.executor.submit(_take_up, None)
+                with suppress(TerminatedWorkerError):
+                    worker.submit(_forget)
 
     def stop(self) -> None:
         workers, self.workers = self.workers, []
         for worker in workers:
-            worker.kill()
+            worker.shutdown(kill_workers=True)
 
     def disown(self) -> None:
         """In a forked child: the workers are the parent's, and must not even be finalised."""

@@ -64,7 +64,7 @@ class Run:
 
     def __enter__(self) -> Self:
         with ExitStack() as exits:
-            workload = Workload(self.job, settings.threads_per_refit())
+            workload = Workload.of(self.plan, self.job, settings.threads_per_refit())
             self.scheduler = exits.enter_context(scheduler_for(workload, self.backend))
             manifest = Manifest.read(self.backend) if self.backend else None
             if self.backend and manifest:

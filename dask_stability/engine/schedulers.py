@@ -24,7 +24,7 @@ class Cost(NamedTuple):
 
     seconds: float = 0.0  # all together, on one core
     holds_gil: bool = True
-    may_crash: bool = False
+    may_crash: bool = False  # or run out of memory, and so needs a process of its own
     fits: bool = True  # and so needs the workload
 
 

@@ -1,5 +1,6 @@
 """How much room a run needs, and how to cut it into tasks and chunks."""
 
+import sys
 from collections.abc import Sequence
 from math import ceil, prod
 
@@ -13,6 +14,7 @@ from dask_stability.store.tensor import band_bytes, point_bytes
 
 _TASK_SECONDS = 0.25, 1.0  # scheduling and writing cost about 10 ms a task
 _SHORTEST_TASK_SECONDS = 0.02
+_SURELY_FITS_BYTES = 2**27  # less is not worth importing distributed to ask about
 _TASK_BYTES = 32 * 2**20
 _CHUNK_BYTES = 2**20
 _MOST_REFITS_PER_TASK = 1024
@@ -28,14 +30,25 @@ def check_room(n_bytes: int, backend: Backend | None) -> None:
                 f"{backend.name} has {format_bytes(int(free))} free. Make room, choose another "
                 "store, or use fewer refits or evaluation points."
             )
-    elif n_bytes > 2**27:
-        from distributed.system import MEMORY_LIMIT  # knows the limits of cgroups and batch jobs
+    elif n_bytes > _SURELY_FITS_BYTES and n_bytes > (limit := _memory_limit()) // 2:
+        raise InputError(
+            f"The predictions need at least {format_bytes(n_bytes)}, more than half of the "
+            f"{format_bytes(limit)} of memory here. Pass store= to keep them on disk."
+        )
 
-        if n_bytes > MEMORY_LIMIT // 2:
-            raise InputError(
-                f"The predictions need at least {format_bytes(n_bytes)}, more than half of the "
-                f"{format_bytes(MEMORY_LIMIT)} of memory here. Pass store= to keep them on disk."
-            )
+
+def _memory_limit() -> int:
+    """Dask knows the limits of cgroups and batch jobs, but not ``ulimit -v`` or ``-d``."""
+    import psutil
+    from distributed.system import MEMORY_LIMIT
+
+    limits, process = [MEMORY_LIMIT], psutil.Process()
+    if sys.platform == "linux":
+        used = process.memory_info()
+        for kind, taken in (psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data):
+            if (soft := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
+                limits.append(max(soft - taken, 0))
+    return int(min(limits))
 
 
 def common_fields(pilots: Sequence[Pilot]) -> dict[str, Field]:

@@ -1,5 +1,6 @@
 """What every task of a run is given, and how it reaches other processes as the driver has it."""
 
+import io
 import pickle
 import sys
 import threading
@@ -9,21 +10,23 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from types import ModuleType
+from typing import Any, Self
 
 import cloudpickle
 import sklearn
 
 from dask_stability.engine.isolation import isolated
 from dask_stability.errors import ClusterError
-from dask_stability.fingerprint import is_editable
+from dask_stability.fingerprint import is_editable, is_users
 from dask_stability.fitting.agreement import Values, reproduces
 from dask_stability.fitting.job import Job
-from dask_stability.plan import Cell
+from dask_stability.plan import OWN_FIT, Cell, Plan
 
 _LEAST_FRAME_BYTES = 2**20  # smaller arrays are cheaper to copy into the pickle than to send apart
 #: A worker's processor may round otherwise than the driver's, in single precision too.
 _WORKER_ROUNDING = 1e-4
+_MACHINERY = "__builtins__", "__loader__", "__spec__"  # of a module, and not its state
 _PICKLING = threading.Lock()  # cloudpickle's list of modules belongs to the process
 _IN_THIS_PROCESS: "weakref.WeakValueDictionary[str, Workload]" = weakref.WeakValueDictionary()
 
@@ -38,9 +41,36 @@ class Workload:
 
     job: Job
     threads: int
+    users_cells: list[Cell]  # one for each body of the user's own code
     sklearn_config: dict[str, Any] = field(default_factory=sklearn.get_config)
-    witnesses: dict[Cell, Values] = field(default_factory=dict)
+    witnesses: dict[tuple[Cell, int], Values] = field(default_factory=dict)  # by cell and refit
     is_abandoned: bool = False  # tells tasks in the driver's threads to stop
+
+    @classmethod
+    def of(cls, plan: Plan, job: Job, threads: int) -> Self:
+        cells: dict[frozenset[str], Cell] = {}
+        for position, modules in enumerate(plan.modules):
+            if users := frozenset(filter(is_users, modules)):
+                cells.setdefault(users, (position, *[0] * len(plan.axes)))
+        return cls(job, threads, list(cells.values()))
+
+    def take_witnesses(self) -> None:
+        with self.fitting():
+            for cell in self.users_cells:
+                if found := self.job.witness(cell):
+                    self.witnesses[cell, found[0]] = found[1]
+
+    def reproduces_witnesses(self) -> bool:
+        """A model that leaves its fit to a global generator is neither confirmed nor refuted."""
+
+        def fit(cell: Cell, refit: int) -> Values:
+            return self.job.fit(cell, [refit], OWN_FIT)[1]
+
+        with self.fitting():
+            return all(
+                reproduces(values, partial(fit, *place), _WORKER_ROUNDING) is not False
+                for place, values in self.witnesses.items()
+            )
 
     @contextmanager
     def fitting(self) -> Iterator[set[str]]:
@@ -76,7 +106,8 @@ class Parcel:
         """The driver's scikit-learn version, the pickle, and large arrays as they lie in memory."""
         if self._frames is None:
             assert self.workload is not None
-            with suppress(Exception), _by_value(bool(self.workload.witnesses)):
+            self.workload.take_witnesses()
+            with suppress(Exception), _by_value(bool(self.workload.users_cells)):
                 self._frames = _pickled(self.workload)
         if self._frames is None:  # a module holds what cannot be pickled, so workers import it
             self._frames = _pickled(self.workload)
@@ -94,11 +125,11 @@ class Parcel:
         try:
             workload = pickle.loads(pickled, buffers=arrays)
             assert workload is not None
-            is_trusted = Parcel._last_trusted == self.token or _reproduces_the_driver(workload)
+            is_trusted = Parcel._last_trusted == self.token or workload.reproduces_witnesses()
         except Exception as error:
             cause = str(error)
             if workload is not None:
-                for cell in workload.witnesses:
+                for cell in workload.users_cells:
                     cause = workload.job.redactor(cell)(cause)
             raise UntrustedWorkerError(
                 f"A worker cannot make the driver's fit ({type(error).__name__}: {cause}). Give "
@@ -115,17 +146,21 @@ class Parcel:
         return workload
 
 
-def _reproduces_the_driver(workload: Workload) -> bool:
-    """A model that leaves its fit to a global generator can be neither confirmed nor refuted."""
-    with workload.fitting():
-        return all(
-            reproduces(values, partial(workload.job.trial, cell), _WORKER_ROUNDING) is not False
-            for cell, values in workload.witnesses.items()
-        )
-
-
 def _sendable(frame: Any) -> Any:
     return pickle.PickleBuffer(frame) if isinstance(frame, memoryview) else frame
+
+
+class _Pickler(cloudpickle.Pickler):
+    """Makes a module before filling it, since a package and its modules refer to each other."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if (
+            isinstance(value, ModuleType)
+            and value.__name__ in cloudpickle.list_registry_pickle_by_value()
+        ):
+            content = {k: v for k, v in vars(value).items() if k not in _MACHINERY}
+            return ModuleType, (value.__name__,), content
+        return super().reducer_override(value)
 
 
 def _pickled(workload: Workload | None) -> list[Any]:
@@ -137,8 +172,9 @@ def _pickled(workload: Workload | None) -> list[Any]:
         arrays.append(buffer.raw())
         return False
 
-    pickled = cloudpickle.dumps(workload, protocol=5, buffer_callback=is_small)
-    return [sklearn.__version__.encode(), pickled, *arrays]
+    pickled = io.BytesIO()
+    _Pickler(pickled, protocol=5, buffer_callback=is_small).dump(workload)
+    return [sklearn.__version__.encode(), pickled.getvalue(), *arrays]
 
 
 @contextmanager

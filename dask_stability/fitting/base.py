@@ -69,7 +69,7 @@ class OwnFit(Fitter):
         """This fitter, for a fit that has ``cores`` to itself."""
         return self
 
-    def check(self, first: Fits) -> None:
+    def check(self, first: Draw) -> None:
         """Refuse an estimator whose refits would silently be another model's."""
 
     def fit(self, draws: Sequence[Draw]) -> Fits:

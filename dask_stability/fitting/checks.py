@@ -1,16 +1,18 @@
 """Trial fits that show whether refits of the user's own code would be that model on those rows."""
 
 import inspect
+from contextlib import suppress
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from scipy import sparse
 
 from dask_stability.errors import InputError
-from dask_stability.fingerprint import describe
+from dask_stability.fingerprint import describe, scalar
 from dask_stability.fitting.agreement import agree
-from dask_stability.fitting.base import Fits
 from dask_stability.inputs.parts import fresh, plain_parts
+from dask_stability.inputs.tables import Table, as_table, take
 from dask_stability.plan import Array
 from dask_stability.resampling.base import Draw
 
@@ -18,75 +20,114 @@ if TYPE_CHECKING:
     from dask_stability.fitting.refit import Refit
 
 
-def check_starts_afresh(refit: "Refit", first: Fits) -> None:
+def check_starts_afresh(refit: "Refit", everyone: Draw) -> None:
     """An object with no ``get_params`` is copied with whatever it has learnt, so look for that."""
-    rebuilt = {id(part): (part, _rebuilt(part)) for part in plain_parts(refit.estimator)}
-    doubtful = [part for part, new in rebuilt.values() if describe(part) != describe(new)]
-    if not doubtful:
-        return
-    [everyone] = first.draws
-    half = _reordered(everyone, share=0.5)
-    if all(new is not None for _, new in rebuilt.values()):
-        # A new object knows nothing of the other half, where a fitted one might.
-        blank = deepcopy(refit.estimator, {key: new for key, (_, new) in rebuilt.items()})
-        given = _predictions(refit, fresh(refit.estimator), half)
-        starts_afresh = agree(given, _predictions(refit, blank, half))
-    else:
-        used = refit.fit_model(half)
-        starts_afresh = agree(first.predictions[0], _predictions(refit, used, everyone))
-    if not starts_afresh:
-        name = type(doubtful[0]).__name__
-        raise InputError(
-            f"This {name} has no get_params, so each refit would start from a copy of it. It "
-            "seems to be fitted already, or changed since it was made, and its fit does not start "
-            f"afresh. Pass a function that builds the model, such as lambda: {name}(...)."
-        )
+    for part in plain_parts(refit.estimator):
+        new, arguments = _rebuilt(part)
+        if all(map(scalar, arguments)) and describe(new) == describe(part):
+            continue  # it is as its constructor made it
+        try:
+            with suppress(Exception):
+                refit.fit_in_place(deepcopy(refit.estimator, {id(part): _Listener(part)}), everyone)
+        except _HeardError as heard:
+            if _keeps_what_it_learnt(part, new, *heard.args):
+                name = type(part).__name__
+                raise InputError(
+                    f"This {name} is fitted already, and its fit does not start afresh. It has no "
+                    "get_params, so each refit would start from what it has learnt. Pass a new "
+                    f"one, or a function that builds the model, such as lambda: {name}(...)."
+                ) from None
 
 
-def _rebuilt(part: Any) -> Any:
-    """A new object from the attributes that are named like its arguments, or None."""
-    try:
+class _HeardError(BaseException):
+    """Carries X and y out through any estimator that catches errors."""
+
+
+class _Listener:
+    """Takes a part's place, to learn what it would be fitted to."""
+
+    def __init__(self, part: Any) -> None:
+        self.part = part
+
+    def fit(self, X: Any, y: Any = None, *_: Any, **__: Any) -> None:
+        raise _HeardError(as_table("X", X), None if y is None else as_table("y", y))
+
+    fit_transform = fit
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name == "part":
+            raise AttributeError(name)
+        return getattr(self.part, name)
+
+
+def _rebuilt(part: Any) -> tuple[Any, list[Any]]:
+    """A new object, or None, from the attributes that are named like its arguments; and those."""
+    with suppress(Exception):
         names = inspect.signature(type(part)).parameters
-        return type(part)(**{name: getattr(part, name) for name in names if hasattr(part, name)})
-    except Exception:
+        given = {name: fresh(getattr(part, name)) for name in names if hasattr(part, name)}
+        return type(part)(**given), list(given.values())
+    return None, []
+
+
+def _keeps_what_it_learnt(part: Any, new: Any, X: Table, y: Table | None) -> bool:
+    mine, other = np.array_split(np.random.default_rng(0).permutation(X.shape[0] // 2 * 2), 2)
+
+    def output(model: Any, *fits: tuple[Array, Array]) -> Array | None:
+        """What a copy gives at every row, after fits to some rows of X and of y."""
+        with suppress(Exception):
+            model = deepcopy(model)
+            for rows, outcomes in fits:
+                model.fit(take(X, rows), None if y is None else take(y, outcomes))
+            names = "predict_proba", "predict", "transform"
+            found = next(getattr(model, name) for name in names if hasattr(model, name))(X.copy())
+            return np.asarray(found.toarray() if sparse.issparse(found) else found)
         return None
 
+    def differs(first: Array | None, second: Array | None) -> bool:
+        if first is None or second is None:
+            return False
+        is_numeric = first.dtype.kind in "biuf"
+        return not (agree(first, second) if is_numeric else np.array_equal(first, second))
 
-def check_ignores_labels(refit: "Refit", first: Fits) -> None:
-    """A resample gets new row labels, so a model that reads them would read other rows'."""
-    shuffled, original = _reordered(first.draws[0], share=1.0), first.predictions[0]
+    at_once = output(part)
+    if at_once is None or (at_once == at_once[:1]).all():
+        return False  # it can say nothing about the rows, so it is not fitted
+    expected = output(part, (mine, mine))
+    if differs(expected, output(part, (other, mine), (mine, mine))):  # first on nonsense
+        return True
+    is_blank = getattr(output(new), "shape", None) != at_once.shape  # as it once was
+    return is_blank and differs(expected, output(new, (mine, mine)))
 
-    def attempt(*, keeps_labels: bool) -> Array | None:
-        try:
-            return _predictions(refit, fresh(refit.estimator), shuffled, keeps_labels=keeps_labels)
-        except Exception:
-            return None
 
-    relabelled = attempt(keeps_labels=False)
-    if relabelled is not None and agree(original, relabelled):
+def check_ignores_labels(refit: "Refit", everyone: Draw) -> None:
+    """A resample gets new row labels, so a model that reads them would read other rows'.
+
+    Code that pairs rows by position depends on the labels too, but needs the new ones. The right
+    labels are those under which the order of the rows matters less.
+    """
+    n_rows = len(everyone.rows)
+    half = np.random.default_rng(0).permutation(n_rows)[: (n_rows + 1) // 2]  # so some are unseen
+
+    def predictions(rows: Array, *, keeps_labels: bool) -> Array | None:
+        draw = everyone._replace(rows=rows, counts=np.bincount(rows, minlength=n_rows))
+        with suppress(Exception):
+            model = refit.fit_in_place(fresh(refit.estimator), draw, keeps_labels=keeps_labels)
+            return refit.predict(model, draw).astype(np.float64)
+        return None
+
+    def effect_of_order(first: Array | None, *, keeps_labels: bool) -> float:
+        second = predictions(half[::-1], keeps_labels=keeps_labels)
+        return np.inf if first is None or second is None else float(np.abs(first - second).mean())
+
+    labelled, relabelled = (predictions(half, keeps_labels=keeps) for keeps in (True, False))
+    if labelled is None or (relabelled is not None and agree(labelled, relabelled)):
         return
-    labelled = attempt(keeps_labels=True)
-    if labelled is None or (
-        relabelled is not None and _gap(relabelled, original) <= _gap(labelled, original)
-    ):
-        return
-    again = attempt(keeps_labels=True)
-    if again is not None and agree(labelled, again):  # so chance does not explain it
+    again = predictions(half, keeps_labels=True)
+    if again is None or not agree(labelled, again):
+        return  # chance explains it
+    with_labels = effect_of_order(labelled, keeps_labels=True)
+    if with_labels < effect_of_order(relabelled, keeps_labels=False):
         raise InputError(
             "The model reads the index of X_train, but a resample repeats rows, so its fit gets a "
             "new index. Put what the model needs into a column, as X_train.reset_index() does."
         )
-
-
-def _reordered(everyone: Draw, *, share: float) -> Draw:
-    n_rows = len(everyone.rows)
-    rows = np.random.default_rng(0).permutation(n_rows)[: int(np.ceil(share * n_rows))]
-    return everyone._replace(rows=rows, counts=np.bincount(rows, minlength=n_rows))
-
-
-def _predictions(refit: "Refit", model: Any, draw: Draw, **options: bool) -> Array:
-    return refit.predict(refit.fit_in_place(model, draw, **options), draw)
-
-
-def _gap(first: Array, second: Array) -> float:
-    return float(np.abs(np.subtract(first, second, dtype=np.float64)).mean())

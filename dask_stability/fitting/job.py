@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -14,7 +15,7 @@ from dask_stability.fitting.base import Fits, Fitter, KernelFit, OwnFit
 from dask_stability.fitting.recorders import Recorder
 from dask_stability.inputs.sample import Sample
 from dask_stability.kernels import Kernel
-from dask_stability.plan import OWN_FIT, Array, Cell, Field, Pilot
+from dask_stability.plan import ORIGINAL, OWN_FIT, Array, Cell, Field, Pilot
 from dask_stability.redaction import Redactor
 from dask_stability.resampling.base import Resampler
 
@@ -63,28 +64,32 @@ class Job:
         chosen = (recorder for recorder in self.recorders if recorder.per_refit == per_refit)
         return {name: v for recorder in chosen for name, v in recorder.read(fits, own).items()}
 
-    def trial(self, cell: Cell) -> dict[str, Array]:
-        """Every field of the pilot's fit, made again."""
-        own = self.candidates[cell[0]]
-        fits = self._first_fit(cell, own)
-        return self._read(fits, own, per_refit=True) | self._read(fits, own, per_refit=False)
+    def witness(self, cell: Cell) -> tuple[int, dict[str, Array]] | None:
+        """Return the first refit that succeeds, and its fields.
 
-    def _first_fit(self, cell: Cell, own: OwnFit) -> Fits:
-        try:
-            return own.fit(self.resampler.draws(cell, self.resampler.trials[:1]))
-        except RefitError as error:
-            raise RefitError(f"The first fit failed: {self.redactor(cell)(str(error))}.") from None
+        The original would not do: at its own rows, a deep tree gives y whatever its settings.
+        """
+        for refit in (refit for refit in self.resampler.trials if refit != ORIGINAL):
+            with suppress(Exception):
+                return refit, self.fit(cell, [refit], OWN_FIT)[1]
+        return None
+
+    def may_have_kernel(self, candidate: int) -> bool:
+        return kernels.serves(self.candidates[candidate].kernel_model())
 
     def pilot(self, cell: Cell, *, may_use_kernel: bool, cores: int) -> Pilot:
         """Fit once with the estimator itself, and choose the engine for the refits."""
         own = self.candidates[cell[0]]
         hurried = own.for_pilot(cores) if may_use_kernel else own
         started = time.perf_counter()
-        fits = self._first_fit(cell, hurried)
+        try:
+            fits = hurried.fit(self.resampler.draws(cell, self.resampler.trials[:1]))
+        except RefitError as error:
+            raise RefitError(f"The first fit failed: {self.redactor(cell)(str(error))}.") from None
         each = self._read(fits, own, per_refit=True)
         seconds = (time.perf_counter() - started) * (1 if hurried is own else cores)
         once = self._read(fits, own, per_refit=False)
-        own.check(fits)
+        own.check(fits.draws[0])
         # Only now, so that scikit-learn is the one to explain a bad parameter.
         kernel = self._faithful_kernel(cell, fits.models[0]) if may_use_kernel else None
         dims = {name: d for recorder in self.recorders for name, d in recorder.dims.items()}

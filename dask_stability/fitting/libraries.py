@@ -1,7 +1,7 @@
 """What particular libraries need, so that a refit is seeded, keeps to its threads, and runs."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from numbers import Integral
@@ -42,6 +42,7 @@ class Quirks:
                 thread_counts += [(*path, name) for name in _THREAD_PARAMETERS if name in params]
             needs_every_class |= _is_xgboost_classifier(part)
             unseeded += [(*path, name) for name in params if _is_unseeded(part, name, params)]
+            unseeded += [(*path, *rest) for rest in _grids_of_encoder_folds(params)]
         return cls(thread_counts, unseeded, needs_every_class)
 
     def limit_threads(self, model: Any, threads: int) -> None:
@@ -54,6 +55,12 @@ class Quirks:
             if isinstance(value, Integral):
                 has_classes = follow(model, path[:-1]).target_type != "continuous"
                 assign(model, path, _ShuffledFolds(int(value), has_classes, seed))
+            elif isinstance(value, Sequence | np.ndarray):  # the values that a search will try
+                tried = [
+                    _ShuffledFolds(int(n), True, seed) if isinstance(n, Integral) else n
+                    for n in value
+                ]
+                assign(model, path, tried)
             elif callable(value):
                 assign(model, path, partial(value, random_state=seed))
 
@@ -69,6 +76,19 @@ def _is_unseeded(part: Any, name: str, params: Any) -> bool:
         return False
     seed = inspect.signature(value).parameters.get("random_state")  # as mutual_info_classif has
     return seed is not None and seed.default is None
+
+
+def _grids_of_encoder_folds(params: Any) -> Iterator[Path]:
+    """Where a search's own grid sets the ``cv`` of a target encoder."""
+    for name in {"param_grid", "param_distributions"} & set(params):
+        if not hasattr(params.get("estimator"), "get_params"):
+            continue
+        steps, grids = params["estimator"].get_params() | {"": params["estimator"]}, params[name]
+        for at, grid in enumerate(grids) if isinstance(grids, list) else [(None, grids)]:
+            for key in grid:
+                step, _, last = key.rpartition("__")
+                if last == "cv" and isinstance(steps.get(step), TargetEncoder):
+                    yield (name, key) if at is None else (name, at, key)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from dask_stability.fitting.base import OwnFit
 from dask_stability.fitting.libraries import Quirks
 from dask_stability.inputs.tables import take
 from dask_stability.kernels import Kernel
-from dask_stability.resampling.bags import drew, member_of, shows_its_draws
+from dask_stability.resampling.bags import drew, member_of, shows_its_draws, with_one_member
 from dask_stability.resampling.base import Draw
 from dask_stability.resampling.seeds import SEED_LIMIT
 
@@ -36,8 +36,7 @@ class Member(OwnFit):
         assert draw.given is not None
         stream = np.random.RandomState(self.estimator.random_state)
         stream.randint(SEED_LIMIT, size=draw.refit)  # the seeds of the earlier members
-        single = clone(self.estimator)
-        single.set_params(n_estimators=1, random_state=stream, oob_score=False)
+        single = with_one_member(clone(self.estimator)).set_params(random_state=stream)
         self._quirks.limit_threads(single, self.threads)
         return single.fit(take(self.sample.X, draw.given), take(self.sample.y, draw.given))
 

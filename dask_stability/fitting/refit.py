@@ -13,7 +13,7 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils import get_tags
 
 from dask_stability.fitting import checks, inner_cv, libraries
-from dask_stability.fitting.base import Fits, OwnFit
+from dask_stability.fitting.base import OwnFit
 from dask_stability.inputs.models import Model, weight_keyword
 from dask_stability.inputs.parts import Path, assign, fresh
 from dask_stability.inputs.tables import Table, is_pandas, take
@@ -80,7 +80,7 @@ class Refit(OwnFit):
         is_forest = type(self.estimator) in (RandomForestClassifier, RandomForestRegressor)
         return replace(self, cores=cores) if is_forest else self
 
-    def check(self, first: Fits) -> None:
+    def check(self, first: Draw) -> None:
         if not self.model.is_from_factory:
             checks.check_starts_afresh(self, first)
         if self.has_users_code and is_pandas(self.sample.X):

@@ -1,5 +1,6 @@
 """Dask collections among the inputs."""
 
+import re
 from typing import Any
 
 import dask
@@ -7,35 +8,32 @@ from dask.utils import key_split
 
 from dask_stability.errors import InputError
 
+#: The names of the tasks that move a DataFrame's rows about. Only Dask's "tasks" method puts
+#: them in the same order each time.
+_SHUFFLE = re.compile(r"(?P<unordered>diskshuffle|p2p|barrier)|(task|simple)shuffle")
+
 
 def computed_together(*inputs: Any) -> list[Any]:
-    """Return the inputs with every lazy one computed, so that their rows still line up.
-
-    After a merge or a shuffle, two computations of one Dask DataFrame may order its rows
-    differently. So they share one, and use the shuffle whose order is fixed.
-    """
+    """Compute the lazy ones among inputs that have the same rows, so that those still line up."""
     lazy = {id(value): value for value in inputs if dask.is_dask_collection(value)}
     if not lazy:
         return list(inputs)
     with dask.config.set({"dataframe.shuffle.method": "tasks"}):
-        _refuse_separate_shuffles(list(lazy.values()))
+        if len({_shuffles(value) for value in inputs if value is not None}) > 1:
+            raise InputError(
+                "The rows of these inputs need not line up: they do not all come from one shuffle "
+                "or merge of a Dask DataFrame. Pass columns of the same DataFrame, or compute it "
+                "first."
+            )
         found = dict(zip(lazy, dask.compute(*lazy.values()), strict=True))
     return [found.get(id(value), value) for value in inputs]
 
 
-def _refuse_separate_shuffles(collections: list[Any]) -> None:
-    """An array made from a DataFrame has its shuffles built in already, each with its own order."""
-    shuffles = {
-        frozenset(key for key in value.__dask_graph__() if _is_unordered_shuffle(key))
-        for value in collections
-    }
-    if len(shuffles - {frozenset()}) > 1:
-        raise InputError(
-            "These Dask arrays come from separate shuffles of a DataFrame, so their rows need not "
-            "line up. Pass the DataFrame's own columns, or compute it first."
-        )
+def _shuffles(value: Any) -> frozenset[Any]:
+    """Whether rows are shuffled, and by which tasks if their order is left to chance.
 
-
-def _is_unordered_shuffle(key: Any) -> bool:
-    name = key_split(key).lower()
-    return "diskshuffle" in name or "p2p" in name or "barrier" in name
+    An array made from a DataFrame has its shuffles built in already.
+    """
+    keys = value.__dask_graph__() if dask.is_dask_collection(value) else ()
+    matches = ((key, _SHUFFLE.search(key_split(key))) for key in keys)
+    return frozenset(key if match["unordered"] else "ordered" for key, match in matches if match)

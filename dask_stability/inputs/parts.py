@@ -35,14 +35,11 @@ def parts(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any, Mapping[str,
 
 
 def plain_parts(estimator: Any) -> list[Any]:
-    """The objects that get fitted but have no ``get_params``, so that a copy keeps their state.
-
-    One inside the user's own estimator is that estimator's business.
-    """
-    if hasattr(estimator, "fit") and not hasattr(estimator, "get_params"):
+    """The objects with ``fit`` but no ``get_params``, whose copies keep what they have learnt."""
+    if hasattr(estimator, "fit") and not (
+        hasattr(estimator, "get_params") or isinstance(estimator, type)
+    ):
         return [estimator]
-    if hasattr(estimator, "get_params") and not type(estimator).__module__.startswith("sklearn."):
-        return []
     return [part for child in _children(estimator).values() for part in plain_parts(child)]
 
 
@@ -58,7 +55,9 @@ def follow(value: Any, path: Path) -> Any:
 def assign(estimator: Any, path: Path, value: Any) -> None:
     """Set the parameter at ``path``, in place."""
     part = follow(estimator, path[:-1])
-    if hasattr(part, "set_params") and path[-1] not in vars(part):
+    if isinstance(part, dict):
+        part[path[-1]] = value
+    elif hasattr(part, "set_params") and path[-1] not in vars(part):
         part.set_params(**{path[-1]: value})
     else:
         setattr(part, path[-1], value)

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from math import prod
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,6 +14,7 @@ from dask_stability.inputs.tables import Table
 from dask_stability.plan import Array
 
 T = TypeVar("T")
+_LARGE_SIZE = 2**23  # values: 64 MB of floats
 
 
 @dataclass
@@ -38,6 +40,11 @@ class Sample:
     @property
     def predicts_at_training_rows(self) -> bool:
         return len(self.points) == 1 and self.points[0] is self.X
+
+    @property
+    def is_large(self) -> bool:
+        """Whether a copy of X is worth some trouble to avoid."""
+        return prod(self.X.shape) > _LARGE_SIZE
 
     def shared(self, key: Hashable, build: Callable[[], T]) -> T:
         """Return ``build()``, computed once in this process however many threads ask."""

@@ -162,7 +162,10 @@ def take(table: Table, rows: Array) -> Table:
     """Return a copy of the given rows, which its user may overwrite."""
     if isinstance(table, np.ndarray):
         return table.take(rows, axis=0)
-    return table.iloc[rows] if is_pandas(table) else table[rows]
+    if not is_pandas(table):
+        return table[rows]
+    # Of all rows in order, pandas gives a view, which scikit-learn's copy=False writes through.
+    return table.copy() if np.array_equal(rows, np.arange(len(table))) else table.iloc[rows]
 
 
 def index_of(table: Table) -> pd.Index:

@@ -12,7 +12,7 @@ from dask_stability.inputs.sample import Sample
 from dask_stability.kernels.base import Fitted, Kernel, last_step
 from dask_stability.kernels.fidelity import first_faithful
 
-__all__ = ["Fitted", "Kernel", "find", "first_faithful", "longest_run", "required"]
+__all__ = ["Fitted", "Kernel", "find", "first_faithful", "longest_run", "required", "serves"]
 
 #: Each kernel, in order of preference, and the exact classes (of a pipeline, its last step's) that
 #: it serves. They are imported on demand: Numba alone takes a good part of a second.
@@ -36,6 +36,11 @@ _REGISTRY = {
 #: Numbers in one copy of a run's counts, predictions and cross-products. Longer runs spend less
 #: time in Python, and shorter ones stay in the processor's cache.
 _RUN_SIZE = 2**19
+
+
+def serves(estimator: Any) -> bool:
+    """Whether any kernel is for this class; its parameters and the data may still rule that out."""
+    return any(type(last_step(estimator)) in classes for classes in _REGISTRY.values())
 
 
 def find(estimator: Any, sample: Sample) -> list[Kernel]:

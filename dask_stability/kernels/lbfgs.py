@@ -17,6 +17,7 @@ class LbfgsKernel(LogisticKernel):
     """L-BFGS-B from zero, on the mean loss and in the estimator's units, to stop where it does."""
 
     name, solvers = "logistic-lbfgs", ("auto", "lbfgs")
+    finds_optimum = False
     typical_gain, holds_gil = 4.0, True  # SciPy calls back into Python at every step
 
     def coefficients(self, draws: Sequence[Draw]) -> Array:

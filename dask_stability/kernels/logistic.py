@@ -25,6 +25,9 @@ _LAST_MOVE = 1e-2
 #: A fit that needs more than this share of ``max_iter`` might have run out, and given a warning,
 #: on a similar resample or with other rounding.
 SAFE_ITERATIONS = 0.75
+#: With fewer of either outcome among a predictor's carriers, some resamples all but separate
+#: them. Where the estimator then stops is far from the optimum, and trials may miss those.
+_LEAST_CARRIERS = 10
 _STRIP = 512  # rows that stay in the cache while each draw passes over them
 
 
@@ -33,6 +36,7 @@ class LogisticKernel(Kernel):
 
     name, is_solver = "logistic", True
     solvers: tuple[str, ...] = "auto", "lbfgs", "newton-cg", "newton-cholesky"
+    finds_optimum = True  # rather than stop where the estimator does
 
     def __init__(self, model: Any, scales: bool, design: Design) -> None:
         self.model, self.scales, self.design = model, scales, design
@@ -67,7 +71,10 @@ class LogisticKernel(Kernel):
         if sample.X.shape[1] > min(_MOST_COLUMNS, sample.n_rows):
             return None
         design = Design.of(estimator, sample)
-        return None if design is None else cls(model, has_scaler(estimator), design)
+        converges = model.solver.startswith("newton") and _strength(model) > 0
+        if design is None or (cls.finds_optimum and not converges and _has_rare_predictor(design)):
+            return None
+        return cls(model, has_scaler(estimator), design)
 
     def follows(self, model: Any) -> bool:
         return bool(last_step(model).n_iter_.max() < SAFE_ITERATIONS * self.model.max_iter)
@@ -149,6 +156,14 @@ class LogisticKernel(Kernel):
                 each[goes_on] for each in (left, coefs, inverses, moves, before, decrements, ages)
             )
         return found
+
+
+def _has_rare_predictor(design: Design) -> bool:
+    """Carriers are the rows that differ from a column's typical value, which is 0 in the design."""
+    is_carrier, is_event = design.X != 0, design.sample.target == 1
+    n_carriers, n_events = is_carrier.sum(axis=0), is_carrier[is_event].sum(axis=0)
+    fewest = np.minimum(n_events, n_carriers - n_events)
+    return bool((fewest[n_carriers > 0] < _LEAST_CARRIERS).any())
 
 
 def _bfgs(inverses: Array, moves: Array, changes: Array) -> Array:

@@ -99,6 +99,12 @@ def shows_its_draws(ensemble: Any) -> bool:
     return is_bagging(ensemble) or type(ensemble).fit.__module__.startswith("sklearn.")
 
 
+def with_one_member(ensemble: Any) -> Any:
+    """Set that in place. One member leaves too few rows out for the ensemble's own score."""
+    has_score = "oob_score" in ensemble.get_params(deep=False)
+    return ensemble.set_params(n_estimators=1, **({"oob_score": False} if has_score else {}))
+
+
 def member_of(ensemble: Any) -> Any:
     """Return the unfitted estimator of which every member is a copy."""
     if not is_bagging(ensemble):

@@ -23,7 +23,7 @@ from dask_stability.inputs.sample import Sample
 from dask_stability.plan import KnownArray, Plan
 from dask_stability.reducers.gcv import refuse_learned_features
 from dask_stability.reducers.members import GROUPS_REFUSED
-from dask_stability.resampling.bags import EnsembleBags
+from dask_stability.resampling.bags import EnsembleBags, with_one_member
 from dask_stability.resampling.seeds import resolve_seed
 from dask_stability.results.member_kinds import member_kind
 from dask_stability.results.search import search_dataset
@@ -97,13 +97,17 @@ def ensemble_predictions(
         check_option("cv, unless it is a number of folds or a splitter,", cv, ("auto", *ESTIMATES))
         if groups is not None and cv != "auto":
             raise InputError(GROUPS_REFUSED.format(cv.upper()))
-    X, y, X_test, y_test, groups = computed_together(X, y, X_test, y_test, groups)
+    X, y, groups = computed_together(X, y, groups)
+    X_test, y_test = computed_together(X_test, y_test)
     sample, outcome, known = _checked_data(X, y, X_test, y_test, is_classifier(ensemble))
     clusters = tables.group_codes(groups, "X", sample.X)
     backend, stored_seed = open_store(store)
     seed = resolve_seed(ensemble.random_state, stored_seed)
     cells = grid.expand(param_grid)
-    chosen = [_template(candidates.configured(ensemble, cell, sample.X, seed)) for cell in cells]
+    # The number of members is how far a run has gone, and no part of what it is.
+    chosen = [
+        with_one_member(candidates.configured(ensemble, cell, sample.X, seed)) for cell in cells
+    ]
     if isinstance(cv, str) and cv in ("auto", "ecv"):
         cv = method.settle(
             cv, cells, chosen, sample, clusters, n_members=n_members, backend=backend
@@ -123,7 +127,7 @@ def ensemble_predictions(
         check_room(n_fits * sample.n_rows * _BYTES_PER_ROW, backend)
 
     inputs = {
-        "estimator": public(_template(grid.with_params(ensemble, {"random_state": seed}))),
+        "estimator": public(with_one_member(grid.with_params(ensemble, {"random_state": seed}))),
         "cv": {"splits": digest([digest(rows) for rows in training_rows])},
         "degrees of freedom": describe(smoothers),
     }
@@ -171,11 +175,6 @@ def ensemble_predictions(
     )
     with Run(plan, job, backend, capacity=n_members, engine=engine) as run:
         return search_dataset(run.complete(n_members), index).assign_attrs(cv=plan.attrs["cv"])
-
-
-def _template(ensemble: Any) -> Any:
-    """The number of members is how far a run has gone, and no part of what it is."""
-    return ensemble.set_params(n_estimators=1, oob_score=False)
 
 
 def _checked_data(

@@ -2,18 +2,22 @@
 
 import importlib
 import os
+import subprocess
 import sys
+import threading
 
 import dask
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from sklearn.linear_model import Ridge
+from sklearn.tree import DecisionTreeRegressor
 
 import dask_stability as dst
 from dask_stability.engine import local
 from dask_stability.engine.pool import POOL
-from tests.helpers import audit, fits
+from dask_stability.inputs import sample
+from tests.helpers import Probe, audit, fits, per_task
 
 MODEL = """
 import os
@@ -93,9 +97,73 @@ def test_a_cluster_that_fits_another_model_stores_nothing(theirs, regression, tm
     assert not list(store.glob("records/*/*.*.json"))
 
 
-def test_large_arrays_reach_processes_whole(processes, one_per_task):
+TREE = """
+import their_package.config
+from sklearn.tree import DecisionTreeRegressor
+
+class Tree(DecisionTreeRegressor):
+    def fit(self, X, y):
+        self.max_features = their_package.config.N_COLUMNS
+        return super().fit(X, y)
+"""
+
+
+@pytest.mark.parametrize("place", ["processes", "client", "processes, with no pickle"])
+def test_a_package_whose_model_memorises_its_rows(
+    place, regression, tmp_path, monkeypatch, request
+):
+    (package := tmp_path / "their_package").mkdir()
+    for name, text in {"__init__": "", "config": "N_COLUMNS = 1", "model": TREE}.items():
+        (package / f"{name}.py").write_text(text)
+    monkeypatch.syspath_prepend(tmp_path)
+    for name in [name for name in sys.modules if name.startswith("their_package")]:
+        del sys.modules[name]
+    theirs = importlib.import_module("their_package.model")
+    theirs.their_package.config.N_COLUMNS = 4
+    theirs.their_package.config.lock = threading.Lock() if "no pickle" in place else None
+    expected = audit(DecisionTreeRegressor(), *regression, engine="sklearn")["bootstrap"].values
+    request.getfixturevalue(place.partition(",")[0])
+    with per_task(1):
+        assert_allclose(audit(theirs.Tree(), *regression)["bootstrap"], expected)
+
+
+def test_large_arrays_reach_processes_whole(processes, one_per_task, monkeypatch):
+    monkeypatch.setattr(sample, "_LARGE_SIZE", 0)
     X = np.random.default_rng(0).normal(size=(600_000, 4))
     options = {"X_eval": X[:5], "engine": "sklearn"}
     found = audit(Ridge(), X, X[:, 0] ** 2, 4, **options)["bootstrap"].values
     with dask.config.set(scheduler="synchronous"):
         assert_allclose(found, audit(Ridge(), X, X[:, 0] ** 2, 4, **options)["bootstrap"])
+
+
+class Hoards(Probe):
+    """Grows its process past the point at which loky starts another."""
+
+    def fit(self, X, y):
+        if os.getpid() != self.trigger:
+            vars(sys).setdefault("hoard", []).append(np.ones(2**25))
+        return super().fit(X, y)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:A worker stopped")
+def test_a_process_that_is_renewed_carries_on(regression, processes, one_per_task, tmp_path):
+    found = audit(Hoards(tmp_path / "log", trigger=os.getpid(), seconds=0.6), *regression)
+    assert len(set(fits(tmp_path / "log"))) > 3
+    assert_allclose(found["bootstrap"], audit(Probe(), *regression)["bootstrap"])
+
+
+LIMITED = """
+import resource, psutil, numpy as np, dask_stability as dst
+from sklearn.linear_model import Ridge
+X = np.ones((50_000, 1))
+dst.bootstrap_predictions(Ridge(), X[:9], X[:9], n_bootstrap=2)
+resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**30, -1))
+dst.bootstrap_predictions(Ridge(), X, X, n_bootstrap=4000)
+"""
+
+
+@pytest.mark.slow
+def test_the_memory_guard_knows_ulimit():
+    done = subprocess.run([sys.executable, "-c", LIMITED], capture_output=True, text=True)
+    assert "InputError" in done.stderr and "Pass store=" in done.stderr

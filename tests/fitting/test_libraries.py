@@ -53,7 +53,10 @@ def test_xgboost_may_lack_a_middle_class(settings):
     assert_allclose(said["bootstrap"][lacking[0]], 2 * own.argmax(axis=1))
 
 
-@pytest.mark.parametrize("name", ["BalancedRandomForestClassifier", "BalancedBaggingClassifier"])
+@pytest.mark.parametrize(
+    "name",
+    ["BalancedRandomForestClassifier", "BalancedBaggingClassifier", "EasyEnsembleClassifier"],
+)
 def test_a_balanced_ensemble_is_tuned_to_its_test_risk(name):
     ensemble = getattr(import_module("imblearn.ensemble"), name)(n_estimators=20, random_state=0)
     search = dst.EnsembleSearchCV(ensemble).fit(*patients(0, 1000))

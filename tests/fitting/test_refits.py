@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import BaseEstimator, RegressorMixin, clone
 from sklearn.compose import TransformedTargetRegressor
-from sklearn.ensemble import BaggingRegressor
+from sklearn.ensemble import BaggingRegressor, RandomForestRegressor
 from sklearn.feature_selection import SelectKBest, mutual_info_regression
 from sklearn.linear_model import Ridge
 from sklearn.model_selection import GridSearchCV, GroupKFold
@@ -66,6 +66,13 @@ def test_a_model_that_reads_the_index_is_refused():
     with pytest.raises(dst.InputError, match="reads the index"):
         refits(OnATable("by label"), FRAME, SERIES)
 
+    class Weighted(DecisionTreeRegressor):  # at its own rows it gives y, whatever the weights
+        def fit(self, X, y):
+            return super().fit(X, y, sample_weight=np.exp(2 * FRAME["a"].loc[X.index]))
+
+    with pytest.raises(dst.InputError, match="reads the index"):
+        refits(Weighted(), FRAME, SERIES)
+
 
 class Descent:
     weights = 0
@@ -101,6 +108,45 @@ class Afresh:
 
     def predict(self, X):
         return self.ridge.predict(X)
+
+
+class Wraps:
+    def __init__(self, model):
+        self.model = model
+
+    def fit(self, X, y):
+        self.model.fit(X, y)
+
+    def predict(self, X):
+        return self.model.predict(X)
+
+
+class Remembers:
+    def __init__(self, digits):
+        self._digits, self._seen = digits, {}
+
+    def fit(self, X, y):
+        self._seen.update(zip(X[:, 0].round(self._digits), y, strict=True))
+
+    def predict(self, X):
+        return [self._seen.get(x, 0.0) for x in X[:, 0].round(self._digits)]
+
+
+@pytest.mark.filterwarnings("ignore:Warm-start")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Remembers(9),
+        lambda: Wraps(Remembers(9)),
+        lambda: Wraps(RandomForestRegressor(3, warm_start=True, random_state=0)),
+    ],
+)
+def test_state_is_found_wherever_it_is_kept(make):
+    model = make()
+    assert_array_equal(refits(model), refits(make))
+    model.fit(X, Y)
+    with pytest.raises(dst.InputError, match="fitted already"):
+        refits(model)
 
 
 def test_a_fitted_object_is_refused_unless_it_starts_afresh():
@@ -141,10 +187,17 @@ def test_the_columns_of_a_dask_frame_line_up_and_keep_their_labels():
     assert audit(Ridge(), labelled[["a"]], labelled["y"])["point"][0] == 7
 
 
-def test_arrays_from_separate_shuffles_are_refused():
+def test_inputs_from_separate_shuffles_are_refused():
     frame = merged()
-    with pytest.raises(dst.InputError, match="separate shuffles"):
-        audit(Ridge(), frame[["x"]].to_dask_array(), frame["y"].to_dask_array())
+    features, y = frame[["x"]], frame["y"]
+    for pair in (
+        (features.to_dask_array(), y.to_dask_array()),
+        (features, y.values),
+        (features.persist(), y),
+        (features, y.compute()),
+    ):
+        with pytest.raises(dst.InputError, match="need not line up"):
+            audit(Ridge(), *pair)
     whole = frame[["x", "y"]].to_dask_array(lengths=True)
     result = audit(Ridge(), whole[:, :1], whole[:, 1])
     assert_allclose(result["original"], result["outcome"], atol=0.1)
@@ -164,6 +217,12 @@ def test_steps_that_use_the_global_generator_follow_the_seed(step, inner_cv):
     model = make_pipeline(step, Ridge())
     first, second = (audit(model, codes, Y, 3, inner_cv=inner_cv) for _ in range(2))
     assert first.equals(second)
+
+
+def test_so_do_the_folds_that_a_search_gives_a_target_encoder():
+    search = GridSearchCV(make_pipeline(TargetEncoder(), Ridge()), {"targetencoder__cv": [3, 5]})
+    codes = np.random.default_rng(2).integers(9, size=(200, 2))
+    assert audit(search, codes, Y, 2).equals(audit(search, codes, Y, 2))
 
 
 def test_the_original_is_tuned_as_its_refits_are():
@@ -188,3 +247,10 @@ def test_weights_reach_the_last_step_of_a_wrapped_pipeline(wrap):
     assert_allclose(
         refits(wrap(plain), sample_weight=weights), refits(plain, sample_weight=weights)
     )
+
+
+def test_a_step_that_works_in_place_leaves_the_users_table_alone():
+    frame = FRAME.copy()
+    found = refits(make_pipeline(StandardScaler(copy=False), Ridge()), frame, engine="sklearn")
+    assert frame.equals(FRAME)
+    assert_allclose(found, refits(make_pipeline(StandardScaler(), Ridge())))

@@ -438,3 +438,17 @@ def test_a_release_that_orders_columns_otherwise_gets_no_tree_kernel(regression,
     assert not trees._matches_installed_release.__wrapped__()
     monkeypatch.setattr(trees, "_matches_installed_release", lambda: False)
     assert audit(DecisionTreeRegressor(), *regression).attrs["engine"] == "sklearn"
+
+
+@pytest.mark.parametrize("seed", [0, 4])
+def test_two_carriers_of_a_predictor_get_the_estimators_own_figures(seed):
+    random = np.random.default_rng(seed)
+    X, y = np.c_[random.normal(size=(600, 3)), np.arange(600) < 2], np.arange(600) % 2
+    X[:, 0] += y
+    model = make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000))
+    fast, own = (
+        audit(model, X, y, 60, prediction_method="predict_proba", engine=engine)
+        for engine in ("auto", "sklearn")
+    )
+    assert fast.attrs["engine"] == "logistic-lbfgs"
+    assert_allclose(fast["mape_per_point"][:2], own["mape_per_point"][:2], rtol=0.01)

@@ -31,13 +31,17 @@ def method_name(method: Any) -> str:
     """A ``prediction_method`` as a store keeps it."""
     if callable(method):
         return "callable"
-    check_option("prediction_method", method, ("predict", "predict_proba", "decision_function"))
+    check_option(
+        "prediction_method",
+        method,
+        dict.fromkeys(name for kind in OUTCOMES for name in kind.methods if name != "callable"),
+    )
     return str(method)
 
 
 def kind_for(task: str, method: str) -> type[Outcome]:
     """The kind of outcome that a task and the name of a prediction method ask for."""
-    check_option("task", task, ("continuous", "categorical"))
+    check_option("task", task, dict.fromkeys(kind.task for kind in OUTCOMES))
     for kind in OUTCOMES:
         if kind.task == task and method in kind.methods:
             return kind
