@@ -14,6 +14,7 @@ import sys
 import tempfile
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, Any, NamedTuple
@@ -130,7 +131,9 @@ class Pool:
                     idle.put(slot)
 
             try:
-                yield run
+                with warnings.catch_warnings():  # loky's word for a process that it renews
+                    warnings.filterwarnings("ignore", "A worker stopped while some jobs")
+                    yield run
             except BaseException:
                 self.stop()
                 raise

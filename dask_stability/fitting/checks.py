@@ -19,6 +19,9 @@ from dask_stability.resampling.base import Draw
 if TYPE_CHECKING:
     from dask_stability.fitting.refit import Refit
 
+#: Of what the labels change: a smaller difference in the effect of order may be rounding.
+_CLEAR_SHARE = 0.01
+
 
 def check_starts_afresh(refit: "Refit", everyone: Draw) -> None:
     """An object with no ``get_params`` is copied with whatever it has learnt, so look for that."""
@@ -126,7 +129,8 @@ def check_ignores_labels(refit: "Refit", everyone: Draw) -> None:
     if again is None or not agree(labelled, again):
         return  # chance explains it
     with_labels = effect_of_order(labelled, keeps_labels=True)
-    if with_labels < effect_of_order(relabelled, keeps_labels=False):
+    margin = 0 if relabelled is None else _CLEAR_SHARE * np.abs(labelled - relabelled).mean()
+    if with_labels + margin < effect_of_order(relabelled, keeps_labels=False):
         raise InputError(
             "The model reads the index of X_train, but a resample repeats rows, so its fit gets a "
             "new index. Put what the model needs into a column, as X_train.reset_index() does."

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import dask.array as da
 import numpy as np
 import pandas as pd
 import xarray as xr
@@ -123,7 +124,7 @@ def outcome_of(audit: xr.Dataset, event: Any = None) -> xr.DataArray:
     """Return the observed outcomes; given a class, 1 where it occurred and 0 elsewhere."""
     advice = "This needs the outcomes at the evaluation points. Run the audit with y_eval=."
     outcome = along_points(require(audit, "outcome", advice))
-    return outcome if event is None else (outcome == event).astype(np.float64)
+    return outcome if event is None else (outcome == event).chunk().astype(np.float64)
 
 
 def lacks_weights(audit: xr.Dataset) -> bool:
@@ -134,7 +135,7 @@ def lacks_weights(audit: xr.Dataset) -> bool:
 def weights_of(audit: xr.Dataset) -> xr.DataArray:
     """Return the weight of each point in a score or a curve."""
     if "sample_weight" not in audit.variables:
-        return xr.DataArray(np.ones(audit.sizes.get("point", 1)), dims="point")
+        return xr.DataArray(da.ones(audit.sizes.get("point", 1), chunks=-1), dims="point")
     if lacks_weights(audit):
         raise InputError(NO_WEIGHTS)
     return along_points(audit["sample_weight"])

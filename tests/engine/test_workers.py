@@ -146,7 +146,6 @@ class Hoards(Probe):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:A worker stopped")
 def test_a_process_that_is_renewed_carries_on(regression, processes, one_per_task, tmp_path):
     found = audit(Hoards(tmp_path / "log", trigger=os.getpid(), seconds=0.6), *regression)
     assert len(set(fits(tmp_path / "log"))) > 3
