@@ -34,8 +34,14 @@ class PilotTask:
     def __call__(self, workload: Workload) -> tuple[Pilot, set[str]]:
         with workload.fitting() as caught:
             job = workload.job
-            pilot = job.pilot(self.cell, may_use_kernel=self.may_use_kernel, cores=self.cores)
-            return pilot, _redacted(caught, job.redactor(self.cell))
+            own: set[str] = set()
+            pilot = job.pilot(
+                self.cell,
+                may_use_kernel=self.may_use_kernel,
+                cores=self.cores,
+                on_fitted=lambda: own.update(caught),
+            )
+            return pilot, _redacted(own, job.redactor(self.cell))
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """The one job behind audits and searches: all that a worker needs, sent to it once."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -77,8 +77,13 @@ class Job:
     def may_have_kernel(self, candidate: int) -> bool:
         return kernels.serves(self.candidates[candidate].kernel_model())
 
-    def pilot(self, cell: Cell, *, may_use_kernel: bool, cores: int) -> Pilot:
-        """Fit once with the estimator itself, and choose the engine for the refits."""
+    def pilot(
+        self, cell: Cell, *, may_use_kernel: bool, cores: int, on_fitted: Callable[[], None]
+    ) -> Pilot:
+        """Fit once with the estimator itself, and choose the engine for the refits.
+
+        ``on_fitted`` is called after that fit, and before any that only check it.
+        """
         own = self.candidates[cell[0]]
         hurried = own.for_pilot(cores) if may_use_kernel else own
         started = time.perf_counter()
@@ -89,6 +94,7 @@ class Job:
         each = self._read(fits, own, per_refit=True)
         seconds = (time.perf_counter() - started) * (1 if hurried is own else cores)
         once = self._read(fits, own, per_refit=False)
+        on_fitted()
         own.check(fits.draws[0])
         # Only now, so that scikit-learn is the one to explain a bad parameter.
         kernel = self._faithful_kernel(cell, fits.models[0]) if may_use_kernel else None

@@ -162,7 +162,10 @@ def _each_refit(
 
 
 def _read_again(array: Any) -> Any:
-    """The same array under new keys. ``dask.graph_manipulation.clone`` loses dependencies."""
+    """The same array under new keys, without which a validation holds the whole tensor at once.
+
+    The public route, ``dask.graph_manipulation.clone``, loses dependencies.
+    """
     graph, token = dict(array.dask), uuid.uuid4().hex
     tasks = {k: t for k, t in graph.items() if isinstance(k, tuple) and hasattr(t, "dependencies")}
     keys = {key: (f"{key[0]}-{token}", *key[1:]) for key in tasks}

@@ -41,6 +41,16 @@ if __name__ == "__main__":
             param_grid={"max_depth": [1, None]},
             **kw,
         ),
+        "weighted": lambda **kw: audit(
+            tree,
+            X,
+            labels,
+            12,
+            prediction_method="predict_proba",
+            sample_weight=1 + X[1] ** 2,
+            event="down",
+            **kw,
+        ),
         "search": lambda **kw: dst.ensemble_predictions(
             bagging, X, y, X_test=X[:3], y_test=y[:3], **kw
         ),

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -17,9 +18,12 @@ from tests.data import released_calls
 from tests.data.make_stores import values
 from tests.helpers import contents
 
+KINDS = "numbers", "labels", "grid", "search", "folds"
 
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-@pytest.mark.parametrize("name", ["numbers", "labels", "grid", "search", "folds"])
+
+@pytest.mark.parametrize(
+    ("version", "name"), [*product(range(1, FORMAT_VERSION + 1), KINDS), (2, "weighted")]
+)
 def test_stores_of_every_format_open(version, name, tmp_path):
     shutil.unpack_archive(Path(__file__).parents[1] / f"data/format-{version}.zip", tmp_path)
     result = dst.open_predictions(tmp_path / f"{name}.zarr")
