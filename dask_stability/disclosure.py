@@ -61,7 +61,7 @@ _PARAMETERS = {
     name: holds
     for holds, names in {
         _Holds.NAMES: "steps transformers transformer_list estimators categorical_features "
-        "scoring metric eval_metric _response_method token_pattern",
+        "scoring metric eval_metric _response_method token_pattern transform_input",
         _Holds.SETTINGS: "class_weight transformer_weights _sklearn_output_config",
         _Holds.GRID: "param_grid param_distributions",
         _Holds.ANYTHING: "constant fill_value missing_values memory",

@@ -10,6 +10,7 @@ from dask_stability.engine.pilots import Pilots, run_pilots
 from dask_stability.engine.schedulers import Cost, Scheduler
 from dask_stability.engine.tasks import ReplayTask, RetryTask
 from dask_stability.errors import StabilityWarning, StoreMismatchError
+from dask_stability.fingerprint import UNSEEN, is_users
 from dask_stability.fitting.agreement import Values, reproduces
 from dask_stability.plan import OWN_FIT, Block, Plan, Record
 from dask_stability.store import Backend, Entry, Manifest, ZarrTensor
@@ -51,6 +52,7 @@ class Resumption:
             )
         lost = self._without_original(stored)
         new = [at for at in range(len(self.slots)) if at not in stored]
+        self._check_something_replays(list(stored), new)
         unseen = [at for at in stored if self.upgrade or self.plan.modules[at]]
         unvetted = [
             at
@@ -73,6 +75,29 @@ class Resumption:
         if self.ledger.skip_failures:
             self._retry_failures(unseen)
         return {at: pilots[at] for at in lost + new}
+
+    def _check_something_replays(self, stored: Sequence[int], new: Sequence[int]) -> None:
+        """Only a cell that the call names can be replayed, so new ones need a stored one too."""
+        modules = self.plan.modules
+        unchecked = set[str]().union(*(modules[at] for at in new))
+        unchecked -= set[str]().union(*(modules[at] for at in stored))
+        described = [*self.tensor.manifest.inputs.values()]
+        described += [entry.candidate.model for entry in self.entries]
+        names = {text for description in described for text in description.values()}
+        prefixes = tuple(f"{module}." for module in unchecked if is_users(module))
+        has_frozen = UNSEEN in unchecked and any(
+            name.endswith(".FrozenEstimator") for name in names
+        )
+        if (
+            has_frozen
+            or any(name.startswith(prefixes) for name in names)
+            or (self.upgrade and not stored)
+        ):
+            raise StoreMismatchError(
+                f"Nothing shows that the new cells would be fitted as those in {self.name} were, "
+                "as the call names none of those that share their code. Add one to param_grid, "
+                f"such as {self.entries[0].candidate.title}: it is only checked, not run again."
+            )
 
     def _without_original(self, stored: dict[int, Entry]) -> list[int]:
         """The candidates whose fit on all rows is lost, or was made in a way since mended."""

@@ -77,6 +77,8 @@ def _finished(tensor: ZarrTensor, chosen: list[int], *, is_everyone: bool) -> tu
     """The candidates to open and their number of refits, which is never less without a word."""
     name, entries, sizes = tensor.backend.name, tensor.manifest.entries, tensor.finished_sizes()
     finished = [slot for slot in chosen if sizes[slot] or not is_everyone] or chosen
+    if not any(sizes[slot] for slot in finished):  # name one that has not ended, if there is one
+        finished = sorted(finished, key=lambda slot: tensor.has_ended(slot, entries[slot].n_asked))
     for slot in finished:
         size = sizes[slot] or entries[slot].n_asked
         if not (sizes[slot] and tensor.has_ended(slot, size) and _has_original(tensor, slot)):

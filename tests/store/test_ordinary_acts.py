@@ -111,6 +111,25 @@ def test_an_edited_scorer_or_predict_is_noticed(regression, binary, store, tmp_p
             call()
 
 
+def test_new_cells_of_edited_code_do_not_join_the_old(regression, store):
+    class Scaled(Ridge):
+        def predict(self, X):
+            return scale * super().predict(X)
+
+    def grow(*alphas):
+        return audit(Scaled(), *regression, 3, param_grid={"alpha": alphas}, store=store)
+
+    scale = 1
+    grow(1, 2)
+    before, scale = contents(store), 10
+    for alphas, reason in ((3,), "Add one to param_grid"), ((1, 3), "has changed"):
+        with pytest.raises(dst.StoreMismatchError, match=reason):
+            grow(*alphas)
+    assert contents(store) == before
+    scale = 1
+    assert grow(1, 3)["alpha"].values.tolist() == [1, 3]
+
+
 def test_a_new_scikit_learn_resumes_a_run_whose_fits_replay(regression, store, monkeypatch):
     audit(Ridge(), *regression, 6, engine="sklearn", store=store)
     expected = audit(Ridge(), *regression, engine="sklearn")["bootstrap"].values
