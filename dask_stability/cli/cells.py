@@ -73,6 +73,12 @@ class Notation:
             return _each(column, lambda cell: str(cell).capitalize())
         return column
 
+    def codes(self, cells: pd.Series, values: pd.Series) -> pd.Series:
+        """``values``, or the text of their cells if numbers would merge codes, as 038 and 38."""
+        text = _each(cells.mask(values.isna()), lambda cell: str(_tidy(cell)))
+        is_merged = values.nunique() < text.nunique() and not is_any_real_numeric_dtype(cells)
+        return text if is_merged and self.numbers(values).count() == values.count() else values
+
     def numbers(self, column: pd.Series) -> pd.Series:
         """The number in each cell, or NaN where there is none."""
         if is_any_real_numeric_dtype(column):

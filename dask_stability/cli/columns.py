@@ -11,8 +11,12 @@ from dask_stability.cli.cells import Notation, has_few_values
 
 #: Day, month and year in any order, with the month as a number or a word.
 _DATE = r"\d{1,4}([-/. ])(?:\d\d?|[A-Za-z]{3,9})\1\d{1,4}(?:[ T].*)?|[A-Za-z]{3,9} \d\d?, \d{4}"
-#: Digits dressed with signs, brackets, separators, a currency or a short unit.
-_DRESSED = r"\W*(?:[A-Z]{3} )?[\d.,' \xa0\u202f\u2019]*\d(?:[eE][-+]?\d+)?\W*(?:[A-Za-z]{1,3})?"
+#: A month of a year. The century is spelled out, so that a band such as "10-12" is none.
+_MONTH = r"(?:19|20)\d\d[-/](?:0[1-9]|1[0-2])|(?:0?[1-9]|1[0-2])[-/](?:19|20)\d\d"
+#: A unit of one or two words, such as "years", "years old" or "kg/m2".
+_UNIT = r"[A-Za-z\xb5\u03bc]+(?:[ /][A-Za-z]+[23\xb2\xb3]?)?\.?"
+#: Digits dressed with signs, brackets, separators, a currency or a unit.
+_DRESSED = rf"\W*(?:[A-Z]{{3}} )?[\d.,' \xa0\u202f\u2019]*\d(?:[eE][-+]?\d+)?\W*(?:{_UNIT})?"
 #: A step of a scale that plain numbers may share, such as "<1", "3+", "4a" or "5-9".
 _BAND = r"[<>\u2264\u2265].*|\d+ ?(?:\+|[-\u2013] ?\d+|[A-Za-z].*)"
 #: What can only mean missing among numbers. A dash may mean zero.
@@ -27,6 +31,8 @@ def typed(column: pd.Series, notation: Notation, *, is_categorical: bool) -> pd.
     """Return floats or text."""
     if is_numeric_dtype(column):
         numbers = column.astype(np.float64)
+        if is_categorical and numbers.nunique() < column.nunique():  # too long for a float
+            return column.astype("str")
         if is_categorical:
             return numbers.map("{:.17g}".format, na_action="ignore").astype("str")
         if len(rows := numbers.index[np.isinf(numbers)]):
@@ -62,7 +68,7 @@ def _doubt(column: pd.Series, text: str, **remedy: str) -> Doubt:
 
 
 def _refuse_dates(cells: pd.Series) -> None:
-    if len(dates := cells[cells.str.fullmatch(_DATE)]) >= len(cells) / 2:
+    if len(dates := cells[cells.str.fullmatch(f"{_DATE}|{_MONTH}")]) >= len(cells) / 2:
         text = f"holds dates, such as {dates.iloc[0]!r}. To use them, turn them into numbers"
         raise _doubt(cells, f"{text} or name the column in --categorical.")
 

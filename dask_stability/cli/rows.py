@@ -10,8 +10,8 @@ from dask_stability.cli.cells import MISSING_MARKS
 
 #: A number, perhaps with the ".1" that pandas adds to a repeated name.
 _NUMBER = r"[-+]?[.,]?\d[\d.,]*(?:[eE][-+]?[\d.]+)?"
-#: What spreadsheets call a row of sums.
-_TOTALS = "total", "totals", "grand total", "sum"
+#: What spreadsheets call a row of sums or means.
+_TOTALS = r"(?i)(?:(?:grand |sub)?totals?|sum|average|mean):?"
 
 
 def _holds_numbers(numbers: pd.DataFrame, frame: pd.DataFrame) -> pd.Series:
@@ -68,10 +68,19 @@ def refuse_second_header(frame: pd.DataFrame, numbers: pd.DataFrame) -> None:
 
 
 def refuse_totals(frame: pd.DataFrame, numbers: pd.DataFrame) -> None:
-    """A spreadsheet's last row may sum the others, and would pass for one extreme case."""
-    body, last = numbers.iloc[:-1], numbers.iloc[-1]
-    # Totals are often rounded, and a sum of fewer than three terms matches by chance.
-    sums_up = np.isclose(body.sum(), last, rtol=1e-4) & ((body.fillna(0) != 0).sum() >= 3)
-    is_labelled = any(str(cell).casefold().strip(":") in _TOTALS for cell in frame.iloc[-1])
-    if (sums_up & (last != 0) & (last > body.max())).sum() >= 2 - is_labelled:
-        raise Doubt(f"The last row, data row {len(frame)}, is the total of the others. Remove it.")
+    """A spreadsheet's first or last row may sum up the others, and would pass for a case."""
+    for row in frame.index[[-1, 0]]:
+        body, end = numbers.drop(index=row), numbers.loc[row]
+        # Totals are often rounded, and a sum of fewer than three terms matches by chance.
+        sums_up = np.isclose(body.sum(), end, rtol=1e-4) & ((body.fillna(0) != 0).sum() >= 3)
+        # So does a whole number within the range of the others.
+        is_telling = (end > body.max()) | (end < body.min()) | (end % 1 != 0)
+        if (sums_up & is_telling & (end != 0)).sum() >= 2:
+            raise Doubt(f"Data row {row} is the total of the others. Remove it.")
+        for name, cell in frame.loc[row].items():
+            # A label that recurs is a category, such as a rating of "Average".
+            if re.fullmatch(_TOTALS, str(cell)) and (frame[name] == cell).sum() == 1:
+                raise Doubt(
+                    f"Data row {row} is labelled {cell!r}, like a mean or total of the others. "
+                    "Remove it, or change the label if it is a case."
+                )

@@ -42,7 +42,7 @@ class TableFile(Source, Notation):
 
         Suggestions are tried before they are made, since settling one doubt can reveal another.
         """
-        cells = self.read().rename(columns=_tidy_name)
+        cells = self.read().rename(columns=_tidy_name).reset_index(drop=True)
         if len(twice := cells.columns[cells.columns.duplicated()]):
             raise InputError(f"The header names {twice[0]!r} twice. Rename one.")
         file, settled = self, list[Doubt]()
@@ -109,7 +109,8 @@ class TableFile(Source, Notation):
         ).dropna(how="all")
         if frame.empty:
             raise InputError(f"{self.table} has no rows below its header. {LAYOUT_ADVICE}")
-        frame = frame.set_axis(pd.RangeIndex(1, len(frame) + 1, name="row"))
+        index = pd.RangeIndex(1, len(frame) + 1, name="row")
+        cells, frame = cells.loc[frame.index].set_axis(index), frame.set_axis(index)
         numbers = frame.apply(self.numbers).astype(np.float64)
         if not self.stores_names:
             if self.header is False and self.sep is None and self.suffix != ".xlsx":
@@ -119,6 +120,9 @@ class TableFile(Source, Notation):
                 rows.refuse_data_as_header(frame, numbers, target=_match(frame, self.target))
         with _noting(doubts):
             rows.refuse_totals(frame, numbers)
+        groups = [_find_one(frame, "--groups", self.groups)] if self.groups else []
+        for name in (*groups, *_find(frame, "--categorical", self.categorical)):
+            frame[name] = self.codes(cells[name], frame[name])
         return frame
 
     def _feature_names(self, frame: pd.DataFrame, target: str, groups: str | None) -> list[str]:

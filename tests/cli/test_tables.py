@@ -46,6 +46,8 @@ def as_a_shell_reads(message):
         ),
         (lambda t: t.rename(columns=str.upper).to_csv(index=False).encode(), []),
         (lambda t: t.to_parquet(), []),
+        (lambda t: t.to_csv(index=False, sep=" ", na_rep="NA").replace(" ", "  ").encode(), []),
+        (lambda t: t.to_csv(index=False).replace(",\n", "\n").encode(), []),
     ],
 )
 def test_files_as_people_save_them_give_the_clean_result(run, table, tmp_path, save, options):
@@ -79,6 +81,28 @@ def test_files_as_people_save_them_give_the_clean_result(run, table, tmp_path, s
         (lambda t: t.assign(größe=np.arange(80) % 4).to_csv(index=False), "--task"),
         (lambda t: t.to_csv(index=False).replace("Köln", "köln.", 1), "both 'köln.' and 'Köln'"),
         (lambda t: t.to_csv(index=False) + f",{t['age'].sum()},0,Total", "total of the others"),
+        (lambda t: t.to_csv(index=False) + "0.1,50,0.2,Average", "labelled 'Average'"),
+        (lambda t: t.to_csv(index=False).replace("\n", "\n1,2,3,Total\n", 1), "row 1 is labelled"),
+        (
+            lambda t: (
+                t.assign(dose=-1.5, age=-t["age"]).to_csv(index=False)
+                + f"-120,{-t['age'].sum()},0,"
+            ),
+            "total of the others",
+        ),
+        (lambda t: t.to_csv(index=False, sep=" "), "row 4 has too few fields"),
+        (
+            lambda t: t.to_csv(index=False).replace("Århus", '"Århus').replace("Köln", 'Köln"', 1),
+            "quote in data row 1 takes the next 2",
+        ),
+        (
+            lambda t: t.assign(n=[f"{i % 33} years" for i in range(80)]).to_csv(index=False),
+            "'0 years'",
+        ),
+        (
+            lambda t: t.assign(n=[f"{1980 + i % 33}-03" for i in range(80)]).to_csv(index=False),
+            "dates",
+        ),
         (lambda t: "", "Cannot read"),
         (lambda t: t.to_csv(index=False).replace("\n", "\nmg,years,cm,\n", 1), "if units"),
         (lambda t: t.to_csv(index=False).replace("\n", "\n-,-,-,\n", 1), "if units"),
@@ -214,6 +238,8 @@ def test_none_among_measurements_is_missing(run, table):
         ["< 0 DM", "> 200 DM", "unknown"],
         ["0", "1", "2", "3+"],
         ["None", "Brick", "Stone"],
+        ["Average", "Good", "Total"],
+        ["Flat 3, 12 High St\nLeeds, UK", "none"],
     ],
 )
 def test_a_few_distinct_values_are_categories(run, table, values):
@@ -273,3 +299,32 @@ def test_no_command_makes_a_choice_that_is_the_users(run, table, change, options
     code, _, err = run(*AUDIT, "t.csv", "--model", "tree", *options)
     assert code == 1 and words in err and "--drop seen" in err
     assert "dask-stability" not in err and shlex.join(["--drop", "größe"]) not in err
+
+
+@pytest.mark.parametrize(
+    "codes",
+    [
+        ["1.1", "1.10", "038", "38", "250", "250.0"],
+        *([str(start + i) for i in range(6)] for start in (10**17, 3 * 10**19)),
+    ],
+)
+@pytest.mark.parametrize("end", ["", ",,,,\n"])
+def test_codes_that_numbers_would_merge_stay_apart(run, table, tmp_path, codes, end):
+    text = table.assign(k=np.resize([*codes, f"{codes[0]} "], 80)).to_csv(index=False)
+    (tmp_path / "t.csv").write_text(text + end, "utf-8")
+    assert "k (6 groups)" in run(*RIDGE, "t.csv", "--groups", "k")[2]
+    assert "k (6 values)" in run(*RIDGE, "t.csv", "--categorical", "k")[2]
+
+
+def test_groups_that_numbers_keep_apart_sort_as_numbers(run, table):
+    table.assign(k=np.resize(list("abcd"), 80)).to_csv("t.csv", index=False)
+    table.assign(k=[1.0, 2, 10, 11, 1, 2, 10, 11] * 10).to_excel("t.xlsx", index=False)
+    table.assign(k=[1, 2, 10, 11] * 20).to_csv("n.csv", index=False)
+    found = {run(*RIDGE, name, "--groups", "k")[:2] for name in ("t.csv", "t.xlsx", "n.csv")}
+    assert [code for code, _ in found] == [0]
+
+
+def test_a_repeated_label_in_stata_gets_advice(run, table):
+    labels = {"k": {1: "low", 2: "low"}}
+    table.assign(k=[1, 2] * 40).to_stata("t.dta", version=118, value_labels=labels)
+    assert "'k' has one label for several values" in run(*RIDGE, "t.dta")[2]
