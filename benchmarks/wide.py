@@ -100,7 +100,7 @@ def main(folder):
         BaggingRegressor(Ridge(), 200), *data(100_000, 7), store=f"{folder}/search"
     )
     print("| On 200 refits at 100,000 points | Seconds |")
-    for name in dst.__all__:
+    for name in sorted(set(dst.__all__) - {"ensemble_cv"}):
         function = getattr(dst, name)
         if name in ("ecv_risk", "gcv_risk", "cgcv_risk"):
             took = seconds(lambda f=function: f(search).compute())
