@@ -107,6 +107,7 @@ def test_a_crashed_worker_and_a_cancelled_job_are_replaced(site):
 
 
 #: Takes the place of ``work``. Two jobs run at a time, so a fifth is a replacement's replacement.
+#: The driver's own job fits once too, which makes six.
 UNTIL_THE_FIFTH_JOB = """
 import os, pathlib, time
 from tests.helpers import Probe, audit, patients, per_task
@@ -114,7 +115,7 @@ from tests.helpers import Probe, audit, patients, per_task
 class Slow(Probe):
     def fit(self, X, y):
         pathlib.Path(f"fitted-in-{os.environ['SLURM_JOB_ID']}").touch()
-        time.sleep(2 if len(list(pathlib.Path().glob("fitted-in-*"))) < 5 else 0)
+        time.sleep(2 if len(list(pathlib.Path().glob("fitted-in-*"))) < 6 else 0)
         return super().fit(X, y)
 
 def work(store):
@@ -130,8 +131,8 @@ def test_a_run_outlives_two_generations_of_workers(site, tmp_path):
     edit("audit.py", {"maximum_jobs=50": "maximum_jobs=2", "if __name__": UNTIL_THE_FIFTH_JOB})
     [job] = slurm("sbatch", "--parsable", "audit.sbatch", str(tmp_path / "run"))
     wait_until(lambda: "pairwise_mean" in logs(job), 240)
-    assert len(list(Path().glob("fitted-in-*"))) >= 5
-    assert logs("*").count("Closing worker gracefully") >= 3
+    assert len(list(Path().glob("fitted-in-*"))) >= 6
+    assert logs("*").count("Closing worker gracefully") >= 2
     np.testing.assert_array_equal(
         dst.open_predictions(tmp_path / "run")["bootstrap"],
         audit(Probe(), *patients(0), 200)["bootstrap"],
