@@ -50,12 +50,14 @@ def same_figures(ours, theirs):
     return all(abs(ours[name] - theirs[name]) <= 2 * theirs[error] for name, error in pairs)
 
 
-def against_joblib(exits, model, X, y, n_refits, method="predict", repeats=5, client=None):
+def against_joblib(
+    exits, model, X, y, n_refits, method="predict", repeats=5, client=None, **options
+):
     def ours():
         store = exits.enter_context(tempfile.TemporaryDirectory())
         with dask.config.set(scheduler=client):
             return dst.bootstrap_instability(
-                model, X, y, None, None, n_refits, 0, method, store=store
+                model, X, y, None, None, n_refits, 0, method, store=store, **options
             )
 
     return Row(ours, [partial(joblib_audit, model, X, y, n_refits, method)], same_figures, repeats)
@@ -78,7 +80,9 @@ def tree(exits):
 
 def forest(exits):
     X, y = make_friedman1(40_000, 10, noise=1, random_state=0)
-    return against_joblib(exits, RandomForestRegressor(50, random_state=0), X, y, 20, repeats=1)
+    model = RandomForestRegressor(50, random_state=0)
+    # The loop gives the published figures, which are not the default for a model that memorises.
+    return against_joblib(exits, model, X, y, 20, repeats=1, out_of_bag=False)
 
 
 def logistic(exits):
