@@ -96,6 +96,7 @@ class ReadsAGlobal(Probe):
 
 
 @pytest.mark.skipif(os.cpu_count() < 2, reason="needs two cores")
+@pytest.mark.slow
 def test_long_runs_use_processes_that_see_the_drivers_globals(regression, tmp_path, monkeypatch):
     monkeypatch.setitem(globals(), "OFFSET", 100)
     log = tmp_path / "log"
@@ -123,6 +124,7 @@ print(dst.bootstrap_predictions(Mine(seconds=0.2), X, X[:, 0], n_bootstrap=24).s
 """
 
 
+@pytest.mark.slow
 def test_a_script_needs_no_main_guard_and_logs_plain_progress(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     environment = os.environ | {"PYTHONPATH": str(helpers.ROOT)}

@@ -100,6 +100,7 @@ class CountsArrivals(Probe):
             file.write(f"{os.getpid()}\n")
 
 
+@pytest.mark.slow
 def test_the_data_reaches_each_worker_once(regression, client, tmp_path, one_per_task):
     log = tmp_path / "log"
     client.amm.stop()  # it may drop an idle worker's copy, which then has to be fetched again

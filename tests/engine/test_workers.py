@@ -81,6 +81,7 @@ def test_the_drivers_state_reaches_every_worker(place, theirs, regression, tmp_p
     assert check(theirs.Model(tmp_path / "log"), regression, tmp_path / "log")
 
 
+@pytest.mark.slow
 def test_state_that_cannot_travel_keeps_the_run_in_the_driver(
     theirs, regression, tmp_path, processes
 ):
@@ -127,6 +128,7 @@ def test_a_package_whose_model_memorises_its_rows(
         assert_allclose(audit(theirs.Tree(), *regression)["bootstrap"], expected)
 
 
+@pytest.mark.slow
 def test_large_arrays_reach_processes_whole(processes, one_per_task, monkeypatch):
     monkeypatch.setattr(sample, "_LARGE_SIZE", 0)
     X = np.random.default_rng(0).normal(size=(600_000, 4))

@@ -59,6 +59,7 @@ def test_ecv_grid_uses_each_members_own_columns():
         (ec.KFoldCV, {"shuffle": True, "n_splits": 5}, 7, 6561.24),
     ],
 )
+@pytest.mark.slow
 def test_validation_grids_choose_every_member(tune, options, index, score):
     (val, test), info = tune(X, y, *GRIDS, random_state=0, **options, **TUTORIAL)
     assert (info["best_params_index"], info["best_n_estimators"], round(info["best_score"], 2)) == (
@@ -69,6 +70,7 @@ def test_validation_grids_choose_every_member(tune, options, index, score):
     assert val.shape == test.shape == (8, 50)
 
 
+@pytest.mark.slow
 def test_ridge_grid_is_right_with_replacement():
     ec.reset_random_seeds(0)
     _, _, X, y, X_test, y_test, _, _ = ec.generate_data(

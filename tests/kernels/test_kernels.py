@@ -117,6 +117,7 @@ def test_every_split_is_optimal(criterion):
 @pytest.mark.parametrize(
     "params", [{}, {"random_state": 0}, {"max_features": 0.1, "random_state": 1}]
 )
+@pytest.mark.slow
 def test_instability_agrees_where_splits_tie_heavily(params):
     X, y = make_regression(200, 60, n_informative=3, noise=30, random_state=0)
     results = both_engines(
