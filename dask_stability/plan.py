@@ -80,6 +80,9 @@ class Plan:
     #: What the caller says about the run that changes no refit. The latest word stands.
     remarks: dict[str, Any] = field(default_factory=dict)
 
+    def first_cell(self, candidate: int) -> Cell:
+        return candidate, *[0] * len(self.axes)
+
 
 class Block(NamedTuple):
     """Consecutive refits of one cell: a task's work and a chunk's rows."""
@@ -119,7 +122,7 @@ class Pilot:
 
     engine: str
     fields: dict[str, Field]
-    values: dict[str, Array]  # of each field, as a stack of one
+    values: dict[str, Array]  # of the original's fields, each as a stack of one
     # The rest size and place tasks, and never touch a result.
     own_seconds: float
     seconds: float  # to expect of one refit

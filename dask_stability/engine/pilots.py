@@ -18,7 +18,7 @@ def run_pilots(plan: Plan, scheduler: Scheduler, may_use_kernel: Mapping[int, bo
     found: Pilots = {}
 
     def task(position: int, cores: int = 1) -> PilotTask:
-        cell = position, *[0] * len(plan.axes)
+        cell = plan.first_cell(position)
         return PilotTask(cell=cell, may_use_kernel=may_use_kernel[position], cores=cores)
 
     def deliver(task: PilotTask, result: Any) -> None:

@@ -51,7 +51,7 @@ class Workload:
         cells: dict[frozenset[str], Cell] = {}
         for position, modules in enumerate(plan.modules):
             if users := frozenset(filter(is_users, modules)):
-                cells.setdefault(users, (position, *[0] * len(plan.axes)))
+                cells.setdefault(users, plan.first_cell(position))
         return cls(job, threads, list(cells.values()))
 
     def take_witnesses(self) -> None:

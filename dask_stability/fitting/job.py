@@ -108,7 +108,7 @@ class Job:
                 name: Field.of(rows[0], *dims[name], own.outcome.axis, per_refit=name in each)
                 for name, rows in (once | each).items()
             },
-            values=once | each,
+            values=once,
         )
 
     def _kernels(self, candidate: int) -> list[Kernel]:
