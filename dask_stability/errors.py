@@ -33,6 +33,10 @@ class StoreDamagedError(StoreError):
     """A stored file is missing or fails its checksum."""
 
 
+class Unsupported(Exception):
+    """Why a kernel leaves some work to the estimator's own fit. It never reaches the user."""
+
+
 class StabilityWarning(UserWarning):
     """A result stands, but with a caveat that its reader should know."""
 

@@ -14,6 +14,8 @@ ORIGINAL = -1
 
 #: The engine that calls the estimator's own ``fit``.
 OWN_FIT = "sklearn"
+#: The engine that does so for a pipeline's last step only.
+PREPARED = f"prepared+{OWN_FIT}"
 
 #: A position along each of a plan's axes, the candidate's first.
 Cell = tuple[int, ...]
@@ -121,6 +123,7 @@ class Pilot:
     """What one trial fit of a candidate shows."""
 
     engine: str
+    reason: str  # why the model is fitted by its own ``fit``, if it is
     fields: dict[str, Field]
     values: dict[str, Array]  # of the original's fields, each as a stack of one
     # The rest size and place tasks, and never touch a result.

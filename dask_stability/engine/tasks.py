@@ -13,7 +13,7 @@ from dask_stability.engine.workload import Workload
 from dask_stability.errors import ClusterError, StabilityError
 from dask_stability.fitting.agreement import Values, reproduces
 from dask_stability.fitting.job import Job
-from dask_stability.plan import OWN_FIT, Array, Block, Cell, Pilot, Record
+from dask_stability.plan import OWN_FIT, PREPARED, Array, Block, Cell, Pilot, Record
 from dask_stability.redaction import Redactor
 from dask_stability.store import ChunkFiles, Layout
 
@@ -130,7 +130,7 @@ class RefitTask:
 
         A run that fails or warns is repeated one refit at a time, which shows the one to charge.
         """
-        longest = 1 if self.engine == OWN_FIT or self.crashes else job.longest_run
+        longest = 1 if self.engine in (OWN_FIT, PREPARED) or self.crashes else job.longest_run
         first = self.refit_at(0)
         for start in range(0, len(self.positions), longest):
             run = self.positions[start : start + longest]

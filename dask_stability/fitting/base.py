@@ -3,17 +3,22 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from dask_stability import kernels
+from dask_stability.errors import Unsupported
 from dask_stability.inputs.outcomes import Outcome
 from dask_stability.inputs.outcomes.base import check_finite
 from dask_stability.inputs.sample import Sample
 from dask_stability.inputs.tables import Table
-from dask_stability.kernels import Kernel
+from dask_stability.kernels import Kernel, Trial, UsersFeatures
 from dask_stability.plan import Array
 from dask_stability.resampling.base import Draw, stacked
+
+if TYPE_CHECKING:
+    from dask_stability.fitting.prepared import PreparedFit
 
 
 @dataclass(frozen=True)
@@ -47,14 +52,29 @@ class OwnFit(Fitter):
 
     @abstractmethod
     def kernel_model(self) -> Any:
-        """The unfitted model that a kernel would fit to each draw, or None."""
+        """The unfitted model that a kernel would fit to each draw; or else `Unsupported`."""
 
-    @abstractmethod
-    def is_followed_by(self, kernel: Kernel, fitted: Any, draw: Draw) -> bool:
-        """Whether ``fit_model`` made ``fitted`` in the way that the kernel assumes."""
+    def kernels(self) -> list[Kernel]:
+        """Those that serve ``kernel_model``, the best first; or else raise `Unsupported`."""
+        if not self.outcome.has_kernels:
+            raise Unsupported("kernels give only predict and predict_proba")
+        return kernels.find(self.kernel_model(), self.sample)
+
+    def prepared(self) -> "PreparedFit":
+        """A fitter that does a pipeline's preprocessing from counts; or else `Unsupported`."""
+        raise Unsupported()
+
+    def trial(self, fitted: Any, draw: Draw) -> Trial:
+        """What a kernel must reproduce of a model that ``fit_model`` made."""
+        each = [self.outcome.like_a_kernel(fitted, table) for table in self.points(draw)]
+        return Trial(fitted, np.concatenate(each))
+
+    def for_trials(self) -> "OwnFit":
+        """This fitter, or a cheaper one that tests a kernel as well."""
+        return self
 
     def seeded(self, draws: Sequence[Draw]) -> Sequence[Draw]:
-        """The draws, each with the seed that the kernel's model would have."""
+        """The draws, each with the seeds that the kernel's model would have."""
         return draws
 
     def as_fitted(self, draw: Draw, fitted: Any) -> Draw:
@@ -91,8 +111,9 @@ class KernelFit(Fitter):
     wants_leverage: bool
 
     def fit(self, draws: Sequence[Draw]) -> Fits:
-        seeded = draws if self.kernel.is_solver else self.own.seeded(draws)
-        found = self.kernel.fit(seeded, leverage=self.wants_leverage)
+        seeded = self.own.seeded(draws) if self.kernel.is_seeded else draws
+        features = UsersFeatures.of(self.own.sample)
+        found = self.kernel.attempt(features, seeded, leverage=self.wants_leverage)
         accepted = [fitted for fitted in found if fitted]
         if not accepted:
             return Fits([], np.empty(0))

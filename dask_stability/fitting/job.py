@@ -5,19 +5,24 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from dask_stability import kernels
-from dask_stability.errors import RefitError
+from dask_stability.errors import RefitError, Unsupported
 from dask_stability.fitting.base import Fits, Fitter, KernelFit, OwnFit
 from dask_stability.fitting.recorders import Recorder
 from dask_stability.inputs.sample import Sample
-from dask_stability.kernels import Kernel
-from dask_stability.plan import ORIGINAL, OWN_FIT, Array, Cell, Field, Pilot
+from dask_stability.kernels import Kernel, Trial, UsersFeatures
+from dask_stability.plan import ORIGINAL, OWN_FIT, PREPARED, Array, Cell, Field, Pilot
 from dask_stability.redaction import Redactor
-from dask_stability.resampling.base import Resampler
+from dask_stability.resampling.base import Draw, Resampler
+
+
+class _Choice(NamedTuple):
+    engine: str
+    reason: str = ""
+    gain: float = 1.0
+    holds_gil: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +56,9 @@ class Job:
         """Return the refits that the engine accepts, and their fields, a refit to a row."""
         own = self.candidates[cell[0]]
         fitter: Fitter = own
-        if engine != OWN_FIT:
+        if engine == PREPARED:
+            fitter = self.sample.shared((PREPARED, cell[0]), own.prepared)
+        elif engine != OWN_FIT:
             wants_leverage = any(recorder.wants_leverage for recorder in self.recorders)
             fitter = KernelFit(
                 kernels.required(self._kernels(cell[0]), engine), own, wants_leverage
@@ -75,7 +82,10 @@ class Job:
         return None
 
     def may_have_kernel(self, candidate: int) -> bool:
-        return kernels.serves(self.candidates[candidate].kernel_model())
+        try:
+            return kernels.serves(self.candidates[candidate].kernel_model())
+        except Unsupported:
+            return False
 
     def pilot(
         self, cell: Cell, *, may_use_kernel: bool, cores: int, on_fitted: Callable[[], None]
@@ -87,8 +97,9 @@ class Job:
         own = self.candidates[cell[0]]
         hurried = own.for_pilot(cores) if may_use_kernel else own
         started = time.perf_counter()
+        first = self.resampler.draws(cell, self.resampler.trials[:1])
         try:
-            fits = hurried.fit(self.resampler.draws(cell, self.resampler.trials[:1]))
+            fits = hurried.fit(first)
         except RefitError as error:
             raise RefitError(f"The first fit failed: {self.redactor(cell)(str(error))}.") from None
         each = self._read(fits, own, per_refit=True)
@@ -97,13 +108,16 @@ class Job:
         on_fitted()
         own.check(fits.draws[0])
         # Only now, so that scikit-learn is the one to explain a bad parameter.
-        kernel = self._faithful_kernel(cell, fits.models[0]) if may_use_kernel else None
+        choice = _Choice(OWN_FIT, reason=f"engine={OWN_FIT!r} was asked for")
+        if may_use_kernel:
+            choice = self._choose_engine(cell, first[0], fits.models[0])
         dims = {name: d for recorder in self.recorders for name, d in recorder.dims.items()}
         return Pilot(
-            engine=kernel.name if kernel else OWN_FIT,
+            engine=choice.engine,
+            reason=choice.reason,
             own_seconds=seconds,
-            seconds=seconds / (kernel.typical_gain if kernel else 1),
-            holds_gil=kernel.holds_gil if kernel else True,
+            seconds=seconds / choice.gain,
+            holds_gil=choice.holds_gil,
             fields={
                 name: Field.of(rows[0], *dims[name], own.outcome.axis, per_refit=name in each)
                 for name, rows in (once | each).items()
@@ -112,28 +126,32 @@ class Job:
         )
 
     def _kernels(self, candidate: int) -> list[Kernel]:
-        own = self.candidates[candidate]
+        return self.sample.shared(candidate, self.candidates[candidate].kernels)
 
-        def find() -> list[Kernel]:
-            model = own.kernel_model() if own.outcome.has_kernels else None
-            return [] if model is None else kernels.find(model, self.sample)
+    def _choose_engine(self, cell: Cell, first: Draw, fitted: Any) -> _Choice:
+        """A kernel, else preprocessing from counts, else the estimator; and why nothing better."""
+        try:
+            kernel = self._faithful_kernel(cell, first, fitted)
+            return _Choice(kernel.name, gain=kernel.typical_gain, holds_gil=kernel.holds_gil)
+        except Unsupported as refusal:
+            reasons = [str(refusal)]
+        try:
+            second = self.resampler.draws(cell, self.resampler.trials[1:2])
+            self.candidates[cell[0]].prepared().check([first, *second], fitted)
+        except Unsupported as refusal:
+            reasons.append(str(refusal))
+            return _Choice(OWN_FIT, reason="; ".join(filter(None, dict.fromkeys(reasons))))
+        return _Choice(PREPARED, reason=reasons[0])
 
-        return self.sample.shared(candidate, find)
-
-    def _faithful_kernel(self, cell: Cell, first: Any) -> Kernel | None:
+    def _faithful_kernel(self, cell: Cell, first: Draw, fitted: Any) -> Kernel:
         """The best kernel that fits this very model, judged on the data at hand."""
-        own, trials = self.candidates[cell[0]], self.resampler.trials
-        [draw] = self.resampler.draws(cell, trials[:1])
-        found = [k for k in self._kernels(cell[0]) if own.is_followed_by(k, first, draw)]
-        if not found or not found[0].is_solver:
-            return found[0] if found else None
-        draws = [draw, *self.resampler.draws(cell, trials[1:])]
+        own, found = self.candidates[cell[0]], self._kernels(cell[0])
+        features, tried = UsersFeatures.of(self.sample), own.for_trials()
+        draws = tried.seeded([first, *self.resampler.draws(cell, self.resampler.trials[1:])])
 
-        def truth(i: int) -> Array | None:
-            model = own.fit_model(draws[i]) if i else first
-            if not all(own.is_followed_by(kernel, model, draws[i]) for kernel in found):
-                return None
-            tables = own.points(draws[i])
-            return np.concatenate([own.outcome.like_a_kernel(model, table) for table in tables])
+        def trial(i: int) -> Trial:
+            is_at_hand = i == 0 and tried is own
+            return tried.trial(fitted if is_at_hand else tried.fit_model(draws[i]), draws[i])
 
-        return kernels.first_faithful(found, draws, truth)
+        rivals = found if tried is own else tried.kernels()
+        return kernels.required(found, kernels.first_faithful(rivals, features, draws, trial).name)

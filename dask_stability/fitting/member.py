@@ -5,23 +5,22 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from sklearn import ensemble as ensembles
 from sklearn.base import clone
 
+from dask_stability.errors import Unsupported
 from dask_stability.fitting.base import OwnFit
 from dask_stability.fitting.libraries import Quirks
 from dask_stability.inputs.tables import take
-from dask_stability.kernels import Kernel
-from dask_stability.resampling.bags import drew, member_of, shows_its_draws, with_one_member
+from dask_stability.kernels import Kernel, Trial
+from dask_stability.resampling.bags import (
+    FORESTS,
+    drew,
+    member_of,
+    shows_its_draws,
+    with_one_member,
+)
 from dask_stability.resampling.base import Draw
 from dask_stability.resampling.seeds import SEED_LIMIT
-
-_WITH_KERNELS = (
-    ensembles.BaggingRegressor,
-    ensembles.BaggingClassifier,
-    ensembles.RandomForestRegressor,
-    ensembles.RandomForestClassifier,
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,11 +47,16 @@ class Member(OwnFit):
 
     def kernel_model(self) -> Any:
         ensemble = self.estimator
-        is_plain = type(ensemble) in _WITH_KERNELS and not getattr(ensemble, "class_weight", None)
-        return member_of(ensemble) if is_plain else None
+        if type(ensemble) not in FORESTS or getattr(ensemble, "class_weight", None):
+            raise Unsupported(f"no kernel draws the members of this {type(ensemble).__name__}")
+        return member_of(ensemble)
 
-    def is_followed_by(self, kernel: Kernel, fitted: Any, draw: Draw) -> bool:
-        [member] = fitted.estimators_
-        if not (kernel.takes_bags and kernel.follows(member) and drew(fitted, draw)):
-            return False
-        return kernel.is_solver or bool(member.random_state == draw.seed)
+    def kernels(self) -> list[Kernel]:
+        if found := [kernel for kernel in super().kernels() if kernel.takes_bags]:
+            return found
+        raise Unsupported(f"{type(self.kernel_model()).__name__} has no kernel as a member")
+
+    def trial(self, fitted: Any, draw: Draw) -> Trial:
+        if not drew(fitted, draw):
+            raise Unsupported("the ensemble draws its members otherwise than kernels assume")
+        return super().trial(fitted, draw)._replace(fitted=fitted.estimators_[0])

@@ -14,13 +14,17 @@ from sklearn.utils import get_tags
 
 from dask_stability.fitting import checks, inner_cv, libraries
 from dask_stability.fitting.base import OwnFit
+from dask_stability.fitting.prepared import PreparedFit
 from dask_stability.inputs.models import Model, weight_keyword
 from dask_stability.inputs.parts import Path, assign, fresh
 from dask_stability.inputs.tables import Table, is_pandas, take
-from dask_stability.kernels import Kernel
+from dask_stability.kernels import last_step
 from dask_stability.plan import ORIGINAL, Array
+from dask_stability.resampling.bags import FORESTS
 from dask_stability.resampling.base import Draw
 from dask_stability.resampling.seeds import refit_seeds
+
+_TRIAL_MEMBERS = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,12 +68,17 @@ class Refit(OwnFit):
     def kernel_model(self) -> Any:
         return self.estimator
 
-    def is_followed_by(self, kernel: Kernel, fitted: Any, draw: Draw) -> bool:
-        return kernel.follows(fitted)
-
     def seeded(self, draws: Sequence[Draw]) -> Sequence[Draw]:
-        own = getattr(self.estimator, "random_state", None)
-        return [d._replace(seed=self._open_seeds(d).get(("random_state",), own)) for d in draws]
+        return [d._replace(seeds=self._open_seeds(d)).for_part(self.estimator) for d in draws]
+
+    def for_trials(self) -> "Refit":
+        """The members of a forest differ only in their seeds, so a few test a kernel as all do."""
+        forest = last_step(self.estimator)
+        if type(forest) not in FORESTS or forest.n_estimators <= _TRIAL_MEMBERS:
+            return self
+        small = fresh(self.estimator)
+        last_step(small).set_params(n_estimators=_TRIAL_MEMBERS, oob_score=False)
+        return replace(self, estimator=small)
 
     def _open_seeds(self, draw: Draw) -> dict[Path, int]:
         paths = self.model.open_seeds
@@ -94,11 +103,19 @@ class Refit(OwnFit):
     def fit_model(self, draw: Draw) -> Any:
         return self.fit_in_place(fresh(self.estimator), draw)
 
-    def fit_in_place(self, model: Any, draw: Draw, *, keeps_labels: bool | None = None) -> Any:
-        """Only the original keeps the table's row labels; repeated ones multiply in a join."""
+    def prepared(self) -> PreparedFit:
+        return PreparedFit(self)
+
+    def fit_in_place(
+        self, model: Any, draw: Draw, *, keeps_labels: bool | None = None, X: Table | None = None
+    ) -> Any:
+        """Fit the draw's rows, which ``X`` may give in another form.
+
+        Only the original keeps the table's row labels; repeated ones multiply in a join.
+        """
         self._prepare(model, draw)
         sample, rows = self.sample, draw.rows
-        X, y = take(sample.X, rows), take(sample.y, rows)
+        X, y = take(sample.X, rows) if X is None else X, take(sample.y, rows)
         if self._is_pairwise:
             X = take(X.T, rows).T
         if keeps_labels is None:

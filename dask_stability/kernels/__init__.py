@@ -6,16 +6,30 @@ from typing import Any
 
 from sklearn import ensemble, linear_model, tree
 from sklearn.base import is_classifier
+from sklearn.pipeline import Pipeline
 
-from dask_stability.errors import ClusterError
+from dask_stability.errors import ClusterError, Unsupported
 from dask_stability.inputs.sample import Sample
 from dask_stability.kernels.base import Fitted, Kernel, last_step
-from dask_stability.kernels.fidelity import first_faithful
+from dask_stability.kernels.features import Features, UsersFeatures
+from dask_stability.kernels.fidelity import Trial, first_faithful
 
-__all__ = ["Fitted", "Kernel", "find", "first_faithful", "longest_run", "required", "serves"]
+__all__ = [
+    "Features",
+    "Fitted",
+    "Kernel",
+    "Trial",
+    "UsersFeatures",
+    "find",
+    "first_faithful",
+    "last_step",
+    "longest_run",
+    "required",
+    "serves",
+]
 
-#: Each kernel, in order of preference, and the exact classes (of a pipeline, its last step's) that
-#: it serves. They are imported on demand: Numba alone takes a good part of a second.
+#: Each kernel, in order of preference, and the exact classes that it serves. They are imported on
+#: demand: Numba alone takes a good part of a second.
 _REGISTRY = {
     "trees:TreeKernel": (tree.DecisionTreeRegressor, tree.DecisionTreeClassifier),
     "trees:ForestKernel": (
@@ -44,15 +58,35 @@ def serves(estimator: Any) -> bool:
 
 
 def find(estimator: Any, sample: Sample) -> list[Kernel]:
-    """Return the kernels for this exact class, these parameters and this data, the best first."""
+    """Return the kernels for this exact class and these parameters, the best first.
+
+    If there is none, `Unsupported` says why.
+    """
     model = last_step(estimator)
     names = [name for name, classes in _REGISTRY.items() if type(model) in classes]
-    if not names or is_classifier(model) != (sample.classes is not None):
-        return []
-    if sample.target is None or sample.target.ndim != 1 or sample.dense() is None:
-        return []
-    built = (resolve_name(f"{__name__}.{name}").build(estimator, sample) for name in names)
-    return [kernel for kernel in built if kernel is not None]
+    if not names:
+        raise Unsupported(f"{type(model).__name__} has no kernel")
+    if sample.target is None or sample.target.ndim != 1:
+        raise Unsupported("the outcome is not one number or one label per row")
+    if is_classifier(model) != (sample.classes is not None):
+        raise Unsupported(f"{type(model).__name__} is not made for this task")
+    found, refusals = [], []
+    for name in names:
+        try:
+            found.append(_build(resolve_name(f"{__name__}.{name}"), estimator, sample))
+        except Unsupported as refusal:
+            refusals.append(refusal)
+    if not found:
+        raise refusals[-1]
+    return found
+
+
+def _build(kind: type[Kernel], estimator: Any, sample: Sample) -> Kernel:
+    if type(estimator) is not Pipeline:
+        return kind(estimator, sample)
+    from dask_stability.kernels.pipeline import in_pipeline
+
+    return in_pipeline(kind, estimator, sample)
 
 
 def required(kernels: Sequence[Kernel], name: str) -> Kernel:

@@ -3,13 +3,16 @@
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from functools import cache
-from typing import Any, NamedTuple, Self
+from functools import cache, cached_property
+from typing import Any, NamedTuple
 
 from sklearn.pipeline import Pipeline
+from sklearn.utils import get_tags
 
+from dask_stability.errors import Unsupported
 from dask_stability.fingerprint import describe
 from dask_stability.inputs.sample import Sample
+from dask_stability.kernels.features import Features
 from dask_stability.plan import Array
 from dask_stability.resampling.base import Draw
 
@@ -22,26 +25,76 @@ class Fitted(NamedTuple):
 
 
 class Kernel(ABC):
-    """Fits one estimator on many draws of one sample."""
+    """Fits one estimator on draws of a table. The sample gives the outcomes and weights.
+
+    The table may be another for each draw. What a kernel works out from one belongs in its
+    ``shared``, or in a column's. `Unsupported`, raised at any time, leaves the work to ``fit``.
+    """
 
     name: str
-    is_solver: bool  # a solver takes no seed, and is compared with the estimator before use
-    takes_bags = True  # whether a draw may be an ensemble's, with its own columns and weights
+    is_seeded = False  # whether it reads a draw's ``seed``, ``seeds`` or ``inner_cv``
+    takes_bags = False  # whether a draw may be an ensemble's, with its own columns and weights
+    takes_scaler = False  # whether the estimator may be a pipeline of StandardScaler and the model
+    takes_gaps = takes_float32 = False
+    #: The parameter whose smaller values are early stages of the same fit; see ``stages``.
+    size_parameter: str | None = None
     #: These two decide only where and in what batches refits run.
     typical_gain, holds_gil = 12.0, False
 
-    @classmethod
-    @abstractmethod
-    def build(cls, estimator: Any, sample: Sample) -> Self | None:
-        """Return None unless the kernel knows these parameters and this data."""
+    def __init__(self, estimator: Any, sample: Sample) -> None:
+        """Raise `Unsupported` unless the kernel knows these parameters and outcomes."""
+        self.estimator, self.model, self.sample = estimator, last_step(estimator), sample
+
+    @cached_property
+    def _takes_sparse(self) -> bool:
+        return bool(get_tags(self.estimator).input_tags.sparse)
+
+    def admit(self, features: Features) -> None:
+        """Raise `Unsupported` unless the kernel can fit this table. It comes before ``fit``."""
+        if features.has_categories:
+            raise self.refusal("is given text or categories")
+        if not self.takes_gaps and features.has_gaps:
+            raise self.refusal("is given missing values")
+        if not self.takes_float32 and features.is_float32:
+            raise self.refusal("works in float32 on this table")
+        if features.is_sparse and not self._takes_sparse:
+            raise self.refusal("is given a sparse table")
+        if features.is_too_sparse:
+            raise self.refusal("is given a large sparse table")
 
     @abstractmethod
-    def fit(self, draws: Sequence[Draw], *, leverage: bool = False) -> list[Fitted | None]:
+    def fit(
+        self, features: Features, draws: Sequence[Draw], *, leverage: bool = False
+    ) -> list[Fitted | None]:
         """Fit each draw, to the same bits whatever the others are. None leaves it to ``fit``."""
 
-    @abstractmethod
-    def follows(self, model: Any) -> bool:
-        """Whether ``model``, fitted by scikit-learn, was made the way that this kernel assumes."""
+    def attempt(
+        self, features: Features, draws: Sequence[Draw], *, leverage: bool = False
+    ) -> list[Fitted | None]:
+        """As ``fit``, for any table."""
+        try:
+            self.admit(features)
+            return self.fit(features, draws, leverage=leverage)
+        except Unsupported:
+            return [None] * len(draws)
+
+    def stages(self, features: Features, draw: Draw, sizes: Sequence[int]) -> list[Fitted] | None:
+        """What ``fit`` would give, to the bit, at each of some rising ``size_parameter`` values."""
+        raise NotImplementedError
+
+    def follows(self, fitted: Any) -> bool:
+        """Whether scikit-learn made ``fitted`` in the way that this kernel assumes."""
+        return True
+
+    def retrace(self, features: Features, draw: Draw, fitted: Any) -> Fitted | None:
+        """Fit the draw that ``fitted`` had, to be compared with it point by point.
+
+        Where only rounding decides between equally good choices, choose as ``fitted`` did.
+        """
+        return self.fit(features, [draw])[0]
+
+    def refusal(self, reason: str) -> Unsupported:
+        return Unsupported(f"{type(self.model).__name__} {reason}")
 
 
 def last_step(estimator: Any) -> Any:
@@ -53,10 +106,16 @@ def _defaults(kind: Any) -> dict[str, Any]:
     return {name: p.default for name, p in inspect.signature(kind).parameters.items()}
 
 
-def only_sets(estimator: Any, *known: str) -> bool:
-    """Whether every other parameter, those of future releases included, has its default."""
+def require_defaults(estimator: Any, *known: str) -> None:
+    """Refuse unless every other parameter, those of future releases included, has its default."""
     defaults = _defaults(estimator.__class__)
-    return all(
-        name in known or value is defaults[name] or describe(value) == describe(defaults[name])
-        for name, value in estimator.get_params(deep=False).items()
-    )
+    for name, value in estimator.get_params(deep=False).items():
+        if name in known or value is defaults[name]:
+            continue
+        if describe(value) != describe(defaults[name]):
+            raise unknown_value(estimator, name)
+
+
+def unknown_value(estimator: Any, name: str) -> Unsupported:
+    """The value is not shown, as it may be a secret and this reason is stored."""
+    return Unsupported(f"{type(estimator).__name__} has a {name} that no kernel follows")

@@ -7,12 +7,10 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from sklearn.pipeline import Pipeline
-from sklearn.preprocessing import StandardScaler
 
 from dask_stability.inputs.sample import Sample
-from dask_stability.kernels.base import only_sets
+from dask_stability.kernels.features import Features
 from dask_stability.kernels.products import MOST_NARROW_COLUMNS, cross_products
 from dask_stability.plan import Array
 from dask_stability.resampling.base import Draw, stacked
@@ -23,35 +21,22 @@ _CACHE_BYTES = 64 * 2**20
 class Design:
     """Columns shifted by a typical value, so that no draw's moments lose digits to an outlier."""
 
-    def __init__(self, sample: Sample) -> None:
-        dense = sample.dense()
-        assert dense is not None and sample.target is not None
-        self.sample = sample
-        table = np.column_stack([dense[0], sample.target, np.ones(sample.n_rows)])
+    def __init__(self, features: Features, sample: Sample) -> None:
+        assert sample.target is not None
+        self.sample, every_row = sample, features.matrix
+        table = np.column_stack([every_row[: sample.n_rows], sample.target, np.ones(sample.n_rows)])
         self.shift = np.median(table[:: len(table) // 1000 + 1, :-1], axis=0)
         table[:, :-1] -= self.shift
         is_narrow = table.shape[1] <= MOST_NARROW_COLUMNS
         self.table = np.asarray(table, order="F" if is_narrow else "C")
         self.X, self.y = self.table[:, :-2], self.table[:, -2]
-        self.points = np.subtract(dense[1], self.shift[:-1], order="F")
+        self.every_row = np.subtract(every_row, self.shift[:-1], order="F")
         self._recent: OrderedDict[Any, Array] = OrderedDict()
         self._lock = threading.Lock()
 
     @classmethod
-    def of(cls, estimator: Any, sample: Sample) -> "Design | None":
-        """None for float32 work, and for any step before the model but an unweighted scaler."""
-        dtypes = sample.X.dtypes if isinstance(sample.X, pd.DataFrame) else [sample.X.dtype]
-        if all(dtype.itemsize < 8 for dtype in dtypes) and any(d.kind == "f" for d in dtypes):
-            return None
-        if isinstance(estimator, Pipeline) and not only_sets(estimator, "steps"):
-            return None
-        if has_scaler(estimator):
-            scaler = estimator.steps[0][1]
-            if len(estimator) > 2 or type(scaler) is not StandardScaler:
-                return None
-            if sample.weights is not None or not only_sets(scaler, "copy"):
-                return None
-        return sample.shared("design", lambda: cls(sample))
+    def of(cls, features: Features, sample: Sample) -> "Design":
+        return features.shared("design", lambda: cls(features, sample))
 
     def weights(self, draws: Sequence[Draw]) -> Array:
         """What each draw makes each row weigh."""

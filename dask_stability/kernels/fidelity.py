@@ -1,4 +1,4 @@
-"""Whether a solver gives the estimator's own predictions, point by point.
+"""Whether a kernel gives the estimator's own predictions, point by point.
 
 scikit-learn's solvers stop early, and where they stop is part of the user's procedure. A mean over
 points would hide the few, such as the carriers of a rare predictor, where that matters. So would a
@@ -7,10 +7,13 @@ look at two or three draws, as L-BFGS may converge on most and leave such a colu
 
 from collections.abc import Callable, Sequence
 from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from dask_stability.errors import Unsupported
 from dask_stability.kernels.base import Kernel
+from dask_stability.kernels.features import Features
 from dask_stability.plan import Array
 from dask_stability.resampling.base import Draw
 
@@ -18,54 +21,119 @@ from dask_stability.resampling.base import Draw
 #: errors that moved a point's MAPE by a quarter were above 0.25; those below 0.15 moved it by 5%.
 _MOST_ERROR = 0.15
 _SAME_STOP = 1e-4  # a share of the spread far below what stopping one step sooner would change
+_ROUGH_DRAWS = 4  # whose spread is good enough for so small a share
 _ROUNDING = 1e-12  # relative; thousands of times the machine's precision, for long sums
 
 
+class Trial(NamedTuple):
+    """The estimator's own fit of one draw."""
+
+    fitted: Any  # the model that a kernel stands in for
+    predictions: Array
+
+
 def first_faithful(
-    kernels: Sequence[Kernel], draws: Sequence[Draw], own: Callable[[int], Array | None]
-) -> Kernel | None:
+    kernels: Sequence[Kernel],
+    features: Features,
+    draws: Sequence[Draw],
+    own: Callable[[int], Trial],
+) -> Kernel:
     """Return the first kernel whose error at each point is small beside that point's own spread.
 
-    ``own(i)`` gives the estimator's predictions after ``draws[i]``, or None if that fit was not
-    one that a kernel follows. That is slow, so a kernel that stops just where it does, up to the
-    first true resample, passes at once and stands in for it on the other draws.
+    ``own(i)`` fits ``draws[i]`` with the estimator. That is slow, so a kernel that gives just what
+    it does, up to the first true resample, passes at once and stands in for it on the other draws.
+    If none passes, `Unsupported` says why the last did not.
     """
-    own, everyone = cache(own), range(len(draws))
-    n_first = 1 + next((i for i in everyone if (draws[i].counts != 1).any()), 0)
+    comparison = _Comparison(features, draws, own)
+    for position, kernel in enumerate(kernels):
+        if comparison.is_twin(kernel):
+            return kernel
+        twin = next(filter(comparison.is_twin, kernels[position + 1 :]), None)
+        if comparison.is_close(kernel, twin):
+            return kernel
+    raise comparison.refusals[kernels[-1]]
 
-    @cache
-    def predictions(kernel: Kernel, i: int) -> Array | None:
-        [fitted] = kernel.fit([draws[i]])
-        return fitted.predictions if fitted else None
 
-    @cache
-    def spread(kernel: Kernel) -> Array:
-        refits = [p for i in everyone if (p := predictions(kernel, i)) is not None]
-        centre = sum(refits) / len(refits)
-        return np.asarray(sum(np.abs(p - centre) for p in refits) / len(refits))
+class _Comparison:
+    """Makes each fit at most once, and only when a verdict needs it."""
 
-    def is_within(share: float, kernel: Kernel, count: int, twin: Kernel | None = None) -> bool:
-        total = None
-        for i in range(count):
-            if (found := predictions(kernel, i)) is None:
-                if i < n_first:
-                    return False
-                continue  # the run, too, will leave this draw to the estimator
-            if twin is None or (expected := predictions(twin, i)) is None:
-                try:
-                    expected = own(i)
-                except Exception:  # the refit's own task will report it
-                    return False
-                if expected is None:
-                    return False
-            if total is None:  # errors start in credit, by what rounding may cost over all draws
-                total = -count * _ROUNDING * (np.abs(found) + np.abs(found).mean())
-            total += np.abs(found - expected.reshape(found.shape))
-            if not (total.max() <= 0 or np.all(total <= count * share * spread(kernel))):
-                return False
+    def __init__(
+        self, features: Features, draws: Sequence[Draw], own: Callable[[int], Trial]
+    ) -> None:
+        self.features, self.draws, self.own = features, draws, cache(own)
+        self.n_first = 1 + next((i for i, d in enumerate(draws) if (d.counts != 1).any()), 0)
+        self.refusals: dict[Kernel, Unsupported] = {}
+        self.is_twin = cache(self._is_twin)
+        self.predictions = cache(self._predictions)
+        self.retraced = cache(self._retraced)
+        self.spread = cache(self._spread)
+
+    def _is_twin(self, kernel: Kernel) -> bool:
+        n_draws = min(_ROUGH_DRAWS, len(self.draws))
+        return self._is_within(_SAME_STOP, kernel, self.n_first, n_for_spread=n_draws)
+
+    def is_close(self, kernel: Kernel, twin: Kernel | None) -> bool:
+        n_draws = len(self.draws)
+        return self._is_within(_MOST_ERROR, kernel, n_draws, n_for_spread=n_draws, twin=twin)
+
+    def _is_within(
+        self,
+        share: float,
+        kernel: Kernel,
+        n_draws: int,
+        *,
+        n_for_spread: int,
+        twin: Kernel | None = None,
+    ) -> bool:
+        try:
+            total = None
+            for i in range(n_draws):
+                found, expected = self._both(kernel, i, twin)
+                if found is None:
+                    if i < self.n_first:
+                        raise kernel.refusal("could not be fitted by its kernel on this data")
+                    continue  # the run, too, will leave this draw to the estimator
+                if total is None:  # errors start in credit, by what rounding may cost in all
+                    total = -n_draws * _ROUNDING * (np.abs(found) + np.abs(found).mean())
+                total += np.abs(found - expected.reshape(found.shape))
+                if total.max() <= 0:
+                    continue
+                if not np.all(total <= n_draws * share * self.spread(kernel, n_for_spread)):
+                    raise kernel.refusal("differs from its kernel at some points of this data")
+        except Unsupported as refusal:
+            self.refusals[kernel] = refusal
+            return False
         return True
 
-    # The last resort is the likeliest to be the estimator's own algorithm.
-    twin = next((k for k in reversed(kernels) if is_within(_SAME_STOP, k, n_first)), None)
-    passed = (k for k in kernels if k is twin or is_within(_MOST_ERROR, k, len(draws), twin))
-    return next(passed, None)
+    def _both(self, kernel: Kernel, i: int, twin: Kernel | None) -> tuple[Array | None, Array]:
+        """The kernel's predictions, and what they should be."""
+        expected = self.predictions(twin, i) if twin and i >= self.n_first else None
+        if expected is not None:
+            return self.predictions(kernel, i), expected
+        try:
+            trial = self.own(i)
+        except Unsupported:
+            raise
+        except Exception:  # the refit's own task will report it
+            raise kernel.refusal("failed on one of the first resamples") from None
+        return self.retraced(kernel, i), trial.predictions
+
+    def _retraced(self, kernel: Kernel, i: int) -> Array | None:
+        fitted = self.own(i).fitted
+        if not kernel.follows(fitted):
+            raise kernel.refusal("stops short, or is fitted otherwise than its kernel assumes")
+        kernel.admit(self.features)
+        found = kernel.retrace(self.features, self.draws[i], fitted)
+        return found.predictions if found else None
+
+    def _predictions(self, kernel: Kernel, i: int) -> Array | None:
+        [found] = kernel.attempt(self.features, [self.draws[i]])
+        return found.predictions if found else None
+
+    def _spread(self, kernel: Kernel, n_draws: int) -> Array:
+        """Each point's mean absolute deviation between the first draws."""
+        refits = [p for i in range(n_draws) if (p := self.predictions(kernel, i)) is not None]
+        if not refits:
+            return np.zeros(())
+        centre = sum(refits) / len(refits)
+        return np.asarray(sum(np.abs(p - centre) for p in refits) / len(refits))

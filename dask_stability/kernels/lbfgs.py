@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.optimize import minimize
 
-from dask_stability.kernels.logistic import SAFE_ITERATIONS, LogisticKernel, expit
+from dask_stability.kernels.logistic import SAFE_ITERATIONS, LogisticKernel, Solver, expit
 from dask_stability.plan import Array
 from dask_stability.resampling.base import Draw
 
@@ -13,12 +13,8 @@ from dask_stability.resampling.base import Draw
 _OPTIONS = {"maxls": 50, "ftol": 64 * np.finfo(float).eps}
 
 
-class LbfgsKernel(LogisticKernel):
+class _Lbfgs(Solver):
     """L-BFGS-B from zero, on the mean loss and in the estimator's units, to stop where it does."""
-
-    name, solvers = "logistic-lbfgs", ("auto", "lbfgs")
-    finds_optimum = False
-    typical_gain, holds_gil = 4.0, True  # SciPy calls back into Python at every step
 
     def coefficients(self, draws: Sequence[Draw]) -> Array:
         return np.array([self._minimise(weights) for weights in self.design.weights(draws)])
@@ -52,3 +48,9 @@ class LbfgsKernel(LogisticKernel):
             options=_OPTIONS | limits,
         )
         return np.asarray(to_ours @ found.x) if found.success else np.full(len(Z), np.nan)
+
+
+class LbfgsKernel(LogisticKernel):
+    name, solvers, method = "logistic-lbfgs", ("auto", "lbfgs"), _Lbfgs
+    finds_optimum = False
+    typical_gain, holds_gil = 4.0, True  # SciPy calls back into Python at every step

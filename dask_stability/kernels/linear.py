@@ -2,16 +2,17 @@
 
 from collections.abc import Sequence
 from numbers import Real
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from sklearn.linear_model import ElasticNet, LinearRegression, Ridge
 
 from dask_stability.inputs.sample import Sample
 from dask_stability.kernels import cholesky
-from dask_stability.kernels.base import Fitted, Kernel, last_step, only_sets
+from dask_stability.kernels.base import Fitted, Kernel, require_defaults, unknown_value
 from dask_stability.kernels.descent import descend
 from dask_stability.kernels.design import Design, has_scaler, scaler_variances
+from dask_stability.kernels.features import Features
 from dask_stability.plan import Array
 from dask_stability.resampling.base import Draw, Stacked
 
@@ -24,28 +25,39 @@ _LEAST_TOL = 1e-12  # below, rounding decides whether coordinate descent is said
 class LinearKernel(Kernel):
     """``LinearRegression``, ``Ridge``, ``Lasso`` and ``ElasticNet``, perhaps behind a scaler."""
 
-    name, is_solver = "linear", True
+    name, takes_bags, takes_scaler = "linear", True, True
 
-    def __init__(self, model: Any, scales: bool, design: Design) -> None:
+    def __init__(self, estimator: Any, sample: Sample) -> None:
+        super().__init__(estimator, sample)
+        model = self.model
+        require_defaults(
+            model, *_KNOWN, *(() if isinstance(model, LinearRegression) else _PENALISED)
+        )
+        if not isinstance(getattr(model, "alpha", 0), Real):
+            raise unknown_value(model, "alpha")
+
+    def admit(self, features: Features) -> None:
+        super().admit(features)
+        if features.n_columns > features.n_rows and not isinstance(self.model, Ridge):
+            raise self.refusal("is given more columns than rows")
+
+    def fit(
+        self, features: Features, draws: Sequence[Draw], *, leverage: bool = False
+    ) -> list[Fitted | None]:
+        design = Design.of(features, self.sample)
+        solver = _Solver(self.model, has_scaler(self.estimator), design, features.points)
+        return solver.fit(draws, leverage=leverage)
+
+
+class _Solver:
+    """One model on one table."""
+
+    def __init__(self, model: Any, scales: bool, design: Design, points: slice | Array) -> None:
         self.model, self.scales, self.design = model, scales, design
+        self.points = design.every_row[points]
         self.alpha = float(getattr(model, "alpha", 0.0))
         # With a scaler in front, the columns are centred whether or not there is an intercept.
         self.centres = bool(model.fit_intercept or scales)
-
-    @classmethod
-    def build(cls, estimator: Any, sample: Sample) -> Self | None:
-        model = last_step(estimator)
-        known = _KNOWN if isinstance(model, LinearRegression) else _KNOWN + _PENALISED
-        if not only_sets(model, *known) or not isinstance(getattr(model, "alpha", 0), Real):
-            return None
-        n_rows, n_columns = sample.X.shape
-        if n_columns > n_rows and not isinstance(model, Ridge):
-            return None
-        design = Design.of(estimator, sample)
-        return None if design is None else cls(model, has_scaler(estimator), design)
-
-    def follows(self, model: Any) -> bool:
-        return True
 
     def fit(self, draws: Sequence[Draw], *, leverage: bool = False) -> list[Fitted | None]:
         model, weights = self.model, self.design.weights(draws)
@@ -102,7 +114,7 @@ class LinearKernel(Kernel):
         slopes = np.zeros((len(draws), len(every)))
         np.add.at(slopes, (np.arange(len(draws))[:, None], columns), coefs * scales)
         # One product per draw: a product across draws would round by their number.
-        predictions = np.matvec(design.points, slopes)
+        predictions = np.matvec(self.points, slopes)
         at_origin = origins[:, -1] + shift[:, -1] - (origins[:, :-1] * coefs * scales).sum(axis=1)
         predictions += at_origin[:, None]
 
@@ -145,7 +157,7 @@ class LinearKernel(Kernel):
         intercept = solved[:, 0].sum() / solved[:, 1].sum()
         coef = solved[:, 0] - intercept * solved[:, 1]
         slopes = np.bincount(rows, coef, len(weights)) @ design.X if X is None else coef @ X * scale
-        predictions = design.points[:, columns] @ slopes + (intercept + design.shift[-1])
+        predictions = self.points[:, columns] @ slopes + (intercept + design.shift[-1])
         if not leverage:
             return Fitted(predictions)
         diagonal = cholesky.squared_lengths(cholesky.invert(factor))

@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 from functools import cached_property
 from numbers import Real
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
 from dask_stability.inputs.sample import Sample
 from dask_stability.jit import inlined, vectorised
-from dask_stability.kernels.base import Fitted, Kernel, last_step, only_sets
+from dask_stability.kernels.base import Fitted, Kernel, last_step, require_defaults, unknown_value
 from dask_stability.kernels.design import Design, has_scaler, scaler_variances
+from dask_stability.kernels.features import Features
 from dask_stability.kernels.products import cross_products
 from dask_stability.plan import Array
 from dask_stability.resampling.base import Draw, Stacked
@@ -31,19 +32,16 @@ _LEAST_CARRIERS = 10
 _STRIP = 512  # rows that stay in the cache while each draw passes over them
 
 
-class LogisticKernel(Kernel):
-    """``LogisticRegression`` with an L2 penalty or none, perhaps behind a scaler."""
+class Solver:
+    """One model on one table."""
 
-    name, is_solver = "logistic", True
-    solvers: tuple[str, ...] = "auto", "lbfgs", "newton-cg", "newton-cholesky"
-    finds_optimum = True  # rather than stop where the estimator does
-
-    def __init__(self, model: Any, scales: bool, design: Design) -> None:
+    def __init__(self, model: Any, scales: bool, design: Design, features: Features) -> None:
         self.model, self.scales, self.design = model, scales, design
         self.strength = _strength(model)
-        sample = design.sample
-        self.spread, self.Z, self.squares, self.points = sample.shared("logistic", self._prepare)
-        self.y = np.asarray(sample.target, np.float64)
+        self.spread, self.Z, self.squares, self.every_row = features.shared(
+            "logistic", self._prepare
+        )
+        self.y = np.asarray(design.sample.target, np.float64)
 
     def _prepare(self) -> tuple[Array, Array, Array, Array]:
         """Standardised columns, one to a row, after a row of ones."""
@@ -55,36 +53,16 @@ class LogisticKernel(Kernel):
             return np.ascontiguousarray(np.vstack([np.ones(len(X)), (X / spread).T]))
 
         Z = standardised(design.X)
-        points = Z if design.sample.predicts_at_training_rows else standardised(design.points)
+        points = Z if design.sample.predicts_at_training_rows else standardised(design.every_row)
         return spread, Z, Z[1:] ** 2, points
 
-    @classmethod
-    def build(cls, estimator: Any, sample: Sample) -> Self | None:
-        assert sample.classes is not None
-        model = last_step(estimator)
-        if len(sample.classes) != 2 or model.solver not in cls.solvers:
-            return None
-        if not only_sets(model, *_KNOWN):
-            return None
-        if getattr(model, "penalty", None) not in (None, "l2", "deprecated"):
-            return None
-        if sample.X.shape[1] > min(_MOST_COLUMNS, sample.n_rows):
-            return None
-        design = Design.of(estimator, sample)
-        converges = model.solver.startswith("newton") and _strength(model) > 0
-        if design is None or (cls.finds_optimum and not converges and _has_rare_predictor(design)):
-            return None
-        return cls(model, has_scaler(estimator), design)
-
-    def follows(self, model: Any) -> bool:
-        return bool(last_step(model).n_iter_.max() < SAFE_ITERATIONS * self.model.max_iter)
-
-    def fit(self, draws: Sequence[Draw], *, leverage: bool = False) -> list[Fitted | None]:
+    def fit(self, draws: Sequence[Draw], at: slice | Array) -> list[Fitted | None]:
+        points = self.every_row[:, at]
         if draws[0].columns is not None:
             return [None] * len(draws)
         coefs = self.coefficients(draws)
-        probabilities = np.empty((len(draws), self.points.shape[1], 2))
-        probabilities[..., 1] = risks = expit(np.vecmat(coefs, self.points))
+        probabilities = np.empty((len(draws), points.shape[1], 2))
+        probabilities[..., 1] = risks = expit(np.vecmat(coefs, points))
         np.subtract(1, risks, out=probabilities[..., 0])
         are_solved = np.isfinite(coefs.sum(axis=1))
         fits = [Fitted(p) if ok else None for p, ok in zip(probabilities, are_solved, strict=True)]
@@ -156,6 +134,46 @@ class LogisticKernel(Kernel):
                 each[goes_on] for each in (left, coefs, inverses, moves, before, decrements, ages)
             )
         return found
+
+
+class LogisticKernel(Kernel):
+    """``LogisticRegression`` with an L2 penalty or none, perhaps behind a scaler."""
+
+    name, takes_bags, takes_scaler = "logistic", True, True
+    solvers: tuple[str, ...] = "auto", "lbfgs", "newton-cg", "newton-cholesky"
+    finds_optimum = True  # rather than stop where the estimator does
+    method = Solver
+
+    def __init__(self, estimator: Any, sample: Sample) -> None:
+        super().__init__(estimator, sample)
+        assert sample.classes is not None
+        if len(sample.classes) != 2:
+            raise self.refusal("has more than two classes")
+        require_defaults(self.model, *_KNOWN)
+        if self.model.solver not in self.solvers:
+            raise unknown_value(self.model, "solver")
+        if getattr(self.model, "penalty", None) not in (None, "l2", "deprecated"):
+            raise unknown_value(self.model, "penalty")
+
+    def admit(self, features: Features) -> None:
+        super().admit(features)
+        if features.n_columns > min(_MOST_COLUMNS, features.n_rows):
+            raise self.refusal("is given too many columns")
+        converges = self.model.solver.startswith("newton") and _strength(self.model) > 0
+        if self.finds_optimum and not converges:
+            design = Design.of(features, self.sample)
+            if features.shared("has rare predictor", lambda: _has_rare_predictor(design)):
+                raise self.refusal("is given a rare predictor")
+
+    def follows(self, fitted: Any) -> bool:
+        return bool(last_step(fitted).n_iter_.max() < SAFE_ITERATIONS * self.model.max_iter)
+
+    def fit(
+        self, features: Features, draws: Sequence[Draw], *, leverage: bool = False
+    ) -> list[Fitted | None]:
+        design, scales = Design.of(features, self.sample), has_scaler(self.estimator)
+        solver = features.shared(self, lambda: self.method(self.model, scales, design, features))
+        return solver.fit(draws, features.points)
 
 
 def _has_rare_predictor(design: Design) -> bool:

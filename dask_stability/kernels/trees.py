@@ -8,12 +8,12 @@ from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
-from sklearn.pipeline import Pipeline
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
 from dask_stability.inputs.sample import Sample
 from dask_stability.kernels import cart
-from dask_stability.kernels.base import Fitted, Kernel, only_sets
+from dask_stability.kernels.base import Fitted, Kernel, require_defaults, unknown_value
+from dask_stability.kernels.features import Features, UsersFeatures
 from dask_stability.plan import Array
 from dask_stability.resampling.bags import bag_of, drew, is_bagging, member_of, member_seed
 from dask_stability.resampling.base import Draw
@@ -51,10 +51,10 @@ class _Ranked:
     most_levels: int
 
     @classmethod
-    def of(cls, sample: Sample) -> Self:
-        dense, target = sample.dense(), sample.target
-        assert dense is not None and target is not None
-        columns, points = (np.ascontiguousarray(matrix.T, np.float32) for matrix in dense)
+    def of(cls, features: Features, sample: Sample) -> Self:
+        target, points = sample.target, np.ascontiguousarray(features.matrix.T, np.float32)
+        assert target is not None
+        columns = points[:, : features.n_rows]
         ranks, levels = np.empty(columns.shape, np.uint32), []
         for column, out in zip(columns, ranks, strict=True):
             distinct, out[:] = np.unique(column, return_inverse=True)
@@ -72,31 +72,39 @@ class _Ranked:
 class TreeKernel(Kernel):
     """``DecisionTreeRegressor`` and ``DecisionTreeClassifier``."""
 
-    name, is_solver = "tree", False
+    name = "tree"
+    is_seeded = takes_bags = takes_float32 = True
 
     def __init__(self, tree: Any, sample: Sample) -> None:
-        self.tree, self.sample = tree, sample
-        self.data = sample.shared("ranked", lambda: _Ranked.of(sample))
-
-    @classmethod
-    def build(cls, tree: Any, sample: Sample) -> Self | None:
+        super().__init__(tree, sample)
         if type(tree) not in (DecisionTreeRegressor, DecisionTreeClassifier):
-            return None
-        if not only_sets(tree, *_TREE_PARAMS) or tree.criterion not in _CRITERIA:
-            return None
+            raise self.refusal("has no kernel as a member")
+        require_defaults(tree, *_TREE_PARAMS)
+        if tree.criterion not in _CRITERIA:
+            raise unknown_value(tree, "criterion")
         assert sample.target is not None
-        if sample.classes is None:
-            # So far from zero, rounding shapes scikit-learn's tree as much as the data does.
-            is_doubtful = abs(sample.target.mean()) > 1e5 * sample.target.std()
-        else:
-            is_doubtful = sample.n_rows * len(sample.classes) > _MOST_BINS
-        return None if is_doubtful else cls(tree, sample)
+        if sample.classes is None and abs(sample.target.mean()) > 1e5 * sample.target.std():
+            raise self.refusal("has outcomes so far from zero that rounding shapes its splits")
+        if sample.classes is not None and sample.n_rows * len(sample.classes) > _MOST_BINS:
+            raise self.refusal("has too many rows and classes")
 
-    def follows(self, model: Any) -> bool:
+    def follows(self, fitted: Any) -> bool:
         return _matches_installed_release()
 
-    def fit(self, draws: Sequence[Draw], *, leverage: bool = False) -> list[Fitted | None]:
-        return [self._fit_one(draw) for draw in draws]
+    def fit(
+        self, features: Features, draws: Sequence[Draw], *, leverage: bool = False
+    ) -> list[Fitted | None]:
+        grower = _Grower(self.model, features, self.sample)
+        return [grower._fit_one(draw) for draw in draws]
+
+
+class _Grower:
+    """One tree's settings on one table."""
+
+    def __init__(self, tree: Any, features: Features, sample: Sample) -> None:
+        self.tree, self.sample = tree, sample
+        self.data = features.shared("ranked", lambda: _Ranked.of(features, sample))
+        self.points = np.ascontiguousarray(self.data.points[:, features.points])
 
     def _fit_one(self, draw: Draw) -> Fitted | None:
         weight = draw.counts.astype(np.float64)
@@ -113,10 +121,10 @@ class TreeKernel(Kernel):
         return self.finish(out)
 
     def zeros(self) -> Array:
-        return np.zeros((self.data.points.shape[1], self.data.width - 1))
+        return np.zeros((self.points.shape[1], self.data.width - 1))
 
     def add(self, nodes: tuple[Array, Array, Array], out: Array) -> None:
-        cart.add_predictions(*nodes, self.data.points, out)
+        cart.add_predictions(*nodes, self.points, out)
 
     def finish(self, out: Array) -> Fitted:
         return Fitted(out[:, 0] if self.sample.classes is None else out)
@@ -163,24 +171,20 @@ def _n_searched(max_features: Any, n_columns: int) -> int:
 class ForestKernel(Kernel):
     """Random forests, and bagging of decision trees."""
 
-    name, is_solver, takes_bags = "forest", False, False
+    name = "forest"
+    is_seeded = takes_float32 = True
 
-    def __init__(self, ensemble: Any, member: TreeKernel) -> None:
-        self.ensemble, self.member = ensemble, member
-
-    @classmethod
-    def build(cls, ensemble: Any, sample: Sample) -> Self | None:
-        if isinstance(ensemble, Pipeline):
-            return None
+    def __init__(self, ensemble: Any, sample: Sample) -> None:
+        super().__init__(ensemble, sample)
         own = (
             ("estimator", "max_features", "bootstrap_features")
             if is_bagging(ensemble)
             else _TREE_PARAMS
         )
-        if sample.weights is not None or not only_sets(ensemble, *_ENSEMBLE_PARAMS, *own):
-            return None
-        member = TreeKernel.build(member_of(ensemble), sample)
-        return None if member is None else cls(ensemble, member)
+        if sample.weights is not None:
+            raise self.refusal("is given sample weights")
+        require_defaults(ensemble, *_ENSEMBLE_PARAMS, *own)
+        self.ensemble, self.member = ensemble, TreeKernel(member_of(ensemble), sample)
 
     def follows(self, model: Any) -> bool:
         bag = bag_of(self.ensemble, self.member.sample.n_rows, model.n_features_in_)
@@ -193,20 +197,23 @@ class ForestKernel(Kernel):
             and self.member.follows(model.estimators_[0])
         )
 
-    def fit(self, draws: Sequence[Draw], *, leverage: bool = False) -> list[Fitted | None]:
-        return [self._fit_one(draw) for draw in draws]
+    def fit(
+        self, features: Features, draws: Sequence[Draw], *, leverage: bool = False
+    ) -> list[Fitted | None]:
+        grower = _Grower(self.member.model, features, self.sample)
+        return [self._fit_one(grower, draw) for draw in draws]
 
-    def _fit_one(self, draw: Draw) -> Fitted:
+    def _fit_one(self, grower: _Grower, draw: Draw) -> Fitted:
         n_rows, n_given = len(draw.counts), len(draw.rows)
-        bag = bag_of(self.ensemble, n_given, len(self.member.data.ranks))
-        out = self.member.zeros()
+        bag = bag_of(self.ensemble, n_given, len(grower.data.ranks))
+        out = grower.zeros()
         for seed in member_seeds(draw.seed, self.ensemble.n_estimators):
             # A member draws positions in the resample, and each position drawn is one sample.
             columns, positions = bag.draw(seed)
             weight, samples = cart.by_source_row(positions, draw.rows, n_rows)
             tree_seed = member_seed(self.ensemble, seed)
-            self.member.add(self.member.grow(weight, samples, n_given, columns, tree_seed), out)
-        return self.member.finish(out / self.ensemble.n_estimators)
+            grower.add(grower.grow(weight, samples, n_given, columns, tree_seed), out)
+        return grower.finish(out / self.ensemble.n_estimators)
 
 
 @cache
@@ -219,8 +226,9 @@ def _matches_installed_release() -> bool:
         (DecisionTreeRegressor(max_features=2, max_depth=5, random_state=1), None),
         (DecisionTreeClassifier(max_features=4, random_state=2), np.arange(3)),
     ):
-        kernel = TreeKernel(tree, Sample(X, y, (points,), y, classes))
-        [ours] = kernel.fit([Draw(0, np.arange(64), everyone, None, tree.random_state)])
+        sample = Sample(X, y, (points,), y, classes)
+        draw = Draw(0, np.arange(64), everyone, None, tree.random_state)
+        [ours] = TreeKernel(tree, sample).fit(UsersFeatures(sample), [draw])
         predict = getattr(tree.fit(X, y), "predict" if classes is None else "predict_proba")
         if ours is None or not np.allclose(ours.predictions, predict(points)):
             return False

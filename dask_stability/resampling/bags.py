@@ -7,7 +7,12 @@ from typing import Any
 
 import numpy as np
 from sklearn.base import clone, is_classifier
-from sklearn.ensemble import BaggingClassifier, BaggingRegressor
+from sklearn.ensemble import (
+    BaggingClassifier,
+    BaggingRegressor,
+    RandomForestClassifier,
+    RandomForestRegressor,
+)
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 from sklearn.utils.class_weight import compute_sample_weight
 from sklearn.utils.random import sample_without_replacement
@@ -16,6 +21,9 @@ from dask_stability.errors import InputError
 from dask_stability.plan import Array, Cell
 from dask_stability.resampling.base import N_TRIALS, Draw, Resampler
 from dask_stability.resampling.seeds import legacy_stream, member_seeds
+
+#: The ensembles whose draws are known exactly.
+FORESTS = BaggingRegressor, BaggingClassifier, RandomForestRegressor, RandomForestClassifier
 
 
 @dataclass(frozen=True)

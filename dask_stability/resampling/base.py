@@ -1,7 +1,7 @@
 """Draws of the training data, and what makes them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +23,14 @@ class Draw(NamedTuple):
     seed: Any = None  # the model's own random_state for this fit
     columns: Array | None = None
     given: Array | None = None  # if set, the fit gets these rows with counts as weights
+    seeds: Mapping[tuple[Any, ...], int] = {}  # those that the estimator leaves open, by path
+    inner_cv: Any = None  # how the model's own cross-validation is to split these rows
+
+    def for_part(self, part: Any, *path: Any) -> "Draw":
+        """This draw as it reaches the part of the estimator that lies at ``path``."""
+        seeds = {p[len(path) :]: s for p, s in self.seeds.items() if p[: len(path)] == path}
+        own = getattr(part, "random_state", None)
+        return self._replace(seed=seeds.get(("random_state",), own), seeds=seeds)
 
 
 class Stacked(list[Any]):

@@ -60,6 +60,7 @@ def _account(selection: Selection) -> dict[str, Any]:
         "kind": manifest.kind,
         "model": manifest.attrs["model"],
         "engine": ", ".join(dict.fromkeys(entry.engine for entry in selection.entries)),
+        "engine_reason": "; ".join(dict.fromkeys(e.reason for e in selection.entries if e.reason)),
         "random_state": manifest.seed,
         "resampling": manifest.attrs["resampling"],
         "n_training_rows": manifest.attrs["n_training_rows"],

@@ -34,6 +34,7 @@ class Entry:
 
     candidate: Candidate
     engine: str
+    reason: str = ""  # why the model is fitted by its own ``fit``
     seconds: float
     holds_gil: bool
     format_version: int = FORMAT_VERSION  # when it was begun
@@ -46,6 +47,7 @@ class Entry:
         return cls(
             candidate=candidate,
             engine=pilot.engine,
+            reason=pilot.reason,
             seconds=pilot.seconds,
             holds_gil=pilot.holds_gil,
         )

@@ -1,0 +1,63 @@
+"""A pipeline whose preprocessing is refitted from counts, and its last step by its own ``fit``."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+from sklearn.pipeline import Pipeline
+
+from dask_stability.errors import Unsupported
+from dask_stability.fitting.base import Fits, Fitter
+from dask_stability.inputs.parts import fresh
+from dask_stability.inputs.tables import take
+from dask_stability.kernels import UsersFeatures
+from dask_stability.kernels.base import require_defaults
+from dask_stability.kernels.preparation import Head
+from dask_stability.resampling.base import Draw
+
+if TYPE_CHECKING:
+    from dask_stability.fitting.refit import Refit
+
+
+class PreparedFit(Fitter):
+    """Stands in for a `Refit`, or raises `Unsupported`."""
+
+    def __init__(self, own: "Refit") -> None:
+        pipeline = own.estimator
+        if type(pipeline) is not Pipeline or callable(own.outcome.method):
+            raise Unsupported()
+        require_defaults(pipeline, "steps", "memory")
+        self.own, self.head = own, Head(pipeline, len(pipeline) - 1, own.sample)
+        if not self.head.steps:
+            raise Unsupported()
+        self.features = UsersFeatures.of(own.sample)
+        # The last step keeps its place, and so its seeds and the keyword for its weights.
+        *head, last = pipeline.steps
+        self.last = replace(own, estimator=Pipeline([*((name, None) for name, _ in head), last]))
+
+    def check(self, draws: Sequence[Draw], fitted: Pipeline) -> None:
+        """Compare each draw's table with the pipeline's own; ``fitted`` has the first draw."""
+        sample = self.own.sample
+        for position, draw in enumerate(draws):
+            if position:
+                fitted = fresh(self.own.estimator[:-1])
+                try:
+                    fitted.fit(take(sample.X, draw.rows))
+                except Exception:  # the refit's own task will report it
+                    raise Unsupported("the pipeline failed on the first resample") from None
+            self.head.retrace(self.features, draw, fitted, is_handed_on=True)
+
+    def fit(self, draws: Sequence[Draw]) -> Fits:
+        accepted, predictions, models = [], [], []
+        for draw in draws:
+            try:
+                prepared = self.head.fit(self.features, draw.counts)
+            except Unsupported:
+                continue
+            [X], [points] = prepared.as_given(draw.rows), prepared.as_given(prepared.points)
+            model = self.last.fit_in_place(fresh(self.last.estimator), draw, X=X)
+            accepted.append(draw)
+            models.append(model)
+            predictions.append(self.own.outcome.predict(model, points))
+        return Fits(accepted, np.array(predictions), models)

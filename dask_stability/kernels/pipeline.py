@@ -1,0 +1,87 @@
+"""A pipeline: its steps prepare a table for each draw, and the last step's kernel fits that."""
+
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any
+
+from sklearn.pipeline import Pipeline
+from sklearn.preprocessing import StandardScaler
+
+from dask_stability.errors import Unsupported
+from dask_stability.inputs.sample import Sample
+from dask_stability.kernels.base import Fitted, Kernel, require_defaults
+from dask_stability.kernels.features import Features
+from dask_stability.kernels.preparation import Head
+from dask_stability.resampling.base import Draw
+
+
+def in_pipeline(kind: type[Kernel], pipeline: Pipeline, sample: Sample) -> Kernel:
+    """The kernel of a pipeline whose last step is served by ``kind``."""
+    require_defaults(pipeline, "steps", "memory")
+    takes_two = kind.takes_scaler and sample.weights is None and _ends_in_scaler(pipeline)
+    if takes_two and len(pipeline) == 2:
+        return kind(pipeline, sample)
+    tail = pipeline[-2:] if takes_two else pipeline[-1]
+    return PipelineKernel(pipeline, sample, tail=kind(tail, sample), n_in_tail=1 + takes_two)
+
+
+def _ends_in_scaler(pipeline: Pipeline) -> bool:
+    if len(pipeline) < 2 or type(scaler := pipeline[-2]) is not StandardScaler:
+        return False
+    require_defaults(scaler, "copy", "with_mean", "with_std")
+    return bool(scaler.with_mean and scaler.with_std)
+
+
+class PipelineKernel(Kernel):
+    """Steps that can be refitted from counts, and then a ``tail`` that has a kernel."""
+
+    def __init__(self, pipeline: Pipeline, sample: Sample, *, tail: Kernel, n_in_tail: int) -> None:
+        super().__init__(pipeline, sample)
+        self.tail, self.n_head = tail, len(pipeline) - n_in_tail
+        self.head = Head(pipeline, self.n_head, sample)
+        self.name, self.size_parameter = f"prepared+{tail.name}", None
+        if tail.size_parameter:
+            self.size_parameter = f"{pipeline.steps[-1][0]}__{tail.size_parameter}"
+        self.is_seeded = tail.is_seeded
+        self.typical_gain, self.holds_gil = tail.typical_gain, tail.holds_gil
+
+    def admit(self, features: Features) -> None:
+        """Each step, and the tail, judges the table that reaches it."""
+
+    def fit(
+        self, features: Features, draws: Sequence[Draw], *, leverage: bool = False
+    ) -> list[Fitted | None]:
+        fits: list[Fitted | None] = []
+        pairs = ((self._prepared(features, draw), self._for_tail(draw)) for draw in draws)
+        # Draws that are given the very same table share what the tail works out from it.
+        for _, group in groupby(pairs, key=lambda pair: pair[0] and pair[0].shared):
+            (table, *_), alike = zip(*group, strict=True)
+            fits += self.tail.attempt(table, alike) if table else [None] * len(alike)
+        return fits
+
+    def _prepared(self, features: Features, draw: Draw) -> Features | None:
+        try:
+            return self.head.fit(features, draw.counts)
+        except Unsupported:
+            return None
+
+    def stages(self, features: Features, draw: Draw, sizes: Sequence[int]) -> list[Fitted] | None:
+        prepared = self.head.fit(features, draw.counts)
+        self.tail.admit(prepared)
+        return self.tail.stages(prepared, self._for_tail(draw), sizes)
+
+    def follows(self, fitted: Any) -> bool:
+        return self.tail.follows(self._tail_of(fitted))
+
+    def retrace(self, features: Features, draw: Draw, fitted: Any) -> Fitted | None:
+        prepared = self.head.retrace(features, draw, fitted)
+        self.tail.admit(prepared)
+        return self.tail.retrace(prepared, self._for_tail(draw), self._tail_of(fitted))
+
+    def _tail_of(self, fitted: Any) -> Any:
+        return fitted[-1] if len(fitted) == self.n_head + 1 else fitted[self.n_head :]
+
+    def _for_tail(self, draw: Draw) -> Draw:
+        if not self.is_seeded:
+            return draw
+        return draw.for_part(self.model, "steps", len(self.estimator) - 1, 1)

@@ -1,0 +1,177 @@
+"""``OneHotEncoder`` and ``OrdinalEncoder``. A category that a draw lacks is unknown to it."""
+
+from functools import cached_property, lru_cache, partial
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from dask_stability.inputs.sample import Memo
+from dask_stability.kernels.base import unknown_value
+from dask_stability.kernels.features import Column, Features
+from dask_stability.kernels.preparation.base import Step
+from dask_stability.plan import Array
+
+_UNKNOWN = -1
+
+
+class _Indicator(Column):
+    """One where a row has any of some levels. A sparse table never needs its ``values``."""
+
+    categories, has_gaps = None, False
+
+    def __init__(self, codes: Array, levels: Any) -> None:
+        self._codes, self._levels, self.shared = codes, levels, Memo()
+
+    def __len__(self) -> int:
+        return len(self._codes)
+
+    @cached_property
+    def values(self) -> Array:  # type: ignore[override]
+        return np.isin(self._codes, self._levels).astype(np.float64)
+
+    @cached_property
+    def entries(self) -> tuple[Array, Array]:
+        rows = np.flatnonzero(np.isin(self._codes, self._levels)).astype(np.int32)
+        return rows, np.ones(len(rows))
+
+
+class _Grouping(NamedTuple):
+    groups: Array  # the number of each level, and last of a gap; or _UNKNOWN
+    n_frequent: int  # infrequent categories share the next number
+    has_infrequent: bool
+
+
+class _Encoder(Step):
+    def _grouping(self, position: int, column: Column, totals: Array, n_drawn: int) -> _Grouping:
+        """Number the categories among the levels that ``totals`` counts."""
+        levels = self._categories(position, column, totals)
+        has_rows = levels != _UNKNOWN  # a listed category may have none
+        is_rare = self._is_infrequent(np.where(has_rows, totals[levels], 0), n_drawn)
+        n_frequent = len(levels) - int(np.count_nonzero(is_rare))
+        groups = np.full(len(column.levels.values) + 1, _UNKNOWN)
+        groups[levels[has_rows]] = np.where(is_rare, n_frequent, np.cumsum(~is_rare) - 1)[has_rows]
+        return _Grouping(groups, n_frequent, has_infrequent=n_frequent < len(levels))
+
+    def _categories(self, position: int, column: Column, totals: Array) -> Array:
+        """The level of each category, in the encoder's order."""
+        if isinstance(self.transformer.categories, str):
+            return np.flatnonzero(totals)
+        listed = self.transformer.categories[position]
+        return column.shared((self, "listed", position), lambda: self._levels_of(listed, column))
+
+    def _levels_of(self, listed: Any, column: Column) -> Array:
+        values = column.levels.values
+        if column.categories is not None:
+            values = column.categories[values.astype(np.int64)]
+        levels = pd.Index(values).get_indexer(pd.Index(listed))
+        if pd.isna(listed).any() or column.has_gaps:
+            raise self.refusal("lists the categories of a column that may have gaps")
+        return np.asarray(levels)
+
+    def _is_infrequent(self, sizes: Array, n_drawn: int) -> Array:
+        least, most = self.transformer.min_frequency or 0, self.transformer.max_categories
+        is_rare = sizes < (least if isinstance(least, Integral) else least * n_drawn)
+        if most is not None and np.sum(~is_rare) >= most:
+            is_rare[np.argsort(sizes, kind="stable")[: len(sizes) - most + 1]] = True
+        return np.asarray(is_rare)
+
+    def _meets_unknown(
+        self, features: Features, column: Column, totals: Array, groups: Array
+    ) -> bool:
+        """Whether some point, or some row of the draw, has a category that it did not learn."""
+        is_unknown = groups == _UNKNOWN
+        if not is_unknown[: len(column.levels.values) + column.has_gaps].any():
+            return False
+        at_points = is_unknown[column.levels.codes[features.points]]
+        return bool(at_points.any() or totals[is_unknown].any())
+
+
+class OneHot(_Encoder):
+    known = (
+        *("categories", "drop", "sparse_output", "handle_unknown"),
+        *("min_frequency", "max_categories", "feature_name_combiner"),
+    )
+
+    def __init__(self, transformer: Any) -> None:
+        super().__init__(transformer)
+        if not isinstance(transformer.drop, str | None):
+            raise unknown_value(transformer, "drop")
+        self.objects_to_unknown = (
+            transformer.handle_unknown in ("error", "warn") or transformer.drop is not None
+        )
+
+    def fit(self, features: Features, counts: Array) -> Features:
+        self.require_dense(features)
+        encoder, n_drawn = self.transformer, int(counts.sum())
+        indicators, n_entries = [], 0
+        for position, column in enumerate(features.columns):
+            totals = column.totals(counts)
+            grouping = self._grouping(position, column, totals, n_drawn)
+            groups = grouping.groups
+            if self.objects_to_unknown and self._meets_unknown(features, column, totals, groups):
+                raise self.refusal("warns of, or refuses, a category that a resample lacks")
+            if encoder.handle_unknown == "infrequent_if_exist" and grouping.has_infrequent:
+                groups[groups == _UNKNOWN] = grouping.n_frequent
+            own = _indicators(column, grouping)
+            first = int(encoder.drop == "first" or (encoder.drop == "if_binary" and len(own) == 2))
+            n_entries += int(totals[groups >= first].sum())
+            indicators += own[first:]
+        return features.changed_to(
+            indicators, n_entries=n_entries if encoder.sparse_output else None
+        )
+
+
+def _indicators(column: Column, grouping: _Grouping) -> list[Column]:
+    """A level's own indicator is made once, whichever draws have that level."""
+    codes, groups = column.levels.codes, grouping.groups
+    singles = column.shared(
+        "indicators", lambda: [_Indicator(codes, level) for level in range(len(groups) + 1)]
+    )
+    is_frequent = (groups != _UNKNOWN) & (groups < grouping.n_frequent)
+    level_of = np.full(grouping.n_frequent, len(groups))  # a level that no row has
+    level_of[groups[is_frequent]] = np.flatnonzero(is_frequent)
+    found: list[Column] = [singles[level] for level in level_of.tolist()]
+    if grouping.has_infrequent:
+        found.append(_Indicator(codes, np.flatnonzero(groups == grouping.n_frequent)))
+    return found
+
+
+class Ordinal(_Encoder):
+    known = (
+        *("categories", "handle_unknown", "unknown_value", "encoded_missing_value"),
+        *("min_frequency", "max_categories"),
+    )
+
+    def fit(self, features: Features, counts: Array) -> Features:
+        self.require_dense(features)
+        columns = [
+            self._encoded(features, position, column, counts)
+            for position, column in enumerate(features.columns)
+        ]
+        return features.changed_to(columns)
+
+    def _encoded(self, features: Features, position: int, column: Column, counts: Array) -> Column:
+        encoder, totals = self.transformer, column.totals(counts)
+        # A gap is no category here, and so is never infrequent.
+        groups, n_frequent, _ = self._grouping(position, column, totals[:-1], int(counts.sum()))
+        if totals[-1]:
+            groups[-1] = n_frequent
+        numbers = groups.astype(np.float64)
+        special = [encoder.encoded_missing_value] if totals[-1] else []
+        numbers[-1] = encoder.encoded_missing_value
+        if encoder.handle_unknown == "use_encoded_value":
+            special.append(encoder.unknown_value)
+            numbers[groups == _UNKNOWN] = encoder.unknown_value
+        elif self._meets_unknown(features, column, totals, groups):
+            raise self.refusal("refuses a category that a resample lacks")
+        if any(0 <= value < n_frequent for value in special):
+            raise self.refusal("would use one number for two things")
+        look_up = partial(_looked_up, column.levels.codes)
+        recent = column.shared("numbered", lambda: lru_cache(maxsize=2)(look_up))
+        return recent(numbers.tobytes())
+
+
+def _looked_up(codes: Array, numbers: bytes) -> Column:
+    return Column(np.frombuffer(numbers)[codes])

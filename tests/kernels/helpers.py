@@ -1,0 +1,42 @@
+"""What the tests of several kernels share."""
+
+import numpy as np
+from sklearn.linear_model import LogisticRegression
+
+from tests.helpers import audit
+
+
+def both_engines(model, X, y, kernel, n=8, **options):
+    method = "predict_proba" if hasattr(model, "predict_proba") else "predict"
+    fast, own = (
+        audit(model, X, y, n, prediction_method=method, engine=e, **options)
+        for e in ("auto", "sklearn")
+    )
+    assert (fast.attrs["engine"], own.attrs["engine"]) == (kernel, "sklearn")
+    return fast, own
+
+
+def logistic(strength, **params):
+    is_new = "alpha" in LogisticRegression().get_params()
+    return LogisticRegression(
+        **{"alpha": strength} if is_new else {"C": 1 / strength if strength else np.inf}, **params
+    )
+
+
+def awkward(case):
+    """Features, a score that they predict, and options for the audit."""
+    random = np.random.default_rng(0)
+    X = random.normal(size=(1500, 5))
+    X[:, 1] += 2 * X[:, 0]
+    score, noise = X @ [1, -0.7, 0.5, 0, 0.2], random.logistic(size=1500)
+    if case == "rare levels":
+        levels = np.searchsorted([2, 6, 14, 700], np.arange(1500), side="right")
+        return np.c_[X, np.eye(5)[levels]], score + 2.0 * (levels < 3) + noise, {}
+    if case == "unscaled":
+        return X * [1, 20, 0.02, 1, 5] + [0, 50, 0, 10, 0], score + noise, {}
+    if case == "weights":
+        return X, score + noise, {"sample_weight": random.gamma(0.5, 4, 1500).round(1)}
+    return X, score + noise / 50, {}
+
+
+AWKWARD = "rare levels", "unscaled", "weights", "near separation"
