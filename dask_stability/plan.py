@@ -12,6 +12,8 @@ Array = NDArray[Any]
 #: The index, in place of a refit's or a block's, of the fit on all rows.
 ORIGINAL = -1
 
+#: Asks for the best engine that fits the very same model.
+ANY_ENGINE = "auto"
 #: The engine that calls the estimator's own ``fit``.
 OWN_FIT = "sklearn"
 #: The engine that does so for a pipeline's last step only.

@@ -7,19 +7,19 @@ from dask_stability.engine.pool import CRASHED
 from dask_stability.engine.schedulers import Cost, Scheduler
 from dask_stability.engine.tasks import PilotTask
 from dask_stability.errors import RefitError
-from dask_stability.plan import Pilot, Plan
+from dask_stability.plan import OWN_FIT, Pilot, Plan
 
 #: By position in the plan: a candidate's pilot, and the warnings that it gave.
 Pilots = dict[int, tuple[Pilot, set[str]]]
 
 
-def run_pilots(plan: Plan, scheduler: Scheduler, may_use_kernel: Mapping[int, bool]) -> Pilots:
-    """Fit the candidates at these positions once each."""
+def run_pilots(plan: Plan, scheduler: Scheduler, engines: Mapping[int, str]) -> Pilots:
+    """Fit the candidates at these positions once each; each may choose up to its engine."""
     found: Pilots = {}
 
     def task(position: int, cores: int = 1) -> PilotTask:
         cell = plan.first_cell(position)
-        return PilotTask(cell=cell, may_use_kernel=may_use_kernel[position], cores=cores)
+        return PilotTask(cell=cell, engine=engines[position], cores=cores)
 
     def deliver(task: PilotTask, result: Any) -> None:
         if result == CRASHED:
@@ -27,12 +27,12 @@ def run_pilots(plan: Plan, scheduler: Scheduler, may_use_kernel: Mapping[int, bo
             raise RefitError(f"The first fit of {title} killed its worker, again and again.")
         found[task.cell[0]] = result
 
-    positions, job = list(may_use_kernel), scheduler.workload.job
+    positions, job = list(engines), scheduler.workload.job
     if positions and scheduler.is_local:  # the first fit shows how the others are best run
         first = task(positions.pop(0), scheduler.cores)
         # Large data will go to processes, so the driver is spared the copies that a fit makes.
         in_driver = not job.sample.is_large or (
-            first.may_use_kernel and job.may_have_kernel(first.cell[0])
+            first.engine != OWN_FIT and job.may_have_kernel(first.cell[0])
         )
         if in_driver:
             deliver(first, first(scheduler.workload))
@@ -40,4 +40,4 @@ def run_pilots(plan: Plan, scheduler: Scheduler, may_use_kernel: Mapping[int, bo
             scheduler.run([first], deliver, Cost(may_crash=True))
     seconds = sum(pilot.own_seconds for pilot, _ in found.values()) * len(positions)
     scheduler.run(list(map(task, positions)), deliver, Cost(seconds=seconds))
-    return {position: found[position] for position in may_use_kernel}
+    return {position: found[position] for position in engines}

@@ -42,10 +42,10 @@ class Resumption:
             tensor=self.tensor, slots=self.slots, scheduler=scheduler, skip_failures=skip_failures
         )
 
-    def pilots(self, *, may_use_kernel: bool) -> Pilots:
+    def pilots(self, *, engine: str) -> Pilots:
         """Check the stored candidates and add the new; return the pilots still to be stored."""
         stored = {at: self.entries[s] for at, s in enumerate(self.slots) if s < len(self.entries)}
-        if not may_use_kernel and any(entry.engine != OWN_FIT for entry in stored.values()):
+        if engine == OWN_FIT and any(entry.engine != OWN_FIT for entry in stored.values()):
             raise StoreMismatchError(
                 f"{self.name} holds refits from a kernel, but engine is {OWN_FIT!r}. Pass "
                 "engine='auto' to resume it, or a new store."
@@ -59,8 +59,8 @@ class Resumption:
             for at, entry in stored.items()
             if entry.engine != OWN_FIT and (self.upgrade or not entry.is_vetted)
         ]
-        wanted = dict.fromkeys(lost + unseen, False) | dict.fromkeys(unvetted, True)
-        pilots = run_pilots(self.plan, self.scheduler, wanted | dict.fromkeys(new, may_use_kernel))
+        wanted = dict.fromkeys(lost + unseen, OWN_FIT) | {at: stored[at].engine for at in unvetted}
+        pilots = run_pilots(self.plan, self.scheduler, wanted | dict.fromkeys(new, engine))
         for at in unvetted:
             if pilots[at][0].engine != stored[at].engine:
                 self._refuse(at, "its kernel does not match the estimator's own fit at every point")
@@ -148,7 +148,7 @@ class Resumption:
         def fit() -> Values:
             if waiting:
                 return waiting.pop()
-            return run_pilots(self.plan, self.scheduler, {at: False})[at][0].values
+            return run_pilots(self.plan, self.scheduler, {at: OWN_FIT})[at][0].values
 
         for block in self.tensor.originals([self.slots[at]]):
             stored = self.tensor.files.read_block(block, self.tensor.records[block])

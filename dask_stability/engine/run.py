@@ -19,7 +19,7 @@ from dask_stability.engine.tasks import RefitTask
 from dask_stability.engine.workload import Workload
 from dask_stability.errors import StoreError
 from dask_stability.fitting.job import Job
-from dask_stability.plan import OWN_FIT, Plan, Record
+from dask_stability.plan import Plan, Record
 from dask_stability.store import (
     Backend,
     Entry,
@@ -57,7 +57,7 @@ class Run:
         advice_on_failure: str = "",
     ) -> None:
         self.plan, self.job, self.backend, self.capacity = plan, job, backend, capacity
-        self.may_use_kernel = engine != OWN_FIT
+        self.engine = engine
         self.skip_failures, self.advice_on_failure = skip_failures, advice_on_failure
         self._is_locked = False
         self._result: Selection | None = None
@@ -83,7 +83,7 @@ class Run:
 
     def _begin(self) -> tuple[Ledger, Pilots]:
         plan, slots = self.plan, list(range(len(self.plan.candidates)))
-        found = run_pilots(plan, self.scheduler, dict.fromkeys(slots, self.may_use_kernel))
+        found = run_pilots(plan, self.scheduler, dict.fromkeys(slots, self.engine))
         pilots = [pilot for pilot, _ in found.values()]
         manifest = Manifest(
             run_id=uuid.uuid4().hex,
@@ -116,7 +116,7 @@ class Run:
             skip_failures=self.skip_failures,
             capacity=self.capacity,
         )
-        return resumption.ledger, resumption.pilots(may_use_kernel=self.may_use_kernel)
+        return resumption.ledger, resumption.pilots(engine=self.engine)
 
     def complete(self, n_refits: int, only: Mapping[str, Sequence[int]] = {}) -> Selection:
         """Finish the first ``n_refits`` of every cell, and return them lazily.

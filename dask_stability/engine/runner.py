@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
+from dask_stability.engine.nesting import NestedTask, nested
 from dask_stability.engine.pool import CRASHED
 from dask_stability.engine.progress import Progress
 from dask_stability.engine.schedulers import Cost, Scheduler
@@ -23,19 +25,20 @@ class BlockRunner:
 
     def run(self, tasks: Sequence[RefitTask]) -> None:
         # Preemption looks like a crash, so a task gets a second chance before it is suspected.
-        for task in self._attempt(self._attempt(tasks, may_crash=False)):
+        for task in self._attempt(self._attempt(tasks, is_first=True)):
             self._run_singly(task)
 
-    def _attempt(self, tasks: Sequence[RefitTask], may_crash: bool = True) -> list[RefitTask]:
+    def _attempt(self, tasks: Sequence[RefitTask], *, is_first: bool = False) -> list[RefitTask]:
         """Run the tasks, and return those whose workers died."""
         crashed: list[RefitTask] = []
 
-        def deliver(task: RefitTask, result: BlockResult | str) -> None:
-            if isinstance(result, BlockResult):
-                self._accept(task, result)
-            else:
-                assert result == CRASHED
-                crashed.append(task)
+        def deliver(task: RefitTask | NestedTask, result: Any) -> None:
+            parts = task.tasks if isinstance(task, NestedTask) else [task]
+            if result == CRASHED:
+                crashed.extend(parts)
+                return
+            for part, own in zip(parts, result if len(parts) > 1 else [result], strict=True):
+                self._accept(part, own)
 
         if tasks:
             entries = self.tensor.manifest.entries
@@ -43,8 +46,9 @@ class BlockRunner:
                 len(task.positions) * entries[task.block.candidate].seconds for task in tasks
             )
             holds_gil = any(entries[task.block.candidate].holds_gil for task in tasks)
-            cost = Cost(seconds=seconds, holds_gil=holds_gil, may_crash=may_crash)
-            self.scheduler.run(tasks, deliver, cost)
+            cost = Cost(seconds=seconds, holds_gil=holds_gil, may_crash=not is_first)
+            sent = nested(tasks, self.scheduler.workload.job) if is_first else tasks
+            self.scheduler.run(sent, deliver, cost)
         return crashed
 
     def _accept(self, task: RefitTask, result: BlockResult) -> None:

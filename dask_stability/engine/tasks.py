@@ -13,6 +13,7 @@ from dask_stability.engine.workload import Workload
 from dask_stability.errors import ClusterError, StabilityError
 from dask_stability.fitting.agreement import Values, reproduces
 from dask_stability.fitting.job import Job
+from dask_stability.fitting.stages import Stages
 from dask_stability.plan import OWN_FIT, PREPARED, Array, Block, Cell, Pilot, Record
 from dask_stability.redaction import Redactor
 from dask_stability.store import ChunkFiles, Layout
@@ -28,7 +29,7 @@ class PilotTask:
     """Fit one candidate once; return what that shows, and its warnings."""
 
     cell: Cell
-    may_use_kernel: bool
+    engine: str  # the best that it may choose
     cores: int = 1
 
     def __call__(self, workload: Workload) -> tuple[Pilot, set[str]]:
@@ -37,7 +38,7 @@ class PilotTask:
             own: set[str] = set()
             pilot = job.pilot(
                 self.cell,
-                may_use_kernel=self.may_use_kernel,
+                engine=self.engine,
                 cores=self.cores,
                 on_fitted=lambda: own.update(caught),
             )
@@ -69,6 +70,7 @@ class RefitTask:
     files: ChunkFiles | None
     skip_failures: bool
     crashes: frozenset[int] = frozenset()  # positions known to kill their worker
+    stages: Stages | None = None  # shared with other cells, within one worker's task
 
     def refit_at(self, position: int) -> int:
         return self.block.number * self.layout.refits_per_chunk + position
@@ -137,7 +139,9 @@ class RefitTask:
             engines: dict[int, str | None] = dict.fromkeys(run, self.engine)
             if len(run) > 1:
                 with suppress(Exception):
-                    refits, fitted = job.fit(self.cell, [first + at for at in run], self.engine)
+                    refits, fitted = job.fit(
+                        self.cell, [first + at for at in run], self.engine, self.stages
+                    )
                     if positions := [refit - first for refit in refits]:
                         _keep(fitted, positions, values)
                     if not caught:
@@ -149,7 +153,7 @@ class RefitTask:
         """Return one refit's values, each as a stack of one."""
         if position in self.crashes:
             raise ClusterError(_KILLED)
-        accepted, fitted = job.fit(self.cell, [self.refit_at(position)], engine)
+        accepted, fitted = job.fit(self.cell, [self.refit_at(position)], engine, self.stages)
         return fitted if accepted else self.fit_alone(job, position, OWN_FIT)
 
 

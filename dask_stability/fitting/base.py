@@ -9,6 +9,7 @@ import numpy as np
 
 from dask_stability import kernels
 from dask_stability.errors import Unsupported
+from dask_stability.fitting.stages import Stages
 from dask_stability.inputs.outcomes import Outcome
 from dask_stability.inputs.outcomes.base import check_finite
 from dask_stability.inputs.sample import Sample
@@ -60,6 +61,10 @@ class OwnFit(Fitter):
             raise Unsupported("kernels give only predict and predict_proba")
         return kernels.find(self.kernel_model(), self.sample)
 
+    def apart_from(self, parameter: str) -> str | None:
+        """A digest that is equal for fitters that differ only in this parameter, if any can."""
+        return None
+
     def prepared(self) -> "PreparedFit":
         """A fitter that does a pipeline's preprocessing from counts; or else `Unsupported`."""
         raise Unsupported()
@@ -109,11 +114,15 @@ class KernelFit(Fitter):
     kernel: Kernel
     own: OwnFit
     wants_leverage: bool
+    stages: Stages | None = None
 
     def fit(self, draws: Sequence[Draw]) -> Fits:
         seeded = self.own.seeded(draws) if self.kernel.is_seeded else draws
         features = UsersFeatures.of(self.own.sample)
-        found = self.kernel.attempt(features, seeded, leverage=self.wants_leverage)
+        if self.stages:
+            found = self.stages.fit(self.kernel, features, seeded)
+        else:
+            found = self.kernel.attempt(features, seeded, leverage=self.wants_leverage)
         accepted = [fitted for fitted in found if fitted]
         if not accepted:
             return Fits([], np.empty(0))

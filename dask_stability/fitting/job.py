@@ -5,15 +5,17 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import dropwhile
 from typing import Any, NamedTuple
 
 from dask_stability import kernels
 from dask_stability.errors import RefitError, Unsupported
 from dask_stability.fitting.base import Fits, Fitter, KernelFit, OwnFit
 from dask_stability.fitting.recorders import Recorder
+from dask_stability.fitting.stages import Stages
 from dask_stability.inputs.sample import Sample
 from dask_stability.kernels import Kernel, Trial, UsersFeatures
-from dask_stability.plan import ORIGINAL, OWN_FIT, PREPARED, Array, Cell, Field, Pilot
+from dask_stability.plan import ANY_ENGINE, ORIGINAL, OWN_FIT, PREPARED, Array, Cell, Field, Pilot
 from dask_stability.redaction import Redactor
 from dask_stability.resampling.base import Draw, Resampler
 
@@ -43,6 +45,10 @@ class Job:
         """How many refits to ask of a kernel at once."""
         return kernels.longest_run(self.sample)
 
+    @property
+    def bytes_per_kernel_fit(self) -> int:
+        return 8 * kernels.n_predictions(self.sample)
+
     def redactor(self, cell: Cell) -> Redactor:
         """What takes this candidate's hidden values out of a failure or a warning."""
         estimator = self.candidates[cell[0]].estimator
@@ -51,7 +57,7 @@ class Job:
         )
 
     def fit(
-        self, cell: Cell, refits: Sequence[int], engine: str
+        self, cell: Cell, refits: Sequence[int], engine: str, stages: Stages | None = None
     ) -> tuple[list[int], dict[str, Array]]:
         """Return the refits that the engine accepts, and their fields, a refit to a row."""
         own = self.candidates[cell[0]]
@@ -60,12 +66,21 @@ class Job:
             fitter = self.sample.shared((PREPARED, cell[0]), own.prepared)
         elif engine != OWN_FIT:
             wants_leverage = any(recorder.wants_leverage for recorder in self.recorders)
-            fitter = KernelFit(
-                kernels.required(self._kernels(cell[0]), engine), own, wants_leverage
-            )
+            fitter = KernelFit(self._kernel(cell[0], engine), own, wants_leverage, stages)
         fits = fitter.fit(self.resampler.draws(cell, refits))
         values = self._read(fits, own, per_refit=True) if fits.draws else {}
         return [draw.refit for draw in fits.draws], values
+
+    def family(self, candidate: int, engine: str) -> str | int:
+        """Candidates of one family are stages of one fit."""
+        if engine in (OWN_FIT, PREPARED):
+            return candidate
+        parameter = self._kernel(candidate, engine).size_parameter
+        rest = parameter and self.candidates[candidate].apart_from(parameter)
+        return f"{engine} {rest}" if rest else candidate
+
+    def stages(self, family: Sequence[int], engine: str) -> Stages:
+        return Stages(self._kernel(candidate, engine) for candidate in family)
 
     def _read(self, fits: Fits, own: OwnFit, *, per_refit: bool) -> dict[str, Array]:
         chosen = (recorder for recorder in self.recorders if recorder.per_refit == per_refit)
@@ -87,15 +102,14 @@ class Job:
         except Unsupported:
             return False
 
-    def pilot(
-        self, cell: Cell, *, may_use_kernel: bool, cores: int, on_fitted: Callable[[], None]
-    ) -> Pilot:
+    def pilot(self, cell: Cell, *, engine: str, cores: int, on_fitted: Callable[[], None]) -> Pilot:
         """Fit once with the estimator itself, and choose the engine for the refits.
 
+        ``engine`` is ANY_ENGINE, or the best one that may be chosen.
         ``on_fitted`` is called after that fit, and before any that only check it.
         """
         own = self.candidates[cell[0]]
-        hurried = own.for_pilot(cores) if may_use_kernel else own
+        hurried = own if engine == OWN_FIT else own.for_pilot(cores)
         started = time.perf_counter()
         first = self.resampler.draws(cell, self.resampler.trials[:1])
         try:
@@ -109,8 +123,8 @@ class Job:
         own.check(fits.draws[0])
         # Only now, so that scikit-learn is the one to explain a bad parameter.
         choice = _Choice(OWN_FIT, reason=f"engine={OWN_FIT!r} was asked for")
-        if may_use_kernel:
-            choice = self._choose_engine(cell, first[0], fits.models[0])
+        if engine != OWN_FIT:
+            choice = self._choose_engine(cell, engine, first[0], fits.models[0])
         dims = {name: d for recorder in self.recorders for name, d in recorder.dims.items()}
         return Pilot(
             engine=choice.engine,
@@ -128,10 +142,16 @@ class Job:
     def _kernels(self, candidate: int) -> list[Kernel]:
         return self.sample.shared(candidate, self.candidates[candidate].kernels)
 
-    def _choose_engine(self, cell: Cell, first: Draw, fitted: Any) -> _Choice:
+    def _kernel(self, candidate: int, engine: str) -> Kernel:
+        try:
+            return kernels.required(self._kernels(candidate), engine)
+        except Unsupported:
+            return kernels.required([], engine)
+
+    def _choose_engine(self, cell: Cell, engine: str, first: Draw, fitted: Any) -> _Choice:
         """A kernel, else preprocessing from counts, else the estimator; and why nothing better."""
         try:
-            kernel = self._faithful_kernel(cell, first, fitted)
+            kernel = self._faithful_kernel(cell, engine, first, fitted)
             return _Choice(kernel.name, gain=kernel.typical_gain, holds_gil=kernel.holds_gil)
         except Unsupported as refusal:
             reasons = [str(refusal)]
@@ -143,7 +163,7 @@ class Job:
             return _Choice(OWN_FIT, reason="; ".join(filter(None, dict.fromkeys(reasons))))
         return _Choice(PREPARED, reason=reasons[0])
 
-    def _faithful_kernel(self, cell: Cell, first: Draw, fitted: Any) -> Kernel:
+    def _faithful_kernel(self, cell: Cell, engine: str, first: Draw, fitted: Any) -> Kernel:
         """The best kernel that fits this very model, judged on the data at hand."""
         own, found = self.candidates[cell[0]], self._kernels(cell[0])
         features, tried = UsersFeatures.of(self.sample), own.for_trials()
@@ -154,4 +174,7 @@ class Job:
             return tried.trial(fitted if is_at_hand else tried.fit_model(draws[i]), draws[i])
 
         rivals = found if tried is own else tried.kernels()
+        rivals = list(dropwhile(lambda kernel: engine not in (ANY_ENGINE, kernel.name), rivals))
+        if not rivals:
+            raise Unsupported(f"the run began with the engine {engine}")
         return kernels.required(found, kernels.first_faithful(rivals, features, draws, trial).name)

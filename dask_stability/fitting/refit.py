@@ -12,6 +12,7 @@ from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
 from sklearn.pipeline import Pipeline
 from sklearn.utils import get_tags
 
+from dask_stability.fingerprint import describe, digest
 from dask_stability.fitting import checks, inner_cv, libraries
 from dask_stability.fitting.base import OwnFit
 from dask_stability.fitting.prepared import PreparedFit
@@ -102,6 +103,10 @@ class Refit(OwnFit):
 
     def fit_model(self, draw: Draw) -> Any:
         return self.fit_in_place(fresh(self.estimator), draw)
+
+    def apart_from(self, parameter: str) -> str:
+        rest = describe(fresh(self.estimator).set_params(**{parameter: 1}))
+        return digest([rest, self.model.open_seeds])
 
     def prepared(self) -> PreparedFit:
         return PreparedFit(self)

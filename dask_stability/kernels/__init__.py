@@ -24,6 +24,7 @@ __all__ = [
     "first_faithful",
     "last_step",
     "longest_run",
+    "n_predictions",
     "required",
     "serves",
 ]
@@ -99,6 +100,11 @@ def required(kernels: Sequence[Kernel], name: str) -> Kernel:
 
 def longest_run(sample: Sample) -> int:
     """How many draws to give a kernel at once."""
-    n_points = sum(points.shape[0] for points in sample.points)
-    width = 1 if sample.classes is None else len(sample.classes)
-    return max(1, int(_RUN_SIZE // (sample.n_rows + n_points * width + sample.X.shape[1] ** 2)))
+    size = sample.n_rows + n_predictions(sample) + sample.X.shape[1] ** 2
+    return max(1, int(_RUN_SIZE // size))
+
+
+def n_predictions(sample: Sample) -> int:
+    """How many numbers a kernel gives for each draw."""
+    n_points = sum(int(points.shape[0]) for points in sample.points)
+    return n_points * (1 if sample.classes is None else len(sample.classes))

@@ -49,6 +49,10 @@ class Kernel(ABC):
     def _takes_sparse(self) -> bool:
         return bool(get_tags(self.estimator).input_tags.sparse)
 
+    @cached_property
+    def size(self) -> int:
+        return int(self.estimator.get_params()[self.size_parameter])
+
     def admit(self, features: Features) -> None:
         """Raise `Unsupported` unless the kernel can fit this table. It comes before ``fit``."""
         if features.has_categories:
