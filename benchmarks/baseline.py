@@ -2,7 +2,18 @@
 
 import joblib
 import numpy as np
-from sklearn.base import clone
+import pandas as pd
+from sklearn.base import clone, is_classifier
+from sklearn.model_selection import KFold, StratifiedKFold
+from sklearn.pipeline import Pipeline
+
+
+def _folds_of_distinct_rows(model, rows, y):
+    """A model that tunes itself must have all copies of a row in one fold."""
+    codes, distinct = pd.factorize(rows)
+    splitter = StratifiedKFold() if is_classifier(model) else KFold()
+    in_test = (np.isin(codes, test) for _, test in splitter.split(distinct, y[distinct]))
+    return [(np.flatnonzero(~mask), np.flatnonzero(mask)) for mask in in_test]
 
 
 def _batch(model, X, y, seeds, method):
@@ -13,7 +24,11 @@ def _batch(model, X, y, seeds, method):
             if seed < 0
             else np.random.RandomState(seed).randint(0, len(y), len(y))
         )
-        fitted = clone(model).fit(X.iloc[rows] if hasattr(X, "iloc") else X[rows], y[rows])
+        fitted = clone(model)
+        last = fitted[-1] if isinstance(fitted, Pipeline) else fitted
+        if hasattr(last, "cv"):
+            last.cv = _folds_of_distinct_rows(last, rows, y)
+        fitted.fit(X.iloc[rows] if hasattr(X, "iloc") else X[rows], y[rows])
         predictions.append(getattr(fitted, method)(X))
     return np.array(predictions)
 

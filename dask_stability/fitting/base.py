@@ -69,8 +69,10 @@ class OwnFit(Fitter):
         """A fitter that does a pipeline's preprocessing from counts; or else `Unsupported`."""
         raise Unsupported()
 
-    def trial(self, fitted: Any, draw: Draw) -> Trial:
+    def trial(self, fitted: Any, draw: Draw, predictions: Array | None = None) -> Trial:
         """What a kernel must reproduce of a model that ``fit_model`` made."""
+        if predictions is not None and self.outcome.predicts_like_a_kernel:
+            return Trial(fitted, predictions)
         each = [self.outcome.like_a_kernel(fitted, table) for table in self.points(draw)]
         return Trial(fitted, np.concatenate(each))
 

@@ -124,7 +124,7 @@ class Job:
         # Only now, so that scikit-learn is the one to explain a bad parameter.
         choice = _Choice(OWN_FIT, reason=f"engine={OWN_FIT!r} was asked for")
         if engine != OWN_FIT:
-            choice = self._choose_engine(cell, engine, first[0], fits.models[0])
+            choice = self._choose_engine(cell, engine, first[0], fits)
         dims = {name: d for recorder in self.recorders for name, d in recorder.dims.items()}
         return Pilot(
             engine=choice.engine,
@@ -148,30 +148,31 @@ class Job:
         except Unsupported:
             return kernels.required([], engine)
 
-    def _choose_engine(self, cell: Cell, engine: str, first: Draw, fitted: Any) -> _Choice:
+    def _choose_engine(self, cell: Cell, engine: str, first: Draw, fits: Fits) -> _Choice:
         """A kernel, else preprocessing from counts, else the estimator; and why nothing better."""
         try:
-            kernel = self._faithful_kernel(cell, engine, first, fitted)
+            kernel = self._faithful_kernel(cell, engine, first, fits)
             return _Choice(kernel.name, gain=kernel.typical_gain, holds_gil=kernel.holds_gil)
         except Unsupported as refusal:
             reasons = [str(refusal)]
         try:
             second = self.resampler.draws(cell, self.resampler.trials[1:2])
-            self.candidates[cell[0]].prepared().check([first, *second], fitted)
+            self.candidates[cell[0]].prepared().check([first, *second], fits.models[0])
         except Unsupported as refusal:
             reasons.append(str(refusal))
             return _Choice(OWN_FIT, reason="; ".join(filter(None, dict.fromkeys(reasons))))
         return _Choice(PREPARED, reason=reasons[0])
 
-    def _faithful_kernel(self, cell: Cell, engine: str, first: Draw, fitted: Any) -> Kernel:
+    def _faithful_kernel(self, cell: Cell, engine: str, first: Draw, fits: Fits) -> Kernel:
         """The best kernel that fits this very model, judged on the data at hand."""
         own, found = self.candidates[cell[0]], self._kernels(cell[0])
         features, tried = UsersFeatures.of(self.sample), own.for_trials()
         draws = tried.seeded([first, *self.resampler.draws(cell, self.resampler.trials[1:])])
 
         def trial(i: int) -> Trial:
-            is_at_hand = i == 0 and tried is own
-            return tried.trial(fitted if is_at_hand else tried.fit_model(draws[i]), draws[i])
+            if i == 0 and tried is own:
+                return own.trial(fits.models[0], first, fits.predictions[0])
+            return tried.trial(tried.fit_model(draws[i]), draws[i])
 
         rivals = found if tried is own else tried.kernels()
         rivals = list(dropwhile(lambda kernel: engine not in (ANY_ENGINE, kernel.name), rivals))

@@ -12,6 +12,7 @@ from dask_stability.fitting.base import OwnFit
 from dask_stability.fitting.libraries import Quirks
 from dask_stability.inputs.tables import take
 from dask_stability.kernels import Kernel, Trial
+from dask_stability.plan import Array
 from dask_stability.resampling.bags import (
     FORESTS,
     drew,
@@ -56,7 +57,7 @@ class Member(OwnFit):
             return found
         raise Unsupported(f"{type(self.kernel_model()).__name__} has no kernel as a member")
 
-    def trial(self, fitted: Any, draw: Draw) -> Trial:
+    def trial(self, fitted: Any, draw: Draw, predictions: Array | None = None) -> Trial:
         if not drew(fitted, draw):
             raise Unsupported("the ensemble draws its members otherwise than kernels assume")
-        return super().trial(fitted, draw)._replace(fitted=fitted.estimators_[0])
+        return super().trial(fitted, draw, predictions)._replace(fitted=fitted.estimators_[0])

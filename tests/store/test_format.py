@@ -66,7 +66,7 @@ def test_refits_that_a_fix_would_change_are_never_mixed(released, monkeypatch):
     before = contents(released)
     with pytest.raises(dst.StoreMismatchError, match="five folds to a chain"):
         released_calls.CALLS["chain"](7, store=released / "chain")
-    monkeypatch.setattr(kernels, "first_faithful", lambda *_: None)
+    monkeypatch.setattr(kernels.Kernel, "retrace", lambda *_: None)
     with pytest.raises(dst.StoreMismatchError, match="at every point"):
         released_calls.CALLS["weighted"](7, store=released / "weighted")
     assert contents(released) == before

@@ -22,6 +22,7 @@ class Outcome(ABC):
     metric: ClassVar[str] = "numeric_prediction"  # stable-cart's word for it
     axis: ClassVar[str] = "output"  # of a prediction that is a row of values
     coded_fields: ClassVar[tuple[str, ...]] = ()  # those that hold classes by their position
+    predicts_like_a_kernel: ClassVar[bool] = True
     scores: ClassVar[tuple[str, ...]]  # the defaults
 
     classes: Array | None = None

@@ -60,7 +60,7 @@ class Labels(_Classes):
     """The predicted class, kept as its position."""
 
     methods, metric, scores = ("predict",), "class_label", ("accuracy",)
-    coded_fields = "bootstrap", "original"
+    coded_fields, predicts_like_a_kernel = ("bootstrap", "original"), False
 
     def _tidy(self, model: Any, raw: Any) -> Array:
         return self._codes(raw)

@@ -31,7 +31,7 @@ class Head:
         self.length, self.steps = length, steps_for([step for _, step in pipeline.steps[:length]])
 
     def fit(self, features: Features, counts: Array) -> Features:
-        return in_turn(self.steps, features, counts)
+        return in_turn(self.steps, features, counts.astype(np.float64))
 
     def retrace(
         self, features: Features, draw: Draw, fitted: Pipeline, *, is_handed_on: bool = False

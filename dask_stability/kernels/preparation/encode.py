@@ -1,6 +1,7 @@
 """``OneHotEncoder`` and ``OrdinalEncoder``. A category that a draw lacks is unknown to it."""
 
-from functools import cached_property, lru_cache, partial
+from abc import abstractmethod
+from functools import cached_property, lru_cache
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from dask_stability.kernels.preparation.base import Step
 from dask_stability.plan import Array
 
 _UNKNOWN = -1
+_N_RECENT = 4  # encodings kept of each column; draws differ only in a rare category or two
 
 
 class _Indicator(Column):
@@ -43,8 +45,49 @@ class _Grouping(NamedTuple):
     has_infrequent: bool
 
 
+class _Encoding(NamedTuple):
+    columns: list[Column]
+    is_unknown: Array  # for each level, and last a gap
+    has_entry: Array  # in a sparse table
+
+
 class _Encoder(Step):
-    def _grouping(self, position: int, column: Column, totals: Array, n_drawn: int) -> _Grouping:
+    objects_to_unknown: bool  # with an error or a warning
+    is_sparse = False
+
+    def __init__(self, transformer: Any) -> None:
+        super().__init__(transformer)
+        self._recent = Memo()
+
+    @abstractmethod
+    def _encode(self, position: int, column: Column, totals: Array) -> _Encoding: ...
+
+    def fit(self, features: Features, counts: Array) -> Features:
+        self.require_dense(features)
+        columns, n_entries = [], 0
+        for position, column in enumerate(features.columns):
+            totals = column.totals(counts)
+            encoding = self._recalled(position, column, totals)
+            if self.objects_to_unknown and _meets_unknown(features, column, totals, encoding):
+                raise self.refusal("warns of, or refuses, a category that a resample lacks")
+            columns += encoding.columns
+            n_entries += int(totals @ encoding.has_entry) if self.is_sparse else 0
+        return features.changed_to(columns, n_entries=n_entries if self.is_sparse else None)
+
+    def _recalled(self, position: int, column: Column, totals: Array) -> _Encoding:
+        """Unless some may be infrequent, it matters only which categories the draw has."""
+        encoder = self.transformer
+        if encoder.min_frequency or not isinstance(encoder.categories, str):
+            return self._encode(position, column, totals)
+        if encoder.max_categories is not None and encoder.max_categories <= len(totals):
+            return self._encode(position, column, totals)
+        recent = self._recent(position, lambda: lru_cache(_N_RECENT)(self._encode_present))
+        return recent(position, column, (totals > 0).tobytes())
+
+    def _encode_present(self, position: int, column: Column, is_present: bytes) -> _Encoding:
+        return self._encode(position, column, np.frombuffer(is_present, bool).astype(np.float64))
+
+    def _grouping(self, position: int, column: Column, totals: Array, n_drawn: float) -> _Grouping:
         """Number the categories among the levels that ``totals`` counts."""
         levels = self._categories(position, column, totals)
         has_rows = levels != _UNKNOWN  # a listed category may have none
@@ -70,22 +113,20 @@ class _Encoder(Step):
             raise self.refusal("lists the categories of a column that may have gaps")
         return np.asarray(levels)
 
-    def _is_infrequent(self, sizes: Array, n_drawn: int) -> Array:
+    def _is_infrequent(self, sizes: Array, n_drawn: float) -> Array:
         least, most = self.transformer.min_frequency or 0, self.transformer.max_categories
         is_rare = sizes < (least if isinstance(least, Integral) else least * n_drawn)
         if most is not None and np.sum(~is_rare) >= most:
             is_rare[np.argsort(sizes, kind="stable")[: len(sizes) - most + 1]] = True
         return np.asarray(is_rare)
 
-    def _meets_unknown(
-        self, features: Features, column: Column, totals: Array, groups: Array
-    ) -> bool:
-        """Whether some point, or some row of the draw, has a category that it did not learn."""
-        is_unknown = groups == _UNKNOWN
-        if not is_unknown[: len(column.levels.values) + column.has_gaps].any():
-            return False
-        at_points = is_unknown[column.levels.codes[features.points]]
-        return bool(at_points.any() or totals[is_unknown].any())
+
+def _meets_unknown(features: Features, column: Column, totals: Array, encoding: _Encoding) -> bool:
+    """Whether some point, or some row of the draw, has a category that was not learnt."""
+    is_unknown = encoding.is_unknown
+    if not is_unknown[: len(column.levels.values) + column.has_gaps].any():
+        return False
+    return bool(is_unknown[column.levels.codes[features.points]].any() or totals @ is_unknown)
 
 
 class OneHot(_Encoder):
@@ -101,26 +142,17 @@ class OneHot(_Encoder):
         self.objects_to_unknown = (
             transformer.handle_unknown in ("error", "warn") or transformer.drop is not None
         )
+        self.is_sparse = transformer.sparse_output
 
-    def fit(self, features: Features, counts: Array) -> Features:
-        self.require_dense(features)
-        encoder, n_drawn = self.transformer, int(counts.sum())
-        indicators, n_entries = [], 0
-        for position, column in enumerate(features.columns):
-            totals = column.totals(counts)
-            grouping = self._grouping(position, column, totals, n_drawn)
-            groups = grouping.groups
-            if self.objects_to_unknown and self._meets_unknown(features, column, totals, groups):
-                raise self.refusal("warns of, or refuses, a category that a resample lacks")
-            if encoder.handle_unknown == "infrequent_if_exist" and grouping.has_infrequent:
-                groups[groups == _UNKNOWN] = grouping.n_frequent
-            own = _indicators(column, grouping)
-            first = int(encoder.drop == "first" or (encoder.drop == "if_binary" and len(own) == 2))
-            n_entries += int(totals[groups >= first].sum())
-            indicators += own[first:]
-        return features.changed_to(
-            indicators, n_entries=n_entries if encoder.sparse_output else None
-        )
+    def _encode(self, position: int, column: Column, totals: Array) -> _Encoding:
+        encoder = self.transformer
+        grouping = self._grouping(position, column, totals, totals.sum())
+        groups, is_unknown = grouping.groups, grouping.groups == _UNKNOWN
+        if encoder.handle_unknown == "infrequent_if_exist" and grouping.has_infrequent:
+            groups[is_unknown] = grouping.n_frequent
+        columns = _indicators(column, grouping)
+        first = int(encoder.drop == "first" or (encoder.drop == "if_binary" and len(columns) == 2))
+        return _Encoding(columns[first:], is_unknown, has_entry=groups >= first)
 
 
 def _indicators(column: Column, grouping: _Grouping) -> list[Column]:
@@ -144,34 +176,21 @@ class Ordinal(_Encoder):
         *("min_frequency", "max_categories"),
     )
 
-    def fit(self, features: Features, counts: Array) -> Features:
-        self.require_dense(features)
-        columns = [
-            self._encoded(features, position, column, counts)
-            for position, column in enumerate(features.columns)
-        ]
-        return features.changed_to(columns)
+    def __init__(self, transformer: Any) -> None:
+        super().__init__(transformer)
+        self.objects_to_unknown = transformer.handle_unknown == "error"
 
-    def _encoded(self, features: Features, position: int, column: Column, counts: Array) -> Column:
-        encoder, totals = self.transformer, column.totals(counts)
+    def _encode(self, position: int, column: Column, totals: Array) -> _Encoding:
+        encoder = self.transformer
         # A gap is no category here, and so is never infrequent.
-        groups, n_frequent, _ = self._grouping(position, column, totals[:-1], int(counts.sum()))
+        groups, n_frequent, _ = self._grouping(position, column, totals[:-1], totals.sum())
+        numbers, is_unknown, special = groups.astype(np.float64), groups == _UNKNOWN, []
         if totals[-1]:
-            groups[-1] = n_frequent
-        numbers = groups.astype(np.float64)
-        special = [encoder.encoded_missing_value] if totals[-1] else []
-        numbers[-1] = encoder.encoded_missing_value
-        if encoder.handle_unknown == "use_encoded_value":
+            numbers[-1], is_unknown[-1] = encoder.encoded_missing_value, False
+            special.append(encoder.encoded_missing_value)
+        if not self.objects_to_unknown:
+            numbers[is_unknown] = encoder.unknown_value
             special.append(encoder.unknown_value)
-            numbers[groups == _UNKNOWN] = encoder.unknown_value
-        elif self._meets_unknown(features, column, totals, groups):
-            raise self.refusal("refuses a category that a resample lacks")
         if any(0 <= value < n_frequent for value in special):
             raise self.refusal("would use one number for two things")
-        look_up = partial(_looked_up, column.levels.codes)
-        recent = column.shared("numbered", lambda: lru_cache(maxsize=2)(look_up))
-        return recent(numbers.tobytes())
-
-
-def _looked_up(codes: Array, numbers: bytes) -> Column:
-    return Column(np.frombuffer(numbers)[codes])
+        return _Encoding([Column(numbers[column.levels.codes])], is_unknown, has_entry=~is_unknown)

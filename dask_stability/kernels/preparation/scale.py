@@ -44,13 +44,13 @@ class Standard(_Scaler):
         return not self.transformer.with_mean
 
     def scaled(self, features: Features, counts: Array) -> Array:
-        matrix, weights = features.matrix, counts.astype(np.float64)
+        matrix = features.matrix
 
         def sums(values: Array) -> Array:
-            return np.asarray(weights @ (np.nan_to_num(values) if features.has_gaps else values))
+            return np.asarray(counts @ (np.nan_to_num(values) if features.has_gaps else values))
 
         training = matrix[: features.n_rows]
-        sizes = sums(~np.isnan(training)) if features.has_gaps else weights.sum()
+        sizes = sums(~np.isnan(training)) if features.has_gaps else counts.sum()
         means = sums(training) / sizes
         centred = matrix - means
         variances = sums(np.square(centred[: features.n_rows])) / sizes
