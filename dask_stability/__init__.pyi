@@ -35,3 +35,4 @@ from .search.estimator import EnsembleSearchCV as EnsembleSearchCV
 from .search.predictions import ensemble_predictions as ensemble_predictions
 
 __version__: str
+from .inputs.function_model import FunctionModel as FunctionModel

@@ -24,7 +24,9 @@ def bootstrap_predictions(
     *,
     y_eval: Any = None,
     sample_weight: Any = None,
+    strata: Any = None,
     event: Any = None,
+    horizon: float | None = None,
     out_of_bag: bool | str = "auto",
     param_grid: Any = None,
     resamples: Any = None,
@@ -41,9 +43,11 @@ def bootstrap_predictions(
 
     Parameters
     ----------
-    model_factory : estimator or callable
+    model_factory : estimator, callable or dict
         The whole modelling procedure, tuning and preprocessing included, or a function that
-        returns it. Seeds that it sets are kept; those left None differ between refits.
+        returns it. Seeds that it sets are kept; those left None differ between refits. A dict
+        from names to models audits each on the same resamples, along ``candidate``. For a
+        procedure that is no estimator, see `FunctionModel`.
     X_train, y_train : array-like, pandas or sparse
     X_eval : array-like, optional
         Where to compare predictions. By default, at the training rows.
@@ -62,9 +66,16 @@ def bootstrap_predictions(
     sample_weight : array-like, optional
         Goes with each row to ``fit``; in a pipeline, to that of its last step. At the training
         rows it also weighs every score, calibration curve and decision curve.
+    strata : array-like, optional
+        One or more columns whose groups had fixed sizes by design, such as cases and controls, or
+        centres. Each resample keeps those sizes.
     event : optional
         The class that risks, thresholds and net benefit are about; it is kept in the store. It
         need not be named for 0/1, booleans or no/yes, nor the last level of an ordered Categorical.
+    horizon : float, optional
+        For a censored outcome, audit the risk of the event by this time. ``y_train`` is then a
+        scikit-survival array, or a DataFrame of an event and a time; and the model has
+        ``predict_survival_function``, or is a `FunctionModel`.
     out_of_bag : bool or "auto"
         Whether figures at a training row come only from the refits that left it out. ``"auto"``
         does so when ``X_eval`` is None and the model memorises its rows, as deep trees do.
@@ -105,7 +116,15 @@ def bootstrap_predictions(
     """
     return AuditRequest(
         source=model_factory,
-        data=AuditData.check(X_train, y_train, X_eval, y_eval, groups, sample_weight),
+        data=AuditData.check(
+            X_train,
+            y_train,
+            X_eval=X_eval,
+            y_eval=y_eval,
+            groups=groups,
+            weights=sample_weight,
+            strata=strata,
+        ),
         task=task,
         n_bootstrap=n_bootstrap,
         random_state=random_state,
@@ -118,6 +137,7 @@ def bootstrap_predictions(
         precision=precision,
         resamples=resamples,
         event=event,
+        horizon=horizon,
         out_of_bag=out_of_bag,
     ).run()
 

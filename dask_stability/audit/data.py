@@ -2,21 +2,23 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from math import prod
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
 from dask_stability.errors import InputError
 from dask_stability.fingerprint import describe_data
 from dask_stability.inputs import tables
 from dask_stability.inputs.index import from_index
+from dask_stability.inputs.labels import as_class
 from dask_stability.inputs.lazy import computed_together
 from dask_stability.inputs.outcomes import Outcome
 from dask_stability.inputs.sample import Sample
 from dask_stability.inputs.tables import Table
 from dask_stability.plan import Array, KnownArray
-from dask_stability.reducers.events import as_class
 
 
 @dataclass(frozen=True)
@@ -29,14 +31,17 @@ class AuditData:
     y_eval: Table | None
     index: pd.Index
     clusters: Array | None
+    strata: Array | None
     weights: Array | None
     eval_weights: Array | None
     points_are_named: bool  # by the caller, even if they equal the training rows
     last_level: Any  # of an ordered Categorical outcome
 
     @classmethod
-    def check(cls, X: Any, y: Any, X_eval: Any, y_eval: Any, groups: Any, weights: Any) -> Self:
-        X, y, groups, weights = computed_together(X, y, groups, weights)
+    def check(
+        cls, X: Any, y: Any, *, X_eval: Any, y_eval: Any, groups: Any, weights: Any, strata: Any
+    ) -> Self:
+        X, y, groups, weights, strata = computed_together(X, y, groups, weights, strata)
         X_eval, y_eval = computed_together(X_eval, y_eval)
         points_are_named, last_level = X_eval is not None, _last_level(y)
         X = tables.as_table("X_train", X)
@@ -61,6 +66,7 @@ class AuditData:
             y_eval=y_eval,
             index=index,
             clusters=tables.group_codes(groups, "X_train", X),
+            strata=tables.stratum_codes(strata, "X_train", X),
             weights=weights,
             eval_weights=weights if X_eval is X else None,
             points_are_named=points_are_named,
@@ -81,11 +87,21 @@ class AuditData:
         )
 
     def sample(self, outcome: Outcome) -> Sample:
-        return Sample(self.X, self.y, (self.X_eval,), outcome.target, outcome.classes, self.weights)
+        return Sample(
+            self.X,
+            self.y,
+            (self.X_eval,),
+            outcome.target,
+            outcome.classes,
+            self.weights,
+            outcome.horizon,
+        )
 
     def fingerprints(self) -> dict[str, dict[str, str]]:
         given = {"X_train": self.X, "y_train": self.y, "groups": self.clusters}
         given["sample_weight"] = self.weights
+        if self.strata is not None:
+            given["strata"] = self.strata
         if self.X_eval is not self.X:
             given |= {"X_eval": self.X_eval, "y_eval": self.y_eval}
         described = {name: describe_data(table) for name, table in given.items()}
@@ -99,17 +115,35 @@ class AuditData:
         return from_index(self.index)
 
     def known(self, outcome: Outcome) -> dict[str, KnownArray]:
-        found = self.points[0] | outcome.known(
-            self.y_eval, name="y_eval", field="outcome", dim="point"
-        )
-        if self.eval_weights is not None:
-            found["sample_weight"] = KnownArray(("point",), self.eval_weights)
-        return found
+        return self.points[0] | outcome.at_points(self.y_eval, self.eval_weights)
+
+    def _facts(self) -> dict[str, Any]:
+        """What a paper says of the training data. Names are kept, but no value of a predictor."""
+        X = self.X
+        if sparse.issparse(X):
+            X = sparse.csr_array((np.isnan(X.data), X.indices, X.indptr), X.shape)
+            n_missing = np.ravel(X.sum(axis=1))
+        else:
+            n_missing = np.asarray(pd.isna(X)).reshape(len(X), -1).sum(axis=1)
+        is_frame = isinstance(self.y, pd.DataFrame)
+        names = self.y.columns if is_frame else [getattr(self.y, "name", None)]
+        return {
+            "outcome_names": [str(name) for name in names if name is not None],
+            "n_predictors": prod(X.shape[1:]),
+            "n_missing_values": int(n_missing.sum()),
+            "n_incomplete_rows": int(np.count_nonzero(n_missing)),
+            "n_groups": None if self.clusters is None else int(self.clusters.max()) + 1,
+            "n_strata": None if self.strata is None else int(self.strata.max()) + 1,
+            "n_weighted_rows": None
+            if self.weights is None
+            else int(np.count_nonzero(self.weights)),
+        }
 
     def remarks(self, sample: Sample, event: Any) -> dict[str, Any]:
         """What the store keeps about the run, beside its numbers."""
         found: dict[str, Any] = {
-            "points_are_named": self.points_are_named and self.X_eval is self.X
+            "points_are_named": self.points_are_named and self.X_eval is self.X,
+            "data": self._facts(),
         }
         if sample.classes is None:
             if event is not None:

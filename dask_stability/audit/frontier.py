@@ -1,5 +1,6 @@
 """Score against instability, over a grid of models."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -9,11 +10,13 @@ import xarray as xr
 from sklearn.model_selection import GroupShuffleSplit, train_test_split
 
 from dask_stability.audit.data import AuditData
+from dask_stability.audit.outcome import settle_outcome
 from dask_stability.audit.request import AuditRequest
 from dask_stability.audit.scoring import BRIER, Scoring
 from dask_stability.engine import open_store
 from dask_stability.errors import InputError, check_option
-from dask_stability.inputs import grid, models, tables
+from dask_stability.inputs import models, tables
+from dask_stability.inputs.outcomes import Probabilities
 from dask_stability.plan import Array
 from dask_stability.reducers.instability import summarize
 from dask_stability.resampling.seeds import resolve_seed
@@ -38,6 +41,8 @@ def stability_frontier(
     scoring: Any = None,
     groups: Any = None,
     sample_weight: Any = None,
+    strata: Any = None,
+    horizon: float | None = None,
     inner_cv: str = "grouped",
     precision: float | None = None,
     on_error: str = "raise",
@@ -48,8 +53,9 @@ def stability_frontier(
 
     Parameters
     ----------
-    estimator : estimator or callable
-        A callable is given each cell's parameters as keywords.
+    estimator : estimator, callable or dict
+        A callable is given each cell's parameters as keywords. With a dict from names to models,
+        ``param_grid`` is None, and the names label the rows.
     param_grid : dict or list of dict
         Values may be whole estimators: for a pipeline's step, or under the key ``"estimator"``
         in place of the estimator itself.
@@ -60,7 +66,7 @@ def stability_frontier(
     scoring : str or scorer, optional
         Any scikit-learn scorer, so higher is better. By default R² for numbers, minus the Brier
         score for probabilities, and accuracy for labels. Held-out rows keep their
-        ``sample_weight``.
+        ``sample_weight``. With a ``horizon``, it scores the risk by then, with censoring weights.
 
     The other arguments are those of `bootstrap_predictions`. With a ``store``,
     ``open_predictions(store).sel(candidate=i)`` is the full audit of row ``i``.
@@ -73,24 +79,26 @@ def stability_frontier(
         ``mape`` and ``pairwise`` with their standard errors.
     """
     check_option("instability_metric", instability_metric, ("pairwise", "mape"))
-    cells = grid.expand({} if param_grid is None else param_grid)
-    chosen = [models.make_model(estimator, cell).estimator for cell in cells]
-    data = AuditData.check(X, y, X_eval, y_eval, groups, sample_weight)
+    if param_grid is None and not isinstance(estimator, Mapping):
+        raise InputError("param_grid is empty. Name a parameter, or pass several models by name.")
+    cells, made = models.make_models(estimator, param_grid)
+    chosen = [model.estimator for model in made]
+    data = AuditData.check(
+        X, y, X_eval=X_eval, y_eval=y_eval, groups=groups, weights=sample_weight, strata=strata
+    )
     if X_eval is not None and y_eval is None:
         raise InputError("X_eval needs y_eval, on which each candidate is scored.")
-    if task is None:
-        task = data.infer_task(set(map(models.declared_task, chosen)), callable(prediction_method))
+    outcome = settle_outcome(chosen, data, task=task, method=prediction_method, horizon=horizon)
     seed = resolve_seed(random_state, open_store(store)[1])
     if X_eval is None:
-        data = _held_out(data, task == "categorical", test_size, seed)
+        data = _held_out(data, None if outcome.classes is None else outcome.target, test_size, seed)
     if scoring is None:
-        by_task = "accuracy" if task == "categorical" else "r2"
-        scoring = BRIER if prediction_method == "predict_proba" else by_task
-    classes = np.unique(tables.plain_values("y", data.y)) if task == "categorical" else None
+        by_task = "r2" if outcome.classes is None else "accuracy"
+        scoring = BRIER if isinstance(outcome, Probabilities) else by_task
     audit = AuditRequest(
         source=estimator,
         data=data,
-        task=task,
+        task=outcome.task,
         n_bootstrap=n_bootstrap,
         random_state=seed,
         method=prediction_method,
@@ -100,9 +108,11 @@ def stability_frontier(
         engine=engine,
         store=store,
         precision=precision,
-        scoring=Scoring(scoring, data.X_eval, data.y_eval, data.eval_weights, classes),
+        horizon=horizon,
+        scoring=Scoring.of(scoring, data, outcome),
     ).run()
     table = frontier_table(audit, instability_metric)
+    cells = [{} for _ in cells] if isinstance(estimator, Mapping) else cells
     own = pd.DataFrame({"params": cells, "family": list(map(_family, chosen))}, table.index)
     table.attrs["score_name"] = scoring if isinstance(scoring, str) else "score"
     return table.assign(**own)
@@ -134,8 +144,7 @@ def _family(estimator: Any) -> str:
     )
 
 
-def _held_out(data: AuditData, has_classes: bool, test_size: float, seed: int) -> AuditData:
-    classes = tables.plain_values("y", data.y) if has_classes else None
+def _held_out(data: AuditData, classes: Array | None, test_size: float, seed: int) -> AuditData:
     try:
         if data.clusters is None:
             rows = np.arange(len(data.y))
@@ -146,12 +155,18 @@ def _held_out(data: AuditData, has_classes: bool, test_size: float, seed: int) -
             train, test = _split_groups(data.clusters, classes, test_size, seed)
     except ValueError as error:
         raise InputError(f"Cannot hold out test_size={test_size!r}: {error}") from None
-    X, y, groups, weights = (
+    X, y, groups, weights, strata = (
         None if table is None else tables.take(table, train)
-        for table in (data.X, data.y, data.clusters, data.weights)
+        for table in (data.X, data.y, data.clusters, data.weights, data.strata)
     )
     held = AuditData.check(
-        X, y, tables.take(data.X, test), tables.take(data.y, test), groups, weights
+        X,
+        y,
+        X_eval=tables.take(data.X, test),
+        y_eval=tables.take(data.y, test),
+        groups=groups,
+        weights=weights,
+        strata=strata,
     )
     eval_weights = None if data.weights is None else data.weights[test]
     return replace(

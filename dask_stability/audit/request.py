@@ -1,6 +1,6 @@
 """Turn the arguments of an audit into a plan, and run it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
@@ -11,6 +11,7 @@ import xarray as xr
 
 from dask_stability import settings
 from dask_stability.audit.data import AuditData
+from dask_stability.audit.outcome import settle_outcome
 from dask_stability.audit.precision import until_precise
 from dask_stability.audit.scoring import Scoring
 from dask_stability.disclosure import public
@@ -51,14 +52,19 @@ class AuditRequest:
     resamples: Any = None
     precision: float | None = None
     event: Any = None
+    horizon: Any = None
     out_of_bag: bool | str = "auto"
     scoring: Scoring | None = None
 
     def run(self) -> xr.Dataset:
         self._check_options()
-        cells = grid.expand(self.param_grid)
-        chosen = [models.make_model(self.source, cell) for cell in cells]
-        outcome = self._outcome(chosen)
+        cells, chosen = models.make_models(self.source, self.param_grid)
+        estimators = [model.estimator for model in chosen]
+        outcome = settle_outcome(
+            estimators, self.data, task=self.task, method=self.method, horizon=self.horizon
+        )
+        if self.inner_cv == "grouped":
+            inner_cv.warn_of_unreachable_splits(estimators, len(self.data.y))
         given = None
         if self.resamples is not None:
             codes = None if outcome.classes is None else outcome.target
@@ -99,30 +105,27 @@ class AuditRequest:
         check_option("on_error", self.on_error, ("raise", "skip"))
         check_option("engine", self.engine, ("auto", "sklearn"))
         check_out_of_bag(self.out_of_bag, self.data.X_eval is self.data.X)
+        if self.resamples is not None and self.data.strata is not None:
+            raise InputError("resamples are drawn already, so strata would do nothing. Pass one.")
+        if self.horizon is not None and self.event is not None:
+            raise InputError("With a horizon, the event is the one in y_train. Leave event out.")
         precision = self.precision
         if precision is not None and not (isinstance(precision, Real) and 0 < precision < 1):
             raise InputError(
                 f"precision must lie between 0 and 1, such as 0.02; got {precision!r}."
             )
 
-    def _outcome(self, chosen: list[models.Model]) -> Outcome:
-        declared = {models.declared_task(model.estimator) for model in chosen}
-        task = self.task
-        if task is None:
-            task = self.data.infer_task(declared, callable(self.method))
-        kind = outcomes.kind_for(task, outcomes.method_name(self.method))
-        if kind is outcomes.Labels and "continuous" in declared:
-            raise InputError("task is 'categorical', but the model is a regressor. Leave task out.")
-        for model in chosen:
-            models.check_model(model, self.method, self.data.weights is not None)
-        if self.inner_cv == "grouped":
-            inner_cv.warn_of_unreachable_splits([m.estimator for m in chosen], len(self.data.y))
-        return kind(self.data.y, self.method, name="y_train")
-
     def _bootstrap(self, outcome: Outcome, count: int, seed: int) -> Bootstrap:
         codes = None if outcome.classes is None else outcome.target
         n_rows, clusters = len(self.data.y), self.data.clusters
-        return Bootstrap(n_rows=n_rows, count=count, seed=seed, clusters=clusters, codes=codes)
+        return Bootstrap(
+            n_rows=n_rows,
+            count=count,
+            seed=seed,
+            clusters=clusters,
+            codes=codes,
+            strata=self.data.strata,
+        )
 
     def _plan_and_job(
         self,
@@ -152,8 +155,9 @@ class AuditRequest:
         kept = [recorders.Original(self.scoring), recorders.Predictions({"bootstrap": "point"})]
         if sample.predicts_at_training_rows:
             kept.append(recorders.Counts("uint8" if self.resamples is None else "uint32"))
-        has_grid = self.param_grid is not None
-        has_names = self.method == "predict" and isinstance(y, pd.DataFrame) and y.shape[1] > 1
+        has_grid = self.param_grid is not None or isinstance(self.source, Mapping)
+        has_outputs = outcome.method == "predict" and outcome.horizon is None
+        has_names = has_outputs and isinstance(y, pd.DataFrame) and y.shape[1] > 1
         plan = Plan(
             kind="audit",
             seed=seed,
@@ -168,20 +172,26 @@ class AuditRequest:
             attrs={
                 "task": outcome.task,
                 "metric": outcome.metric,
-                "prediction_method": outcomes.method_name(self.method),
+                "prediction_method": outcomes.method_name(outcome.method),
                 "model": grid.title(self.source) if has_grid else described[0].title,
                 "resampling": resampler.name,
+                "horizon": outcome.horizon,
                 "n_training_rows": sample.n_rows,
                 "index": self.data.points[1],
                 "outputs": [str(name) for name in y.columns] if has_names else None,
             },
             modules=tuple(own_modules | shared_modules for own_modules in modules),
-            remarks=self.data.remarks(sample, self.event),
+            remarks=self.data.remarks(sample, self.event) | {"inner_cv": self._inner_cv(refits)},
         )
         also_given = self.method, self.scoring and self.scoring.scorer
         return plan, Job(
             resampler=resampler, candidates=refits, recorders=kept, also_given=also_given
         )
+
+    def _inner_cv(self, refits: list[Refit]) -> str | None:
+        """How the models' own cross-validation split the rows, if any has one."""
+        is_tuned = any(inner_cv.tuned_steps(refit.estimator) for refit in refits)
+        return self.inner_cv if is_tuned else None
 
     def _fingerprints(
         self, outcome: Outcome, resampler: RowResampler, modules: set[str]
@@ -189,11 +199,15 @@ class AuditRequest:
         """Describe what every candidate shares, adding to ``modules`` the code that it runs."""
         inputs = {
             "task": describe(outcome.task),
-            "prediction_method": public(self.method, modules),
+            "prediction_method": public(outcome.method, modules),
             "inner_cv": describe(self.inner_cv),
             "scoring": self.scoring.describe(modules) if self.scoring else describe(None),
             "scikit-learn's transform_output": describe(sklearn.get_config()["transform_output"]),
         }
+        if outcome.horizon is not None:
+            inputs["horizon"] = describe(outcome.horizon)
+        if isinstance(self.source, Mapping):
+            inputs["the way that the models are given"] = describe("by name")
         if self.param_grid is not None and models.is_estimator(self.source):
             inputs["estimator"] = public(models.make_model(self.source, {}).estimator)
         if self.store is not None:

@@ -2,13 +2,16 @@
 
 import inspect
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
+from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.metrics import accuracy_score, get_scorer, get_scorer_names, r2_score
 
+from dask_stability.audit.data import AuditData
 from dask_stability.disclosure import public
 from dask_stability.errors import InputError
+from dask_stability.inputs.outcomes import Outcome
 from dask_stability.inputs.tables import Table
 from dask_stability.plan import Array
 
@@ -24,6 +27,15 @@ class Scoring:
     y: Table
     weights: Array | None
     classes: Array | None
+    censored: Outcome | None = None  # which turns a survival model into a classifier
+
+    @classmethod
+    def of(cls, scorer: Any, data: AuditData, outcome: Outcome) -> Self:
+        if outcome.horizon is None:
+            return cls(scorer, data.X_eval, data.y_eval, data.eval_weights, outcome.classes)
+        known = outcome.at_points(data.y_eval, data.eval_weights)
+        y, weights = known["outcome"].values, known["sample_weight"].values
+        return cls(scorer, data.X_eval, y, weights, outcome.classes, censored=outcome)
 
     def __post_init__(self) -> None:
         if not callable(self.scorer) and self.scorer not in get_scorer_names():
@@ -49,6 +61,8 @@ class Scoring:
     def __call__(self, model: Any) -> float:
         """The default scores ask the model for nothing but predictions, so any object will do."""
         X = self.X.copy()
+        if self.censored:
+            model = _AtHorizon(model, self.censored)
         if self.scorer == BRIER:
             classes = getattr(model, "classes_", self.classes)
             return -_brier(np.ravel(self.y), model.predict_proba(X), classes, self.weights)
@@ -56,6 +70,19 @@ class Scoring:
             metric = accuracy_score if self.scorer == "accuracy" else r2_score
             return float(metric(self.y, model.predict(X), **self._weighting))
         return float(get_scorer(self.scorer)(model, X, self.y, **self._weighting))
+
+
+class _AtHorizon(ClassifierMixin, BaseEstimator):
+    """A fitted survival model, as a scorer takes a classifier."""
+
+    def __init__(self, model: Any, outcome: Outcome) -> None:
+        self.model, self.outcome, self.classes_ = model, outcome, outcome.classes
+
+    def predict_proba(self, X: Table) -> Array:
+        return self.outcome.predict(self.model, X)
+
+    def predict(self, X: Table) -> Array:
+        return np.asarray(self.predict_proba(X).argmax(axis=1))
 
 
 def _brier(y: Array, probabilities: Any, classes: Any, weights: Array | None) -> float:

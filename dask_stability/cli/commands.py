@@ -21,7 +21,7 @@ from dask_stability.cli.overview import describe
 from dask_stability.cli.table import TableFile
 from dask_stability.errors import InputError
 from dask_stability.inputs import models
-from dask_stability.reducers.events import as_class, conventional_event
+from dask_stability.inputs.labels import as_class, conventional_event
 from dask_stability.reducers.intervals import as_thresholds
 from dask_stability.report.wording import figure_rows, finding, mape_note, number, with_error
 from dask_stability.results.stored import store_status

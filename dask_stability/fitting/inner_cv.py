@@ -87,7 +87,7 @@ def warn_of_unreachable_splits(estimators: list[Any], n_rows: int) -> None:
             "of a row may fall on both sides of it, and instability may be overstated. Turn that "
             "option off, or tune it with a search class.",
             StabilityWarning,
-            stacklevel=5,
+            stacklevel=4,
         )
 
 

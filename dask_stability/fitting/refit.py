@@ -120,7 +120,8 @@ class Refit(OwnFit):
         """
         self._prepare(model, draw)
         sample, rows = self.sample, draw.rows
-        X, y = take(sample.X, rows) if X is None else X, take(sample.y, rows)
+        X = take(sample.X, rows) if X is None else X
+        y = self.outcome.for_fit(model, sample.y, rows)
         if self._is_pairwise:
             X = take(X.T, rows).T
         if keeps_labels is None:

@@ -15,6 +15,9 @@ from dask_stability.fingerprint import UNSEEN, describe, describe_by_state, dige
 from dask_stability.plan import Array, Candidate
 from dask_stability.redaction import Redactor
 
+#: The one key in the cell of a model that was given by name. No parameter can be called so.
+NAME = "<name>"
+
 
 def expand(param_grid: Any) -> list[dict[str, Any]]:
     """Return the cells in scikit-learn's order; None is one cell that sets nothing."""
@@ -73,6 +76,9 @@ def candidates(
         seen_formerly[former_key] += 1
         params = {name: spell(value, values, name) for name, value in cell.items()}
         settings = ", ".join(f"{name}={text}" for name, text in params.items())
+        if NAME in cell:
+            params, settings, key = dict(cell), cell[NAME], digest(cell)
+            former_key, unseen = key, set()
         model = public(estimator, unseen)
         described.append(
             Candidate(
@@ -89,13 +95,16 @@ def candidates(
 
 def title(model: Any) -> str:
     """Name an estimator, or the factory of one."""
-    if model is None:
+    if model is None or isinstance(model, Mapping):
         return "each candidate's own"
     return model.__name__ if inspect.isroutine(model) else spell(model)
 
 
 def coordinates(cells: Sequence[Candidate], taken: Collection[str]) -> dict[str, Any]:
     """One coordinate per parameter; a name that the result already uses gains ``param_``."""
+    if NAME in cells[0].params:
+        names = np.array([cell.title for cell in cells], object)
+        return {"candidate": names, "settings": ("candidate", names)}
     coords: dict[str, Any] = {"candidate": np.arange(len(cells))}
     for name in dict.fromkeys(name for cell in cells for name in cell.params):
         values = [_literal(cell.params.get(name, "None")) for cell in cells]

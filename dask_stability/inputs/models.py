@@ -15,7 +15,8 @@ from dask_stability.disclosure import differences, public
 from dask_stability.errors import InputError
 from dask_stability.fingerprint import describe
 from dask_stability.inputs import grid
-from dask_stability.inputs.parts import Path, assign, fresh, is_open, seeds
+from dask_stability.inputs.function_model import FunctionModel
+from dask_stability.inputs.parts import Path, assign, final_model, fresh, is_open, is_search, seeds
 
 _FACTORY_CALLS = 4  # a seed drawn from a small range is unlikely to come out the same in all
 
@@ -31,6 +32,18 @@ class Model:
 
 def is_estimator(value: Any) -> bool:
     return hasattr(value, "fit") and not isinstance(value, type)
+
+
+def make_models(source: Any, param_grid: Any) -> tuple[list[dict[str, Any]], list[Model]]:
+    """Return the cells of a grid and their models. Named models have cells of one name each."""
+    if not isinstance(source, Mapping):
+        cells = grid.expand(param_grid)
+        return cells, [make_model(source, cell) for cell in cells]
+    if param_grid is not None:
+        raise InputError("Pass several models by name, or one with a param_grid, but not both.")
+    if not source or not all(isinstance(name, str) and name for name in source):
+        raise InputError("Several models must come as a dict from each one's name, as text, to it.")
+    return [{grid.NAME: name} for name in source], [make_model(m, {}) for m in source.values()]
 
 
 def make_model(source: Any, cell: Mapping[str, Any]) -> Model:
@@ -100,22 +113,18 @@ def declared_task(estimator: Any) -> str | None:
     return "continuous" if kind == "regressor" else None
 
 
-def check_model(model: Model, method: Any, has_weights: bool) -> None:
-    """Refuse what the estimator cannot do."""
-    estimator, name = model.estimator, type(model.estimator).__name__
-    # The class is asked too, as some estimators show a method only once they are fitted.
-    if isinstance(method, str) and not any(
-        hasattr(o, method) for o in (estimator, type(estimator))
-    ):
-        raise InputError(
-            f"prediction_method is {method!r}, but {name} has no such method. Use 'predict', or a "
-            "model that has it."
-        )
+def gives_risks(estimator: Any) -> bool:
+    """Whether the user has said that this model's predictions are risks."""
+    model = final_model(estimator)
+    return isinstance(model, FunctionModel) and model.predicts == "risk"
+
+
+def check_takes_weights(estimator: Any) -> None:
     last = _weighted_step(estimator)[1]
     takes_any = any(
         p.kind == p.VAR_KEYWORD for p in inspect.signature(last.fit).parameters.values()
     )
-    if has_weights and not (takes_any or has_fit_parameter(last, "sample_weight")):
+    if not (takes_any or has_fit_parameter(last, "sample_weight")):
         raise InputError(f"sample_weight was given, but {type(last).__name__}.fit takes none.")
 
 
@@ -133,8 +142,6 @@ def _weighted_step(estimator: Any) -> tuple[str, Any]:
         return f"{name}__{prefix}", inner
     if isinstance(estimator, TransformedTargetRegressor) and estimator.regressor is not None:
         return _weighted_step(estimator.regressor)
-    # Their common base class is private.
-    is_search = hasattr(estimator, "param_grid") or hasattr(estimator, "param_distributions")
-    if is_search and isinstance(getattr(estimator, "estimator", None), Pipeline):
+    if is_search(estimator) and isinstance(estimator.estimator, Pipeline):
         return _weighted_step(estimator.estimator)
     return "", estimator

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from sklearn.base import clone
 from sklearn.frozen import FrozenEstimator
+from sklearn.pipeline import Pipeline
 
 #: The way from an estimator to one of its parts: attribute names, keys and positions.
 Path = tuple[Any, ...]
@@ -41,6 +42,19 @@ def plain_parts(estimator: Any) -> list[Any]:
     ):
         return [estimator]
     return [part for child in _children(estimator).values() for part in plain_parts(child)]
+
+
+def final_model(estimator: Any) -> Any:
+    """The model at the end of any pipelines and searches."""
+    if isinstance(estimator, Pipeline):
+        return final_model(estimator.steps[-1][1])
+    return final_model(estimator.estimator) if is_search(estimator) else estimator
+
+
+def is_search(estimator: Any) -> bool:
+    """Their common base class is private."""
+    has_grid = hasattr(estimator, "param_grid") or hasattr(estimator, "param_distributions")
+    return has_grid and hasattr(estimator, "estimator")
 
 
 def follow(value: Any, path: Path) -> Any:

@@ -39,10 +39,12 @@ class Sample:
     target: Array | None  # y as floats or class codes; None if it is neither
     classes: Array | None
     weights: Array | None = None
+    horizon: float | None = None  # if y is censored, the time by which ``target`` counts the event
     shared: Memo = field(default_factory=Memo, repr=False)  # by the fits of this process
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Sample, (self.X, self.y, self.points, self.target, self.classes, self.weights)
+        tables = self.X, self.y, self.points
+        return Sample, (*tables, self.target, self.classes, self.weights, self.horizon)
 
     @property
     def n_rows(self) -> int:

@@ -135,14 +135,30 @@ def group_codes(groups: Any, table_name: str, table: Table) -> Array | None:
     """Number the clusters in the sorted order of their labels."""
     if groups is None:
         return None
-    values = np.asarray(as_aligned("groups", groups, table_name, table))
-    if values.size != len(values):
-        raise InputError(f"groups must hold one label per row; got shape {values.shape}.")
-    _refuse_missing("groups", values)
-    codes, labels = pd.factorize(values.ravel(), sort=True)
-    if len(labels) < 2:
+    codes = _label_codes("groups", groups, table_name, table)
+    if codes.max() == 0:
         raise InputError("groups holds a single group. Pass at least two, or leave groups out.")
-    return np.asarray(codes, np.int64)
+    return codes
+
+
+def stratum_codes(strata: Any, table_name: str, table: Table) -> Array | None:
+    """Number the strata; each combination of several columns is one."""
+    if strata is None:
+        return None
+    strata = as_aligned("strata", strata, table_name, table)
+    columns = [column for _, column in pd.DataFrame(strata).items()]
+    codes = np.column_stack(
+        [_label_codes("strata", np.asarray(c), table_name, table) for c in columns]
+    )
+    return np.asarray(np.unique(codes, axis=0, return_inverse=True)[1].ravel(), np.int64)
+
+
+def _label_codes(name: str, labels: Any, table_name: str, table: Table) -> Array:
+    values = np.asarray(as_aligned(name, labels, table_name, table))
+    if values.size != len(values):
+        raise InputError(f"{name} must hold one label per row; got shape {values.shape}.")
+    _refuse_missing(name, values)
+    return np.asarray(pd.factorize(values.ravel(), sort=True)[0], np.int64)
 
 
 def as_weights(weights: Any, table_name: str, table: Table) -> Array | None:

@@ -31,7 +31,7 @@ __all__ = [
 
 #: Each kernel, in order of preference, and the exact classes that it serves. They are imported on
 #: demand: Numba alone takes a good part of a second.
-_REGISTRY = {
+_REGISTRY: dict[str, tuple[Any, ...]] = {
     "trees:TreeKernel": (tree.DecisionTreeRegressor, tree.DecisionTreeClassifier),
     "trees:ForestKernel": (
         ensemble.RandomForestRegressor,
@@ -48,6 +48,8 @@ _REGISTRY = {
     "logistic:LogisticKernel": (linear_model.LogisticRegression,),
     "lbfgs:LbfgsKernel": (linear_model.LogisticRegression,),
 }
+#: The same for censored outcomes. Classes go by their full names, as their library is optional.
+_FOR_CENSORED = {"cox:CoxKernel": ("sksurv.linear_model.coxph.CoxPHSurvivalAnalysis",)}
 #: Numbers in one copy of a run's counts, predictions and cross-products. Longer runs spend less
 #: time in Python, and shorter ones stay in the processor's cache.
 _RUN_SIZE = 2**19
@@ -55,7 +57,13 @@ _RUN_SIZE = 2**19
 
 def serves(estimator: Any) -> bool:
     """Whether any kernel is for this class; its parameters and the data may still rule that out."""
-    return any(type(last_step(estimator)) in classes for classes in _REGISTRY.values())
+    return bool(_names_for(last_step(estimator)))
+
+
+def _names_for(model: Any) -> list[str]:
+    kind = type(model)
+    spellings = {kind, f"{kind.__module__}.{kind.__qualname__}"}
+    return [name for name, served in (_REGISTRY | _FOR_CENSORED).items() if spellings & {*served}]
 
 
 def find(estimator: Any, sample: Sample) -> list[Kernel]:
@@ -64,12 +72,14 @@ def find(estimator: Any, sample: Sample) -> list[Kernel]:
     If there is none, `Unsupported` says why.
     """
     model = last_step(estimator)
-    names = [name for name, classes in _REGISTRY.items() if type(model) in classes]
+    names = _names_for(model)
     if not names:
         raise Unsupported(f"{type(model).__name__} has no kernel")
     if sample.target is None or sample.target.ndim != 1:
         raise Unsupported("the outcome is not one number or one label per row")
-    if is_classifier(model) != (sample.classes is not None):
+    is_censored = sample.horizon is not None
+    has_classes = sample.classes is not None and not is_censored
+    if is_classifier(model) != has_classes or (names[0] in _FOR_CENSORED) != is_censored:
         raise Unsupported(f"{type(model).__name__} is not made for this task")
     found, refusals = [], []
     for name in names:

@@ -19,5 +19,13 @@ SCHEMES = {
     "clusters": Scheme(
         "whole clusters, with replacement", "a bootstrap resample of the clusters", True
     ),
+    "rows in strata": Scheme(
+        "rows, with replacement within strata", "a bootstrap resample within strata", True
+    ),
+    "clusters in strata": Scheme(
+        "whole clusters, with replacement within strata",
+        "a bootstrap resample of the clusters within strata",
+        True,
+    ),
     "given": Scheme("the caller's own", "one of the given resamples", False),
 }

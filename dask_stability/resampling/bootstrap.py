@@ -8,6 +8,7 @@ from dask_stability.errors import InputError
 from dask_stability.plan import ORIGINAL, Array
 from dask_stability.resampling.base import N_TRIALS, RowResampler
 from dask_stability.resampling.seeds import SEED_LIMIT, legacy_stream
+from dask_stability.resampling.strata import Strata
 
 _FEW_SEEDS = 500  # NumPy checks these in milliseconds, which is not worth importing Numba for
 _MOST_SEEDS = 1024  # at once, so that their first rows take 2 MB
@@ -18,10 +19,21 @@ class Bootstrap(RowResampler):
     """Rows, or whole clusters, drawn with replacement; the streams are stable-cart's."""
 
     def __init__(
-        self, *, n_rows: int, count: int, seed: int, clusters: Array | None, codes: Array | None
+        self,
+        *,
+        n_rows: int,
+        count: int,
+        seed: int,
+        clusters: Array | None,
+        codes: Array | None,
+        strata: Array | None = None,
     ) -> None:
         """``codes`` are the rows' classes; a draw that holds only one is made again."""
         self.name, self.n_rows = "rows" if clusters is None else "clusters", n_rows
+        self.strata = None if strata is None else Strata(strata, clusters)
+        if self.strata:
+            self.name += " in strata"
+        self.is_plain = clusters is None and strata is None
         self.members: Array | None = None
         if clusters is not None:
             self.members = np.argsort(clusters, kind="stable")
@@ -46,7 +58,7 @@ class Bootstrap(RowResampler):
 
     def _counted(self, refits: Sequence[int]) -> tuple[Iterable[Array], Array]:
         # One draw is not worth importing Numba for.
-        if self.members is not None or len(refits) == 1 or ORIGINAL in refits:
+        if not self.is_plain or len(refits) == 1 or ORIGINAL in refits:
             return super()._counted(refits)
         from dask_stability.resampling import twister  # on demand: Numba is slow to import
 
@@ -54,10 +66,15 @@ class Bootstrap(RowResampler):
         return rows, twister.counts(rows, self.n_rows)
 
     def _draw(self, seed: int, first: int = SEED_LIMIT) -> Array:
-        if self.members is None:
+        if self.is_plain:
             return legacy_stream(seed).randint(0, self.n_rows, min(first, self.n_rows))
-        n_clusters = len(self.sizes)
-        drawn = np.random.default_rng(seed).integers(0, n_clusters, min(first, n_clusters))
+        if self.strata:
+            drawn = self.strata.draw(seed)[:first]
+        else:
+            n_clusters = len(self.sizes)
+            drawn = np.random.default_rng(seed).integers(0, n_clusters, min(first, n_clusters))
+        if self.members is None:
+            return drawn
         sizes = self.sizes[drawn]
         shifts = np.repeat(self.starts[drawn] - (np.cumsum(sizes) - sizes), sizes)
         return self.members[shifts + np.arange(len(shifts))]
@@ -67,7 +84,7 @@ class Bootstrap(RowResampler):
             return np.asarray(np.ptp(classes[rows], axis=-1) > 0)
 
         # A draw's first rows nearly always settle it, so the driver seldom makes a whole one.
-        if self.members is None and len(seeds) > _FEW_SEEDS:
+        if self.is_plain and len(seeds) > _FEW_SEEDS:
             from dask_stability.resampling import twister
 
             size = min(_FIRST_ROWS, self.n_rows)

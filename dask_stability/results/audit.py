@@ -12,7 +12,7 @@ from dask_stability.plan import KnownArray
 from dask_stability.reducers.instability import instability, run_counts
 from dask_stability.reducers.out_of_bag import memorises
 from dask_stability.results.common import base_dataset, described
-from dask_stability.results.variables import DERIVED
+from dask_stability.results.variables import DERIVED, OF_A_HORIZON
 from dask_stability.store import Selection
 
 
@@ -35,8 +35,16 @@ def audit_dataset(
         coords["event"] = (), event["label"], {"by": event["by"]}
     if weights := _weights(selection):
         coords["sample_weight"] = tuple(weights)
+    if attrs.get("horizon") is not None:
+        censored = {name: tuple(known) for name, known in selection.known.items()}
+        censored["horizon"] = (), attrs["horizon"]
+        for name in OF_A_HORIZON.keys() & censored:
+            coords[name] = *censored[name], {"description": OF_A_HORIZON[name]}
     facts = {"metric": kind.metric, "outcome": kind.__name__}
     audit = base_dataset(selection, variables=variables, coords=coords, index=index, facts=facts)
+    remarks = selection.manifest.remarks
+    about = remarks.get("data", {}) | {"inner_cv": remarks.get("inner_cv")}
+    audit.attrs |= {name: fact for name, fact in about.items() if fact not in (None, [])}
     audit = audit.assign(run_counts(audit))
     if len(selection.refits) >= 2:
         figures = instability(audit, list(DERIVED))

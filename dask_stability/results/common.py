@@ -36,7 +36,9 @@ def base_dataset(
         coords["classes"] = classes.astype(str) if classes.dtype.kind == "O" else classes
         facts = {**facts, "n_classes": len(classes)}
     if manifest.layout.has_grid:
-        coords |= grid.coordinates([entry.candidate for entry in selection.entries], taken)
+        coords |= grid.coordinates(
+            [entry.candidate for entry in selection.entries], taken | set(coords)
+        )
     observed = {name: tuple(known[name]) for name in _OBSERVED if name in known}
     dataset = xr.Dataset({**variables, **observed}, coords, _account(selection))
     for name in {"bootstrap", "predictions", "test_predictions"} & set(variables):

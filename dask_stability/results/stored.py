@@ -66,7 +66,8 @@ def open_predictions(
     else:
         result = search_dataset(selection)
     warn_of_failures(result)
-    return result.assign_coords(candidate=begun) if "candidate" in result.dims else result
+    is_numbered = "candidate" in result.dims and result["candidate"].dtype.kind == "i"
+    return result.assign_coords(candidate=begun) if is_numbered else result
 
 
 def _has_original(tensor: ZarrTensor, slot: int) -> bool:

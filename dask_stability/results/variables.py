@@ -24,12 +24,19 @@ _OF_AN_AUDIT = {
     "n_rejected_resamples": "one-class draws discarded",
     "n_failed_refits": "refits that failed, and are left out",
     "n_refits_lacking_class": "refits whose resample lacked a class",
-    "task": "whether the outcome is continuous or categorical",
+    "task": "whether the outcome is continuous, categorical or censored",
     "prediction_method": "the method that gave the predictions",
     "metric": "what is compared between refits",
     "out_of_bag": "whether figures at a row come only from the refits that left it out",
     "event": "the class that risks, thresholds and net benefit are about",
     "sample_weight": "each point's weight in scores and curves",
+}
+#: Only an audit of a censored outcome has these, so in any other the names stay the user's.
+OF_A_HORIZON = {
+    "horizon": "the time by which the event is counted",
+    "follow_up": "the time at which each row had the event, or was censored",
+    "had_event": "whether each row's follow-up ended in the event, however late",
+    "design_weight": "each point's own weight; sample_weight is this times its censoring weight",
 }
 _OF_A_SEARCH = {
     "predictions": "each member's predictions at the training rows",

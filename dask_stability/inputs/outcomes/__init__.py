@@ -4,6 +4,7 @@ from typing import Any
 
 from dask_stability.errors import InputError, check_option
 from dask_stability.inputs.outcomes.base import Outcome
+from dask_stability.inputs.outcomes.censored import RiskAtHorizon
 from dask_stability.inputs.outcomes.classes import Labels, Margins, Probabilities, Rankings
 from dask_stability.inputs.outcomes.numbers import Numbers
 
@@ -14,6 +15,7 @@ __all__ = [
     "Outcome",
     "Probabilities",
     "Rankings",
+    "RiskAtHorizon",
     "kind_for",
     "method_name",
 ]
@@ -24,6 +26,7 @@ OUTCOMES: tuple[type[Outcome], ...] = (
     Probabilities,
     Margins,
     Rankings,
+    RiskAtHorizon,
 )
 
 

@@ -25,6 +25,7 @@ class Outcome(ABC):
     predicts_like_a_kernel: ClassVar[bool] = True
     scores: ClassVar[tuple[str, ...]]  # the defaults
 
+    horizon: float | None = None  # by which a censored outcome's event is counted
     classes: Array | None = None
     target: Array | None = None  # y as floats, or as positions in ``classes``, if it is either
 
@@ -45,6 +46,27 @@ class Outcome(ABC):
             values = values.astype(np.float64) if self.classes is None else values
             known[field] = KnownArray((dim, "output")[: values.ndim], values)
         return known
+
+    def at_points(self, y: Table | None, weights: Array | None) -> dict[str, KnownArray]:
+        """What an audit keeps of the outcomes and weights at its evaluation points."""
+        known = self.known(y, name="y_eval", field="outcome", dim="point")
+        if weights is not None:
+            known["sample_weight"] = KnownArray(("point",), weights)
+        return known
+
+    def check_model(self, estimator: Any) -> None:
+        """Refuse an estimator that cannot give these predictions."""
+        # The class is asked too, as some estimators show a method only once they are fitted.
+        owners, method = (estimator, type(estimator)), self.method
+        if isinstance(method, str) and not any(hasattr(owner, method) for owner in owners):
+            raise InputError(
+                f"prediction_method is {method!r}, but {type(estimator).__name__} has no such "
+                "method. Use 'predict', or a model that has it."
+            )
+
+    def for_fit(self, estimator: Any, y: Table, rows: Array) -> Table:
+        """These rows' outcomes, as the estimator takes them."""
+        return tables.take(y, rows)
 
     def predict(self, model: Any, points: Table) -> Array:
         """Return one value, or one row of values, per point. The model may spoil ``points``."""

@@ -1,6 +1,6 @@
 """Classes, and the four things that a classifier may say about them."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -76,8 +76,9 @@ class Labels(_Classes):
 class Probabilities(_Classes):
     """A probability for each class of the training data."""
 
-    methods, metric, axis = ("predict_proba",), "probability_vector", "classes"
-    scores = "auc", "brier", "calibration_intercept", "calibration_slope"
+    methods: ClassVar[tuple[str, ...]] = ("predict_proba",)
+    metric, axis = "probability_vector", "classes"
+    scores: ClassVar[tuple[str, ...]] = "auc", "brier", "calibration_intercept", "calibration_slope"
     coded_fields = ("original_labels",)
 
     def _tidy(self, model: Any, raw: Any) -> Array:

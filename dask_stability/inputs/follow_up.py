@@ -1,0 +1,110 @@
+"""Times to an event, some of them censored; and their weights at a horizon."""
+
+from numbers import Real
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import pandas as pd
+
+from dask_stability.errors import InputError
+from dask_stability.inputs import tables
+from dask_stability.inputs.tables import Table
+from dask_stability.plan import Array
+
+_FORMS = "a scikit-survival array, or a DataFrame of two columns: the event (0 or 1) and the time"
+
+
+class FollowUp(NamedTuple):
+    """How long each row was followed, and whether that ended in the event."""
+
+    time: Array
+    had_event: Array
+
+    @classmethod
+    def read(cls, name: str, y: Table) -> Self:
+        columns = _two_columns(y)
+        if columns is None:
+            raise InputError(f"With a horizon, {name} must be {_FORMS}.")
+        first, second = (tables.plain_values(name, column) for column in columns)
+        events = [c for c in (first, second) if c.dtype == bool] or [
+            c for c in (first, second) if c.dtype.kind != "U" and np.isin(c, [0, 1]).all()
+        ]
+        if len(events) != 1:
+            raise InputError(
+                f"{'Both columns' if events else 'Neither column'} of {name} could be the event. "
+                "Make the event a column of booleans, True where it was seen and False where the "
+                "row was censored. Competing events, and R's coding as 1 and 2, need recoding."
+            )
+        time = second if events[0] is first else first
+        if time.dtype.kind not in "iuf" or not np.isfinite(time).all():
+            raise InputError(f"The times in {name} must be finite numbers.")
+        if time.min() < 0:
+            raise InputError(
+                f"{name} has {np.sum(time < 0)} negative time(s), the first at position "
+                f"{np.argmax(time < 0)}. Times count from the start of follow-up."
+            )
+        return cls(time.astype(np.float64), events[0].astype(bool))
+
+    def happened_by(self, horizon: float) -> Array:
+        return np.asarray(self.had_event & (self.time <= horizon))
+
+    def check_horizon(self, name: str, horizon: float) -> None:
+        """Both outcomes must be seen: the event by then, and lasting until then without it."""
+        if not self.had_event.any():
+            raise InputError(f"{name} has no events: every row is censored.")
+        happened = self.happened_by(horizon)
+        if not happened.any():
+            raise InputError(
+                f"{name} has no event by horizon={horizon:g}: the first is at "
+                f"{self.time[self.had_event].min():g}. Give the horizon in the units of the times."
+            )
+        if not (self.time[~happened] >= horizon).any():
+            raise InputError(
+                f"horizon={horizon:g} is beyond the follow-up of {name}, which ends at "
+                f"{self.time.max():g}. Choose a time at which some rows are still at risk."
+            )
+
+    def censoring_weights(self, horizon: float, weights: Array) -> Array:
+        """One over the chance that a row's outcome at the horizon was seen; 0 if it was not.
+
+        An event comes before a censoring at the same time, so that chance is the Kaplan-Meier
+        estimate of staying uncensored until *just before* the event or the horizon. The weighted
+        share of events is then exactly the Kaplan-Meier risk.
+        """
+        times, codes = np.unique(self.time, return_inverse=True)
+        censored = np.bincount(codes, weights * ~self.had_event)
+        later = np.append(np.cumsum(np.bincount(codes, weights)[:0:-1])[::-1], 0)
+        stays = np.divide(later, later + censored, out=np.ones(len(times)), where=censored > 0)
+        before = np.append(1, np.cumprod(stays))[times.searchsorted(np.minimum(self.time, horizon))]
+        is_seen = (self.happened_by(horizon) | (self.time >= horizon)) & (weights > 0)
+        return np.divide(1, before, out=np.zeros(len(before)), where=is_seen)
+
+    def as_records(self) -> Array:
+        """As scikit-survival takes them."""
+        records = np.empty(len(self.time), [("event", bool), ("time", np.float64)])
+        records["event"], records["time"] = self.had_event, self.time
+        return records
+
+
+def _two_columns(y: Table) -> list[Any] | None:
+    if isinstance(y, pd.DataFrame):
+        return [y.iloc[:, 0], y.iloc[:, 1]] if y.shape[1] == 2 else None
+    names = y.dtype.names if isinstance(y, np.ndarray) else None
+    return [y[name] for name in names] if names and len(names) == 2 else None
+
+
+def is_records(y: Table) -> bool:
+    """Whether these are scikit-survival's outcomes."""
+    return isinstance(y, np.ndarray) and _two_columns(y) is not None and y.dtype[0].kind == "b"
+
+
+def as_horizon(horizon: Any) -> float:
+    if (
+        isinstance(horizon, bool)
+        or not isinstance(horizon, Real)
+        or not 0 < float(horizon) < np.inf
+    ):
+        raise InputError(
+            f"horizon must be one positive number, in the units of the times; got {horizon!r}."
+        )
+    return float(horizon)

@@ -1,0 +1,114 @@
+"""The risk of an event by a horizon. There, a censored outcome is a weighted binary one."""
+
+from typing import Any
+
+import numpy as np
+from sklearn.pipeline import Pipeline
+
+from dask_stability.errors import InputError, RefitError
+from dask_stability.inputs import tables
+from dask_stability.inputs.follow_up import FollowUp, is_records
+from dask_stability.inputs.function_model import FunctionModel, as_risks
+from dask_stability.inputs.outcomes.classes import Probabilities
+from dask_stability.inputs.parts import final_model
+from dask_stability.inputs.tables import Table
+from dask_stability.plan import Array, KnownArray
+
+_POINTS_AT_ONCE = 1000  # each gets a whole survival curve, as long as the training rows
+
+
+class RiskAtHorizon(Probabilities):
+    """Class 1 is the event by the horizon, and class 0 is lasting until then without it."""
+
+    task, methods = (
+        "censored",
+        ("predict", "predict_proba", "predict_survival_function", "callable"),
+    )
+    scores = "concordance", *Probabilities.scores
+    horizon: float
+
+    def __init__(self, y: Table, method: Any, *, name: str, horizon: float) -> None:
+        self.horizon = horizon
+        super().__init__(y, method, name=name)
+
+    def _read(self, y: Table) -> None:
+        self.follow_up = self.checked(self.name, y)
+        self.classes = np.array([0, 1])
+        self.target = self.follow_up.happened_by(self.horizon).astype(np.int64)
+
+    def checked(self, name: str, y: Table) -> FollowUp:
+        follow_up = FollowUp.read(name, y)
+        follow_up.check_horizon(name, self.horizon)
+        return follow_up
+
+    def at_points(self, y: Table | None, weights: Array | None) -> dict[str, KnownArray]:
+        known = {"classes": KnownArray(("classes",), self.classes)}
+        if y is None:
+            return known
+        follow_up = self.checked("y_eval", y)
+        own = np.ones(len(y)) if weights is None else weights
+        values = {
+            "outcome": follow_up.happened_by(self.horizon).astype(np.int64),
+            "sample_weight": own * follow_up.censoring_weights(self.horizon, own),
+            "design_weight": own,
+            "follow_up": follow_up.time,
+            "had_event": follow_up.had_event,
+        }
+        return known | {name: KnownArray(("point",), array) for name, array in values.items()}
+
+    def check_model(self, estimator: Any) -> None:
+        model = final_model(estimator)
+        if isinstance(model, FunctionModel) and model.predicts != "risk":
+            raise InputError("With a horizon, a FunctionModel must have predicts='risk'.")
+        is_served = isinstance(model, FunctionModel) or hasattr(model, "predict_survival_function")
+        if not (is_served or callable(self.method)):
+            raise InputError(
+                f"horizon needs a model with predict_survival_function, and {type(model).__name__} "
+                "has none. Use one that has, or a FunctionModel that gives the risk by then."
+            )
+
+    def for_fit(self, estimator: Any, y: Table, rows: Array) -> Table:
+        """scikit-survival needs records. Any other model gets the outcomes as they were given."""
+        if is_records(y) or not hasattr(final_model(estimator), "predict_survival_function"):
+            return tables.take(y, rows)
+        return self.follow_up.as_records()[rows]
+
+    def predict(self, model: Any, points: Table) -> Array:
+        n_points = points.shape[0]
+        raw = self.method(model, points) if callable(self.method) else self._risks(model, points)
+        risks = as_risks(raw, n_points)
+        return np.column_stack([1 - risks, risks])
+
+    def _risks(self, model: Any, points: Table) -> Any:
+        if isinstance(model, Pipeline):
+            prepared = model[:-1].transform(points) if len(model) > 1 else points
+            return self._risks(model[-1], prepared)
+        if isinstance(model, FunctionModel):
+            return model.numbers(points)
+        if hasattr(model, "best_estimator_"):
+            return self._risks(model.best_estimator_, points)
+        table, risks = tables.as_table("X", points), list[float]()
+        for start in range(0, table.shape[0], _POINTS_AT_ONCE):
+            rows = np.arange(start, min(start + _POINTS_AT_ONCE, table.shape[0]))
+            risks += map(self._risk, model.predict_survival_function(tables.take(table, rows)))
+        return risks
+
+    def _risk(self, survival: Any) -> float:
+        """A resample's follow-up may end before the horizon; its curve then stays level."""
+        if not callable(survival):
+            raise RefitError(
+                "its predict_survival_function does not give one function of time per point; "
+                "wrap it in a FunctionModel that gives the risk by the horizon"
+            )
+        end = survival.x[-1] if hasattr(survival, "x") else np.inf
+        return 1 - float(survival(min(self.horizon, end)))
+
+    @property
+    def has_kernels(self) -> bool:
+        return not callable(self.method)
+
+    def like_a_kernel(self, model: Any, points: Table) -> Array:
+        return self.predict(model, points)
+
+    def of_original(self, model: Any, points: Table, predictions: Array) -> dict[str, Array]:
+        return {"original": predictions, "original_labels": self._codes(predictions.argmax(axis=1))}

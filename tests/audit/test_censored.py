@@ -1,0 +1,153 @@
+"""An audit of the risk of an event by a horizon."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.linear_model import Ridge
+
+import dask_stability as dst
+from dask_stability.inputs.follow_up import FollowUp
+from tests.helpers import audit, resample
+
+
+def kaplan_meier_risk(time, event, horizon, weights=None):
+    weights, survival = np.ones(len(time)) if weights is None else weights, 1.0
+    for at in np.unique(time[event & (time <= horizon)]):
+        survival *= 1 - weights[event & (time == at)].sum() / weights[time >= at].sum()
+    return 1 - survival
+
+
+def cohort(n=150, seed=0):
+    """Times in whole years, so that events, censorings and the horizon all tie."""
+    random = np.random.default_rng(seed)
+    X = pd.DataFrame({"smokes": random.integers(2, size=n), "age": random.normal(size=n)})
+    event_at = np.ceil(random.exponential(6 / (1 + X["smokes"])))
+    censored_at = random.integers(1, 9, size=n)
+    y = pd.DataFrame({"years": np.minimum(event_at, censored_at), "died": event_at <= censored_at})
+    return X, y
+
+
+def by_smoking(horizon):
+    def fit(X, y):
+        parts = (y[X["smokes"] == level] for level in (0, 1))
+        return np.array(
+            [kaplan_meier_risk(p["years"].values, p["died"].values == 1, horizon) for p in parts]
+        )
+
+    return dst.FunctionModel(fit, lambda risks, X: risks[X["smokes"]], predicts="risk")
+
+
+@pytest.mark.parametrize("horizon", [1, 3, 3.5, 8])
+@pytest.mark.parametrize("is_weighted", [False, True])
+def test_the_weighted_share_of_events_is_the_kaplan_meier_risk(horizon, is_weighted):
+    time, event = (column.to_numpy() for _, column in cohort()[1].items())
+    own = np.arange(150.0) % 4 if is_weighted else np.ones(150)
+    weights = own * FollowUp(time, event).censoring_weights(horizon, own)
+    risk = np.average(event & (time <= horizon), weights=weights)
+    assert risk == pytest.approx(kaplan_meier_risk(time, event, horizon, own))
+    assert weights.sum() == pytest.approx(own.sum())
+
+
+def test_a_horizon_gives_a_weighted_binary_audit_that_resumes(tmp_path):
+    X, y = cohort()
+    audit(by_smoking(4), X, y, 3, horizon=4, store=tmp_path)
+    result = audit(by_smoking(4), X, y, 6, horizon=4, store=tmp_path)
+    rows = resample(5, 150)
+    expected = by_smoking(4).fit(X.iloc[rows], y.iloc[rows]).predict(X)
+    assert_allclose(result["bootstrap"].sel(refit=5, classes=1), expected)
+    stored = dst.open_predictions(tmp_path)
+    assert stored["horizon"] == 4 and stored["task"] == "censored"
+    assert_array_equal(stored["outcome"], y["died"] & (y["years"] <= 4))
+    assert_array_equal(stored["sample_weight"] == 0, ~y["died"] & (y["years"] < 4))
+    assert_array_equal(stored["follow_up"], y["years"])
+    assert_array_equal(stored["had_event"], y["died"])
+    with pytest.raises(dst.StoreMismatchError, match="horizon"):
+        audit(by_smoking(4), X, y, 6, horizon=5, store=tmp_path)
+
+
+def test_other_points_have_censoring_weights_of_their_own():
+    (X, y), (X_eval, y_eval) = cohort(), cohort(80, seed=1)
+    result = audit(by_smoking(4), X, y.astype(int), 3, horizon=4, X_eval=X_eval, y_eval=y_eval)
+    observed = np.average(result["outcome"], weights=result["sample_weight"])
+    assert observed == pytest.approx(kaplan_meier_risk(y_eval["years"], y_eval["died"], 4))
+
+
+def test_a_resample_with_no_event_is_drawn_again():
+    X, y = cohort(30)
+    y["died"] = np.arange(30) == y["years"].argmin()
+    result = audit(by_smoking(4), X, y, 30, horizon=4)
+    assert result["n_rejected_resamples"] > 0
+    assert (result["counts"].isel(point=y["years"].argmin()) > 0).all()
+
+
+def test_a_frontier_scores_the_risk_with_censoring_weights():
+    (X, y), (X_eval, y_eval) = cohort(), cohort(200, seed=1)
+    models = {"right": by_smoking(4), "early": by_smoking(1)}
+    options = {"n_bootstrap": 3, "horizon": 4, "X_eval": X_eval, "y_eval": y_eval}
+    table = dst.stability_frontier(models, None, X, y, **options)
+    right = audit(models["right"], X, y, 2, horizon=4, X_eval=X_eval, y_eval=y_eval)
+    errors = (right["original"].sel(classes=1) - right["outcome"]) ** 2
+    assert table.loc["right", "score"] == pytest.approx(
+        -np.average(errors, weights=right["sample_weight"])
+    )
+    assert table["score"].idxmax() == "right"
+    options = {"n_bootstrap": 3, "horizon": 4, "scoring": "roc_auc", "random_state": 0}
+    held_out = dst.stability_frontier(models, None, *cohort(1500), **options)
+    assert held_out["score"].between(0.55, 0.7).all()  # in truth 0.63
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "message"),
+    [
+        (None, {"horizon": None}, "Pass horizon="),
+        (lambda y: FollowUp.read("y", y).as_records(), {"horizon": None}, "Pass horizon="),
+        (None, {"horizon": 9}, "beyond the follow-up of y_train, which ends at 8"),
+        (None, {"horizon": 0.5}, "no event by horizon=0.5: the first is at 1"),
+        (None, {"horizon": [1, 2]}, "one positive number"),
+        (None, {"event": 1}, "Leave event out"),
+        (None, {"prediction_method": "decision_function"}, "the prediction is a risk"),
+        (lambda y: y.assign(years=y["years"] - 2), {}, "negative time"),
+        (lambda y: y.assign(died=False), {}, "no events"),
+        (lambda y: y.assign(died=y["died"] + 1), {}, "Neither column"),
+        (lambda y: y.assign(years=y["years"] > 3), {}, "Both columns"),
+        (lambda y: y.assign(years=y["years"].shift()), {}, "missing value"),
+        (lambda y: y["years"], {}, "DataFrame of two columns"),
+    ],
+)
+def test_bad_input_is_refused_by_its_cause(change, options, message):
+    X, y = cohort()
+    with pytest.raises(dst.InputError, match=message):
+        audit(by_smoking(4), X, change(y) if change else y, **{"horizon": 4} | options)
+
+
+def test_a_model_that_gives_no_risk_is_refused():
+    with pytest.raises(dst.InputError, match="Ridge has none"):
+        audit(Ridge(), *cohort(), horizon=4)
+    hazard_ratios = dst.FunctionModel(lambda X, y: None, lambda _, X: np.exp(X["age"]), "risk")
+    with pytest.raises(dst.RefitError, match="outside 0 to 1"):
+        audit(hazard_ratios, *cohort(), horizon=4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["forest", "boosting", "search"])
+def test_scikit_survivals_models_give_one_minus_their_survival(kind):
+    ensemble = pytest.importorskip("sksurv.ensemble")
+    from sklearn.model_selection import GridSearchCV
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import StandardScaler
+
+    last = ensemble.RandomSurvivalForest(5, random_state=0)
+    if kind == "boosting":
+        last = ensemble.GradientBoostingSurvivalAnalysis(n_estimators=5, random_state=0)
+    pipeline = make_pipeline(StandardScaler(), last)
+    model = (
+        GridSearchCV(pipeline, {"standardscaler__copy": [True]}) if kind == "search" else pipeline
+    )
+    X, y = cohort()
+    result = audit(model, X, y, 3, horizon=4)
+    rows = resample(2, 150)
+    curves = pipeline.fit(
+        X.iloc[rows], FollowUp.read("y", y).as_records()[rows]
+    ).predict_survival_function(X)
+    assert_allclose(result["bootstrap"].sel(refit=2, classes=0), [curve(4) for curve in curves])
