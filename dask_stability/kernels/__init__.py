@@ -6,6 +6,7 @@ from typing import Any
 
 from sklearn import ensemble, linear_model, tree
 from sklearn.base import is_classifier
+from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
 from sklearn.pipeline import Pipeline
 
 from dask_stability.errors import ClusterError, Unsupported
@@ -46,6 +47,7 @@ _REGISTRY = {
     ),
     "logistic:LogisticKernel": (linear_model.LogisticRegression,),
     "lbfgs:LbfgsKernel": (linear_model.LogisticRegression,),
+    "neighbours:NeighboursKernel": (KNeighborsClassifier, KNeighborsRegressor),
 }
 #: Numbers in one copy of a run's counts, predictions and cross-products. Longer runs spend less
 #: time in Python, and shorter ones stay in the processor's cache.

@@ -1,0 +1,371 @@
+"""The rows nearest to each of some points, found exactly.
+
+A k-d tree is searched for a packet of nearby points at once, one to each SIMD lane. Where boxes
+prune nothing, as with many independent columns, that is still a fast brute force. A distance has
+the same bits whatever else is searched with it.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils
+from numba.extending import intrinsic, models, register_model
+
+from dask_stability.jit import compiled, inlined
+from dask_stability.plan import Array
+
+_WIDTH = 16  # points in a packet: two of the widest registers
+_LEAF_SIZE = 32  # rows; testing a box costs as much as measuring several
+_SAMPLED = 256  # rows that choose a node's split, which affects only speed
+
+
+class Listing(NamedTuple):
+    """Each point's nearest rows, by distance and then by row. No other is nearer than the last.
+
+    If there are too few rows, infinite distances follow.
+    """
+
+    rows: Array
+    distances: Array  # Euclidean ones are squared
+
+
+class _Tree(NamedTuple):
+    rows: Array  # in the order of the leaves
+    starts: Array  # per node: its share of ``rows``
+    ends: Array
+    children: Array  # the left one, which the right one follows; 0 for a leaf
+    columns: Array
+    cuts: Array
+
+
+def nearest(matrix: Array, *, rows: Array, points: Array, depth: int, is_squared: bool) -> Listing:
+    """List ``depth`` of the ``rows`` for each of the ``points``. Both are rows of ``matrix``."""
+    tree = _Tree(*_grow(matrix, rows.astype(np.int64)))
+    values = matrix.take(tree.rows, axis=0)
+    homes = _homes(tree, matrix, points)
+    order = np.argsort(tree.starts[homes])
+    shape = len(points), depth
+    found = Listing(np.empty(shape, np.int32), np.empty(shape))
+    _search(tree, values, *_boxes(tree, values), matrix, points, homes, order, is_squared, found)
+    return found
+
+
+# Numba vectorises loops, but cannot keep a packet's running sums in registers. So a packet's
+# numbers get a type of their own. It stays in this file, or Numba's cache would miss its changes.
+
+
+class _LanesType(numba.types.Type):
+    pass
+
+
+_LANES, _VECTOR = _LanesType("Lanes"), ir.VectorType(ir.DoubleType(), _WIDTH)
+
+
+@register_model(_LanesType)
+class _LanesModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: Any) -> None:
+        super().__init__(manager, kind, _VECTOR)
+
+
+def _operation(result: Any) -> Callable[[Any], Any]:
+    """Make a function for compiled code out of one that writes its instructions."""
+
+    def define(write: Any) -> Any:
+        def typed(context: Any, *arguments: Any) -> Any:
+            def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+                return write(builder, *cgutils.unpack_tuple(builder, values[0]))
+
+            return result(numba.types.StarArgTuple.from_types(arguments)), generate
+
+        return intrinsic(typed)
+
+    return define
+
+
+def _address(builder: Any, array: Any, row: Any) -> Any:
+    """Of a row of a contiguous array that has a column for each lane."""
+    data = builder.extract_value(array, 4)  # after the owner, the parent, the size and itemsize
+    return builder.gep(builder.bitcast(data, _VECTOR.as_pointer()), [row])
+
+
+def _call(builder: Any, name: str, *vectors: Any) -> Any:
+    kind = ir.FunctionType(_VECTOR, [_VECTOR] * len(vectors))
+    function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{_WIDTH}f64")
+    return builder.call(function, vectors)
+
+
+@_operation(_LANES)
+def _load(builder: Any, array: Any, row: Any) -> Any:
+    return builder.load(_address(builder, array, row), align=8)
+
+
+@_operation(_LANES)
+def _store(builder: Any, array: Any, row: Any, lanes: Any) -> Any:
+    builder.store(lanes, _address(builder, array, row), align=8)
+    return lanes
+
+
+@_operation(_LANES)
+def _spread(builder: Any, number: Any) -> Any:
+    first = builder.insert_element(_VECTOR(None), number, ir.IntType(32)(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), _WIDTH)(None))
+
+
+@_operation(_LANES)
+def _minus(builder: Any, a: Any, b: Any) -> Any:
+    return builder.fsub(a, b)
+
+
+@_operation(_LANES)
+def _plus_square(builder: Any, total: Any, gap: Any) -> Any:
+    return _call(builder, "fmuladd", gap, gap, total)
+
+
+@_operation(_LANES)
+def _plus_size(builder: Any, total: Any, gap: Any) -> Any:
+    return builder.fadd(total, _call(builder, "fabs", gap))
+
+
+@_operation(_LANES)
+def _where_less(builder: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
+    return builder.select(builder.fcmp_ordered("<", a, b), then, otherwise)
+
+
+@_operation(numba.types.boolean)
+def _any_less(builder: Any, a: Any, b: Any) -> Any:
+    bits = builder.bitcast(builder.fcmp_ordered("<", a, b), ir.IntType(_WIDTH))
+    return builder.icmp_unsigned("!=", bits, bits.type(0))
+
+
+@inlined
+def _split(matrix: Array, rows: Array, start: int, end: int, room: Array) -> tuple[int, float]:
+    """The column that best parts a node's rows at its mean, and that mean.
+
+    Empty space at the cut counts, as well as variance. With one-hot columns that saves two thirds
+    of the search.
+    """
+    n_columns, step = matrix.shape[1], 1 + (end - start) // _SAMPLED
+    n_seen = len(range(start, end, step))
+    means, scatters, below, above = room[0], room[1], room[2], room[3]
+    for j in range(n_columns):
+        means[j], scatters[j], below[j], above[j] = 0.0, 0.0, -np.inf, np.inf
+    for place in range(start, end, step):
+        row = rows[place]
+        for j in range(n_columns):
+            means[j] += matrix[row, j]
+    for j in range(n_columns):
+        means[j] /= n_seen
+    for place in range(start, end, step):
+        row = rows[place]
+        for j in range(n_columns):
+            offset = matrix[row, j] - means[j]
+            scatters[j] += offset * offset
+            below[j] = max(below[j], offset if offset < 0 else -np.inf)
+            above[j] = min(above[j], np.inf if offset < 0 else offset)
+    column, most = 0, 0.0
+    for j in range(n_columns):
+        merit = scatters[j] / n_seen + (above[j] - below[j]) ** 2
+        if most < merit < np.inf:  # it is infinite if all rows are on one side
+            column, most = j, merit
+    return column, means[column]
+
+
+@compiled
+def _grow(matrix: Array, rows: Array) -> tuple[Array, ...]:
+    """Split at means, which unlike medians fall between a one-hot column's two values."""
+    size = 2 * len(rows)
+    starts, ends = np.empty(size, np.int64), np.empty(size, np.int64)
+    children, columns = np.empty(size, np.int64), np.empty(size, np.int64)
+    cuts, room = np.empty(size), np.empty((4, matrix.shape[1]))
+    starts[0], ends[0] = 0, len(rows)
+    node, n = 0, 1
+    while node < n:
+        start, end = starts[node], ends[node]
+        children[node] = 0
+        if end - start > _LEAF_SIZE:
+            column, cut = _split(matrix, rows, start, end, room)
+            middle = start
+            for place in range(start, end):
+                row = rows[place]
+                rows[place], rows[middle] = rows[middle], row
+                middle += matrix[row, column] < cut
+            if not start < middle < end:  # the rows seem all alike
+                middle = (start + end) // 2
+            children[node], columns[node], cuts[node] = n, column, cut
+            starts[n], ends[n], starts[n + 1], ends[n + 1] = start, middle, middle, end
+            n += 2
+        node += 1
+    return rows, starts[:n], ends[:n], children[:n], columns[:n], cuts[:n]
+
+
+@compiled
+def _boxes(tree: _Tree, values: Array) -> tuple[Array, Array]:
+    """The least and the greatest value of each column in each node."""
+    n_nodes, n_columns = len(tree.starts), values.shape[1]
+    lows, highs = np.empty((n_nodes, n_columns)), np.empty((n_nodes, n_columns))
+    for node in range(n_nodes - 1, -1, -1):
+        left = tree.children[node]
+        if left:
+            for j in range(n_columns):
+                lows[node, j] = min(lows[left, j], lows[left + 1, j])
+                highs[node, j] = max(highs[left, j], highs[left + 1, j])
+            continue
+        for j in range(n_columns):
+            low, high = np.inf, -np.inf
+            for place in range(tree.starts[node], tree.ends[node]):
+                low, high = min(low, values[place, j]), max(high, values[place, j])
+            lows[node, j], highs[node, j] = low, high
+    return lows, highs
+
+
+@compiled
+def _homes(tree: _Tree, matrix: Array, points: Array) -> Array:
+    """The leaf that each point falls in."""
+    homes = np.empty(len(points), np.int64)
+    for i in range(len(points)):
+        node = 0
+        while tree.children[node]:
+            is_right = matrix[points[i], tree.columns[node]] >= tree.cuts[node]
+            node = tree.children[node] + is_right
+        homes[i] = node
+    return homes
+
+
+@inlined
+def _plus(total: Any, gap: Any, is_squared: bool) -> Any:
+    return _plus_square(total, gap) if is_squared else _plus_size(total, gap)
+
+
+@inlined
+def _to_box(packet: Array, lows: Array, highs: Array, node: int, is_squared: bool) -> Any:
+    """It is summed as a row's distance is, so even when rounded it exceeds none in the box."""
+    total = _spread(0.0)
+    for j in range(len(packet)):
+        own, low, high = _load(packet, j), _spread(lows[node, j]), _spread(highs[node, j])
+        closest = _where_less(own, low, low, own)
+        closest = _where_less(high, closest, high, closest)
+        total = _plus(total, _minus(own, closest), is_squared)
+    return total
+
+
+@inlined
+def _insert(best: Array, whose: Array, distance: Any, row: int) -> None:
+    """Put a row in its place in each lane's list, if it has one there."""
+    place, label = len(best) - 1, _spread(float(row))
+    here = _load(best, place)
+    while _any_less(distance, here):
+        kept = _where_less(distance, here, distance, here)
+        kept_label = _where_less(distance, here, label, _load(whose, place))
+        here = _load(best, place - 1)
+        _store(best, place, _where_less(distance, here, here, kept))
+        _store(whose, place, _where_less(distance, here, _load(whose, place - 1), kept_label))
+        place -= 1
+
+
+@compiled
+def _scan(
+    packet: Array,
+    values: Array,
+    rows: Array,
+    start: int,
+    end: int,
+    best: Array,
+    whose: Array,
+    is_squared: bool,
+) -> None:
+    """Measure a leaf's rows four at a time, as one sum alone would wait on its own last step."""
+    for first in range(start, end, 4):
+        second, third, fourth = (
+            min(first + 1, end - 1),
+            min(first + 2, end - 1),
+            min(first + 3, end - 1),
+        )
+        a = b = c = d = _spread(0.0)
+        for j in range(len(packet)):
+            own = _load(packet, j)
+            a = _plus(a, _minus(own, _spread(values[first, j])), is_squared)
+            b = _plus(b, _minus(own, _spread(values[second, j])), is_squared)
+            c = _plus(c, _minus(own, _spread(values[third, j])), is_squared)
+            d = _plus(d, _minus(own, _spread(values[fourth, j])), is_squared)
+        _insert(best, whose, a, rows[first])
+        if first + 1 < end:
+            _insert(best, whose, b, rows[second])
+        if first + 2 < end:
+            _insert(best, whose, c, rows[third])
+        if first + 3 < end:
+            _insert(best, whose, d, rows[fourth])
+
+
+@inlined
+def _write(best: Array, whose: Array, lane: int, found: Listing, i: int) -> None:
+    """Rows at one distance are put in order, so that sums over them never depend on the tree."""
+    for rank in range(len(best) - 1):
+        distance, row = best[rank + 1, lane], int(whose[rank + 1, lane])
+        found.distances[i, rank] = distance
+        place = rank
+        while place and best[place, lane] == distance and found.rows[i, place - 1] > row:
+            found.rows[i, place] = found.rows[i, place - 1]
+            place -= 1
+        found.rows[i, place] = row
+
+
+@inlined
+def _packed(n_rows: int) -> Array:
+    """A column for each lane. It starts on a line of the cache, or each load would span two."""
+    room = np.empty(n_rows * _WIDTH + 8)
+    start = -np.int64(room.ctypes.data) % 64 // 8
+    return room[start : start + n_rows * _WIDTH].reshape((n_rows, _WIDTH))
+
+
+@compiled
+def _search(
+    tree: _Tree,
+    values: Array,
+    lows: Array,
+    highs: Array,
+    matrix: Array,
+    points: Array,
+    homes: Array,
+    order: Array,
+    is_squared: bool,
+    found: Listing,
+) -> None:
+    depth, n_nodes = found.rows.shape[1], len(tree.starts)
+    # The lists have an entry before the first, which no distance is less than.
+    packet, best, whose = _packed(matrix.shape[1]), _packed(depth + 1), _packed(depth + 1)
+    stack, last_visitor = np.empty(n_nodes + _WIDTH, np.int64), np.empty(n_nodes, np.int64)
+    for node in range(n_nodes):
+        last_visitor[node] = -1
+    for first in range(0, len(order), _WIDTH):
+        size = min(_WIDTH, len(order) - first)
+        for place in range(depth + 1):
+            _store(best, place, _spread(np.inf if place else -1.0))
+            _store(whose, place, _spread(0.0))
+        stack[0] = 0
+        for lane in range(_WIDTH):
+            i = order[first + min(lane, size - 1)]
+            stack[1 + lane] = homes[i]  # these come before the root, so that it prunes well
+            for j in range(len(packet)):
+                packet[j, lane] = matrix[points[i], j]
+        height = 1 + size
+        while height:
+            height -= 1
+            node = stack[height]
+            if last_visitor[node] == first:
+                continue
+            last_visitor[node] = first
+            if not _any_less(_to_box(packet, lows, highs, node, is_squared), _load(best, depth)):
+                continue
+            left = tree.children[node]
+            if left:
+                is_right = packet[tree.columns[node], size // 2] >= tree.cuts[node]
+                stack[height], stack[height + 1] = left + 1 - is_right, left + is_right
+                height += 2
+            else:
+                start, end = tree.starts[node], tree.ends[node]
+                _scan(packet, values, tree.rows, start, end, best, whose, is_squared)
+        for lane in range(size):
+            _write(best, whose, lane, found, order[first + lane])
