@@ -14,7 +14,7 @@ import sklearn
 
 from dask_stability.inputs.sample import Sample
 from dask_stability.kernels.base import Fitted, Kernel, require_defaults, unknown_value
-from dask_stability.kernels.features import Features
+from dask_stability.kernels.features import Features, UsersFeatures
 from dask_stability.kernels.neighbours import ties
 from dask_stability.kernels.neighbours.search import Listing, nearest
 from dask_stability.kernels.neighbours.votes import (
@@ -28,11 +28,15 @@ from dask_stability.kernels.neighbours.votes import (
 from dask_stability.plan import Array
 from dask_stability.resampling.base import Draw
 
-_POWERS = {"euclidean": 2, "l2": 2, "manhattan": 1, "cityblock": 1, "l1": 1}
 #: Lists are kept by insertion, whose cost grows with the square of their length.
 _MOST_NEIGHBOURS, _MOST_DEPTH = 200, 512
 _MOST_LISTED = 2**24  # entries of a shared listing: 200 MB
 _SEARCHES_PER_LISTING = 3  # about what a listing costs, so it is made when as much has been spent
+#: In the time that scikit-learn takes over a pair of sparse rows, and over each of a row's entries,
+#: the kernel gets through at least this many columns.
+_COLUMNS_PER_PAIR, _COLUMNS_PER_ENTRY = 100, 10
+#: Beyond this, a search that prunes nothing only matches BLAS, unless the processor has AVX-512.
+_MOST_PREPARED_COLUMNS = 400
 _LARGEST_NORM = 1e300  # squared; no distance between such rows overflows
 _EPSILON = np.finfo(np.float64).eps
 
@@ -47,11 +51,8 @@ class NeighboursKernel(Kernel):
         require_defaults(model, *known)
         if model.weights not in (None, "uniform", "distance"):
             raise unknown_value(model, "weights")
-        if not isinstance(model.metric, str) or model.metric not in ("minkowski", *_POWERS):
-            raise unknown_value(model, "metric")
-        power = _POWERS.get(model.metric, model.p)
-        if power not in (1, 2):
-            raise unknown_value(model, "p")
+        if (power := ties.power_of(model)) not in (1, 2):
+            raise unknown_value(model, "metric" if power is None else "p")
         if not self._takes(model.n_neighbors):
             raise unknown_value(model, "n_neighbors")
         if sample.weights is not None:
@@ -62,12 +63,18 @@ class NeighboursKernel(Kernel):
 
     @staticmethod
     def _takes(k: Any) -> bool:
-        return isinstance(k, int | np.integer) and 1 <= k <= _MOST_NEIGHBOURS
+        return isinstance(k, int | np.integer) and 1 <= int(k) <= _MOST_NEIGHBOURS
 
     def admit(self, features: Features) -> None:
         super().admit(features)
         if features.is_sparse and self.model.algorithm not in ("auto", "brute"):
             raise self.refusal("cannot use its tree on a sparse table")
+        if features.n_columns > _MOST_PREPARED_COLUMNS and not isinstance(features, UsersFeatures):
+            raise self.refusal("is given too many columns for a search of each resample to pay")
+        if features.n_entries is not None:
+            entries_per_row = features.n_entries / features.n_rows
+            if features.n_columns > _COLUMNS_PER_PAIR + _COLUMNS_PER_ENTRY * entries_per_row:
+                raise self.refusal("is given a wide sparse table")
         if not sklearn.get_config()["enable_cython_pairwise_dist"]:
             raise self.refusal("is set to measure distances otherwise than its kernel assumes")
         if not features.n_columns or not _norms(features).max() < _LARGEST_NORM:
@@ -95,12 +102,14 @@ class NeighboursKernel(Kernel):
     def retrace(self, features: Features, draw: Draw, fitted: Any) -> Fitted | None:
         """Brute force may round a distance of zero up, and so give other rows a trace of weight."""
         [ours] = self.fit(features, [draw])
-        if not (ours and self.by_distance and self._multiplies(features, draw, fitted.n_neighbors)):
+        if not ours:
+            raise self.refusal("has ties between neighbours that only its own fit can decide")
+        if not (self.by_distance and self._multiplies(features, draw, fitted.n_neighbors)):
             return ours
         tables = features.as_given(features.points)
         if self.sample.classes is None:
             theirs = np.concatenate([fitted.predict(table) for table in tables])
-            allowed = MOST_BLUR * np.ptp(self.outcomes)
+            allowed = MOST_BLUR * float(np.ptp(self.outcomes))
         else:
             theirs, allowed = np.zeros_like(ours.predictions), MOST_BLUR
             seen = np.unique(self.outcomes[draw.rows]).astype(int)

@@ -10,15 +10,19 @@ from typing import Any, NamedTuple
 
 import numba
 import numpy as np
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
 from dask_stability.jit import compiled, inlined
 from dask_stability.plan import Array
 
-_WIDTH = 16  # points in a packet: two of the widest registers
+_PROCESSOR = vars(numba.config)["CPU_FEATURES"] or binding.get_host_cpu_features().flatten()
+#: Points in a packet. More would not leave four running sums in registers. It affects only speed.
+_WIDTH = 16 if "+avx512f" in _PROCESSOR else 8
 _LEAF_SIZE = 32  # rows; testing a box costs as much as measuring several
+#: A split must part this many rows from the rest, or each of many categories makes a level.
+_LEAST_SIDE = 8
 _SAMPLED = 256  # rows that choose a node's split, which affects only speed
 
 
@@ -43,7 +47,8 @@ class _Tree(NamedTuple):
 
 def nearest(matrix: Array, *, rows: Array, points: Array, depth: int, is_squared: bool) -> Listing:
     """List ``depth`` of the ``rows`` for each of the ``points``. Both are rows of ``matrix``."""
-    tree = _Tree(*_grow(matrix, rows.astype(np.int64)))
+    leaf_size = max(_LEAF_SIZE, _WIDTH * len(rows) // len(points))  # few points repay few splits
+    tree = _Tree(*_grow(matrix, rows.astype(np.int64), leaf_size))
     values = matrix.take(tree.rows, axis=0)
     homes = _homes(tree, matrix, points)
     order = np.argsort(tree.starts[homes])
@@ -142,16 +147,17 @@ def _any_less(builder: Any, a: Any, b: Any) -> Any:
 
 @inlined
 def _split(matrix: Array, rows: Array, start: int, end: int, room: Array) -> tuple[int, float]:
-    """The column that best parts a node's rows at its mean, and that mean.
+    """The column that best parts a node's rows at its mean, and that mean; or infinity.
 
     Empty space at the cut counts, as well as variance. With one-hot columns that saves two thirds
     of the search.
     """
     n_columns, step = matrix.shape[1], 1 + (end - start) // _SAMPLED
     n_seen = len(range(start, end, step))
-    means, scatters, below, above = room[0], room[1], room[2], room[3]
+    means, scatters, n_below, below, above = room[0], room[1], room[2], room[3], room[4]
     for j in range(n_columns):
-        means[j], scatters[j], below[j], above[j] = 0.0, 0.0, -np.inf, np.inf
+        means[j] = scatters[j] = n_below[j] = 0.0
+        below[j], above[j] = -np.inf, np.inf
     for place in range(start, end, step):
         row = rows[place]
         for j in range(n_columns):
@@ -163,36 +169,37 @@ def _split(matrix: Array, rows: Array, start: int, end: int, room: Array) -> tup
         for j in range(n_columns):
             offset = matrix[row, j] - means[j]
             scatters[j] += offset * offset
+            n_below[j] += offset < 0
             below[j] = max(below[j], offset if offset < 0 else -np.inf)
             above[j] = min(above[j], np.inf if offset < 0 else offset)
     column, most = 0, 0.0
     for j in range(n_columns):
         merit = scatters[j] / n_seen + (above[j] - below[j]) ** 2
-        if most < merit < np.inf:  # it is infinite if all rows are on one side
+        if merit > most and min(n_below[j], n_seen - n_below[j]) >= _LEAST_SIDE:
             column, most = j, merit
-    return column, means[column]
+    return column, means[column] if most else np.inf
 
 
 @compiled
-def _grow(matrix: Array, rows: Array) -> tuple[Array, ...]:
+def _grow(matrix: Array, rows: Array, leaf_size: int) -> tuple[Array, ...]:
     """Split at means, which unlike medians fall between a one-hot column's two values."""
     size = 2 * len(rows)
     starts, ends = np.empty(size, np.int64), np.empty(size, np.int64)
     children, columns = np.empty(size, np.int64), np.empty(size, np.int64)
-    cuts, room = np.empty(size), np.empty((4, matrix.shape[1]))
+    cuts, room = np.empty(size), np.empty((5, matrix.shape[1]))
     starts[0], ends[0] = 0, len(rows)
     node, n = 0, 1
     while node < n:
         start, end = starts[node], ends[node]
         children[node] = 0
-        if end - start > _LEAF_SIZE:
+        if end - start > leaf_size:
             column, cut = _split(matrix, rows, start, end, room)
             middle = start
             for place in range(start, end):
                 row = rows[place]
                 rows[place], rows[middle] = rows[middle], row
                 middle += matrix[row, column] < cut
-            if not start < middle < end:  # the rows seem all alike
+            if not start < middle < end:  # no column parts them
                 middle = (start + end) // 2
             children[node], columns[node], cuts[node] = n, column, cut
             starts[n], ends[n], starts[n + 1], ends[n + 1] = start, middle, middle, end
@@ -214,10 +221,11 @@ def _boxes(tree: _Tree, values: Array) -> tuple[Array, Array]:
                 highs[node, j] = max(highs[left, j], highs[left + 1, j])
             continue
         for j in range(n_columns):
-            low, high = np.inf, -np.inf
-            for place in range(tree.starts[node], tree.ends[node]):
-                low, high = min(low, values[place, j]), max(high, values[place, j])
-            lows[node, j], highs[node, j] = low, high
+            lows[node, j], highs[node, j] = np.inf, -np.inf
+        for place in range(tree.starts[node], tree.ends[node]):
+            for j in range(n_columns):
+                lows[node, j] = min(lows[node, j], values[place, j])
+                highs[node, j] = max(highs[node, j], values[place, j])
     return lows, highs
 
 

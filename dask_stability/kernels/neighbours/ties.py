@@ -20,8 +20,19 @@ from dask_stability.resampling.base import Draw
 
 #: With more of the points to ask about, the kernel saves too little to be worth its own search.
 _MOST_ASKED = 0.5
+#: With few points, asking costs as much as a whole refit. That is worth it only for chance ties,
+#: which most draws lack.
+_FEW_POINTS, _CHANCE_TIES = 1000, 2
+_POWERS = {"euclidean": 2, "l2": 2, "manhattan": 1, "cityblock": 1, "l1": 1}
 _MOST_TREE_COLUMNS = 15  # beyond which ``algorithm="auto"`` is brute force
 _CLOSE_VOTE = 1e-12  # ``predict`` adds the same weights in another order, which moves far less
+
+
+def power_of(model: Any) -> Any:
+    """The ``p`` of the model's Minkowski distance, by whatever name; None for any other metric."""
+    if not isinstance(model.metric, str):
+        return None
+    return model.p if model.metric == "minkowski" else _POWERS.get(model.metric)
 
 
 def is_brute(model: Any, features: Features, *, k: int, n_drawn: int) -> bool:
@@ -31,7 +42,7 @@ def is_brute(model: Any, features: Features, *, k: int, n_drawn: int) -> bool:
     return bool(model.algorithm == "auto" and is_unfit_for_tree)
 
 
-def predicted(model: Any, table: Table, n_classes: int) -> Array:
+def _predicted(model: Any, table: Table, n_classes: int) -> Array:
     """As a kernel gives it, from a model whose classes are positions."""
     if not n_classes:
         return np.asarray(model.predict(table))[:, None]
@@ -49,6 +60,8 @@ def ask(
     model: Any, sample: Sample, features: Features, draw: Draw, *, k: int, is_doubtful: Array
 ) -> Array | None:
     """The estimator's predictions at the doubtful points; or None to leave it the whole draw."""
+    if len(is_doubtful) < _FEW_POINTS and is_doubtful.sum() > _CHANCE_TIES:
+        return None
     if is_doubtful.mean() > _MOST_ASKED:
         return None
     [X], tables = features.as_given(draw.rows), features.as_given(features.points)
@@ -57,7 +70,8 @@ def ask(
     if is_brute(model, features, k=k, n_drawn=len(draw.rows)):
         if _uses_threads():  # it then shares out rows or points, as there are fewer or more points
             return None
-        if not features.is_sparse and not all(map(_is_whole, [X, *tables])):
+        is_by_blas = power_of(model) == 2 and not features.is_sparse
+        if is_by_blas and not all(map(_is_whole, [X, *tables])):
             if not all(np.asarray(table).dtype == np.float64 for table in [X, *tables]):
                 return None  # other types are multiplied in chunks of another size
             chosen = [_in_their_places(mask) for mask in masks]
@@ -71,7 +85,7 @@ def ask(
         if len(points):
             order = np.argsort(points)
             wanted = order[mask[points[order]]]
-            answers.append(predicted(fitted, take(table, points), n_classes)[wanted])
+            answers.append(_predicted(fitted, take(table, points), n_classes)[wanted])
     return np.concatenate(answers)
 
 
