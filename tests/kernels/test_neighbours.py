@@ -25,7 +25,7 @@ from tests.kernels.helpers import both_engines
 @pytest.fixture(autouse=True)
 def one_thread():
     """As in a run. With more, brute force decides its ties otherwise."""
-    with threadpool_limits(1):
+    with threadpool_limits(1), dask.config.set(num_workers=1):
         yield
 
 
