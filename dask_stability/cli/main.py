@@ -1,5 +1,7 @@
 """The command line's options. Heavy libraries are imported only once a command runs."""
 
+import atexit
+import gc
 import signal
 import sys
 import warnings
@@ -11,6 +13,10 @@ import click
 from dask_stability import __version__
 from dask_stability.cli.advice import TableError
 from dask_stability.errors import StabilityError
+
+#: Importing the libraries makes about a million objects, none of them garbage. At Python's own
+#: threshold, searching them takes a fifth of a short command.
+_OBJECTS_PER_COLLECTION = 100_000
 
 
 def _table_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -175,6 +181,8 @@ def _one_line(text: Any) -> str:
 def main() -> None:
     """Run a command; any error becomes a short message and a non-zero exit code."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a batch system's way to ask
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    atexit.register(gc.freeze)  # the interpreter would search them all again on its way out
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {_one_line(message)}\n"
     try:
         sys.exit(cli(standalone_mode=False))

@@ -1,8 +1,8 @@
 """How far predictions move, and whether there were enough refits to tell."""
 
+from functools import partial
 from typing import Any
 
-import dask
 import numpy as np
 import pandas as pd
 import xarray as xr
@@ -11,6 +11,8 @@ from matplotlib.axes import Axes
 from dask_stability.errors import check_count
 from dask_stability.plan import Array
 from dask_stability.plots import style
+from dask_stability.plots.sketch import Sketch
+from dask_stability.reducers.bands import read_again
 from dask_stability.reducers.instability import instability
 from dask_stability.reducers.intervals import LEVEL, instability_interval
 from dask_stability.reducers.views import (
@@ -25,6 +27,7 @@ _MOST_VALUES = 2_000_000  # that a plot brings into memory
 _MOST_DOTS = 40_000
 _LEAST_NEIGHBOURS = 15  # fewer would let single points bend a band
 _N_NODES = 60
+_N_POINTS, _N_BAND_BINS, _N_MAPE_BINS = 400, 25, 20  # defaults, which a report has too
 
 
 def _sampled(
@@ -33,7 +36,10 @@ def _sampled(
     """The first refits at some random points, lazily."""
     count = min(refits.sizes["point"], n_points)
     points = np.sort(np.random.default_rng(seed).choice(refits.sizes["point"], count, False))
-    chosen = refits.variable.isel(refit=slice(max(2, n_values // count)), point=points)
+    first = refits.variable.isel(refit=slice(max(2, n_values // count)))
+    if first.chunks is not None and len(first.chunksizes["point"]) > 1:
+        first = first.copy(data=read_again(first.data))  # or tiles would wait for other reducers
+    chosen = first.isel(point=points)
     return chosen.transpose("refit", "point").data, reference.variable[points].data
 
 
@@ -51,7 +57,9 @@ def _smoothed(x: Array, bounds: Array, n_bins: int) -> tuple[Array, Array]:
     nodes = np.unique(x[np.append(by_value, np.linspace(0, len(x) - 1, _N_NODES).astype(int))])
     n_near, fitted = min(max(2 * len(x) // n_bins, _LEAST_NEIGHBOURS), len(x)), []
     for node in nodes:
-        reach = np.partition(np.abs(x - node), n_near - 1)[n_near - 1] * 1.01
+        at = int(np.searchsorted(x, node))
+        candidates = x[max(at - n_near, 0) : at + n_near]
+        reach = np.partition(np.abs(candidates - node), n_near - 1)[n_near - 1] * 1.01
         near = np.flatnonzero(np.abs(x - node) <= reach)
         along = (x[near] - node) / (reach or 1)
         root = (1 - np.abs(along) ** 3) ** 1.5  # of the tricube weight
@@ -73,10 +81,10 @@ def _bins(values: Array, n_bins: int) -> list[Array]:
 def plot_prediction_instability(
     result: xr.Dataset,
     ax: Axes | None = None,
-    max_points: int = 400,
+    max_points: int = _N_POINTS,
     random_state: int | None = 0,
     band: bool = True,
-    n_bins: int = 25,
+    n_bins: int = _N_BAND_BINS,
     class_label: Any = None,
 ) -> Axes:
     """Each refit's prediction against the original's; a stable model hugs the diagonal.
@@ -86,19 +94,47 @@ def plot_prediction_instability(
     labels gets a table of where each original class goes. With out-of-bag figures, the refits
     that left a point out are drawn against their centre.
     """
+    sketch = prediction_instability(
+        result,
+        class_label,
+        max_points=max_points,
+        random_state=random_state,
+        band=band,
+        n_bins=n_bins,
+    )
+    return sketch.plot(ax)
+
+
+def prediction_instability(
+    result: xr.Dataset,
+    class_label: Any,
+    *,
+    max_points: int = _N_POINTS,
+    random_state: int | None = 0,
+    band: bool = True,
+    n_bins: int = _N_BAND_BINS,
+) -> Sketch:
     audit = style.one_model(result)
     if holds_labels(audit):
         n_points = max(10_000, _MOST_VALUES // audit.sizes["refit"])
         sample = _sampled(*compared(audit), n_points, _MOST_VALUES, random_state)
-        values, base = dask.compute(*sample)
-        return _plot_label_moves(audit, values, base, style.axes(ax))
+        return Sketch(sample, partial(_draw_label_moves, audit))
     refits, reference, event = numbers_of(audit, class_label)
     n_points = check_count("max_points", max_points, 1)
     interval = instability_interval(one_class(audit, event)).to_dataarray() if band else None
-    (dots, base), interval = dask.compute(
-        _sampled(refits, reference, n_points, _MOST_DOTS, random_state), interval
-    )
-    ax = style.axes(ax)
+    sample = _sampled(refits, reference, n_points, _MOST_DOTS, random_state)
+    return Sketch((*sample, interval), partial(_draw_predictions, audit, event, n_bins))
+
+
+def _draw_predictions(
+    audit: xr.Dataset,
+    event: Any,
+    n_bins: int,
+    ax: Axes,
+    dots: Array,
+    base: Array,
+    interval: xr.DataArray | None,
+) -> Axes:
     x = np.broadcast_to(base, dots.shape)
     alpha = style.faintness(max(np.sum(dots == dots), 1), 300)
     ax.scatter(x, dots, 7, style.BLUE, alpha=alpha, lw=0, rasterized=True)
@@ -127,7 +163,7 @@ def _name_ticks(axis: Any, classes: Any) -> None:
     axis.set_ticks(range(0, len(names), step), names[::step], **style.PLAIN, **turned)
 
 
-def _plot_label_moves(audit: xr.Dataset, values: Array, base: Array, ax: Axes) -> Axes:
+def _draw_label_moves(audit: xr.Dataset, ax: Axes, values: Array, base: Array) -> Axes:
     codes, classes = pd.factorize(np.append(base, values), sort=True)
     codes, n = codes.reshape(-1, len(base)), len(classes)
     pairs = (codes[1:] * n + codes[0])[(codes[1:] >= 0) & (codes[0] >= 0)]
@@ -145,23 +181,31 @@ def _plot_label_moves(audit: xr.Dataset, values: Array, base: Array, ax: Axes) -
 
 
 def plot_mape_by_prediction(
-    result: xr.Dataset, ax: Axes | None = None, n_bins: int = 20, class_label: Any = None
+    result: xr.Dataset, ax: Axes | None = None, n_bins: int = _N_MAPE_BINS, class_label: Any = None
 ) -> Axes:
     """The mean and 90th percentile of each point's MAPE, in bins of the original prediction.
 
     MAPE is the mean absolute *prediction* error, a refit's distance from the original model. It
     is in the units of the prediction, not a percentage.
     """
+    return mape_by_prediction(result, class_label, n_bins=n_bins).plot(ax)
+
+
+def mape_by_prediction(
+    result: xr.Dataset, class_label: Any, *, n_bins: int = _N_MAPE_BINS
+) -> Sketch:
     audit, event = style.one_model(result), None
-    is_labels = holds_labels(audit)
-    if not is_labels:
+    if not holds_labels(audit):
         event = numbers_of(audit, class_label).event
         audit = one_class(audit, event)
-    mape, base = dask.compute(
-        instability(audit, ["mape_per_point"])["mape_per_point"].data, compared(audit)[1].data
-    )
-    mape, base = mape[mape == mape], base[mape == mape]
-    ax = style.axes(ax)
+    needs = instability(audit, ["mape_per_point"])["mape_per_point"].data, compared(audit)[1].data
+    return Sketch(needs, partial(_draw_mape, audit, event, n_bins))
+
+
+def _draw_mape(
+    audit: xr.Dataset, event: Any, n_bins: int, ax: Axes, mape: Array, base: Array
+) -> Axes:
+    mape, base, is_labels = mape[mape == mape], base[mape == mape], holds_labels(audit)
     if is_labels:
         base, classes = pd.factorize(base.astype(audit["original"].dtype), sort=True)
         _name_ticks(ax.xaxis, classes)
@@ -192,12 +236,19 @@ def _mape_label(audit: xr.Dataset) -> str:
 
 def plot_convergence(result: xr.Dataset, ax: Axes | None = None) -> Axes:
     """MAPE from the first refits as their number grows, within two Monte Carlo standard errors."""
-    each = instability(style.one_model(result), ["mape_per_refit"])["mape_per_refit"].values
+    return convergence(result, instability(style.one_model(result), ["mape_per_refit"])).plot(ax)
+
+
+def convergence(audit: xr.Dataset, figures: xr.Dataset) -> Sketch:
+    """From ``figures`` that hold ``mape_per_refit``."""
+    return Sketch((figures["mape_per_refit"].data,), partial(_draw_convergence, audit))
+
+
+def _draw_convergence(audit: xr.Dataset, ax: Axes, each: Array) -> Axes:
     each = each[each == each]
     running = pd.Series(each, np.arange(1, len(each) + 1)).expanding()
     shown = np.unique(np.linspace(min(5, len(each) - 1), len(each), 500).astype(int))
     mean, error = running.mean().loc[shown], running.std().loc[shown] / np.sqrt(shown)
-    ax = style.axes(ax)
     ax.plot(shown, mean, color=style.BLUE, label="MAPE so far")
     ax.fill_between(
         shown,
@@ -209,4 +260,4 @@ def plot_convergence(result: xr.Dataset, ax: Axes | None = None) -> Axes:
         label="± 2 standard errors",
     )
     ax.axhline(each.mean(), color=style.GREY, ls="--", lw=1, label=f"Final: {each.mean():.3g}")
-    return style.finish(ax, "Number of refits", _mape_label(result))
+    return style.finish(ax, "Number of refits", _mape_label(audit))

@@ -1,18 +1,20 @@
 """The stability of classification, calibration and net benefit."""
 
+from functools import partial
 from typing import Any
 
-import dask
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
 
 from dask_stability.errors import InputError
 from dask_stability.plan import Array
 from dask_stability.plots import style
+from dask_stability.plots.sketch import Sketch
 from dask_stability.reducers import clinical
 from dask_stability.reducers.intervals import classification_instability
-from dask_stability.reducers.views import is_out_of_bag, numbers_of
+from dask_stability.reducers.views import CENTRE, is_out_of_bag, numbers_of, with_centre
 
 _MOST_CURVES = 200
 _MOST_DOTS = 20_000
@@ -22,15 +24,24 @@ def plot_classification_instability(
     result: xr.Dataset, ax: Axes | None = None, threshold: float = 0.5, class_label: Any = None
 ) -> Axes:
     """How often each point changes side of ``threshold``, against its original prediction."""
+    return crossings(result, class_label, threshold=threshold).plot(ax)
+
+
+def crossings(result: xr.Dataset, class_label: Any, *, threshold: float) -> Sketch:
     if np.ndim(threshold):
         raise InputError(f"threshold must be one number; got {threshold!r}.")
     audit = style.one_model(result)
     _, original, event = numbers_of(audit, class_label)
     found = classification_instability(audit, threshold, class_label=class_label)
-    shares, base = dask.compute(found["classification_instability"].data, original.data)
+    needs = found["classification_instability"].data, original.data
+    return Sketch(needs, partial(_draw_crossings, audit, event, threshold))
+
+
+def _draw_crossings(
+    audit: xr.Dataset, event: Any, threshold: float, ax: Axes, shares: Array, base: Array
+) -> Axes:
     shares, base = shares[shares == shares], base[shares == shares]
     shown = np.random.default_rng(0).permutation(len(base))[:_MOST_DOTS]
-    ax = style.axes(ax)
     alpha = style.faintness(len(shown), 200)
     ax.scatter(base[shown], shares[shown], 14, style.BLUE, alpha=alpha, lw=0, rasterized=True)
     ax.scatter([], [], 14, style.BLUE, lw=0, label=f"One point (mean {shares.mean():.3g})")
@@ -41,16 +52,21 @@ def plot_classification_instability(
 
 
 def _first_refits(result: xr.Dataset) -> xr.Dataset:
-    return style.one_model(result).isel(refit=slice(_MOST_CURVES))
+    audit = style.one_model(result)
+    if audit.sizes["refit"] > _MOST_CURVES:
+        audit = audit.isel(refit=slice(_MOST_CURVES)).drop_vars(CENTRE, errors="ignore")
+    return with_centre(audit)
 
 
 def _draw_curves(ax: Axes, x: Array, curves: xr.Dataset) -> None:
-    refits = curves["bootstrap"].transpose(..., "refit").values
-    ax.plot(x, refits, color=style.SKY, lw=0.7, alpha=style.faintness(refits.shape[1], 12))
+    refits = curves["bootstrap"].transpose("refit", ...).values
+    lines = np.stack(np.broadcast_arrays(x, refits), axis=-1)
+    alpha = style.faintness(len(refits), 12)
+    ax.add_collection(LineCollection(list(lines), colors=style.SKY, lw=0.7, alpha=alpha))
     where, typical = "", "Original model"
     if is_out_of_bag(curves):
         where, typical = ", at their out-of-bag rows", "Their mean"
-    ax.plot([], [], color=style.SKY, label=f"{refits.shape[1]} refits{where}")
+    ax.plot([], [], color=style.SKY, label=f"{len(refits)} refits{where}")
     ax.plot(x, curves["original"], color=style.BLUE, lw=2, label=typical)
 
 
@@ -58,9 +74,17 @@ def plot_calibration_stability(
     result: xr.Dataset, ax: Axes | None = None, class_label: Any = None
 ) -> Axes:
     """The calibration curves of the original model and of the first 200 refits."""
+    return calibration(result, class_label).plot(ax)
+
+
+def calibration(result: xr.Dataset, class_label: Any) -> Sketch:
     audit = _first_refits(result)
-    curves = clinical.calibration_stability(audit, class_label=class_label, n_steps=100).compute()
-    ax, x, event = style.axes(ax), curves["predicted"].values, numbers_of(audit, class_label).event
+    curves = clinical.calibration_stability(audit, class_label=class_label, n_steps=100)
+    return Sketch((curves,), partial(_draw_calibration, numbers_of(audit, class_label).event))
+
+
+def _draw_calibration(event: Any, ax: Axes, curves: xr.Dataset) -> Axes:
+    x = curves["predicted"].values
     _draw_curves(ax, x, curves)
     ax.axline((x[0], x[0]), slope=1, color="black", ls="--", lw=1, label="Perfect calibration")
     labels = ("Prediction", "Mean observed outcome")
@@ -76,13 +100,21 @@ def plot_decision_curve_stability(
 
     By default, thresholds run up to the 99th percentile of the original risks.
     """
+    return decision_curves(result, class_label, thresholds=thresholds).plot(ax)
+
+
+def decision_curves(result: xr.Dataset, class_label: Any, *, thresholds: Any = None) -> Sketch:
     audit = _first_refits(result)
     _, original, event = numbers_of(audit, class_label)
     if thresholds is None and event is not None:
         highest = np.clip(np.nanquantile(original.values, 0.99), 1e-6, 0.95)
         thresholds = np.linspace(0, highest, 100)
-    curves = clinical.decision_curve_stability(audit, thresholds, class_label=class_label).compute()
-    ax, x = style.axes(ax), curves["threshold"].values
+    curves = clinical.decision_curve_stability(audit, thresholds, class_label=class_label)
+    return Sketch((curves,), partial(_draw_decision_curves, event))
+
+
+def _draw_decision_curves(event: Any, ax: Axes, curves: xr.Dataset) -> Axes:
+    x = curves["threshold"].values
     _draw_curves(ax, x, curves)
     ax.plot(x, curves["treat_all"], color=style.ORANGE, ls="-.", label="Treat all")
     ax.plot(x, curves["treat_none"], color="black", ls="--", lw=1, label="Treat none")

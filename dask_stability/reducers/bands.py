@@ -17,6 +17,8 @@ from dask_stability.errors import InputError
 from dask_stability.plan import Array
 
 _BAND_BYTES = 32 * 2**20
+#: How the names of the tasks that each reduce one band of points begin.
+BAND_SUMS = "band-sums"
 
 
 class Sums(dict[str, Any]):
@@ -37,7 +39,7 @@ def require(dataset: Any, name: str, otherwise: str) -> xr.DataArray:
     return dataset[name]
 
 
-def _unique(name: str) -> str:
+def unique_name(name: str) -> str:
     return f"{name}-{uuid.uuid4().hex}"
 
 
@@ -96,7 +98,8 @@ def _blockwise(
     function: Any, name: str, dims: Any, *operands: Any, dtype: Any, **options: Any
 ) -> Any:
     meta = np.empty((0,) * len(dims), dtype)
-    options |= {"name": _unique(name), "meta": meta, "concatenate": True, "align_arrays": False}
+    options |= {"name": unique_name(name), "meta": meta, "align_arrays": False}
+    options.setdefault("concatenate", True)
     return da.blockwise(function, tuple(dims), *operands, **options)
 
 
@@ -127,7 +130,7 @@ def reduce_points(
     operands, n_loops = _operands(arrays, core, loops, "point")
     boxes = [*loops, "point"]
     each = partial(_contribute, contribute, n_loops)
-    parts = _blockwise(each, "sums", boxes, *operands, dtype=object, adjust_chunks={"point": 1})
+    parts = _blockwise(each, BAND_SUMS, boxes, *operands, dtype=object, adjust_chunks={"point": 1})
     if parts.numblocks[-1] > 1:
         parts = parts.sum(axis=-1, keepdims=True, dtype=object, split_every=8)
     ends = [*loops, "total"]
@@ -151,17 +154,33 @@ def across_refits(array: xr.DataArray, function: Callable[[Array], Array]) -> xr
 
 
 def _each_refit(
-    function: Any, n_loops: Sequence[int], by_refit: Sequence[bool], *blocks: Array
+    function: Any, n_loops: Sequence[int], by_refit: Sequence[bool], *blocks: Any
 ) -> Array:
-    arrays = _without_loops(blocks, n_loops)
-    rows = [
-        function(*(array[i] if own else array for array, own in zip(arrays, by_refit, strict=True)))
-        for i in range(len(arrays[0]))
-    ]
+    """Tiles are joined a refit at a time, which halves the memory and keeps a row in the cache."""
+    operands = list(zip(blocks, n_loops, by_refit, strict=True))
+    shared = [None if own else _joined(tiles, (0,) * n) for tiles, n, own in operands]
+    first = blocks[0]
+    while isinstance(first, list):
+        first = first[0]
+    rows = []
+    for refit in range(first.shape[n_loops[0]]):
+        arrays = (
+            _joined(tiles, (*(0,) * n, refit)) if own else array
+            for (tiles, n, own), array in zip(operands, shared, strict=True)
+        )
+        rows.append(function(*arrays))
     return np.array(rows, np.float64)[(None,) * n_loops[0]]
 
 
-def _read_again(array: Any) -> Any:
+def _joined(tiles: Any, leading: tuple[int, ...], axis: int = 0) -> Array:
+    """Index the leading axes of tiles, and join them; a level of lists stands for each other."""
+    if not isinstance(tiles, list):
+        return np.asarray(tiles)[*leading, ...]
+    parts = [_joined(tile, leading, axis + 1) for tile in tiles]
+    return parts[0] if len(parts) == 1 else np.concatenate(parts, axis)
+
+
+def read_again(array: Any) -> Any:
     """The same array under new keys, without which a validation holds the whole tensor at once.
 
     The public route, ``dask.graph_manipulation.clone``, loses dependencies.
@@ -196,11 +215,14 @@ def map_refits(
     for position in np.flatnonzero(by_refit):
         # Chunks shared with a reducer that runs the other way would all be held at once.
         if len(operands[2 * position].chunks[n_loops[position]]) > 1:
-            operands[2 * position] = _read_again(operands[2 * position])
+            operands[2 * position] = read_again(operands[2 * position])
+    kept = [*loops, "refit"]
+    for at in range(1, len(operands), 2):  # or Dask repeats an array that has fewer tiles
+        operands[at] = tuple(dim if dim in kept else f"{dim} {at}" for dim in operands[at])
     axes = {f"new {dim}": size for dim, size in sizes.items()}
     each = partial(_each_refit, function, n_loops, by_refit)
     data = _blockwise(
-        each, "refits", [*loops, "refit", *axes], *operands, dtype=float, new_axes=axes
+        each, "refits", [*kept, *axes], *operands, dtype=float, new_axes=axes, concatenate=False
     )
-    dims = [*loops, "refit", *sizes]
+    dims = [*kept, *sizes]
     return xr.DataArray(data, coordinates_along(first, dims), dims)

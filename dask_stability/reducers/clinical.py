@@ -101,7 +101,8 @@ def _by_risk(
 
     risks = np.vstack([reference, values], dtype=np.float64)
     y, weights = (np.require(array, np.float64, ["C", "W"]) for array in (y, weights))
-    return {"weight": weight_by_risk(np.ascontiguousarray(risks), y, weights, cuts.copy())}
+    rising = np.append(np.sort(cuts), np.inf)
+    return {"weight": weight_by_risk(np.ascontiguousarray(risks), y, weights, rising)}
 
 
 def _net_benefit(cuts: Array, sums: Sums) -> dict[str, Array]:

@@ -1,46 +1,108 @@
 """Small fits of an outcome on a prediction, for calibration."""
 
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
+from scipy.linalg import lapack
 from scipy.special import expit
 
 from dask_stability.plan import Array
 
+#: From this many rows, 200 refits save about as long as ``many_rows`` takes to compile, once.
+MANY_ROWS = 10_000
+_FIRST_ROWS = 256  # which nearly always show that the classes overlap, if they do
 _KNOTS = 0.05, 0.35, 0.65, 0.95
+_WELL_CONDITIONED = 1e6  # the normal equations then keep ten digits
 _ROUNDING = 1e-15  # a risk this near 1 is lost to rounding, so its mirror near 0 is too
 
 
 def log_odds(risk: Array, least_risk: float) -> Array:
     """Risks of 0 and 1, which trees give, count as ``least_risk`` away; no other is moved."""
-    risk = np.where(risk < _ROUNDING, least_risk, risk)
-    risk = np.where(risk > 1 - _ROUNDING, 1 - least_risk, risk)
+    risk = np.asarray(risk)
+    if not _ROUNDING <= risk.min() <= risk.max() <= 1 - _ROUNDING:
+        risk = np.where(risk < _ROUNDING, least_risk, risk)
+        risk = np.where(risk > 1 - _ROUNDING, 1 - least_risk, risk)
     return np.asarray(np.log(risk / (1 - risk)))
 
 
-def logistic_fit(basis: Array, y: Array, weights: Array, ridge: float = 0.0) -> Array:
-    """Maximise the likelihood, with one basis function to a row; NaN if there is no maximum."""
-    coef, weights = np.zeros(len(basis)), weights / weights.mean()
-    loss, risk = len(y) * np.log(2), np.full(len(y), 0.5)
-    for _ in range(100):
-        hessian = (basis * (weights * risk * (1 - risk))) @ basis.T + ridge * np.eye(len(basis))
-        if not np.linalg.cond(hessian) < 1e14:
+def logistic_line(basis: Array, y: Array, weights: Array) -> Array:
+    """The intercept and slope on log odds, which are the second row; NaN if there are none."""
+    x, first = basis[1], slice(_FIRST_ROWS)
+    if _overlap(x[first], y[first], weights[first]) or _overlap(x, y, weights):
+        return logistic_fit(basis, y, weights, guess=np.array([0.0, 1.0]))
+    return np.full(2, np.nan)
+
+
+def _overlap(x: Array, y: Array, weights: Array) -> bool:
+    """Whether no cut in ``x`` parts the classes, without which the likelihood has no maximum."""
+    cases, controls = (x.compress((y == outcome) & (weights > 0)) for outcome in (1, 0))
+    if not len(cases) or not len(controls):
+        return False
+    return bool(cases.min() < controls.max() and controls.min() < cases.max())
+
+
+def logistic_fit(basis: Array, y: Array, weights: Array, guess: Array, ridge: float = 0.0) -> Array:
+    """Maximise the likelihood, with one basis function to a row; NaN if there is no maximum.
+
+    ``guess`` only saves time, and only with many rows.
+    """
+    weights, zero = weights * (len(y) / weights.sum()), np.zeros(len(basis))
+    if len(y) < MANY_ROWS:
+        return _newton(partial(_likelihood, basis, y, weights), zero, ridge)
+    from dask_stability.reducers.many_rows import likelihood
+
+    arrays = (np.require(array, np.float64, ["C", "W"]) for array in (basis, y, weights))
+    likelihood_at = partial(likelihood, *arrays)
+    coef = _newton(likelihood_at, guess, ridge, most_loss=len(y) * np.log(2))
+    return _newton(likelihood_at, zero, ridge) if np.isnan(coef[0]) else coef
+
+
+def _likelihood(basis: Array, y: Array, weights: Array, coef: Array) -> tuple[float, Array, Array]:
+    """The logistic loss, the direction in which it falls, and its Hessian."""
+    scores = coef @ basis
+    tail = np.exp(-np.abs(scores))
+    losses = np.maximum(scores, 0) + np.log1p(tail) - y * scores
+    risk = np.where(scores > 0, 1, tail) / (1 + tail)
+    hessian = (basis * (weights * risk * (1 - risk))) @ basis.T
+    return weights @ losses, basis @ (weights * (y - risk)), hessian
+
+
+def _newton(
+    likelihood_at: Callable[[Array], tuple[float, Array, Array]],
+    coef: Array,
+    ridge: float,
+    most_loss: float = np.inf,
+) -> Array:
+    """Descend from ``coef``, unless its loss is above ``most_loss``; NaN on any failure."""
+    penalty = ridge * np.eye(len(coef))
+    loss, descent, hessian = likelihood_at(coef)
+    loss += ridge * (coef @ coef) / 2
+    for _ in range(100 if loss <= most_loss else 0):
+        # On so small a matrix, the checks in numpy.linalg cost ten times what LAPACK does.
+        eigenvalues = lapack.dsyev(hessian + penalty, compute_v=False)[0]
+        if not eigenvalues[-1] < 1e14 * eigenvalues[0]:
             break
-        step = np.linalg.solve(hessian, basis @ (weights * (y - risk)) - ridge * coef)
+        step = lapack.dgesv(hessian + penalty, descent - ridge * coef)[2]
         if np.abs(step).max() < 1e-6 * (1 + np.abs(coef).max()):
             return np.asarray(coef + step)
         for _ in range(30):  # halve a step that overshoots
-            scores = (coef + step) @ basis
-            tail = np.exp(-np.abs(scores))
-            losses = np.maximum(scores, 0) + np.log1p(tail) - y * scores
-            trial = weights @ losses + ridge * ((coef + step) ** 2).sum() / 2
+            moved = coef + step
+            trial, descent, hessian = likelihood_at(moved)
+            trial += ridge * (moved @ moved) / 2
             if trial <= loss * (1 + 1e-12):
                 break
             step /= 2
-        coef, loss, risk = coef + step, trial, np.where(scores > 0, 1, tail) / (1 + tail)
-    return np.full(len(basis), np.nan)
+        coef, loss = moved, trial
+    return np.full(len(coef), np.nan)
 
 
 def _natural_spline(x: Array, knots: Array) -> Array:
     """A cubic spline that is straight beyond its outer knots."""
+    if len(x) >= MANY_ROWS:
+        from dask_stability.reducers.many_rows import natural_spline
+
+        return natural_spline(x, knots)
 
     def bend(knot: float) -> Array:
         inner, outer = np.maximum(x - knot, 0), np.maximum(x - knots[-1], 0)
@@ -56,21 +118,34 @@ def smooth_curve(
 
     ``least_risk`` is None unless the predictions are risks.
     """
-    rows = np.flatnonzero((predicted == predicted) & (weights > 0))
-    if not len(rows) or np.isnan(at).any():
+    is_usable = (predicted == predicted) & (weights > 0)
+    if not is_usable.any() or np.isnan(at).any():
         return np.full(len(at), np.nan)
-    x, y, weights, new = predicted[rows], y[rows], weights[rows], at
+    rows = slice(None) if is_usable.all() else np.flatnonzero(is_usable)
+    x, y, weights, new = np.ascontiguousarray(predicted[rows]), y[rows], weights[rows], at
     inside = (at >= x.min()) & (at <= x.max())
     if least_risk is not None:
         x, new = log_odds(x, least_risk), log_odds(new, least_risk)
-    if x.min() == x.max():
+    ordered = np.sort(x)  # with SIMD, this beats numpy.quantile's partition
+    if ordered[0] == ordered[-1]:
         return np.where(inside, np.average(y, weights=weights), np.nan)
-    x, new = (x - x.mean()) / x.std(), (new - x.mean()) / x.std()
-    knots = np.unique(np.quantile(x, _KNOTS, method="nearest"))
+    knots = np.unique(ordered[np.around((len(x) - 1) * np.array(_KNOTS)).astype(int)])
+    mean, spread = x.mean(), x.std()
+    x, new, knots = ((values - mean) / spread for values in (x, new, knots))
     basis, new_basis = _natural_spline(x, knots), _natural_spline(new, knots)
     if least_risk is None:
-        root = np.sqrt(weights)
-        curve = np.linalg.lstsq((basis * root).T, y * root)[0] @ new_basis
+        curve = _least_squares(basis, y, weights) @ new_basis
     else:  # a trace of penalty keeps the curve finite where the classes separate
-        curve = expit(logistic_fit(basis, y, weights, ridge=1e-4) @ new_basis)
+        calibrated = np.append([mean, spread], np.zeros(len(basis) - 2))
+        curve = expit(logistic_fit(basis, y, weights, calibrated, ridge=1e-4) @ new_basis)
     return np.where(inside, curve, np.nan)
+
+
+def _least_squares(basis: Array, y: Array, weights: Array) -> Array:
+    if len(y) >= MANY_ROWS:
+        weighted = basis * weights
+        products = np.array([weighted @ row for row in basis])
+        if np.linalg.cond(products) < _WELL_CONDITIONED:
+            return np.asarray(np.linalg.solve(products, weighted @ y))
+    root = np.sqrt(weights)
+    return np.asarray(np.linalg.lstsq((basis * root).T, y * root)[0])

@@ -19,7 +19,7 @@ from dask_stability.errors import InputError
 from dask_stability.inputs.outcomes import Numbers
 from dask_stability.plan import Array
 from dask_stability.reducers.events import Source, as_class
-from dask_stability.reducers.scored import Meaning, Scored
+from dask_stability.reducers.scored import Meaning, Sample, Scored
 from dask_stability.reducers.scores import Menu, Score
 
 #: Any other function gets risks.
@@ -48,7 +48,7 @@ def choose_scores(wanted: Any, meaning: Meaning, menu: Menu) -> dict[str, Score]
             chosen[name] = menu.scores[score]
         elif callable(score) or score in metrics.get_scorer_names():
             metric = _Metric.of(name, score, meaning)
-            chosen[name] = Score(metric.measure, metric.uninformed)
+            chosen[name] = Score(metric.of_sample, metric.uninformed)
         else:
             raise InputError(
                 f"For this audit, scores may name {', '.join(menu.scores)} or a scikit-learn "
@@ -166,6 +166,9 @@ class _Metric:
         else:
             predicted = model.rising_with(self.column)[repeated]
         return float(self.function(y.view(_Coded) if self.is_coded else y, predicted, **weights))
+
+    def of_sample(self, sample: Sample) -> float:
+        return self.measure(sample.rows)
 
     def measure(self, rows: Scored) -> float:
         """NaN where these rows leave the score undefined, by its own account."""

@@ -13,7 +13,7 @@ from dask_stability.reducers import views
 from dask_stability.reducers.bands import Sums, map_refits, reduce_points, require
 from dask_stability.reducers.corrections import FIGURES, METHODS, Evidence, correct
 from dask_stability.reducers.metrics import choose_scores
-from dask_stability.reducers.scored import Meaning, Scored
+from dask_stability.reducers.scored import Meaning, Sample, Scored
 from dask_stability.reducers.scores import Score, menu_for
 from dask_stability.resampling import SCHEMES
 
@@ -86,14 +86,14 @@ def corrected_performance(
     if method != "optimism":
         # Means over rows are pooled row by row, as Efron's is; other scores go refit by refit.
         shapes = {"pooled": {"part": 2} | sizes, "draw": {"part": 2}, "n_never_out_of_bag": {}}
-        contribute, finish = partial(_row_by_row, meaning, each), partial(_pooled, method)
-        pooled = reduce_points(arrays, contribute, finish, shapes, counts=["n_never_out_of_bag"])
-        inputs += [pooled["pooled"], pooled["draw"]]
+        contribute = partial(_of_band, meaning, method, each)
+        finish = partial(_of_all_bands, meaning, method, menu.lead)
+        shapes["bagged"] = {"part": 2}
+        pooled = reduce_points(
+            [*arrays, original], contribute, finish, shapes, counts=["n_never_out_of_bag"]
+        )
+        inputs += [pooled["pooled"], pooled["draw"]] + [pooled["bagged"]] * (method == "auto")
         extra["n_never_out_of_bag"] = pooled["n_never_out_of_bag"]
-    if method == "auto":
-        finish = partial(_score_of_bagged, meaning, menu.lead)
-        shapes = {"bagged": {"part": 2}}
-        inputs.append(reduce_points([*arrays, original], _bagged, finish, shapes)["bagged"])
     is_given = not SCHEMES[audit.attrs.get("resampling", "given")].is_bootstrap
     lead = each.index(menu.lead) if method == "auto" else 0
     figures, used = _all_at_once(partial(_correct, method, each, lead, is_given), inputs)
@@ -123,8 +123,10 @@ def _as_codes(labels: xr.DataArray, meaning: Meaning) -> xr.DataArray:
     return xr.apply_ufunc(meaning.codes, labels, dask="parallelized", output_dtypes=[float])
 
 
-def _measured(scores: Sequence[Score], rows: Scored) -> Array:
-    return np.array([score.measure(rows) if len(rows.y) else np.nan for score in scores])
+def _measured(scores: Sequence[Score], sample: Sample) -> Array:
+    if not sample.is_present.any():
+        return np.full(len(scores), np.nan)
+    return np.array([score.measure(sample) for score in scores])
 
 
 def _of_original(
@@ -138,9 +140,9 @@ def _of_original(
 ) -> list[Any]:
     """The apparent scores, and the no-information values of those that .632+ blends."""
     whole = Scored(meaning, y, predicted, weights, is_refit=False, own_labels=own_labels)
-    rows = whole.rows(np.ones(len(y), bool))
+    rows = whole.rows(whole.usable())
     uninformed = [s.uninformed(rows) if s in blended and len(rows.y) else np.nan for s in scores]
-    return [_measured(scores, rows), uninformed]
+    return [_measured(scores, Sample.of_all(rows)), uninformed]
 
 
 def _of_refit(
@@ -154,12 +156,33 @@ def _of_refit(
 ) -> Array:
     """A refit's optimism and its out-of-bag scores, as far as ``method`` needs them."""
     whole, found = Scored(meaning, y, predicted, weights), np.full((2, len(scores)), np.nan)
+    if not (is_usable := whole.usable()).all():
+        whole, counts = whole.rows(is_usable), counts[is_usable]
     if method in ("auto", "optimism"):
-        on_resample = _measured(scores, whole.rows(counts > 0, copies=counts))
-        found[0] = on_resample - _measured(scores, whole.rows(counts >= 0))
+        resample = Sample(whole, np.fmax(counts, 0))  # a masked count is NaN
+        found[0] = _measured(scores, resample) - _measured(scores, Sample(whole, counts >= 0))
     if method != "optimism":
-        found[1] = _measured(scores, whole.rows(counts == 0))
+        found[1] = _measured(scores, Sample(whole, counts == 0))
     return found
+
+
+def _of_band(
+    meaning: Meaning,
+    method: str,
+    scores: Sequence[Score],
+    values: Array,
+    counts: Array,
+    y: Array,
+    weights: Array,
+    original: Array,
+) -> dict[str, Any]:
+    sums = _row_by_row(meaning, scores, values, counts, y, weights)
+    return sums | _bagged(values, counts, y, weights, original) if method == "auto" else sums
+
+
+def _of_all_bands(meaning: Meaning, method: str, lead: Score, sums: Sums) -> dict[str, Any]:
+    bagged = _score_of_bagged(meaning, lead, sums) if method == "auto" else [np.nan, np.nan]
+    return _pooled(method, sums) | {"bagged": bagged}
 
 
 def _row_by_row(
@@ -170,21 +193,28 @@ def _row_by_row(
     y: Array,
     weights: Array,
 ) -> dict[str, Any]:
-    is_unseen = (counts == 0) & ~np.isnan(values if values.ndim == 2 else values[..., 0])
-    n_unseen = is_unseen.sum(axis=0)
-    shares = is_unseen / np.maximum(n_unseen, 1)
+    is_masked = np.isnan(values if values.ndim == 2 else values[..., 0])
+    is_unseen = (counts == 0) & ~is_masked
+    unseen = is_unseen.astype(np.float64)
+    n_unseen = np.ones(len(unseen)) @ unseen
+    share = 1 / np.maximum(n_unseen, 1)
     totals, influences = np.zeros(len(scores)), np.zeros((len(scores), len(values)))
     for i, score in enumerate(scores):
         if score.per_row is not None:
-            losses = np.where(is_unseen, score.per_row(Scored(meaning, y, values, weights)), 0)
-            by_row = (shares * losses).sum(axis=0)
-            totals[i], influences[i] = by_row @ weights, shares * (losses - by_row) @ weights
+            losses = score.per_row(Scored(meaning, y, values, weights))
+            # A product is quicker than a choice, but would keep a NaN.
+            losses = np.where(is_unseen, losses, 0) if np.isnan(losses).any() else losses * unseen
+            by_row = share * losses.sum(axis=0)
+            totals[i] = by_row @ weights
+            influences[i] = losses @ (share * weights) - unseen @ (share * weights * by_row)
     return {
         "totals": totals,
         "influences": influences,
         "weight": weights[n_unseen > 0].sum(),
         "n_never_out_of_bag": np.sum(n_unseen == 0),
-        "copies": np.array([np.nansum(counts), np.sum(counts == 0), np.sum(counts == counts)]),
+        "copies": np.array(
+            [np.nansum(counts), *map(np.count_nonzero, (counts == 0, counts == counts))]
+        ),
     }
 
 
@@ -196,25 +226,32 @@ def _pooled(method: str, sums: Sums) -> dict[str, Any]:
     )
     error = influences.std(axis=1, ddof=1) * np.sqrt(influences.shape[1])
     draw = sums["copies"][:2] / max(sums["copies"][2], 1)
-    return {"pooled": [totals, error], "draw": draw} | sums
+    return {
+        "pooled": [totals, error],
+        "draw": draw,
+        "n_never_out_of_bag": sums["n_never_out_of_bag"],
+    }
 
 
 def _bagged(values: Array, counts: Array, y: Array, weights: Array, original: Array) -> Any:
-    is_unseen, gaps = counts == 0, values - original
-    n_unseen = is_unseen.sum(axis=0).reshape((-1,) + (1,) * (original.ndim - 1))
-    unseen_gap = np.einsum("bi,bi...->i...", is_unseen, gaps) / np.where(n_unseen, n_unseen, np.nan)
+    unseen, gaps = (counts == 0).astype(np.float64), values - original
+    n_unseen = unseen.sum(axis=0)
+    by_class = np.moveaxis(gaps.reshape(*unseen.shape, -1), 2, 0)
+    totals = np.array([np.einsum("bi,bi->i", unseen, column) for column in by_class])
+    unseen_gap = (totals / np.where(n_unseen, n_unseen, np.nan)).T.reshape(original.shape)
     shift = np.sum(gaps.mean(axis=0) ** 2)
     variance = (np.vdot(gaps, gaps) - len(gaps) * shift) / (len(gaps) - 1)
     rows = {"y": [y], "values": [original + unseen_gap], "weights": [weights]}
     return rows | {"shift": shift - variance / len(gaps), "variance": variance}
 
 
-def _score_of_bagged(meaning: Meaning, lead: Score, sums: Sums) -> dict[str, Any]:
+def _score_of_bagged(meaning: Meaning, lead: Score, sums: Sums) -> list[float]:
     if meaning.has_labels or not sums["variance"] > 0:
-        return {"bagged": [np.nan, np.nan]}
+        return [np.nan, np.nan]
     y, values, weights = (np.concatenate(sums[name]) for name in ("y", "values", "weights"))
-    [score] = _measured([lead], Scored(meaning, y, values, weights).rows(y == y))
-    return {"bagged": [score, sums["shift"] / sums["variance"]]}
+    bagged = Scored(meaning, y, values, weights)
+    [score] = _measured([lead], Sample.of_all(bagged.rows(bagged.usable() & (y == y))))
+    return [score, sums["shift"] / sums["variance"]]
 
 
 def _all_at_once(

@@ -12,7 +12,7 @@ from dask_stability.errors import InputError
 from dask_stability.inputs.outcomes import Labels, Numbers, Outcome, Probabilities, Rankings
 from dask_stability.plan import Array
 from dask_stability.reducers import views
-from dask_stability.reducers.curves import log_odds, logistic_fit
+from dask_stability.reducers.curves import log_odds, logistic_line
 from dask_stability.reducers.events import Source, event_of, n_classes
 
 
@@ -82,10 +82,16 @@ class Scored:
     copies: Array | None = None  # of each row, in a resample
     own_labels: Array | None = None  # from the model's predict, where that was kept
 
-    def rows(self, chosen: Array, copies: Array | None = None) -> "Scored":
-        """Keep the chosen rows, but for those that are masked or have no weight."""
+    def usable(self) -> Array:
+        """Which rows are not masked, and have some weight."""
         first = self.values if self.values.ndim == 1 else self.values[:, 0]
-        at = np.flatnonzero(chosen & (first == first) & (self.weights > 0))
+        return np.asarray((first == first) & (self.weights > 0))
+
+    def rows(self, chosen: Array, copies: Array | None = None) -> "Scored":
+        """Keep the chosen rows."""
+        if copies is None and chosen.all():
+            return self
+        at = np.flatnonzero(chosen)
         return replace(
             self,
             y=self.y[at],
@@ -128,7 +134,72 @@ class Scored:
         return np.asarray(labels)
 
     @cached_property
+    def targets(self) -> tuple[Array, Array]:
+        """Outcomes and predictions as vectors, between which a squared error is taken."""
+        if self.meaning.classes is None:
+            return self.y[:, None], self.values[..., None]
+        if self.meaning.event is not None:
+            return self.happened[:, None], self.risk[..., None]
+        return self.y[:, None] == np.arange(self.meaning.n_classes), self.values
+
+    @cached_property
+    def squared_errors(self) -> Array:
+        errors = np.subtract(*self.targets)
+        if errors.shape[-1] == 1:
+            return np.asarray(np.square(errors, out=errors)[..., 0])
+        return np.asarray(np.einsum("...c,...c->...", errors, errors))
+
+    @cached_property
+    def ranking(self) -> tuple[Array, Array, Array]:
+        """The rows in order of risk; and in that order, where the risk rises, and the events."""
+        order = np.argsort(self.risk)
+        risk = self.risk.take(order)
+        return order, np.append(True, risk[1:] != risk[:-1]), self.happened.take(order)
+
+    @cached_property
+    def line_basis(self) -> Array:
+        """A row of ones, and a row of the log odds."""
+        basis = np.ones((2, len(self.y)))
+        basis[1] = log_odds(self.risk, self.meaning.least_risk)
+        return basis
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Some of a model's usable rows, told by how many copies there are of each.
+
+    A refit is scored on three samples, which share all that ``whole`` has worked out, such as its
+    order. ``copies`` is boolean where no row can be repeated.
+    """
+
+    whole: Scored
+    copies: Array
+
+    @classmethod
+    def of_all(cls, whole: Scored) -> "Sample":
+        return cls(whole, np.ones(len(whole.y), bool))
+
+    @cached_property
+    def is_present(self) -> Array:
+        return np.asarray(self.copies > 0)
+
+    @cached_property
+    def mass(self) -> Array:
+        """Each row's share of the total weight, which is 0 outside the sample."""
+        mass = np.multiply(self.whole.weights, self.copies, dtype=np.float64)
+        mass *= 1 / mass.sum()
+        return np.asarray(mass)
+
+    @cached_property
+    def rows(self) -> Scored:
+        """The sample's rows alone."""
+        return self.whole.rows(self.is_present, None if self.copies.dtype == bool else self.copies)
+
+    def varies(self, values: Array) -> bool:
+        """Whether the sample's rows differ in these values."""
+        return bool(((values != values[self.is_present.argmax()]) & self.is_present).any())
+
+    @cached_property
     def recalibration(self) -> Array:
         """The intercept and slope of the one logistic fit of the outcome on the log odds."""
-        basis = np.array([np.ones(len(self.y)), log_odds(self.risk, self.meaning.least_risk)])
-        return logistic_fit(basis, self.happened, self.mass)
+        return logistic_line(self.whole.line_basis, self.whole.happened, self.mass)

@@ -2,14 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from dask_stability.plan import Array
-from dask_stability.reducers.curves import log_odds
-from dask_stability.reducers.scored import Meaning, Scored
+from dask_stability.reducers.curves import MANY_ROWS, log_odds
+from dask_stability.reducers.scored import Meaning, Sample, Scored
 
 Measure = Callable[[Scored], Any]
 
@@ -18,41 +17,32 @@ Measure = Callable[[Scored], Any]
 class Score:
     """A measure, and its value when predictions carry no information about outcomes."""
 
-    measure: Measure
+    measure: Callable[[Sample], Any]
     uninformed: Measure
     per_row: Measure | None = None  # where the measure is the mean of these over rows
     is_loss: bool = False  # matters only in a score that leads
 
 
-def _auc(rows: Scored) -> float:
-    order = np.argsort(rows.risk)
-    risk, mass = rows.risk[order], rows.mass[order]
-    ties = np.flatnonzero(np.append(True, risk[1:] != risk[:-1]))
-    of_cases = mass * rows.happened[order]
+def _auc(sample: Sample) -> float:
+    order, is_new, happened = sample.whole.ranking
+    if len(order) >= MANY_ROWS:
+        from dask_stability.reducers.many_rows import concordance
+
+        return concordance(order, is_new, happened, sample.mass)
+    mass, ties = sample.mass[order], np.flatnonzero(is_new)
+    of_cases = mass * happened
     cases, controls = np.add.reduceat(of_cases, ties), np.add.reduceat(mass - of_cases, ties)
     pairs = cases.sum() * controls.sum()
     return float(cases @ (controls.cumsum() - controls / 2) / pairs) if pairs else np.nan
 
 
-def _slope(rows: Scored) -> float:
-    if not np.ptp(rows.values):
+def _slope(sample: Sample) -> float:
+    rows, mass = sample.whole, sample.mass
+    if not sample.varies(rows.values):
         return np.nan
-    centred, y = rows.values - rows.mass @ rows.values, rows.y - rows.mass @ rows.y
-    return float(rows.mass @ (centred * y) / (rows.mass @ centred**2))
-
-
-def _targets(rows: Scored) -> tuple[Array, Array]:
-    """Outcomes and predictions as vectors, between which a squared error is taken."""
-    if rows.meaning.classes is None:
-        return rows.y[:, None], rows.values[..., None]
-    if rows.meaning.event is not None:
-        return rows.happened[:, None], rows.risk[..., None]
-    return rows.y[:, None] == np.arange(rows.meaning.n_classes), rows.values
-
-
-def _squared_errors(rows: Scored) -> Array:
-    errors = np.subtract(*_targets(rows))
-    return np.asarray(np.einsum("...c,...c->...", errors, errors))
+    centred = rows.values - mass @ rows.values
+    weighted = mass * centred
+    return float(weighted @ (rows.y - mass @ rows.y) / (weighted @ centred))
 
 
 def _variance(values: Array, mass: Array) -> Array:
@@ -61,13 +51,14 @@ def _variance(values: Array, mass: Array) -> Array:
 
 def _mixed_squared_error(rows: Scored) -> float:
     """The mean over every pairing of an outcome with a prediction."""
-    (y, predicted), mass = _targets(rows), rows.mass
+    (y, predicted), mass = rows.targets, rows.mass
     gap = mass @ y - mass @ predicted
     return float(np.sum(_variance(y, mass) + _variance(predicted, mass) + gap**2))
 
 
-def _as_r2(error: Measure, rows: Scored) -> float:
-    return float(1 - error(rows) / _variance(rows.y, rows.mass)) if np.ptp(rows.y) else np.nan
+def _as_r2(error: float, sample: Sample) -> float:
+    y = sample.whole.y
+    return float(1 - error / _variance(y, sample.mass)) if sample.varies(y) else np.nan
 
 
 def _seen_and_said(rows: Scored) -> tuple[Array, Array]:
@@ -85,23 +76,26 @@ def _right_by_chance(rows: Scored) -> float:
 
 
 def _mean_of(per_row: Measure, uninformed: Measure, *, is_loss: bool) -> Score:
-    return Score(lambda rows: rows.mass @ per_row(rows), uninformed, per_row, is_loss)
+    return Score(lambda sample: sample.mass @ per_row(sample.whole), uninformed, per_row, is_loss)
 
 
-_SQUARED_ERROR = _mean_of(_squared_errors, _mixed_squared_error, is_loss=True)
+_SQUARED_ERROR = _mean_of(lambda rows: rows.squared_errors, _mixed_squared_error, is_loss=True)
 _SCORES = {
     "mse": _SQUARED_ERROR,
     "brier": _SQUARED_ERROR,
-    "r2": Score(partial(_as_r2, _SQUARED_ERROR.measure), partial(_as_r2, _mixed_squared_error)),
+    "r2": Score(
+        lambda sample: _as_r2(_SQUARED_ERROR.measure(sample), sample),
+        lambda rows: _as_r2(_mixed_squared_error(rows), Sample.of_all(rows)),
+    ),
     "auc": Score(_auc, lambda rows: 0.5),
     "accuracy": _mean_of(
         lambda rows: np.equal(*_seen_and_said(rows)), _right_by_chance, is_loss=False
     ),
     "calibration_intercept": Score(
-        lambda rows: rows.recalibration[0],
+        lambda sample: sample.recalibration[0],
         lambda rows: log_odds(rows.mass @ rows.happened, rows.meaning.least_risk),
     ),
-    "calibration_slope": Score(lambda rows: rows.recalibration[1], lambda rows: 0.0),
+    "calibration_slope": Score(lambda sample: sample.recalibration[1], lambda rows: 0.0),
 }
 
 

@@ -11,6 +11,7 @@ from dask_stability.jit import compiled, inlined, vectorised
 from dask_stability.plan import Array
 
 _STRIP = 512  # points taken together, so that the second pass finds them in the cache
+_N_CELLS = 4096  # a power of two, so that a risk's cell is found without rounding
 
 
 @inlined
@@ -116,15 +117,25 @@ def label_spread(
     return by_point, by_refit
 
 
-@vectorised
+@compiled
 def weight_by_risk(risks: Array, y: Array, weights: Array, cuts: Array) -> Array:
-    """For each model and each outcome, 0 or 1: the weight of the points above so many cuts."""
-    totals = np.zeros((len(risks), 2, len(cuts) + 1))
+    """For each model and each outcome, 0 or 1: the weight of the points above so many cuts.
+
+    The cuts rise, and end with infinity.
+    """
+    totals = np.zeros((len(risks), 2, len(cuts)))
+    # How many cuts lie below each cell of a fine grid, from where a risk has seldom far to go.
+    n_below_cell, n_below = np.zeros(_N_CELLS, np.uint64), np.uint64(0)
+    for cell in range(1, _N_CELLS):
+        while cuts[n_below] < cell / _N_CELLS:
+            n_below += np.uint64(1)
+        n_below_cell[cell] = n_below
     for model in range(len(risks)):
         for i in range(len(y)):
-            risk, n_below = risks[model, i], 0
+            risk = risks[model, i]
             if risk == risk:
-                for j in range(len(cuts)):
-                    n_below += cuts[j] < risk
-                totals[model, int(y[i]), n_below] += weights[i]
+                n_below = n_below_cell[np.uint64(min(max(risk * _N_CELLS, 0), _N_CELLS - 1))]
+                while cuts[n_below] < risk:
+                    n_below += np.uint64(1)
+                totals[model, np.uint64(y[i]), n_below] += weights[i]
     return totals

@@ -18,6 +18,8 @@ _NO_AUDIT = (
     "This needs an audit, as bootstrap_predictions returns, with 'bootstrap' and 'original'."
 )
 
+CENTRE = "centre of the refits"
+
 NO_WEIGHTS = (
     "Scores and curves need this run's sample_weight, which its store, of format 1, does not "
     "hold. Repeat the call that made it, which adds the weights and fits nothing again; or use "
@@ -90,7 +92,19 @@ def compared(audit: xr.Dataset) -> tuple[xr.DataArray, xr.DataArray]:
     advice = "This audit's figures are out-of-bag ones, so keep 'counts' when selecting variables."
     is_unseen = require(audit, "counts", advice).variable == 0
     unseen = xr.DataArray(refits.variable.where(is_unseen), refits.coords)
+    if CENTRE in audit:
+        return unseen, audit[CENTRE]
     return unseen, across_refits(unseen, centre(holds_labels(audit)))
+
+
+def with_centre(audit: xr.Dataset) -> xr.Dataset:
+    """Compute now what out-of-bag refits are compared with, for several reducers to share.
+
+    Whoever then selects refits must drop ``CENTRE``.
+    """
+    if not is_out_of_bag(audit) or CENTRE in audit:
+        return audit
+    return audit.assign({CENTRE: compared(audit)[1].variable.compute()})
 
 
 def numbers_of(audit: xr.Dataset, class_label: Any = None, *, needs_event: str = "") -> OneNumber:

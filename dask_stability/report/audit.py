@@ -1,18 +1,23 @@
 """What a report says about an audit."""
 
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
+from dask_stability.plan import Array
 from dask_stability.plots import audit as plots
 from dask_stability.plots import clinical, style
 from dask_stability.plots.choice import plot_stability_frontier
+from dask_stability.plots.sketch import Sketch
 from dask_stability.reducers import views
 from dask_stability.reducers.events import Source, event_of
-from dask_stability.reducers.instability import instability, summarize
+from dask_stability.reducers.instability import FIGURES, instability, summarize
 from dask_stability.reducers.intervals import instability_interval
 from dask_stability.reducers.performance import corrected_performance
+from dask_stability.reducers.together import compute_together
 from dask_stability.reducers.views import holds_labels, holds_probabilities, is_out_of_bag
 from dask_stability.report import wording
 from dask_stability.report.sections import Section, picture, provenance
@@ -58,9 +63,9 @@ def audit_sections(
         one, suffix = audit, ""
         if "output" in audit.dims:
             one, suffix = audit.isel(output=output), f" for output {audit['output'].values[output]}"
-        summary = summarize(one).compute()
+        summary, own_sections = _one_model(one, class_label, threshold)
         findings.append(wording.finding(one, summary, suffix))
-        for section in _one_model(one, summary, class_label, threshold):
+        for section in own_sections:
             section.title += suffix
             sections.append(section)
     if audit.sizes.get("output", 1) > _MOST_OUTPUTS:
@@ -90,7 +95,7 @@ def _candidates(audit: xr.Dataset) -> tuple[Section, xr.Dataset]:
         )
         if "output" not in audit.dims:
             caption = "Filled points are beaten by no other on both counts."
-            section.pictures = [picture(caption, plot_stability_frontier, audit)]
+            section.pictures = [picture(caption, partial(plot_stability_frontier, audit))]
     section.rows = [
         [name, *map(number, row)]
         for name, *row in zip(audit["settings"].values, *columns, strict=True)
@@ -99,17 +104,33 @@ def _candidates(audit: xr.Dataset) -> tuple[Section, xr.Dataset]:
 
 
 def _one_model(
-    audit: xr.Dataset, summary: xr.Dataset, class_label: Any, threshold: float | None
-) -> list[Section]:
+    audit: xr.Dataset, class_label: Any, threshold: float | None
+) -> tuple[xr.Dataset, list[Section]]:
+    """The summary and the sections. They are computed together, to share what is read."""
+    events, note = _events(audit, class_label)
+    audit = views.with_centre(audit)
+    summary = instability(audit, [*FIGURES, "mape_per_point", "mape_per_refit"])
+    sketches = _sketches(audit, summary, events, threshold)
+    can_score = "classes" not in audit.coords or holds_labels(audit) or holds_probabilities(audit)
+    has_scores = "counts" in audit and "outcome" in audit and can_score
+    scores = None
+    if has_scores and not views.lacks_weights(audit):
+        scores = corrected_performance(audit, class_label=class_label)
+    summary, scores, needs = compute_together(
+        audit, summary, scores, [each.needs for _, each in sketches]
+    )
+
     figures = Section("Figures", wording.mape_note(audit, summary))
     figures.columns = ["Figure", "Value", "Standard error"]
     figures.rows = wording.figure_rows(audit, summary)
-    events, note = _events(audit, class_label)
-    sections = [figures, Section("Plots", note, pictures=_pictures(audit, events, threshold))]
-    can_score = "classes" not in audit.coords or holds_labels(audit) or holds_probabilities(audit)
-    if "counts" in audit and "outcome" in audit and can_score:
-        sections.append(_performance(audit, class_label))
-    return [*sections, _least_stable(audit, events[0])]
+    pictures = [
+        picture(caption, replace(sketch, needs=computed).plot)
+        for (caption, sketch), computed in zip(sketches, needs, strict=True)
+    ]
+    sections = [figures, Section("Plots", note, pictures=pictures)]
+    if has_scores:
+        sections.append(_performance(audit, scores))
+    return summary, [*sections, _least_stable(audit, summary["mape_per_point"].values, events[0])]
 
 
 def _events(audit: xr.Dataset, class_label: Any) -> tuple[list[Any], str]:
@@ -127,36 +148,36 @@ def _events(audit: xr.Dataset, class_label: Any) -> tuple[list[Any], str]:
     return [least_stable], f"These show the least stable class, {least_stable}."
 
 
-def _pictures(
-    audit: xr.Dataset, events: list[Any], threshold: float | None
-) -> list[tuple[str, str]]:
-    def drawn(caption: str, plot: Any, labels: list[Any], **options: Any) -> list[tuple[str, str]]:
-        return [picture(caption, plot, audit, class_label=label, **options) for label in labels]
+def _sketches(
+    audit: xr.Dataset, summary: xr.Dataset, events: list[Any], threshold: float | None
+) -> list[tuple[str, Sketch]]:
+    """The plots that apply, each after its caption."""
+
+    def drawn(caption: str, sketch: Any, labels: list[Any], **options: Any) -> list[Any]:
+        return [(caption, sketch(audit, label, **options)) for label in labels]
 
     has_risks, first = holds_probabilities(audit), events[:1]
     has_outcomes = "outcome" in audit and not views.lacks_weights(audit)
-    found = drawn("A stable model keeps to the diagonal.", plots.plot_prediction_instability, first)
-    found += drawn("Which predictions move most.", plots.plot_mape_by_prediction, first)
+    found = drawn("A stable model keeps to the diagonal.", plots.prediction_instability, first)
+    found += drawn("Which predictions move most.", plots.mape_by_prediction, first)
     if has_risks or threshold is not None:
         cut = 0.5 if threshold is None else threshold
         caption = "How often a refit would reverse the decision for a point."
-        plot = clinical.plot_classification_instability
-        found += drawn(caption, plot, first if cut == 0.5 else events, threshold=cut)
+        found += drawn(caption, clinical.crossings, first if cut == 0.5 else events, threshold=cut)
     noise = " Each has its own rows, which widens the spread." * is_out_of_bag(audit)
     if has_outcomes and (has_risks or "classes" not in audit.coords):
         caption = "Whether predictions match outcomes, refit by refit." + noise
-        found += drawn(caption, clinical.plot_calibration_stability, first)
+        found += drawn(caption, clinical.calibration, first)
     if has_outcomes and has_risks:
         caption = "The benefit of acting on the model, refit by refit." + noise
-        found += drawn(caption, clinical.plot_decision_curve_stability, events)
+        found += drawn(caption, clinical.decision_curves, events)
     caption = "A narrow band means that there were enough refits."
-    return [*found, picture(caption, plots.plot_convergence, audit)]
+    return [*found, (caption, plots.convergence(audit, summary))]
 
 
-def _performance(audit: xr.Dataset, class_label: Any) -> Section:
-    if views.lacks_weights(audit):
+def _performance(audit: xr.Dataset, scores: xr.Dataset | None) -> Section:
+    if scores is None:
         return Section("Performance", views.NO_WEIGHTS)
-    scores = corrected_performance(audit, class_label=class_label).compute()
     rows = [
         [name.replace("_", " "), number(apparent), *with_error(corrected, error)]
         for name, apparent, corrected, error in zip(
@@ -184,8 +205,7 @@ def _performance(audit: xr.Dataset, class_label: Any) -> Section:
     return Section("Performance", " ".join(text), columns, rows)
 
 
-def _least_stable(audit: xr.Dataset, event: Any) -> Section:
-    mape = instability(audit, ["mape_per_point"])["mape_per_point"].values
+def _least_stable(audit: xr.Dataset, mape: Array, event: Any) -> Section:
     worst = np.argsort(-mape, kind="stable")[: min(10, np.sum(mape == mape))]
     if not len(worst):
         return Section("Least stable cases", "No row has two refits that count.")

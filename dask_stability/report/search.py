@@ -1,5 +1,6 @@
 """What a report says about a search."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -42,7 +43,9 @@ def search_sections(result: Any) -> tuple[str, list[Section]]:
     caption = "Risk falls as one over the number of members."
     curve = Section(
         "Risk at every size",
-        pictures=[picture(caption, plot_risk_curve, result if hasattr(result, "risk_") else risk)],
+        pictures=[
+            picture(caption, partial(plot_risk_curve, result if hasattr(result, "risk_") else risk))
+        ],
     )
     facts = {"Estimate": _METHODS[risk.attrs["cv"]], "Candidates": number(len(curves))}
     return finding, [curve, table, *provenance(risk.attrs, facts)]

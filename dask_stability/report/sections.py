@@ -6,9 +6,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
 from dask_stability.report.wording import number
+
+_COMPRESSION = 3
 
 
 @dataclass
@@ -22,10 +26,11 @@ class Section:
     pictures: list[tuple[str, str]] = field(default_factory=list)  # PNG in base 64, and a caption
 
 
-def picture(caption: str, plot: Callable[..., Any], result: Any, **options: Any) -> tuple[str, str]:
-    figure, data = Figure(figsize=(5.6, 4.1), layout="constrained"), io.BytesIO()
-    plot(result, figure.add_subplot(), **options)
-    figure.savefig(data, format="png", dpi=150)
+def picture(caption: str, draw: Callable[[Axes], Any]) -> tuple[str, str]:
+    figure, data = Figure(figsize=(5.6, 4.1), dpi=150, layout="constrained"), io.BytesIO()
+    draw(figure.add_subplot())
+    # Figure.savefig would draw it twice.
+    FigureCanvasAgg(figure).print_png(data, pil_kwargs={"compress_level": _COMPRESSION})
     return base64.b64encode(data.getvalue()).decode(), caption
 
 
