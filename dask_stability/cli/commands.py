@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+import dask
 import numpy as np
 import pandas as pd
 import xarray as xr
@@ -115,17 +116,19 @@ def demo() -> None:
         f"Auditing a logistic regression on the Wisconsin breast cancer data ({len(y)} patients).\n"
     )
     model = presets.audited_preset("logistic", "categorical", data.data)
-    result = dst.bootstrap_predictions(
-        model,
-        data.data,
-        y,
-        random_state=0,
-        prediction_method="predict_proba",
-        event="malignant",
-        store="demo.zarr",
-    )
-    _echo_audit(result)
-    dst.write_report(result, "demo.html")
+    # Left to choose, Dask imports distributed to look for a Client, which outlasts these refits.
+    with dask.config.set(scheduler=dask.get):
+        result = dst.bootstrap_predictions(
+            model,
+            data.data,
+            y,
+            random_state=0,
+            prediction_method="predict_proba",
+            event="malignant",
+            store="demo.zarr",
+        )
+        _echo_audit(result)
+        dst.write_report(result, "demo.html")
     click.echo(
         "Wrote demo.zarr (every refit's predictions) and demo.html (the report) in this folder."
     )

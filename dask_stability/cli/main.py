@@ -5,7 +5,9 @@ import gc
 import signal
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import ModuleType
 from typing import Any
 
 import click
@@ -14,9 +16,23 @@ from dask_stability import __version__
 from dask_stability.cli.advice import TableError
 from dask_stability.errors import StabilityError
 
-#: Importing the libraries makes about a million objects, none of them garbage. At Python's own
-#: threshold, searching them takes a fifth of a short command.
-_OBJECTS_PER_COLLECTION = 100_000
+
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Imports make many objects and no garbage; searching them takes a fifth of a short command."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _commands() -> ModuleType:
+    with _without_collecting():
+        from dask_stability.cli import commands
+    return commands
 
 
 def _table_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -82,9 +98,8 @@ def cli() -> None:
 @cli.command()
 def demo() -> None:
     """Audit a breast cancer model; write demo.zarr and demo.html here."""
-    from dask_stability.cli import commands
-
-    commands.demo()
+    with _without_collecting():  # it goes on importing to the end, and its data are few
+        _commands().demo()
 
 
 @cli.command()
@@ -105,9 +120,7 @@ def demo() -> None:
 )
 def audit(**options: Any) -> None:
     """Audit a model's predictions on TABLE (CSV, TSV, .xlsx, Stata or Parquet)."""
-    from dask_stability.cli import commands
-
-    commands.audit(**options)
+    _commands().audit(**options)
 
 
 @cli.command()
@@ -142,9 +155,7 @@ def audit(**options: Any) -> None:
 )
 def tune(**options: Any) -> None:
     """Choose an ensemble's settings and size on TABLE."""
-    from dask_stability.cli import commands
-
-    commands.tune(**options)
+    _commands().tune(**options)
 
 
 @cli.command()
@@ -154,9 +165,7 @@ def tune(**options: Any) -> None:
 )
 def status(store: str, verify: bool) -> None:
     """Show the progress, failures and size of STORE."""
-    from dask_stability.cli import commands
-
-    commands.status(store, verify)
+    _commands().status(store, verify)
 
 
 @cli.command()
@@ -169,9 +178,7 @@ def status(store: str, verify: bool) -> None:
 @click.option("--threshold", type=float, help="The decision threshold to plot.")
 def report(**options: Any) -> None:
     """Write an HTML page about STORE."""
-    from dask_stability.cli import commands
-
-    commands.report(**options)
+    _commands().report(**options)
 
 
 def _one_line(text: Any) -> str:
@@ -181,8 +188,7 @@ def _one_line(text: Any) -> str:
 def main() -> None:
     """Run a command; any error becomes a short message and a non-zero exit code."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a batch system's way to ask
-    gc.set_threshold(_OBJECTS_PER_COLLECTION)
-    atexit.register(gc.freeze)  # the interpreter would search them all again on its way out
+    atexit.register(gc.freeze)  # the interpreter would search every object on its way out
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {_one_line(message)}\n"
     try:
         sys.exit(cli(standalone_mode=False))

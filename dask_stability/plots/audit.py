@@ -142,8 +142,8 @@ def _draw_predictions(
     if interval is not None:
         *bounds, centres = interval.sel(variable=["lower", "upper", "original"]).values
         centres[np.isnan(bounds[0])] = np.nan
-        nodes, bounds = _smoothed(centres, np.array(bounds), n_bins)
-        low, high = bounds if event is None else np.clip(bounds, 0, 1)
+        nodes, band = _smoothed(centres, np.array(bounds), n_bins)
+        low, high = band if event is None else np.clip(band, 0, 1)
         marker = "_" if len(nodes) < 5 else ""
         label = f"{LEVEL:.0%} interval of a point, smoothed"
         ax.plot(nodes, low, color=style.RED, marker=marker, label=label)

@@ -63,6 +63,7 @@ def _draw_curves(ax: Axes, x: Array, curves: xr.Dataset) -> None:
     lines = np.stack(np.broadcast_arrays(x, refits), axis=-1)
     alpha = style.faintness(len(refits), 12)
     ax.add_collection(LineCollection(list(lines), colors=style.SKY, lw=0.7, alpha=alpha))
+    ax.plot(*lines.reshape(-1, 2).T, ls="")  # unseen: a legend avoids lines, but not collections
     where, typical = "", "Original model"
     if is_out_of_bag(curves):
         where, typical = ", at their out-of-bag rows", "Their mean"

@@ -4,9 +4,10 @@ A reducer sees either all refits of some points (``reduce_points``) or all point
 (``map_refits``). Dimensions that it does not name, such as ``candidate``, are looped over.
 """
 
+import operator
 import uuid
 from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import dask.array as da
@@ -17,6 +18,7 @@ from dask_stability.errors import InputError
 from dask_stability.plan import Array
 
 _BAND_BYTES = 32 * 2**20
+_FAN_IN = 8  # the most sums that one task adds
 #: How the names of the tasks that each reduce one band of points begin.
 BAND_SUMS = "band-sums"
 
@@ -58,8 +60,9 @@ def _contribute(function: Any, n_loops: Sequence[int], *blocks: Array) -> Array:
     return _boxed(Sums(function(*_without_loops(blocks, n_loops))), n_loops[0] + 1)
 
 
-def _finish(function: Any, box: Array) -> Array:
-    return _boxed(function(box.flat[0]), box.ndim)
+def _finish(function: Any, boxes: Sequence[Array]) -> Array:
+    total = reduce(operator.add, (box.flat[0] for box in boxes))
+    return _boxed(function(total), boxes[0].ndim)
 
 
 def _pick(name: str, dtype: Any, box: Array) -> Array:
@@ -131,10 +134,11 @@ def reduce_points(
     boxes = [*loops, "point"]
     each = partial(_contribute, contribute, n_loops)
     parts = _blockwise(each, BAND_SUMS, boxes, *operands, dtype=object, adjust_chunks={"point": 1})
-    if parts.numblocks[-1] > 1:
-        parts = parts.sum(axis=-1, keepdims=True, dtype=object, split_every=8)
-    ends = [*loops, "total"]
-    total = _blockwise(partial(_finish, finish), "finish", ends, parts, ends, dtype=object)
+    if parts.numblocks[-1] > _FAN_IN:
+        parts = parts.sum(axis=-1, keepdims=True, dtype=object, split_every=_FAN_IN)
+    ends, last = [*loops, "total"], partial(_finish, finish)
+    options: dict[str, Any] = {"new_axes": {"total": 1}, "concatenate": False}
+    total = _blockwise(last, "finish", ends, parts, boxes, dtype=object, **options)
     variables = {}
     for name, sizes in outputs.items():
         dims, dtype = [*loops, *sizes], np.int64 if name in counts else np.float64
@@ -175,7 +179,8 @@ def _each_refit(
 def _joined(tiles: Any, leading: tuple[int, ...], axis: int = 0) -> Array:
     """Index the leading axes of tiles, and join them; a level of lists stands for each other."""
     if not isinstance(tiles, list):
-        return np.asarray(tiles)[*leading, ...]
+        index: Any = *leading, ...
+        return np.asarray(tiles)[index]
     parts = [_joined(tile, leading, axis + 1) for tile in tiles]
     return parts[0] if len(parts) == 1 else np.concatenate(parts, axis)
 

@@ -13,7 +13,7 @@ from dask_stability.inputs.tables import as_aligned
 from dask_stability.plan import Array
 from dask_stability.reducers.bands import Sums, reduce_points
 from dask_stability.reducers.out_of_bag import commonest_code, mean_over_refits
-from dask_stability.reducers.views import compared, holds_labels, is_out_of_bag
+from dask_stability.reducers.views import counted, holds_labels, is_out_of_bag, predictions_of
 
 PER_POINT = "per_point", "pairwise", "mape_per_point"
 FIGURES = (
@@ -91,14 +91,14 @@ def run_counts(audit: xr.Dataset) -> dict[str, int]:
 
 def instability(audit: xr.Dataset, names: Sequence[str], by: Any = None) -> xr.Dataset:
     """Return the named figures, per-point arrays or ``mape_per_refit``, from one pass."""
-    refits, reference = compared(audit)
+    refits = counted(audit)
     n_refits, n_points = refits.sizes["refit"], refits.sizes["point"]
     codes, groups = np.zeros(n_points, np.int64), None
     if by is not None:
         codes, groups = _subgroups(refits, audit[by] if isinstance(by, str) and by in audit else by)
     arrays = [refits, xr.DataArray(codes, dims="point")]
     if not is_out_of_bag(audit):  # the centre is cheaper to find in the same pass
-        arrays.append(reference)
+        arrays.append(predictions_of(audit)[1])
     grouped = {} if groups is None else {"group": len(groups)}
     shapes = dict.fromkeys(PER_POINT, {"point": n_points}) | {"mape_per_refit": {"refit": n_refits}}
     spread = _of_labels if holds_labels(audit) else _of_numbers

@@ -22,6 +22,7 @@ _MOST_REFITS = 50
 #: Points are read in a few runs, which is cheap, spread out because tables are often sorted.
 _N_RUNS, _RUN_LENGTH = 8, 512
 _FEW_POINTS = 20_000  # the runs then share stored chunks, which are best read once
+_REFITS_IN_CACHE = 16  # of a band; and few enough to be counted in a byte
 
 
 def memorises(refits: Any, counts: Any, *, has_grid: bool, has_classes: bool) -> bool:
@@ -58,25 +59,29 @@ def _own_row_pull(values: Array, is_unseen: Array) -> tuple[float, float]:
     variance; and the out-of-bag variance."""
     n_unseen = is_unseen.sum(axis=0)
     usable = (n_unseen >= 2) & (len(values) - n_unseen >= 2)
-    values, is_unseen = values[:, usable], is_unseen[:, usable]
+    if not usable.all():
+        values, is_unseen = values[:, usable], is_unseen[:, usable]
+    sides = [(side.astype(np.float64), side.sum(axis=0)) for side in (is_unseen, ~is_unseen)]
     columns = np.moveaxis(values, 2, 0)
     if values.dtype.kind != "f":
         columns = (columns[0] == np.unique(values)[:, None, None]).view(np.int8)
     pull = variance = 0.0
     for column in columns:
         shifted = np.subtract(column, column[0], dtype=np.float64)  # exactly 0 where refits agree
+        squares = shifted * shifted
         (mean_out, spread_out, n_out), (mean_in, spread_in, n_in) = (
-            _moments(shifted, side) for side in (is_unseen, ~is_unseen)
+            _moments(shifted, squares, *side) for side in sides
         )
         pull += np.sum((mean_out - mean_in) ** 2 - spread_out / n_out - spread_in / n_in)
         variance += spread_out.sum()
     return pull, variance
 
 
-def _moments(values: Array, chosen: Array) -> tuple[Array, Array, Array]:
-    count, kept = chosen.sum(axis=0), values * chosen
-    mean = kept.sum(axis=0) / count
-    return mean, (np.einsum("bi,bi->i", kept, kept) - count * mean**2) / (count - 1), count
+def _moments(
+    values: Array, squares: Array, chosen: Array, count: Array
+) -> tuple[Array, Array, Array]:
+    mean = np.einsum("bi,bi->i", chosen, values) / count
+    return mean, (np.einsum("bi,bi->i", chosen, squares) - count * mean**2) / (count - 1), count
 
 
 def centre(is_labels: bool) -> Callable[[Array], Array]:
@@ -86,9 +91,12 @@ def centre(is_labels: bool) -> Callable[[Array], Array]:
 
 def mean_over_refits(values: Array) -> Array:
     """The mean of those that count, if there are two or more."""
-    count = np.sum(values == values, axis=0)
     largest = np.fmax.reduce(values, axis=0)  # so that refits which agree give their very value
-    total = np.fmax(largest - values, 0).sum(axis=0)  # fmax takes NaN to 0
+    count, total = np.zeros(largest.shape, np.int64), np.zeros_like(largest)
+    for start in range(0, len(values), _REFITS_IN_CACHE):
+        gaps = largest - values[start : start + _REFITS_IN_CACHE]
+        count += (gaps == gaps).view(np.uint8).sum(axis=0, dtype=np.uint8)
+        total += np.fmax(gaps, 0, out=gaps).sum(axis=0)  # fmax takes NaN to 0
     return np.where(count >= 2, largest - total / np.maximum(count, 1), np.nan)
 
 

@@ -84,17 +84,24 @@ def predictions_of(audit: xr.Dataset) -> tuple[xr.DataArray, xr.DataArray]:
     return refits if "point" in refits.dims else refits.expand_dims("point"), along_points(original)
 
 
-def compared(audit: xr.Dataset) -> tuple[xr.DataArray, xr.DataArray]:
-    """Return the refits that count at each point, and what they are compared with there."""
-    refits, original = predictions_of(audit)
+def counted(audit: xr.Dataset) -> xr.DataArray:
+    """Return the refits, with NaN where they do not count."""
+    refits = predictions_of(audit)[0]
     if not is_out_of_bag(audit):
-        return refits, original
+        return refits
     advice = "This audit's figures are out-of-bag ones, so keep 'counts' when selecting variables."
     is_unseen = require(audit, "counts", advice).variable == 0
-    unseen = xr.DataArray(refits.variable.where(is_unseen), refits.coords)
+    return xr.DataArray(refits.variable.where(is_unseen), refits.coords)
+
+
+def compared(audit: xr.Dataset) -> tuple[xr.DataArray, xr.DataArray]:
+    """Return the refits that count at each point, and what they are compared with there."""
+    refits, original = counted(audit), predictions_of(audit)[1]
+    if not is_out_of_bag(audit):
+        return refits, original
     if CENTRE in audit:
-        return unseen, audit[CENTRE]
-    return unseen, across_refits(unseen, centre(holds_labels(audit)))
+        return refits, audit[CENTRE]
+    return refits, across_refits(refits, centre(holds_labels(audit)))
 
 
 def with_centre(audit: xr.Dataset) -> xr.Dataset:

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from dask_stability.report.wording import number
 
-_COMPRESSION = 3
+_COMPRESSION = 3  # zlib's usual 6 is slower, for pictures only a tenth smaller
 
 
 @dataclass
