@@ -17,6 +17,10 @@ from dask_stability.reducers.scored import Meaning, Sample, Scored
 from dask_stability.reducers.scores import Score, menu_for
 from dask_stability.resampling import SCHEMES
 
+#: A band is taken in strips of about this many predictions, so that its temporaries stay small.
+_STRIP_VALUES = 2**17
+_LEAST_STRIP = 64  # points; with fewer, NumPy's loops are mostly overhead
+
 
 def corrected_performance(
     audit: xr.Dataset, method: str = "auto", *, scores: Any = None, class_label: Any = None
@@ -176,8 +180,13 @@ def _of_band(
     weights: Array,
     original: Array,
 ) -> dict[str, Any]:
-    sums = _row_by_row(meaning, scores, values, counts, y, weights)
-    return sums | _bagged(values, counts, y, weights, original) if method == "auto" else sums
+    strips, width = [], max(_STRIP_VALUES // len(values), _LEAST_STRIP)
+    for start in range(0, len(y), width):
+        at = slice(start, start + width)
+        strip = values[:, at], counts[:, at], y[at], weights[at]
+        sums = _row_by_row(meaning, scores, *strip)
+        strips.append(Sums(sums | _bagged(*strip, original[at]) if method == "auto" else sums))
+    return sum(strips[1:], strips[0])
 
 
 def _of_all_bands(meaning: Meaning, method: str, lead: Score, sums: Sums) -> dict[str, Any]:

@@ -42,8 +42,8 @@ def made_up(predict):
 def sklearns_scores(y, risk, weights):
     kept = (risk == risk) & (weights > 0)
     y, risk, weights = y[kept], risk[kept], weights[kept]
-    line = LogisticRegression(C=1e15, solver="newton-cholesky", tol=1e-12)
-    line.fit(logit(risk)[:, None], y, weights)
+    line = LogisticRegression(solver="newton-cholesky", tol=1e-12)
+    line.fit(logit(risk)[:, None], y, 1e15 * weights)  # which leave the penalty no say
     auc = metrics.roc_auc_score(y, risk, sample_weight=weights)
     brier = metrics.brier_score_loss(y, risk, sample_weight=weights)
     return np.array([auc, brier, line.intercept_[0], line.coef_[0, 0]])
