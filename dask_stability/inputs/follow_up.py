@@ -58,7 +58,11 @@ class FollowUp(NamedTuple):
                 f"{name} has no event by horizon={horizon:g}: the first is at "
                 f"{self.time[self.had_event].min():g}. Give the horizon in the units of the times."
             )
-        if not (self.time[~happened] >= horizon).any():
+        self.check_reach(name, horizon)
+
+    def check_reach(self, name: str, horizon: float) -> None:
+        """Some row must last until the horizon without the event."""
+        if not (self.time[~self.happened_by(horizon)] >= horizon).any():
             raise InputError(
                 f"horizon={horizon:g} is beyond the follow-up of {name}, which ends at "
                 f"{self.time.max():g}. Choose a time at which some rows are still at risk."

@@ -12,10 +12,11 @@ from dask_stability.reducers import views
 from dask_stability.reducers.bands import Sums, map_refits, reduce_points
 from dask_stability.reducers.curves import smooth_curve
 from dask_stability.reducers.intervals import as_thresholds
+from dask_stability.reducers.subgroups import by_subgroup, check_enough_for_a_curve
 
 
 def calibration_stability(
-    audit: xr.Dataset, *, class_label: Any = None, n_steps: int = 50
+    audit: xr.Dataset, *, class_label: Any = None, n_steps: int = 50, by: Any = None
 ) -> xr.Dataset:
     """One smooth curve of the observed outcome against the prediction for each model, lazily.
 
@@ -29,14 +30,27 @@ def calibration_stability(
         ``predicted`` (``step``), evenly spaced over the central 99% of the original predictions;
         and the mean outcome there, by ``original`` and by ``bootstrap`` (``refit``, ``step``).
         Where ``out_of_bag`` is true, each refit's curve comes from the rows that it left out,
-        and ``original`` is the mean of those curves. ``classes`` names the class.
+        and ``original`` is the mean of those curves. ``classes`` names the class. ``by``, as in
+        `summarize`, gives curves for each ``group``, all at the same ``predicted``.
     """
-    refits, reference, event = views.numbers_of(audit, class_label)
-    rows = views.outcome_of(audit, event), views.weights_of(audit)
+    _, reference, event = views.numbers_of(audit, class_label)
     if event is None and "classes" in audit.coords:
         raise InputError("Calibration of a classifier needs prediction_method='predict_proba'.")
     steps = {"step": check_count("n_steps", n_steps, 2, 10_000)}
     at = map_refits([reference], partial(_central_range, n_steps), steps)
+
+    def curves(part: xr.Dataset) -> xr.Dataset:
+        if by is not None:
+            check_enough_for_a_curve(part, event)
+        return _calibration(part, class_label, at)
+
+    return by_subgroup(audit, by, curves, shared=["predicted"])
+
+
+def _calibration(audit: xr.Dataset, class_label: Any, at: xr.DataArray) -> xr.Dataset:
+    refits, reference, event = views.numbers_of(audit, class_label)
+    rows = views.outcome_of(audit, event), views.weights_of(audit)
+    steps = {"step": at.sizes["step"]}
     curve = partial(smooth_curve, least_risk=None if event is None else views.least_risk(audit))
     by_refit = map_refits([refits, *rows, at], curve, steps)
     if views.is_out_of_bag(audit):
@@ -63,7 +77,7 @@ def _central_range(n_steps: int, predicted: Array) -> Array:
 
 
 def decision_curve_stability(
-    audit: xr.Dataset, thresholds: Any = None, *, class_label: Any = None
+    audit: xr.Dataset, thresholds: Any = None, *, class_label: Any = None, by: Any = None
 ) -> xr.Dataset:
     """The net benefit of treating those whose risk is above a threshold, for each model, lazily.
 
@@ -76,14 +90,26 @@ def decision_curve_stability(
     xarray.Dataset
         ``bootstrap`` (``refit``, ``threshold``), ``original``, ``treat_all`` and ``treat_none``.
         Where ``out_of_bag`` is true, each refit's curve comes from the rows that it left out,
-        and ``original`` is the mean of those curves. ``classes`` names the event.
+        and ``original`` is the mean of those curves. ``classes`` names the event. ``by``, as in
+        `summarize`, gives all of these for each ``group``.
     """
-    refits, reference, event = views.numbers_of(audit, class_label, needs_event="Net benefit")
+    event = views.numbers_of(audit, class_label, needs_event="Net benefit").event
     if event is None:
         raise InputError("A decision curve needs risks: use prediction_method='predict_proba'.")
     cuts = as_thresholds(
         np.arange(1, 100) / 100 if thresholds is None else thresholds, are_risks=True
     )
+
+    def curves(part: xr.Dataset) -> xr.Dataset:
+        if by is not None:
+            check_enough_for_a_curve(part, event)
+        return _decision_curves(part, class_label, cuts)
+
+    return by_subgroup(audit, by, curves)
+
+
+def _decision_curves(audit: xr.Dataset, class_label: Any, cuts: Array) -> xr.Dataset:
+    refits, reference, event = views.numbers_of(audit, class_label)
     each = {"threshold": len(cuts)}
     shapes = dict.fromkeys(("original", "treat_all", "treat_none"), each)
     shapes["bootstrap"] = {"refit": refits.sizes["refit"]} | each

@@ -8,11 +8,10 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from dask_stability.errors import InputError
-from dask_stability.inputs.tables import as_aligned
 from dask_stability.plan import Array
 from dask_stability.reducers.bands import Sums, reduce_points
 from dask_stability.reducers.out_of_bag import commonest_code, mean_over_refits
+from dask_stability.reducers.subgroups import Subgroups
 from dask_stability.reducers.views import counted, holds_labels, is_out_of_bag, predictions_of
 
 PER_POINT = "per_point", "pairwise", "mape_per_point"
@@ -26,7 +25,6 @@ FIGURES = (
     "pairwise_standard_error",
     "n_points_left_out",
 )
-_MOST_GROUP_SUMS = 25_000_000
 
 
 def summarize(audit: xr.Dataset, by: Any = None) -> xr.Dataset:
@@ -40,9 +38,10 @@ def summarize(audit: xr.Dataset, by: Any = None) -> xr.Dataset:
     ----------
     audit : xarray.Dataset
         From `bootstrap_predictions` or `open_predictions`.
-    by : array-like or str, optional
-        One subgroup label per point, or the name of a coordinate that holds them. The figures
-        then gain a ``group`` dimension, and ``n_points``.
+    by : array-like, str, DataFrame, list or dict, optional
+        One subgroup label per point, or the name of a coordinate that holds them; or several of
+        these, whose combinations are the subgroups. The figures then gain a ``group`` dimension,
+        and ``n_points``. A pandas index must be that of the audit's points.
 
     Returns
     -------
@@ -93,13 +92,12 @@ def instability(audit: xr.Dataset, names: Sequence[str], by: Any = None) -> xr.D
     """Return the named figures, per-point arrays or ``mape_per_refit``, from one pass."""
     refits = counted(audit)
     n_refits, n_points = refits.sizes["refit"], refits.sizes["point"]
-    codes, groups = np.zeros(n_points, np.int64), None
-    if by is not None:
-        codes, groups = _subgroups(refits, audit[by] if isinstance(by, str) and by in audit else by)
+    groups = None if by is None else Subgroups.of(audit, by)
+    codes = np.zeros(n_points, np.int64) if groups is None else groups.codes
     arrays = [refits, xr.DataArray(codes, dims="point")]
     if not is_out_of_bag(audit):  # the centre is cheaper to find in the same pass
         arrays.append(predictions_of(audit)[1])
-    grouped = {} if groups is None else {"group": len(groups)}
+    grouped = {} if groups is None else {"group": len(groups.labels)}
     shapes = dict.fromkeys(PER_POINT, {"point": n_points}) | {"mape_per_refit": {"refit": n_refits}}
     spread = _of_labels if holds_labels(audit) else _of_numbers
     result = reduce_points(
@@ -109,28 +107,7 @@ def instability(audit: xr.Dataset, names: Sequence[str], by: Any = None) -> xr.D
         {name: shapes.get(name, grouped) for name in names},
         counts=["n_points_left_out"],
     )
-    if groups is None:
-        return result
-    return result.assign_coords(group=groups).assign(n_points=("group", np.bincount(codes)))
-
-
-def _subgroups(refits: xr.DataArray, by: Any) -> tuple[Array, Array]:
-    if isinstance(by, str):
-        raise InputError(f"by={by!r} is not a coordinate of the audit. Pass one label per point.")
-    if isinstance(by, xr.DataArray):
-        by = by.to_series() if "point" in by.indexes and by.ndim == 1 else by.values
-    points = pd.Series(0, refits.get_index("point"))
-    labels = as_aligned("by", by, "the audit", points)
-    if labels.ndim != 1 or pd.isna(labels).any():
-        raise InputError(
-            "by must hold one label per point, with none missing. Name the gaps first."
-        )
-    codes, groups = pd.factorize(labels, sort=True)
-    if len(groups) * refits.sizes["refit"] > _MOST_GROUP_SUMS:
-        raise InputError(
-            f"by has {len(groups):,} groups, too many for this many refits. Merge some."
-        )
-    return codes, np.asarray(groups)
+    return result if groups is None else groups.label(result)
 
 
 def _contribute(

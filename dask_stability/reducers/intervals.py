@@ -10,13 +10,14 @@ from dask_stability.errors import InputError
 from dask_stability.plan import Array
 from dask_stability.reducers.bands import Sums, reduce_points
 from dask_stability.reducers.instability import jackknife_error
+from dask_stability.reducers.subgroups import Subgroups
 from dask_stability.reducers.views import compared, holds_labels, holds_probabilities, numbers_of
 
 #: Riley and Collins's instability interval holds this share of the refits.
 LEVEL = 0.95
 
 
-def instability_interval(audit: xr.Dataset, level: float = LEVEL) -> xr.Dataset:
+def instability_interval(audit: xr.Dataset, level: float = LEVEL, *, by: Any = None) -> xr.Dataset:
     """The range that holds the middle ``level`` of the refits' predictions at each point, lazily.
 
     It shows how far a prediction moves, and is not a confidence interval for the true value.
@@ -27,7 +28,8 @@ def instability_interval(audit: xr.Dataset, level: float = LEVEL) -> xr.Dataset:
     xarray.Dataset
         ``lower``, ``upper`` (linearly interpolated quantiles) and ``original``, along ``point``
         and any ``classes`` or ``output``. Where ``out_of_bag`` is true, all three come from the
-        refits that left the point out, and ``original`` is their mean.
+        refits that left the point out, and ``original`` is their mean. ``by``, as in
+        `summarize`, adds each ``group``'s ``mean_width``, and labels the points by ``point_group``.
     """
     refits, reference = compared(audit)
     if holds_labels(audit):
@@ -38,8 +40,14 @@ def instability_interval(audit: xr.Dataset, level: float = LEVEL) -> xr.Dataset:
         dim: refits.sizes[dim] for dim in ("point", "classes") if dim in refits.dims
     }
     bounds = partial(_bounds, ((1 - level) / 2, (1 + level) / 2))
-    result = reduce_points([refits], bounds, _joined, {"lower": sizes, "upper": sizes})
-    return result.assign(original=reference).transpose(*reference.dims).assign_attrs(level=level)
+    shapes = {"lower": sizes, "upper": sizes}
+    groups = None if by is None else Subgroups.of(audit, by)
+    if groups is not None:
+        by_class = {dim: size for dim, size in sizes.items() if dim != "point"}
+        shapes["mean_width"] = {"group": len(groups.labels)} | by_class
+    result = reduce_points([refits], bounds, partial(_joined, groups), shapes)
+    result = result.assign(original=reference).transpose(..., *reference.dims)
+    return (result if groups is None else groups.label(result)).assign_attrs(level=level)
 
 
 def _bounds(levels: tuple[float, float], values: Array) -> dict[str, Any]:
@@ -57,8 +65,11 @@ def _bounds(levels: tuple[float, float], values: Array) -> dict[str, Any]:
     return bounds
 
 
-def _joined(sums: Sums) -> dict[str, Array]:
-    return {name: np.concatenate(parts) for name, parts in sums.items()}
+def _joined(groups: Subgroups | None, sums: Sums) -> dict[str, Array]:
+    bounds = {name: np.concatenate(parts) for name, parts in sums.items()}
+    if groups is None:
+        return bounds
+    return bounds | {"mean_width": groups.means(bounds["upper"] - bounds["lower"])}
 
 
 def as_thresholds(thresholds: Any, *, are_risks: bool) -> Array:
@@ -71,7 +82,7 @@ def as_thresholds(thresholds: Any, *, are_risks: bool) -> Array:
 
 
 def classification_instability(
-    audit: xr.Dataset, thresholds: Any = 0.5, *, class_label: Any = None
+    audit: xr.Dataset, thresholds: Any = 0.5, *, class_label: Any = None, by: Any = None
 ) -> xr.Dataset:
     """How often a refit puts a point on the other side of a threshold than the original does.
 
@@ -84,23 +95,41 @@ def classification_instability(
     xarray.Dataset
         ``classification_instability`` (``threshold``, ``point``), the share of refits that differ;
         its ``mean`` over points, and that mean's Monte Carlo ``standard_error``. A single number
-        as ``thresholds`` gives no ``threshold`` dimension. ``classes`` names the class.
+        as ``thresholds`` gives no ``threshold`` dimension. ``classes`` names the class. ``by``,
+        as in `summarize`, gives the mean and its error for each ``group``, and labels the points
+        by ``point_group``.
     """
     cuts = as_thresholds(thresholds, are_risks=holds_probabilities(audit))
     needs_event = "" if (cuts == 0.5).all() else "A threshold other than 0.5"
     refits, reference, _ = numbers_of(audit, class_label, needs_event=needs_event)
     each = {"threshold": len(cuts)}
-    shapes = {
-        "classification_instability": each | {"point": refits.sizes["point"]},
-        "mean": each,
-        "standard_error": each,
-    }
-    result = reduce_points([refits, reference], partial(_crossings, cuts), _crossing_rates, shapes)
-    result = result.assign_coords(threshold=cuts)
+    groups = Subgroups.of(audit, np.zeros(refits.sizes["point"], bool) if by is None else by)
+    shapes = dict.fromkeys(("mean", "standard_error"), {"group": len(groups.labels)} | each)
+    result = reduce_points(
+        [refits, reference, xr.DataArray(groups.codes, dims="point")],
+        partial(_crossings_by_group, cuts, len(groups.labels)),
+        partial(_crossing_rates, groups),
+        {"classification_instability": each | {"point": refits.sizes["point"]}} | shapes,
+    ).assign_coords(threshold=cuts)
+    result = result.squeeze("group") if by is None else groups.label(result)
     return result if np.ndim(thresholds) else result.squeeze("threshold")
 
 
-def _crossings(cuts: Array, values: Array, reference: Array) -> dict[str, Any]:
+def _crossings_by_group(
+    cuts: Array, n_groups: int, values: Array, reference: Array, codes: Array
+) -> dict[str, Any]:
+    by_point = np.empty((len(cuts), len(codes)))
+    influence = np.zeros((n_groups, len(cuts), len(values)))
+    n_points = np.zeros((n_groups, len(values)))
+    for code in np.unique(codes):
+        at: Any = slice(None) if n_groups == 1 else codes == code
+        found = _crossings(cuts, values[:, at], reference[at])
+        by_point[:, at], influence[code], n_points[code] = found
+    return {"by_point": [by_point], "influence": influence, "n_points": n_points}
+
+
+def _crossings(cuts: Array, values: Array, reference: Array) -> tuple[Array, Array, Array]:
+    """Each point's share; and each refit's influence on their sum, and its count of points."""
     takes_part = (values == values) & (reference == reference)
     takes_part &= takes_part.sum(axis=0) >= 2
     count = np.maximum(takes_part.sum(axis=0), 2)
@@ -111,15 +140,20 @@ def _crossings(cuts: Array, values: Array, reference: Array) -> dict[str, Any]:
         influence[i] = np.einsum("bi,i->b", crossed, 1 / (count - 1))
     influence -= by_point / (count - 1) @ takes_part.T
     by_point[:, ~takes_part.any(axis=0)] = np.nan
-    return {"by_point": [by_point], "influence": influence, "n_points": takes_part.sum(axis=1)}
+    return by_point, influence, takes_part.sum(axis=1)
 
 
-def _crossing_rates(sums: Sums) -> dict[str, Array]:
+def _crossing_rates(groups: Subgroups, sums: Sums) -> dict[str, Any]:
     by_point = np.concatenate(sums["by_point"], axis=1)
-    n_usable = np.sum(~np.isnan(by_point[0])) or np.nan
-    n_refits = int(np.count_nonzero(sums["n_points"]))
+    n_usable = np.bincount(groups.codes, ~np.isnan(by_point[0]))
+    errors = [
+        jackknife_error(influence / (n or np.nan), int(np.count_nonzero(n_points)))
+        for influence, n_points, n in zip(
+            sums["influence"], sums["n_points"], n_usable, strict=True
+        )
+    ]
     return {
         "classification_instability": by_point,
-        "mean": np.nansum(by_point, axis=1) / n_usable,
-        "standard_error": jackknife_error(sums["influence"] / n_usable, n_refits),
+        "mean": groups.means(by_point.T),
+        "standard_error": errors,
     }

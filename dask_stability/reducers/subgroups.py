@@ -1,0 +1,230 @@
+"""What ``by=`` means, for every reducer: read the subgroups, and reduce each as an audit."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from dask_stability.errors import InputError
+from dask_stability.inputs import tables
+from dask_stability.inputs.follow_up import FollowUp
+from dask_stability.plan import Array
+from dask_stability.reducers import views
+from dask_stability.reducers.bands import require
+
+#: Numbers with more values than this are a measurement, unless they look like codes of centres.
+_MOST_LEVELS = 20
+_MOST_GROUP_SUMS = 25_000_000  # groups times refits, which a task holds
+#: A calibration curve has four coefficients; with less than this, it only traces single rows.
+_LEAST_ROWS, _LEAST_OF_EACH_OUTCOME = 20, 5
+
+
+@dataclass(frozen=True)
+class Subgroups:
+    """Which subgroup each point of an audit is in."""
+
+    codes: Array  # for each point, a position in ``labels``
+    labels: Array
+    name: str  # of the column, where there is one and it has a name
+
+    @classmethod
+    def of(cls, audit: xr.Dataset, by: Any) -> Self:
+        """One column's values are the labels; several give labels such as "sex=F, stage=2"."""
+        refits = views.predictions_of(audit)[0]
+        points = refits.get_index("point")
+        columns = [_lined_up(audit, column, points) for column in _columns(audit, by, len(points))]
+        if len(columns) == 1:
+            (codes, labels), name = _levels(columns[0]), _name(columns[0])
+        else:
+            (codes, labels), name = _combinations(columns), ""
+        if len(labels) * refits.sizes["refit"] > _MOST_GROUP_SUMS:
+            raise InputError(
+                f"by has {len(labels):,} groups, too many for this many refits. Merge some."
+            )
+        return cls(codes, labels, name)
+
+    def label(self, result: xr.Dataset) -> xr.Dataset:
+        """Name the ``group`` dimension of a result, and add ``n_points``."""
+        result = result.assign_coords(group=("group", self.labels, {"by": self.name}))
+        if "point" in result.dims:
+            result = result.assign_coords(point_group=("point", self.labels[self.codes]))
+        return result.assign(n_points=("group", np.bincount(self.codes)))
+
+    def means(self, values: Array) -> Array:
+        """Each subgroup's mean along the first axis, leaving out NaN."""
+        means = pd.DataFrame(values.reshape(len(values), -1)).groupby(self.codes).mean()
+        return np.asarray(means).reshape(-1, *values.shape[1:])
+
+
+def by_subgroup(
+    audit: xr.Dataset,
+    by: Any,
+    reducer: Callable[[xr.Dataset], xr.Dataset],
+    *,
+    shared: Collection[str] = (),
+) -> xr.Dataset:
+    """Apply a reducer of outcomes to each subgroup's points, or to all if ``by`` is None.
+
+    The result gains ``group``, but for the variables named in ``shared``, which must be the same
+    for all. A censored subgroup gets its own censoring weights. An ``InputError`` that the reducer
+    raises is told which subgroup it is about.
+    """
+    if by is None:
+        return reducer(audit)
+    groups, results = Subgroups.of(audit, by), []
+    views.outcome_of(audit)  # whose absence is no fault of one subgroup
+    for code, label in enumerate(groups.labels):
+        part = audit.isel(point=groups.codes == code, missing_dims="ignore")
+        try:
+            results.append(reducer(_with_own_censoring(part)))
+        except InputError as error:
+            which = f"{groups.name}={label}" if groups.name else label
+            raise InputError(f"In the subgroup '{which}': {error}") from None
+    joined = xr.concat(
+        results,
+        "group",
+        data_vars=[name for name in results[0].data_vars if name not in shared],
+        # A coordinate that is yet to be computed, such as a chosen method, may differ.
+        coords=[name for name, coord in results[0].coords.items() if coord.chunks is not None],
+        compat="override",
+        join="exact",
+    )
+    return groups.label(joined)
+
+
+def check_enough_for_a_curve(part: xr.Dataset, event: Any) -> None:
+    """Refuse a subgroup with too few known outcomes; ``event`` is None unless they are classes."""
+    outcome = views.outcome_of(part).values
+    is_known = ~pd.isna(outcome).reshape(len(outcome), -1).all(axis=1)
+    if "sample_weight" in part.variables:
+        is_known &= views.weights_of(part).values > 0
+    found, least = f"{is_known.sum()} row(s) with a known outcome", f"{_LEAST_ROWS} rows"
+    is_enough = is_known.sum() >= _LEAST_ROWS
+    if event is not None:
+        n_events = np.sum(outcome[is_known] == event)
+        is_enough &= min(n_events, is_known.sum() - n_events) >= _LEAST_OF_EACH_OUTCOME
+        found += f" and {n_events} event(s)"
+        least += f", {_LEAST_OF_EACH_OUTCOME} with the event and {_LEAST_OF_EACH_OUTCOME} without"
+    if not is_enough:
+        raise InputError(
+            f"it is too small for a curve, with {found}. A curve needs at least {least}. Merge "
+            "it with another subgroup, or select the other points."
+        )
+
+
+def _with_own_censoring(part: xr.Dataset) -> xr.Dataset:
+    """Censoring often differs by subgroup, whose event rate must be its own Kaplan-Meier risk."""
+    if "horizon" not in part.coords:
+        return part
+    advice = "a censored audit must keep its coordinates follow_up, had_event and design_weight."
+    time, had_event, own = (
+        np.atleast_1d(require(part, name, advice).values)
+        for name in ("follow_up", "had_event", "design_weight")
+    )
+    horizon = float(part["horizon"])
+    if not own.any():
+        raise InputError("every row has a sample_weight of 0.")
+    FollowUp(time[own > 0], had_event[own > 0]).check_reach("its rows", horizon)
+    weights = own * FollowUp(time, had_event).censoring_weights(horizon, own)
+    before = part["sample_weight"].variable
+    return part.assign_coords(sample_weight=before.copy(data=weights.reshape(before.shape)))
+
+
+def _columns(audit: xr.Dataset, by: Any, n_points: int) -> list[Any]:
+    """Tell several columns from the labels of one."""
+    if isinstance(by, pd.DataFrame):
+        columns = [column for _, column in by.items()]
+    elif isinstance(by, Mapping):
+        points = views.predictions_of(audit)[0].get_index("point")
+        columns = [_lined_up(audit, column, points).rename(name) for name, column in by.items()]
+    elif isinstance(by, list | tuple):
+        are_text = all(isinstance(item, str) for item in by)
+        are_names = are_text and (
+            all(item in audit.variables for item in by) or len(by) < min(n_points, _MOST_LEVELS)
+        )
+        has_column = any(hasattr(item, "__len__") and not np.isscalar(item) for item in by)
+        columns = list(by) if are_names or has_column else [by]
+    else:
+        columns = [by]
+    if not columns:
+        raise InputError("by is empty. Pass one label per point, or leave it out.")
+    return columns
+
+
+def _lined_up(audit: xr.Dataset, column: Any, points: pd.Index) -> pd.Series:
+    """Return one label per point. Labelled rows must be the audit's, in its order."""
+    if isinstance(column, str):
+        missing = f"by={column!r} is not a coordinate of the audit. Pass one label per point."
+        column = views.along_points(require(audit, column, missing))
+    if isinstance(column, xr.DataArray):
+        is_labelled = "point" in column.indexes and column.ndim == 1
+        column = column.to_series() if is_labelled else _named(column.values, column.name, points)
+    if isinstance(column, pd.Categorical | pd.Index):  # as an array, it would lose its order
+        column = _named(column, getattr(column, "name", None), points)
+    labels = tables.as_aligned("by", column, "the audit", pd.Series(0, points))
+    if labels.ndim != 1:
+        raise InputError(
+            f"by must hold one label per point; got shape {labels.shape}. Pass several columns "
+            "as a DataFrame."
+        )
+    if not tables.is_pandas(labels):
+        return pd.Series(labels, points)
+    # Points that are only numbered have no labels to compare. A store holds odd labels as text.
+    is_numbered = points.equals(pd.RangeIndex(len(points)))
+    if not (is_numbered or labels.index.equals(points) or _text(labels.index) == _text(points)):
+        raise InputError(
+            "by has other index labels than the audit's points, so their rows may not line up. "
+            "Pass by.loc[audit.get_index('point')], or by.to_numpy() if the positions are right."
+        )
+    return labels
+
+
+def _named(values: Any, name: Any, points: pd.Index) -> Any:
+    """Values in the order of the points; any of another shape are left to be refused."""
+    return pd.Series(values, points, name=name) if values.shape == points.shape else values
+
+
+def _text(index: pd.Index) -> list[str]:
+    return [str(label) for label in index]
+
+
+def _name(column: pd.Series) -> str:
+    return "" if column.name is None else str(column.name)
+
+
+def _levels(column: pd.Series) -> tuple[Array, Array]:
+    """Number a column's values in their order, which for a Categorical is its own."""
+    which = f"by ({_name(column)!r})" if _name(column) else "by"
+    if (is_missing := column.isna().to_numpy()).any():
+        raise InputError(
+            f"{which} has {is_missing.sum()} missing label(s), the first at position "
+            f"{is_missing.argmax()}. Name the gaps first, as in .fillna('unknown')."
+        )
+    codes, levels = pd.factorize(column, sort=True)
+    if column.dtype.kind in "iuf" and len(levels) > _MOST_LEVELS:
+        has_fractions = (np.asarray(levels, np.float64) % 1 != 0).any()
+        if has_fractions or np.bincount(codes).min() == 1:
+            raise InputError(
+                f"{which} looks continuous: it holds {len(levels):,} different numbers. Cut it "
+                "into ranges, as with pandas.qcut(column, 4); or, if the numbers name subgroups, "
+                "pass them as text or as a Categorical."
+            )
+    return codes, np.asarray(levels)
+
+
+def _combinations(columns: list[pd.Series]) -> tuple[Array, Array]:
+    """Each combination that occurs is a subgroup."""
+    each_codes, words = [], []
+    for column in columns:
+        codes, levels = _levels(column)
+        prefix = f"{_name(column)}=" if _name(column) else ""
+        each_codes.append(codes)
+        words.append([f"{prefix}{level}" for level in levels])
+    found, codes = np.unique(np.column_stack(each_codes), axis=0, return_inverse=True)
+    labels = [", ".join(own[at] for own, at in zip(words, row, strict=True)) for row in found]
+    if len(set(labels)) < len(labels):
+        raise InputError("Two subgroups of by would get the same label. Rename their values.")
+    return codes.ravel(), np.array(labels, object)
