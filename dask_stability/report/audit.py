@@ -35,7 +35,7 @@ _METHODS = {
 
 
 def audit_sections(
-    audit: xr.Dataset, class_label: Any, threshold: float | None
+    audit: xr.Dataset, class_label: Any, threshold: float | None, by: Any
 ) -> tuple[str, list[Section]]:
     """Return the finding, and the sections that back it."""
     facts = {
@@ -64,6 +64,8 @@ def audit_sections(
         if "output" in audit.dims:
             one, suffix = audit.isel(output=output), f" for output {audit['output'].values[output]}"
         summary, own_sections = _one_model(one, class_label, threshold)
+        if by is not None:
+            own_sections.append(_subgroups(summarize(one, by).compute()))
         findings.append(wording.finding(one, summary, suffix))
         for section in own_sections:
             section.title += suffix
@@ -225,3 +227,12 @@ def _least_stable(audit: xr.Dataset, mape: Array, event: Any) -> Section:
         for point, *row in zip(cases.get_index("point"), *columns.values(), strict=True)
     ]
     return Section("Least stable cases", "", ["Point", *columns], rows)
+
+
+def _subgroups(summary: xr.Dataset) -> Section:
+    names = "group", "n_points", "mape", "mape_standard_error"
+    rows = [
+        [str(group), number(size), *with_error(mape, error)]
+        for group, size, mape, error in zip(*(summary[name].values for name in names), strict=True)
+    ]
+    return Section("Subgroups", "", ["Subgroup", "Points", "MAPE", "Standard error"], rows)

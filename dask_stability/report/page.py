@@ -18,6 +18,7 @@ def write_report(
     *,
     class_label: Any = None,
     threshold: float | None = None,
+    by: Any = None,
 ) -> Path:
     """Write one offline HTML page about an audit or a search, and return its path.
 
@@ -33,14 +34,20 @@ def write_report(
         stable of more.
     threshold : float, optional
         For the classification plot. By default 0.5 for probabilities, and no such plot otherwise.
+    by : array-like or str, optional
+        Subgroups of an audit's points, as `summarize` takes them. They get a table.
     """
     kind = result.attrs.get("kind") if isinstance(result, xr.Dataset) else None
     if kind == "audit":
         title, (finding, sections) = (
             "Prediction stability",
-            audit_sections(result, class_label, threshold),
+            audit_sections(result, class_label, threshold, by),
         )
     elif kind == "search" or hasattr(result, "risk_"):
+        if by is not None:
+            raise InputError(
+                "by divides the points of an audit, but this is a search. Leave it out."
+            )
         title, (finding, sections) = "Ensemble search", search_sections(result)
     else:
         raise InputError(
