@@ -79,6 +79,13 @@ class Notation:
         is_merged = values.nunique() < text.nunique() and not is_any_real_numeric_dtype(cells)
         return text if is_merged and self.numbers(values).count() == values.count() else values
 
+    def labels(self, cells: pd.Series, values: pd.Series) -> pd.Series:
+        """Whole numbers where that is how they are written; else the text, so that 007 stays."""
+        text = _each(cells, lambda cell: str(_tidy(cell))).astype("str")
+        is_whole = is_any_real_numeric_dtype(values) and (values % 1 == 0).all()
+        pattern = r"(?:0|[1-9]\d{0,14})(?:\.0)?"  # a float holds 15 digits
+        return values.astype("int64") if is_whole and text.str.fullmatch(pattern).all() else text
+
     def numbers(self, column: pd.Series) -> pd.Series:
         """The number in each cell, or NaN where there is none."""
         if is_any_real_numeric_dtype(column):

@@ -50,8 +50,11 @@ def typed(column: pd.Series, notation: Notation, *, is_categorical: bool) -> pd.
     return column.astype("str")
 
 
-def refuse_row_ids(values: pd.Series, *, is_named: bool) -> None:
-    """``is_named`` says that the user asked for this very column."""
+def refuse_row_ids(values: pd.Series, *, is_named: bool, needs_labels: bool) -> None:
+    """``is_named`` says that the user asked for this very column.
+
+    ``needs_labels`` says that no other column labels the rows, so that this one could.
+    """
     present, keep = values.dropna(), "--categorical"
     if len(present) < 10 or not present.is_unique:  # a few values all differ by chance
         return
@@ -59,7 +62,10 @@ def refuse_row_ids(values: pd.Series, *, is_named: bool) -> None:
         is_a_run, keep = present.max() - present.min() == len(present) - 1, "--features"
         if is_named or (present % 1).any() or not (is_a_run or re.search(_ID_NAME, values.name)):
             return
-    raise _doubt(values, f"looks like row ids: every value differs. To use it, name it in {keep}.")
+    text = f"looks like row ids: every value differs. To predict from it, name it in {keep}"
+    if needs_labels and not is_named and len(present) == len(values):
+        raise _doubt(values, f"{text}; to keep it out of reports, in --drop.", id=values.name)
+    raise _doubt(values, f"{text}.")
 
 
 def _doubt(column: pd.Series, text: str, **remedy: str) -> Doubt:

@@ -17,9 +17,9 @@ from sklearn.pipeline import make_pipeline
 
 import dask_stability as dst
 from dask_stability.audit.api import figures_of
-from dask_stability.cli import presets
+from dask_stability.cli import censored, presets
 from dask_stability.cli.overview import describe
-from dask_stability.cli.table import TableFile
+from dask_stability.cli.table import TableFile, printable
 from dask_stability.errors import InputError
 from dask_stability.inputs import models
 from dask_stability.inputs.labels import as_class, conventional_event
@@ -87,21 +87,50 @@ def _check_threshold(threshold: float, classes: list[Any], event: Any, has_risks
 
 def _crossings(result: xr.Dataset, threshold: float) -> dict[str, Any]:
     found = dst.classification_instability(result, threshold).compute()
+    names_class = "classes" in found.coords and "horizon" not in found.coords
     return {
         "threshold": threshold,
         "classification_instability": found["mean"].item(),
         "classification_instability_standard_error": found["standard_error"].item(),
-    } | ({"event": found["classes"].item()} if "classes" in found.coords else {})
+    } | ({"event": found["classes"].item()} if names_class else {})
 
 
-def _echo_crossings(figures: dict[str, Any]) -> None:
+def _echo_crossings(figures: dict[str, Any], horizon: float | None) -> None:
     name = "classification_instability"
     share, error = with_error(100 * figures[name], 100 * figures[f"{name}_standard_error"])
     of_what = f" for the risk of {figures['event']}" if "event" in figures else ""
+    if horizon is not None:
+        of_what = f" for the risk by {horizon:g}"
     click.echo(
         f"\nAt a threshold of {figures['threshold']:g}{of_what}, a refit reverses the decision "
         f"for {share}% of cases (standard error {error})."
     )
+
+
+def _subgroups(result: xr.Dataset, by: pd.DataFrame, threshold: float | None) -> list[Any]:
+    """Each subgroup's label and figures."""
+    found = dst.summarize(result, by)
+    if threshold is not None:
+        name = "classification_instability"
+        crossings = dst.classification_instability(result, threshold, by=by)
+        found[name] = crossings["mean"].variable
+        found[f"{name}_standard_error"] = crossings["standard_error"].variable
+    figures = [name for name in found if "group" in found[name].dims]
+    table = found[figures].reset_coords(drop=True).compute().to_dataframe()
+    return list(table.reset_index().to_dict("records"))
+
+
+def _echo_subgroups(subgroups: list[dict[str, Any]]) -> None:
+    titles = {"mape": "MAPE", "classification_instability": "Share of decisions reversed"}
+    shown = [name for name in titles if name in subgroups[0]]
+    rows = [["Subgroup", "Rows", *(titles[name] for name in shown)]]
+    for one in subgroups:
+        figures = (with_error(one[name], one[f"{name}_standard_error"]) for name in shown)
+        rows.append([printable(one["group"]), number(one["n_points"]), *map(" ± ".join, figures)])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    click.echo()
+    for row in rows:
+        click.echo("  " + "  ".join(map(str.ljust, row, widths)).rstrip())
 
 
 def _echo_json(document: dict[str, Any]) -> None:
@@ -145,15 +174,24 @@ def audit(
     n_bootstrap: int,
     event: str | None,
     threshold: float | None,
+    horizon: float | None,
     on_error: str,
     **file: Any,
 ) -> None:
     _check_report_path(report, file["table"])
+    censored.check_options(file["time"], horizon, task)
+    if model in presets.AUDITED:
+        presets.check_suits_time(model, has_time=horizon is not None)
     source = None if model in presets.AUDITED else presets.users_model(model, presets.AUDITED)
     estimator, possible = (None, presets.AUDITED[model]) if source is None else _own(source)
 
     def settle(y: pd.Series) -> tuple[str, bool, Any]:
         """The task, whether there are risks, and the event."""
+        if horizon is not None:
+            if threshold is not None:
+                as_thresholds(threshold, are_risks=True)
+            named = _class_named("--event", event, censored.statuses(y))
+            return "censored", True, censored.settle_event(y, named)
         found = presets.settle_task(task, possible, y)
         is_able = source is None or hasattr(estimator, "predict_proba")
         has_risks = found == "categorical" and is_able
@@ -168,7 +206,9 @@ def audit(
     table = TableFile(**file).load(check_target=settle)
     X, y, groups = table.X, table.y, table.groups
     task, has_risks, event = settle(y)
-    click.echo(describe(table, task=task), err=True)
+    click.echo(describe(table, task=task, event=event), err=True)
+    if horizon is not None:
+        y, event = censored.outcome(y, table.time, event=event, horizon=horizon), None
     if source is None:
         source = presets.audited_preset(model, task, X)
     with _client(scheduler):
@@ -176,18 +216,24 @@ def audit(
             *(source, X, y, None, task, n_bootstrap, seed),
             prediction_method="predict_proba" if has_risks else "predict",
             groups=groups,
+            strata=table.strata,
             event=event,
+            horizon=horizon,
             on_error=on_error,
             store=store,
         )
         crossings = {} if threshold is None else _crossings(result, threshold)
+        subgroups = [] if table.by is None else _subgroups(result, table.by, threshold)
         if as_json:
-            _echo_json(figures_of(result) | crossings)
+            more = {"horizon": horizon, "subgroups": subgroups}
+            _echo_json(figures_of(result) | crossings | {k: v for k, v in more.items() if v})
         else:
             _echo_audit(result)
             if crossings:
-                _echo_crossings(crossings)
-        _write_report(result, report, threshold=threshold)
+                _echo_crossings(crossings, horizon)
+            if subgroups:
+                _echo_subgroups(subgroups)
+        _write_report(result, report, threshold=threshold, by=table.by)
 
 
 def _own(source: Any) -> tuple[Any, Any]:
@@ -225,6 +271,7 @@ def tune(
         estimator = possible[task]()
         if steps := presets.preparation(model, X):  # blind to the outcome, so done once for all
             X = make_pipeline(*steps).fit_transform(X)
+            X = X if table.id_name is None else pd.DataFrame(X, table.X.index)
     ensemble = presets.as_ensemble(estimator, task, n_estimators, is_preset)
     if seed is not None:
         ensemble.set_params(random_state=seed)
@@ -276,9 +323,7 @@ def status(store: str, verify: bool) -> None:
             *(["", key] for key in found.damage[:20]),
         ]
     # A store may be a stranger's, so its text must not drive the terminal.
-    _echo_rows(
-        [[name, "".join(c if c.isprintable() else " " for c in text)] for name, text in rows]
-    )
+    _echo_rows([[name, printable(text)] for name, text in rows])
     if found.damage:
         raise click.ClickException(
             "The store is damaged. Repeat the command that made it, to recompute those parts."

@@ -45,6 +45,7 @@ def _table_options(command: Callable[..., None]) -> Callable[..., None]:
         click.option(
             "--categorical", **many, help="Columns to take as categories, however they look."
         ),
+        click.option("--id", metavar="COL", help="A column that labels the rows; no predictor."),
         click.option("--groups", metavar="COL", help="A column of clusters, which are kept whole."),
         click.option(
             "--task",
@@ -106,11 +107,26 @@ def demo() -> None:
 @click.option(
     "--model",
     required=True,
-    help="logistic, ridge, lasso, tree, forest, boosting, module:factory or file.py:factory.",
+    help="logistic, cox, ridge, lasso, tree, forest, boosting, module:factory or file.py:factory.",
 )
 @_table_options
 @click.option("--n-bootstrap", type=int, default=200, show_default=True, help="How many refits.")
 @click.option("--event", metavar="CLASS", help="The class that risks and net benefit are about.")
+@click.option(
+    "--time",
+    metavar="COL",
+    help="Each row's follow-up; --target then says if it ended in the event.",
+)
+@click.option("--horizon", type=float, help="With --time: audit the risk of the event by then.")
+@click.option(
+    "--by",
+    multiple=True,
+    metavar="COLS",
+    help="Also give figures by subgroup; several columns are crossed.",
+)
+@click.option(
+    "--strata", multiple=True, metavar="COLS", help="Columns whose groups keep their sizes."
+)
 @click.option("--threshold", type=float, help="A decision threshold, such as 0.1 for a 10% risk.")
 @click.option(
     "--on-error",

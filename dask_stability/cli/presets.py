@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from sklearn import ensemble, linear_model, tree
 from sklearn.compose import make_column_transformer
@@ -26,10 +27,23 @@ def _both(regressor: Any, classifier: Any, **params: Any) -> dict[str, Any]:
     }
 
 
+def _cox() -> Any:
+    """As lightly penalised as ``logistic``, so that a category with no events has a finite fit."""
+    try:
+        from sksurv.linear_model import CoxPHSurvivalAnalysis
+    except ImportError as error:
+        raise InputError(
+            f"--model cox needs scikit-survival, which cannot be imported ({error}). Install it "
+            "with: pip install scikit-survival"
+        ) from None
+    return CoxPHSurvivalAnalysis(alpha=1.0, ties="efron")
+
+
 _TREE = _both(tree.DecisionTreeRegressor, tree.DecisionTreeClassifier, min_samples_leaf=5)
 _FOREST = _both(ensemble.RandomForestRegressor, ensemble.RandomForestClassifier, min_samples_leaf=5)
 AUDITED: dict[str, dict[str, Any]] = {
     "logistic": {"categorical": partial(linear_model.LogisticRegression, max_iter=1000)},
+    "cox": {"censored": _cox},
     "ridge": {"continuous": linear_model.Ridge},
     "lasso": {"continuous": linear_model.LassoCV},
     "tree": _TREE,
@@ -52,7 +66,7 @@ TUNED: dict[str, dict[str, Any]] = {
     "ridge": {"continuous": linear_model.Ridge},
     "lasso": {"continuous": linear_model.Lasso},
 }
-_SCALED = "logistic", "ridge", "lasso"
+_SCALED = "logistic", "cox", "ridge", "lasso"
 #: Whole numbers with more distinct values than this are prices or counts, not codes of classes.
 _MOST_CLASSES = 100
 #: So are more than this many, if most rows have a value of their own.
@@ -96,13 +110,34 @@ def preparation(name: str, X: pd.DataFrame) -> list[Any]:
     if len(numbers) < X.shape[1] or X.isna().any(axis=None):
         # A category that a resample lacks is encoded as none of the others; missing is a category.
         encoder = OneHotEncoder(handle_unknown="ignore", sparse_output=False, max_categories=100)
+        texts = [column for column in X if column not in numbers]
+        if name == "cox" and texts:
+            # Indicators that sum to 1 are the baseline hazard again. The commonest category is
+            # the reference, and one that a resample lacks keeps a column of zeros, so no effect.
+            levels = [_commonest_first(X[column]) for column in texts]
+            encoder.set_params(categories=levels, drop="first", handle_unknown="error")
         imputer = SimpleImputer(strategy="median", keep_empty_features=True)
-        steps.append(
-            make_column_transformer(
-                (imputer, numbers), (encoder, [c for c in X if c not in numbers])
-            )
-        )
+        steps.append(make_column_transformer((imputer, numbers), (encoder, texts)))
     return steps + [StandardScaler()] * (name in _SCALED)
+
+
+def _commonest_first(column: pd.Series) -> list[Any]:
+    """The encoder wants a gap to come last."""
+    levels = column.value_counts().sort_index().sort_values(ascending=False, kind="stable").index
+    return [*levels, *[np.nan] * column.hasnans]
+
+
+def check_suits_time(name: str, has_time: bool) -> None:
+    """Find out before the table is read whether a preset can run."""
+    if "censored" not in AUDITED[name] and has_time:
+        raise InputError(
+            f"--model {name} cannot use censored times. Pass --model cox, or a survival model of "
+            "your own as file.py:factory."
+        )
+    if "censored" in AUDITED[name]:
+        if not has_time:
+            raise InputError(f"--model {name} needs --time and --horizon.")
+        AUDITED[name]["censored"]()
 
 
 def audited_preset(name: str, task: str, X: pd.DataFrame) -> Any:

@@ -10,21 +10,33 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import is_numeric_dtype
 
-from dask_stability.cli import columns, rows
+from dask_stability.cli import censored, columns, rows
 from dask_stability.cli.advice import Doubt, TableError
 from dask_stability.cli.cells import Notation
 from dask_stability.cli.files import LAYOUT_ADVICE, Source
 from dask_stability.errors import InputError
+from dask_stability.inputs.tables import is_pandas
+from dask_stability.reducers.subgroups import looks_continuous
 
 
 @dataclass(frozen=True)
 class Table:
-    """The cases, indexed by data row from 1, and the names of the columns that are not used."""
+    """The cases, indexed by id or by data row from 1; and the names of the unused columns."""
 
     X: pd.DataFrame
     y: pd.Series
+    time: pd.Series | None
     groups: pd.Series | None
+    strata: pd.DataFrame | None
+    by: pd.DataFrame | None
     unused: list[str]
+    id_name: str | None = None
+
+    def labelled(self, ids: pd.Series) -> Self:
+        """The same cases, indexed by ``ids``."""
+        parts = {name: part for name, part in vars(self).items() if is_pandas(part)}
+        indexed = {name: part.set_axis(pd.Index(ids)) for name, part in parts.items()}
+        return replace(self, **indexed, id_name=ids.name)
 
 
 @dataclass(frozen=True)
@@ -36,6 +48,10 @@ class TableFile(Source, Notation):
     drop: Sequence[str]
     categorical: Sequence[str]
     groups: str | None
+    id: str | None
+    time: str | None = None
+    by: Sequence[str] = ()
+    strata: Sequence[str] = ()
 
     def load(self, *, check_target: Callable[[pd.Series], Any]) -> Table:
         """Read the table, or name all that is in doubt, with what ``check_target`` raises.
@@ -62,7 +78,7 @@ class TableFile(Source, Notation):
                 file = file._with(doubt.remedy)
             settled += fresh
         if table is None or settled or doubts:
-            raise TableError(settled + [Doubt(str(doubt)) for doubt in doubts])
+            raise TableError(settled + [Doubt(text) for text in dict.fromkeys(map(str, doubts))])
         return table
 
     def _with(self, remedy: dict[str, str]) -> Self:
@@ -77,30 +93,82 @@ class TableFile(Source, Notation):
         self, cells: pd.DataFrame, check_target: Callable[[pd.Series], Any], doubts: list[Doubt]
     ) -> Table | None:
         frame = self._cases(cells, doubts)
-        target = _find_one(frame, "--target", self.target)
-        groups = _find_one(frame, "--groups", self.groups) if self.groups else None
-        forced = _find(frame, "--categorical", self.categorical)
-        names = self._feature_names(frame, target, groups)
+        roles = self._roles(frame)
+        target, groups, forced = roles["--target"], roles.get("--groups"), self._forced(frame)
+        names = self._feature_names(frame, roles)
         with _noting(doubts, keep=target):
             y = _whole(columns.typed(frame[target], self, is_categorical=target in forced))
             _refuse_gaps(y)
             check_target(y)
-        if groups is not None:
+        time, by = None, {}
+        if "--time" in roles:
+            with _noting(doubts, keep=roles["--time"]):
+                time = columns.typed(frame[roles["--time"]], self, is_categorical=False)
+                _refuse_gaps(time)
+                censored.check_times(time)
+        strata = _find(frame, "--strata", self.strata)
+        for name in [groups] * (groups is not None) + strata:
             with _noting(doubts):
-                _refuse_gaps(frame[groups])
+                _refuse_gaps(frame[name])
+        if "--id" in roles:
+            with _noting(doubts):
+                _refuse_repeats(frame[roles["--id"]])
+        for name in _find(frame, "--by", self.by):
+            with _noting(doubts, keep=name):
+                by[name] = self._subgroups(frame[name], is_categorical=name in forced)
         X = {}
         for name in names:
             with _noting(doubts):
                 X[name] = columns.typed(frame[name], self, is_categorical=name in forced)
                 if name not in forced:
-                    columns.refuse_row_ids(X[name], is_named=bool(self.features))
+                    needs_labels = self.id is None and not any("id" in d.remedy for d in doubts)
+                    is_named = bool(self.features)
+                    columns.refuse_row_ids(X[name], is_named=is_named, needs_labels=needs_labels)
         if doubts:
             return None
-        clusters = None if groups is None else frame[groups]
-        if clusters is not None and clusters.dtype == object:
-            clusters = clusters.astype("str")
-        unused = [name for name in frame if name not in (*names, target, groups)]
-        return Table(X=pd.DataFrame(X), y=y, groups=clusters, unused=unused)
+        table = Table(
+            X=pd.DataFrame(X),
+            y=y,
+            time=time,
+            groups=None if groups is None else _of_one_type(frame[groups]),
+            strata=pd.DataFrame({n: _of_one_type(frame[n]) for n in strata}) if strata else None,
+            by=pd.DataFrame(by) if by else None,
+            unused=[name for name in frame if name not in (*names, *roles.values(), *strata, *by)],
+        )
+        return table.labelled(frame[roles["--id"]]) if "--id" in roles else table
+
+    def _roles(self, frame: pd.DataFrame) -> dict[str, str]:
+        """By option, the columns that have a part of their own."""
+        given = {"--target": self.target, "--time": self.time}
+        given |= {"--id": self.id, "--groups": self.groups or None}
+        roles: dict[str, str] = {}
+        for option, text in given.items():
+            if text is None:
+                continue
+            name = _find_one(frame, option, text)
+            for other, taken in roles.items():
+                if taken == name and option != "--groups":
+                    raise InputError(f"{other} and {option} both name {name!r}. Change one.")
+            roles[option] = name
+        return roles
+
+    def _forced(self, frame: pd.DataFrame) -> list[str]:
+        return _find(frame, "--categorical", self.categorical)
+
+    def _subgroups(self, column: pd.Series, *, is_categorical: bool) -> pd.Series:
+        """Labels in their natural order. As for a predictor, a gap is a category of its own."""
+        values = columns.typed(column, self, is_categorical=is_categorical)
+        if looks_continuous(values):
+            raise InputError(
+                f"--by: column {column.name!r} looks continuous, with {values.nunique():,} "
+                "different numbers. Add a column of ranges, or if these are codes, name it in "
+                "--categorical."
+            )
+        labels = _whole(values.dropna()).astype("category").cat.rename_categories(str)
+        gap = "(missing)"
+        if values.hasnans and gap not in labels.cat.categories:
+            labels = labels.cat.add_categories(gap)
+        return labels.reindex(values.index).fillna(gap) if values.hasnans else labels
 
     def _cases(self, cells: pd.DataFrame, doubts: list[Doubt]) -> pd.DataFrame:
         """The rows that hold anything, once it is clear that each is a case."""
@@ -121,15 +189,18 @@ class TableFile(Source, Notation):
         with _noting(doubts):
             rows.refuse_totals(frame, numbers)
         groups = [_find_one(frame, "--groups", self.groups)] if self.groups else []
-        for name in (*groups, *_find(frame, "--categorical", self.categorical)):
+        for name in (*groups, *self._forced(frame)):
             frame[name] = self.codes(cells[name], frame[name])
+        if self.id is not None and not frame[name := _find_one(frame, "--id", self.id)].hasnans:
+            frame[name] = self.labels(cells[name], frame[name])
         return frame
 
-    def _feature_names(self, frame: pd.DataFrame, target: str, groups: str | None) -> list[str]:
-        chosen = _find(frame, "--features", self.features)
-        if target in chosen:
-            raise InputError(f"--features includes the target, {target!r}. Leave it out.")
-        others = [name for name in frame.dropna(axis=1, how="all") if name not in (target, groups)]
+    def _feature_names(self, frame: pd.DataFrame, roles: dict[str, str]) -> list[str]:
+        chosen, target = _find(frame, "--features", self.features), roles["--target"]
+        for option, name in roles.items():
+            if name in chosen and option != "--groups":
+                raise InputError(f"--features includes the {option[2:]}, {name!r}. Leave it out.")
+        others = [name for name in frame.dropna(axis=1, how="all") if name not in roles.values()]
         dropped = _find(frame, "--drop", self.drop)
         names = [name for name in chosen or others if name not in dropped]
         if not chosen and (copy := f"{target}.1") in names:
@@ -151,7 +222,7 @@ def _noting(doubts: list[Doubt], *, keep: str | None = None) -> Iterator[None]:
     except InputError as error:
         remedy = error.remedy if isinstance(error, Doubt) else {}
         is_unsafe = keep is not None and keep in (remedy.get("drop"), remedy.get("categorical"))
-        doubts.append(Doubt(_printable(str(error)), **({} if is_unsafe else remedy)))
+        doubts.append(Doubt(printable(str(error)), **({} if is_unsafe else remedy)))
 
 
 def _unless_points(doubt: Doubt, cells: pd.DataFrame) -> Doubt:
@@ -173,19 +244,32 @@ def _refuse_gaps(column: pd.Series) -> None:
         )
 
 
+def _refuse_repeats(ids: pd.Series) -> None:
+    _refuse_gaps(ids)
+    if len(rows := ids.index[ids.duplicated()]):
+        raise InputError(
+            f"--id: column {ids.name!r} repeats '{ids[rows[0]]}' in data row {rows[0]}. If several "
+            "rows belong to one case, name the column in --groups, which resamples them together."
+        )
+
+
+def _of_one_type(labels: pd.Series) -> pd.Series:
+    return labels.astype("str") if labels.dtype == object else labels
+
+
 def _whole(y: pd.Series) -> pd.Series:
     """Whole numbers as integers, up to the size at which floats stop being exact."""
     is_whole = is_numeric_dtype(y) and (y % 1 == 0).all() and y.abs().max() < 2**53
     return y.astype(np.int64) if is_whole else y
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else " " for letter in text)
 
 
 def _tidy_name(name: Any) -> str:
     """A name that can be typed: a header cell may hold a line break or a no-break space."""
-    return _printable(unicodedata.normalize("NFC", str(name))).strip()
+    return printable(unicodedata.normalize("NFC", str(name))).strip()
 
 
 def _match(frame: pd.DataFrame, text: str) -> str | None:

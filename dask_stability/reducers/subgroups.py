@@ -203,16 +203,21 @@ def _levels(column: pd.Series) -> tuple[Array, Array]:
             f"{which} has {is_missing.sum()} missing label(s), the first at position "
             f"{is_missing.argmax()}. Name the gaps first, as in .fillna('unknown')."
         )
+    if looks_continuous(column):
+        raise InputError(
+            f"{which} looks continuous: it holds {column.nunique():,} different numbers. Cut it "
+            "into ranges, as with pandas.qcut(column, 4); or, if the numbers name subgroups, "
+            "pass them as text or as a Categorical."
+        )
     codes, levels = pd.factorize(column, sort=True)
-    if column.dtype.kind in "iuf" and len(levels) > _MOST_LEVELS:
-        has_fractions = (np.asarray(levels, np.float64) % 1 != 0).any()
-        if has_fractions or np.bincount(codes).min() == 1:
-            raise InputError(
-                f"{which} looks continuous: it holds {len(levels):,} different numbers. Cut it "
-                "into ranges, as with pandas.qcut(column, 4); or, if the numbers name subgroups, "
-                "pass them as text or as a Categorical."
-            )
     return codes, np.asarray(levels)
+
+
+def looks_continuous(column: pd.Series) -> bool:
+    """Whether these are many numbers, some of them fractions or held by a single row."""
+    if column.dtype.kind not in "iuf" or len(sizes := column.value_counts()) <= _MOST_LEVELS:
+        return False
+    return bool(sizes.min() == 1 or (np.asarray(sizes.index, np.float64) % 1).any())
 
 
 def _combinations(columns: list[pd.Series]) -> tuple[Array, Array]:
