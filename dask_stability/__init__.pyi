@@ -19,6 +19,8 @@ from .plots.choice import plot_stability_frontier as plot_stability_frontier
 from .plots.clinical import plot_calibration_stability as plot_calibration_stability
 from .plots.clinical import plot_classification_instability as plot_classification_instability
 from .plots.clinical import plot_decision_curve_stability as plot_decision_curve_stability
+from .plots.corrected import plot_corrected_calibration as plot_corrected_calibration
+from .plots.corrected import plot_corrected_decision_curve as plot_corrected_decision_curve
 from .reducers.clinical import calibration_stability as calibration_stability
 from .reducers.clinical import decision_curve_stability as decision_curve_stability
 from .reducers.gcv import cgcv_risk as cgcv_risk

@@ -150,7 +150,7 @@ def _draw_predictions(
         ax.plot(nodes, high, color=style.RED, marker=marker)
     start = np.nanmin(base)
     ax.axline((start, start), slope=1, color="black", ls="--", lw=1, label="No change")
-    what = style.quantity(event)
+    what = style.quantity(audit, event)
     y_label = f"{'Out-of-bag' if is_out_of_bag(audit) else 'Refitted'} {what}"
     return style.finish(ax, style.reference(audit, what), y_label, "upper left")
 
@@ -227,7 +227,8 @@ def _draw_mape(
     if is_labels:
         y_label = f"Share of {style.refitted(audit)} that change the class"
         return style.finish(ax, style.reference(audit, "class"), y_label)
-    return style.finish(ax, style.reference(audit, style.quantity(event)), _mape_label(audit))
+    what = style.quantity(audit, event)
+    return style.finish(ax, style.reference(audit, what), _mape_label(audit))
 
 
 def _mape_label(audit: xr.Dataset) -> str:

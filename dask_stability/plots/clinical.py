@@ -48,7 +48,8 @@ def _draw_crossings(
     ax.axvline(threshold, color="black", ls="--", lw=1, label=f"Threshold {threshold:.3g}")
     ax.set_ylim(-0.02, 1.02)
     y_label = f"Share of {style.refitted(audit)} on the other side"
-    return style.finish(ax, style.reference(audit, style.quantity(event)), y_label, "upper right")
+    x_label = style.reference(audit, style.quantity(audit, event))
+    return style.finish(ax, x_label, y_label, "upper right")
 
 
 def _first_refits(result: xr.Dataset) -> xr.Dataset:
@@ -81,16 +82,21 @@ def plot_calibration_stability(
 def calibration(result: xr.Dataset, class_label: Any) -> Sketch:
     audit = _first_refits(result)
     curves = clinical.calibration_stability(audit, class_label=class_label, n_steps=100)
-    return Sketch((curves,), partial(_draw_calibration, numbers_of(audit, class_label).event))
+    labels = calibration_labels(audit, numbers_of(audit, class_label).event)
+    return Sketch((curves,), partial(_draw_calibration, labels))
 
 
-def _draw_calibration(event: Any, ax: Axes, curves: xr.Dataset) -> Axes:
+def calibration_labels(audit: xr.Dataset, event: Any) -> tuple[str, str]:
+    if event is None:
+        return "Prediction", "Mean observed outcome"
+    what = style.quantity(audit, event)
+    return f"Predicted {what}", f"Observed {what if 'horizon' in audit.coords else 'share'}"
+
+
+def _draw_calibration(labels: tuple[str, str], ax: Axes, curves: xr.Dataset) -> Axes:
     x = curves["predicted"].values
     _draw_curves(ax, x, curves)
     ax.axline((x[0], x[0]), slope=1, color="black", ls="--", lw=1, label="Perfect calibration")
-    labels = ("Prediction", "Mean observed outcome")
-    if event is not None:
-        labels = f"Predicted {style.quantity(event)}", "Observed share"
     return style.finish(ax, *labels, "upper left")
 
 
@@ -108,17 +114,26 @@ def decision_curves(result: xr.Dataset, class_label: Any, *, thresholds: Any = N
     audit = _first_refits(result)
     _, original, event = numbers_of(audit, class_label)
     if thresholds is None and event is not None:
-        highest = np.clip(np.nanquantile(original.values, 0.99), 1e-6, 0.95)
-        thresholds = np.linspace(0, highest, 100)
+        thresholds = thresholds_for(original)
     curves = clinical.decision_curve_stability(audit, thresholds, class_label=class_label)
-    return Sketch((curves,), partial(_draw_decision_curves, event))
+    return Sketch((curves,), partial(_draw_decision_curves, style.quantity(audit, event)))
 
 
-def _draw_decision_curves(event: Any, ax: Axes, curves: xr.Dataset) -> Axes:
+def thresholds_for(risks: xr.DataArray) -> Array:
+    """From 0 to where hardly anyone would be treated."""
+    return np.linspace(0, np.clip(np.nanquantile(risks.values, 0.99), 1e-6, 0.95), 100)
+
+
+def fit_net_benefit(ax: Axes, curves: xr.Dataset) -> None:
+    """Show all that is gained, and only the start of the losses, which have no limit."""
+    top = max(1e-6, *(float(curve.max()) for curve in curves.values()))
+    ax.set_ylim(-0.15 * top, 1.08 * top)
+
+
+def _draw_decision_curves(what: str, ax: Axes, curves: xr.Dataset) -> Axes:
     x = curves["threshold"].values
     _draw_curves(ax, x, curves)
     ax.plot(x, curves["treat_all"], color=style.ORANGE, ls="-.", label="Treat all")
     ax.plot(x, curves["treat_none"], color="black", ls="--", lw=1, label="Treat none")
-    top = max(float(curves["bootstrap"].max()), float(curves["treat_all"].max()), 1e-6)
-    ax.set_ylim(-0.15 * top, 1.08 * top)
-    return style.finish(ax, f"Threshold for the {style.quantity(event)}", "Net benefit")
+    fit_net_benefit(ax, curves[["bootstrap", "treat_all"]])
+    return style.finish(ax, f"Threshold for the {what}", "Net benefit")

@@ -48,8 +48,19 @@ def shorten(text: Any, width: int) -> str:
     return text if len(text) <= width else text[: width - 1] + "…"
 
 
-def quantity(event: Any) -> str:
-    return "prediction" if event is None else f"probability of class {shorten(event, 24)}"
+def legend_name(text: Any, width: int) -> str:
+    """A legend passes over a label that is empty, or starts with an underscore."""
+    name = shorten(text, width)
+    return f" {name}" if name[:1] in ("", "_") else name
+
+
+def quantity(audit: xr.Dataset, event: Any) -> str:
+    """Name what is predicted; ``event`` is None unless that is a class's probability."""
+    if event is None:
+        return "prediction"
+    if "horizon" not in audit.coords:
+        return f"probability of class {shorten(event, 24)}"
+    return f"{'risk' if event else 'chance of no event'} by {float(audit['horizon']):g}"
 
 
 def reference(audit: xr.Dataset, what: str) -> str:
@@ -63,13 +74,15 @@ def refitted(audit: xr.Dataset) -> str:
     return "out-of-bag refits" if is_out_of_bag(audit) else "refits"
 
 
-def one_model(audit: xr.Dataset) -> xr.Dataset:
-    """An audit plot shows one candidate and one output."""
-    for dim in {"candidate", "output"} & set(predictions_of(audit)[0].dims):
+def one_model(audit: xr.Dataset, keep: str | None = None) -> xr.Dataset:
+    """An audit plot shows one candidate and one output, unless it can ``keep`` that dimension."""
+    for dim in ({"candidate", "output"} - {keep}) & set(predictions_of(audit)[0].dims):
         if audit.sizes[dim] > 1:
+            first = audit[dim].values.tolist()[0]
+            choice = f"sel({dim}={first!r})" if isinstance(first, str) else f"isel({dim}=0)"
             raise InputError(
                 f"The audit has {audit.sizes[dim]} values along {dim!r}. Choose one, as in "
-                f"audit.isel({dim}=0)."
+                f"audit.{choice}."
             )
         audit = audit.squeeze(dim)
     return audit

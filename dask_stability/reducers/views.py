@@ -162,6 +162,11 @@ def weights_of(audit: xr.Dataset) -> xr.DataArray:
     return along_points(audit["sample_weight"])
 
 
+def design_weights_of(audit: xr.Dataset) -> xr.DataArray:
+    """Return the weight of each point in a figure that needs no outcome, and so no censoring."""
+    return along_points(audit["design_weight"]) if "horizon" in audit.coords else weights_of(audit)
+
+
 def least_risk(audit: xr.Dataset) -> float:
     """What a risk of 0 counts as in log odds: half a case among the training rows."""
     return 1 / (2 * int(audit.attrs.get("n_training_rows", audit.sizes.get("point", 1))))

@@ -1,0 +1,223 @@
+"""Calibration and net benefit as they would be on new data, with their confidence bands."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+
+from dask_stability.errors import InputError
+from dask_stability.plan import Array
+from dask_stability.plots import clinical, style
+from dask_stability.plots.sketch import Sketch
+from dask_stability.reducers import views
+from dask_stability.reducers.corrected_curves import corrected_calibration, corrected_decision_curve
+from dask_stability.reducers.subgroups import Subgroups
+
+_LEVEL = 0.95
+_N_STEPS = 100  # enough for a subgroup that covers only part of the axis
+_MOST_BINS = 50
+_HISTOGRAM_HEIGHT = 0.14  # as a share of the axes
+_DASHES = "-", (0, (6, 1.5)), (0, (4, 1, 1, 1))  # so that series differ in print too
+
+
+class _Series(NamedTuple):
+    """One curve of a plot. ``name`` is None where it is the only one."""
+
+    name: str | None
+    curve: xr.Dataset
+    colour: str
+    dashes: Any
+
+
+def plot_corrected_calibration(
+    result: xr.Dataset,
+    ax: Axes | None = None,
+    *,
+    method: str = "auto",
+    level: float = _LEVEL,
+    class_label: Any = None,
+    by: Any = None,
+) -> Axes:
+    """The curve of `corrected_calibration` and its band, over a histogram of the predictions.
+
+    Up to six subgroups, or else six candidates, share the axes. A single curve has the apparent
+    one beside it. The histogram has every row, censored or not.
+    """
+    return calibration(result, class_label, method=method, level=level, by=by).plot(ax)
+
+
+def calibration(
+    result: xr.Dataset,
+    class_label: Any,
+    *,
+    method: str = "auto",
+    level: float = _LEVEL,
+    by: Any = None,
+) -> Sketch:
+    audit, codes = _comparable(result, by)
+    curves = corrected_calibration(
+        audit, method, level=level, class_label=class_label, n_steps=_N_STEPS, by=by
+    )
+    event = views.numbers_of(audit, class_label).event
+    predicted = views.predictions_of(views.one_class(audit, event))[1].transpose(..., "point")
+    needs = curves, predicted.data, views.design_weights_of(audit).data
+    return Sketch(needs, partial(_draw_calibration, audit, event, level, codes))
+
+
+def plot_corrected_decision_curve(
+    result: xr.Dataset,
+    ax: Axes | None = None,
+    thresholds: Any = None,
+    *,
+    method: str = "auto",
+    level: float = _LEVEL,
+    class_label: Any = None,
+    by: Any = None,
+) -> Axes:
+    """The net benefit of `corrected_decision_curve` and its band, beside treating all or none.
+
+    By default, thresholds run up to the 99th percentile of the original risks. Up to six
+    subgroups, or else six candidates, share the axes. A single curve has the apparent one too.
+    """
+    options = {"thresholds": thresholds, "method": method, "level": level, "by": by}
+    return decision_curve(result, class_label, **options).plot(ax)
+
+
+def decision_curve(
+    result: xr.Dataset,
+    class_label: Any,
+    *,
+    thresholds: Any = None,
+    method: str = "auto",
+    level: float = _LEVEL,
+    by: Any = None,
+) -> Sketch:
+    audit = _comparable(result, by)[0]
+    event = views.numbers_of(audit, class_label).event
+    if thresholds is None and event is not None:
+        original = views.predictions_of(views.one_class(audit, event))[1]
+        thresholds = clinical.thresholds_for(original)
+    curves = corrected_decision_curve(
+        audit, thresholds, method, level=level, class_label=class_label, by=by
+    )
+    return Sketch((curves,), partial(_draw_decision_curve, style.quantity(audit, event), level))
+
+
+def _comparable(result: xr.Dataset, by: Any) -> tuple[xr.Dataset, Array | None]:
+    """The audit, once its curves are known to fit in one plot; and each point's subgroup."""
+    n_candidates = views.predictions_of(result)[0].sizes.get("candidate", 1)
+    if by is None:
+        are_few = 1 < n_candidates <= len(style.SERIES)
+        return style.one_model(result, keep="candidate" if are_few else None), None
+    groups = Subgroups.of(result, by)
+    if len(groups.labels) > len(style.SERIES):
+        raise InputError(
+            f"by has {len(groups.labels)} subgroups, and a plot can tell {len(style.SERIES)} "
+            "apart. Merge some, or plot a selection of the points."
+        )
+    return style.one_model(result), groups.codes
+
+
+def _series(curves: xr.Dataset) -> list[_Series]:
+    if "group" in curves.dims:
+        dim, column = "group", curves["group"].attrs["by"]
+        names = [f"{column}={label}" if column else label for label in curves["group"].values]
+    elif "candidate" in curves.dims:
+        dim, names = "candidate", list(curves.get("settings", curves["candidate"]).values)
+    else:
+        return [_Series(None, curves, style.BLUE, "-")]
+    return [
+        _Series(
+            name=style.legend_name(name, 40),
+            curve=curves.isel({dim: at}),
+            colour=style.SERIES[at],
+            dashes=_DASHES[at % len(_DASHES)],
+        )
+        for at, name in enumerate(names)
+    ]
+
+
+def _draw_bands(ax: Axes, along: str, series: list[_Series], level: float) -> None:
+    opacity = 0.22 if len(series) == 1 else 0.3 / len(series)
+    for name, curve, colour, dashes in series:
+        x, marker = curve[along].values, "o" if len(np.unique(curve[along])) < 5 else ""
+        ax.fill_between(x, curve["lower"], curve["upper"], color=colour, alpha=opacity, lw=0)
+        line: dict[str, Any] = {"color": colour, "ls": dashes, "lw": 2, "marker": marker}
+        ax.plot(x, curve["corrected"], label=name or "Corrected", zorder=3, **line)
+    band = style.BLUE if len(series) == 1 else style.GREY
+    label = f"{100 * level:g}% confidence interval"
+    ax.fill_between([], [], [], color=band, alpha=0.22, lw=0, label=label)
+    if series[0].name is None:
+        curve = series[0].curve
+        ax.plot(curve[along], curve["apparent"], ":", color=style.RED, label="Apparent", zorder=4)
+
+
+def _draw_calibration(
+    audit: xr.Dataset,
+    event: Any,
+    level: float,
+    codes: Array | None,
+    ax: Axes,
+    curves: xr.Dataset,
+    predicted: Array,
+    weights: Array,
+) -> Axes:
+    series = _series(curves)
+    _draw_bands(ax, "predicted", series, level)
+    start, end = _span(curves["predicted"].values, are_risks=event is not None)
+    ax.plot([start, end], [start, end], "k--", lw=1, label="Perfect calibration")
+    ax.set_xlim(start, end)
+    shown = curves[["corrected", "lower", "upper"]].to_dataarray().values
+    low, high = _span(np.append(shown, [start, end]), are_risks=event is not None)
+    # The histogram has a strip of its own below the curves, where the axis has no ticks.
+    ax.set_ylim(low, high)
+    ticks = [tick for tick in ax.get_yticks() if low <= tick <= high]
+    ax.set_yticks(ticks)
+    ax.set_ylim(low - 1.3 * _HISTOGRAM_HEIGHT * (high - low), high + 0.02 * (high - low))
+    if codes is None:
+        samples = [(row, weights) for row in np.atleast_2d(predicted)]
+    else:
+        samples = [(predicted[codes == at], weights[codes == at]) for at in range(len(series))]
+    _draw_histograms(ax, (start, end), series, samples)
+    return style.finish(ax, *clinical.calibration_labels(audit, event), "upper left")
+
+
+def _span(values: Array, *, are_risks: bool) -> tuple[float, float]:
+    """Limits of an axis with a little room; for risks, within 0 and 1."""
+    low, high = float(np.nanmin(values)), float(np.nanmax(values))
+    room = 0.03 * (high - low) or 0.05 * (abs(high) or 1)
+    if are_risks:
+        return 0.0 if low < high / 4 else max(low - room, 0), min(high + room, 1)
+    return low - room, high + room
+
+
+def _draw_histograms(
+    ax: Axes, limits: tuple[float, float], series: list[_Series], samples: list[tuple[Array, Array]]
+) -> None:
+    n_bins = int(np.clip(2 * np.sqrt(len(samples[0][0])), 10, _MOST_BINS))
+    edges = np.linspace(*limits, n_bins + 1)
+    counts = np.array([np.histogram(x, edges, weights=weights)[0] for x, weights in samples])
+    heights = _HISTOGRAM_HEIGHT * counts / (counts.max() or 1)
+    for one, height in zip(series, heights, strict=True):
+        look: dict[str, Any] = {"color": one.colour, "lw": 0.9}
+        if one.name is None:
+            look = {"color": style.GREY, "alpha": 0.45, "fill": True, "label": "Spread of the rows"}
+        ax.stairs(height, edges, transform=ax.get_xaxis_transform(), **look)
+
+
+def _draw_decision_curve(what: str, level: float, ax: Axes, curves: xr.Dataset) -> Axes:
+    curves = curves.sortby("threshold")
+    series, x = _series(curves), curves["threshold"].values
+    _draw_bands(ax, "threshold", series, level)
+    if "group" in curves.dims:
+        for one in series:
+            ax.plot(x, one.curve["treat_all"], ":", color=one.colour, lw=1.2)
+        ax.plot([], [], ":", color=style.GREY, lw=1.2, label="Treat all, in each subgroup")
+    else:
+        ax.plot(x, series[0].curve["treat_all"], "-.", color=style.GREY, lw=1.2, label="Treat all")
+    ax.plot(x, series[0].curve["treat_none"], "k--", lw=1, label="Treat none")
+    shown = ["upper", "corrected", "treat_all"] + ["apparent"] * (series[0].name is None)
+    clinical.fit_net_benefit(ax, curves[shown])
+    return style.finish(ax, f"Threshold for the {what}", "Net benefit", "upper right")
