@@ -21,6 +21,8 @@ from .plots.clinical import plot_classification_instability as plot_classificati
 from .plots.clinical import plot_decision_curve_stability as plot_decision_curve_stability
 from .reducers.clinical import calibration_stability as calibration_stability
 from .reducers.clinical import decision_curve_stability as decision_curve_stability
+from .reducers.corrected_curves import corrected_calibration as corrected_calibration
+from .reducers.corrected_curves import corrected_decision_curve as corrected_decision_curve
 from .reducers.gcv import cgcv_risk as cgcv_risk
 from .reducers.gcv import gcv_risk as gcv_risk
 from .reducers.instability import summarize as summarize

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 from scipy.linalg import lapack
-from scipy.special import expit
+from scipy.special import expit, logit
 
 from dask_stability.plan import Array
 
@@ -24,6 +24,23 @@ def log_odds(risk: Array, least_risk: float) -> Array:
         risk = np.where(risk < _ROUNDING, least_risk, risk)
         risk = np.where(risk > 1 - _ROUNDING, 1 - least_risk, risk)
     return np.asarray(np.log(risk / (1 - risk)))
+
+
+def surprise(chance: Array, least_risk: float) -> Array:
+    """Minus the log of a probability. One of 0 counts as ``least_risk``, as in log odds."""
+    return np.asarray(-np.log(np.where(chance < _ROUNDING, least_risk, chance)))
+
+
+def offset_for(rate: float, odds: Array, mass: Array) -> float:
+    """What must be added to these log odds to bring the mean risk to ``rate``."""
+
+    from scipy.optimize import brentq  # slow to import, and few audits need it
+
+    def excess(offset: float) -> float:
+        return float(mass @ expit(odds + offset) - rate)
+
+    # At either end, every risk lies on one side of the rate.
+    return float(brentq(excess, logit(rate) - odds.max() - 1, logit(rate) - odds.min() + 1))
 
 
 def logistic_line(basis: Array, y: Array, weights: Array) -> Array:
@@ -112,10 +129,17 @@ def _natural_spline(x: Array, knots: Array) -> Array:
 
 
 def smooth_curve(
-    predicted: Array, y: Array, weights: Array, at: Array, *, least_risk: float | None
+    predicted: Array,
+    y: Array,
+    weights: Array,
+    at: Array,
+    *,
+    least_risk: float | None,
+    extends: bool = False,
 ) -> Array:
-    """The mean outcome at given predictions; NaN outside the range that this model predicts.
+    """The mean outcome at given predictions.
 
+    Outside the range that this model predicts it is NaN, unless it ``extends`` in a straight line.
     ``least_risk`` is None unless the predictions are risks.
     """
     is_usable = (predicted == predicted) & (weights > 0)
@@ -123,7 +147,7 @@ def smooth_curve(
         return np.full(len(at), np.nan)
     rows = slice(None) if is_usable.all() else np.flatnonzero(is_usable)
     x, y, weights, new = np.ascontiguousarray(predicted[rows]), y[rows], weights[rows], at
-    inside = (at >= x.min()) & (at <= x.max())
+    inside = extends | ((at >= x.min()) & (at <= x.max()))
     if least_risk is not None:
         x, new = log_odds(x, least_risk), log_odds(new, least_risk)
     ordered = np.sort(x)  # with SIMD, this beats numpy.quantile's partition

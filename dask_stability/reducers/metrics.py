@@ -20,7 +20,7 @@ from dask_stability.inputs.outcomes import Numbers
 from dask_stability.plan import Array
 from dask_stability.reducers.events import Source, as_class
 from dask_stability.reducers.scored import Meaning, Sample, Scored
-from dask_stability.reducers.scores import Menu, Score
+from dask_stability.reducers.scores import UNBOUNDED, Menu, Score
 
 #: Any other function gets risks.
 _OF_LABELS = (
@@ -29,6 +29,13 @@ _OF_LABELS = (
     *(metrics.hamming_loss, metrics.zero_one_loss, metrics.jaccard_score),
     *(metrics.matthews_corrcoef, *(getattr(metrics.cluster, n) for n in metrics.cluster.__all__)),
 )
+#: The range of scikit-learn's metrics, by a pattern for their names. The first match holds.
+_BOUNDS = {
+    r"r2_score|explained_variance_score|d2_\w+": (-np.inf, 1.0),
+    r"matthews_corrcoef|cohen_kappa_score": (-1.0, 1.0),
+    r"(\w*accuracy|\w*precision|recall|f1|fbeta|jaccard|roc_auc)_score": (0.0, 1.0),
+    r"\w+_(loss|error|deviance)": (0.0, np.inf),
+}
 _N_SHUFFLES = 50  # for the no-information value, which .632+ uses only in a small correction
 _WARNING_FILTERS = threading.Lock()  # they belong to the process, and reducers run in threads
 
@@ -48,7 +55,7 @@ def choose_scores(wanted: Any, meaning: Meaning, menu: Menu) -> dict[str, Score]
             chosen[name] = menu.scores[score]
         elif callable(score) or score in metrics.get_scorer_names():
             metric = _Metric.of(name, score, meaning)
-            chosen[name] = Score(metric.of_sample, metric.uninformed)
+            chosen[name] = Score(metric.of_sample, metric.uninformed, bounds=metric.bounds)
         else:
             raise InputError(
                 f"For this audit, scores may name {', '.join(menu.scores)} or a scikit-learn "
@@ -120,6 +127,11 @@ class _Metric:
         is_scorer = not _can_take(function, "y_true", "y_pred")
         arguments = ["estimator", "X", "y"] if is_scorer else ["y_true", "y_pred"]
         if meaning.is_weighted and not _can_take(function, *arguments, sample_weight=None):
+            if meaning.is_censored:
+                raise InputError(
+                    f"The score {name!r} takes no sample_weight, without which it would be biased "
+                    "by censoring. Give it a sample_weight argument, and weigh the rows by that."
+                )
             raise InputError(
                 f"The audit has sample_weight, but the score {name!r} takes none. Give it a "
                 "sample_weight argument, or score audit.drop_vars('sample_weight')."
@@ -152,6 +164,21 @@ class _Metric:
         takes_labels = meaning.has_labels or inner in _OF_LABELS
         return cls(function, False, takes_labels, is_coded, column)
 
+    @property
+    def bounds(self) -> tuple[float, float]:
+        """Known only for scikit-learn's own metrics, and not if an option rescales them."""
+        shown = repr(self.function)  # a scorer shows its metric only here
+        if self.is_scorer:
+            name = shown.removeprefix("make_scorer(").split(",")[0]
+        else:
+            name = getattr(_unwrapped(self.function), "__name__", "")
+        is_known = _is_sklearns(self.function) and hasattr(metrics, name)
+        if not is_known or re.search("adjusted=|normalize=", shown):
+            return UNBOUNDED
+        matches = (ends for pattern, ends in _BOUNDS.items() if re.fullmatch(pattern, name))
+        low, high = next(matches, UNBOUNDED)
+        return (-high, -low) if "greater_is_better=False" in shown else (low, high)
+
     def _call(self, rows: Scored) -> float:
         model = _StandIn(rows, self.is_coded)
         repeated: Any = slice(None)
@@ -183,12 +210,13 @@ class _Metric:
                 raise
             return np.nan
 
-    def uninformed(self, rows: Scored) -> float:
-        random, found = np.random.default_rng(0), []
+    def uninformed(self, sample: Sample) -> float:
+        rows, random, found = sample.whole, np.random.default_rng(0), []
         for _ in range(_N_SHUFFLES):
             order = random.permutation(len(rows.y))
-            weights = rows.weights * rows.weights[order]
-            found.append(self.measure(replace(rows, y=rows.y[order], weights=weights)))
+            weights = rows.cohort_weights * rows.weights[order]
+            shuffled = replace(rows, y=rows.y[order], weights=weights)
+            found.append(self.of_sample(Sample.of_all(shuffled)))
         return float(np.mean(found))
 
 

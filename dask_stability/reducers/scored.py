@@ -9,10 +9,17 @@ import pandas as pd
 import xarray as xr
 
 from dask_stability.errors import InputError
-from dask_stability.inputs.outcomes import Labels, Numbers, Outcome, Probabilities, Rankings
+from dask_stability.inputs.outcomes import (
+    Labels,
+    Numbers,
+    Outcome,
+    Probabilities,
+    Rankings,
+    RiskAtHorizon,
+)
 from dask_stability.plan import Array
 from dask_stability.reducers import views
-from dask_stability.reducers.curves import log_odds, logistic_line
+from dask_stability.reducers.curves import log_odds, logistic_line, surprise
 from dask_stability.reducers.events import Source, event_of, n_classes
 
 
@@ -64,15 +71,28 @@ class Meaning:
     def has_risks(self) -> bool:
         return issubclass(self.kind, Probabilities)
 
+    @property
+    def is_censored(self) -> bool:
+        return issubclass(self.kind, RiskAtHorizon)
+
     def codes(self, labels: Array) -> Array:
         """Labels as positions: -1 for a class that is not selected, and NaN where masked."""
         positions = pd.Index(self.classes, dtype=object).get_indexer(labels.astype(object).ravel())
         return np.where(pd.isna(labels), np.nan, positions.reshape(labels.shape))
 
 
+def exit_order(time: Array, had_event: Array) -> Array:
+    """Number the ends of follow-up in order: an event is even, and a censoring then is the next."""
+    return np.asarray(2 * np.unique(time, return_inverse=True)[1] + (had_event == 0), np.int64)
+
+
 @dataclass(frozen=True)
 class Scored:
-    """One model's predictions at some rows. Outcomes and predicted labels are class positions."""
+    """One model's predictions at some rows. Outcomes and predicted labels are class positions.
+
+    A row that was censored before the horizon has no weight, as its outcome is unknown. It still
+    has its design weight, by which it counts wherever that outcome is not needed.
+    """
 
     meaning: Meaning
     y: Array
@@ -81,31 +101,28 @@ class Scored:
     is_refit: bool = True
     copies: Array | None = None  # of each row, in a resample
     own_labels: Array | None = None  # from the model's predict, where that was kept
+    design_weights: Array | None = None  # if the outcome is censored
+    exits: Array | None = None  # likewise; see exit_order
+    steps: Array | None = None  # the predictions at which a calibration curve is read
+
+    @property
+    def cohort_weights(self) -> Array:
+        return self.weights if self.design_weights is None else self.design_weights
 
     def usable(self) -> Array:
         """Which rows are not masked, and have some weight."""
         first = self.values if self.values.ndim == 1 else self.values[:, 0]
-        return np.asarray((first == first) & (self.weights > 0))
+        return np.asarray((first == first) & (self.cohort_weights > 0))
 
     def rows(self, chosen: Array, copies: Array | None = None) -> "Scored":
         """Keep the chosen rows."""
         if copies is None and chosen.all():
             return self
         at = np.flatnonzero(chosen)
-        return replace(
-            self,
-            y=self.y[at],
-            values=self.values.take(at, axis=0),
-            weights=self.weights[at],
-            copies=None if copies is None else copies[at].astype(np.int64),
-            own_labels=None if self.own_labels is None else self.own_labels[at],
-        )
-
-    @cached_property
-    def mass(self) -> Array:
-        """Each row's share of the total weight."""
-        mass = self.weights if self.copies is None else self.weights * self.copies
-        return np.asarray(mass / mass.sum())
+        by_row = "y", "values", "weights", "own_labels", "design_weights", "exits"
+        arrays = {name: getattr(self, name) for name in by_row}
+        kept = {name: array.take(at, axis=0) for name, array in arrays.items() if array is not None}
+        return replace(self, copies=None if copies is None else copies[at].astype(np.int64), **kept)
 
     @cached_property
     def happened(self) -> Array:
@@ -148,6 +165,15 @@ class Scored:
         if errors.shape[-1] == 1:
             return np.asarray(np.square(errors, out=errors)[..., 0])
         return np.asarray(np.einsum("...c,...c->...", errors, errors))
+
+    @cached_property
+    def log_losses(self) -> Array:
+        """Minus the log of the probability that was given to what happened."""
+        seen, said = self.targets
+        chance = np.einsum("...c,...c->...", seen, said)
+        if said.shape[-1] == 1:
+            chance = chance + (1 - seen[:, 0]) * (1 - said[..., 0])
+        return surprise(chance, self.meaning.least_risk)
 
     @cached_property
     def ranking(self) -> tuple[Array, Array, Array]:
@@ -198,18 +224,34 @@ class Sample:
 
     @cached_property
     def is_present(self) -> Array:
-        return np.asarray(self.copies > 0)
+        """Which rows are in the sample, and have a known outcome."""
+        if self.whole.design_weights is None:
+            return np.asarray(self.copies > 0)
+        return np.asarray((self.copies > 0) & (self.whole.weights > 0))
 
     @cached_property
     def mass(self) -> Array:
         """Each row's share of the total weight, which is 0 outside the sample."""
-        mass = np.multiply(self.whole.weights, self.copies, dtype=np.float64)
+        return self._shares(self.whole.weights)
+
+    @cached_property
+    def cohort_mass(self) -> Array:
+        """As ``mass``, but a censored row counts like any other."""
+        weights = self.whole.design_weights
+        return self.mass if weights is None else self._shares(weights)
+
+    def _shares(self, weights: Array) -> Array:
+        mass = np.multiply(weights, self.copies, dtype=np.float64)
         mass *= 1 / mass.sum()
         return np.asarray(mass)
 
     @cached_property
+    def event_rate(self) -> float:
+        return float(self.mass @ self.whole.happened)
+
+    @cached_property
     def rows(self) -> Scored:
-        """The sample's rows alone."""
+        """The rows that are present, alone."""
         return self.whole.rows(self.is_present, None if self.copies.dtype == bool else self.copies)
 
     def varies(self, values: Array) -> bool:

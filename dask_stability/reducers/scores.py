@@ -1,26 +1,36 @@
 """The built-in measures of performance. Each weighs its rows, and is NaN where undefined."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from dask_stability.plan import Array
-from dask_stability.reducers.curves import MANY_ROWS, log_odds
+from dask_stability.reducers.curves import MANY_ROWS, log_odds, offset_for, smooth_curve, surprise
 from dask_stability.reducers.scored import Meaning, Sample, Scored
 
-Measure = Callable[[Scored], Any]
+Measure = Callable[[Sample], Any]
+UNBOUNDED, SHARE, _POSITIVE = (-np.inf, np.inf), (0.0, 1.0), (0.0, np.inf)
 
 
 @dataclass(frozen=True)
 class Score:
     """A measure, and its value when predictions carry no information about outcomes."""
 
-    measure: Callable[[Sample], Any]
+    measure: Measure
     uninformed: Measure
-    per_row: Measure | None = None  # where the measure is the mean of these over rows
+    per_row: Callable[[Scored], Array] | None = None  # where the measure is the mean of these
     is_loss: bool = False  # matters only in a score that leads
+    bounds: tuple[float, float] = UNBOUNDED  # of what it can be
+    width: int = 1  # how many numbers it gives: a curve has one for each step
+
+
+def measured(scores: Sequence[Score], sample: Sample) -> Array:
+    """The numbers of all the scores, end to end."""
+    if not sample.is_present.any():
+        return np.full(sum(score.width for score in scores), np.nan)
+    return np.hstack([score.measure(sample) for score in scores], dtype=np.float64)
 
 
 def _auc(sample: Sample) -> float:
@@ -49,11 +59,30 @@ def _variance(values: Array, mass: Array) -> Array:
     return np.asarray(mass @ (values - mass @ values) ** 2)
 
 
-def _mixed_squared_error(rows: Scored) -> float:
+def _concordance(sample: Sample) -> float:
+    from dask_stability.reducers.concordance import harrells_concordance
+
+    rows, order = sample.whole, sample.whole.ranking[0]
+    assert rows.exits is not None and rows.meaning.classes is not None
+    share = harrells_concordance(rows.risk[order], rows.exits[order], sample.cohort_mass[order])
+    # Class 0 is lasting without the event, whose chance should fall as the event comes sooner.
+    return share if rows.meaning.classes[rows.meaning.event] == 1 else 1 - share
+
+
+def _mixed_squared_error(sample: Sample) -> float:
     """The mean over every pairing of an outcome with a prediction."""
-    (y, predicted), mass = rows.targets, rows.mass
-    gap = mass @ y - mass @ predicted
-    return float(np.sum(_variance(y, mass) + _variance(predicted, mass) + gap**2))
+    (y, predicted), mass, cohort = sample.whole.targets, sample.mass, sample.cohort_mass
+    gap = mass @ y - cohort @ predicted
+    return float(np.sum(_variance(y, mass) + _variance(predicted, cohort) + gap**2))
+
+
+def _mixed_log_loss(sample: Sample) -> float:
+    """The mean over every pairing of an outcome with a prediction."""
+    seen, said = sample.whole.targets
+    if said.shape[-1] == 1:
+        seen, said = np.hstack([seen, 1 - seen]), np.hstack([said, 1 - said])
+    by_class = sample.cohort_mass @ surprise(said, sample.whole.meaning.least_risk)
+    return float(sample.mass @ seen @ by_class)
 
 
 def _as_r2(error: float, sample: Sample) -> float:
@@ -67,36 +96,88 @@ def _seen_and_said(rows: Scored) -> tuple[Array, Array]:
     return rows.happened, rows.labels == rows.meaning.event
 
 
-def _right_by_chance(rows: Scored) -> float:
+def _right_by_chance(sample: Sample) -> float:
+    rows, masses = sample.whole, (sample.mass, sample.cohort_mass)
     seen, said = (
-        np.bincount(labels.astype(np.int64), rows.mass, rows.meaning.n_classes)
-        for labels in _seen_and_said(rows)
+        np.bincount(labels.astype(np.int64), mass, rows.meaning.n_classes)
+        for labels, mass in zip(_seen_and_said(rows), masses, strict=True)
     )
     return float(seen @ said)
 
 
-def _mean_of(per_row: Measure, uninformed: Measure, *, is_loss: bool) -> Score:
-    return Score(lambda sample: sample.mass @ per_row(sample.whole), uninformed, per_row, is_loss)
+def _in_the_large(sample: Sample) -> float:
+    """The intercept of a logistic fit with the log odds as an offset."""
+    if not sample.varies(sample.whole.happened):
+        return np.nan
+    return offset_for(sample.event_rate, sample.whole.line_basis[1], sample.cohort_mass)
 
 
-_SQUARED_ERROR = _mean_of(lambda rows: rows.squared_errors, _mixed_squared_error, is_loss=True)
-_SCORES = {
-    "mse": _SQUARED_ERROR,
-    "brier": _SQUARED_ERROR,
+def _observed_over_expected(sample: Sample) -> float:
+    expected = sample.cohort_mass @ sample.whole.risk
+    return float(sample.event_rate / expected) if expected else np.nan
+
+
+def _ici(sample: Sample) -> float:
+    """The mean absolute gap between a risk and the calibration curve there."""
+    rows, mass = sample.whole, sample.cohort_mass
+    if not sample.varies(rows.happened):
+        return np.nan
+    risk, least = rows.risk[mass > 0], rows.meaning.least_risk
+    curve = smooth_curve(
+        rows.risk, rows.happened, sample.mass, risk, least_risk=least, extends=True
+    )
+    return float(mass[mass > 0] @ np.abs(curve - risk))
+
+
+def _mean_of(per_row: Callable[[Scored], Array], uninformed: Measure, **facts: Any) -> Score:
+    return Score(lambda sample: sample.mass @ per_row(sample.whole), uninformed, per_row, **facts)
+
+
+def _squared_error(most: float) -> Score:
+    return _mean_of(
+        lambda rows: rows.squared_errors, _mixed_squared_error, is_loss=True, bounds=(0.0, most)
+    )
+
+
+_MSE = _squared_error(np.inf)
+_OF_NUMBERS = {
+    "mse": _MSE,
     "r2": Score(
-        lambda sample: _as_r2(_SQUARED_ERROR.measure(sample), sample),
-        lambda rows: _as_r2(_mixed_squared_error(rows), Sample.of_all(rows)),
+        lambda sample: _as_r2(_MSE.measure(sample), sample),
+        lambda sample: _as_r2(_mixed_squared_error(sample), sample),
+        bounds=(-np.inf, 1.0),
     ),
-    "auc": Score(_auc, lambda rows: 0.5),
+    "calibration_slope": Score(_slope, lambda sample: 0.0),
+}
+_OF_ALL_CLASSES = {
+    "brier": _squared_error(2.0),
     "accuracy": _mean_of(
-        lambda rows: np.equal(*_seen_and_said(rows)), _right_by_chance, is_loss=False
+        lambda rows: np.equal(*_seen_and_said(rows)), _right_by_chance, bounds=SHARE
     ),
+    "log_loss": _mean_of(lambda rows: rows.log_losses, _mixed_log_loss, bounds=_POSITIVE),
+}
+_OF_AN_EVENT = _OF_ALL_CLASSES | {
+    "concordance": Score(_concordance, lambda sample: 0.5, bounds=SHARE),
+    "auc": Score(_auc, lambda sample: 0.5, bounds=SHARE),
+    "brier": _squared_error(1.0),
     "calibration_intercept": Score(
         lambda sample: sample.recalibration[0],
-        lambda rows: log_odds(rows.mass @ rows.happened, rows.meaning.least_risk),
+        lambda sample: log_odds(np.array(sample.event_rate), sample.whole.meaning.least_risk),
     ),
-    "calibration_slope": Score(lambda sample: sample.recalibration[1], lambda rows: 0.0),
+    "calibration_slope": Score(lambda sample: sample.recalibration[1], lambda sample: 0.0),
+    # These two do not depend on which outcome goes with which prediction.
+    "calibration_in_the_large": Score(_in_the_large, _in_the_large),
+    "observed_expected": Score(_observed_over_expected, _observed_over_expected, bounds=_POSITIVE),
+    "ici": Score(
+        _ici,
+        lambda sample: sample.cohort_mass @ np.abs(sample.whole.risk - sample.event_rate),
+        bounds=SHARE,
+    ),
 }
+#: Any audit of probabilities has these too, on request.
+_MORE_OF_RISKS = "calibration_in_the_large", "observed_expected", "ici", "log_loss"
+#: The first of these that an audit has is its lead score.
+_LEADS = "auc", "r2", "brier", "accuracy"
 
 
 @dataclass(frozen=True)
@@ -109,13 +190,9 @@ class Menu:
 
 
 def menu_for(meaning: Meaning) -> Menu:
-    defaults = meaning.kind.scores
-    if meaning.classes is None:
-        scores = {name: _SCORES[name] for name in defaults}
-        return Menu(
-            scores | {"calibration_slope": Score(_slope, lambda rows: 0.0)}, defaults, _SCORES["r2"]
-        )
-    if meaning.event is None:  # the others are about one class
-        defaults = tuple(name for name in defaults if name in ("brier", "accuracy"))
-    scores = {name: _SCORES[name] for name in (*defaults, "accuracy")}
-    return Menu(scores, defaults, scores[defaults[0]])
+    known = _OF_ALL_CLASSES if meaning.event is None else _OF_AN_EVENT
+    known = _OF_NUMBERS if meaning.classes is None else known
+    offered = *meaning.kind.scores, "accuracy", *(_MORE_OF_RISKS if meaning.has_risks else ())
+    scores = {name: known[name] for name in offered if name in known}
+    defaults = tuple(name for name in meaning.kind.scores if name in known)
+    return Menu(scores, defaults, next(scores[name] for name in _LEADS if name in scores))

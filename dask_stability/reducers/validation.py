@@ -1,0 +1,248 @@
+"""Internal validation of any scores or curves, lazily, from the refits that an audit holds."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from dask_stability.errors import InputError, check_option
+from dask_stability.plan import Array
+from dask_stability.reducers import pooling, views
+from dask_stability.reducers.bands import map_refits, reduce_points, require
+from dask_stability.reducers.corrections import METHODS, Correction, Evidence, correct
+from dask_stability.reducers.scored import Meaning, Sample, Scored, exit_order
+from dask_stability.reducers.scores import Score, measured, menu_for
+from dask_stability.reducers.uncertainty import Confidence, design_of
+
+_DIFFERENCES = "difference", "difference_lower", "difference_upper"
+_KEEP_CENSORING = (
+    "Scores of a censored outcome need the coordinates sample_weight, design_weight, follow_up "
+    "and had_event. Keep them all."
+)
+
+
+@dataclass(frozen=True)
+class Validation:
+    """What is asked for. Results lie along ``score``, where a curve takes one place a step."""
+
+    meaning: Meaning
+    scores: Sequence[Score]
+    method: str
+    level: float
+    reference: int | None = None  # the position of the candidate that the others are compared with
+
+    def __post_init__(self) -> None:
+        check_option("method", self.method, METHODS)
+        if not (isinstance(self.level, Real) and 0 < self.level < 1):
+            raise InputError(f"level must lie between 0 and 1, such as 0.95; got {self.level!r}.")
+
+    def of(self, audit: xr.Dataset, steps: xr.DataArray | None = None) -> xr.Dataset:
+        """Validate on all the audit's rows. A calibration curve is read at ``steps``."""
+        lead = menu_for(self.meaning).lead if self.method == "auto" else None
+        scores = [*self.scores, *([] if lead is None or lead in self.scores else [lead])]
+        gathered = self._gather(audit, scores, steps, lead) | design_of(audit, _counts_of(audit))
+        method = xr.DataArray(np.array(self.method, "U8"))
+        if lead is not None:
+            [method] = _at_once(partial(_choose, scores, lead), gathered, [], ["U8"])
+        figures = self._figures(scores, gathered | {"method": method})
+        return figures.isel(score=slice(sum(score.width for score in self.scores)))
+
+    def _gather(
+        self,
+        audit: xr.Dataset,
+        scores: Sequence[Score],
+        steps: xr.DataArray | None,
+        lead: Score | None,
+    ) -> dict[str, xr.DataArray]:
+        """All that is read from the predictions; with a ``lead``, enough to choose a method."""
+        meaning, method = self.meaning, self.method
+        refits, original, y = _what_is_scored(audit, meaning)
+        counts, weights = _counts_of(audit), views.weights_of(audit)
+        rows = {"y": y, "weights": weights} | _censoring_of(audit, meaning)
+        rows |= {} if steps is None else {"steps": steps}
+        width = sum(score.width for score in scores)
+        each_refit = partial(_of_refit, meaning, scores, method, list(rows))
+        by_refit = map_refits(
+            [refits, counts, *rows.values()], each_refit, {"of": 3, "score": width}
+        )
+        if meaning.has_risks and "original_labels" in audit:
+            rows["own_labels"] = _as_codes(views.along_points(audit["original_labels"]), meaning)
+        blended = scores if method == ".632+" else [lead]
+        once = partial(_of_original, meaning, scores, blended, list(rows))
+        of_original = map_refits([original, *rows.values()], once, {"part": 2, "score": width})
+        gathered = {"of_original": of_original, "by_refit": by_refit}
+        if method == "optimism":
+            return gathered
+        # Means over rows are pooled row by row, as Efron's is; other scores go refit by refit.
+        pooled = reduce_points(
+            [refits, counts, y, weights, original],
+            partial(pooling.of_band, meaning, scores, lead),
+            partial(pooling.of_all_bands, meaning, method, lead),
+            {
+                "pooled": {"part": 2, "measure": len(scores)},
+                "bagged": {"part": 2},
+                "n_never_out_of_bag": {},
+            },
+            counts=["n_never_out_of_bag"],
+        )
+        return gathered | {str(name): array for name, array in pooled.items()}
+
+    def _figures(self, scores: Sequence[Score], gathered: Mapping[str, xr.DataArray]) -> xr.Dataset:
+        dims = [dim for dim in gathered["of_original"].dims if dim != "part"]
+        names, compared = [*Correction._fields, "lower", "upper"], None
+        if self.reference is not None:
+            names, compared = [*names, *_DIFFERENCES], (dims.index("candidate"), self.reference)
+        dtypes = [int if name == "n_refits_used" else float for name in names]
+        arrays = _at_once(partial(_finish, scores, self.level, compared), gathered, dims, dtypes)
+        result = xr.Dataset(dict(zip(names, arrays, strict=True)))
+        if "n_never_out_of_bag" in gathered:
+            result["n_never_out_of_bag"] = gathered["n_never_out_of_bag"]
+        result = result.assign_coords(method=gathered["method"].variable)
+        if self.meaning.classes is not None and self.meaning.event is not None:
+            result = result.assign_coords(classes=self.meaning.classes[self.meaning.event])
+        return result.drop_vars(["out_of_bag", "event"], errors="ignore")
+
+
+def _counts_of(audit: xr.Dataset) -> xr.DataArray:
+    counts = require(
+        audit,
+        "counts",
+        "Internal validation needs predictions at the training rows, but this audit was made "
+        "at other points. Run it with X_eval=None.",
+    )
+    return counts if "point" in counts.dims else counts.expand_dims("point")
+
+
+def _censoring_of(audit: xr.Dataset, meaning: Meaning) -> dict[str, xr.DataArray]:
+    if not meaning.is_censored:
+        return {}
+    _, design_weights, *follow_up = (
+        views.along_points(require(audit, name, _KEEP_CENSORING))
+        for name in ("sample_weight", "design_weight", "follow_up", "had_event")
+    )
+    whole = (array.chunk(-1) for array in follow_up)
+    exits = xr.apply_ufunc(exit_order, *whole, dask="parallelized", output_dtypes=[np.int64])
+    return {"design_weights": design_weights, "exits": exits}
+
+
+def _what_is_scored(
+    audit: xr.Dataset, meaning: Meaning
+) -> tuple[xr.DataArray, xr.DataArray, xr.DataArray]:
+    refits, original = views.predictions_of(audit)
+    y = views.outcome_of(audit)
+    if meaning.has_labels:
+        refits, original = _as_codes(refits, meaning), _as_codes(original, meaning)
+    elif meaning.has_risks and "classes" not in refits.dims:
+        refits, original = refits.expand_dims("classes"), original.expand_dims("classes")
+    elif meaning.has_risks and np.any(meaning.classes != audit["classes"].values):
+        refits, original = (array.sel(classes=meaning.classes) for array in (refits, original))
+    return refits, original, y if meaning.classes is None else _as_codes(y, meaning)
+
+
+def _as_codes(labels: xr.DataArray, meaning: Meaning) -> xr.DataArray:
+    return xr.apply_ufunc(meaning.codes, labels, dask="parallelized", output_dtypes=[float])
+
+
+def _of_original(
+    meaning: Meaning,
+    scores: Sequence[Score],
+    blended: Sequence[Score | None],
+    names: Sequence[str],
+    predicted: Array,
+    *rows: Any,
+) -> Array:
+    """The apparent scores, and the no-information values of those that .632+ blends."""
+    whole = Scored(meaning, values=predicted, is_refit=False, **dict(zip(names, rows, strict=True)))
+    sample = Sample.of_all(whole.rows(whole.usable()))
+    apparent, has_rows = measured(scores, sample), sample.is_present.any()
+    uninformed = [
+        np.full(score.width, score.uninformed(sample) if has_rows and score in blended else np.nan)
+        for score in scores
+    ]
+    return np.array([apparent, np.hstack(uninformed)])
+
+
+def _of_refit(
+    meaning: Meaning,
+    scores: Sequence[Score],
+    method: str,
+    names: Sequence[str],
+    predicted: Array,
+    counts: Array,
+    *rows: Any,
+) -> Array:
+    """A refit's scores on its resample, on all rows and out of bag, as far as they are needed."""
+    whole = Scored(meaning, values=predicted, **dict(zip(names, rows, strict=True)))
+    found = np.full((3, sum(score.width for score in scores)), np.nan)
+    if not (is_usable := whole.usable()).all():
+        whole, counts = whole.rows(is_usable), counts[is_usable]
+    if method in ("auto", "optimism"):
+        found[0] = measured(scores, Sample(whole, np.fmax(counts, 0)))  # a masked count is NaN
+        found[1] = measured(scores, Sample(whole, counts >= 0))
+    if method != "optimism":
+        found[2] = measured(scores, Sample(whole, counts == 0))
+    return found
+
+
+def _at_once(
+    function: Callable[[dict[str, Array]], Any],
+    arrays: Mapping[str, xr.DataArray],
+    dims: Sequence[Any],
+    dtypes: Sequence[Any],
+) -> Sequence[xr.DataArray]:
+    """One task sees every candidate's scores, which are few, as one choice must serve them all."""
+    found = xr.apply_ufunc(
+        partial(_by_name, function, list(arrays)),
+        *(array.chunk(-1) for array in arrays.values()),
+        input_core_dims=[array.dims for array in arrays.values()],
+        output_core_dims=[dims] * len(dtypes),
+        output_dtypes=dtypes,
+        dask="parallelized",
+    )
+    return found if len(dtypes) > 1 else [found]
+
+
+def _by_name(function: Callable[..., Any], names: Sequence[str], *arrays: Array) -> Any:
+    return function(dict(zip(names, arrays, strict=True)))
+
+
+def _evidence(scores: Sequence[Score], gathered: Mapping[str, Array]) -> Evidence:
+    of_original, by_refit = gathered["of_original"], gathered["by_refit"]
+    widths = [score.width for score in scores]
+    return Evidence(
+        apparent=of_original[..., 0, :],
+        uninformed=of_original[..., 1, :],
+        on_resample=by_refit[..., 0, :],
+        on_all_rows=by_refit[..., 1, :],
+        out_of_bag=by_refit[..., 2, :],
+        pooled=gathered["pooled"].repeat(widths, axis=-1) if "pooled" in gathered else None,
+        is_pooled=np.repeat([score.per_row is not None for score in scores], widths),
+        bounds=np.repeat([score.bounds for score in scores], widths, axis=0).T,
+    )
+
+
+def _choose(scores: Sequence[Score], lead: Score, gathered: Mapping[str, Array]) -> Array:
+    place = sum(score.width for score in scores[: scores.index(lead)])
+    evidence = _evidence(scores, gathered)
+    method = evidence.choose(place, lead.is_loss, gathered["bagged"], gathered.get("draw"))
+    return np.array(method, "U8")
+
+
+def _finish(
+    scores: Sequence[Score],
+    level: float,
+    compared: tuple[int, int] | None,
+    gathered: Mapping[str, Array],
+) -> tuple[Array, ...]:
+    """``compared`` is the axis of the candidates, and the position on it of the reference."""
+    method, evidence = str(gathered["method"]), _evidence(scores, gathered)
+    confidence = Confidence(method, level, gathered.get("draw"), gathered.get("n_clusters"))
+    correction = correct(method, evidence)
+    figures = *correction, *confidence.limits(correction.corrected, evidence)
+    if compared is None:
+        return figures
+    return *figures, *confidence.differences(correction.corrected, evidence, *compared)
