@@ -14,7 +14,7 @@ from dask_stability.reducers.scored import Meaning, Sample
 from dask_stability.reducers.scores import SHARE, UNBOUNDED, Score
 from dask_stability.reducers.validation import Validation
 
-_FIGURES = ["apparent", "corrected", "lower", "upper", "n_refits_used"]
+_ONLY_OF_SCORES = "optimism", "standard_error", "n_never_out_of_bag"
 
 
 def corrected_calibration(
@@ -23,6 +23,7 @@ def corrected_calibration(
     *,
     level: float = 0.95,
     class_label: Any = None,
+    by: Any = None,
     n_steps: int = 50,
 ) -> xr.Dataset:
     """The original model's calibration curve, corrected for optimism, with a band; lazily.
@@ -42,8 +43,8 @@ def corrected_calibration(
     meaning = _meaning(audit, class_label)
     bounds = SHARE if meaning.has_risks else UNBOUNDED
     curve = Score(_calibration, _mean_outcome, bounds=bounds, width=n_steps)
-    found = Validation(meaning, [curve], method, level).of(audit, steps)
-    return found[_FIGURES].rename_dims(score="step").assign(predicted=steps.variable)
+    found = Validation(meaning, [curve], method, level).of(audit, by, steps)
+    return _as_curve(found, "step").assign(predicted=steps.variable)
 
 
 def corrected_decision_curve(
@@ -53,6 +54,7 @@ def corrected_decision_curve(
     *,
     level: float = 0.95,
     class_label: Any = None,
+    by: Any = None,
 ) -> xr.Dataset:
     """The original model's net benefit, corrected for optimism, with a band; lazily.
 
@@ -67,7 +69,7 @@ def corrected_decision_curve(
         interval at each threshold by itself; ``n_refits_used``; ``treat_all`` and ``treat_none``.
         ``method`` is the one used, and ``classes`` names the event.
     """
-    plain = decision_curve_stability(audit, thresholds, class_label=class_label)
+    plain = decision_curve_stability(audit, thresholds, class_label=class_label, by=by)
     cuts = plain["threshold"].values
     curve = Score(
         partial(_net_benefit, cuts),
@@ -75,9 +77,13 @@ def corrected_decision_curve(
         bounds=(-np.inf, 1.0),
         width=len(cuts),
     )
-    found = Validation(_meaning(audit, class_label), [curve], method, level).of(audit)
-    found = found[_FIGURES].rename_dims(score="threshold").assign_coords(threshold=cuts)
+    found = Validation(_meaning(audit, class_label), [curve], method, level).of(audit, by)
+    found = _as_curve(found, "threshold").assign_coords(threshold=cuts)
     return found.assign({name: plain[name].variable for name in ("treat_all", "treat_none")})
+
+
+def _as_curve(found: xr.Dataset, dim: str) -> xr.Dataset:
+    return found.drop_vars(_ONLY_OF_SCORES, errors="ignore").rename_dims(score=dim)
 
 
 def _meaning(audit: xr.Dataset, class_label: Any) -> Meaning:

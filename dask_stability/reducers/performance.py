@@ -20,6 +20,7 @@ def corrected_performance(
     level: float = 0.95,
     scores: Any = None,
     class_label: Any = None,
+    by: Any = None,
     reference: Any = None,
 ) -> xr.Dataset:
     """Estimate, lazily and with no further fit, how the original model performs on new data.
@@ -48,6 +49,9 @@ def corrected_performance(
         event and 0 for the rest.
     class_label : optional
         Score one class, coded 1, against the rest, coded 0. By default, the audit's event.
+    by : optional
+        Subgroups, as in `summarize`. The figures gain ``group``, and one method serves all. Each
+        needs 20 rows; and for risks, 5 with the event and 5 without.
     reference : optional
         The label of the ``candidate`` that the others are compared with. By default, the first.
 
@@ -72,7 +76,7 @@ def corrected_performance(
     validation = Validation(
         meaning, list(chosen.values()), method, level, reference=_position(audit, reference)
     )
-    return validation.of(audit).assign_coords(score=list(chosen))
+    return validation.of(audit, by).assign_coords(score=list(chosen))
 
 
 def _refuse_hidden_risks(audit: xr.Dataset) -> None:

@@ -72,6 +72,10 @@ class Meaning:
         return issubclass(self.kind, Probabilities)
 
     @property
+    def event_label(self) -> Any:
+        return None if self.classes is None or self.event is None else self.classes[self.event]
+
+    @property
     def is_censored(self) -> bool:
         return issubclass(self.kind, RiskAtHorizon)
 

@@ -63,10 +63,10 @@ def _concordance(sample: Sample) -> float:
     from dask_stability.reducers.concordance import harrells_concordance
 
     rows, order = sample.whole, sample.whole.ranking[0]
-    assert rows.exits is not None and rows.meaning.classes is not None
+    assert rows.exits is not None
     share = harrells_concordance(rows.risk[order], rows.exits[order], sample.cohort_mass[order])
     # Class 0 is lasting without the event, whose chance should fall as the event comes sooner.
-    return share if rows.meaning.classes[rows.meaning.event] == 1 else 1 - share
+    return share if rows.meaning.event_label == 1 else 1 - share
 
 
 def _mixed_squared_error(sample: Sample) -> float:

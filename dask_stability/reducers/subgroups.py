@@ -70,7 +70,7 @@ def by_subgroup(
 
     The result gains ``group``, but for the variables named in ``shared``, which must be the same
     for all. A censored subgroup gets its own censoring weights. An ``InputError`` that the reducer
-    raises is told which subgroup it is about.
+    raises is told which subgroup it is about; for a lazy one, ``attrs["subgroup"]`` has the name.
     """
     if by is None:
         return reducer(audit)
@@ -78,10 +78,10 @@ def by_subgroup(
     views.outcome_of(audit)  # whose absence is no fault of one subgroup
     for code, label in enumerate(groups.labels):
         part = audit.isel(point=groups.codes == code, missing_dims="ignore")
+        which = f"{groups.name}={label}" if groups.name else label
         try:
-            results.append(reducer(_with_own_censoring(part)))
+            results.append(reducer(_with_own_censoring(part).assign_attrs(subgroup=str(which))))
         except InputError as error:
-            which = f"{groups.name}={label}" if groups.name else label
             raise InputError(f"In the subgroup '{which}': {error}") from None
     joined = xr.concat(
         results,
@@ -95,7 +95,7 @@ def by_subgroup(
     return groups.label(joined)
 
 
-def check_enough_for_a_curve(part: xr.Dataset, event: Any) -> None:
+def check_enough_for_a_curve(part: xr.Dataset, event: Any, what: str = "a curve") -> None:
     """Refuse a subgroup with too few known outcomes; ``event`` is None unless they are classes."""
     outcome = views.outcome_of(part).values
     is_known = ~pd.isna(outcome).reshape(len(outcome), -1).all(axis=1)
@@ -110,7 +110,7 @@ def check_enough_for_a_curve(part: xr.Dataset, event: Any) -> None:
         least += f", {_LEAST_OF_EACH_OUTCOME} with the event and {_LEAST_OF_EACH_OUTCOME} without"
     if not is_enough:
         raise InputError(
-            f"it is too small for a curve, with {found}. A curve needs at least {least}. Merge "
+            f"it is too small for {what}, with {found}. That needs at least {least}. Merge "
             "it with another subgroup, or select the other points."
         )
 

@@ -23,8 +23,8 @@ class Confidence:
 
     method: str
     level: float
-    draw: Array | None  # this and the next come from design_of
-    n_clusters: Array | None
+    draw: Array | None  # see draw_of
+    n_clusters: Array | None  # see clusters_of
 
     def limits(self, corrected: Array, evidence: Evidence) -> tuple[Array, Array]:
         return self._around(corrected, self._varying(evidence), *evidence.bounds)
@@ -89,19 +89,19 @@ def _root_mean_square(gaps: Array) -> Array:
     return np.asarray(np.sqrt(total / np.maximum(is_positive.sum(axis=-2), 1)))
 
 
-def design_of(audit: xr.Dataset, counts: xr.DataArray) -> dict[str, xr.DataArray]:
-    """What the counts say of resamples that are not a bootstrap of rows.
+def draw_of(audit: xr.Dataset, counts: xr.DataArray) -> dict[str, xr.DataArray]:
+    """``draw``, as `is_ordinary` takes it, if the resamples are the caller's own."""
+    if SCHEMES[audit.attrs.get("resampling", "given")].is_bootstrap:
+        return {}
+    return {"draw": reduce_points([counts], _copies, _draw, {"draw": {"part": 2}})["draw"]}
 
-    ``draw`` describes the caller's own resamples. ``n_clusters`` counts those among the selected
-    rows, which the audit does not record.
-    """
-    scheme, found = audit.attrs.get("resampling", "given"), {}
-    if not SCHEMES[scheme].is_bootstrap:
-        found["draw"] = reduce_points([counts], _copies, _draw, {"draw": {"part": 2}})["draw"]
-    if scheme.startswith("clusters") or "n_groups" in audit.attrs:
-        marked = reduce_points([counts], _marks, _distinct, {"n_clusters": {}})
-        found["n_clusters"] = marked["n_clusters"]
-    return found
+
+def clusters_of(audit: xr.Dataset, counts: xr.DataArray) -> dict[str, xr.DataArray]:
+    """``n_clusters`` among the selected rows, if there are clusters. Only the counts show them."""
+    if not audit.attrs.get("resampling", "given").startswith("clusters"):
+        return {}
+    counted = reduce_points([counts], _marks, _distinct, {"n_clusters": {}})
+    return {"n_clusters": counted["n_clusters"]}
 
 
 def _copies(counts: Array) -> dict[str, Any]:

@@ -16,7 +16,8 @@ from dask_stability.reducers.bands import map_refits, reduce_points, require
 from dask_stability.reducers.corrections import METHODS, Correction, Evidence, correct
 from dask_stability.reducers.scored import Meaning, Sample, Scored, exit_order
 from dask_stability.reducers.scores import Score, measured, menu_for
-from dask_stability.reducers.uncertainty import Confidence, design_of
+from dask_stability.reducers.subgroups import by_subgroup, check_enough_for_a_curve
+from dask_stability.reducers.uncertainty import Confidence, clusters_of, draw_of
 
 _DIFFERENCES = "difference", "difference_lower", "difference_upper"
 _KEEP_CENSORING = (
@@ -40,16 +41,34 @@ class Validation:
         if not (isinstance(self.level, Real) and 0 < self.level < 1):
             raise InputError(f"level must lie between 0 and 1, such as 0.95; got {self.level!r}.")
 
-    def of(self, audit: xr.Dataset, steps: xr.DataArray | None = None) -> xr.Dataset:
-        """Validate on all the audit's rows. A calibration curve is read at ``steps``."""
+    def of(self, audit: xr.Dataset, by: Any, steps: xr.DataArray | None = None) -> xr.Dataset:
+        """Validate on all rows, or in subgroups. A calibration curve is read at ``steps``.
+
+        The method is chosen on all rows, so every subgroup, score and curve gets the same.
+        """
         lead = menu_for(self.meaning).lead if self.method == "auto" else None
-        scores = [*self.scores, *([] if lead is None or lead in self.scores else [lead])]
-        gathered = self._gather(audit, scores, steps, lead) | design_of(audit, _counts_of(audit))
-        method = xr.DataArray(np.array(self.method, "U8"))
+        scores = list(self.scores) if by is None else []
+        scores += [] if lead is None or lead in scores else [lead]
+        shared = draw_of(audit, _counts_of(audit))
+        gathered = self._gather(audit, scores, steps, lead) if scores else {}
+        shared["method"] = xr.DataArray(np.array(self.method, "U8"))
         if lead is not None:
-            [method] = _at_once(partial(_choose, scores, lead), gathered, [], ["U8"])
-        figures = self._figures(scores, gathered | {"method": method})
-        return figures.isel(score=slice(sum(score.width for score in self.scores)))
+            choose = partial(_choose, scores, lead)
+            [shared["method"]] = _at_once(choose, gathered | shared, [], ["U8"])
+        if by is None:
+            result = self._figures(audit, scores, gathered | shared)
+        else:
+            result = by_subgroup(audit, by, partial(self._of_subgroup, steps, shared))
+        return result.assign_coords(method=shared["method"].variable)
+
+    def _of_subgroup(
+        self, steps: xr.DataArray | None, shared: dict[str, xr.DataArray], part: xr.Dataset
+    ) -> xr.Dataset:
+        event = None if self.meaning.has_labels else self.meaning.event_label
+        check_enough_for_a_curve(part, event, what="a score")
+        return self._figures(
+            part, self.scores, self._gather(part, self.scores, steps, None) | shared
+        )
 
     def _gather(
         self,
@@ -91,19 +110,26 @@ class Validation:
         )
         return gathered | {str(name): array for name, array in pooled.items()}
 
-    def _figures(self, scores: Sequence[Score], gathered: Mapping[str, xr.DataArray]) -> xr.Dataset:
+    def _figures(
+        self, audit: xr.Dataset, scores: Sequence[Score], gathered: dict[str, xr.DataArray]
+    ) -> xr.Dataset:
+        """``scores`` are those asked for, and perhaps then the lead, which is left out."""
         dims = [dim for dim in gathered["of_original"].dims if dim != "part"]
         names, compared = [*Correction._fields, "lower", "upper"], None
         if self.reference is not None:
             names, compared = [*names, *_DIFFERENCES], (dims.index("candidate"), self.reference)
-        dtypes = [int if name == "n_refits_used" else float for name in names]
-        arrays = _at_once(partial(_finish, scores, self.level, compared), gathered, dims, dtypes)
+        arrays = _at_once(
+            partial(_finish, scores, self.level, compared, audit.attrs.get("subgroup")),
+            gathered | clusters_of(audit, _counts_of(audit)),
+            dims,
+            dtypes=[int if name == "n_refits_used" else float for name in names],
+        )
         result = xr.Dataset(dict(zip(names, arrays, strict=True)))
         if "n_never_out_of_bag" in gathered:
             result["n_never_out_of_bag"] = gathered["n_never_out_of_bag"]
-        result = result.assign_coords(method=gathered["method"].variable)
-        if self.meaning.classes is not None and self.meaning.event is not None:
-            result = result.assign_coords(classes=self.meaning.classes[self.meaning.event])
+        if self.meaning.event is not None:
+            result = result.assign_coords(classes=self.meaning.event_label)
+        result = result.isel(score=slice(sum(score.width for score in self.scores)))
         return result.drop_vars(["out_of_bag", "event"], errors="ignore")
 
 
@@ -236,10 +262,17 @@ def _finish(
     scores: Sequence[Score],
     level: float,
     compared: tuple[int, int] | None,
+    subgroup: str | None,
     gathered: Mapping[str, Array],
 ) -> tuple[Array, ...]:
     """``compared`` is the axis of the candidates, and the position on it of the reference."""
     method, evidence = str(gathered["method"]), _evidence(scores, gathered)
+    if subgroup is not None and method != "oob" and np.any(gathered.get("n_clusters") == 1):
+        raise InputError(
+            f"In the subgroup '{subgroup}': its rows are one cluster, which a resample takes or "
+            "leaves whole, so its optimism cannot be measured. Use method='oob', which scores it "
+            "by the refits that left it out."
+        )
     confidence = Confidence(method, level, gathered.get("draw"), gathered.get("n_clusters"))
     correction = correct(method, evidence)
     figures = *correction, *confidence.limits(correction.corrected, evidence)
