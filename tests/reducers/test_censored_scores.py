@@ -117,11 +117,13 @@ def test_cox_regression_on_gbsg_has_scikit_survivals_scores():
 
     X = table[["age", "meno", "size", "grade", "nodes", "pgr", "er", "hormon"]]
     y = FollowUp.read("y", table[["status", "rfstime"]]).as_records()
-    result = audit(CoxPHSurvivalAnalysis(), X, y, 20, horizon=1826)
+    # Two rows are censored on day 1,826. scikit-survival leaves them out at that very horizon,
+    # where we count them as free of the event. Half a day later, both leave them out.
+    result = audit(CoxPHSurvivalAnalysis(), X, y, 20, horizon=1826.5)
     found = dst.corrected_performance(result).compute()
     assert found["score"].values[:3].tolist() == ["concordance", "auc", "brier"]
     assert found["method"] == "optimism"
-    assert_allclose(found["apparent"][:3], [0.68798, 0.74756, 0.2079], atol=2e-4)
+    assert_allclose(found["apparent"][:3], [0.68798, 0.74756, 0.2079], atol=1e-4)
     ratio = dst.corrected_performance(result, scores="observed_expected")["apparent"]
     assert_allclose(ratio, 0.508 / 0.516, atol=2e-3)
 
@@ -131,7 +133,7 @@ def test_cox_regression_on_gbsg_has_scikit_survivals_scores():
     risk = result["original"].values[:, 1]
     assert found["apparent"][0] == pytest.approx(concordance(risk), abs=1e-12)
     assert_allclose(found["apparent"][1], theirs.cumulative_dynamic_auc(y, y, risk, 1826)[1], 1e-4)
-    assert_allclose(found["apparent"][2], theirs.brier_score(y, y, 1 - risk, 1826)[1], atol=2e-4)
+    assert_allclose(found["apparent"][2], theirs.brier_score(y, y, 1 - risk, 1826)[1], atol=1e-4)
     optimism = [
         concordance(p, np.repeat(np.arange(len(y)), counts)) - concordance(p)
         for p, counts in zip(
