@@ -26,6 +26,8 @@ from dask_stability.inputs.tables import as_table, take
 from dask_stability.plan import Array
 
 Split = tuple[Array, Array]
+#: The words by which a run's warnings show that copies may have been parted after all.
+UNTRACED = "cannot be traced to the training rows"
 _GROUP_SPLITTERS = (
     ms.GroupKFold,
     ms.GroupShuffleSplit,
@@ -121,7 +123,7 @@ class Origins:
             if np.abs(content[first][copy_of] - content).max() <= scale:
                 return rows, rows if self.clusters is None else self.clusters[rows]
         warnings.warn(
-            f"The rows that reach {step} cannot be traced to the training rows, as an earlier "
+            f"The rows that reach {step} {UNTRACED}, as an earlier "
             "step resamples or perturbs them. Only identical rows are kept in one fold.",
             StabilityWarning,
             stacklevel=1,

@@ -12,6 +12,7 @@ from dask_stability.inputs.tables import Table
 from dask_stability.plan import Array
 
 _FORMS = "a scikit-survival array, or a DataFrame of two columns: the event (0 or 1) and the time"
+_ROUNDING = 1e-10  # of a product of many shares, which may be exactly a half
 
 
 class FollowUp(NamedTuple):
@@ -75,13 +76,24 @@ class FollowUp(NamedTuple):
         estimate of staying uncensored until *just before* the event or the horizon. The weighted
         share of events is then exactly the Kaplan-Meier risk.
         """
+        times, uncensored = self._uncensored(weights)
+        before = np.append(1, uncensored)[times.searchsorted(np.minimum(self.time, horizon))]
+        is_seen = (self.happened_by(horizon) | (self.time >= horizon)) & (weights > 0)
+        return np.divide(1, before, out=np.zeros(len(before)), where=is_seen)
+
+    def median(self, weights: Array) -> float:
+        """The median follow-up, by reverse Kaplan-Meier; infinite if it is not reached."""
+        times, uncensored = self._uncensored(weights)
+        is_reached = (uncensored < 0.5) | np.isclose(uncensored, 0.5, rtol=0, atol=_ROUNDING)
+        return float(times[is_reached].min(initial=np.inf))
+
+    def _uncensored(self, weights: Array) -> tuple[Array, Array]:
+        """Each distinct time, and the Kaplan-Meier chance of staying uncensored beyond it."""
         times, codes = np.unique(self.time, return_inverse=True)
         censored = np.bincount(codes, weights * ~self.had_event)
         later = np.append(np.cumsum(np.bincount(codes, weights)[:0:-1])[::-1], 0)
         stays = np.divide(later, later + censored, out=np.ones(len(times)), where=censored > 0)
-        before = np.append(1, np.cumprod(stays))[times.searchsorted(np.minimum(self.time, horizon))]
-        is_seen = (self.happened_by(horizon) | (self.time >= horizon)) & (weights > 0)
-        return np.divide(1, before, out=np.zeros(len(before)), where=is_seen)
+        return times, np.cumprod(stays)
 
     def as_records(self) -> Array:
         """As scikit-survival takes them."""

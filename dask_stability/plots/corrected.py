@@ -16,7 +16,7 @@ from dask_stability.reducers.corrected_curves import corrected_calibration, corr
 from dask_stability.reducers.subgroups import Subgroups
 
 _LEVEL = 0.95
-_N_STEPS = 100  # enough for a subgroup that covers only part of the axis
+N_STEPS = 100  # enough for a subgroup that covers only part of the axis
 _MOST_BINS = 50
 _HISTOGRAM_HEIGHT = 0.14  # as a share of the axes
 _DASHES = "-", (0, (6, 1.5)), (0, (4, 1, 1, 1))  # so that series differ in print too
@@ -58,8 +58,20 @@ def calibration(
 ) -> Sketch:
     audit, codes = _comparable(result, by)
     curves = corrected_calibration(
-        audit, method, level=level, class_label=class_label, n_steps=_N_STEPS, by=by
+        audit, method, level=level, class_label=class_label, n_steps=N_STEPS, by=by
     )
+    return calibration_from(audit, curves, class_label, level=level, codes=codes)
+
+
+def calibration_from(
+    audit: xr.Dataset,
+    curves: xr.Dataset,
+    class_label: Any,
+    *,
+    level: float = _LEVEL,
+    codes: Array | None = None,
+) -> Sketch:
+    """Of curves that are made already; ``codes`` are the points' subgroups, if they have any."""
     event = views.numbers_of(audit, class_label).event
     predicted = views.predictions_of(views.one_class(audit, event))[1].transpose(..., "point")
     needs = curves, predicted.data, views.design_weights_of(audit).data
@@ -102,7 +114,15 @@ def decision_curve(
     curves = corrected_decision_curve(
         audit, thresholds, method, level=level, class_label=class_label, by=by
     )
-    return Sketch((curves,), partial(_draw_decision_curve, style.quantity(audit, event), level))
+    return decision_curve_from(audit, curves, class_label, level=level)
+
+
+def decision_curve_from(
+    audit: xr.Dataset, curves: xr.Dataset, class_label: Any, *, level: float = _LEVEL
+) -> Sketch:
+    """Of curves that are made already."""
+    what = style.quantity(audit, views.numbers_of(audit, class_label).event)
+    return Sketch((curves,), partial(_draw_decision_curve, what, level))
 
 
 def _comparable(result: xr.Dataset, by: Any) -> tuple[xr.Dataset, Array | None]:

@@ -1,7 +1,8 @@
 """Calibration and net benefit, corrected step by step as the scores are."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
@@ -15,6 +16,14 @@ from dask_stability.reducers.scores import SHARE, UNBOUNDED, Score
 from dask_stability.reducers.validation import Validation
 
 _ONLY_OF_SCORES = "optimism", "standard_error", "n_never_out_of_bag"
+
+
+class Curve(NamedTuple):
+    """A curve as a wide score, and what will ``label`` its part of a validation's result."""
+
+    score: Score
+    label: Callable[[xr.Dataset], xr.Dataset]
+    steps: xr.DataArray | None = None
 
 
 def corrected_calibration(
@@ -39,12 +48,19 @@ def corrected_calibration(
         ``n_refits_used``, which leaves out refits whose predictions do not reach that step.
         ``method`` is the one used, and ``classes`` names the class.
     """
+    curve = calibration_curve(audit, class_label, n_steps)
+    validation = Validation(_meaning(audit, class_label), [curve.score], method, level)
+    return curve.label(validation.of(audit, by, curve.steps))
+
+
+def calibration_curve(audit: xr.Dataset, class_label: Any, n_steps: int) -> Curve:
     steps = calibration_stability(audit, class_label=class_label, n_steps=n_steps)["predicted"]
-    meaning = _meaning(audit, class_label)
-    bounds = SHARE if meaning.has_risks else UNBOUNDED
-    curve = Score(_calibration, _mean_outcome, bounds=bounds, width=n_steps)
-    found = Validation(meaning, [curve], method, level).of(audit, by, steps)
-    return _as_curve(found, "step").assign(predicted=steps.variable)
+    bounds = SHARE if _meaning(audit, class_label).has_risks else UNBOUNDED
+    return Curve(
+        score=Score(_calibration, _mean_outcome, bounds=bounds, width=n_steps),
+        label=lambda found: _as_curve(found, "step").assign(predicted=steps.variable),
+        steps=steps,
+    )
 
 
 def corrected_decision_curve(
@@ -69,17 +85,26 @@ def corrected_decision_curve(
         interval at each threshold by itself; ``n_refits_used``; ``treat_all`` and ``treat_none``.
         ``method`` is the one used, and ``classes`` names the event.
     """
+    curve = decision_curve(audit, thresholds, class_label, by)
+    validation = Validation(_meaning(audit, class_label), [curve.score], method, level)
+    return curve.label(validation.of(audit, by))
+
+
+def decision_curve(audit: xr.Dataset, thresholds: Any, class_label: Any, by: Any = None) -> Curve:
     plain = decision_curve_stability(audit, thresholds, class_label=class_label, by=by)
     cuts = plain["threshold"].values
-    curve = Score(
+    score = Score(
         partial(_net_benefit, cuts),
         partial(_benefit_by_chance, cuts),
         bounds=(-np.inf, 1.0),
         width=len(cuts),
     )
-    found = Validation(_meaning(audit, class_label), [curve], method, level).of(audit, by)
-    found = _as_curve(found, "threshold").assign_coords(threshold=cuts)
-    return found.assign({name: plain[name].variable for name in ("treat_all", "treat_none")})
+
+    def label(found: xr.Dataset) -> xr.Dataset:
+        found = _as_curve(found, "threshold").assign_coords(threshold=cuts)
+        return found.assign({name: plain[name].variable for name in ("treat_all", "treat_none")})
+
+    return Curve(score, label)
 
 
 def _as_curve(found: xr.Dataset, dim: str) -> xr.Dataset:

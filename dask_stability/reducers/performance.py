@@ -69,6 +69,16 @@ def corrected_performance(
         corrected score minus the reference's, and ``difference_lower`` and ``difference_upper``
         are its interval, from pairs of refits on the same resample.
     """
+    validation, names = validation_of_scores(
+        audit, method, level=level, scores=scores, class_label=class_label, reference=reference
+    )
+    return validation.of(audit, by).assign_coords(score=names)
+
+
+def validation_of_scores(
+    audit: xr.Dataset, method: str, *, level: float, scores: Any, class_label: Any, reference: Any
+) -> tuple[Validation, list[str]]:
+    """What the arguments of `corrected_performance` ask for, and the names of the scores."""
     meaning = Meaning.of(audit, class_label)
     if scores is None and meaning.classes is None:
         _refuse_hidden_risks(audit)
@@ -76,7 +86,7 @@ def corrected_performance(
     validation = Validation(
         meaning, list(chosen.values()), method, level, reference=_position(audit, reference)
     )
-    return validation.of(audit, by).assign_coords(score=list(chosen))
+    return validation, list(chosen)
 
 
 def _refuse_hidden_risks(audit: xr.Dataset) -> None:

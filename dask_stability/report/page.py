@@ -22,8 +22,10 @@ def write_report(
 ) -> Path:
     """Write one offline HTML page about an audit or a search, and return its path.
 
-    It gives the finding, the figures with their standard errors, the plots that apply, the least
-    stable cases (by their index labels), failures, and how the run was made.
+    For an audit, it is the internal validation and the stability analysis of a paper: the data,
+    corrected scores with 95% intervals, corrected calibration and decision curves, instability,
+    any subgroups, any models side by side, the least stable cases (by their index labels), how
+    the run was made, and a methods paragraph. A section that cannot be given says why.
 
     Parameters
     ----------
@@ -33,22 +35,23 @@ def write_report(
         The event. By default the audit's own; failing that, both of two classes, or the least
         stable of more.
     threshold : float, optional
-        For the classification plot. By default 0.5 for probabilities, and no such plot otherwise.
+        For the table and plot of classification instability. For probabilities, by default the
+        observed risk to two significant digits; other predictions then get neither.
     by : array-like or str, optional
         Subgroups of an audit's points, as `summarize` takes them. They get a table.
     """
     kind = result.attrs.get("kind") if isinstance(result, xr.Dataset) else None
     if kind == "audit":
-        title, (finding, sections) = (
-            "Prediction stability",
-            audit_sections(result, class_label, threshold, by),
+        title = "Validation and stability" if "counts" in result else "Prediction stability"
+        findings, sections = audit_sections(
+            result, class_label=class_label, threshold=threshold, by=by
         )
     elif kind == "search" or hasattr(result, "risk_"):
         if by is not None:
             raise InputError(
                 "by divides the points of an audit, but this is a search. Leave it out."
             )
-        title, (finding, sections) = "Ensemble search", search_sections(result)
+        title, (findings, sections) = "Ensemble search", search_sections(result)
     else:
         raise InputError(
             "result must be an audit, members' predictions or a fitted EnsembleSearchCV; got "
@@ -56,7 +59,7 @@ def write_report(
         )
     environment = Environment(loader=PackageLoader("dask_stability.report", "."), autoescape=True)
     page = environment.get_template("page.html").render(
-        title=title, finding=finding, sections=sections
+        title=title, findings=findings, sections=sections
     )
     Path(path).write_text(page, encoding="utf-8")
     return Path(path)

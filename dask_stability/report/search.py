@@ -18,7 +18,7 @@ _METHODS = {
 _MOST_ROWS = 50
 
 
-def search_sections(result: Any) -> tuple[str, list[Section]]:
+def search_sections(result: Any) -> tuple[list[str], list[Section]]:
     """Return the finding, and the sections that back it."""
     risk = risk_of(result)
     curves, sizes = risk.values, risk["n_estimators"].values
@@ -48,4 +48,4 @@ def search_sections(result: Any) -> tuple[str, list[Section]]:
         ],
     )
     facts = {"Estimate": _METHODS[risk.attrs["cv"]], "Candidates": number(len(curves))}
-    return finding, [curve, table, *provenance(risk.attrs, facts)]
+    return [finding], [curve, table, *provenance(risk.attrs, facts)]

@@ -17,13 +17,14 @@ _COMPRESSION = 3  # zlib's usual 6 is slower, for pictures only a tenth smaller
 
 @dataclass
 class Section:
-    """A heading, then any of: a paragraph, a table and pictures. All text is escaped on output."""
+    """A heading, then any of: text, a table, pictures and notes. All text is escaped on output."""
 
     title: str
     text: str = ""
     columns: list[str] = field(default_factory=list)
     rows: list[list[Any]] = field(default_factory=list)
     pictures: list[tuple[str, str]] = field(default_factory=list)  # PNG in base 64, and a caption
+    notes: list[str] = field(default_factory=list)  # paragraphs, in smaller print
 
 
 def picture(caption: str, draw: Callable[[Axes], Any]) -> tuple[str, str]:

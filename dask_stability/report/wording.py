@@ -1,5 +1,6 @@
 """An audit's figures in plain words, for the report and the command line."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -54,11 +55,52 @@ def with_error(value: Any, error: Any) -> tuple[str, str]:
     return value_text, error_text
 
 
+def like_interval(value: Any, lower: Any, upper: Any) -> str:
+    """A value, to as many places as an interval of this width earns."""
+    return with_error(value, (float(upper) - float(lower)) / 2)[0]
+
+
+def with_interval(value: Any, lower: Any, upper: Any) -> str:
+    """As in "0.814 (0.762 to 0.861)"; the value alone if there is no interval."""
+    value_text, *limits = (like_interval(x, lower, upper) for x in (value, lower, upper))
+    if np.isnan([float(value), float(lower), float(upper)]).any():
+        return value_text
+    return f"{value_text} ({' to '.join(limits)})"
+
+
+def percent(share: Any) -> str:
+    """To a tenth of a percent, or to two significant digits if that says more."""
+    value = 100 * float(share)
+    if np.isnan(value):
+        return "undefined"
+    return f"{value:#.2g}%" if 0 < value < 1 else f"{value:.1f}%"
+
+
+def counted(count: Any, thing: str, things: str = "") -> str:
+    return f"{int(count):,} {thing if count == 1 else things or thing + 's'}"
+
+
+def listed(items: Iterable[Any]) -> str:
+    *others, last = map(str, items)
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+def risk_of(audit: xr.Dataset, event: Any) -> str:
+    """Name the number that is predicted; ``event`` is None unless it is a probability."""
+    if "horizon" in audit.coords:
+        return f"risk of {'the' if event else 'no'} event by time {time(audit['horizon'])}"
+    return "prediction" if event is None else f"probability of class {event}"
+
+
+def time(value: Any) -> str:
+    return f"{float(value):,.6g}"
+
+
 def _exponent(value: float, *, digits: int) -> int:
     return int(f"{value:.{digits - 1}e}".partition("e")[2])
 
 
-def finding(audit: xr.Dataset, summary: xr.Dataset, subject: str = "") -> str:
+def finding(audit: xr.Dataset, summary: xr.Dataset) -> str:
     """The main result, in one sentence that says what was measured."""
     scale = 100 if holds_labels(audit) or holds_probabilities(audit) else 1
     mape, error = with_error(scale * summary["mape"], scale * summary["mape_standard_error"])
@@ -70,11 +112,11 @@ def finding(audit: xr.Dataset, summary: xr.Dataset, subject: str = "") -> str:
         refit = f"at the rows that it did not see, {refit}"
         reference = f"the {'majority' if holds_labels(audit) else 'mean'} of such refits"
     if holds_labels(audit):
-        gap = f"on the class{subject} of {mape}% of cases"
+        gap = f"on the class of {mape}% of cases"
     elif holds_probabilities(audit):
         gap = f"by {mape} percentage points in a predicted probability"
     else:
-        gap = f"by {mape} in a prediction{subject}"
+        gap = f"by {mape} in a prediction"
     kind = "out-of-bag MAPE" if is_out_of_bag(audit) else "MAPE"
     return (
         f"On average, {refit} differs from {reference} {gap} ({kind}; standard error {error}, "

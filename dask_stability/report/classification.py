@@ -1,0 +1,109 @@
+"""What a report says about decisions that another sample would reverse."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import xarray as xr
+
+from dask_stability.plan import Array
+from dask_stability.plots import clinical
+from dask_stability.plots.sketch import Sketch
+from dask_stability.reducers import views
+from dask_stability.reducers.intervals import as_thresholds
+from dask_stability.report import data
+from dask_stability.report.drafts import Draft, Part, attempt
+from dask_stability.report.sections import Section, picture
+from dask_stability.report.subject import Events, Subject
+from dask_stability.report.wording import number, percent, risk_of
+
+#: A decision counts as doubtful when more than these shares of the refits reverse it.
+_DOUBTFUL = 0.05, 0.25
+
+
+class Threshold(NamedTuple):
+    value: float
+    source: str = ""  # what it was rounded from; empty if the user gave it
+
+
+def choose_threshold(audit: xr.Dataset, events: Events, given: Any) -> Threshold | None:
+    """The user's, or else the risk of the event: 0.5 is one that few reach if the event is rare."""
+    has_risks = views.holds_probabilities(audit)
+    if given is not None:
+        as_thresholds(given, are_risks=has_risks)
+        return Threshold(given)
+    if not has_risks:
+        return None
+    event, risk, source = events.labels[0], np.nan, ""
+    if "outcome" in audit and not views.lacks_weights(audit):
+        risk = data.observed_risk(audit, event)
+        source = "Kaplan-Meier risk" if data.is_censored(audit) else "prevalence"
+        source = f"the {'weighted' if data.has_own_weights(audit) else 'observed'} {source}"
+    if not 0 < risk < 1:
+        risk = float(views.one_class(audit, event)["original"].mean())
+        source = "the mean predicted risk"
+    if not 0 < risk < 1:
+        return Threshold(0.5, "an even chance")
+    # The rarer side is rounded, so that the other class gives the same decisions.
+    rarer = float(f"{min(risk, 1 - risk):.2g}")
+    return Threshold(rarer if risk <= 0.5 else 1 - rarer, source)
+
+
+def classification_drafts(subject: Subject, threshold: Threshold | None) -> list[Draft]:
+    if threshold is None:
+        return []
+    is_mirrored = bool(threshold.source) or np.all(threshold.value == 0.5)
+    labels = subject.events.labels[:1] if is_mirrored else subject.events.labels
+    named = f"class {labels[0]}" if len(labels) == 1 else "each class in turn"
+    return [
+        Draft(
+            subject.title("Classification" + f" as {event}" * (len(labels) > 1)),
+            [attempt(clinical.crossings, subject.audit, event, threshold=threshold.value)],
+            partial(_write, subject.audit, event, threshold, named),
+        )
+        for event in labels
+    ]
+
+
+def _write(
+    audit: xr.Dataset,
+    event: Any,
+    threshold: Threshold,
+    named: str,
+    section: Section,
+    sketch: Sketch,
+) -> Part:
+    shares, predictions = sketch.needs
+    shares, predictions = shares[shares == shares], predictions[shares == shares]
+    why = "as you asked"
+    if threshold.source:
+        why = (
+            f"which is {threshold.source}, rounded. It only parts higher risks from lower ones: "
+            "if decisions are taken at another, pass that as threshold"
+        )
+    other_side = "refits that put it on the other side from the original model"
+    if views.is_out_of_bag(audit):
+        other_side = "refits that left it out which put it on the other side from their mean"
+    section.text = (
+        f"The threshold for the {risk_of(audit, event)} is {threshold.value:g}, {why}. A case's "
+        f"classification instability index is the share of {other_side}."
+    )
+    section.columns = ["Cases", "Number", "Mean index"]
+    section.columns += [f"Index above {share:.0%}" for share in _DOUBTFUL]
+    is_above = predictions > threshold.value
+    section.rows = [
+        ["All", *_cells(shares)],
+        [f"Above {threshold.value:g}", *_cells(shares[is_above])],
+        ["At or below it", *_cells(shares[~is_above])],
+    ]
+    caption = "How often a refit would reverse the decision for a point."
+    section.pictures = [picture(caption, sketch.plot)] if len(shares) else []
+    return Part(section, done={"threshold": threshold, "classified_as": named})
+
+
+def _cells(shares: Array) -> list[str]:
+    if not len(shares):
+        return ["0", "", *[""] * len(_DOUBTFUL)]
+    doubtful = (shares > least for least in _DOUBTFUL)
+    counts = [f"{holds.sum():,} ({percent(holds.mean())})" for holds in doubtful]
+    return [number(len(shares)), percent(shares.mean()), *counts]

@@ -1,0 +1,166 @@
+"""What a report says about the data. A fact that an old store lacks is left out."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from dask_stability.inputs.follow_up import FollowUp
+from dask_stability.plan import Array
+from dask_stability.reducers import views
+from dask_stability.reducers.events import Source, event_of, n_classes
+from dask_stability.report.sections import Section
+from dask_stability.report.wording import counted, listed, number, percent, time
+
+_MOST_CLASSES = 12  # that are counted one by one
+
+
+def is_censored(audit: xr.Dataset) -> bool:
+    return "horizon" in audit.coords
+
+
+def covers_training_rows(audit: xr.Dataset) -> bool:
+    """Whether the evaluation points are the training rows, all of them."""
+    return "counts" in audit and audit.sizes["point"] == audit.attrs["n_training_rows"]
+
+
+def has_own_weights(audit: xr.Dataset) -> bool:
+    """Whether the points have weights of the user's, apart from any for censoring."""
+    if is_censored(audit):
+        return "design_weight" in audit.coords and bool((audit["design_weight"] != 1).any())
+    return "sample_weight" in audit.variables
+
+
+def observed_risk(audit: xr.Dataset, event: Any) -> float:
+    """The weighted share of the event; for a censored outcome, by Kaplan-Meier."""
+    if not is_censored(audit):
+        return _mean(audit["outcome"].values == event, views.weights_of(audit).values)
+    follow_up, own = _follow_up(audit)
+    horizon = float(audit["horizon"])
+    # The stored weights are those of all points, and would not do for a selection.
+    weights = own * follow_up.censoring_weights(horizon, own)
+    risk = float(weights @ follow_up.happened_by(horizon) / own.sum())
+    return risk if event else 1 - risk
+
+
+def _mean(values: Array, weights: Array) -> float:
+    return float(weights @ values / weights.sum()) if weights.any() else np.nan
+
+
+def _follow_up(audit: xr.Dataset) -> tuple[FollowUp, Array]:
+    follow_up = FollowUp(audit["follow_up"].values, audit["had_event"].values)
+    return follow_up, audit["design_weight"].values
+
+
+def known_event(audit: xr.Dataset, class_label: Any) -> Any:
+    """The class that is the event, or None if nothing says."""
+    if "classes" not in audit.coords or "output" in audit.dims:
+        return None
+    event = event_of(audit, class_label)
+    return None if event.source == Source.UNKNOWN else event.label
+
+
+def data_section(audit: xr.Dataset, class_label: Any) -> Section:
+    event = known_event(audit, class_label)
+    about, training = _about_outcome(audit, event), _training_data(audit)
+    observed = _observed(audit, event)
+    n_rows = number(audit.attrs["n_training_rows"])
+    if covers_training_rows(audit):
+        text = "The model was fitted to these rows, and its predictions are compared at them."
+        return Section("Data", text, rows=_rows(about, {"Rows": n_rows}, observed, training))
+    n_points = number(audit.sizes["point"])
+    points = {"Evaluation points": n_points + ", of the training rows" * ("counts" in audit)}
+    text = "The model was fitted to the training rows, and its predictions are compared at the "
+    text += "evaluation points."
+    if observed:
+        text += " The outcomes below are those of the evaluation points."
+    rows = _rows(about, {"Training rows": n_rows}, training, points, observed)
+    return Section("Data", text, rows=rows)
+
+
+def _rows(*facts: dict[str, str]) -> list[list[Any]]:
+    return [[name, fact] for some in facts for name, fact in some.items()]
+
+
+def _about_outcome(audit: xr.Dataset, event: Any) -> dict[str, str]:
+    if is_censored(audit):
+        kind = "time to an event, with censoring"
+    elif "classes" in audit.coords:
+        kind = "binary" if n_classes(audit) == 2 else f"{n_classes(audit):,} classes"
+    else:
+        kind = "continuous"
+    names = audit.attrs.get("outcome_names")
+    if "output" in audit.coords and names:  # of which some may be selected
+        names = np.atleast_1d(audit["output"].values).tolist()
+    facts = {"Outcome": f"{listed(names)} ({kind})" if names else kind}
+    if is_censored(audit):
+        facts["Horizon"] = f"{time(audit['horizon'])}, in the units of the times"
+    elif event is not None:
+        facts["Event"] = f"class {event}"
+    return facts
+
+
+def _training_data(audit: xr.Dataset) -> dict[str, str]:
+    attrs, facts = audit.attrs, {}
+    if "n_predictors" in attrs:
+        facts["Predictors"] = f"{counted(attrs['n_predictors'], 'column')}, as given to the model"
+    if attrs.get("n_missing_values"):
+        incomplete = attrs["n_incomplete_rows"]
+        facts["Missing values"] = (
+            f"{attrs['n_missing_values']:,}, in {counted(incomplete, 'row')} "
+            f"({percent(incomplete / attrs['n_training_rows'])})"
+        )
+    elif "n_missing_values" in attrs:
+        facts["Missing values"] = "none"
+    if "n_groups" in attrs:
+        facts["Clusters"] = number(attrs["n_groups"])
+    if "n_strata" in attrs:
+        facts["Strata"] = number(attrs["n_strata"])
+    if "n_weighted_rows" in attrs:
+        facts["Sample weights"] = f"given; above zero in {counted(attrs['n_weighted_rows'], 'row')}"
+    elif has_own_weights(audit):
+        facts["Sample weights"] = "given"
+    return facts
+
+
+def _observed(audit: xr.Dataset, event: Any) -> dict[str, str]:
+    """The outcomes at the points. Counts are of rows; only what says so is weighted."""
+    if "outcome" not in audit or "output" in audit.dims:
+        return {}
+    if is_censored(audit):
+        return _observed_follow_up(audit)
+    y = audit["outcome"].values
+    can_weigh = has_own_weights(audit) and not views.lacks_weights(audit)
+    if "classes" not in audit.coords:
+        facts = {"Mean outcome": f"{number(y.mean())} (SD {number(pd.Series(y).std())})"}
+        if can_weigh:
+            facts["Weighted mean outcome"] = number(_mean(y, views.weights_of(audit).values))
+        return facts
+    facts = {}
+    if event is not None:
+        facts["Events"] = how_many(y == event)
+        if can_weigh:
+            facts["Weighted share of events"] = percent(observed_risk(audit, event))
+    if (event is None or n_classes(audit) > 2) and n_classes(audit) <= _MOST_CLASSES:
+        facts |= {f"Class {label}": how_many(y == label) for label in np.unique(y)}
+    return facts
+
+
+def _observed_follow_up(audit: xr.Dataset) -> dict[str, str]:
+    follow_up, weights = _follow_up(audit)
+    horizon, median = float(audit["horizon"]), follow_up.median(weights)
+    weighted = ", weighted" * has_own_weights(audit)
+    return {
+        "Events by the horizon": how_many(follow_up.happened_by(horizon)),
+        "Censored before the horizon": how_many(~follow_up.had_event & (follow_up.time < horizon)),
+        "Events in all follow-up": how_many(follow_up.had_event),
+        "Risk by the horizon": f"{percent(observed_risk(audit, 1))} (Kaplan-Meier{weighted})",
+        "Median follow-up": (
+            f"{time(median) if median < np.inf else 'not reached'} (reverse Kaplan-Meier{weighted})"
+        ),
+    }
+
+
+def how_many(holds: Array) -> str:
+    return f"{holds.sum():,} ({percent(holds.mean())})"

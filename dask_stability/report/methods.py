@@ -1,0 +1,305 @@
+"""A methods paragraph for a paper, in which every clause is true of the run at hand.
+
+A clause rests either on a fact that the audit holds, or on what a section says that it has
+``done``. Where an old store lacks the fact, or a reducer refused, the clause is left out.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from dask_stability import __version__
+from dask_stability.fitting.inner_cv import UNTRACED
+from dask_stability.plan import OWN_FIT
+from dask_stability.reducers import views
+from dask_stability.reducers.events import n_classes
+from dask_stability.reducers.instability import run_counts
+from dask_stability.report import data
+from dask_stability.report import scores as names
+from dask_stability.report.sections import Section
+from dask_stability.report.subject import has_named_models
+from dask_stability.report.wording import counted, listed, time
+from dask_stability.resampling import SCHEMES
+
+#: Each is listed if the paragraph cites it.
+_REFERENCES = {
+    "Austin and Steyerberg, 2019": "Austin PC, Steyerberg EW (2019). The Integrated Calibration "
+    "Index (ICI) and related metrics for quantifying the calibration of logistic regression "
+    "models. Statistics in Medicine 38, 4051-4065.",
+    "Efron and Tibshirani, 1997": "Efron B, Tibshirani R (1997). Improvements on cross-validation: "
+    "the .632+ bootstrap method. Journal of the American Statistical Association 92, 548-560.",
+    "Graf et al., 1999": "Graf E, Schmoor C, Sauerbrei W, Schumacher M (1999). Assessment and "
+    "comparison of prognostic classification schemes for survival data. Statistics in Medicine "
+    "18, 2529-2545.",
+    "Harrell et al., 1996": "Harrell FE, Lee KL, Mark DB (1996). Multivariable prognostic models: "
+    "issues in developing models, evaluating assumptions and adequacy, and measuring and reducing "
+    "errors. Statistics in Medicine 15, 361-387.",
+    "Riley and Collins, 2023": "Riley RD, Collins GS (2023). Stability of clinical prediction "
+    "models developed using statistical or machine learning methods. Biometrical Journal 65, "
+    "2200302.",
+    "Vickers and Elkin, 2006": "Vickers AJ, Elkin EB (2006). Decision curve analysis: a novel "
+    "method for evaluating prediction models. Medical Decision Making 26, 565-574.",
+}
+_MOST_NAMES = 10  # of models, in a sentence
+
+
+def methods_section(audit: xr.Dataset, done: Mapping[str, Any]) -> Section:
+    sentences = [
+        *_fitting(audit),
+        *_lost_resamples(audit),
+        *_tuning(audit),
+        *_instability(audit, done),
+        *_classification(audit, done),
+        *_performance(audit, done),
+        *_intervals(audit, done),
+        *_curves(audit, done),
+        *_subgroups(audit, done),
+        *_weights(audit, done),
+        *_censoring(audit, done),
+        *_software(audit),
+    ]
+    text = " ".join(sentences)
+    cited = [reference for citation, reference in _REFERENCES.items() if citation in text]
+    return Section("Methods", text, notes=cited)
+
+
+def _has_several(audit: xr.Dataset) -> bool:
+    return audit.sizes.get("candidate", 1) > 1
+
+
+def _model(audit: xr.Dataset) -> str:
+    """The subject of the first sentence."""
+    model = audit.attrs["model"]
+    if "settings" not in audit.coords:
+        return f"The model, {model},"
+    labels = np.atleast_1d(audit["settings"].values)
+    which = f" ({listed(labels)})" if len(labels) <= _MOST_NAMES else ""
+    if has_named_models(audit):
+        return f"Each of {len(labels):,} models{which}" if len(labels) > 1 else f"The model{which}"
+    base = "" if model == "each candidate's own" else f" of {model}"
+    if len(labels) > 1:
+        return f"Each of {len(labels):,} settings{base}"
+    return f"One setting{base}{which}"
+
+
+def _fitting(audit: xr.Dataset) -> list[str]:
+    attrs, n_refits = audit.attrs, audit.sizes["refit"]
+    scheme, same = attrs["resampling"], "the same " * _has_several(audit)
+    resamples = f"{same}{n_refits:,} resamples of them that the analyst supplied"
+    if SCHEMES[scheme].is_bootstrap:
+        units = "rows"
+        if scheme.startswith("clusters"):
+            units = "whole clusters"
+            units += f" ({attrs['n_groups']:,} in all)" if "n_groups" in attrs else ""
+        resamples = f"{same}{n_refits:,} bootstrap resamples, made by drawing {units} with "
+        resamples += "replacement"
+        if scheme.endswith("strata"):
+            resamples += f" within {counted(attrs['n_strata'], 'stratum', 'strata')}"
+    sentences = [
+        f"{_model(audit)} was fitted to {attrs['n_training_rows']:,} rows and then refitted, with "
+        f"every step that it contains, to {resamples}."
+    ]
+    if "precision_reached" in audit and not audit["precision_reached"].all():
+        sentences.append("Resampling stopped at a set limit, short of the precision aimed for.")
+    elif "precision_reached" in audit:
+        sentences.append("Resampling stopped once the Monte Carlo error was within a set limit.")
+    return sentences
+
+
+def _lost_resamples(audit: xr.Dataset) -> list[str]:
+    counts, sentences = run_counts(audit), []
+    if n_redrawn := counts["n_rejected_resamples"]:
+        fault = "only one class"
+        if data.is_censored(audit):
+            fault = "no event by the horizon, or nothing but such events,"
+        sentences.append(f"{_were(n_redrawn, 'draw', f'with {fault}')} discarded and made again.")
+    if n_failed := counts.get("n_failed_refits"):
+        whose = " for all models" * _has_several(audit)
+        sentences.append(
+            f"A further {_were(n_failed, 'resample', 'on which a fit failed')} left out{whose}, so "
+            "the results describe only samples on which fitting succeeds."
+        )
+    if n_lacking := int(audit.get("n_refits_lacking_class", 0)):
+        sentences.append(f"The run drew {counted(n_lacking, 'resample')} that lacked a class.")
+    return sentences
+
+
+def _were(count: int, thing: str, which: str) -> str:
+    return f"{counted(count, thing)} {which} {'was' if count == 1 else 'were'}"
+
+
+def _tuning(audit: xr.Dataset) -> list[str]:
+    if "inner_cv" not in audit.attrs:
+        return []
+    # Of several candidates, the audit knows only that some have a cross-validation.
+    whose = "Any" if "settings" in audit.coords else "The"
+    repeated = f"{whose} cross-validation inside the model was repeated within each resample"
+    if audit.attrs["inner_cv"] == "naive":
+        return [f"{repeated}, where copies of a row could fall in different folds."]
+    if any(UNTRACED in warning for warning in audit.attrs["warnings"]):
+        return [f"{repeated}, with identical rows kept in one fold."]
+    unit = "cluster" if "n_groups" in audit.attrs else "row"
+    return [f"{repeated}, with all copies of a {unit} kept in one fold."]
+
+
+def _prediction(audit: xr.Dataset) -> str:
+    if data.is_censored(audit):
+        return f"predicted risk of the event by time {time(audit['horizon'])}"
+    if views.holds_probabilities(audit):
+        return "predicted probability"
+    return "predicted class" if views.holds_labels(audit) else "prediction"
+
+
+def _instability(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
+    n_points, what = audit.sizes["point"], _prediction(audit)
+    where = counted(n_points, "evaluation point")
+    if "counts" in audit:
+        is_whole = data.covers_training_rows(audit)
+        where = "the training rows" if is_whole else f"{n_points:,} of the training rows"
+    reference, source = "the original model's", " (Riley and Collins, 2023)"
+    if views.is_out_of_bag(audit):
+        centre = "commonest class" if views.holds_labels(audit) else "mean"
+        reference, source = f"the {centre} over refits", ""
+    measure = f"the mean absolute difference (MAPE) between a refit's {what} and {reference}"
+    if views.holds_labels(audit):
+        measure = f"the share of cases in which a refit's {what} differed from {reference}"
+    elif audit.sizes.get("classes", 1) > 2 and views.holds_probabilities(audit):
+        measure += ", averaged over classes"
+    sentences = [f"Instability was measured at {where}, as {measure}{source}."]
+    if views.is_out_of_bag(audit):
+        sentences.append(
+            "At each row only the k refits that left it out were used, and the measure was scaled "
+            "by √(k/(k - 1)); this is the software's out-of-bag variant of the published one "
+            "(Riley and Collins, 2023)."
+        )
+    if n_left_out := done["n_points_left_out"]:
+        sentences.append(
+            f"{_were(n_left_out, 'row', 'with fewer than two refits')} left out of it."
+        )
+    return sentences
+
+
+def _classification(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
+    if "threshold" not in done:
+        return []
+    value, source = done["threshold"]
+    which = f"{value:g} ({source}, rounded)" if source else f"{value:g}"
+    if views.holds_probabilities(audit) and not data.is_censored(audit):
+        which += f" for the probability of {done['classified_as']}"
+    reference = "their mean" if views.is_out_of_bag(audit) else "the original model"
+    return [
+        f"Classification instability was the share of {'those ' * views.is_out_of_bag(audit)}"
+        f"refits that differed from {reference} in whether a case lay above a threshold of {which}."
+    ]
+
+
+def _performance(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
+    if (scores := done.get("scores")) is None:
+        return []
+    in_full = {name: names.NAMES[name].in_full for name in names.in_order(scores)}
+    if "concordance" in in_full:
+        in_full["concordance"] += " (of that risk, over all follow-up)"
+        in_full["auc"] += " at the horizon"
+    about = ""
+    if "classes" in scores.coords and n_classes(audit) > 2:
+        about = f", for class {scores['classes'].item()} against the rest,"
+    elif "brier" in in_full and "classes" not in scores.coords:
+        in_full["brier"] += ", summed over classes"
+    sentences = [f"Performance was measured{about} by {listed(in_full.values())}."]
+    if scores["method"] == "optimism":
+        sentences.append(
+            "Apparent scores were corrected for optimism, the mean over refits of the score on the "
+            "refit's own resample minus that on the original rows (Harrell et al., 1996)."
+        )
+    else:
+        sentences.append(
+            "Corrected scores came from scoring each refit on the rows that its resample left out "
+            "(out-of-bag; Efron and Tibshirani, 1997). The software chose this over the optimism "
+            "correction by a fixed rule, and it tends to understate performance."
+        )
+    if int(scores["n_refits_used"].min()) < audit.sizes["refit"]:
+        sentences.append("A refit was left out of any score that it left undefined.")
+    return sentences
+
+
+def _intervals(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
+    if (scores := done.get("scores")) is None or scores["lower"].isnull().all():
+        return []
+    spread = "the standard deviation over refits of the out-of-bag score"
+    if scores["method"] == "optimism":
+        spread = (
+            "the spread over refits, taken separately on each side, of the score on the resample "
+            "minus 1.25 times that on the original rows (Harrell's approximation)"
+        )
+    elif not SCHEMES[audit.attrs["resampling"]].is_bootstrap:
+        spread += ", rescaled if the resamples left out another share than a bootstrap's"
+    is_clustered = audit.attrs["resampling"].startswith("clusters") or "n_groups" in audit.attrs
+    quantile = "a t quantile for the number of clusters" if is_clustered else "a normal quantile"
+    sentences = [f"Approximate 95% confidence intervals used {quantile} and {spread}."]
+    if "reference" in done:
+        sentences.append(
+            f"Differences from {done['reference']} got intervals in the same way, from pairs of "
+            "refits on the same resample, with no adjustment for multiple comparisons."
+        )
+    return sentences
+
+
+def _curves(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
+    curves = []
+    if "calibration curve" in done:
+        fit = "logistic, in the log odds" if views.holds_probabilities(audit) else "least squares"
+        curves.append(f"calibration curve (a restricted cubic spline of up to four knots; {fit})")
+    if "decision curve" in done:
+        curves.append("decision curve (Vickers and Elkin, 2006)")
+    if not curves:
+        return []
+    verb = "were" if len(curves) > 1 else "was"
+    return [f"The {' and the '.join(curves)} {verb} corrected point by point as the scores were."]
+
+
+def _subgroups(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
+    if "subgroups" not in done:
+        return []
+    return [
+        f"Results in {done['subgroups']} came from the same refits, read at each subgroup's rows; "
+        "no model was fitted to a subgroup."
+    ]
+
+
+def _weights(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
+    uses = []
+    if "n_weighted_rows" in audit.attrs or views.lacks_weights(audit):
+        uses.append("were passed to every fit")
+    if data.has_own_weights(audit) and done.get("uses_outcomes"):
+        uses.append("weighted the comparisons with observed outcomes")
+    if not uses:
+        return []
+    return [f"Sample weights {' and '.join(uses)}; instability counted each case once."]
+
+
+def _censoring(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
+    if not (data.is_censored(audit) and done.get("uses_outcomes")):
+        return []
+    again = " and again within each subgroup" * ("subgroup scores" in done)
+    return [
+        "Outcomes at the horizon were weighted by the inverse probability of remaining uncensored "
+        f"(Graf et al., 1999), from a Kaplan-Meier estimate that was made once{again}, not in each "
+        "resample. This assumes that censoring is unrelated to the predictors and to the time of "
+        "the event, and that there are no competing risks."
+    ]
+
+
+def _software(audit: xr.Dataset) -> list[str]:
+    versions = dict(entry.split(" ", 1) for entry in audit.attrs["versions"].split(", "))
+    ours = versions["dask-stability"]
+    sentence = (
+        f"The run used the Python packages dask-stability {ours} and scikit-learn "
+        f"{versions['scikit-learn']}, with random seed {audit.attrs['random_state']}"
+    )
+    if ours != __version__:
+        sentence += f", and was analysed with dask-stability {__version__}"
+    if audit.attrs["engine"] != OWN_FIT:
+        sentence += "; where it could, dask-stability did the refits' steps by its own routines"
+    return [sentence + "."]

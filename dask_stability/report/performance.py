@@ -1,0 +1,153 @@
+"""What a report says about how a model would do on new data."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import xarray as xr
+
+from dask_stability.errors import InputError
+from dask_stability.plots import corrected
+from dask_stability.plots.clinical import thresholds_for
+from dask_stability.reducers import views
+from dask_stability.reducers.corrected_curves import calibration_curve, decision_curve
+from dask_stability.reducers.performance import validation_of_scores
+from dask_stability.reducers.scored import Meaning
+from dask_stability.reducers.scores_with_curves import scores_with_curves
+from dask_stability.report import data
+from dask_stability.report import scores as names
+from dask_stability.report.drafts import Draft, Part, add_pictures, attempt, is_refusal
+from dask_stability.report.sections import Section
+from dask_stability.report.subject import Subject, has_curves
+from dask_stability.report.wording import like_interval
+
+_METHODS = {
+    "optimism": "They are corrected for optimism, by the gap between each refit's score on its own "
+    "resample and on all rows.",
+    "oob": "They are corrected by scoring each refit on the rows that it did not see, since the "
+    "optimism correction cannot be trusted here. Refits see fewer distinct rows than the "
+    "original model, so these scores err on the low side.",
+}
+_PLOTS = {
+    "calibration curve": ("Calibration", corrected.calibration_from),
+    "decision curve": ("Net benefit", corrected.decision_curve_from),
+}
+
+
+class Validated(NamedTuple):
+    """The lazy scores and curves of all the models that are shown."""
+
+    scores: xr.Dataset
+    curves: dict[str, Any]  # by kind; some may be refusals
+
+    def sketches(self, audit: xr.Dataset, position: dict[str, int]) -> dict[str, Any]:
+        """By caption, for the ``audit`` that lies at this position."""
+        event, found = self.scores.coords.get("classes"), {}
+        label = None if event is None else event.item()
+        for kind, curves in self.curves.items():
+            topic, sketch = _PLOTS[kind]
+            caption = f"{topic}, corrected as the scores are. Intervals are pointwise."
+            found[caption] = (
+                curves if is_refusal(curves) else sketch(audit, curves.isel(position), label)
+            )
+        return found
+
+
+def validate(audit: xr.Dataset, class_label: Any, method: str) -> Validated:
+    validation, score_names = validation_of_scores(
+        audit,
+        method,
+        level=0.95,
+        scores=names.to_ask_for(audit, class_label),
+        class_label=class_label,
+        reference=None,
+    )
+    curves = _curves(audit, class_label, validation.meaning)
+    kinds = [kind for kind, curve in curves.items() if not is_refusal(curve)]
+    scores, *found = scores_with_curves(audit, validation, score_names, [curves[k] for k in kinds])
+    return Validated(scores, curves | dict(zip(kinds, found, strict=True)))
+
+
+def _curves(audit: xr.Dataset, class_label: Any, meaning: Meaning) -> dict[str, Any]:
+    if not has_curves(audit):
+        return {}
+    if meaning.has_risks and meaning.event is None:
+        advice = "Corrected curves are about one class. Pass it as class_label."
+        return {"calibration curve": InputError(advice)}
+    curves = {"calibration curve": calibration_curve(audit, class_label, corrected.N_STEPS)}
+    if meaning.has_risks:
+        thresholds = thresholds_for(views.one_class(audit, meaning.event_label)["original"])
+        curves["decision curve"] = attempt(decision_curve, audit, thresholds, class_label)
+    return curves
+
+
+def performance_draft(subject: Subject, validated: Validated) -> Draft:
+    sketches = validated.sketches(subject.audit, subject.position)
+    drawn = [kind for kind, curves in validated.curves.items() if not is_refusal(curves)]
+    needs = [validated.scores.isel(subject.position), *sketches.values()]
+    write = partial(_write, subject, list(sketches), drawn)
+    return Draft(subject.title("Performance"), needs, write)
+
+
+def _write(
+    subject: Subject,
+    captions: list[str],
+    drawn: list[str],
+    section: Section,
+    scores: xr.Dataset,
+    *sketches: Any,
+) -> Part:
+    section.text = " ".join(
+        [
+            "Apparent scores are those of the model on its own rows, and flatter it.",
+            _METHODS[scores["method"].item()],
+        ]
+    )
+    section.columns = ["Score", "Apparent", "Corrected (95% CI)"]
+    for name in names.in_order(scores):
+        score = scores.sel(score=name)
+        apparent = like_interval(score["apparent"], score["lower"], score["upper"])
+        section.rows.append([names.NAMES[name].short, apparent, names.corrected(score)])
+    section.notes = [" ".join(_notes(subject.audit, scores))]
+    add_pictures(section, captions, sketches)
+    done = {"scores": scores, "uses_outcomes": True} | dict.fromkeys(drawn, True)
+    return Part(section, finding=_finding(scores), about=subject.name, done=done)
+
+
+def _finding(scores: xr.Dataset) -> str:
+    lead = names.in_order(scores)[0]
+    score, how = scores.sel(score=lead), "for optimism"
+    if score["corrected"].isnull():
+        return ""
+    if scores["method"] == "oob":
+        how = "out of bag"
+    value = names.corrected(score).replace("(", "(95% CI ")
+    return f"Corrected {how}, {names.NAMES[lead].in_a_sentence} is {value}."
+
+
+def _notes(audit: xr.Dataset, scores: xr.Dataset) -> list[str]:
+    """How to read the table, as far as a reader could go wrong."""
+    present, notes = names.in_order(scores), []
+    if data.is_censored(audit):
+        notes.append("Harrell's C covers all follow-up; the other scores are at the horizon.")
+    elif "classes" in scores.coords and views.holds_probabilities(audit):
+        notes.append(f"Risks are those of the class {scores['classes'].item()}.")
+    elif views.holds_probabilities(audit):
+        notes.append("The Brier score is summed over all classes.")
+    if "ici" in present:
+        notes.append(
+            "The intercept is fitted together with the slope, and calibration-in-the-large with "
+            "the slope held at 1; both are ideally 0. O/E is the observed risk over the mean "
+            "predicted one, ideally 1. ICI is the mean distance between a risk and the calibration "
+            "curve."
+        )
+    if data.has_own_weights(audit):
+        notes.append("Rows count by their sample weights.")
+    if (fewest := int(scores["n_refits_used"].min())) < audit.sizes["refit"]:
+        notes.append(
+            f"Some refits leave a score undefined; the fewest that any rests on is {fewest:,}."
+        )
+    notes.append(
+        "A model that ignores its data is perfectly stable, so read instability beside "
+        "these scores."
+    )
+    return notes

@@ -1,0 +1,93 @@
+"""What a report says about how far predictions move, overall and in the worst cases."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from dask_stability.plots import audit as plots
+from dask_stability.plots import clinical, style
+from dask_stability.reducers import views
+from dask_stability.reducers.intervals import instability_interval
+from dask_stability.report import wording
+from dask_stability.report.drafts import Draft, Part, add_pictures, attempt
+from dask_stability.report.sections import Section
+from dask_stability.report.subject import Subject, has_curves
+from dask_stability.report.wording import number
+
+_N_CASES = 10
+
+
+def instability_draft(subject: Subject, summary: xr.Dataset) -> Draft:
+    captions, sketches = zip(*_sketches(subject, summary), strict=True)
+    write = partial(_write_instability, subject, captions)
+    return Draft(subject.title("Instability"), [summary, *sketches], write)
+
+
+def _sketches(subject: Subject, summary: xr.Dataset) -> list[tuple[str, Any]]:
+    """The plots that apply, each after its caption."""
+    audit, events = subject.audit, subject.events.labels
+
+    def drawn(caption: str, sketch: Any, labels: list[Any]) -> list[tuple[str, Any]]:
+        return [(caption, attempt(sketch, audit, label)) for label in labels]
+
+    has_risks, first = views.holds_probabilities(audit), events[:1]
+    found = drawn("A stable model keeps to the diagonal.", plots.prediction_instability, first)
+    found += drawn("Which predictions move most.", plots.mape_by_prediction, first)
+    noise = " Each has its own rows, which widens the spread." * views.is_out_of_bag(audit)
+    if "outcome" in audit and has_curves(audit):
+        caption = "Whether predictions match outcomes, refit by refit." + noise
+        found += drawn(caption, clinical.calibration, first)
+    if "outcome" in audit and has_risks:
+        caption = "The benefit of acting on the model, refit by refit." + noise
+        found += drawn(caption, clinical.decision_curves, events)
+    caption = "A narrow band means that there were enough refits."
+    return [*found, (caption, plots.convergence(audit, summary))]
+
+
+def _write_instability(
+    subject: Subject, captions: list[str], section: Section, summary: xr.Dataset, *sketches: Any
+) -> Part:
+    audit = subject.audit
+    section.text = f"{wording.mape_note(audit, summary)} {subject.events.note}".strip()
+    section.columns = ["Figure", "Value", "Standard error"]
+    section.rows = wording.figure_rows(audit, summary)
+    add_pictures(section, captions, sketches)
+    done = {"n_points_left_out": int(summary["n_points_left_out"])}
+    if "outcome" in audit and not views.lacks_weights(audit) and has_curves(audit):
+        done["uses_outcomes"] = True
+    return Part(section, finding=wording.finding(audit, summary), about=subject.name, done=done)
+
+
+def least_stable_draft(subject: Subject, summary: xr.Dataset) -> Draft:
+    write = partial(_write_least_stable, subject)
+    return Draft(subject.title("Least stable cases"), [summary["mape_per_point"].data], write)
+
+
+def _write_least_stable(subject: Subject, section: Section, mape: Any) -> Part:
+    audit = subject.audit
+    worst = np.argsort(-mape, kind="stable")[: min(_N_CASES, np.sum(mape == mape))]
+    if not len(worst):
+        section.text = "No row has two refits that count."
+        return Part(section)
+    cases, columns = audit.isel(point=worst), dict[str, Any]()
+    if views.holds_labels(audit):
+        labels = views.compared(cases)[1].values.astype(audit["original"].dtype)
+        columns[style.reference(audit, "class")] = labels.astype(str)
+        columns["Share of refits that differ"] = mape[worst]
+    else:
+        event = views.numbers_of(cases, subject.events.labels[0]).event
+        interval = instability_interval(views.one_class(cases, event)).compute()
+        section.text = (
+            f"The {wording.risk_of(audit, event)}, and the range that holds 95% of the "
+            f"{style.refitted(audit)}. That range is no confidence interval."
+        )
+        columns[style.reference(audit, "prediction")] = interval["original"]
+        columns |= {"2.5%": interval["lower"], "97.5%": interval["upper"], "MAPE": mape[worst]}
+    section.columns = ["Point", *columns]
+    section.rows = [
+        [str(point), *map(number, row)]
+        for point, *row in zip(cases.get_index("point"), *columns.values(), strict=True)
+    ]
+    return Part(section)

@@ -1,0 +1,82 @@
+"""What a report says about subgroups of the points."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from dask_stability.reducers.instability import summarize
+from dask_stability.reducers.performance import corrected_performance
+from dask_stability.reducers.subgroups import Subgroups
+from dask_stability.reducers.views import is_out_of_bag
+from dask_stability.report import data
+from dask_stability.report import scores as names
+from dask_stability.report.drafts import Draft, Part, attempt, compute_all, is_refusal
+from dask_stability.report.sections import Section
+from dask_stability.report.subject import Subject
+from dask_stability.report.wording import counted, number, with_error
+
+_MOST_GROUPS = 30  # each takes a reading of its own to score
+#: Beside the lead score, those that the table has room for.
+_SCORES = "mse", "brier", "calibration_slope", "observed_expected"
+
+
+def subgroups_draft(subject: Subject, by: Any, class_label: Any, scores: Any) -> Draft:
+    """``scores`` are those of all points, whose method the subgroups take; or their refusal."""
+    write = partial(_write, subject.audit, Subgroups.of(subject.audit, by), class_label)
+    return Draft(subject.title("Subgroups"), [summarize(subject.audit, by), scores], write)
+
+
+def _write(
+    audit: xr.Dataset,
+    groups: Subgroups,
+    class_label: Any,
+    section: Section,
+    summary: xr.Dataset,
+    overall: Any,
+) -> Part:
+    labels = [str(label) for label in groups.labels[:_MOST_GROUPS]]
+    members = [groups.codes == code for code in range(len(labels))]
+    columns = {groups.name or "Subgroup": labels, "Cases": [number(m.sum()) for m in members]}
+    if "outcome" in audit and (event := data.known_event(audit, class_label)) is not None:
+        happened = audit["outcome"].values == event
+        heading = "Events by the horizon" if data.is_censored(audit) else "Events"
+        columns[heading] = [data.how_many(happened[rows]) for rows in members]
+    pairs = zip(summary["mape"].values, summary["mape_standard_error"].values, strict=True)
+    mapes = [with_error(*pair)[0] for pair in pairs]
+    columns["Out-of-bag MAPE" if is_out_of_bag(audit) else "MAPE"] = mapes[: len(labels)]
+    section.text = "The same refits are read at each subgroup's points."
+    done = {"subgroups": counted(len(groups.labels), "subgroup")}
+    if groups.name:
+        done["subgroups"] += f" by {groups.name}"
+    if not is_refusal(overall):
+        lead, *others = names.in_order(overall)
+        chosen = [lead, *(name for name in others if name in _SCORES)]
+        options = {"method": overall["method"].item(), "scores": chosen, "class_label": class_label}
+        each = _scores_of(audit, dict(zip(labels, members, strict=True)), options)
+        for name in chosen:
+            columns[f"{names.NAMES[name].short} (95% CI)"] = [
+                "not given" if is_refusal(found) else names.corrected(found.sel(score=name))
+                for found in each
+            ]
+        section.text += " Scores are corrected as those of all points are."
+        section.notes = [str(found) for found in each if is_refusal(found)]
+        if len(section.notes) < len(each):
+            done["subgroup scores"] = "given"
+    if len(groups.labels) > len(labels):
+        section.text += f" Only the first {len(labels)} of {len(groups.labels):,} are shown."
+    section.columns = list(columns)
+    section.rows = [list(row) for row in zip(*columns.values(), strict=True)]
+    return Part(section, done=done)
+
+
+def _scores_of(audit: xr.Dataset, members: dict[str, Any], options: dict[str, Any]) -> list[Any]:
+    """Each subgroup is asked for alone, so that one that is too small does not stop the rest."""
+
+    def score(label: str, rows: Any) -> xr.Dataset:
+        by = np.full(rows.sum(), label, object)
+        return corrected_performance(audit.isel(point=rows), by=by, **options).isel(group=0)
+
+    [found] = compute_all(audit, [[attempt(score, *group) for group in members.items()]])
+    return list(found)

@@ -1,0 +1,90 @@
+"""Which models a report describes, and the class and threshold that it describes them by."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import xarray as xr
+
+from dask_stability.reducers import views
+from dask_stability.reducers.events import Source, event_of
+from dask_stability.reducers.instability import instability
+
+#: Each has a page's worth of plots. More named models than this are treated as a grid is.
+_MOST_MODELS = 4
+
+
+class Events(NamedTuple):
+    """The classes whose risks are shown, of which most plots need only the first; and why."""
+
+    labels: list[Any]
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Subject:
+    """One candidate's predictions of one output, and their ``position`` among those shown."""
+
+    audit: xr.Dataset
+    position: dict[str, int]
+    name: str  # empty if the audit holds nothing else
+    events: Events
+
+    def title(self, topic: str) -> str:
+        return f"{topic}: {self.name}" if self.name else topic
+
+
+def choose_events(audit: xr.Dataset, class_label: Any) -> Events:
+    if not views.holds_probabilities(audit):
+        if class_label is not None and not views.holds_labels(audit):
+            views.numbers_of(audit, class_label)  # refuses it
+        return Events([class_label])
+    event = event_of(audit, class_label)
+    if event.source != Source.UNKNOWN:
+        return Events([event.label])
+    if event.label is not None:
+        note = "Nothing says which class is the event, so what depends on it is shown for both."
+        return Events(sorted(event.classes, reverse=True), note)
+    mape = instability(audit.rename(classes="label"), ["mape"])["mape"].compute()
+    least_stable = event.classes[mape.mean(set(mape.dims) - {"label"}).values.argmax()]
+    return Events([least_stable], f"Plots show the least stable class, {least_stable}.")
+
+
+def has_curves(audit: xr.Dataset) -> bool:
+    """Whether predictions are on the scale of the outcome, and so have a calibration curve."""
+    return views.holds_probabilities(audit) or "classes" not in audit.coords
+
+
+def has_named_models(audit: xr.Dataset) -> bool:
+    return "candidate" in audit.coords and audit["candidate"].dtype.kind in "OUT"
+
+
+def candidates_shown(audit: xr.Dataset) -> list[int]:
+    """The positions of those that get sections of their own."""
+    if has_named_models(audit) and audit.sizes["candidate"] <= _MOST_MODELS:
+        return list(range(audit.sizes["candidate"]))
+    return [int(np.nanargmax(audit["score"].values)) if "score" in audit.data_vars else 0]
+
+
+def outputs_of(audit: xr.Dataset) -> list[tuple[dict[str, int], str]]:
+    """The position and name of each output; both are empty if there is no such dimension."""
+    if "output" not in audit.dims:
+        return [({}, "")]
+    return [({"output": at}, f"output {name}") for at, name in enumerate(audit["output"].values)]
+
+
+def subjects(audit: xr.Dataset, events: Events) -> list[Subject]:
+    """Each of the audit's models, output by output."""
+    candidates: list[tuple[dict[str, int], str]] = [({}, "")]
+    if "candidate" in audit.dims:
+        candidates = [({"candidate": at}, name) for at, name in enumerate(audit["settings"].values)]
+    return [
+        Subject(
+            audit=views.with_centre(audit.isel(candidate | output)),
+            position=candidate | output,
+            name=", ".join(filter(None, [candidate_name, output_name])),
+            events=events,
+        )
+        for output, output_name in outputs_of(audit)
+        for candidate, candidate_name in candidates
+    ]
