@@ -42,8 +42,8 @@ def choose_threshold(audit: xr.Dataset, events: Events, given: Any) -> Threshold
     if not 0 < risk < 1:
         risk = float(views.one_class(audit, event)["original"].mean())
         source = "the mean predicted risk"
-    if not 0 < risk < 1:
-        return Threshold(0.5, "an even chance")
+    if not 0 < risk < 1:  # every prediction is 0, or every one is 1
+        return None
     # The rarer side is rounded, so that the other class gives the same decisions.
     rarer = float(f"{min(risk, 1 - risk):.2g}")
     return Threshold(rarer if risk <= 0.5 else 1 - rarer, source)
@@ -78,17 +78,17 @@ def _write(
     why = "as you asked"
     if threshold.source:
         why = (
-            f"which is {threshold.source}, rounded. It only parts higher risks from lower ones: "
-            "if decisions are taken at another, pass that as threshold"
+            f"which is {threshold.source}, rounded, and so parts those at raised risk from the "
+            "rest. If decisions are taken at another risk, pass that as the report's threshold"
         )
     other_side = "refits that put it on the other side from the original model"
     if views.is_out_of_bag(audit):
-        other_side = "refits that left it out which put it on the other side from their mean"
+        other_side = "its out-of-bag refits that put it on the other side from their mean"
     section.text = (
-        f"The threshold for the {risk_of(audit, event)} is {threshold.value:g}, {why}. A case's "
+        f"The threshold for the {risk_of(audit, event)} is {threshold.value:g}, {why}. A point's "
         f"classification instability index is the share of {other_side}."
     )
-    section.columns = ["Cases", "Number", "Mean index"]
+    section.columns = ["Points", "Number", "Mean index"]
     section.columns += [f"Index above {share:.0%}" for share in _DOUBTFUL]
     is_above = predictions > threshold.value
     section.rows = [

@@ -11,7 +11,7 @@ from dask_stability.plan import Array
 from dask_stability.reducers import views
 from dask_stability.reducers.events import Source, event_of, n_classes
 from dask_stability.report.sections import Section
-from dask_stability.report.wording import counted, listed, number, percent, time
+from dask_stability.report.wording import counted, number, percent, time
 
 _MOST_CLASSES = 12  # that are counted one by one
 
@@ -93,7 +93,7 @@ def _about_outcome(audit: xr.Dataset, event: Any) -> dict[str, str]:
     names = audit.attrs.get("outcome_names")
     if "output" in audit.coords and names:  # of which some may be selected
         names = np.atleast_1d(audit["output"].values).tolist()
-    facts = {"Outcome": f"{listed(names)} ({kind})" if names else kind}
+    facts = {"Outcome": f"{', '.join(names)} ({kind})" if names else kind}
     if is_censored(audit):
         facts["Horizon"] = f"{time(audit['horizon'])}, in the units of the times"
     elif event is not None:
@@ -150,15 +150,14 @@ def _observed(audit: xr.Dataset, event: Any) -> dict[str, str]:
 def _observed_follow_up(audit: xr.Dataset) -> dict[str, str]:
     follow_up, weights = _follow_up(audit)
     horizon, median = float(audit["horizon"]), follow_up.median(weights)
+    median_text = number(median) if median < np.inf else "not reached"
     weighted = ", weighted" * has_own_weights(audit)
     return {
         "Events by the horizon": how_many(follow_up.happened_by(horizon)),
         "Censored before the horizon": how_many(~follow_up.had_event & (follow_up.time < horizon)),
         "Events in all follow-up": how_many(follow_up.had_event),
         "Risk by the horizon": f"{percent(observed_risk(audit, 1))} (Kaplan-Meier{weighted})",
-        "Median follow-up": (
-            f"{time(median) if median < np.inf else 'not reached'} (reverse Kaplan-Meier{weighted})"
-        ),
+        "Median follow-up": f"{median_text} (reverse Kaplan-Meier{weighted})",
     }
 
 

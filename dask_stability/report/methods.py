@@ -52,6 +52,7 @@ def methods_section(audit: xr.Dataset, done: Mapping[str, Any]) -> Section:
         *_tuning(audit),
         *_instability(audit, done),
         *_classification(audit, done),
+        *_curves_of_refits(audit, done),
         *_performance(audit, done),
         *_intervals(audit, done),
         *_curves(audit, done),
@@ -77,7 +78,9 @@ def _model(audit: xr.Dataset) -> str:
     labels = np.atleast_1d(audit["settings"].values)
     which = f" ({listed(labels)})" if len(labels) <= _MOST_NAMES else ""
     if has_named_models(audit):
-        return f"Each of {len(labels):,} models{which}" if len(labels) > 1 else f"The model{which}"
+        return (
+            f"Each of the {len(labels):,} models{which}" if len(labels) > 1 else f"The model{which}"
+        )
     base = "" if model == "each candidate's own" else f" of {model}"
     if len(labels) > 1:
         return f"Each of {len(labels):,} settings{base}"
@@ -164,7 +167,7 @@ def _instability(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
         reference, source = f"the {centre} over refits", ""
     measure = f"the mean absolute difference (MAPE) between a refit's {what} and {reference}"
     if views.holds_labels(audit):
-        measure = f"the share of cases in which a refit's {what} differed from {reference}"
+        measure = f"the share of points at which a refit's {what} differed from {reference}"
     elif audit.sizes.get("classes", 1) > 2 and views.holds_probabilities(audit):
         measure += ", averaged over classes"
     sentences = [f"Instability was measured at {where}, as {measure}{source}."]
@@ -185,14 +188,23 @@ def _classification(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
     if "threshold" not in done:
         return []
     value, source = done["threshold"]
-    which = f"{value:g} ({source}, rounded)" if source else f"{value:g}"
+    what, which = _prediction(audit), f"{value:g} ({source}, rounded)" if source else f"{value:g}"
     if views.holds_probabilities(audit) and not data.is_censored(audit):
-        which += f" for the probability of {done['classified_as']}"
-    reference = "their mean" if views.is_out_of_bag(audit) else "the original model"
+        what += f" of {done['classified_as']}"
+    refits, reference = "refits", "the original model"
+    if views.is_out_of_bag(audit):
+        refits, reference = "those refits", "their mean"
     return [
-        f"Classification instability was the share of {'those ' * views.is_out_of_bag(audit)}"
-        f"refits that differed from {reference} in whether a case lay above a threshold of {which}."
+        f"Classification instability was the share of {refits} that disagreed with {reference} on "
+        f"whether the {what} was above {which}."
     ]
+
+
+def _curves_of_refits(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
+    if "curves of refits" not in done:
+        return []
+    kinds = "Calibration and decision" if views.holds_probabilities(audit) else "Calibration"
+    return [f"{kinds} curves were plotted for individual refits."]
 
 
 def _performance(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
@@ -200,7 +212,7 @@ def _performance(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
         return []
     in_full = {name: names.NAMES[name].in_full for name in names.in_order(scores)}
     if "concordance" in in_full:
-        in_full["concordance"] += " (of that risk, over all follow-up)"
+        in_full["concordance"] += " (of that risk, over all follow-up, with no censoring weights)"
         in_full["auc"] += " at the horizon"
     about = ""
     if "classes" in scores.coords and n_classes(audit) > 2:
@@ -276,17 +288,17 @@ def _weights(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
         uses.append("weighted the comparisons with observed outcomes")
     if not uses:
         return []
-    return [f"Sample weights {' and '.join(uses)}; instability counted each case once."]
+    return [f"Sample weights {' and '.join(uses)}; instability counted each point once."]
 
 
 def _censoring(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
     if not (data.is_censored(audit) and done.get("uses_outcomes")):
         return []
-    again = " and again within each subgroup" * ("subgroup scores" in done)
+    again = ", and once for each subgroup," * ("subgroup scores" in done)
     return [
         "Outcomes at the horizon were weighted by the inverse probability of remaining uncensored "
-        f"(Graf et al., 1999), from a Kaplan-Meier estimate that was made once{again}, not in each "
-        "resample. This assumes that censoring is unrelated to the predictors and to the time of "
+        f"(Graf et al., 1999), which was estimated by Kaplan-Meier once{again} and held fixed over "
+        "resamples. This assumes that censoring is unrelated to the predictors and to the time of "
         "the event, and that there are no competing risks."
     ]
 
@@ -301,5 +313,5 @@ def _software(audit: xr.Dataset) -> list[str]:
     if ours != __version__:
         sentence += f", and was analysed with dask-stability {__version__}"
     if audit.attrs["engine"] != OWN_FIT:
-        sentence += "; where it could, dask-stability did the refits' steps by its own routines"
+        sentence += "; refits used dask-stability's own implementation of some or all model steps"
     return [sentence + "."]

@@ -1,6 +1,7 @@
 """Write a report."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,8 @@ from jinja2 import Environment, PackageLoader
 from dask_stability.errors import InputError
 from dask_stability.report.audit import audit_sections
 from dask_stability.report.search import search_sections
+
+_INTERVAL = re.compile(r"\((\S+ to \S+|95% CI)\)")
 
 
 def write_report(
@@ -58,8 +61,14 @@ def write_report(
             f"{type(result).__name__}. For a frontier, pass open_predictions(store)."
         )
     environment = Environment(loader=PackageLoader("dask_stability.report", "."), autoescape=True)
+    environment.filters["unbroken"] = _unbroken
     page = environment.get_template("page.html").render(
         title=title, findings=findings, sections=sections
     )
     Path(path).write_text(page, encoding="utf-8")
     return Path(path)
+
+
+def _unbroken(cell: Any) -> str:
+    """A narrow column may wrap before an interval, but not within it."""
+    return _INTERVAL.sub(lambda found: found[0].replace(" ", "\N{NO-BREAK SPACE}"), str(cell))

@@ -21,11 +21,11 @@ from dask_stability.report.subject import Subject, has_curves
 from dask_stability.report.wording import like_interval
 
 _METHODS = {
-    "optimism": "They are corrected for optimism, by the gap between each refit's score on its own "
+    "optimism": "Corrected scores allow for optimism: the gap between a refit's score on its own "
     "resample and on all rows.",
-    "oob": "They are corrected by scoring each refit on the rows that it did not see, since the "
+    "oob": "Corrected scores are those of the refits on the rows that they did not see, since the "
     "optimism correction cannot be trusted here. Refits see fewer distinct rows than the "
-    "original model, so these scores err on the low side.",
+    "original model, so these scores tend to understate it.",
 }
 _PLOTS = {
     "calibration curve": ("Calibration", corrected.calibration_from),
@@ -98,7 +98,7 @@ def _write(
 ) -> Part:
     section.text = " ".join(
         [
-            "Apparent scores are those of the model on its own rows, and flatter it.",
+            "Apparent scores are those of the model on its own rows, and tend to flatter it.",
             _METHODS[scores["method"].item()],
         ]
     )
@@ -140,6 +140,8 @@ def _notes(audit: xr.Dataset, scores: xr.Dataset) -> list[str]:
             "predicted one, ideally 1. ICI is the mean distance between a risk and the calibration "
             "curve."
         )
+    if scores["lower"].isnull().any():
+        notes.append("Where no interval is shown, these resamples cannot give one.")
     if data.has_own_weights(audit):
         notes.append("Rows count by their sample weights.")
     if (fewest := int(scores["n_refits_used"].min())) < audit.sizes["refit"]:

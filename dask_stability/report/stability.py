@@ -11,7 +11,7 @@ from dask_stability.plots import clinical, style
 from dask_stability.reducers import views
 from dask_stability.reducers.intervals import instability_interval
 from dask_stability.report import wording
-from dask_stability.report.drafts import Draft, Part, add_pictures, attempt
+from dask_stability.report.drafts import Draft, Part, add_pictures, attempt, is_refusal
 from dask_stability.report.sections import Section
 from dask_stability.report.subject import Subject, has_curves
 from dask_stability.report.wording import number
@@ -51,12 +51,12 @@ def _write_instability(
 ) -> Part:
     audit = subject.audit
     section.text = f"{wording.mape_note(audit, summary)} {subject.events.note}".strip()
-    section.columns = ["Figure", "Value", "Standard error"]
+    section.columns = ["Figure", "Value", "Monte Carlo standard error"]
     section.rows = wording.figure_rows(audit, summary)
     add_pictures(section, captions, sketches)
-    done = {"n_points_left_out": int(summary["n_points_left_out"])}
-    if "outcome" in audit and not views.lacks_weights(audit) and has_curves(audit):
-        done["uses_outcomes"] = True
+    done: dict[str, Any] = {"n_points_left_out": int(summary["n_points_left_out"])}
+    if "outcome" in audit and has_curves(audit) and not any(map(is_refusal, sketches)):
+        done |= {"curves of refits": True, "uses_outcomes": True}
     return Part(section, finding=wording.finding(audit, summary), about=subject.name, done=done)
 
 

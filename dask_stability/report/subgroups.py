@@ -15,7 +15,7 @@ from dask_stability.report import scores as names
 from dask_stability.report.drafts import Draft, Part, attempt, compute_all, is_refusal
 from dask_stability.report.sections import Section
 from dask_stability.report.subject import Subject
-from dask_stability.report.wording import counted, number, with_error
+from dask_stability.report.wording import counted, number
 
 _MOST_GROUPS = 30  # each takes a reading of its own to score
 #: Beside the lead score, those that the table has room for.
@@ -38,14 +38,16 @@ def _write(
 ) -> Part:
     labels = [str(label) for label in groups.labels[:_MOST_GROUPS]]
     members = [groups.codes == code for code in range(len(labels))]
-    columns = {groups.name or "Subgroup": labels, "Cases": [number(m.sum()) for m in members]}
+    columns = {
+        f"By {groups.name}" if groups.name else "Subgroup": labels,
+        "Size": [number(m.sum()) for m in members],
+    }
     if "outcome" in audit and (event := data.known_event(audit, class_label)) is not None:
         happened = audit["outcome"].values == event
         heading = "Events by the horizon" if data.is_censored(audit) else "Events"
         columns[heading] = [data.how_many(happened[rows]) for rows in members]
-    pairs = zip(summary["mape"].values, summary["mape_standard_error"].values, strict=True)
-    mapes = [with_error(*pair)[0] for pair in pairs]
-    columns["Out-of-bag MAPE" if is_out_of_bag(audit) else "MAPE"] = mapes[: len(labels)]
+    mapes = [number(mape) for mape in summary["mape"].values[: len(labels)]]
+    columns["Out-of-bag MAPE" if is_out_of_bag(audit) else "MAPE"] = mapes
     section.text = "The same refits are read at each subgroup's points."
     done = {"subgroups": counted(len(groups.labels), "subgroup")}
     if groups.name:
@@ -60,7 +62,7 @@ def _write(
                 "not given" if is_refusal(found) else names.corrected(found.sel(score=name))
                 for found in each
             ]
-        section.text += " Scores are corrected as those of all points are."
+        section.text += " Scores are corrected, as above."
         section.notes = [str(found) for found in each if is_refusal(found)]
         if len(section.notes) < len(each):
             done["subgroup scores"] = "given"
