@@ -16,6 +16,8 @@ MISSING_MARKS = (
     *("NA", "N/A", "n/a", "<NA>", "#NA", "#N/A", "#N/A N/A", "NULL", "null"),
     *("NaN", "nan", "-NaN", "-nan", "1.#IND", "-1.#IND", "1.#QNAN", "-1.#QNAN"),
 )
+#: What a missing value is called where it is a category of its own.
+GAP = "(missing)"
 #: The most distinct values that a scale, or a set of bands, usually has.
 _FEW = 20
 #: Digits and the marks that may stand between them.

@@ -120,10 +120,10 @@ def _subgroups(result: xr.Dataset, by: pd.DataFrame, threshold: float | None) ->
     return list(table.reset_index().to_dict("records"))
 
 
-def _echo_subgroups(subgroups: list[dict[str, Any]]) -> None:
+def _echo_subgroups(subgroups: list[dict[str, Any]], title: str) -> None:
     titles = {"mape": "MAPE", "classification_instability": "Share of decisions reversed"}
     shown = [name for name in titles if name in subgroups[0]]
-    rows = [["Subgroup", "Rows", *(titles[name] for name in shown)]]
+    rows = [[title, "Rows", *(titles[name] for name in shown)]]
     for one in subgroups:
         figures = (with_error(one[name], one[f"{name}_standard_error"]) for name in shown)
         rows.append([printable(one["group"]), number(one["n_points"]), *map(" ± ".join, figures)])
@@ -231,8 +231,8 @@ def audit(
             _echo_audit(result)
             if crossings:
                 _echo_crossings(crossings, horizon)
-            if subgroups:
-                _echo_subgroups(subgroups)
+            if table.by is not None:
+                _echo_subgroups(subgroups, " by ".join(table.by))
         _write_report(result, report, threshold=threshold, by=table.by)
 
 

@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 from sklearn import ensemble, linear_model, tree
 from sklearn.compose import make_column_transformer
@@ -17,6 +16,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 from dask_stability.audit.data import task_of_outcome
+from dask_stability.cli.cells import GAP
 from dask_stability.errors import InputError
 
 
@@ -112,19 +112,23 @@ def preparation(name: str, X: pd.DataFrame) -> list[Any]:
         encoder = OneHotEncoder(handle_unknown="ignore", sparse_output=False, max_categories=100)
         texts = [column for column in X if column not in numbers]
         if name == "cox" and texts:
-            # Indicators that sum to 1 are the baseline hazard again. The commonest category is
-            # the reference, and one that a resample lacks keeps a column of zeros, so no effect.
-            levels = [_commonest_first(X[column]) for column in texts]
-            encoder.set_params(categories=levels, drop="first", handle_unknown="error")
+            encoder = _against_a_reference(encoder, X[texts])
         imputer = SimpleImputer(strategy="median", keep_empty_features=True)
         steps.append(make_column_transformer((imputer, numbers), (encoder, texts)))
     return steps + [StandardScaler()] * (name in _SCALED)
 
 
-def _commonest_first(column: pd.Series) -> list[Any]:
-    """The encoder wants a gap to come last."""
-    levels = column.value_counts().sort_index().sort_values(ascending=False, kind="stable").index
-    return [*levels, *[np.nan] * column.hasnans]
+def _against_a_reference(encoder: OneHotEncoder, texts: pd.DataFrame) -> Any:
+    """Leave out each column's commonest category, as all its indicators would be collinear.
+
+    The others are listed, so one that a resample lacks keeps a column of zeros, and has no effect.
+    """
+    sizes = (column.value_counts().sort_index() for _, column in texts.fillna(GAP).items())
+    levels = [list(size.sort_values(ascending=False, kind="stable").index) for size in sizes]
+    encoder.set_params(categories=levels, drop="first", handle_unknown="error")
+    return make_pipeline(
+        SimpleImputer(strategy="constant", fill_value=GAP, keep_empty_features=True), encoder
+    )
 
 
 def check_suits_time(name: str, has_time: bool) -> None:

@@ -12,7 +12,7 @@ from pandas.api.types import is_numeric_dtype
 
 from dask_stability.cli import censored, columns, rows
 from dask_stability.cli.advice import Doubt, TableError
-from dask_stability.cli.cells import Notation
+from dask_stability.cli.cells import GAP, Notation
 from dask_stability.cli.files import LAYOUT_ADVICE, Source
 from dask_stability.errors import InputError
 from dask_stability.inputs.tables import is_pandas
@@ -165,10 +165,9 @@ class TableFile(Source, Notation):
                 "--categorical."
             )
         labels = _whole(values.dropna()).astype("category").cat.rename_categories(str)
-        gap = "(missing)"
-        if values.hasnans and gap not in labels.cat.categories:
-            labels = labels.cat.add_categories(gap)
-        return labels.reindex(values.index).fillna(gap) if values.hasnans else labels
+        if values.hasnans and GAP not in labels.cat.categories:
+            labels = labels.cat.add_categories(GAP)
+        return labels.reindex(values.index).fillna(GAP) if values.hasnans else labels
 
     def _cases(self, cells: pd.DataFrame, doubts: list[Doubt]) -> pd.DataFrame:
         """The rows that hold anything, once it is clear that each is a case."""
