@@ -18,6 +18,7 @@ from dask_stability.reducers.subgroups import Subgroups
 _LEVEL = 0.95
 _N_STEPS = 100  # enough for a subgroup that covers only part of the axis
 _MOST_BINS = 50
+_HISTOGRAM = "Histogram of predictions"
 _HISTOGRAM_HEIGHT = 0.14  # as a share of the axes
 _DASHES = "-", (0, (6, 1.5)), (0, (4, 1, 1, 1))  # so that series differ in print too
 
@@ -139,6 +140,12 @@ def _series(curves: xr.Dataset) -> list[_Series]:
     ]
 
 
+def _shown(curves: xr.Dataset) -> xr.Dataset:
+    """Among several curves, the apparent ones would only crowd the plot."""
+    is_single = not {"group", "candidate"} & set(curves.dims)
+    return curves[["corrected", "lower", "upper"] + ["apparent"] * is_single]
+
+
 def _draw_bands(ax: Axes, along: str, series: list[_Series], level: float) -> None:
     opacity = 0.22 if len(series) == 1 else 0.3 / len(series)
     for name, curve, colour, dashes in series:
@@ -169,7 +176,7 @@ def _draw_calibration(
     start, end = _span(curves["predicted"].values, are_risks=event is not None)
     ax.plot([start, end], [start, end], "k--", lw=1, label="Perfect calibration")
     ax.set_xlim(start, end)
-    shown = curves[["corrected", "lower", "upper"]].to_dataarray().values
+    shown = _shown(curves).to_dataarray().values
     low, high = _span(np.append(shown, [start, end]), are_risks=event is not None)
     # The histogram has a strip of its own below the curves, where the axis has no ticks.
     ax.set_ylim(low, high)
@@ -181,7 +188,8 @@ def _draw_calibration(
     else:
         samples = [(predicted[codes == at], weights[codes == at]) for at in range(len(series))]
     _draw_histograms(ax, (start, end), series, samples)
-    return style.finish(ax, *clinical.calibration_labels(audit, event), "upper left")
+    legend = "upper left" if len(series) == 1 else "best"  # small subgroups stray anywhere
+    return style.finish(ax, *clinical.calibration_labels(audit, event), legend)
 
 
 def _span(values: Array, *, are_risks: bool) -> tuple[float, float]:
@@ -203,8 +211,10 @@ def _draw_histograms(
     for one, height in zip(series, heights, strict=True):
         look: dict[str, Any] = {"color": one.colour, "lw": 0.9}
         if one.name is None:
-            look = {"color": style.GREY, "alpha": 0.45, "fill": True, "label": "Spread of the rows"}
+            look = {"color": style.GREY, "alpha": 0.45, "fill": True, "label": _HISTOGRAM}
         ax.stairs(height, edges, transform=ax.get_xaxis_transform(), **look)
+    if series[0].name is not None:
+        ax.plot([], [], color=style.GREY, lw=0.9, label=_HISTOGRAM)
 
 
 def _draw_decision_curve(what: str, level: float, ax: Axes, curves: xr.Dataset) -> Axes:
@@ -218,6 +228,5 @@ def _draw_decision_curve(what: str, level: float, ax: Axes, curves: xr.Dataset) 
     else:
         ax.plot(x, series[0].curve["treat_all"], "-.", color=style.GREY, lw=1.2, label="Treat all")
     ax.plot(x, series[0].curve["treat_none"], "k--", lw=1, label="Treat none")
-    shown = ["upper", "corrected", "treat_all"] + ["apparent"] * (series[0].name is None)
-    clinical.fit_net_benefit(ax, curves[shown])
+    clinical.fit_net_benefit(ax, _shown(curves).assign(treat_all=curves["treat_all"]))
     return style.finish(ax, f"Threshold for the {what}", "Net benefit", "upper right")
