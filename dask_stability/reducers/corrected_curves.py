@@ -9,7 +9,6 @@ import xarray as xr
 
 from dask_stability.plan import Array
 from dask_stability.reducers.clinical import calibration_stability, decision_curve_stability
-from dask_stability.reducers.curves import smooth_curve
 from dask_stability.reducers.events import event_of
 from dask_stability.reducers.scored import Meaning, Sample
 from dask_stability.reducers.scores import SHARE, UNBOUNDED, Score
@@ -119,20 +118,15 @@ def _meaning(audit: xr.Dataset, class_label: Any) -> Meaning:
     return Meaning.of(audit, event_of(audit).required())
 
 
-def _predicted_and_seen(sample: Sample) -> tuple[Array, Array]:
-    rows = sample.whole
-    return (rows.risk, rows.happened) if rows.meaning.has_risks else (rows.values, rows.y)
-
-
 def _calibration(sample: Sample) -> Array:
-    meaning, steps = sample.whole.meaning, sample.whole.steps
-    assert steps is not None
-    least_risk = meaning.least_risk if meaning.has_risks else None
-    return smooth_curve(*_predicted_and_seen(sample), sample.mass, steps, least_risk=least_risk)
+    assert sample.whole.steps is not None
+    return sample.calibration.at(sample.whole.steps)
 
 
 def _mean_outcome(sample: Sample) -> float:
-    return float(sample.mass @ _predicted_and_seen(sample)[1])
+    if sample.whole.meaning.has_risks:
+        return sample.event_rate
+    return float(sample.mass @ sample.whole.y)
 
 
 def _above(cuts: Array, sample: Sample, *masses: Array) -> list[Array]:

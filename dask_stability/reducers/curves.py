@@ -1,6 +1,7 @@
 """Small fits of an outcome on a prediction, for calibration."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -13,6 +14,8 @@ from dask_stability.plan import Array
 MANY_ROWS = 10_000
 _FIRST_ROWS = 256  # which nearly always show that the classes overlap, if they do
 _KNOTS = 0.05, 0.35, 0.65, 0.95
+_NEWTON_STEPS = 8
+_LAST_STEP = 1e-6  # Newton's method then errs by about its square
 _WELL_CONDITIONED = 1e6  # the normal equations then keep ten digits
 _ROUNDING = 1e-15  # a risk this near 1 is lost to rounding, so its mirror near 0 is too
 
@@ -33,6 +36,17 @@ def surprise(chance: Array, least_risk: float) -> Array:
 
 def offset_for(rate: float, odds: Array, mass: Array) -> float:
     """What must be added to these log odds to bring the mean risk to ``rate``."""
+    offset = 0.0
+    for _ in range(_NEWTON_STEPS):
+        risk = expit(odds + offset)
+        weighted = mass * risk
+        mean = weighted.sum()
+        gap, slope = rate - mean, mean - weighted @ risk
+        if not abs(gap) < slope:  # from so far away, Newton's method may overshoot
+            break
+        offset += gap / slope
+        if abs(gap) < _LAST_STEP * slope:
+            return float(offset)
 
     from scipy.optimize import brentq  # slow to import, and few audits need it
 
@@ -128,6 +142,22 @@ def _natural_spline(x: Array, knots: Array) -> Array:
     return np.array([np.ones(len(x)), x, *(bend(k) - bend(knots[-2]) for k in knots[:-2])])
 
 
+@dataclass(frozen=True)
+class SmoothCurve:
+    """The mean outcome as a function of the prediction."""
+
+    ends: tuple[float, float]  # the least prediction and the greatest
+    extended: Callable[[Array], Array]
+
+    def at(self, new: Array, *, extends: bool = False) -> Array:
+        """Outside the range that was predicted it is NaN, unless it ``extends`` in a line."""
+        if np.isnan(new).any():
+            return np.full(len(new), np.nan)
+        if extends:
+            return self.extended(new)
+        return np.where((new >= self.ends[0]) & (new <= self.ends[1]), self.extended(new), np.nan)
+
+
 def smooth_curve(
     predicted: Array,
     y: Array,
@@ -137,32 +167,40 @@ def smooth_curve(
     least_risk: float | None,
     extends: bool = False,
 ) -> Array:
-    """The mean outcome at given predictions.
+    """The mean outcome at given predictions, by `fit_curve`."""
+    return fit_curve(predicted, y, weights, least_risk=least_risk).at(at, extends=extends)
 
-    Outside the range that this model predicts it is NaN, unless it ``extends`` in a straight line.
-    ``least_risk`` is None unless the predictions are risks.
-    """
+
+def fit_curve(
+    predicted: Array, y: Array, weights: Array, *, least_risk: float | None
+) -> SmoothCurve:
+    """``least_risk`` is None unless the predictions are risks."""
     is_usable = (predicted == predicted) & (weights > 0)
-    if not is_usable.any() or np.isnan(at).any():
-        return np.full(len(at), np.nan)
+    if not is_usable.any():
+        return SmoothCurve((np.nan, np.nan), lambda new: np.full(len(new), np.nan))
     rows = slice(None) if is_usable.all() else np.flatnonzero(is_usable)
-    x, y, weights, new = np.ascontiguousarray(predicted[rows]), y[rows], weights[rows], at
-    inside = extends | ((at >= x.min()) & (at <= x.max()))
+    x, y, weights = np.ascontiguousarray(predicted[rows]), y[rows], weights[rows]
+    ends = x.min(), x.max()
     if least_risk is not None:
-        x, new = log_odds(x, least_risk), log_odds(new, least_risk)
+        x = log_odds(x, least_risk)
     ordered = np.sort(x)  # with SIMD, this beats numpy.quantile's partition
     if ordered[0] == ordered[-1]:
-        return np.where(inside, np.average(y, weights=weights), np.nan)
+        level = np.average(y, weights=weights)
+        return SmoothCurve(ends, lambda new: np.full(len(new), level))
     knots = np.unique(ordered[np.around((len(x) - 1) * np.array(_KNOTS)).astype(int)])
     mean, spread = x.mean(), x.std()
-    x, new, knots = ((values - mean) / spread for values in (x, new, knots))
-    basis, new_basis = _natural_spline(x, knots), _natural_spline(new, knots)
+
+    def basis_at(values: Array) -> Array:
+        return _natural_spline((values - mean) / spread, (knots - mean) / spread)
+
+    basis = basis_at(x)
     if least_risk is None:
-        curve = _least_squares(basis, y, weights) @ new_basis
-    else:  # a trace of penalty keeps the curve finite where the classes separate
-        calibrated = np.append([mean, spread], np.zeros(len(basis) - 2))
-        curve = expit(logistic_fit(basis, y, weights, calibrated, ridge=1e-4) @ new_basis)
-    return np.where(inside, curve, np.nan)
+        coef = _least_squares(basis, y, weights)
+        return SmoothCurve(ends, lambda new: coef @ basis_at(new))
+    calibrated = np.append([mean, spread], np.zeros(len(basis) - 2))
+    # A trace of penalty keeps the curve finite where the classes separate.
+    coef = logistic_fit(basis, y, weights, calibrated, ridge=1e-4)
+    return SmoothCurve(ends, lambda new: expit(coef @ basis_at(log_odds(new, least_risk))))
 
 
 def _least_squares(basis: Array, y: Array, weights: Array) -> Array:

@@ -19,7 +19,7 @@ from dask_stability.inputs.outcomes import (
 )
 from dask_stability.plan import Array
 from dask_stability.reducers import views
-from dask_stability.reducers.curves import log_odds, logistic_line, surprise
+from dask_stability.reducers.curves import SmoothCurve, fit_curve, log_odds, logistic_line, surprise
 from dask_stability.reducers.events import Source, event_of, n_classes
 
 
@@ -261,6 +261,14 @@ class Sample:
     def varies(self, values: Array) -> bool:
         """Whether the sample's rows differ in these values."""
         return bool(((values != values[self.is_present.argmax()]) & self.is_present).any())
+
+    @cached_property
+    def calibration(self) -> SmoothCurve:
+        """The one smooth fit of the outcome on the prediction."""
+        rows, meaning = self.whole, self.whole.meaning
+        if not meaning.has_risks:
+            return fit_curve(rows.values, rows.y, self.mass, least_risk=None)
+        return fit_curve(rows.risk, rows.happened, self.mass, least_risk=meaning.least_risk)
 
     @cached_property
     def recalibration(self) -> Array:

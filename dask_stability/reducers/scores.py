@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from dask_stability.plan import Array
-from dask_stability.reducers.curves import MANY_ROWS, log_odds, offset_for, smooth_curve, surprise
+from dask_stability.reducers.curves import MANY_ROWS, log_odds, offset_for, surprise
 from dask_stability.reducers.scored import Meaning, Sample, Scored
 
 Measure = Callable[[Sample], Any]
@@ -122,11 +122,9 @@ def _ici(sample: Sample) -> float:
     rows, mass = sample.whole, sample.cohort_mass
     if not sample.varies(rows.happened):
         return np.nan
-    risk, least = rows.risk[mass > 0], rows.meaning.least_risk
-    curve = smooth_curve(
-        rows.risk, rows.happened, sample.mass, risk, least_risk=least, extends=True
-    )
-    return float(mass[mass > 0] @ np.abs(curve - risk))
+    counted = np.flatnonzero(mass > 0)
+    risk = rows.risk.take(counted)
+    return float(mass.take(counted) @ np.abs(sample.calibration.at(risk, extends=True) - risk))
 
 
 def _mean_of(per_row: Callable[[Scored], Array], uninformed: Measure, **facts: Any) -> Score:

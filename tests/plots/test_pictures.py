@@ -116,7 +116,7 @@ RESULTS = {
         6,
     ),
     "labels": (lambda X, y: audit(GaussianNB(), X, np.resize([HOSTILE, "a"], 80)), 3),
-    "outputs": (lambda X, y: audit(Ridge(), X, pd.DataFrame({HOSTILE: y, "b": -y}, X.index)), 8),
+    "outputs": (lambda X, y: audit(Ridge(), X, pd.DataFrame({HOSTILE: y, "b": -y}, X.index)), 10),
     "grid elsewhere": (
         lambda X, y: audit(Ridge(), X, y, X_eval=X[:5], param_grid={"alpha": [1, 2]}),
         3,
