@@ -12,7 +12,7 @@ from dask_stability.reducers import views
 from dask_stability.reducers.bands import Sums, map_refits, reduce_points
 from dask_stability.reducers.curves import smooth_curve
 from dask_stability.reducers.intervals import as_thresholds
-from dask_stability.reducers.subgroups import by_subgroup, check_enough_for_a_curve
+from dask_stability.reducers.subgroups import Subgroups, by_subgroup, check_enough_for_a_curve
 
 
 def calibration_stability(
@@ -93,54 +93,63 @@ def decision_curve_stability(
         and ``original`` is the mean of those curves. ``classes`` names the event. ``by``, as in
         `summarize`, gives all of these for each ``group``.
     """
-    event = views.numbers_of(audit, class_label, needs_event="Net benefit").event
+    refits, reference, event = views.numbers_of(audit, class_label, needs_event="Net benefit")
     if event is None:
         raise InputError("A decision curve needs risks: use prediction_method='predict_proba'.")
     cuts = as_thresholds(
         np.arange(1, 100) / 100 if thresholds is None else thresholds, are_risks=True
     )
-
-    def curves(part: xr.Dataset) -> xr.Dataset:
-        if by is not None:
-            check_enough_for_a_curve(part, event)
-        return _decision_curves(part, class_label, cuts)
-
-    return by_subgroup(audit, by, curves)
-
-
-def _decision_curves(audit: xr.Dataset, class_label: Any, cuts: Array) -> xr.Dataset:
-    refits, reference, event = views.numbers_of(audit, class_label)
-    each = {"threshold": len(cuts)}
-    shapes = dict.fromkeys(("original", "treat_all", "treat_none"), each)
-    shapes["bootstrap"] = {"refit": refits.sizes["refit"]} | each
-    arrays = [refits, reference, views.outcome_of(audit, event), views.weights_of(audit)]
-    result = reduce_points(arrays, partial(_by_risk, cuts), partial(_net_benefit, cuts), shapes)
+    y, n_points = views.outcome_of(audit, event), refits.sizes["point"]
+    groups = (
+        Subgroups.all_in_one(n_points) if by is None else Subgroups.of(audit, by, n_sums=len(cuts))
+    )
+    weights = views.weights_of(audit) if by is None else groups.weights_for_curves(audit, event)
+    grouped, each = {"group": len(groups.labels)}, {"threshold": len(cuts)}
+    shapes = dict.fromkeys(("original", "treat_all", "treat_none"), grouped | each)
+    shapes["bootstrap"] = grouped | {"refit": refits.sizes["refit"]} | each
+    result = reduce_points(
+        [refits, reference, y, weights, xr.DataArray(groups.codes, dims="point")],
+        partial(_by_risk, cuts, len(groups.labels)),
+        partial(_net_benefit, cuts),
+        shapes,
+    )
+    result = result.squeeze("group") if by is None else groups.label(result)
     if views.is_out_of_bag(audit):
         result["original"] = _typical_curve(result["bootstrap"])
     return result.assign_coords(threshold=cuts)
 
 
 def _by_risk(
-    cuts: Array, values: Array, reference: Array, y: Array, weights: Array
+    cuts: Array,
+    n_groups: int,
+    values: Array,
+    reference: Array,
+    y: Array,
+    weights: Array,
+    codes: Array,
 ) -> dict[str, Array]:
     from dask_stability.reducers.spread import weight_by_risk
 
     risks = np.vstack([reference, values], dtype=np.float64)
-    y, weights = (np.require(array, np.float64, ["C", "W"]) for array in (y, weights))
     rising = np.append(np.sort(cuts), np.inf)
-    return {"weight": weight_by_risk(np.ascontiguousarray(risks), y, weights, rising)}
+    totals = np.zeros((n_groups, len(risks), 2, len(rising)))
+    for code in np.unique(codes):
+        at: Any = slice(None) if n_groups == 1 else codes == code
+        own = (np.require(array[..., at], np.float64, ["C", "W"]) for array in (risks, y, weights))
+        totals[code] = weight_by_risk(*own, rising)
+    return {"weight": totals}
 
 
 def _net_benefit(cuts: Array, sums: Sums) -> dict[str, Array]:
-    # By model and outcome, the share of rows that lie above at least 0, 1, ... of the cuts.
+    # By subgroup, model and outcome, the share of rows above at least 0, 1, ... of the cuts.
     above = sums["weight"][..., ::-1].cumsum(axis=-1)[..., ::-1]
-    total = above[..., :1].sum(axis=1, keepdims=True)
-    others, events = np.moveaxis(above / np.where(total > 0, total, np.nan), 1, 0)
+    total = above[..., :1].sum(axis=2, keepdims=True)
+    others, events = np.moveaxis(above / np.where(total > 0, total, np.nan), 2, 0)
     rank, odds = np.searchsorted(np.sort(cuts), cuts, "right"), cuts / (1 - cuts)
-    benefit = events[:, rank] - odds * others[:, rank]
+    benefit = events[..., rank] - odds * others[..., rank]
     return {
-        "original": benefit[0],
-        "bootstrap": benefit[1:],
-        "treat_all": events[0, 0] - odds * others[0, 0],
-        "treat_none": np.zeros(len(cuts)),
+        "original": benefit[:, 0],
+        "bootstrap": benefit[:, 1:],
+        "treat_all": events[:, 0, :1] - odds * others[:, 0, :1],
+        "treat_none": np.zeros((len(benefit), len(cuts))),
     }

@@ -103,7 +103,11 @@ def classification_instability(
     needs_event = "" if (cuts == 0.5).all() else "A threshold other than 0.5"
     refits, reference, _ = numbers_of(audit, class_label, needs_event=needs_event)
     each = {"threshold": len(cuts)}
-    groups = Subgroups.of(audit, np.zeros(refits.sizes["point"], bool) if by is None else by)
+    groups = (
+        Subgroups.all_in_one(refits.sizes["point"])
+        if by is None
+        else Subgroups.of(audit, by, n_sums=len(cuts))
+    )
     shapes = dict.fromkeys(("mean", "standard_error"), {"group": len(groups.labels)} | each)
     result = reduce_points(
         [refits, reference, xr.DataArray(groups.codes, dims="point")],

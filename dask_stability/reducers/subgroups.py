@@ -13,11 +13,12 @@ from dask_stability.inputs import tables
 from dask_stability.inputs.follow_up import FollowUp
 from dask_stability.plan import Array
 from dask_stability.reducers import views
-from dask_stability.reducers.bands import require
+from dask_stability.reducers.bands import read_again, require
 
 #: Numbers with more values than this are a measurement, unless they look like codes of centres.
 _MOST_LEVELS = 20
-_MOST_GROUP_SUMS = 25_000_000  # groups times refits, which a task holds
+_TENSORS = "bootstrap", "counts"
+_MOST_GROUP_SUMS = 25_000_000  # that one task holds
 #: A calibration curve has four coefficients; with less than this, it only traces single rows.
 _LEAST_ROWS, _LEAST_OF_EACH_OUTCOME = 20, 5
 
@@ -31,8 +32,11 @@ class Subgroups:
     name: str  # of the column, where there is one and it has a name
 
     @classmethod
-    def of(cls, audit: xr.Dataset, by: Any) -> Self:
-        """One column's values are the labels; several give labels such as "sex=F, stage=2"."""
+    def of(cls, audit: xr.Dataset, by: Any, *, n_sums: int = 1) -> Self:
+        """One column's values are the labels; several give labels such as "sex=F, stage=2".
+
+        ``n_sums`` is how many numbers the reducer keeps for each subgroup and refit.
+        """
         refits = views.predictions_of(audit)[0]
         points = refits.get_index("point")
         columns = [_lined_up(audit, column, points) for column in _columns(audit, by, len(points))]
@@ -40,11 +44,16 @@ class Subgroups:
             (codes, labels), name = _levels(columns[0]), _name(columns[0])
         else:
             (codes, labels), name = _combinations(columns), ""
-        if len(labels) * refits.sizes["refit"] > _MOST_GROUP_SUMS:
+        if len(labels) * refits.sizes["refit"] * n_sums > _MOST_GROUP_SUMS:
             raise InputError(
                 f"by has {len(labels):,} groups, too many for this many refits. Merge some."
             )
         return cls(codes, labels, name)
+
+    @classmethod
+    def all_in_one(cls, n_points: int) -> Self:
+        """For a reducer that always works by subgroup, when there is no ``by``."""
+        return cls(np.zeros(n_points, np.int64), np.array(["all"]), "")
 
     def label(self, result: xr.Dataset) -> xr.Dataset:
         """Name the ``group`` dimension of a result, and add ``n_points``."""
@@ -57,6 +66,34 @@ class Subgroups:
         """Each subgroup's mean along the first axis, leaving out NaN."""
         means = pd.DataFrame(values.reshape(len(values), -1)).groupby(self.codes).mean()
         return np.asarray(means).reshape(-1, *values.shape[1:])
+
+    def each(self, audit: xr.Dataset, function: Callable[[xr.Dataset], Any]) -> list[Any]:
+        """Call a function of outcomes on each subgroup's audit, as `by_subgroup` describes."""
+        views.outcome_of(audit)  # whose absence is no fault of one subgroup
+        results = []
+        for code, label in enumerate(self.labels):
+            part = _read_apart(audit).isel(point=self.codes == code, missing_dims="ignore")
+            which = f"{self.name}={label}" if self.name else str(label)
+            try:
+                results.append(function(_with_own_censoring(part).assign_attrs(subgroup=which)))
+            except InputError as error:
+                raise InputError(f"In the subgroup '{which}': {error}") from None
+        return results
+
+    def weights_for_curves(self, audit: xr.Dataset, event: Any) -> xr.DataArray:
+        """Each point's weight within its subgroup, for a reducer that takes all in one pass."""
+
+        def checked(part: xr.Dataset) -> Array:
+            check_enough_for_a_curve(part, event)
+            is_weighted = "sample_weight" in part.variables
+            return views.weights_of(part).values if is_weighted else np.ones(part.sizes["point"])
+
+        without_refits = audit.drop_vars(set(audit.data_vars) - {"outcome", "sample_weight"})
+        weights = np.empty(len(self.codes))
+        weights[np.argsort(self.codes, kind="stable")] = np.concatenate(
+            self.each(without_refits, checked)
+        )
+        return xr.DataArray(weights, dims="point")
 
 
 def by_subgroup(
@@ -74,15 +111,8 @@ def by_subgroup(
     """
     if by is None:
         return reducer(audit)
-    groups, results = Subgroups.of(audit, by), []
-    views.outcome_of(audit)  # whose absence is no fault of one subgroup
-    for code, label in enumerate(groups.labels):
-        part = audit.isel(point=groups.codes == code, missing_dims="ignore")
-        which = f"{groups.name}={label}" if groups.name else label
-        try:
-            results.append(reducer(_with_own_censoring(part).assign_attrs(subgroup=str(which))))
-        except InputError as error:
-            raise InputError(f"In the subgroup '{which}': {error}") from None
+    groups = Subgroups.of(audit, by)
+    results = groups.each(audit, reducer)
     joined = xr.concat(
         results,
         "group",
@@ -113,6 +143,18 @@ def check_enough_for_a_curve(part: xr.Dataset, event: Any, what: str = "a curve"
             f"it is too small for {what}, with {found}. That needs at least {least}. Merge "
             "it with another subgroup, or select the other points."
         )
+
+
+def _read_apart(audit: xr.Dataset) -> xr.Dataset:
+    """If subgroups shared tiles, Dask would hold them all until the last subgroup had its turn."""
+    tensors = (audit.variables.get(name) for name in _TENSORS)
+    return audit.assign(
+        {
+            name: tensor.copy(data=read_again(tensor.data))
+            for name, tensor in zip(_TENSORS, tensors, strict=True)
+            if tensor is not None and len(tensor.chunksizes.get("point", ())) > 1
+        }
+    )
 
 
 def _with_own_censoring(part: xr.Dataset) -> xr.Dataset:
