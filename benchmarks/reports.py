@@ -19,7 +19,7 @@ from pathlib import Path
 import numpy as np
 import zarr
 
-from dask_stability.report.wording import with_error
+from dask_stability.report.wording import like_interval, with_error
 
 ROOT = Path(__file__).resolve().parent.parent
 RELEASE = "4c8e561"
@@ -53,6 +53,7 @@ summary = dst.summarize(audit).compute()
 print(json.dumps({
     "seconds": seconds,
     "scores": [scores[name].values.tolist() for name in ("corrected", "standard_error")],
+    "intervals": "lower" in scores and scores[["lower", "upper"]].to_dataarray().values.T.tolist(),
     "mape": [summary[name].item() for name in ("mape", "mape_standard_error")],
 }))
 """
@@ -78,10 +79,6 @@ def extract_release(folder):
     return folder
 
 
-def shows(page, value, error):
-    return "<td>{}</td><td>{}</td>".format(*with_error(value, error)) in page
-
-
 def against_release(repeats=3):
     """Rows of (name, the release's seconds, ours, whether the figures agree), on one store."""
     with tempfile.TemporaryDirectory() as folder:
@@ -92,10 +89,12 @@ def against_release(repeats=3):
             for answers, source in (theirs, release), (ours, ROOT):
                 answers.append(json.loads(run(TIME_CALLS, folder=folder, source=source)[0]))
         our_page = Path(folder, "report.html").read_text("utf-8")
-    their_figures = [theirs[0]["mape"], *zip(*theirs[0]["scores"], strict=True)]
+    their_scores = zip(theirs[0]["scores"][0], ours[0]["intervals"], strict=True)
+    their_figures = ["<td>{}</td><td>{}</td>".format(*with_error(*theirs[0]["mape"]))]
+    their_figures += [f"<td>{like_interval(score, *ends)} (" for score, ends in their_scores]
     agreement = {
         "corrected_performance": np.allclose(ours[0]["scores"], theirs[0]["scores"], rtol=1e-6),
-        "write_report": all(shows(our_page, *figure) for figure in their_figures),
+        "write_report": all(figure in our_page for figure in their_figures),
     }
     return [
         (
@@ -109,13 +108,13 @@ def against_release(repeats=3):
 
 
 def demo_is_right(folder):
-    """Whether its page has six plots, and the out-of-bag MAPE that NumPy finds in its store."""
+    """Whether its page has eight plots, and the out-of-bag MAPE that NumPy finds in its store."""
     store = zarr.open_group(Path(folder, "demo.zarr"), mode="r")
     risks = np.ma.masked_array(store["bootstrap"][:, :, 1], store["counts"][:] > 0)
     count = risks.count(axis=0)
     mape = np.mean(abs(risks - risks.mean(axis=0)).mean(axis=0) * np.sqrt(count / (count - 1)))
     page = Path(folder, "demo.html").read_text("utf-8")
-    return page.count("<img") == 6 and f"Out-of-bag MAPE</td><td>{mape:.5f}<" in page
+    return page.count("<img") == 8 and f"Out-of-bag MAPE</td><td>{mape:.5f}<" in page
 
 
 def demo_against_imports(repeats=5):

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import xarray as xr
 
 from dask_stability.reducers.instability import FIGURES, instability, run_counts
@@ -17,8 +18,13 @@ from dask_stability.report.scores import lead_of
 from dask_stability.report.sections import Section, provenance
 from dask_stability.report.stability import instability_draft, least_stable_draft
 from dask_stability.report.subgroups import subgroups_draft
-from dask_stability.report.subject import candidates_shown, choose_events, subjects
-from dask_stability.report.wording import number
+from dask_stability.report.subject import (
+    candidates_shown,
+    choose_events,
+    has_named_models,
+    subjects,
+)
+from dask_stability.report.wording import listed, number
 from dask_stability.resampling import SCHEMES
 
 _MOST_OUTPUTS = 8
@@ -98,6 +104,8 @@ def _facts(audit: xr.Dataset) -> dict[str, Any]:
         "Resamples": SCHEMES[audit.attrs["resampling"]].all_of_them,
         "Predictions": audit["prediction_method"].item(),
     }
+    if has_named_models(audit):
+        facts["Model"] = listed(np.atleast_1d(audit["settings"].values))
     if "horizon" in audit.coords:
         facts["Predictions"] = "the risk of the event by the horizon"
     if "counts" in audit:

@@ -77,6 +77,7 @@ def _write_overview(
     if len(candidates_shown(audit)) == 1:
         which = "best scorer" if "score" in audit.data_vars else "first"
         text.append(f"The sections below describe the {which}.")
+        done["only"] = labels[candidates_shown(audit)[0]]
     section.text = " ".join(text)
     section.columns = list(columns)
     section.rows = [list(row) for row in zip(*columns.values(), strict=True)]

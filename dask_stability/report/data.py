@@ -40,8 +40,8 @@ def observed_risk(audit: xr.Dataset, event: Any) -> float:
     horizon = float(audit["horizon"])
     # The stored weights are those of all points, and would not do for a selection.
     weights = own * follow_up.censoring_weights(horizon, own)
-    risk = float(weights @ follow_up.happened_by(horizon) / own.sum())
-    return risk if event else 1 - risk
+    reaches_horizon = np.isclose(weights.sum(), own.sum())
+    return _mean(follow_up.happened_by(horizon), weights) if reaches_horizon else np.nan
 
 
 def _mean(values: Array, weights: Array) -> float:

@@ -57,6 +57,7 @@ def methods_section(audit: xr.Dataset, done: Mapping[str, Any]) -> Section:
         *_intervals(audit, done),
         *_curves(audit, done),
         *_subgroups(audit, done),
+        *_scope(done),
         *_weights(audit, done),
         *_censoring(audit, done),
         *_software(audit),
@@ -231,16 +232,16 @@ def _performance(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
             "(out-of-bag; Efron and Tibshirani, 1997). The software chose this over the optimism "
             "correction by a fixed rule, and it tends to understate performance."
         )
-    if int(scores["n_refits_used"].min()) < audit.sizes["refit"]:
+    if "undefined scores" in done:
         sentences.append("A refit was left out of any score that it left undefined.")
     return sentences
 
 
 def _intervals(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
-    if (scores := done.get("scores")) is None or scores["lower"].isnull().all():
+    if "intervals" not in done:
         return []
     spread = "the standard deviation over refits of the out-of-bag score"
-    if scores["method"] == "optimism":
+    if done["scores"]["method"] == "optimism":
         spread = (
             "the spread over refits, taken separately on each side, of the score on the resample "
             "minus 1.25 times that on the original rows (Harrell's approximation)"
@@ -278,6 +279,12 @@ def _subgroups(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
         f"Results in {done['subgroups']} came from the same refits, read at each subgroup's rows; "
         "no model was fitted to a subgroup."
     ]
+
+
+def _scope(done: Mapping[str, Any]) -> list[str]:
+    if "only" not in done:
+        return []
+    return [f"The candidates were compared in brief, and only {done['only']} was examined in full."]
 
 
 def _weights(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:

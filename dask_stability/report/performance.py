@@ -110,6 +110,10 @@ def _write(
     section.notes = [" ".join(_notes(subject.audit, scores))]
     add_pictures(section, captions, sketches)
     done = {"scores": scores, "uses_outcomes": True} | dict.fromkeys(drawn, True)
+    if (scores["n_refits_used"] < subject.audit.sizes["refit"]).any():
+        done["undefined scores"] = True
+    if scores["lower"].notnull().any():
+        done["intervals"] = True
     return Part(section, finding=_finding(scores), about=subject.name, done=done)
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 
+from dask_stability.errors import InputError
 from dask_stability.reducers import views
 from dask_stability.reducers.events import Source, event_of
 from dask_stability.reducers.instability import instability
@@ -40,6 +41,11 @@ def choose_events(audit: xr.Dataset, class_label: Any) -> Events:
             views.numbers_of(audit, class_label)  # refuses it
         return Events([class_label])
     event = event_of(audit, class_label)
+    if "horizon" in audit.coords and event.label != 1:
+        raise InputError(
+            "The report of a censored outcome is about the risk of the event, which is class 1. "
+            "Leave class_label out, and keep that class."
+        )
     if event.source != Source.UNKNOWN:
         return Events([event.label])
     if event.label is not None:

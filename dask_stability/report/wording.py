@@ -88,7 +88,7 @@ def listed(items: Iterable[Any]) -> str:
 def risk_of(audit: xr.Dataset, event: Any) -> str:
     """Name the number that is predicted; ``event`` is None unless it is a probability."""
     if "horizon" in audit.coords:
-        return f"risk of {'the' if event else 'no'} event by time {time(audit['horizon'])}"
+        return f"risk of the event by time {time(audit['horizon'])}"
     return "prediction" if event is None else f"probability of class {event}"
 
 

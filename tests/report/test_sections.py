@@ -12,6 +12,7 @@ from sklearn.tree import DecisionTreeClassifier
 import dask_stability as dst
 from dask_stability.inputs.follow_up import FollowUp
 from dask_stability.report import drafts
+from dask_stability.report.data import data_section
 from dask_stability.report.performance import validate
 from dask_stability.report.wording import with_interval
 from tests.audit.test_censored import by_smoking, cohort, kaplan_meier_risk
@@ -90,7 +91,8 @@ def test_a_given_threshold_wins_and_a_bad_argument_is_refused(risks, tmp_path):
 def test_a_censored_outcome_is_described_by_its_follow_up(tmp_path):
     X, y = cohort()
     X.loc[:2, "age"] = np.nan
-    page = report(audit(by_smoking(4), X, y, 8, horizon=4), tmp_path)
+    result = audit(by_smoking(4), X, y, 8, horizon=4)
+    page = report(result, tmp_path)
     facts, time, died = page["Data"].facts, y["years"].values, y["died"].values
     for name, rows in [
         ("Events by the horizon", died & (time <= 4)),
@@ -106,6 +108,10 @@ def test_a_censored_outcome_is_described_by_its_follow_up(tmp_path):
     assert shows(facts["Median follow-up"], reached[0])
     assert f"is {risk:.2g}, which is the observed Kaplan-Meier" in page["Classification"].text
     assert next(iter(page["Performance"].rows)) == "Harrell's C"
+    early = data_section(result.isel(point=time < 3), None)
+    assert dict(early.rows)["Risk by the horizon"].startswith("undefined")
+    with pytest.raises(dst.InputError, match="risk of the event"):
+        report(result, tmp_path, class_label=0)
 
 
 def test_median_follow_up_may_be_exactly_reached_or_never():
@@ -166,6 +172,7 @@ def test_a_grid_describes_one_candidate_by_the_correction_of_all(tmp_path):
     [detail] = [section for title, section in page.items() if title.startswith("Performance")]
     assert detail.rows["AUC"][1] == page["Candidates"].rows[first][0]
     assert "rows that they did not see" in detail.text
+    assert f"only {first} was examined in full" in page["Methods"].text
 
 
 def test_what_does_not_apply_says_why(tmp_path):
