@@ -135,8 +135,10 @@ def _by_risk(
     totals = np.zeros((n_groups, len(risks), 2, len(rising)))
     for code in np.unique(codes):
         at: Any = slice(None) if n_groups == 1 else codes == code
-        own = (np.require(array[..., at], np.float64, ["C", "W"]) for array in (risks, y, weights))
-        totals[code] = weight_by_risk(*own, rising)
+        own_risks, own_y, own_weights = (
+            np.require(array[..., at], np.float64, ["C", "W"]) for array in (risks, y, weights)
+        )
+        totals[code] = weight_by_risk(own_risks, own_y, own_weights, rising)
     return {"weight": totals}
 
 
