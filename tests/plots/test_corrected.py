@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.naive_bayes import GaussianNB
 
 import dask_stability as dst
 from tests.helpers import audit, patients, risk_audit
@@ -16,7 +17,7 @@ PLOTS = dst.plot_corrected_calibration, dst.plot_corrected_decision_curve
 
 @pytest.fixture(scope="module")
 def named():
-    models = {HOSTILE: LogisticRegression(), "_tight": LogisticRegression(C=0.01)}
+    models = {HOSTILE: LogisticRegression(), "_bayes": GaussianNB()}
     return risk_audit(models, X, Y, 6, sample_weight=1 + np.arange(300) % 3)
 
 
@@ -44,8 +45,8 @@ def test_named_models_share_the_axes(named):
     curves = dst.corrected_decision_curve(named, [0.1, 0.4]).compute()
     assert_allclose(lines[HOSTILE], curves["corrected"].sel(candidate=HOSTILE))
     assert_allclose(lines["Treat all"], curves["treat_all"].isel(candidate=0))
-    assert legend(ax)[:2] == [HOSTILE, "_tight"]
-    assert legend(drawn(dst.plot_corrected_calibration, named)[0])[:2] == [HOSTILE, "_tight"]
+    assert legend(ax)[:2] == [HOSTILE, "_bayes"]
+    assert legend(drawn(dst.plot_corrected_calibration, named)[0])[:2] == [HOSTILE, "_bayes"]
 
 
 def test_subgroups_share_the_axes(named):

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.naive_bayes import GaussianNB
 
 import dask_stability as dst
 from tests.audit.test_censored import by_smoking, cohort, kaplan_meier_risk
@@ -27,7 +28,7 @@ def risks():
 def varied(request, risks):
     if request.param == "plain":
         return risks
-    models = {"loose": LogisticRegression(), "tight": LogisticRegression(C=0.01)}
+    models = {"logistic": LogisticRegression(), "bayes": GaussianNB()}
     result = risk_audit(models, TABLE, Y, 8, out_of_bag=True, sample_weight=np.arange(300) % 3)
     return result.assign(bootstrap=result["bootstrap"].compute().chunk(point=160, refit=5))
 
