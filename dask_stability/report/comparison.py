@@ -99,4 +99,7 @@ def _write_pair(at: int, section: Section, scores: xr.Dataset) -> Part:
         ]
         for name in names.in_order(scores)
     ]
-    return Part(section)
+    lead = names.in_order(scores)[0]
+    gap = names.in_words(names.difference(other.sel(score=lead)))
+    finding = f"The corrected difference in {names.NAMES[lead].in_a_sentence} is {gap}."
+    return Part(section, finding=finding, about=section.title)

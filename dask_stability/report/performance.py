@@ -124,7 +124,7 @@ def _finding(scores: xr.Dataset) -> str:
         return ""
     if scores["method"] == "oob":
         how = "out of bag"
-    value = names.corrected(score).replace("(", "(95% CI ")
+    value = names.in_words(names.corrected(score))
     return f"Corrected {how}, {names.NAMES[lead].in_a_sentence} is {value}."
 
 

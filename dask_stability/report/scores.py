@@ -57,5 +57,10 @@ def corrected(score: xr.Dataset) -> str:
     return with_interval(score["corrected"], score["lower"], score["upper"])
 
 
+def in_words(cell: str) -> str:
+    """Outside a table, no heading says what the interval is."""
+    return cell.replace("(", "(95% CI ")
+
+
 def difference(score: xr.Dataset) -> str:
     return with_interval(score["difference"], score["difference_lower"], score["difference_upper"])
