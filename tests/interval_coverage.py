@@ -129,7 +129,7 @@ def trials_of_curves(audit, method, risk, happened):
 def coverage(design, n_data_sets, *, is_thorough=False):
     """By score: the share of intervals that hold the truth, and their median width."""
     fresh = draw(design, np.random.default_rng(10**6), N_FRESH)
-    with dask.config.set(scheduler="synchronous"):
+    with dask.config.set({"scheduler": "synchronous", "stability.progress": False}):
         rows = [row for i in range(n_data_sets) for row in trials(design, i, fresh, is_thorough)]
     table = pd.DataFrame(rows, columns=["score", "method", "truth", "lower", "upper"]).eval(
         """covers = lower <= truth <= upper

@@ -95,7 +95,7 @@ def test_scores_and_their_intervals(risks, name):
         found = dst.corrected_performance(risks, method, scores=name).compute().squeeze()
         expected = interval(method, *looped)
         least = -np.inf if name == "calibration_in_the_large" else 0
-        assert_allclose(found[INTERVAL].to_array(), np.maximum(expected, least), atol=1e-6)
+        assert_allclose(found[INTERVAL].to_dataarray(), np.maximum(expected, least), atol=1e-6)
 
 
 def test_log_loss_of_several_classes_is_pooled_and_blended():
@@ -115,7 +115,7 @@ def test_differences_are_paired(models, method):
     full, shrunk = (by_loop(models.isel(candidate=at), auc) for at in (0, 1))
     expected = interval(method, *map(np.subtract, full, shrunk), z=stats.norm.ppf(0.9))
     found = dst.corrected_performance(models, method, level=0.8, scores="auc", reference="shrunk")
-    found = found[["difference", "difference_lower", "difference_upper"]].compute().to_array()
+    found = found[["difference", "difference_lower", "difference_upper"]].compute().to_dataarray()
     assert_allclose(found.squeeze(), np.column_stack([expected, np.zeros(3)]))
     assert dst.corrected_performance(models, method, scores="auc")["difference"][0] == 0
 
@@ -139,7 +139,7 @@ def test_few_clusters_widen_an_interval_and_one_has_none():
     for n_centres in 10, 7:
         part = result.isel(point=centres < n_centres)
         expected = interval("optimism", *by_loop(part, auc), z=stats.t.ppf(0.975, n_centres - 1))
-        assert_allclose(scores(part, "optimism")[INTERVAL].to_array().squeeze(), expected)
+        assert_allclose(scores(part, "optimism")[INTERVAL].to_dataarray().squeeze(), expected)
     is_first = pd.Series(centres == 0, name="first")
     with pytest.raises(dst.InputError, match=r"'first=True'.*one cluster"):
         scores(result, "optimism", by=is_first).compute()
@@ -171,7 +171,7 @@ def test_curves_are_corrected_step_by_step(risks, method):
     cuts = [0.4, 0.1, risks["original"].values[7, 1]]
     decisions = dst.corrected_decision_curve(risks, cuts, method).compute()
     expected = [interval(method, *by_loop(risks, partial(net_benefit, cut))) for cut in cuts]
-    assert_allclose(decisions[INTERVAL].to_array().T, expected)
+    assert_allclose(decisions[INTERVAL].to_dataarray().T, expected)
     assert_allclose(decisions["treat_all"], dst.decision_curve_stability(risks, cuts)["treat_all"])
 
     def height(at, y, p, weights):
@@ -179,10 +179,12 @@ def test_curves_are_corrected_step_by_step(risks, method):
 
     curve = dst.corrected_calibration(risks, method, n_steps=4).compute()
     plain = dst.calibration_stability(risks, n_steps=4).compute()
-    assert_allclose(curve[["predicted", "apparent"]].to_array(), [plain.predicted, plain.original])
+    assert_allclose(
+        curve[["predicted", "apparent"]].to_dataarray(), [plain.predicted, plain.original]
+    )
     for step in 1, 2:
         expected = interval(method, *by_loop(risks, partial(height, plain["predicted"][step])))
-        assert_allclose(curve[INTERVAL].to_array()[:, step], expected)
+        assert_allclose(curve[INTERVAL].to_dataarray()[:, step], expected)
 
 
 def test_a_regression_has_a_corrected_calibration_curve(regression):
@@ -193,7 +195,7 @@ def test_a_regression_has_a_corrected_calibration_curve(regression):
         return smooth_curve(p, y, weights, curve["predicted"].values[1:2], least_risk=None)[0]
 
     expected = interval("optimism", *by_loop(result, height))
-    assert_allclose(curve[INTERVAL].to_array()[:, 1], expected)
+    assert_allclose(curve[INTERVAL].to_dataarray()[:, 1], expected)
 
 
 def test_curves_see_through_a_model_that_memorises_noise():
