@@ -57,6 +57,11 @@ class Member(OwnFit):
         raise Unsupported(f"{type(self.kernel_model()).__name__} has no kernel as a member")
 
     def trial(self, fitted: Any, draw: Draw) -> Trial:
-        if not drew(fitted, draw):
+        if not drew(fitted, draw) or not _has_seed(fitted.estimators_[0], draw.seed):
             raise Unsupported("the ensemble draws its members otherwise than kernels assume")
         return super().trial(fitted, draw)._replace(fitted=fitted.estimators_[0])
+
+
+def _has_seed(member: Any, seed: int) -> bool:
+    """A member with no ``random_state`` of its own needs none."""
+    return bool(getattr(member, "random_state", seed) == seed)

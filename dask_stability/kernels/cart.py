@@ -43,6 +43,7 @@ class Problem(NamedTuple):
     min_leaf: int
     max_features: int
     seed: int
+    guide: Array  # a fitted tree's nodes, if any: column, threshold and impurity
 
 
 class _Work(NamedTuple):
@@ -298,8 +299,8 @@ def _swap(order: Array, i: int, j: int) -> None:
 @inlined
 def _best_cut(
     problem: Problem, work: _Work, start: int, size: int, n_samples: int, n_known: int
-) -> tuple[_Cut, int]:
-    """Search columns in a Fisher-Yates order; also return how many are now known constant."""
+) -> tuple[_Cut, int, int]:
+    """Search columns in a Fisher-Yates order; also count the constant and the unsearched."""
     best, order = _Cut(-np.inf, LEAF, 0, 0), work.order
     unsearched, n_old, n_new, n_visited = len(order), 0, 0, 0  # old and new constants drawn
     while unsearched > n_known + n_new:
@@ -337,7 +338,7 @@ def _best_cut(
         order[u64(k)] = work.constants[u64(k)]
     for k in range(n_known, n_known + n_new):
         work.constants[u64(k)] = order[u64(k)]
-    return best, n_known + n_new
+    return best, n_known + n_new, unsearched
 
 
 @inlined
@@ -357,6 +358,50 @@ def _partition(
     return middle
 
 
+@inlined
+def _rounding(problem: Problem, work: _Work, start: int, size: int, n_samples: int) -> float:
+    """How far rounding may move a merit at this node."""
+    squares = 0.0
+    for i in range(size):
+        squares += work.node_sum[u64(i)] * problem.outcome[work.rows[u64(start + i)]]
+    return float(8 * _PURE * (n_samples + 8) * squares)
+
+
+@inlined
+def _guided(
+    problem: Problem, work: _Work, node: int, rows: tuple[int, int], unsearched: int
+) -> _Cut:
+    """The guide's choice at a node with its merit, which is -inf if it is not allowed."""
+    column, left, total = int(problem.guide[node, 0]), work.left, work.total
+    if column < 0:
+        merit = total[1] ** 2 / total[0]
+        if problem.criterion != SQUARED_ERROR:
+            merit = -np.inf
+        return _Cut(merit, LEAF, 0, 0)
+    is_searched = False
+    for k in range(unsearched, len(work.order)):
+        is_searched |= work.order[k] == column
+    for k in range(problem.width):
+        left[k] = 0.0
+    below, above, n_left, n_right = -1, len(problem.levels), 0, 0
+    for i in range(rows[0], rows[1] if is_searched else 0):
+        row = work.rows[i]
+        level = problem.starts[column] + problem.ranks[column, row]
+        if problem.levels[level] <= problem.guide[node, 1]:
+            below, n_left = max(below, level), n_left + problem.samples[row]
+            left[0] += problem.weight[row]
+            left[problem.channel[row]] += problem.weight[row] * problem.outcome[row]
+        else:
+            above, n_right = min(above, level), n_right + problem.samples[row]
+    if min(n_left, n_right) < problem.min_leaf:
+        return _Cut(-np.inf, LEAF, 0, 0)
+    if problem.criterion == SQUARED_ERROR:
+        merit = left[1] ** 2 / left[0] + (total[1] - left[1]) ** 2 / (total[0] - left[0])
+    else:
+        merit = _class_merit(problem, work, -np.inf)
+    return _Cut(merit, column, below, above)
+
+
 @compiled
 def _grow(
     held_problem: Problem, held_work: _Work, pending: Array, nodes: tuple[Array, Array, Array]
@@ -364,17 +409,26 @@ def _grow(
     problem, work = borrowed(held_problem), borrowed(held_work)
     split_column, threshold, value = nodes
     n_pending, n_nodes, n_leaves = 1, 0, 0
+    rounding = np.zeros(len(pending) + 1)  # of the latest node at each depth, from 1
     while n_pending:
         n_pending -= 1
         start, stop = pending[n_pending, 0], pending[n_pending, 1]
         depth, n_constant = pending[n_pending, 2], pending[n_pending, 3]
         n_samples, impurity = _gather(problem, work, start, stop - start)
         cut = _Cut(-np.inf, LEAF, 0, 0)
-        is_splittable = (
-            depth < problem.max_depth and n_samples >= problem.min_split and stop - start > 1
-        )
-        if is_splittable and impurity > _PURE:
-            cut, n_constant = _best_cut(problem, work, start, stop - start, n_samples, n_constant)
+        is_mixed, is_guided = impurity > _PURE and stop - start > 1, n_nodes < len(problem.guide)
+        if is_guided:
+            rounding[depth + 1] = _rounding(problem, work, start, stop - start, n_samples)
+            if abs(impurity - _PURE) * work.total[0] <= rounding[depth] + rounding[depth + 1]:
+                is_mixed = problem.guide[n_nodes, 2] > _PURE
+        if depth < problem.max_depth and n_samples >= problem.min_split and is_mixed:
+            cut, n_constant, unsearched = _best_cut(
+                problem, work, start, stop - start, n_samples, n_constant
+            )
+            if is_guided:
+                theirs = _guided(problem, work, n_nodes, (start, stop), unsearched)
+                if abs(theirs.merit - cut.merit) <= rounding[depth + 1]:
+                    cut = theirs
         split_column[n_nodes] = cut.column
         if cut.column == LEAF:
             for k in range(1, problem.width):

@@ -35,6 +35,7 @@ _TREE_PARAMS = (
 )
 _ENSEMBLE_PARAMS = "n_estimators", "bootstrap", "max_samples", "n_jobs", "oob_score", "random_state"
 _MOST_BINS = 2**26
+_NO_GUIDE = np.empty((0, 3))
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,9 @@ class TreeKernel(Kernel):
         grower = _Grower(self.model, features, self.sample)
         return [grower._fit_one(draw) for draw in draws]
 
+    def retrace(self, features: Features, draw: Draw, fitted: Any) -> Fitted | None:
+        return _Grower(self.model, features, self.sample)._fit_one(draw, fitted)
+
 
 class _Grower:
     """One tree's settings on one table."""
@@ -106,7 +110,7 @@ class _Grower:
         self.data = features.shared("ranked", lambda: _Ranked.of(features, sample))
         self.points = np.ascontiguousarray(self.data.points[:, features.points])
 
-    def _fit_one(self, draw: Draw) -> Fitted | None:
+    def _fit_one(self, draw: Draw, fitted: Any = None) -> Fitted | None:
         weight = draw.counts.astype(np.float64)
         if self.sample.weights is not None:
             weight *= self.sample.weights
@@ -117,7 +121,7 @@ class _Grower:
         else:
             samples, n_given = draw.counts, len(draw.rows)
         out = self.zeros()
-        self.add(self.grow(weight, samples, n_given, draw.columns, draw.seed), out)
+        self.add(self.grow(weight, samples, n_given, draw.columns, draw.seed, fitted), out)
         return self.finish(out)
 
     def zeros(self) -> Array:
@@ -130,7 +134,13 @@ class _Grower:
         return Fitted(out[:, 0] if self.sample.classes is None else out)
 
     def grow(
-        self, weight: Array, samples: Array, n_given: int, columns: Array | None, seed: int
+        self,
+        weight: Array,
+        samples: Array,
+        n_given: int,
+        columns: Array | None,
+        seed: int,
+        fitted: Any = None,
     ) -> tuple[Array, Array, Array]:
         """Grow the tree that ``fit`` would, were it given ``n_given`` rows."""
         data, tree = self.data, self.tree
@@ -150,8 +160,14 @@ class _Grower:
             min_leaf=min_leaf,
             max_features=_n_searched(tree.max_features, len(columns)),
             seed=int(legacy_stream(seed).randint(0, SEED_LIMIT)) or 1,
+            guide=_NO_GUIDE if fitted is None else _guide(fitted.tree_, columns),
         )
         return cart.grow(problem, data.most_levels)
+
+
+def _guide(nodes: Any, columns: Array) -> Array:
+    column = np.where(nodes.feature < 0, cart.LEAF, columns[np.maximum(nodes.feature, 0)])
+    return np.column_stack([column, nodes.threshold, nodes.impurity])
 
 
 def _rows(count_or_share: float, n_given: int) -> int:
@@ -203,16 +219,20 @@ class ForestKernel(Kernel):
         grower = _Grower(self.member.model, features, self.sample)
         return [self._fit_one(grower, draw) for draw in draws]
 
-    def _fit_one(self, grower: _Grower, draw: Draw) -> Fitted:
+    def retrace(self, features: Features, draw: Draw, fitted: Any) -> Fitted | None:
+        return self._fit_one(_Grower(self.member.model, features, self.sample), draw, fitted)
+
+    def _fit_one(self, grower: _Grower, draw: Draw, fitted: Any = None) -> Fitted:
         n_rows, n_given = len(draw.counts), len(draw.rows)
         bag = bag_of(self.ensemble, n_given, len(grower.data.ranks))
         out = grower.zeros()
-        for seed in member_seeds(draw.seed, self.ensemble.n_estimators):
+        for i, seed in enumerate(member_seeds(draw.seed, self.ensemble.n_estimators)):
+            guide = None if fitted is None else fitted.estimators_[i]
             # A member draws positions in the resample, and each position drawn is one sample.
             columns, positions = bag.draw(seed)
             weight, samples = cart.by_source_row(positions, draw.rows, n_rows)
             tree_seed = member_seed(self.ensemble, seed)
-            grower.add(grower.grow(weight, samples, n_given, columns, tree_seed), out)
+            grower.add(grower.grow(weight, samples, n_given, columns, tree_seed, guide), out)
         return grower.finish(out / self.ensemble.n_estimators)
 
 

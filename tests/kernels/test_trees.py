@@ -63,7 +63,8 @@ def test_every_split_is_optimal(criterion):
     tree = (DecisionTreeRegressor if is_regression else DecisionTreeClassifier)(
         criterion=criterion, min_samples_leaf=2
     )
-    kernel = trees.TreeKernel(tree, Sample(X, y, (X,), y, None if is_regression else np.arange(3)))
+    sample = Sample(X, y, (X,), y, None if is_regression else np.arange(3))
+    kernel = trees._Grower(tree, trees.UsersFeatures(sample), sample)
     nodes = zip(*kernel.grow(counts * 1.0, counts, counts.sum(), None, 0)[:2], strict=True)
 
     def loss(rows):
