@@ -32,11 +32,15 @@ __all__ = [
 #: demand: Numba alone takes a good part of a second.
 _REGISTRY = {
     "trees:TreeKernel": (tree.DecisionTreeRegressor, tree.DecisionTreeClassifier),
-    "trees:ForestKernel": (
+    "forests:ForestKernel": (
         ensemble.RandomForestRegressor,
         ensemble.RandomForestClassifier,
         ensemble.BaggingRegressor,
         ensemble.BaggingClassifier,
+    ),
+    "gradient_boosting:GradientBoostingKernel": (
+        ensemble.GradientBoostingRegressor,
+        ensemble.GradientBoostingClassifier,
     ),
     "linear:LinearKernel": (
         linear_model.LinearRegression,

@@ -1,239 +1,172 @@
-"""Decision trees, and forests and bags of them, on the shared ranking of a sample's columns."""
+"""Decision trees."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cache
-from math import ceil, log2, sqrt
-from numbers import Integral
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
+from sklearn.utils.class_weight import compute_class_weight
 
+from dask_stability.errors import Unsupported
 from dask_stability.inputs.sample import Sample
-from dask_stability.kernels import cart
-from dask_stability.kernels.base import Fitted, Kernel, require_defaults, unknown_value
+from dask_stability.kernels.base import Fitted, Kernel, require_defaults
+from dask_stability.kernels.cart.grower import SIZE_PARAMS, Bags, Grower, criterion_of, require_fair
 from dask_stability.kernels.features import Features, UsersFeatures
 from dask_stability.plan import Array
-from dask_stability.resampling.bags import bag_of, drew, is_bagging, member_of, member_seed
 from dask_stability.resampling.base import Draw
-from dask_stability.resampling.seeds import SEED_LIMIT, legacy_stream, member_seeds
+from dask_stability.resampling.seeds import member_seeds
 
-_CRITERIA = {
-    "squared_error": cart.SQUARED_ERROR,
-    "gini": cart.GINI,
-    "entropy": cart.ENTROPY,
-    "log_loss": cart.ENTROPY,
-}
-_TREE_PARAMS = (
-    "criterion",
-    "max_depth",
-    "min_samples_split",
-    "min_samples_leaf",
-    "max_features",
-    "random_state",
-)
-_ENSEMBLE_PARAMS = "n_estimators", "bootstrap", "max_samples", "n_jobs", "oob_score", "random_state"
-_MOST_BINS = 2**26
-_NO_GUIDE = np.empty((0, 3))
+TREE_PARAMS = *SIZE_PARAMS, "criterion", "class_weight", "random_state"
 
 
-@dataclass(frozen=True)
-class _Ranked:
-    """A sample as ``cart`` takes it. Like scikit-learn, it compares features as float32."""
+class TreeFamilyKernel(Kernel):
+    """What the kernels of trees, and of ensembles of them, have in common."""
 
-    ranks: Array
-    levels: Array
-    starts: Array
-    outcome: Array
-    channel: Array
-    points: Array
-    width: int
-    most_levels: int
+    is_seeded = takes_float32 = takes_gaps = True
 
-    @classmethod
-    def of(cls, features: Features, sample: Sample) -> Self:
-        target, points = sample.target, np.ascontiguousarray(features.matrix.T, np.float32)
-        assert target is not None
-        columns = points[:, : features.n_rows]
-        ranks, levels = np.empty(columns.shape, np.uint32), []
-        for column, out in zip(columns, ranks, strict=True):
-            distinct, out[:] = np.unique(column, return_inverse=True)
-            levels.append(distinct)
-        starts = np.cumsum([0, *map(len, levels)])
-        if sample.classes is None:
-            outcome, channel, width = target.astype(np.float64), np.ones(len(target)), 2
-        else:
-            outcome, channel, width = np.ones(len(target)), target + 1, len(sample.classes) + 1
-        channel = channel.astype(np.uint32)
-        most = max(map(len, levels))
-        return cls(ranks, np.concatenate(levels), starts, outcome, channel, points, width, most)
+    def admit(self, features: Features) -> None:
+        super().admit(features)
+        if features.is_sparse and features.has_gaps:
+            raise self.refusal("is given a sparse table with missing values")
+
+    def follows(self, fitted: Any) -> bool:
+        return _matches_installed_release()
+
+    @abstractmethod
+    def grower(self, features: Features) -> Grower: ...
+
+    @abstractmethod
+    def fit_one(self, grower: Grower, draw: Draw, fitted: Any = None) -> Fitted:
+        """Fit a draw, or retrace ``fitted`` on it; or else raise `Unsupported`."""
+
+    def fit(
+        self, features: Features, draws: Sequence[Draw], *, leverage: bool = False
+    ) -> list[Fitted | None]:
+        grower, fits = self.grower(features), list[Fitted | None]()
+        for draw in draws:
+            try:
+                fits.append(self.fit_one(grower, draw))
+            except Unsupported:
+                fits.append(None)
+        return fits
+
+    def retrace(self, features: Features, draw: Draw, fitted: Any) -> Fitted | None:
+        return self.fit_one(self.grower(features), draw, fitted)
+
+    def as_fitted(self, out: Array) -> Fitted:
+        return Fitted(out[:, 0] if self.sample.classes is None else out)
 
 
-class TreeKernel(Kernel):
+class EnsembleKernel(TreeFamilyKernel):
+    """A smaller ensemble is the first trees of a larger one."""
+
+    size_parameter = "n_estimators"
+
+    @abstractmethod
+    def grow(
+        self, grower: Grower, draw: Draw, sizes: Sequence[int], fitted: Any = None
+    ) -> list[Fitted]:
+        """As ``fit_one``, at each of some rising sizes."""
+
+    def fit_one(self, grower: Grower, draw: Draw, fitted: Any = None) -> Fitted:
+        return self.grow(grower, draw, [self.model.n_estimators], fitted)[0]
+
+    def stages(self, features: Features, draw: Draw, sizes: Sequence[int]) -> list[Fitted] | None:
+        try:
+            return self.grow(self.grower(features), draw, sizes)
+        except Unsupported:
+            return None
+
+
+class TreeKernel(TreeFamilyKernel):
     """``DecisionTreeRegressor`` and ``DecisionTreeClassifier``."""
 
     name = "tree"
-    is_seeded = takes_bags = takes_float32 = True
+    takes_bags = True
 
     def __init__(self, tree: Any, sample: Sample) -> None:
         super().__init__(tree, sample)
         if type(tree) not in (DecisionTreeRegressor, DecisionTreeClassifier):
             raise self.refusal("has no kernel as a member")
-        require_defaults(tree, *_TREE_PARAMS)
-        if tree.criterion not in _CRITERIA:
-            raise unknown_value(tree, "criterion")
-        assert sample.target is not None
-        if sample.classes is None and abs(sample.target.mean()) > 1e5 * sample.target.std():
-            raise self.refusal("has outcomes so far from zero that rounding shapes its splits")
-        if sample.classes is not None and sample.n_rows * len(sample.classes) > _MOST_BINS:
-            raise self.refusal("has too many rows and classes")
+        require_defaults(tree, *TREE_PARAMS)
+        self.criterion = criterion_of(tree, sample)
+        self.class_weight = ClassWeight(getattr(tree, "class_weight", None), sample)
 
-    def follows(self, fitted: Any) -> bool:
-        return _matches_installed_release()
+    def grower(self, features: Features) -> Grower:
+        return Grower(self.model, self.criterion, features, self.sample)
 
-    def fit(
-        self, features: Features, draws: Sequence[Draw], *, leverage: bool = False
-    ) -> list[Fitted | None]:
-        grower = _Grower(self.model, features, self.sample)
-        return [grower._fit_one(draw) for draw in draws]
-
-    def retrace(self, features: Features, draw: Draw, fitted: Any) -> Fitted | None:
-        return _Grower(self.model, features, self.sample)._fit_one(draw, fitted)
-
-
-class _Grower:
-    """One tree's settings on one table."""
-
-    def __init__(self, tree: Any, features: Features, sample: Sample) -> None:
-        self.tree, self.sample = tree, sample
-        self.data = features.shared("ranked", lambda: _Ranked.of(features, sample))
-        self.points = np.ascontiguousarray(self.data.points[:, features.points])
-
-    def _fit_one(self, draw: Draw, fitted: Any = None) -> Fitted | None:
-        weight = draw.counts.astype(np.float64)
-        if self.sample.weights is not None:
-            weight *= self.sample.weights
-            if not weight.any():
-                return None
+    def fit_one(self, grower: Grower, draw: Draw, fitted: Any = None) -> Fitted:
+        given, samples = draw.rows, draw.counts
         if draw.given is not None:
-            samples, n_given = np.minimum(draw.counts, 1), len(draw.given)
-        else:
-            samples, n_given = draw.counts, len(draw.rows)
-        out = self.zeros()
-        self.add(self.grow(weight, samples, n_given, draw.columns, draw.seed, fitted), out)
-        return self.finish(out)
-
-    def zeros(self) -> Array:
-        return np.zeros((self.points.shape[1], self.data.width - 1))
-
-    def add(self, nodes: tuple[Array, Array, Array], out: Array) -> None:
-        cart.add_predictions(*nodes, self.points, out)
-
-    def finish(self, out: Array) -> Fitted:
-        return Fitted(out[:, 0] if self.sample.classes is None else out)
-
-    def grow(
-        self,
-        weight: Array,
-        samples: Array,
-        n_given: int,
-        columns: Array | None,
-        seed: int,
-        fitted: Any = None,
-    ) -> tuple[Array, Array, Array]:
-        """Grow the tree that ``fit`` would, were it given ``n_given`` rows."""
-        data, tree = self.data, self.tree
-        columns = np.arange(len(data.ranks)) if columns is None else columns
-        min_leaf = _rows(tree.min_samples_leaf, n_given)
-        criterion, x_log_x = _CRITERIA[tree.criterion], np.empty(0)
-        if criterion == cart.ENTROPY and self.sample.weights is None:
-            counts = np.arange(weight.sum() + 1)
-            x_log_x = counts * np.log2(np.maximum(counts, 1))
-        problem = cart.Problem(
-            *(data.ranks, data.levels, data.starts, data.outcome, data.channel),
-            *(weight, samples, columns, x_log_x),
-            criterion=criterion,
-            width=data.width,
-            max_depth=int(tree.max_depth or SEED_LIMIT),
-            min_split=max(_rows(tree.min_samples_split, n_given), 2 * min_leaf),
-            min_leaf=min_leaf,
-            max_features=_n_searched(tree.max_features, len(columns)),
-            seed=int(legacy_stream(seed).randint(0, SEED_LIMIT)) or 1,
-            guide=_NO_GUIDE if fitted is None else _guide(fitted.tree_, columns),
+            given, samples = draw.given, np.minimum(draw.counts, 1)
+            self.class_weight.require_no_labels()
+        factors = self.sample.weights
+        if self.class_weight.is_set:
+            of_rows = self.class_weight.of_classes(given)[self.sample.target]
+            factors = of_rows if factors is None else factors * of_rows
+        weight = draw.counts
+        if factors is not None:
+            weight = weight * factors
+            require_fair(weight)
+        grower.set_rows(weight=weight, samples=samples)
+        columns = grower.every_column if draw.columns is None else draw.columns
+        problem = grower.problem(
+            n_given=len(given),
+            n_columns=len(columns),
+            whole_weight=len(draw.rows) if factors is None else None,
+            weighs_samples=factors is not None or draw.given is not None,
         )
-        return cart.grow(problem, data.most_levels)
-
-
-def _guide(nodes: Any, columns: Array) -> Array:
-    column = np.where(nodes.feature < 0, cart.LEAF, columns[np.maximum(nodes.feature, 0)])
-    return np.column_stack([column, nodes.threshold, nodes.impurity])
-
-
-def _rows(count_or_share: float, n_given: int) -> int:
-    is_count = isinstance(count_or_share, Integral)
-    return int(count_or_share) if is_count else ceil(count_or_share * n_given)
-
-
-def _n_searched(max_features: Any, n_columns: int) -> int:
-    if max_features is None or isinstance(max_features, Integral):
-        return int(max_features or n_columns)
-    by_name = {"sqrt": sqrt(n_columns), "log2": log2(n_columns)}
-    return max(
-        1, int(by_name[max_features] if max_features in by_name else max_features * n_columns)
-    )
-
-
-class ForestKernel(Kernel):
-    """Random forests, and bagging of decision trees."""
-
-    name = "forest"
-    is_seeded = takes_float32 = True
-
-    def __init__(self, ensemble: Any, sample: Sample) -> None:
-        super().__init__(ensemble, sample)
-        own = (
-            ("estimator", "max_features", "bootstrap_features")
-            if is_bagging(ensemble)
-            else _TREE_PARAMS
-        )
-        if sample.weights is not None:
-            raise self.refusal("is given sample weights")
-        require_defaults(ensemble, *_ENSEMBLE_PARAMS, *own)
-        self.ensemble, self.member = ensemble, TreeKernel(member_of(ensemble), sample)
-
-    def follows(self, model: Any) -> bool:
-        bag = bag_of(self.ensemble, self.member.sample.n_rows, model.n_features_in_)
-        [seed] = member_seeds(model.random_state, 1)
-        columns, rows = bag.draw(seed)
-        first = Draw(0, rows, np.bincount(rows), None, columns=columns, given=np.arange(bag.n_rows))
-        return (
-            drew(model, first)
-            and model.estimators_[0].random_state == member_seed(self.ensemble, seed)
-            and self.member.follows(model.estimators_[0])
-        )
-
-    def fit(
-        self, features: Features, draws: Sequence[Draw], *, leverage: bool = False
-    ) -> list[Fitted | None]:
-        grower = _Grower(self.member.model, features, self.sample)
-        return [self._fit_one(grower, draw) for draw in draws]
-
-    def retrace(self, features: Features, draw: Draw, fitted: Any) -> Fitted | None:
-        return self._fit_one(_Grower(self.member.model, features, self.sample), draw, fitted)
-
-    def _fit_one(self, grower: _Grower, draw: Draw, fitted: Any = None) -> Fitted:
-        n_rows, n_given = len(draw.counts), len(draw.rows)
-        bag = bag_of(self.ensemble, n_given, len(grower.data.ranks))
         out = grower.zeros()
-        for i, seed in enumerate(member_seeds(draw.seed, self.ensemble.n_estimators)):
-            guide = None if fitted is None else fitted.estimators_[i]
-            # A member draws positions in the resample, and each position drawn is one sample.
-            columns, positions = bag.draw(seed)
-            weight, samples = cart.by_source_row(positions, draw.rows, n_rows)
-            tree_seed = member_seed(self.ensemble, seed)
-            grower.add(grower.grow(weight, samples, n_given, columns, tree_seed, guide), out)
-        return grower.finish(out / self.ensemble.n_estimators)
+        grower.add(
+            problem, Bags(stream_starts(member_seeds(draw.seed, 1)), columns[None]), out, fitted
+        )
+        return self.as_fitted(out)
+
+
+def stream_starts(drawn: Array) -> Array:
+    """A tree draws one integer from its ``random_state`` to start a stream, which 0 cannot do."""
+    return np.maximum(drawn, 1, dtype=np.int64)
+
+
+class ClassWeight:
+    """A ``class_weight``, which scikit-learn works out from the rows that it is given."""
+
+    def __init__(self, setting: Any, sample: Sample) -> None:
+        self.setting, self.sample, self.is_set = setting, sample, setting is not None
+        if not isinstance(setting, dict | str | None):
+            raise Unsupported("class_weight is neither a dict nor a name")
+        self._by_classes_present: dict[bytes, Array] = {}
+
+    def require_no_labels(self) -> None:
+        if isinstance(self.setting, dict):
+            raise Unsupported("class_weight names labels, which bagging recodes for its members")
+
+    def of_classes(self, rows: Array, weights: Array | None = None) -> Array:
+        """Each class's weight, if a fit is given these rows, and balances these weights of them."""
+        target, classes = self.sample.target, self.sample.classes
+        assert target is not None and classes is not None
+        sizes = np.bincount(target[rows], minlength=len(classes))
+        is_present, found = sizes > 0, np.zeros(len(classes))
+        if isinstance(self.setting, dict):
+            found[is_present] = self._from_dict(classes[is_present], is_present.tobytes())
+            return found
+        if weights is not None:
+            sizes = np.bincount(target[rows], weights, len(classes))
+        if not sizes[is_present].all():
+            raise Unsupported("a class that is to be balanced has no weight")
+        found[is_present] = sizes.sum() / (is_present.sum() * sizes[is_present])
+        return found
+
+    def _from_dict(self, present: Array, key: bytes) -> Array:
+        if key not in self._by_classes_present:
+            try:
+                found = compute_class_weight(self.setting, classes=present, y=present)
+            except (TypeError, ValueError):
+                raise Unsupported("class_weight does not fit the classes") from None
+            self._by_classes_present[key] = found
+        return self._by_classes_present[key]
 
 
 @cache

@@ -37,11 +37,30 @@ class Bag:
     n_drawn_columns: int
     replace_columns: bool
 
-    def draw(self, seed: int) -> tuple[Array, Array]:
-        """Return the member's columns and rows, in drawn order."""
+    @property
+    def takes_all_columns(self) -> bool:
+        return self.n_drawn_columns == self.n_columns and not self.replace_columns
+
+    def draw(self, seed: int, weights: Array | None = None) -> tuple[Array, Array]:
+        """Return the member's columns and rows, in drawn order. Weights are the rows' chances."""
         stream = legacy_stream(seed)
         columns = _sample(stream, self.n_columns, self.n_drawn_columns, self.replace_columns)
-        return columns, _sample(stream, self.n_rows, self.n_drawn_rows, self.replace_rows)
+        if weights is None:
+            return columns, _sample(stream, self.n_rows, self.n_drawn_rows, self.replace_rows)
+        chances = weights / weights.sum()
+        return columns, stream.choice(self.n_rows, self.n_drawn_rows, self.replace_rows, chances)
+
+    def draw_each(self, seeds: Array, weights: Array | None = None) -> tuple[Array, Array]:
+        """As ``draw``, a member to a row. A forest's draws are made without the GIL."""
+        if not (self.takes_all_columns and self.replace_rows):
+            columns, rows = zip(*(self.draw(seed, weights) for seed in seeds), strict=True)
+            return np.array(columns, np.int64), np.array(rows, np.int64)
+        from dask_stability.resampling import choices, twister  # Numba is slow to import
+
+        every = np.tile(np.arange(self.n_columns), (len(seeds), 1))
+        if weights is None:
+            return every, twister.integers(seeds, limit=self.n_rows, size=self.n_drawn_rows)
+        return every, choices.weighted(seeds, weights, size=self.n_drawn_rows)
 
 
 def _sample(stream: np.random.RandomState, size: int, count: int, replace: bool) -> Array:
@@ -86,14 +105,13 @@ class EnsembleBags(Resampler):
         given, seed = self.training_rows[split], int(self.seeds[ensemble.random_state][refit])
         bag = bag_of(ensemble, len(given), self.n_columns)
         columns, positions = bag.draw(seed)
-        takes_all = bag.n_drawn_columns == bag.n_columns and not bag.replace_columns
         return Draw(
             refit=refit,
             rows=given[positions],
             counts=np.bincount(given[positions], minlength=self.n_rows),
             key=(bag, seed, split),
             seed=member_seed(ensemble, seed),
-            columns=None if takes_all else columns,
+            columns=None if bag.takes_all_columns else columns,
             given=given,
         )
 
@@ -123,9 +141,9 @@ def member_of(ensemble: Any) -> Any:
     return ensemble.estimator
 
 
-def bag_of(ensemble: Any, n_rows: int, n_columns: int) -> Bag:
+def bag_of(ensemble: Any, n_rows: int, n_columns: int, weights: Array | None = None) -> Bag:
     """Return how members are drawn from data of this shape."""
-    n_drawn = _count(ensemble.max_samples, n_rows)
+    n_drawn = _n_drawn_rows(ensemble, n_rows, weights)
     if not is_bagging(ensemble):
         return Bag(n_rows, n_drawn, bool(ensemble.bootstrap), n_columns, n_columns, False)
     columns = _count(ensemble.max_features, n_columns), bool(ensemble.bootstrap_features)
@@ -134,21 +152,31 @@ def bag_of(ensemble: Any, n_rows: int, n_columns: int) -> Bag:
 
 def chances_left_out(ensemble: Any, y: Array) -> Array:
     """Each row's chance of being out of bag for one member."""
-    n_rows, share = len(y), ensemble.max_samples
-    n_drawn = _count(share, n_rows)
+    n_rows = len(y)
+    n_drawn = _n_drawn_rows(ensemble, n_rows, None)
     if not ensemble.bootstrap:
         return np.full(n_rows, max(1 - n_drawn / n_rows, 0) if is_bagging(ensemble) else 0)
-    # A forest draws rows in proportion to their class weights, and takes a share of the weights'
-    # sum. "balanced_subsample" alone weights the rows after an even draw.
+    # A forest draws rows in proportion to their class weights. "balanced_subsample" alone weights
+    # the rows after an even draw.
     weights = np.ones(n_rows)
     if getattr(ensemble, "class_weight", None) not in (None, "balanced_subsample"):
         weights = compute_sample_weight(ensemble.class_weight, y)
-        if not (share is None or isinstance(share, Integral)):
-            n_drawn = max(1, int(share * weights.sum()))
+        n_drawn = _n_drawn_rows(ensemble, n_rows, weights)
     return np.asarray((1 - weights / weights.sum()) ** n_drawn)
 
 
-def _count(count_or_share: Any, size: int) -> int:
+def draws_a_share(ensemble: Any) -> bool:
+    return not (ensemble.max_samples is None or isinstance(ensemble.max_samples, Integral))
+
+
+def _n_drawn_rows(ensemble: Any, n_rows: int, weights: Array | None) -> int:
+    """A share is one of the weights' sum."""
+    if weights is not None and draws_a_share(ensemble):
+        return _count(ensemble.max_samples, weights.sum())
+    return _count(ensemble.max_samples, n_rows)
+
+
+def _count(count_or_share: Any, size: float) -> int:
     if count_or_share is None or isinstance(count_or_share, Integral):
         return int(count_or_share or size)
     return max(1, int(count_or_share * size))

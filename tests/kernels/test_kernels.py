@@ -117,7 +117,6 @@ class Subclass(DecisionTreeRegressor):
         (DecisionTreeRegressor(ccp_alpha=0.1), None),
         (DecisionTreeRegressor(criterion="absolute_error"), None),
         (DecisionTreeRegressor(), sparse.csr_array),
-        (DecisionTreeRegressor(), lambda X: np.where(X > 2, np.nan, X)),
         (ensemble.ExtraTreesRegressor(2), None),
         (ensemble.RandomForestRegressor(2, max_leaf_nodes=4), None),
         (ensemble.BaggingRegressor(Ridge(), 2), None),

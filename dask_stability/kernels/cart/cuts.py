@@ -1,0 +1,293 @@
+"""The best cut of one column at one node.
+
+Each ``_by`` function lists cuts in ``cut_ranks``, totals their left sides in ``left`` and returns
+their number. They suit different shapes of node, and none has a branch that depends on the data.
+"""
+
+import numpy as np
+
+from dask_stability.kernels.cart import lanes
+from dask_stability.kernels.cart.compiling import Pointer, count_bits, either, inlined, moved
+from dask_stability.kernels.cart.lanes import WIDTH, filled, load, store, where
+from dask_stability.kernels.cart.layout import ENTROPY, SQUARED_ERROR, Problem, Work
+
+_SAME_VALUE = np.float32(1e-7)  # scikit-learn never cuts between values as close as this
+NO_RANK = 2**31 - 1
+#: Comparing every row with every cut beats bins up to these sizes, found by timing.
+_FEW_SUMS = 64  # rows times channels
+_FEW_CUTS = 6
+
+
+@inlined
+def are_apart(levels: Pointer, low: int, high: int) -> bool:
+    return bool(levels[high] > levels[low] + _SAME_VALUE)
+
+
+@inlined
+def gather_ranks(problem: Problem, work: Work, column: int, size: int) -> tuple[int, int]:
+    """Fill ``node_ranks``, and return the lowest and the highest."""
+    ranks = moved(problem.ranks, column * problem.n_all)
+    lowest, highest = filled(NO_RANK), filled(0)
+    for i in range(0, size, WIDTH):
+        found = lanes.take(ranks, work.node_rows, i)
+        store(work.node_ranks, i, found)
+        lowest = where(found < lowest, found, lowest)
+        highest = where(found > highest, found, highest)
+    return lanes.least(lowest), lanes.most(highest)
+
+
+@inlined
+def neighbours(ranks: Pointer, size: int, rank: int) -> tuple[int, int]:
+    """The highest of some ranks that is at most ``rank``, and the lowest that is above it."""
+    below, above = filled(-1), filled(NO_RANK)
+    for i in range(0, size, WIDTH):
+        found = load(ranks, i)
+        below = where((found <= rank) & (found > below), found, below)
+        above = where((found > rank) & (found < above), found, above)
+    return lanes.most(below), lanes.least(above)
+
+
+@inlined
+def _sum_up_to(ranks: Pointer, sums: Pointer, size: int, rank: int) -> float:
+    found = filled(0.0)
+    for i in range(0, size, WIDTH):
+        found += where(load(ranks, i) <= rank, load(sums, i), 0.0)
+    return float(lanes.total(found))
+
+
+@inlined
+def _by_row(problem: Problem, work: Work, size: int) -> int:
+    """For few rows: a cut after each, in any order. Channels are taken in pairs."""
+    stride = problem.stride
+    for i in range(0, size, WIDTH):
+        cuts = load(work.node_ranks, i)
+        store(work.cut_ranks, i, cuts)
+        for channel in range(0, problem.n_channels, 2):
+            sums = moved(work.node_sums, channel * stride)
+            first = second = filled(0.0)
+            for j in range(size):
+                is_left = cuts >= work.node_ranks[j]
+                first = where(is_left, first + sums[j], first)
+                second = where(is_left, second + sums[stride + j], second)
+            store(work.left, channel * stride + i, first)
+            store(work.left, (channel + 1) * stride + i, second)
+    return size
+
+
+@inlined
+def _by_level(problem: Problem, work: Work, size: int, lowest: int, highest: int) -> int:
+    """For few levels, as in a one-hot column: a pass over the rows for each."""
+    store(work.cut_ranks, 0, lanes.numbered() + lowest)
+    for channel in range(problem.n_channels):
+        sums, left = moved(work.node_sums, channel * problem.stride), filled(0.0)
+        for cut in range(highest - lowest):
+            found = _sum_up_to(work.node_ranks, sums, size, lowest + cut)
+            left = where(lanes.numbered() == cut, found, left)
+        store(work.left, channel * problem.stride, left)
+    return highest - lowest
+
+
+@inlined
+def _close_up(work: Work, size: int, n_keys: int, shift: int) -> int:
+    """Renumber what is above the last ``shift`` bits of ``node_bins``, leaving no number unused.
+
+    Each number sets a bit, and becomes the count of the bits before it.
+    """
+    n_words, count = ((n_keys - 1) >> (6 + shift)) + 1, 0
+    for word in range(0, n_words, WIDTH):
+        store(work.marks, word, 0)
+    for i in range(size):
+        key = work.node_bins[i] >> shift
+        work.marks[key >> 6] |= 1 << (key & 63)
+    for word in range(n_words):
+        work.before[word] = count
+        count += count_bits(work.marks[word])
+    for i in range(size):
+        key = work.node_bins[i] >> shift
+        place = work.before[key >> 6] + count_bits(work.marks[key >> 6] & ((1 << (key & 63)) - 1))
+        work.node_bins[i] = (place << shift) | (work.node_bins[i] & ((1 << shift) - 1))
+    return count << shift
+
+
+@inlined
+def _choose_bins(work: Work, size: int, lowest: int, highest: int, allows_empty: bool) -> int:
+    """Put each row's bin in ``node_bins``, and each bin's rank in ``cut_ranks``."""
+    n_bins = highest - lowest + 1
+    for i in range(0, size, WIDTH):
+        store(work.node_bins, i, load(work.node_ranks, i) - lowest)
+    if allows_empty and n_bins <= 2 * size:
+        for i in range(0, n_bins, WIDTH):
+            store(work.cut_ranks, i, lanes.numbered() + (lowest + i))
+        return n_bins
+    if n_bins > 256 * size:  # even the words of bits would be mostly empty
+        n_bins = _close_up(work, size, n_bins, 6)
+    n_bins = _close_up(work, size, n_bins, 0)
+    store(work.cut_ranks, n_bins, NO_RANK)
+    for i in range(size):
+        work.cut_ranks[work.node_bins[i]] = work.node_ranks[i]
+    return n_bins
+
+
+@inlined
+def _by_bin(problem: Problem, work: Work, size: int, n_bins: int) -> int:
+    """Add the rows into one bin per rank, which orders them and merges ties."""
+    stride, left, sums = problem.stride, work.left, work.node_sums
+    for i in range(0, n_bins, WIDTH):
+        for channel in range(problem.n_channels):
+            store(left, channel * stride + i, 0.0)
+    if problem.width == 2:
+        for i in range(size):
+            place = work.node_bins[i]
+            left[place] += sums[i]
+            left[stride + place] += sums[stride + i]
+    else:
+        for i in range(size):
+            left[int(work.node_outcome[i]) * stride + work.node_bins[i]] += work.node_weight[i]
+    if problem.n_channels > problem.width:
+        for i in range(size):
+            left[problem.width * stride + work.node_bins[i]] += sums[problem.width * stride + i]
+    for channel in range(problem.n_channels):
+        carried = filled(0.0)
+        for i in range(channel * stride, channel * stride + n_bins, WIDTH):
+            running = lanes.running_sum(load(left, i))
+            store(left, i, running + carried)
+            carried += lanes.last(running)
+    return n_bins
+
+
+@inlined
+def _best_by_squares(
+    problem: Problem, work: Work, n_cuts: int, stop: int, weight: float
+) -> tuple[float, int]:
+    """The best merit among cuts below rank ``stop``, and the lowest rank that has it.
+
+    Merits are rounded as scikit-learn rounds them, since that decides between exact ties.
+    """
+    stride, best, best_ranks = problem.stride, filled(-np.inf), filled(0)
+    for i in range(0, n_cuts, WIDTH):
+        on_left = load(work.left, i)
+        if problem.criterion == SQUARED_ERROR:
+            sum_left = load(work.left, stride + i)
+            sum_right = work.total[1] - sum_left
+            merits = sum_left * sum_left / on_left + sum_right * sum_right / (weight - on_left)
+        else:
+            rest = work.total[0] - on_left
+            squares_left, squares_right = on_left * on_left, rest * rest
+            for channel in range(1, problem.width):
+                part = load(work.left, channel * stride + i)
+                rest = work.total[channel] - part
+                on_left += part
+                squares_left += part * part
+                squares_right += rest * rest
+            on_right = weight - on_left
+            right_part = on_right * (squares_right / (on_right * on_right) - 1.0)
+            merits = right_part - on_left * (1.0 - squares_left / (on_left * on_left))
+        ranks = load(work.cut_ranks, i)
+        is_better = (ranks < stop) & ((merits > best) | ((merits == best) & (ranks < best_ranks)))
+        if problem.min_leaf > 1:
+            n_left = on_left
+            if problem.n_channels > problem.width:
+                n_left = load(work.left, problem.width * stride + i)
+            n_right = work.total[problem.width] - n_left
+            is_better = is_better & (n_left >= problem.min_leaf) & (n_right >= problem.min_leaf)
+        best, best_ranks = where(is_better, merits, best), where(is_better, ranks, best_ranks)
+    merit = lanes.most(best)
+    return merit, lanes.least(where(best == merit, best_ranks, NO_RANK))
+
+
+@inlined
+def entropy_term(part: float, weight: float) -> float:
+    return -(part / weight) * (np.log(part / weight) / np.log(2.0)) if part > 0 else 0.0
+
+
+@inlined
+def _best_by_entropy(
+    problem: Problem, work: Work, n_cuts: int, stop: int, weight: float, to_beat: float
+) -> tuple[float, int]:
+    """As ``_best_by_squares``. A table shows that most cuts lose, which spares logarithms."""
+    stride, table, best, best_rank = problem.stride, problem.x_log_x, to_beat, -1
+    for i in range(n_cuts):
+        left, rank, on_left = moved(work.left, i), work.cut_ranks[i], 0.0
+        if rank >= stop:
+            continue
+        for channel in range(problem.width):
+            on_left += left[channel * stride]
+        on_right = weight - on_left
+        if problem.min_leaf > 1:
+            n_left = left[problem.width * stride] if problem.n_channels > problem.width else on_left
+            if n_left < problem.min_leaf or work.total[problem.width] - n_left < problem.min_leaf:
+                continue
+        if problem.is_tabulated:
+            rough = -table[int(on_left)] - table[int(on_right)]
+            for channel in range(problem.width):
+                part = left[channel * stride]
+                rough += table[int(part)] + table[int(work.total[channel] - part)]
+            if rough < best - 1e-9 * weight:  # far more than rounding
+                continue
+        of_left = of_right = 0.0
+        for channel in range(problem.width):
+            of_left += entropy_term(left[channel * stride], on_left)
+            of_right += entropy_term(work.total[channel] - left[channel * stride], on_right)
+        merit = -on_right * of_right - on_left * of_left
+        if merit > best or (merit == best and rank < best_rank):
+            best, best_rank = merit, rank
+    return best, best_rank
+
+
+@inlined
+def _move_gaps_left(problem: Problem, work: Work, size: int, n_cuts: int, gap: int) -> int:
+    """Add the rows with a gap to the left of every cut; return the highest rank of the others."""
+    for channel in range(problem.n_channels):
+        first = channel * problem.stride
+        values = _sum_up_to(work.node_ranks, moved(work.node_sums, first), size, gap - 1)
+        for i in range(first, first + n_cuts, WIDTH):
+            store(work.left, i, load(work.left, i) + (work.total[channel] - values))
+    return neighbours(work.node_ranks, size, gap - 1)[0]
+
+
+@inlined
+def best_cut(
+    problem: Problem,
+    work: Work,
+    column: int,
+    size: int,
+    span: tuple[int, int],
+    weight: float,
+    to_beat: float,
+) -> tuple[float, int, bool]:
+    """The merit, a rank that parts left from right, and whether gaps go left.
+
+    ``span`` is from ``gather_ranks``. A merit of ``to_beat`` or less means only that the column
+    loses. Values too close to cut between are rare, so they are left out only if one would win.
+    """
+    levels = moved(problem.levels, problem.starts[column])
+    gap = problem.starts[column + 1] - problem.starts[column] - 1
+    lowest, highest = span
+    is_careful = False
+    while True:
+        if not is_careful and highest - lowest <= _FEW_CUTS and size > WIDTH:
+            n_cuts = _by_level(problem, work, size, lowest, highest)
+        elif not is_careful and size * problem.width <= _FEW_SUMS:
+            n_cuts = _by_row(problem, work, size)
+        else:
+            n_bins = _choose_bins(work, size, lowest, highest, not is_careful)
+            n_cuts = _by_bin(problem, work, size, n_bins)
+        if is_careful:
+            for i in range(n_cuts - 1):
+                if not are_apart(levels, work.cut_ranks[i], work.cut_ranks[i + 1]):
+                    work.cut_ranks[i] = NO_RANK
+        best, best_rank, stop, gaps_left, best_side = to_beat, lowest, highest, False, False
+        while True:
+            if problem.criterion == ENTROPY:
+                merit, rank = _best_by_entropy(problem, work, n_cuts, stop, weight, best)
+            else:
+                merit, rank = _best_by_squares(problem, work, n_cuts, stop, weight)
+            best_rank = either(merit > best, rank, best_rank)
+            best_side = either(merit > best, gaps_left, best_side)
+            best = either(merit > best, merit, best)
+            if gaps_left or highest != gap:
+                break
+            stop, gaps_left = _move_gaps_left(problem, work, size, n_cuts, gap), True
+        if is_careful or are_apart(levels, best_rank, best_rank + 1) or best == to_beat:
+            return best, best_rank, best_side
+        is_careful = True

@@ -1,0 +1,219 @@
+"""A tree's parameters and a table, laid out for the compiled loops."""
+
+from functools import lru_cache
+from math import ceil, log2, sqrt
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dask_stability.errors import Unsupported
+from dask_stability.inputs.sample import Sample
+from dask_stability.kernels.base import unknown_value
+from dask_stability.kernels.cart import growth, guide, layout
+from dask_stability.kernels.cart.lanes import WIDTH
+from dask_stability.kernels.cart.layout import Nodes, Problem, Work
+from dask_stability.kernels.cart.members import Members, add_members
+from dask_stability.kernels.cart.ranking import ranked
+from dask_stability.kernels.features import Features
+from dask_stability.plan import Array
+
+#: The parameters that decide a tree's size, which forests and boosting have too.
+SIZE_PARAMS = "max_depth", "min_samples_split", "min_samples_leaf", "max_features"
+_CRITERIA = {
+    "squared_error": layout.SQUARED_ERROR,
+    "gini": layout.GINI,
+    "entropy": layout.ENTROPY,
+    "log_loss": layout.ENTROPY,
+}
+_MOST_SUMS = 2**24  # rows times classes; each takes 32 bytes of work
+#: Of a mean to a standard deviation, and of one weight to another. Beyond these, sums lose so many
+#: digits that rounding shapes the splits.
+_FARTHEST_MEAN, _WIDEST_WEIGHTS = 1e5, 1e10
+_NO_NUMBERS, _NO_POSITIONS, _NO_TABLE = np.empty(0), np.empty(0, np.int64), np.empty((0, 0))
+_NONE_DRAWN = np.empty((0, 0), np.int64)
+
+
+class Bags(NamedTuple):
+    """Some trees' shares of a table. If none are ``drawn``, see `Grower.set_rows`."""
+
+    seeds: Array  # of the trees' own random streams
+    columns: Array  # [member, column]
+    given: Array = _NO_POSITIONS  # the rows that the ensemble is given
+    drawn: Array = _NONE_DRAWN  # [member, draw]: positions in those
+    class_weight: Array = _NO_TABLE  # [member, class]: a factor of the drawn rows' weights
+
+
+def criterion_of(tree: Any, sample: Sample) -> int:
+    """Raise `Unsupported` unless the tree's criterion is known, and suits these outcomes."""
+    name, target = type(tree).__name__, sample.target
+    assert target is not None
+    if tree.criterion not in _CRITERIA:
+        raise unknown_value(tree, "criterion")
+    if sample.classes is None and abs(target.mean()) > _FARTHEST_MEAN * target.std():
+        raise Unsupported(f"{name} has outcomes so far from zero that rounding shapes its splits")
+    if sample.classes is not None and sample.n_rows * len(sample.classes) > _MOST_SUMS:
+        raise Unsupported(f"{name} has too many rows and classes")
+    return _CRITERIA[tree.criterion]
+
+
+def require_fair(weights: Array) -> None:
+    """Raise `Unsupported` unless some weights are positive, and rounding loses none of those."""
+    largest = weights.max()
+    is_negligible = (weights != 0) & (weights * _WIDEST_WEIGHTS < largest)
+    if not 0 < largest < np.inf or is_negligible.any():
+        raise Unsupported("the weights are all zero, or some are lost in rounding beside others")
+
+
+class Grower:
+    """Room to grow trees of one kind on one table, in one thread."""
+
+    def __init__(self, model: Any, criterion: int, features: Features, sample: Sample) -> None:
+        """``model`` has the `SIZE_PARAMS`."""
+        self.model, self.criterion, self.table = model, criterion, ranked(features)
+        self.n_rows, n_all = features.n_rows, self.table.ranks.shape[1]
+        self.points = np.arange(n_all)[features.points]
+        self.every_column = np.arange(features.n_columns)
+        self.n_outputs = 1
+        if criterion != layout.SQUARED_ERROR:
+            assert sample.classes is not None
+            self.n_outputs = len(sample.classes)
+        self.width = max(2, self.n_outputs)
+        self.max_depth = min(int(model.max_depth or self.n_rows), self.n_rows)
+        # Up to half of a node's bins may be empty. The odd lane keeps channels off one cache set.
+        self.stride = (2 * self.n_rows // (2 * WIDTH) + 2) * 2 * WIDTH + WIDTH
+        self.work, self.nodes = self._new_work(n_all), self._new_nodes()
+        self.work.outcome[: self.n_rows] = sample.target
+
+    def _new_work(self, n_all: int) -> Work:
+        n_channels = self.width + 2  # the samples, and a spare one to make a pair
+        weight, samples, outcome = np.zeros((3, n_all))
+        rows, spare, leaf = np.zeros((3, max(n_all, len(self.points)) + 2 * WIDTH), np.int32)
+        node_rows, node_ranks, node_bins, cut_ranks = np.empty((4, self.stride), np.int32)
+        node_weight, node_outcome = np.empty((2, self.stride))
+        marks, before = np.empty((2, self.table.most_levels // 64 + 2 * WIDTH), np.int64)
+        order, constants = np.empty((2, len(self.every_column)), np.int32)
+        return Work(
+            weight=weight,
+            samples=samples,
+            outcome=outcome,
+            leaf=leaf,
+            rows=rows,
+            spare=spare,
+            node_rows=node_rows,
+            node_ranks=node_ranks,
+            node_bins=node_bins,
+            node_weight=node_weight,
+            node_outcome=node_outcome,
+            node_sums=np.zeros((n_channels, self.stride)),
+            total=np.empty(n_channels),
+            cut_ranks=cut_ranks,
+            left=np.empty((n_channels, self.stride)),
+            marks=marks,
+            before=before,
+            order=order,
+            constants=constants,
+            pending=np.empty((self.max_depth + 2, growth.N_PENDING), np.int64),
+        )
+
+    def _new_nodes(self) -> Nodes:
+        most = 2 * min(self.n_rows, 2 ** min(self.max_depth, 31))
+        return Nodes(
+            column=np.empty(most, np.int32),
+            right=np.empty(most, np.int32),
+            threshold=np.empty(most),
+            gaps_left=np.empty(most, np.uint8),
+            samples=np.empty(most),
+            value=np.empty(most * self.n_outputs),
+            record=_NO_TABLE,
+            guide=_NO_TABLE,
+            n_guiding=0,
+        )
+
+    def problem(
+        self, *, n_given: int, n_columns: int, whole_weight: int | None, weighs_samples: bool
+    ) -> Problem:
+        """The settings of a tree whose ``fit`` is given data of this shape.
+
+        ``whole_weight`` is the sum of the weights, if they are whole numbers. Unless the fit
+        ``weighs_samples``, each row's weight is its number of samples.
+        """
+        model, table = self.model, self.table
+        min_leaf = _rows(model.min_samples_leaf, n_given)
+        is_tabulated = self.criterion == layout.ENTROPY and whole_weight is not None
+        return Problem(
+            ranks=table.ranks,
+            levels=table.levels,
+            starts=table.starts,
+            n_all=table.ranks.shape[1],
+            n_rows=self.n_rows,
+            n_columns=n_columns,
+            criterion=self.criterion,
+            width=self.width,
+            n_channels=self.width + int(min_leaf > 1 and weighs_samples),
+            stride=self.stride,
+            max_depth=self.max_depth,
+            min_split=max(_rows(model.min_samples_split, n_given), 2 * min_leaf),
+            min_leaf=min_leaf,
+            max_features=_n_searched(model.max_features, n_columns),
+            x_log_x=_x_log_x(int(whole_weight or 0).bit_length()) if is_tabulated else _NO_NUMBERS,
+            is_tabulated=is_tabulated,
+        )
+
+    def set_rows(self, *, weight: Array, samples: Array) -> None:
+        """Give the training rows their weights, for trees that draw none."""
+        self.work.weight[: self.n_rows], self.work.samples[: self.n_rows] = weight, samples
+
+    def zeros(self) -> Array:
+        return np.zeros((len(self.points), self.n_outputs))
+
+    def add(self, problem: Problem, bags: Bags, out: Array, fitted: Any = None) -> None:
+        """Grow a tree on each bag, and add their predictions at the points to ``out``.
+
+        With one bag, ``fitted`` may be scikit-learn's tree on it, which is then retraced.
+        """
+        members = Members(
+            count=len(bags.seeds),
+            seeds=bags.seeds,
+            columns=bags.columns,
+            given=bags.given,
+            n_given=len(bags.given),
+            drawn=bags.drawn,
+            n_drawn=bags.drawn.shape[1],
+            times_drawn=np.zeros(len(bags.given), np.int32),
+            class_weight=bags.class_weight,
+            weighs_classes=len(bags.class_weight) > 0,
+            points=self.points,
+            n_points=len(self.points),
+            out=out,
+        )
+        nodes = self.following(fitted, bags.columns[0])
+        self.check(problem, nodes, add_members(problem, self.work, nodes, members))
+
+    def following(self, fitted: Any, columns: Array) -> Nodes:
+        """Room for a tree that follows ``fitted``, if there is one."""
+        return self.nodes if fitted is None else guide.guided_by(self.nodes, fitted.tree_, columns)
+
+    def check(self, problem: Problem, nodes: Nodes, n_nodes: int) -> None:
+        """Raise `Unsupported` if the last tree followed a guide where it should not have."""
+        if nodes.n_guiding and not guide.is_within_rounding(problem, self.work, nodes, n_nodes):
+            raise Unsupported("a fitted tree differs from its kernel's by more than rounding")
+
+
+@lru_cache(maxsize=2)
+def _x_log_x(n_bits: int) -> Array:
+    counts = np.arange(2**n_bits)
+    return np.asarray(counts * np.log2(np.maximum(counts, 1)))
+
+
+def _rows(count_or_share: float, n_given: int) -> int:
+    is_count = isinstance(count_or_share, Integral)
+    return int(count_or_share) if is_count else ceil(count_or_share * n_given)
+
+
+def _n_searched(max_features: Any, n_columns: int) -> int:
+    if max_features is None or isinstance(max_features, Integral):
+        return int(max_features or n_columns)
+    if isinstance(max_features, str):
+        return max(1, int({"sqrt": sqrt, "log2": log2}[max_features](n_columns)))
+    return max(1, int(max_features * n_columns))

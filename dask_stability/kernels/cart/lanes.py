@@ -1,0 +1,221 @@
+"""Eight numbers at a time, for compiled code.
+
+Most nodes of a tree have a few dozen rows or fewer, and Numba vectorises only long loops. `Lanes`
+take the arithmetic and comparison operators, with each other or a number. LLVM maps them to
+whatever SIMD the processor has, and the order of every sum is fixed here, so results do not vary.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import lower_builtin, models, register_model, type_callable
+
+from dask_stability.kernels.cart.compiling import intrinsic
+
+WIDTH = 8
+_INDEX = ir.IntType(32)
+
+
+class Lanes(types.Type):  # type: ignore[misc]
+    def __init__(self, dtype: Any) -> None:
+        self.dtype = dtype
+        super().__init__(name=f"Lanes({dtype})")
+
+
+class _Model(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, kind: Lanes) -> None:
+        number = manager.lookup(kind.dtype).get_value_type()
+        super().__init__(manager, kind, ir.VectorType(number, WIDTH))
+
+
+register_model(Lanes)(_Model)
+
+
+def _shuffled(builder: Any, first: Any, second: Any, order: list[int]) -> Any:
+    return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(_INDEX, WIDTH), order))
+
+
+def _as_lanes(context: Any, builder: Any, value: Any, kind: Any, wanted: Lanes) -> Any:
+    """A number fills every lane."""
+    if isinstance(kind, Lanes):
+        return value
+    empty = ir.Constant(context.get_value_type(wanted), ir.Undefined)
+    one = builder.insert_element(empty, context.cast(builder, value, kind, wanted.dtype), _INDEX(0))
+    return _shuffled(builder, one, empty, [0] * WIDTH)
+
+
+def _common(*kinds: Any) -> Lanes | None:
+    found = {kind for kind in kinds if isinstance(kind, Lanes)}
+    return found.pop() if len(found) == 1 else None
+
+
+def _compared(builder: Any, symbol: str, first: Any, second: Any) -> Any:
+    is_integer = isinstance(first.type.element, ir.IntType)
+    return (builder.icmp_signed if is_integer else builder.fcmp_ordered)(symbol, first, second)
+
+
+def _define(function: Any, build: Callable[..., Any], *, gives_truth: bool = False) -> None:
+    def typer(first: Any, second: Any) -> Lanes | None:
+        kind = _common(first, second)
+        return Lanes(types.boolean) if kind and gives_truth else kind
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        kind = _common(*signature.args)
+        assert kind is not None
+        pairs = zip(arguments, signature.args, strict=True)
+        return build(builder, *(_as_lanes(context, builder, *pair, kind) for pair in pairs))
+
+    type_callable(function)(lambda context: typer)
+    for kinds in (Lanes, Lanes), (Lanes, types.Number), (types.Number, Lanes):
+        lower_builtin(function, *kinds)(generate)
+
+
+def _arithmetic(for_integers: str, for_floats: str) -> Callable[..., Any]:
+    def build(builder: Any, first: Any, second: Any) -> Any:
+        is_integer = isinstance(first.type.element, ir.IntType)
+        return getattr(builder, for_integers if is_integer else for_floats)(first, second)
+
+    return build
+
+
+def _comparison(symbol: str) -> Callable[..., Any]:
+    return lambda builder, first, second: _compared(builder, symbol, first, second)
+
+
+def _keeping(symbol: str) -> Callable[..., Any]:
+    return lambda builder, a, b: builder.select(_compared(builder, symbol, a, b), a, b)
+
+
+_add = _arithmetic("add", "fadd")
+_define(operator.add, _add)
+_define(operator.iadd, _add)
+_define(operator.sub, _arithmetic("sub", "fsub"))
+_define(operator.mul, _arithmetic("mul", "fmul"))
+_define(operator.truediv, _arithmetic("sdiv", "fdiv"))
+_define(operator.and_, _arithmetic("and_", "and_"))
+_define(operator.or_, _arithmetic("or_", "or_"))
+_define(operator.lt, _comparison("<"), gives_truth=True)
+_define(operator.le, _comparison("<="), gives_truth=True)
+_define(operator.eq, _comparison("=="), gives_truth=True)
+_define(operator.ge, _comparison(">="), gives_truth=True)
+_define(operator.gt, _comparison(">"), gives_truth=True)
+
+
+def _at(context: Any, builder: Any, pointer: Any, index: Any, kind: Lanes) -> Any:
+    address = builder.gep(pointer, [index])
+    return builder.bitcast(address, context.get_value_type(kind).as_pointer())
+
+
+@intrinsic
+def load(context: Any, pointer: Any, index: Any) -> Any:
+    kind = Lanes(pointer.dtype)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.load(_at(context, builder, arguments[0], arguments[1], kind), align=1)
+
+    return kind(pointer, types.intp), generate
+
+
+@intrinsic
+def store(context: Any, pointer: Any, index: Any, values: Any) -> Any:
+    kind = Lanes(pointer.dtype)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        lanes = _as_lanes(context, builder, arguments[2], values, kind)
+        builder.store(lanes, _at(context, builder, arguments[0], arguments[1], kind), align=1)
+
+    return types.void(pointer, types.intp, values), generate
+
+
+@intrinsic
+def take(context: Any, pointer: Any, places: Any, index: Any) -> Any:
+    """The numbers at the places that start at ``places[index]``."""
+    kind = Lanes(pointer.dtype)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        lanes = ir.Constant(context.get_value_type(kind), ir.Undefined)
+        first = builder.gep(arguments[1], [arguments[2]])
+        for lane in map(_INDEX, range(WIDTH)):
+            place = builder.load(builder.gep(first, [lane]))
+            number = builder.load(builder.gep(arguments[0], [place]))
+            lanes = builder.insert_element(lanes, number, lane)
+        return lanes
+
+    return kind(pointer, places, types.intp), generate
+
+
+@intrinsic
+def filled(context: Any, number: Any) -> Any:
+    """Lanes of float64, or of int32 for an integer."""
+    kind = Lanes(types.float64 if isinstance(number, types.Float) else types.int32)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return _as_lanes(context, builder, arguments[0], number, kind)
+
+    return kind(number), generate
+
+
+@intrinsic
+def numbered(context: Any) -> Any:
+    """0, 1, 2 and so on."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return ir.Constant(ir.VectorType(_INDEX, WIDTH), list(range(WIDTH)))
+
+    return Lanes(types.int32)(), generate
+
+
+@intrinsic
+def where(context: Any, condition: Any, if_true: Any, if_false: Any) -> Any:
+    kind = _common(if_true, if_false)
+    assert kind is not None
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        first = _as_lanes(context, builder, arguments[1], if_true, kind)
+        second = _as_lanes(context, builder, arguments[2], if_false, kind)
+        return builder.select(arguments[0], first, second)
+
+    return kind(condition, if_true, if_false), generate
+
+
+@intrinsic
+def running_sum(context: Any, values: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        lanes, zeros = arguments[0], ir.Constant(arguments[0].type, None)
+        for step in 1, 2, 4:
+            order = [WIDTH] * step + list(range(WIDTH - step))
+            lanes = _add(builder, lanes, _shuffled(builder, lanes, zeros, order))
+        return lanes
+
+    return values(values), generate
+
+
+@intrinsic
+def last(context: Any, values: Any) -> Any:
+    """The last number, in every lane."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return _shuffled(builder, arguments[0], arguments[0], [WIDTH - 1] * WIDTH)
+
+    return values(values), generate
+
+
+def _reduction(combine: Callable[..., Any]) -> Any:
+    def reduce(context: Any, values: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            lanes = arguments[0]
+            for step in 4, 2, 1:
+                partners = _shuffled(builder, lanes, lanes, [i ^ step for i in range(WIDTH)])
+                lanes = combine(builder, lanes, partners)
+            number = builder.extract_element(lanes, _INDEX(0))
+            return context.cast(builder, number, values.dtype, signature.return_type)
+
+        return (types.float64 if values.dtype == types.float64 else types.int64)(values), generate
+
+    return intrinsic(reduce)
+
+
+total, least, most = _reduction(_add), _reduction(_keeping("<")), _reduction(_keeping(">"))

@@ -1,0 +1,79 @@
+"""What compiled code is given. Python fills in arrays, and the helpers see them as pointers."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from dask_stability.kernels.cart.compiling import Pointer
+
+SQUARED_ERROR, GINI, ENTROPY = 0, 1, 2
+LEAF = -1
+PURE = float(np.finfo(np.float64).eps)  # scikit-learn does not split a node of this impurity
+#: The fields of a node's record.
+WEIGHT, IMPURITY, OWN_MERIT, OWN_COLUMN, N_RECORDED = range(5)
+#: The fields of a guide's node.
+THEIR_COLUMN, THEIR_THRESHOLD, THEIR_GAPS_LEFT, THEIR_IMPURITY, N_GUIDING = range(5)
+
+
+class Problem(NamedTuple):
+    """A table, and a tree's settings.
+
+    Rows are totalled in channels: weight and weighted outcome for regression, or the weight of
+    each class. One more, after these ``width``, counts samples.
+    """
+
+    ranks: Pointer  # these three are those of `Ranked`
+    levels: Pointer
+    starts: Pointer
+    n_all: int  # rows, the points included
+    n_rows: int  # for training
+    n_columns: int  # that the tree is given
+    criterion: int
+    width: int
+    n_channels: int  # that a cut needs: the samples only if min_leaf cannot go by weight
+    stride: int  # between channels
+    max_depth: int
+    min_split: int
+    min_leaf: int
+    max_features: int
+    x_log_x: Pointer  # tabulated for entropy, if weights are whole numbers
+    is_tabulated: bool
+
+
+class Work(NamedTuple):
+    """One tree's rows, and room to grow it. What follows a node's rows is padded to whole lanes."""
+
+    weight: Pointer  # these four are by row of the table
+    samples: Pointer  # what a row counts for in min_split and min_leaf
+    outcome: Pointer  # a number, or a class
+    leaf: Pointer
+    rows: Pointer  # those in the bag; each node owns a run of them
+    spare: Pointer
+    node_rows: Pointer  # these six follow the current node's rows, padded with the first
+    node_ranks: Pointer
+    node_bins: Pointer
+    node_weight: Pointer  # padded with zeros, like the sums
+    node_outcome: Pointer
+    node_sums: Pointer  # [channel, row]
+    total: Pointer  # of each channel
+    cut_ranks: Pointer  # the last rank on the left of each cut
+    left: Pointer  # [channel, cut]
+    marks: Pointer
+    before: Pointer
+    order: Pointer  # of columns: the known constants come first, and those already searched last
+    constants: Pointer
+    pending: Pointer  # nodes to come
+
+
+class Nodes(NamedTuple):
+    """A tree, depth first, so that a left child follows its parent."""
+
+    column: Pointer  # or LEAF
+    right: Pointer
+    threshold: Pointer
+    gaps_left: Pointer
+    samples: Pointer
+    value: Pointer  # [node, output]
+    record: Pointer  # [node, field], kept only with a guide
+    guide: Pointer  # [node, field]: a fitted tree to follow
+    n_guiding: int  # its nodes; 0 for none

@@ -1,0 +1,69 @@
+"""Grow some trees, each on its own bag, and add up their predictions."""
+
+from typing import NamedTuple
+
+from dask_stability.kernels.cart import growth
+from dask_stability.kernels.cart.compiling import Pointer, as_pointers, compiled, inlined, moved
+from dask_stability.kernels.cart.layout import SQUARED_ERROR, Nodes, Problem, Work
+
+
+class Members(NamedTuple):
+    """If none are drawn, every member has the ``weight`` and ``samples`` that `Work` holds."""
+
+    count: int
+    seeds: Pointer  # of the trees' own random streams
+    columns: Pointer  # [member, column]
+    given: Pointer  # the table's row at each position of the data that the ensemble is given
+    n_given: int
+    drawn: Pointer  # [member, position]
+    n_drawn: int
+    times_drawn: Pointer  # room for a count at each position
+    class_weight: Pointer  # [member, class]
+    weighs_classes: bool
+    points: Pointer
+    n_points: int
+    out: Pointer  # [point, output]
+
+
+@inlined
+def _fill_bag(problem: Problem, work: Work, members: Members, member: int) -> None:
+    """A position is one sample however often it is drawn, and a row may be at several."""
+    drawn, times = moved(members.drawn, member * members.n_drawn), members.times_drawn
+    for row in range(problem.n_rows):
+        work.weight[row] = work.samples[row] = 0.0
+    for i in range(members.n_drawn):
+        times[drawn[i]] += 1
+    for position in range(members.n_given):
+        row = members.given[position]
+        work.weight[row] += times[position]
+        work.samples[row] += times[position] > 0
+        times[position] = 0
+    if members.weighs_classes:
+        for row in range(problem.n_rows):
+            work.weight[row] *= members.class_weight[
+                member * problem.width + int(work.outcome[row])
+            ]
+
+
+@compiled
+def add_members(held_problem: Problem, held_work: Work, held_nodes: Nodes, held: Members) -> int:
+    """Return the number of nodes of the last tree, which stays in ``held_nodes``."""
+    problem, work, nodes = (
+        as_pointers(held_problem),
+        as_pointers(held_work),
+        as_pointers(held_nodes),
+    )
+    members, n_nodes = as_pointers(held), 0
+    n_outputs = 1 if problem.criterion == SQUARED_ERROR else problem.width
+    for member in range(members.count):
+        if members.n_drawn:
+            _fill_bag(problem, work, members, member)
+        for k in range(problem.n_columns):
+            work.order[k] = members.columns[member * problem.n_columns + k]
+        n_nodes = growth.grow(problem, work, nodes, members.seeds[member])
+        growth.find_leaves(problem, work, nodes, members.points, members.n_points)
+        for k in range(n_outputs):
+            for i in range(members.n_points):
+                leaf = work.leaf[members.points[i]]
+                members.out[i * n_outputs + k] += nodes.value[leaf * n_outputs + k]
+    return n_nodes

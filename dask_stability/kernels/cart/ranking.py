@@ -1,0 +1,46 @@
+"""A table as trees see it: each value's place among its column's distinct values."""
+
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from dask_stability.errors import Unsupported
+from dask_stability.kernels.features import Features
+from dask_stability.plan import Array
+
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+class Ranked(NamedTuple):
+    ranks: Array  # [column, row], the points included
+    levels: Array  # the distinct values, column after column; each column's last, inf, is a gap
+    starts: Array  # where each column's levels start, and where the last ends
+    most_levels: int
+
+
+def ranked(features: Features) -> Ranked:
+    """Only the columns that no earlier table had are sorted."""
+
+    def build() -> Ranked:
+        each = (c.shared("tree ranks", partial(_rank, c.values)) for c in features.columns)
+        ranks, levels = zip(*each, strict=True)
+        sizes = list(map(len, levels))
+        return Ranked(np.array(ranks), np.concatenate(levels), np.cumsum([0, *sizes]), max(sizes))
+
+    return features.shared("tree ranks", build)
+
+
+def _rank(values: Array) -> tuple[Array, Array]:
+    """scikit-learn's trees compare values as float32."""
+    if np.fmax.reduce(np.abs(values)) > _LARGEST:
+        raise Unsupported("X holds a number too large for float32")
+    narrow = np.full(len(values) + 1, np.inf, np.float32)  # the extra one makes sure of a gap level
+    np.fmin(values, np.inf, out=narrow[:-1])
+    order = narrow.argsort()
+    in_order = narrow[order]
+    is_new = np.ones(len(narrow), bool)
+    np.not_equal(in_order[1:], in_order[:-1], out=is_new[1:])
+    ranks = np.empty(len(narrow), np.int32)
+    ranks[order] = is_new.cumsum(dtype=np.int32) - 1
+    return ranks[:-1], in_order[is_new]

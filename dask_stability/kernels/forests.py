@@ -1,0 +1,137 @@
+"""Random forests, and bagging of decision trees."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dask_stability.errors import Unsupported
+from dask_stability.inputs.sample import Sample
+from dask_stability.kernels.base import Fitted, require_defaults
+from dask_stability.kernels.cart.grower import Bags, Grower, require_fair
+from dask_stability.kernels.features import Features
+from dask_stability.kernels.trees import (
+    TREE_PARAMS,
+    ClassWeight,
+    EnsembleKernel,
+    TreeKernel,
+    stream_starts,
+)
+from dask_stability.plan import Array
+from dask_stability.resampling import twister
+from dask_stability.resampling.bags import Bag, bag_of, draws_a_share, is_bagging, member_of
+from dask_stability.resampling.base import Draw
+from dask_stability.resampling.seeds import SEED_LIMIT, member_seeds
+
+_ENSEMBLE_PARAMS = "n_estimators", "bootstrap", "max_samples", "n_jobs", "oob_score", "random_state"
+_BAGGING_PARAMS = "estimator", "max_features", "bootstrap_features"
+_MOST_DRAWN = 2**17  # positions at once: 1 MB, which stays in the processor's cache
+
+
+class ForestKernel(EnsembleKernel):
+    """``RandomForestRegressor``, ``RandomForestClassifier``, and ``Bagging*`` of trees."""
+
+    name = "forest"
+
+    def __init__(self, ensemble: Any, sample: Sample) -> None:
+        super().__init__(ensemble, sample)
+        self.is_bagging = is_bagging(ensemble)
+        own = _BAGGING_PARAMS if self.is_bagging else TREE_PARAMS
+        require_defaults(ensemble, *_ENSEMBLE_PARAMS, *own)
+        if self.is_bagging and sample.weights is not None and not ensemble.bootstrap:
+            raise self.refusal("is given sample weights, and has no bootstrap")
+        if callable(ensemble.oob_score):
+            raise self.refusal("calls a function for its oob_score")
+        self.member = TreeKernel(member_of(ensemble), sample)
+        self.member.class_weight.require_no_labels()
+        setting = getattr(ensemble, "class_weight", None)
+        self.balances_bags = setting == "balanced_subsample" and ensemble.bootstrap
+        self.class_weight = ClassWeight(None if self.balances_bags else setting, sample)
+
+    def grower(self, features: Features) -> Grower:
+        return self.member.grower(features)
+
+    def grow(
+        self, grower: Grower, draw: Draw, sizes: Sequence[int], fitted: Any = None
+    ) -> list[Fitted]:
+        given, weights = np.array(draw.rows, np.int64), self._weights(draw.rows)
+        bag = self._bag(len(given), len(grower.every_column), weights)
+        draws_rows = self.is_bagging or self.model.bootstrap
+        if not draws_rows:
+            summed = draw.counts if weights is None else np.bincount(given, weights, grower.n_rows)
+            grower.set_rows(weight=summed, samples=draw.counts)
+        is_whole = not (self.balances_bags or self.member.class_weight.is_set)
+        problem = grower.problem(
+            n_given=len(given),
+            n_columns=bag.n_drawn_columns,
+            whole_weight=bag.n_drawn_rows if is_whole and (draws_rows or weights is None) else None,
+            weighs_samples=True,
+        )
+        seeds = member_seeds(draw.seed, sizes[-1])
+        own_seeds = _first_integers(seeds) if self.is_bagging else seeds
+        if fitted is not None and [m.random_state for m in fitted.estimators_] != list(own_seeds):
+            raise self.refusal("seeds its members otherwise than its kernel assumes")
+        starts = stream_starts(_first_integers(own_seeds))
+
+        out, fits, n_done = grower.zeros(), [], 0
+        never_left_out = np.arange(len(given) if self.model.oob_score else 0)
+        step = max(1, _MOST_DRAWN // bag.n_drawn_rows) if fitted is None else 1
+        for size in sizes:
+            for first in range(n_done, size, step):
+                some = slice(first, min(first + step, size))
+                if draws_rows:
+                    columns, drawn = bag.draw_each(seeds[some], weights)
+                    bags = Bags(starts[some], columns, given, drawn, self._of_classes(given, drawn))
+                    never_left_out = _in_every(drawn, never_left_out)
+                else:
+                    bags = Bags(starts[some], np.tile(grower.every_column, (some.stop - first, 1)))
+                grower.add(
+                    problem, bags, out, None if fitted is None else fitted.estimators_[first]
+                )
+            if len(never_left_out):
+                raise self.refusal("has too few members to give each row an out-of-bag score")
+            fits.append(self.as_fitted(out / size))
+            n_done = size
+        return fits
+
+    def _weights(self, given: Array) -> Array | None:
+        """Those of the given rows. With a bootstrap they are chances, and not the trees' weights."""
+        weights = None if self.sample.weights is None else self.sample.weights[given]
+        if self.class_weight.is_set:
+            assert self.sample.target is not None
+            factors = self.class_weight.of_classes(given, weights)[self.sample.target[given]]
+            weights = factors if weights is None else weights * factors
+        if weights is not None:
+            require_fair(weights)
+        return weights
+
+    def _bag(self, n_given: int, n_columns: int, weights: Array | None) -> Bag:
+        """Refuse where scikit-learn would warn or fail."""
+        bag = bag_of(self.model, n_given, n_columns, weights)
+        is_too_few = draws_a_share(self.model) and bag.n_drawn_rows < max(10, n_given ** (1 / 3))
+        is_too_many = bag.n_drawn_rows > n_given and not bag.replace_rows
+        if is_too_few or is_too_many or bag.n_drawn_columns > n_columns:
+            raise Unsupported("max_samples or max_features does not suit the size of the data")
+        return bag
+
+    def _of_classes(self, given: Array, drawn: Array) -> Array:
+        """What each member multiplies the weights of each class by; empty if by nothing."""
+        if self.balances_bags:
+            balanced = ClassWeight("balanced", self.sample)
+            return np.array([balanced.of_classes(given[positions]) for positions in drawn])
+        if self.member.class_weight.is_set:
+            return np.tile(self.member.class_weight.of_classes(given), (len(drawn), 1))
+        return np.empty((0, 0))
+
+
+def _first_integers(seeds: Array) -> Array:
+    """What each seed's ``RandomState`` gives when it is asked for another seed."""
+    return twister.integers(seeds, limit=SEED_LIMIT, size=1).ravel()
+
+
+def _in_every(drawn: Array, positions: Array) -> Array:
+    """Those of the positions that each member has drawn."""
+    for of_member in drawn:
+        if len(positions):
+            positions = positions[np.isin(positions, of_member)]
+    return positions
