@@ -95,7 +95,7 @@ class ForestKernel(EnsembleKernel):
         return fits
 
     def _weights(self, given: Array) -> Array | None:
-        """Those of the given rows. With a bootstrap they are chances, and not the trees' weights."""
+        """Those of the given rows. With a bootstrap they are chances, not the trees' weights."""
         weights = None if self.sample.weights is None else self.sample.weights[given]
         if self.class_weight.is_set:
             assert self.sample.target is not None

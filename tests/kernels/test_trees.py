@@ -236,7 +236,7 @@ def test_a_guide_lends_neither_its_thresholds_nor_its_values():
 def test_a_forest_on_other_bags_is_not_retraced():
     forest = ensemble.RandomForestRegressor(3, random_state=0)
     kernel, features, draw = real_case(forest).parts()
-    for change in {"max_samples": 149}, {"random_state": 1}:
+    for change in {"max_samples": 140}, {"random_state": 1}:
         with pytest.raises(Unsupported):
             kernel.retrace(features, draw, real_case(clone(forest).set_params(**change)).fitted())
 
