@@ -80,7 +80,7 @@ class GradientBoostingKernel(EnsembleKernel):
         n_in_bag = max(1, int(self.model.subsample * n_given))
         if self.model.subsample < 1:
             self._require_weight_out_of_bag(row_weight[draw.rows], n_given - n_in_bag)
-        is_wanted = np.zeros(len(grower.work.weight), bool)
+        is_wanted = np.zeros(grower.table.ranks.shape[1], bool)
         is_wanted[draw.rows] = is_wanted[grower.points] = True
         wanted = np.flatnonzero(is_wanted)
         fit = Boosting(

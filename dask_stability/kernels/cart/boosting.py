@@ -5,7 +5,14 @@ from typing import NamedTuple
 import numpy as np
 
 from dask_stability.kernels.cart import growth
-from dask_stability.kernels.cart.compiling import Pointer, as_pointers, compiled, inlined, moved
+from dask_stability.kernels.cart.compiling import (
+    Pointer,
+    as_pointers,
+    compiled,
+    counting,
+    inlined,
+    moved,
+)
 from dask_stability.kernels.cart.layout import Nodes, Problem, Work
 
 _FLAT = 1e-150  # scikit-learn takes no step in a leaf whose loss curves less than this
@@ -112,7 +119,7 @@ def add_trees(
     )
     fit, trees = as_pointers(held_fit), as_pointers(held)
     n_nodes, fractions = 0, trees.fractions
-    for tree in range(trees.count):
+    for tree in counting(trees.count, 1):
         score = (trees.first + tree) % fit.n_scores
         if score == 0:
             if fit.n_in_bag < fit.n_given:
@@ -123,14 +130,13 @@ def add_trees(
             work.outcome[row] = fit.residuals[score * problem.n_rows + row]
         for column in range(problem.n_columns):
             work.order[column] = column
-        n_nodes = growth.grow(problem, work, nodes, trees.seeds[tree])
+        n_nodes = growth.grow(problem, work, nodes, trees.seeds[tree], fit.wanted, fit.n_wanted)
         if n_nodes == 0:
             break
         steps = nodes.value
         if fit.is_log_loss:
             _newton_steps(problem, work, fit, n_nodes, score)
             steps = fit.steps
-        growth.find_leaves(problem, work, nodes, fit.wanted, fit.n_wanted)
         scores = moved(fit.scores, score * problem.n_all)
         for i in range(fit.n_wanted):
             scores[fit.wanted[i]] += fit.learning_rate * steps[work.leaf[fit.wanted[i]]]

@@ -58,6 +58,22 @@ def as_pointers(context: Any, held: Any) -> Any:
 
 
 @intrinsic
+def counting(context: Any, stop: Any, step: Any) -> Any:
+    """``range(0, stop, step)``, in a function whose loops are not to be unrolled.
+
+    Most loops over a node run once or twice, and unrolling them only lengthens the compile.
+    """
+    signature = types.range_state64_type(types.int64, types.int64, types.int64)
+
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        builder.function.attributes.add("optsize")
+        zero = context.get_constant(types.int64, 0)
+        return context.get_function(range, signature)(builder, [zero, *arguments])
+
+    return signature.return_type(types.int64, types.int64), generate
+
+
+@intrinsic
 def moved(context: Any, pointer: Any, steps: Any) -> Any:
     """A pointer, some numbers further on."""
 
@@ -73,16 +89,3 @@ def count_bits(context: Any, word: Any) -> Any:
         return builder.ctpop(arguments[0])
 
     return types.int64(types.int64), generate
-
-
-@intrinsic
-def either(context: Any, condition: Any, if_true: Any, if_false: Any) -> Any:
-    """A choice between two numbers with no branch, for conditions that cannot be predicted."""
-    kind = context.unify_pairs(types.unliteral(if_true), types.unliteral(if_false))
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        chosen = builder.select(*arguments)
-        chosen.set_metadata("unpredictable", builder.module.add_metadata([]))
-        return chosen
-
-    return kind(types.boolean, kind, kind), generate

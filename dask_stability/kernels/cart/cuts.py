@@ -4,23 +4,51 @@ Each ``_by`` function lists cuts in ``cut_ranks``, totals their left sides in ``
 their number. They suit different shapes of node, and none has a branch that depends on the data.
 """
 
+from typing import Any, NamedTuple
+
 import numpy as np
 
 from dask_stability.kernels.cart import lanes
-from dask_stability.kernels.cart.compiling import Pointer, count_bits, either, inlined, moved
+from dask_stability.kernels.cart.compiling import Pointer, count_bits, counting, inlined, moved
 from dask_stability.kernels.cart.lanes import WIDTH, filled, load, store, where
 from dask_stability.kernels.cart.layout import ENTROPY, SQUARED_ERROR, Problem, Work
+from dask_stability.kernels.cart.ranking import SAME_VALUE
 
-_SAME_VALUE = np.float32(1e-7)  # scikit-learn never cuts between values as close as this
 NO_RANK = 2**31 - 1
 #: Comparing every row with every cut beats bins up to these sizes, found by timing.
 _FEW_SUMS = 64  # rows times channels
 _FEW_CUTS = 6
 
 
+class Best(NamedTuple):
+    """The best cut so far in each lane. A tie goes to the earlier turn, then to the lower rank."""
+
+    merits: Any
+    turns: Any
+    ranks: Any  # rows up to these go left
+
+
 @inlined
-def are_apart(levels: Pointer, low: int, high: int) -> bool:
-    return bool(levels[high] > levels[low] + _SAME_VALUE)
+def overall(best: Best) -> tuple[float, int, int]:
+    """The merit, turn and rank of the best of all lanes."""
+    merit = lanes.most(best.merits)
+    turns = where(best.merits == merit, best.turns, NO_RANK)
+    turn = lanes.least(turns)
+    return merit, turn, lanes.least(where(turns == turn, best.ranks, NO_RANK))
+
+
+@inlined
+def gap_rank(problem: Problem, column: int) -> int:
+    return int(problem.starts[column + 1] - problem.starts[column] - 1)
+
+
+@inlined
+def are_apart(problem: Problem, column: int, low: int, high: int) -> bool:
+    """Whether scikit-learn would cut between two ranks. Most can tell without a far look-up."""
+    if high - low > problem.close_spans[column]:
+        return True
+    levels = moved(problem.levels, problem.starts[column])
+    return bool(levels[high] > levels[low] + SAME_VALUE)
 
 
 @inlined
@@ -28,7 +56,7 @@ def gather_ranks(problem: Problem, work: Work, column: int, size: int) -> tuple[
     """Fill ``node_ranks``, and return the lowest and the highest."""
     ranks = moved(problem.ranks, column * problem.n_all)
     lowest, highest = filled(NO_RANK), filled(0)
-    for i in range(0, size, WIDTH):
+    for i in counting(size, WIDTH):
         found = lanes.take(ranks, work.node_rows, i)
         store(work.node_ranks, i, found)
         lowest = where(found < lowest, found, lowest)
@@ -40,7 +68,7 @@ def gather_ranks(problem: Problem, work: Work, column: int, size: int) -> tuple[
 def neighbours(ranks: Pointer, size: int, rank: int) -> tuple[int, int]:
     """The highest of some ranks that is at most ``rank``, and the lowest that is above it."""
     below, above = filled(-1), filled(NO_RANK)
-    for i in range(0, size, WIDTH):
+    for i in counting(size, WIDTH):
         found = load(ranks, i)
         below = where((found <= rank) & (found > below), found, below)
         above = where((found > rank) & (found < above), found, above)
@@ -48,9 +76,9 @@ def neighbours(ranks: Pointer, size: int, rank: int) -> tuple[int, int]:
 
 
 @inlined
-def _sum_up_to(ranks: Pointer, sums: Pointer, size: int, rank: int) -> float:
+def sum_up_to(ranks: Pointer, sums: Pointer, size: int, rank: int) -> float:
     found = filled(0.0)
-    for i in range(0, size, WIDTH):
+    for i in counting(size, WIDTH):
         found += where(load(ranks, i) <= rank, load(sums, i), 0.0)
     return float(lanes.total(found))
 
@@ -59,7 +87,7 @@ def _sum_up_to(ranks: Pointer, sums: Pointer, size: int, rank: int) -> float:
 def _by_row(problem: Problem, work: Work, size: int) -> int:
     """For few rows: a cut after each, in any order. Channels are taken in pairs."""
     stride = problem.stride
-    for i in range(0, size, WIDTH):
+    for i in counting(size, WIDTH):
         cuts = load(work.node_ranks, i)
         store(work.cut_ranks, i, cuts)
         for channel in range(0, problem.n_channels, 2):
@@ -81,7 +109,7 @@ def _by_level(problem: Problem, work: Work, size: int, lowest: int, highest: int
     for channel in range(problem.n_channels):
         sums, left = moved(work.node_sums, channel * problem.stride), filled(0.0)
         for cut in range(highest - lowest):
-            found = _sum_up_to(work.node_ranks, sums, size, lowest + cut)
+            found = sum_up_to(work.node_ranks, sums, size, lowest + cut)
             left = where(lanes.numbered() == cut, found, left)
         store(work.left, channel * problem.stride, left)
     return highest - lowest
@@ -94,15 +122,15 @@ def _close_up(work: Work, size: int, n_keys: int, shift: int) -> int:
     Each number sets a bit, and becomes the count of the bits before it.
     """
     n_words, count = ((n_keys - 1) >> (6 + shift)) + 1, 0
-    for word in range(0, n_words, WIDTH):
-        store(work.marks, word, 0)
+    for word in range(n_words):
+        work.marks[word] = 0
     for i in range(size):
         key = work.node_bins[i] >> shift
         work.marks[key >> 6] |= 1 << (key & 63)
     for word in range(n_words):
         work.before[word] = count
         count += count_bits(work.marks[word])
-    for i in range(size):
+    for i in range((size + WIDTH - 1) & -WIDTH):  # the padding too
         key = work.node_bins[i] >> shift
         place = work.before[key >> 6] + count_bits(work.marks[key >> 6] & ((1 << (key & 63)) - 1))
         work.node_bins[i] = (place << shift) | (work.node_bins[i] & ((1 << shift) - 1))
@@ -113,28 +141,24 @@ def _close_up(work: Work, size: int, n_keys: int, shift: int) -> int:
 def _choose_bins(work: Work, size: int, lowest: int, highest: int, allows_empty: bool) -> int:
     """Put each row's bin in ``node_bins``, and each bin's rank in ``cut_ranks``."""
     n_bins = highest - lowest + 1
-    for i in range(0, size, WIDTH):
+    for i in counting(size, WIDTH):
         store(work.node_bins, i, load(work.node_ranks, i) - lowest)
     if allows_empty and n_bins <= 2 * size:
-        for i in range(0, n_bins, WIDTH):
+        for i in counting(n_bins, WIDTH):
             store(work.cut_ranks, i, lanes.numbered() + (lowest + i))
         return n_bins
     if n_bins > 256 * size:  # even the words of bits would be mostly empty
         n_bins = _close_up(work, size, n_bins, 6)
     n_bins = _close_up(work, size, n_bins, 0)
     store(work.cut_ranks, n_bins, NO_RANK)
-    for i in range(size):
-        work.cut_ranks[work.node_bins[i]] = work.node_ranks[i]
+    for i in counting(size, WIDTH):
+        lanes.put(work.cut_ranks, load(work.node_bins, i), load(work.node_ranks, i))
     return n_bins
 
 
 @inlined
-def _by_bin(problem: Problem, work: Work, size: int, n_bins: int) -> int:
-    """Add the rows into one bin per rank, which orders them and merges ties."""
+def _fill_bins(problem: Problem, work: Work, size: int) -> None:
     stride, left, sums = problem.stride, work.left, work.node_sums
-    for i in range(0, n_bins, WIDTH):
-        for channel in range(problem.n_channels):
-            store(left, channel * stride + i, 0.0)
     if problem.width == 2:
         for i in range(size):
             place = work.node_bins[i]
@@ -146,25 +170,41 @@ def _by_bin(problem: Problem, work: Work, size: int, n_bins: int) -> int:
     if problem.n_channels > problem.width:
         for i in range(size):
             left[problem.width * stride + work.node_bins[i]] += sums[problem.width * stride + i]
-    for channel in range(problem.n_channels):
-        carried = filled(0.0)
-        for i in range(channel * stride, channel * stride + n_bins, WIDTH):
-            running = lanes.running_sum(load(left, i))
-            store(left, i, running + carried)
-            carried += lanes.last(running)
+
+
+@inlined
+def _accumulate(bins: Pointer, index: int, carried: Any) -> Any:
+    running = lanes.running_sum(load(bins, index))
+    store(bins, index, running + carried)
+    return carried + lanes.last(running)
+
+
+@inlined
+def _by_bin(problem: Problem, work: Work, size: int, n_bins: int) -> int:
+    """Add the rows into one bin per rank, which orders them and merges ties."""
+    for i in counting(n_bins, WIDTH):
+        for channel in range(0, problem.n_channels, 2):
+            store(work.left, channel * problem.stride + i, 0.0)
+            store(work.left, (channel + 1) * problem.stride + i, 0.0)
+    _fill_bins(problem, work, size)
+    for channel in range(0, problem.n_channels, 2):
+        left, first, second = moved(work.left, channel * problem.stride), filled(0.0), filled(0.0)
+        for i in counting(n_bins, WIDTH):
+            first = _accumulate(left, i, first)
+            second = _accumulate(left, problem.stride + i, second)
     return n_bins
 
 
 @inlined
 def _best_by_squares(
-    problem: Problem, work: Work, n_cuts: int, stop: int, weight: float
-) -> tuple[float, int]:
-    """The best merit among cuts below rank ``stop``, and the lowest rank that has it.
+    problem: Problem, work: Work, n_cuts: int, stop: int, weight: float, turn: int, so_far: Best
+) -> Best:
+    """Try the cuts below rank ``stop``.
 
     Merits are rounded as scikit-learn rounds them, since that decides between exact ties.
     """
-    stride, best, best_ranks = problem.stride, filled(-np.inf), filled(0)
-    for i in range(0, n_cuts, WIDTH):
+    stride, (best, best_turns, best_ranks) = problem.stride, so_far
+    for i in counting(n_cuts, WIDTH):
         on_left = load(work.left, i)
         if problem.criterion == SQUARED_ERROR:
             sum_left = load(work.left, stride + i)
@@ -183,7 +223,8 @@ def _best_by_squares(
             right_part = on_right * (squares_right / (on_right * on_right) - 1.0)
             merits = right_part - on_left * (1.0 - squares_left / (on_left * on_left))
         ranks = load(work.cut_ranks, i)
-        is_better = (ranks < stop) & ((merits > best) | ((merits == best) & (ranks < best_ranks)))
+        wins_tie = (merits == best) & (best_turns == turn) & (ranks < best_ranks)
+        is_better = (ranks < stop) & ((merits > best) | wins_tie)
         if problem.min_leaf > 1:
             n_left = on_left
             if problem.n_channels > problem.width:
@@ -191,8 +232,8 @@ def _best_by_squares(
             n_right = work.total[problem.width] - n_left
             is_better = is_better & (n_left >= problem.min_leaf) & (n_right >= problem.min_leaf)
         best, best_ranks = where(is_better, merits, best), where(is_better, ranks, best_ranks)
-    merit = lanes.most(best)
-    return merit, lanes.least(where(best == merit, best_ranks, NO_RANK))
+        best_turns = where(is_better, turn, best_turns)
+    return Best(best, best_turns, best_ranks)
 
 
 @inlined
@@ -202,11 +243,11 @@ def entropy_term(part: float, weight: float) -> float:
 
 @inlined
 def _best_by_entropy(
-    problem: Problem, work: Work, n_cuts: int, stop: int, weight: float, to_beat: float
-) -> tuple[float, int]:
+    problem: Problem, work: Work, n_cuts: int, stop: int, weight: float, turn: int, so_far: Best
+) -> Best:
     """As ``_best_by_squares``. A table shows that most cuts lose, which spares logarithms."""
-    stride, table, best, best_rank = problem.stride, problem.x_log_x, to_beat, -1
-    for i in range(n_cuts):
+    stride, table, best, best_rank = problem.stride, problem.x_log_x, lanes.most(so_far.merits), -1
+    for i in counting(n_cuts, 1):
         left, rank, on_left = moved(work.left, i), work.cut_ranks[i], 0.0
         if rank >= stop:
             continue
@@ -231,63 +272,55 @@ def _best_by_entropy(
         merit = -on_right * of_right - on_left * of_left
         if merit > best or (merit == best and rank < best_rank):
             best, best_rank = merit, rank
-    return best, best_rank
+    return so_far if best_rank < 0 else Best(filled(best), filled(turn), filled(best_rank))
 
 
 @inlined
 def _move_gaps_left(problem: Problem, work: Work, size: int, n_cuts: int, gap: int) -> int:
     """Add the rows with a gap to the left of every cut; return the highest rank of the others."""
+    stride = problem.stride
     for channel in range(problem.n_channels):
-        first = channel * problem.stride
-        values = _sum_up_to(work.node_ranks, moved(work.node_sums, first), size, gap - 1)
-        for i in range(first, first + n_cuts, WIDTH):
-            store(work.left, i, load(work.left, i) + (work.total[channel] - values))
+        sums, left = moved(work.node_sums, channel * stride), moved(work.left, channel * stride)
+        of_gaps = work.total[channel] - sum_up_to(work.node_ranks, sums, size, gap - 1)
+        for i in counting(n_cuts, WIDTH):
+            store(left, i, load(left, i) + of_gaps)
     return neighbours(work.node_ranks, size, gap - 1)[0]
 
 
 @inlined
-def best_cut(
+def search_column(
     problem: Problem,
     work: Work,
     column: int,
-    size: int,
+    node: tuple[int, float],
     span: tuple[int, int],
-    weight: float,
-    to_beat: float,
-) -> tuple[float, int, bool]:
-    """The merit, a rank that parts left from right, and whether gaps go left.
+    turn: int,
+    is_careful: bool,
+    best: Best,
+) -> Best:
+    """Try a column's cuts, in this turn and, with gaps on the left, in the next.
 
-    ``span`` is from ``gather_ranks``. A merit of ``to_beat`` or less means only that the column
-    loses. Values too close to cut between are rare, so they are left out only if one would win.
+    ``node`` is a size and a weight, and ``span`` is from ``gather_ranks``. Unless it ``is_careful``,
+    the search also tries cuts between values that are too close.
     """
-    levels = moved(problem.levels, problem.starts[column])
-    gap = problem.starts[column + 1] - problem.starts[column] - 1
-    lowest, highest = span
-    is_careful = False
+    (size, weight), (lowest, highest) = node, span
+    if not is_careful and highest - lowest <= _FEW_CUTS and size > WIDTH:
+        n_cuts = _by_level(problem, work, size, lowest, highest)
+    elif not is_careful and size * problem.width <= _FEW_SUMS:
+        n_cuts = _by_row(problem, work, size)
+    else:
+        n_bins = _choose_bins(work, size, lowest, highest, not is_careful)
+        n_cuts = _by_bin(problem, work, size, n_bins)
+    if is_careful:
+        for i in counting(n_cuts - 1, 1):
+            if not are_apart(problem, column, work.cut_ranks[i], work.cut_ranks[i + 1]):
+                work.cut_ranks[i] = NO_RANK
+    gap, stop = gap_rank(problem, column), highest
     while True:
-        if not is_careful and highest - lowest <= _FEW_CUTS and size > WIDTH:
-            n_cuts = _by_level(problem, work, size, lowest, highest)
-        elif not is_careful and size * problem.width <= _FEW_SUMS:
-            n_cuts = _by_row(problem, work, size)
+        if problem.criterion == ENTROPY:
+            best = _best_by_entropy(problem, work, n_cuts, stop, weight, turn, best)
         else:
-            n_bins = _choose_bins(work, size, lowest, highest, not is_careful)
-            n_cuts = _by_bin(problem, work, size, n_bins)
-        if is_careful:
-            for i in range(n_cuts - 1):
-                if not are_apart(levels, work.cut_ranks[i], work.cut_ranks[i + 1]):
-                    work.cut_ranks[i] = NO_RANK
-        best, best_rank, stop, gaps_left, best_side = to_beat, lowest, highest, False, False
-        while True:
-            if problem.criterion == ENTROPY:
-                merit, rank = _best_by_entropy(problem, work, n_cuts, stop, weight, best)
-            else:
-                merit, rank = _best_by_squares(problem, work, n_cuts, stop, weight)
-            best_rank = either(merit > best, rank, best_rank)
-            best_side = either(merit > best, gaps_left, best_side)
-            best = either(merit > best, merit, best)
-            if gaps_left or highest != gap:
-                break
-            stop, gaps_left = _move_gaps_left(problem, work, size, n_cuts, gap), True
-        if is_careful or are_apart(levels, best_rank, best_rank + 1) or best == to_beat:
-            return best, best_rank, best_side
-        is_careful = True
+            best = _best_by_squares(problem, work, n_cuts, stop, weight, turn, best)
+        if stop != gap:
+            return best
+        stop, turn = _move_gaps_left(problem, work, size, n_cuts, gap), turn + 1

@@ -30,6 +30,7 @@ _MOST_SUMS = 2**24  # rows times classes; each takes 32 bytes of work
 #: Of a mean to a standard deviation, and of one weight to another. Beyond these, sums lose so many
 #: digits that rounding shapes the splits.
 _FARTHEST_MEAN, _WIDEST_WEIGHTS = 1e5, 1e10
+_CACHE_LINE = 64  # bytes
 _NO_NUMBERS, _NO_POSITIONS, _NO_TABLE = np.empty(0), np.empty(0, np.int64), np.empty((0, 0))
 _NONE_DRAWN = np.empty((0, 0), np.int64)
 
@@ -87,31 +88,36 @@ class Grower:
 
     def _new_work(self, n_all: int) -> Work:
         n_channels = self.width + 2  # the samples, and a spare one to make a pair
-        weight, samples, outcome = np.zeros((3, n_all))
-        rows, spare, leaf = np.zeros((3, max(n_all, len(self.points)) + 2 * WIDTH), np.int32)
-        node_rows, node_ranks, node_bins, cut_ranks = np.empty((4, self.stride), np.int32)
-        node_weight, node_outcome = np.empty((2, self.stride))
+        weight, samples, outcome = np.zeros((3, n_all + WIDTH))
+        rows, others, spare, leaf = np.zeros(
+            (4, max(n_all, len(self.points)) + 2 * WIDTH), np.int32
+        )
+        node_rows, node_ranks, node_bins, cut_ranks = _aligned(4, self.stride, np.int32)
+        sums = _aligned(2 * n_channels + 2, self.stride, np.float64)
+        sums[self.width + 1] = 0
         marks, before = np.empty((2, self.table.most_levels // 64 + 2 * WIDTH), np.int64)
-        order, constants = np.empty((2, len(self.every_column)), np.int32)
+        order, earlier_order, constants = np.empty((3, len(self.every_column) + WIDTH), np.int32)
         return Work(
             weight=weight,
             samples=samples,
             outcome=outcome,
             leaf=leaf,
             rows=rows,
+            others=others,
             spare=spare,
             node_rows=node_rows,
             node_ranks=node_ranks,
             node_bins=node_bins,
-            node_weight=node_weight,
-            node_outcome=node_outcome,
-            node_sums=np.zeros((n_channels, self.stride)),
+            node_weight=sums[-1],
+            node_outcome=sums[-2],
+            node_sums=sums[:n_channels],
             total=np.empty(n_channels),
             cut_ranks=cut_ranks,
-            left=np.empty((n_channels, self.stride)),
+            left=sums[n_channels:-2],
             marks=marks,
             before=before,
             order=order,
+            earlier_order=earlier_order,
             constants=constants,
             pending=np.empty((self.max_depth + 2, growth.N_PENDING), np.int64),
         )
@@ -120,10 +126,7 @@ class Grower:
         most = 2 * min(self.n_rows, 2 ** min(self.max_depth, 31))
         return Nodes(
             column=np.empty(most, np.int32),
-            right=np.empty(most, np.int32),
             threshold=np.empty(most),
-            gaps_left=np.empty(most, np.uint8),
-            samples=np.empty(most),
             value=np.empty(most * self.n_outputs),
             record=_NO_TABLE,
             guide=_NO_TABLE,
@@ -145,6 +148,7 @@ class Grower:
             ranks=table.ranks,
             levels=table.levels,
             starts=table.starts,
+            close_spans=table.close_spans,
             n_all=table.ranks.shape[1],
             n_rows=self.n_rows,
             n_columns=n_columns,
@@ -198,6 +202,14 @@ class Grower:
         """Raise `Unsupported` if the last tree followed a guide where it should not have."""
         if nodes.n_guiding and not guide.is_within_rounding(problem, self.work, nodes, n_nodes):
             raise Unsupported("a fitted tree differs from its kernel's by more than rounding")
+
+
+def _aligned(n_arrays: int, length: int, dtype: Any) -> Array:
+    """Lanes that straddle two lines of the processor's cache are slow to load and store."""
+    n_bytes = n_arrays * length * np.dtype(dtype).itemsize
+    room = np.empty(n_bytes + _CACHE_LINE, np.uint8)
+    start = -room.ctypes.data % _CACHE_LINE
+    return room[start : start + n_bytes].view(dtype).reshape(n_arrays, length)
 
 
 @lru_cache(maxsize=2)

@@ -1,4 +1,4 @@
-"""Grow a tree, and find the leaves of other rows.
+"""Grow a tree.
 
 Nodes and columns are visited in the order that scikit-learn draws for the same seed, since that
 order decides ties and ``max_features``.
@@ -9,21 +9,32 @@ from typing import NamedTuple
 import numpy as np
 
 from dask_stability.kernels.cart import cuts, lanes, layout
-from dask_stability.kernels.cart.compiling import Pointer, either, inlined, moved
+from dask_stability.kernels.cart.compiling import Pointer, counting, inlined, moved
 from dask_stability.kernels.cart.lanes import WIDTH, filled, load, store, where
 from dask_stability.kernels.cart.layout import GINI, LEAF, SQUARED_ERROR, Nodes, Problem, Work
 
-#: The threshold between every value and the gaps, whose level is inf.
-ABOVE_ALL = 1e300
-#: The fields of a pending node. Only a right child has a parent to tell where it is.
-_START, _STOP, _DEPTH, _N_CONSTANT, _PARENT, N_PENDING = range(6)
+
+class _Node(NamedTuple):
+    start: int  # of its run of ``rows``
+    size: int
+    first_other: int  # of its run of ``others``
+    n_others: int
+    depth: int
+    n_constant: int  # columns known to be so
+
+
+N_PENDING = len(_Node._fields)
+
+
+class _Cut(NamedTuple):
+    column: int
+    rank: int  # rows up to this go left
+    gaps_left: bool
 
 
 class _Search(NamedTuple):
     merit: float
-    column: int
-    rank: int  # rows up to this go left
-    gaps_left: bool
+    cut: _Cut
     n_constant: int  # columns now known to be so
     n_unsearched: int
     state: int  # of the random stream
@@ -41,7 +52,7 @@ def _gather(problem: Problem, work: Work, start: int, size: int) -> tuple[float,
     """Copy a node's rows into the work arrays and total them; return its weight and impurity."""
     rows, stride = moved(work.rows, start), problem.stride
     weights = sums = squares = n_samples = filled(0.0)
-    for i in range(0, size, WIDTH):
+    for i in counting(size, WIDTH):
         is_real = lanes.numbered() < size - i
         weight = where(is_real, lanes.take(work.weight, rows, i), 0.0)
         samples = where(is_real, lanes.take(work.samples, rows, i), 0.0)
@@ -66,7 +77,7 @@ def _gather(problem: Problem, work: Work, start: int, size: int) -> tuple[float,
     in_all = terms = 0.0
     for k in range(problem.width):
         of_class = filled(0.0)
-        for i in range(0, size, WIDTH):
+        for i in counting(size, WIDTH):
             part = where(load(work.node_outcome, i) == k, load(work.node_weight, i), 0.0)
             store(work.node_sums, k * stride + i, part)
             of_class += part
@@ -82,11 +93,16 @@ def _gather(problem: Problem, work: Work, start: int, size: int) -> tuple[float,
 
 
 @inlined
-def _search(
-    problem: Problem, work: Work, size: int, weight: float, n_known: int, state: int
+def _search_once(
+    problem: Problem,
+    work: Work,
+    node: tuple[int, float],
+    n_known: int,
+    state: int,
+    is_careful: bool,
 ) -> _Search:
     """Search columns in a Fisher-Yates order that sets the constant ones aside."""
-    best, best_column, best_rank, best_side = -np.inf, LEAF, 0, False
+    best, size = cuts.Best(filled(-np.inf), filled(0), filled(0)), node[0]
     order, unsearched = work.order, problem.n_columns
     n_old = n_new = n_visited = 0  # old and new constants drawn, and all columns
     while unsearched > n_known + n_new:
@@ -101,165 +117,202 @@ def _search(
             continue
         column = np.int64(order[pick + n_new])
         span = cuts.gather_ranks(problem, work, column, size)
-        if not cuts.are_apart(moved(problem.levels, problem.starts[column]), span[0], span[1]):
+        if not cuts.are_apart(problem, column, span[0], span[1]):
             order[pick + n_new], order[n_known + n_new] = order[n_known + n_new], column
             n_new += 1
             continue
         unsearched -= 1
         order[pick + n_new], order[unsearched] = order[unsearched], column
-        if size == 2 and best_column != LEAF:  # two rows part in only one way
-            continue
-        merit, rank, gaps_left = cuts.best_cut(problem, work, column, size, span, weight, best)
-        best_column = either(merit > best, column, best_column)
-        best_rank = either(merit > best, rank, best_rank)
-        best_side = either(merit > best, gaps_left, best_side)
-        best = merit
-    for k in range(n_known):  # siblings rely on the known constants keeping their places
+        turn = 2 * (problem.n_columns - unsearched)
+        if size > 2 or turn == 2:  # two rows part in only one way
+            best = cuts.search_column(problem, work, column, node, span, turn, is_careful, best)
+    merit, turn, rank = cuts.overall(best)
+    column = order[problem.n_columns - (turn >> 1)] if merit > -np.inf else LEAF
+    for k in counting(n_known, 1):  # siblings rely on the known constants keeping their places
         order[k] = work.constants[k]
     for k in range(n_known, n_known + n_new):
         work.constants[k] = order[k]
-    return _Search(best, best_column, best_rank, best_side, n_known + n_new, unsearched, state)
+    cut = _Cut(np.int64(column), rank, turn & 1 == 1)
+    return _Search(merit, cut, n_known + n_new, unsearched, state)
 
 
 @inlined
-def _their_cut(problem: Problem, work: Work, guide: Pointer, own: _Search) -> tuple[int, int, bool]:
+def _search(
+    problem: Problem, work: Work, node: tuple[int, float], n_known: int, state: int
+) -> _Search:
+    """Values too close to cut between are rare, so they are looked for only if they might win."""
+    for k in counting(problem.n_columns, WIDTH):
+        store(work.earlier_order, k, load(work.order, k))
+    is_careful = False
+    while True:
+        found = _search_once(problem, work, node, n_known, state, is_careful)
+        column, rank, _ = found.cut
+        if is_careful or column == LEAF or cuts.are_apart(problem, column, rank, rank + 1):
+            return found
+        for k in counting(problem.n_columns, WIDTH):
+            store(work.order, k, load(work.earlier_order, k))
+        is_careful = True
+
+
+@inlined
+def _last_rank_up_to(levels: Pointer, threshold: float, low: int, high: int) -> int:
+    """It is known to be at least ``low``, and below ``high``."""
+    n_left = high - low
+    while n_left > 1:
+        half = n_left >> 1
+        low += half * (levels[low + half] <= threshold)
+        n_left -= half
+    return low
+
+
+@inlined
+def _their_cut(problem: Problem, work: Work, guide: Pointer, own: _Search) -> _Cut:
     """The guide's cut, or a leaf if its column was not searched."""
     column, is_searched = int(guide[layout.THEIR_COLUMN]), False
-    for k in range(own.n_unsearched, problem.n_columns):
-        is_searched |= work.order[k] == column
+    for k in counting(problem.n_columns - own.n_unsearched, 1):
+        is_searched |= work.order[own.n_unsearched + k] == column
     if not is_searched:
-        return LEAF, 0, False
-    levels = moved(problem.levels, problem.starts[column])
-    low, high = -1, problem.starts[column + 1] - problem.starts[column] - 1
-    while high - low > 1:
-        middle = (low + high) >> 1
-        if levels[middle] <= guide[layout.THEIR_THRESHOLD]:
-            low = middle
-        else:
-            high = middle
-    return column, low, guide[layout.THEIR_GAPS_LEFT] != 0
+        return _Cut(LEAF, 0, False)
+    levels, gap = moved(problem.levels, problem.starts[column]), cuts.gap_rank(problem, column)
+    rank = _last_rank_up_to(levels, guide[layout.THEIR_THRESHOLD], -1, gap)
+    return _Cut(column, rank, guide[layout.THEIR_GAPS_LEFT] != 0)
 
 
 @inlined
-def _split(
-    problem: Problem, work: Work, start: int, size: int, cut: tuple[int, int, bool]
-) -> tuple[int, float, bool]:
-    """Move the left rows to the front; return their number, the threshold and if any has a gap."""
+def _partition(
+    rows: Pointer, spare: Pointer, size: int, ranks: Pointer, left: tuple[int, int]
+) -> int:
+    """Move to the front the rows whose rank is up to ``left[0]``, or is ``left[1]``; count them."""
+    n_left = n_right = 0
+    following = load(rows, size)  # these are another node's, and whole lanes run over them
+    for i in counting(size, WIDTH):
+        found, their_ranks = load(rows, i), lanes.take(ranks, rows, i)
+        is_real = lanes.numbered() < size - i
+        is_left = is_real & ((their_ranks <= left[0]) | (their_ranks == left[1]))
+        n_left = lanes.append(rows, n_left, found, is_left)
+        n_right = lanes.append(spare, n_right, found, is_real ^ is_left)
+    for i in counting(n_right, WIDTH):
+        store(rows, n_left + i, load(spare, i))
+    store(rows, size, following)
+    return n_left
+
+
+@inlined
+def _split(problem: Problem, work: Work, node: _Node, cut: _Cut) -> tuple[int, int, float]:
+    """Part a node's rows and its others; return how many of each go left, and the threshold."""
     column, rank, gaps_left = cut
-    levels = moved(problem.levels, problem.starts[column])
-    gap = problem.starts[column + 1] - problem.starts[column] - 1
-    highest = cuts.gather_ranks(problem, work, column, size)[1]
-    below, above = cuts.neighbours(work.node_ranks, size, rank)
+    levels, gap = moved(problem.levels, problem.starts[column]), cuts.gap_rank(problem, column)
+    highest = cuts.gather_ranks(problem, work, column, node.size)[1]
+    below, above = cuts.neighbours(work.node_ranks, node.size, rank)
     if below < 0 or above == cuts.NO_RANK or (gaps_left and above == gap):
-        return 0, 0.0, False  # only a guide for other data could ask for this
-    rows, also_left, n_left = moved(work.rows, start), gap if gaps_left else -1, 0
-    for i in range(size):
-        rows[n_left] = work.spare[i - n_left] = work.node_rows[i]
-        n_left += (work.node_ranks[i] <= rank) | (work.node_ranks[i] == also_left)
-    for i in range(0, size - n_left, WIDTH):
-        is_real = lanes.numbered() < size - n_left - i
-        store(rows, n_left + i, where(is_real, load(work.spare, i), load(rows, n_left + i)))
+        return 0, 0, 0.0  # only a guide for other data could ask for this
+    if highest != gap:  # where training saw none, gaps go the way of most samples
+        samples = moved(work.node_sums, problem.width * problem.stride)
+        on_left = cuts.sum_up_to(work.node_ranks, samples, node.size, rank)
+        gaps_left = 2 * on_left > work.total[problem.width]
+    ranks, also_left = moved(problem.ranks, column * problem.n_all), gap if gaps_left else -1
+    n_left = _partition(
+        moved(work.rows, node.start), work.spare, node.size, ranks, (rank, also_left)
+    )
     threshold = np.float64(levels[below]) / 2 + np.float64(levels[above]) / 2
-    return n_left, ABOVE_ALL if above == gap else threshold, highest == gap
+    if node.n_others == 0:
+        return n_left, 0, threshold
+    left = _last_rank_up_to(levels, threshold, below, above), also_left
+    others = moved(work.others, node.first_other)
+    return n_left, _partition(others, work.spare, node.n_others, ranks, left), threshold
 
 
 @inlined
-def _push(task: Pointer, start: int, stop: int, depth: int, n_constant: int, parent: int) -> None:
-    task[_START], task[_STOP], task[_DEPTH] = start, stop, depth
-    task[_N_CONSTANT], task[_PARENT] = n_constant, parent
+def _make_leaf(work: Work, rows: Pointer, size: int, number: int) -> None:
+    for i in counting(size, WIDTH):
+        lanes.put(work.leaf, where(lanes.numbered() < size - i, load(rows, i), rows[0]), number)
+
+
+@inlined
+def _push(work: Work, place: int, node: _Node) -> None:
+    for field in range(N_PENDING):
+        work.pending[place * N_PENDING + field] = node[field]
+
+
+@inlined
+def _pop(work: Work, place: int) -> _Node:
+    fields = moved(work.pending, place * N_PENDING)
+    return _Node(fields[0], fields[1], fields[2], fields[3], fields[4], fields[5])
 
 
 @inlined
 def list_bag(problem: Problem, work: Work) -> int:
     """Put the rows that have weight in ``rows``, and count them."""
     count = 0
-    for row in range(problem.n_rows):
-        work.rows[count] = row
-        count += work.weight[row] > 0
+    for i in counting(problem.n_rows, WIDTH):
+        count = lanes.append(work.rows, count, lanes.numbered() + i, load(work.weight, i) > 0)
+    store(work.rows, count, 0)
     return count
 
 
 @inlined
-def grow(problem: Problem, work: Work, nodes: Nodes, state: int) -> int:
-    """Grow a tree on the rows that have weight, and the columns in ``order``; count its nodes.
-
-    Those rows get their ``leaf``. With a guide, its choices are taken and ours only recorded.
-    """
-    n_in_bag = list_bag(problem, work)
-    _push(work.pending, 0, n_in_bag, 0, 0, LEAF)
-    n_pending, node, follows_no_gaps = min(n_in_bag, 1), 0, False
-    while n_pending:
-        n_pending -= 1
-        task = moved(work.pending, n_pending * N_PENDING)
-        start, size, depth = task[_START], task[_STOP] - task[_START], task[_DEPTH]
-        weight, impurity = _gather(problem, work, start, size)
-        nodes.samples[node] = n_samples = work.total[problem.width]
-        if task[_PARENT] != LEAF:
-            nodes.right[task[_PARENT]] = node
-        elif follows_no_gaps:  # where training saw none, gaps go the way of most samples
-            nodes.gaps_left[node - 1] = 2 * n_samples > nodes.samples[node - 1]
-
-        is_guided, guide = node < nodes.n_guiding, moved(nodes.guide, node * layout.N_GUIDING)
-        is_mixed = impurity > layout.PURE and size > 1
-        if is_guided:
-            is_mixed = guide[layout.THEIR_IMPURITY] > layout.PURE
-        own = _Search(-np.inf, LEAF, 0, False, 0, problem.n_columns, state)
-        if is_mixed and depth < problem.max_depth and n_samples >= problem.min_split:
-            own = _search(problem, work, size, weight, task[_N_CONSTANT], state)
-        state, cut = own.state, (own.column, own.rank, own.gaps_left)
-        if is_guided:
-            cut, record = _their_cut(problem, work, guide, own), node * layout.N_RECORDED
-            nodes.record[record + layout.WEIGHT] = weight
-            nodes.record[record + layout.IMPURITY] = impurity
-            nodes.record[record + layout.OWN_MERIT] = own.merit
-            nodes.record[record + layout.OWN_COLUMN] = own.column
-
-        n_left = 0
-        if cut[0] != LEAF:
-            n_left, nodes.threshold[node], has_gaps = _split(problem, work, start, size, cut)
-            nodes.gaps_left[node], follows_no_gaps = cut[2], not has_gaps
-        if n_left:
-            nodes.column[node], middle = cut[0], start + n_left
-            _push(task, middle, start + size, depth + 1, own.n_constant, node)
-            _push(moved(task, N_PENDING), start, middle, depth + 1, own.n_constant, LEAF)
-            n_pending += 2
-        else:
-            nodes.column[node] = LEAF
-            for i in range(0, size, WIDTH):
-                for lane in range(WIDTH):
-                    work.leaf[work.node_rows[i + lane]] = node
-        if problem.criterion == SQUARED_ERROR:
-            nodes.value[node] = work.total[1] / weight
-        elif not n_left:
-            for k in range(problem.width):
-                nodes.value[node * problem.width + k] = work.total[k] / weight
-        node += 1
-    return node
+def _list_others(work: Work, wanted: Pointer, n_wanted: int) -> int:
+    count = 0
+    for i in counting(n_wanted, 1):
+        work.others[count] = wanted[i]
+        count += work.weight[wanted[i]] == 0
+    return count
 
 
 @inlined
-def find_leaves(problem: Problem, work: Work, nodes: Nodes, wanted: Pointer, n_wanted: int) -> None:
-    """Give a ``leaf`` to the wanted rows that are out of the bag.
+def grow(
+    problem: Problem, work: Work, nodes: Nodes, state: int, wanted: Pointer, n_wanted: int
+) -> int:
+    """Grow a tree on the rows that have weight, and the columns in ``order``; count its nodes.
 
-    All go down one level at a time, so that no step waits for the one before it.
+    Those rows get their ``leaf``, and so do the wanted ones, which go down the tree as it grows.
+    With a guide, its choices are taken and ours only recorded.
     """
-    rows, places, n_moving = work.rows, work.spare, 0
-    for i in range(n_wanted):
-        rows[n_moving], places[n_moving] = wanted[i], 0
-        n_moving += work.weight[wanted[i]] == 0
-    if nodes.column[0] == LEAF:
-        for i in range(n_moving):
-            work.leaf[rows[i]] = 0
-        return
-    while n_moving:
-        n_before, n_moving = n_moving, 0
-        for i in range(n_before):
-            row, node = rows[i], places[i]
-            column = nodes.column[node]
-            rank = problem.ranks[column * problem.n_all + row]
-            value = problem.levels[problem.starts[column] + rank]
-            is_left_gap = (value == np.inf) & (nodes.gaps_left[node] != 0)
-            is_left = (value <= nodes.threshold[node]) | is_left_gap
-            child = either(is_left, node + 1, nodes.right[node])
-            rows[n_moving], places[n_moving], work.leaf[row] = row, child, child
-            n_moving += nodes.column[child] != LEAF
+    root = _Node(0, list_bag(problem, work), 0, _list_others(work, wanted, n_wanted), 0, 0)
+    _push(work, 0, root)
+    n_pending, number = min(root.size, 1), 0
+    while n_pending:
+        n_pending -= 1
+        node = _pop(work, n_pending)
+        weight, impurity = _gather(problem, work, node.start, node.size)
+        n_samples = work.total[problem.width]
+        is_guided, guide = number < nodes.n_guiding, moved(nodes.guide, number * layout.N_GUIDING)
+        is_mixed = impurity > layout.PURE and node.size > 1
+        if is_guided:
+            is_mixed = guide[layout.THEIR_IMPURITY] > layout.PURE
+        own = _Search(-np.inf, _Cut(LEAF, 0, False), 0, problem.n_columns, state)
+        if is_mixed and node.depth < problem.max_depth and n_samples >= problem.min_split:
+            own = _search(problem, work, (node.size, weight), node.n_constant, state)
+        state, cut = own.state, own.cut
+        if is_guided:
+            cut = _their_cut(problem, work, guide, own)
+            record = moved(nodes.record, number * layout.N_RECORDED)
+            record[layout.SAMPLES], record[layout.WEIGHT] = n_samples, weight
+            record[layout.IMPURITY], record[layout.OWN_MERIT] = impurity, own.merit
+            record[layout.OWN_COLUMN] = own.cut.column
+
+        n_left = n_others_left = 0
+        if cut.column != LEAF:
+            n_left, n_others_left, nodes.threshold[number] = _split(problem, work, node, cut)
+        nodes.column[number] = cut.column if n_left else LEAF
+        if n_left:
+            below = node.depth + 1, own.n_constant
+            rows = node.start + n_left, node.size - n_left
+            others = node.first_other + n_others_left, node.n_others - n_others_left
+            _push(work, n_pending, _Node(*rows, *others, *below))
+            _push(
+                work,
+                n_pending + 1,
+                _Node(node.start, n_left, node.first_other, n_others_left, *below),
+            )
+            n_pending += 2
+        else:
+            _make_leaf(work, work.node_rows, node.size, number)
+            _make_leaf(work, moved(work.others, node.first_other), node.n_others, number)
+        if problem.criterion == SQUARED_ERROR:
+            nodes.value[number] = work.total[1] / weight
+        elif not n_left:
+            for k in counting(problem.width, 1):
+                nodes.value[number * problem.width + k] = work.total[k] / weight
+        number += 1
+    return number

@@ -23,6 +23,7 @@ def guided_by(nodes: Nodes, tree: Any, columns: Array) -> Nodes:
     guide[:, layout.THEIR_THRESHOLD] = tree.threshold
     guide[:, layout.THEIR_GAPS_LEFT] = tree.missing_go_to_left
     guide[:, layout.THEIR_IMPURITY] = tree.impurity
+    guide[:, layout.THEIR_RIGHT] = tree.children_right
     record = np.empty((tree.node_count, layout.N_RECORDED))
     return nodes._replace(guide=guide, n_guiding=tree.node_count, record=record)
 
@@ -32,9 +33,9 @@ def is_within_rounding(problem: Problem, work: Work, nodes: Nodes, n_nodes: int)
     column = nodes.column[:n_nodes]
     if not np.array_equal(column, nodes.guide[:, layout.THEIR_COLUMN]):
         return False
-    weight, impurity, own_merit, own_column = nodes.record.T
-    samples, splits = nodes.samples[:n_nodes], np.flatnonzero(column != LEAF)
-    left, right = splits + 1, nodes.right[splits]
+    samples, weight, impurity, own_merit, own_column = nodes.record.T
+    splits = np.flatnonzero(column != LEAF)
+    left, right = splits + 1, nodes.guide[splits, layout.THEIR_RIGHT].astype(int)
     if problem.criterion == SQUARED_ERROR:
         merit = weight * np.square(nodes.value[:n_nodes])  # of leaving the node whole
         size = merit + weight * np.abs(impurity)

@@ -97,6 +97,7 @@ _define(operator.mul, _arithmetic("mul", "fmul"))
 _define(operator.truediv, _arithmetic("sdiv", "fdiv"))
 _define(operator.and_, _arithmetic("and_", "and_"))
 _define(operator.or_, _arithmetic("or_", "or_"))
+_define(operator.xor, _arithmetic("xor", "xor"))
 _define(operator.lt, _comparison("<"), gives_truth=True)
 _define(operator.le, _comparison("<="), gives_truth=True)
 _define(operator.eq, _comparison("=="), gives_truth=True)
@@ -145,6 +146,19 @@ def take(context: Any, pointer: Any, places: Any, index: Any) -> Any:
         return lanes
 
     return kind(pointer, places, types.intp), generate
+
+
+@intrinsic
+def put(context: Any, pointer: Any, places: Any, values: Any) -> Any:
+    """Store each value, or one number, at these places."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        lanes = _as_lanes(context, builder, arguments[2], values, Lanes(pointer.dtype))
+        for lane in map(_INDEX, range(WIDTH)):
+            address = builder.gep(arguments[0], [builder.extract_element(arguments[1], lane)])
+            builder.store(builder.extract_element(lanes, lane), address)
+
+    return types.void(pointer, places, values), generate
 
 
 @intrinsic
@@ -201,6 +215,35 @@ def last(context: Any, values: Any) -> Any:
         return _shuffled(builder, arguments[0], arguments[0], [WIDTH - 1] * WIDTH)
 
     return values(values), generate
+
+
+#: For each set of lanes, as bits: those lanes in order, and then the others.
+_CHOSEN_FIRST = bytearray(
+    lane
+    for bits in range(2**WIDTH)
+    for lane in sorted(range(WIDTH), key=lambda lane: not bits >> lane & 1)
+)
+
+
+@intrinsic
+def append(context: Any, pointer: Any, index: Any, values: Any, is_chosen: Any) -> Any:
+    """Store the chosen values, and after them the others; return the index past the chosen."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        array, at, lanes, chosen = arguments
+        bits = builder.zext(builder.bitcast(chosen, ir.IntType(WIDTH)), at.type)
+        table = ir.Constant(ir.ArrayType(ir.IntType(8), len(_CHOSEN_FIRST)), _CHOSEN_FIRST)
+        table = context.insert_unique_const(builder.module, "chosen_first", table)
+        orders = builder.bitcast(table, ir.VectorType(ir.IntType(8), WIDTH).as_pointer())
+        order = builder.load(builder.gep(orders, [bits]), align=1)
+        order, packed = builder.zext(order, ir.VectorType(_INDEX, WIDTH)), lanes
+        for lane in map(_INDEX, range(WIDTH)):
+            number = builder.extract_element(lanes, builder.extract_element(order, lane))
+            packed = builder.insert_element(packed, number, lane)
+        builder.store(packed, _at(context, builder, array, at, values), align=1)
+        return builder.add(at, builder.ctpop(bits))
+
+    return types.intp(pointer, types.intp, values, is_chosen), generate
 
 
 def _reduction(combine: Callable[..., Any]) -> Any:

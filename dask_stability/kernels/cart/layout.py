@@ -10,9 +10,9 @@ SQUARED_ERROR, GINI, ENTROPY = 0, 1, 2
 LEAF = -1
 PURE = float(np.finfo(np.float64).eps)  # scikit-learn does not split a node of this impurity
 #: The fields of a node's record.
-WEIGHT, IMPURITY, OWN_MERIT, OWN_COLUMN, N_RECORDED = range(5)
+SAMPLES, WEIGHT, IMPURITY, OWN_MERIT, OWN_COLUMN, N_RECORDED = range(6)
 #: The fields of a guide's node.
-THEIR_COLUMN, THEIR_THRESHOLD, THEIR_GAPS_LEFT, THEIR_IMPURITY, N_GUIDING = range(5)
+THEIR_COLUMN, THEIR_THRESHOLD, THEIR_GAPS_LEFT, THEIR_IMPURITY, THEIR_RIGHT, N_GUIDING = range(6)
 
 
 class Problem(NamedTuple):
@@ -22,9 +22,10 @@ class Problem(NamedTuple):
     each class. One more, after these ``width``, counts samples.
     """
 
-    ranks: Pointer  # these three are those of `Ranked`
+    ranks: Pointer  # these four are those of `Ranked`
     levels: Pointer
     starts: Pointer
+    close_spans: Pointer
     n_all: int  # rows, the points included
     n_rows: int  # for training
     n_columns: int  # that the tree is given
@@ -48,6 +49,7 @@ class Work(NamedTuple):
     outcome: Pointer  # a number, or a class
     leaf: Pointer
     rows: Pointer  # those in the bag; each node owns a run of them
+    others: Pointer  # the rows out of the bag that need a leaf, likewise
     spare: Pointer
     node_rows: Pointer  # these six follow the current node's rows, padded with the first
     node_ranks: Pointer
@@ -61,6 +63,7 @@ class Work(NamedTuple):
     marks: Pointer
     before: Pointer
     order: Pointer  # of columns: the known constants come first, and those already searched last
+    earlier_order: Pointer
     constants: Pointer
     pending: Pointer  # nodes to come
 
@@ -69,10 +72,7 @@ class Nodes(NamedTuple):
     """A tree, depth first, so that a left child follows its parent."""
 
     column: Pointer  # or LEAF
-    right: Pointer
     threshold: Pointer
-    gaps_left: Pointer
-    samples: Pointer
     value: Pointer  # [node, output]
     record: Pointer  # [node, field], kept only with a guide
     guide: Pointer  # [node, field]: a fitted tree to follow

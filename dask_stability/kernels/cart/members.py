@@ -3,7 +3,14 @@
 from typing import NamedTuple
 
 from dask_stability.kernels.cart import growth
-from dask_stability.kernels.cart.compiling import Pointer, as_pointers, compiled, inlined, moved
+from dask_stability.kernels.cart.compiling import (
+    Pointer,
+    as_pointers,
+    compiled,
+    counting,
+    inlined,
+    moved,
+)
 from dask_stability.kernels.cart.layout import SQUARED_ERROR, Nodes, Problem, Work
 
 
@@ -55,13 +62,14 @@ def add_members(held_problem: Problem, held_work: Work, held_nodes: Nodes, held:
     )
     members, n_nodes = as_pointers(held), 0
     n_outputs = 1 if problem.criterion == SQUARED_ERROR else problem.width
-    for member in range(members.count):
+    for member in counting(members.count, 1):
         if members.n_drawn:
             _fill_bag(problem, work, members, member)
         for k in range(problem.n_columns):
             work.order[k] = members.columns[member * problem.n_columns + k]
-        n_nodes = growth.grow(problem, work, nodes, members.seeds[member])
-        growth.find_leaves(problem, work, nodes, members.points, members.n_points)
+        n_nodes = growth.grow(
+            problem, work, nodes, members.seeds[member], members.points, members.n_points
+        )
         for k in range(n_outputs):
             for i in range(members.n_points):
                 leaf = work.leaf[members.points[i]]

@@ -9,6 +9,7 @@ from dask_stability.errors import Unsupported
 from dask_stability.kernels.features import Features
 from dask_stability.plan import Array
 
+SAME_VALUE = np.float32(1e-7)  # scikit-learn never cuts between values as close as this
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -16,6 +17,7 @@ class Ranked(NamedTuple):
     ranks: Array  # [column, row], the points included
     levels: Array  # the distinct values, column after column; each column's last, inf, is a gap
     starts: Array  # where each column's levels start, and where the last ends
+    close_spans: Array  # by column: the most that the ranks of values too close to cut may differ
     most_levels: int
 
 
@@ -24,14 +26,15 @@ def ranked(features: Features) -> Ranked:
 
     def build() -> Ranked:
         each = (c.shared("tree ranks", partial(_rank, c.values)) for c in features.columns)
-        ranks, levels = zip(*each, strict=True)
+        ranks, levels, spans = zip(*each, strict=True)
         sizes = list(map(len, levels))
-        return Ranked(np.array(ranks), np.concatenate(levels), np.cumsum([0, *sizes]), max(sizes))
+        starts = np.cumsum([0, *sizes])
+        return Ranked(np.array(ranks), np.concatenate(levels), starts, np.array(spans), max(sizes))
 
     return features.shared("tree ranks", build)
 
 
-def _rank(values: Array) -> tuple[Array, Array]:
+def _rank(values: Array) -> tuple[Array, Array, int]:
     """scikit-learn's trees compare values as float32."""
     if np.fmax.reduce(np.abs(values)) > _LARGEST:
         raise Unsupported("X holds a number too large for float32")
@@ -43,4 +46,6 @@ def _rank(values: Array) -> tuple[Array, Array]:
     np.not_equal(in_order[1:], in_order[:-1], out=is_new[1:])
     ranks = np.empty(len(narrow), np.int32)
     ranks[order] = is_new.cumsum(dtype=np.int32) - 1
-    return ranks[:-1], in_order[is_new]
+    levels = in_order[is_new]
+    ends = levels.searchsorted(levels + SAME_VALUE, side="right")
+    return ranks[:-1], levels, int((ends - np.arange(len(levels))).max()) - 1
