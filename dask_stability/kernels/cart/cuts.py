@@ -59,8 +59,7 @@ def gather_ranks(problem: Problem, work: Work, column: int, size: int) -> tuple[
     for i in counting(size, WIDTH):
         found = lanes.take(ranks, work.node_rows, i)
         store(work.node_ranks, i, found)
-        lowest = where(found < lowest, found, lowest)
-        highest = where(found > highest, found, highest)
+        lowest, highest = lanes.lesser(found, lowest), lanes.greater(found, highest)
     return lanes.least(lowest), lanes.most(highest)
 
 
@@ -203,7 +202,7 @@ def _best_by_squares(
 
     Merits are rounded as scikit-learn rounds them, since that decides between exact ties.
     """
-    stride, (best, best_turns, best_ranks) = problem.stride, so_far
+    stride, best, best_ranks = problem.stride, filled(-np.inf), filled(0)
     for i in counting(n_cuts, WIDTH):
         on_left = load(work.left, i)
         if problem.criterion == SQUARED_ERROR:
@@ -223,17 +222,21 @@ def _best_by_squares(
             right_part = on_right * (squares_right / (on_right * on_right) - 1.0)
             merits = right_part - on_left * (1.0 - squares_left / (on_left * on_left))
         ranks = load(work.cut_ranks, i)
-        wins_tie = (merits == best) & (best_turns == turn) & (ranks < best_ranks)
-        is_better = (ranks < stop) & ((merits > best) | wins_tie)
+        merits = where(ranks < stop, merits, -np.inf)
         if problem.min_leaf > 1:
             n_left = on_left
             if problem.n_channels > problem.width:
                 n_left = load(work.left, problem.width * stride + i)
             n_right = work.total[problem.width] - n_left
-            is_better = is_better & (n_left >= problem.min_leaf) & (n_right >= problem.min_leaf)
-        best, best_ranks = where(is_better, merits, best), where(is_better, ranks, best_ranks)
-        best_turns = where(is_better, turn, best_turns)
-    return Best(best, best_turns, best_ranks)
+            merits = where(lanes.lesser(n_left, n_right) >= problem.min_leaf, merits, -np.inf)
+        best_ranks = where(merits == best, lanes.lesser(ranks, best_ranks), best_ranks)
+        best_ranks, best = where(merits > best, ranks, best_ranks), lanes.greater(merits, best)
+    is_better = best > so_far.merits
+    return Best(
+        lanes.greater(best, so_far.merits),
+        where(is_better, turn, so_far.turns),
+        where(is_better, best_ranks, so_far.ranks),
+    )
 
 
 @inlined
@@ -300,8 +303,8 @@ def search_column(
 ) -> Best:
     """Try a column's cuts, in this turn and, with gaps on the left, in the next.
 
-    ``node`` is a size and a weight, and ``span`` is from ``gather_ranks``. Unless it ``is_careful``,
-    the search also tries cuts between values that are too close.
+    ``node`` is a size and a weight, and ``span`` is from ``gather_ranks``. Unless it
+    ``is_careful``, the search also tries cuts between values that are too close.
     """
     (size, weight), (lowest, highest) = node, span
     if not is_careful and highest - lowest <= _FEW_CUTS and size > WIDTH:

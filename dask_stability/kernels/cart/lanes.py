@@ -89,6 +89,16 @@ def _keeping(symbol: str) -> Callable[..., Any]:
     return lambda builder, a, b: builder.select(_compared(builder, symbol, a, b), a, b)
 
 
+def lesser(first: Any, second: Any) -> Any:
+    """Lane by lane; ``second`` if either is NaN."""
+
+
+def greater(first: Any, second: Any) -> Any:
+    """Lane by lane; ``second`` if either is NaN."""
+
+
+_define(lesser, _keeping("<"))
+_define(greater, _keeping(">"))
 _add = _arithmetic("add", "fadd")
 _define(operator.add, _add)
 _define(operator.iadd, _add)
