@@ -47,6 +47,8 @@ def are_apart(problem: Problem, column: int, low: int, high: int) -> bool:
     """Whether scikit-learn would cut between two ranks. Most can tell without a far look-up."""
     if high - low > problem.close_spans[column]:
         return True
+    if high == low:
+        return False
     levels = moved(problem.levels, problem.starts[column])
     return bool(levels[high] > levels[low] + SAME_VALUE)
 
@@ -64,18 +66,7 @@ def gather_ranks(problem: Problem, work: Work, column: int, size: int) -> tuple[
 
 
 @inlined
-def neighbours(ranks: Pointer, size: int, rank: int) -> tuple[int, int]:
-    """The highest of some ranks that is at most ``rank``, and the lowest that is above it."""
-    below, above = filled(-1), filled(NO_RANK)
-    for i in counting(size, WIDTH):
-        found = load(ranks, i)
-        below = where((found <= rank) & (found > below), found, below)
-        above = where((found > rank) & (found < above), found, above)
-    return lanes.most(below), lanes.least(above)
-
-
-@inlined
-def sum_up_to(ranks: Pointer, sums: Pointer, size: int, rank: int) -> float:
+def _sum_up_to(ranks: Pointer, sums: Pointer, size: int, rank: int) -> float:
     found = filled(0.0)
     for i in counting(size, WIDTH):
         found += where(load(ranks, i) <= rank, load(sums, i), 0.0)
@@ -108,7 +99,7 @@ def _by_level(problem: Problem, work: Work, size: int, lowest: int, highest: int
     for channel in range(problem.n_channels):
         sums, left = moved(work.node_sums, channel * problem.stride), filled(0.0)
         for cut in range(highest - lowest):
-            found = sum_up_to(work.node_ranks, sums, size, lowest + cut)
+            found = _sum_up_to(work.node_ranks, sums, size, lowest + cut)
             left = where(lanes.numbered() == cut, found, left)
         store(work.left, channel * problem.stride, left)
     return highest - lowest
@@ -158,14 +149,14 @@ def _choose_bins(work: Work, size: int, lowest: int, highest: int, allows_empty:
 @inlined
 def _fill_bins(problem: Problem, work: Work, size: int) -> None:
     stride, left, sums = problem.stride, work.left, work.node_sums
-    if problem.width == 2:
+    if problem.criterion == SQUARED_ERROR:
         for i in range(size):
             place = work.node_bins[i]
             left[place] += sums[i]
             left[stride + place] += sums[stride + i]
     else:
         for i in range(size):
-            left[int(work.node_outcome[i]) * stride + work.node_bins[i]] += work.node_weight[i]
+            left[work.node_channels[i] + work.node_bins[i]] += work.node_weight[i]
     if problem.n_channels > problem.width:
         for i in range(size):
             left[problem.width * stride + work.node_bins[i]] += sums[problem.width * stride + i]
@@ -284,10 +275,14 @@ def _move_gaps_left(problem: Problem, work: Work, size: int, n_cuts: int, gap: i
     stride = problem.stride
     for channel in range(problem.n_channels):
         sums, left = moved(work.node_sums, channel * stride), moved(work.left, channel * stride)
-        of_gaps = work.total[channel] - sum_up_to(work.node_ranks, sums, size, gap - 1)
+        of_gaps = work.total[channel] - _sum_up_to(work.node_ranks, sums, size, gap - 1)
         for i in counting(n_cuts, WIDTH):
             store(left, i, load(left, i) + of_gaps)
-    return neighbours(work.node_ranks, size, gap - 1)[0]
+    highest = filled(0)
+    for i in counting(size, WIDTH):
+        ranks = load(work.node_ranks, i)
+        highest = where(ranks < gap, lanes.greater(ranks, highest), highest)
+    return int(lanes.most(highest))
 
 
 @inlined

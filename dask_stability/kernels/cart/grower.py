@@ -84,23 +84,27 @@ class Grower:
         # Up to half of a node's bins may be empty. The odd lane keeps channels off one cache set.
         self.stride = (2 * self.n_rows // (2 * WIDTH) + 2) * 2 * WIDTH + WIDTH
         self.work, self.nodes = self._new_work(n_all), self._new_nodes()
-        self.work.outcome[: self.n_rows] = sample.target
+        outcomes = self.work.outcome if criterion == layout.SQUARED_ERROR else self.work.label
+        outcomes[: self.n_rows] = sample.target
 
     def _new_work(self, n_all: int) -> Work:
         n_channels = self.width + 2  # the samples, and a spare one to make a pair
         weight, samples, outcome = np.zeros((3, n_all + WIDTH))
-        rows, others, spare, leaf = np.zeros(
-            (4, max(n_all, len(self.points)) + 2 * WIDTH), np.int32
+        label, leaf, rows, others, spare = np.zeros(
+            (5, max(n_all, len(self.points)) + 2 * WIDTH), np.int32
         )
-        node_rows, node_ranks, node_bins, cut_ranks = _aligned(4, self.stride, np.int32)
-        sums = _aligned(2 * n_channels + 2, self.stride, np.float64)
-        sums[self.width + 1] = 0
+        node_rows, node_ranks, node_bins, node_channels, cut_ranks = _aligned(
+            5, self.stride, np.int32
+        )
+        sums = _aligned(2 * n_channels + 1, self.stride, np.float64)
+        sums[self.width : n_channels] = 0
         marks, before = np.empty((2, self.table.most_levels // 64 + 2 * WIDTH), np.int64)
         order, earlier_order, constants = np.empty((3, len(self.every_column) + WIDTH), np.int32)
         return Work(
             weight=weight,
             samples=samples,
             outcome=outcome,
+            label=label,
             leaf=leaf,
             rows=rows,
             others=others,
@@ -109,11 +113,11 @@ class Grower:
             node_ranks=node_ranks,
             node_bins=node_bins,
             node_weight=sums[-1],
-            node_outcome=sums[-2],
+            node_channels=node_channels,
             node_sums=sums[:n_channels],
             total=np.empty(n_channels),
             cut_ranks=cut_ranks,
-            left=sums[n_channels:-2],
+            left=sums[n_channels:-1],
             marks=marks,
             before=before,
             order=order,
@@ -149,6 +153,7 @@ class Grower:
             levels=table.levels,
             starts=table.starts,
             close_spans=table.close_spans,
+            has_gaps=table.has_gaps,
             n_all=table.ranks.shape[1],
             n_rows=self.n_rows,
             n_columns=n_columns,

@@ -32,6 +32,13 @@ class _Cut(NamedTuple):
     gaps_left: bool
 
 
+class _Sides(NamedTuple):
+    n_left: int
+    below: int  # the ranks next to the cut
+    above: int
+    has_gaps: bool
+
+
 class _Search(NamedTuple):
     merit: float
     cut: _Cut
@@ -48,44 +55,66 @@ def _xorshift(state: int) -> int:
 
 
 @inlined
-def _gather(problem: Problem, work: Work, start: int, size: int) -> tuple[float, float]:
+def _gather_samples(problem: Problem, work: Work, rows: Pointer, size: int) -> float:
+    """Fill the channel of the samples, and return their number."""
+    total = filled(0.0)
+    for i in counting(size, WIDTH):
+        samples = where(lanes.numbered() < size - i, lanes.take(work.samples, rows, i), 0.0)
+        store(work.node_sums, problem.width * problem.stride + i, samples)
+        total += samples
+    return float(lanes.total(total))
+
+
+@inlined
+def _gather_numbers(problem: Problem, work: Work, rows: Pointer, size: int) -> tuple[float, float]:
     """Copy a node's rows into the work arrays and total them; return its weight and impurity."""
-    rows, stride = moved(work.rows, start), problem.stride
-    weights = sums = squares = n_samples = filled(0.0)
+    weights = sums = squares = filled(0.0)
     for i in counting(size, WIDTH):
         is_real = lanes.numbered() < size - i
         weight = where(is_real, lanes.take(work.weight, rows, i), 0.0)
-        samples = where(is_real, lanes.take(work.samples, rows, i), 0.0)
         outcome = lanes.take(work.outcome, rows, i)
         store(work.node_rows, i, where(is_real, load(rows, i), rows[0]))
-        store(work.node_sums, problem.width * stride + i, samples)
-        n_samples += samples
-        if problem.criterion == SQUARED_ERROR:
-            store(work.node_sums, i, weight)
-            store(work.node_sums, stride + i, weight * outcome)
-            weights += weight
-            sums += weight * outcome
-            squares += weight * outcome * outcome
-        else:
-            store(work.node_weight, i, weight)
-            store(work.node_outcome, i, outcome)
-    work.total[problem.width] = lanes.total(n_samples)
-    if problem.criterion == SQUARED_ERROR:
-        work.total[0], work.total[1] = lanes.total(weights), lanes.total(sums)
-        mean = work.total[1] / work.total[0]
-        return work.total[0], lanes.total(squares) / work.total[0] - mean * mean
-    in_all = terms = 0.0
-    for k in range(problem.width):
+        store(work.node_sums, i, weight)
+        store(work.node_sums, problem.stride + i, weight * outcome)
+        weights += weight
+        sums += weight * outcome
+        squares += weight * outcome * outcome
+    work.total[0], work.total[1] = lanes.total(weights), lanes.total(sums)
+    mean = work.total[1] / work.total[0]
+    return work.total[0], lanes.total(squares) / work.total[0] - mean * mean
+
+
+@inlined
+def _gather_classes(problem: Problem, work: Work, rows: Pointer, size: int) -> tuple[float, float]:
+    """As ``_gather_numbers``. The first two classes are totalled on the way."""
+    stride, first, second = problem.stride, filled(0.0), filled(0.0)
+    for i in counting(size, WIDTH):
+        is_real = lanes.numbered() < size - i
+        weight = where(is_real, lanes.take(work.weight, rows, i), 0.0)
+        label = lanes.take(work.label, rows, i)
+        store(work.node_rows, i, where(is_real, load(rows, i), rows[0]))
+        store(work.node_weight, i, weight)
+        store(work.node_channels, i, label * stride)
+        of_first, of_second = where(label == 0, weight, 0.0), where(label == 1, weight, 0.0)
+        store(work.node_sums, i, of_first)
+        store(work.node_sums, stride + i, of_second)
+        first, second = first + of_first, second + of_second
+    work.total[0], work.total[1] = lanes.total(first), lanes.total(second)
+    in_all = work.total[0] + work.total[1]
+    squares = work.total[0] * work.total[0] + work.total[1] * work.total[1]
+    for k in range(2, problem.width):
         of_class = filled(0.0)
         for i in counting(size, WIDTH):
-            part = where(load(work.node_outcome, i) == k, load(work.node_weight, i), 0.0)
+            part = where(load(work.node_channels, i) == k * stride, load(work.node_weight, i), 0.0)
             store(work.node_sums, k * stride + i, part)
             of_class += part
         work.total[k] = lanes.total(of_class)
         in_all += work.total[k]
-        terms += work.total[k] * work.total[k]
+        squares += work.total[k] * work.total[k]
+    if squares == in_all * in_all:  # the commonest case needs no slow division
+        return in_all, 0.0
     if problem.criterion == GINI:
-        return in_all, 1.0 - terms / (in_all * in_all)
+        return in_all, 1.0 - squares / (in_all * in_all)
     entropy = 0.0
     for k in range(problem.width):
         entropy += cuts.entropy_term(work.total[k], in_all)
@@ -179,47 +208,47 @@ def _their_cut(problem: Problem, work: Work, guide: Pointer, own: _Search) -> _C
 
 
 @inlined
-def _partition(
-    rows: Pointer, spare: Pointer, size: int, ranks: Pointer, left: tuple[int, int]
-) -> int:
-    """Move to the front the rows whose rank is up to ``left[0]``, or is ``left[1]``; count them."""
-    n_left = n_right = 0
+def _partition(problem: Problem, work: Work, rows: Pointer, size: int, cut: _Cut) -> _Sides:
+    """Move the rows that go left to the front."""
+    column, rank, gaps_left = cut
+    ranks, gap = moved(problem.ranks, column * problem.n_all), cuts.gap_rank(problem, column)
+    also_left, n_left, n_right = gap if gaps_left else -1, 0, 0
+    below, above, highest = filled(-1), filled(cuts.NO_RANK), filled(0)
     following = load(rows, size)  # these are another node's, and whole lanes run over them
     for i in counting(size, WIDTH):
-        found, their_ranks = load(rows, i), lanes.take(ranks, rows, i)
         is_real = lanes.numbered() < size - i
-        is_left = is_real & ((their_ranks <= left[0]) | (their_ranks == left[1]))
+        found, their_ranks = load(rows, i), where(is_real, lanes.take(ranks, rows, i), -1)
+        is_left = is_real & ((their_ranks <= rank) | (their_ranks == also_left))
         n_left = lanes.append(rows, n_left, found, is_left)
-        n_right = lanes.append(spare, n_right, found, is_real ^ is_left)
+        n_right = lanes.append(work.spare, n_right, found, is_real ^ is_left)
+        below = where(their_ranks <= rank, lanes.greater(their_ranks, below), below)
+        above = where(is_real ^ is_left, lanes.lesser(their_ranks, above), above)
+        highest = lanes.greater(their_ranks, highest)
     for i in counting(n_right, WIDTH):
-        store(rows, n_left + i, load(spare, i))
+        store(rows, n_left + i, load(work.spare, i))
     store(rows, size, following)
-    return n_left
+    return _Sides(n_left, lanes.most(below), lanes.least(above), lanes.most(highest) == gap)
 
 
 @inlined
 def _split(problem: Problem, work: Work, node: _Node, cut: _Cut) -> tuple[int, int, float]:
     """Part a node's rows and its others; return how many of each go left, and the threshold."""
-    column, rank, gaps_left = cut
-    levels, gap = moved(problem.levels, problem.starts[column]), cuts.gap_rank(problem, column)
-    highest = cuts.gather_ranks(problem, work, column, node.size)[1]
-    below, above = cuts.neighbours(work.node_ranks, node.size, rank)
-    if below < 0 or above == cuts.NO_RANK or (gaps_left and above == gap):
+    rows, levels = moved(work.rows, node.start), moved(problem.levels, problem.starts[cut.column])
+    n_left, below, above, has_gaps = _partition(problem, work, rows, node.size, cut)
+    if below < 0 or above == cuts.NO_RANK:
         return 0, 0, 0.0  # only a guide for other data could ask for this
-    if highest != gap:  # where training saw none, gaps go the way of most samples
-        samples = moved(work.node_sums, problem.width * problem.stride)
-        on_left = cuts.sum_up_to(work.node_ranks, samples, node.size, rank)
-        gaps_left = 2 * on_left > work.total[problem.width]
-    ranks, also_left = moved(problem.ranks, column * problem.n_all), gap if gaps_left else -1
-    n_left = _partition(
-        moved(work.rows, node.start), work.spare, node.size, ranks, (rank, also_left)
-    )
     threshold = np.float64(levels[below]) / 2 + np.float64(levels[above]) / 2
     if node.n_others == 0:
         return n_left, 0, threshold
-    left = _last_rank_up_to(levels, threshold, below, above), also_left
+    gaps_left = cut.gaps_left
+    if problem.has_gaps[cut.column] and not has_gaps:  # unseen ones go the way of most samples
+        on_left = _gather_samples(problem, work, rows, n_left)
+        gaps_left = on_left > _gather_samples(
+            problem, work, moved(rows, n_left), node.size - n_left
+        )
+    cut = _Cut(cut.column, _last_rank_up_to(levels, threshold, below, above), gaps_left)
     others = moved(work.others, node.first_other)
-    return n_left, _partition(others, work.spare, node.n_others, ranks, left), threshold
+    return n_left, _partition(problem, work, others, node.n_others, cut).n_left, threshold
 
 
 @inlined
@@ -274,8 +303,14 @@ def grow(
     while n_pending:
         n_pending -= 1
         node = _pop(work, n_pending)
-        weight, impurity = _gather(problem, work, node.start, node.size)
-        n_samples = work.total[problem.width]
+        rows = moved(work.rows, node.start)
+        if problem.criterion == SQUARED_ERROR:
+            weight, impurity = _gather_numbers(problem, work, rows, node.size)
+        else:
+            weight, impurity = _gather_classes(problem, work, rows, node.size)
+        n_samples = float(node.size)  # at least
+        if problem.min_split > 2 or nodes.n_guiding:
+            n_samples = work.total[problem.width] = _gather_samples(problem, work, rows, node.size)
         is_guided, guide = number < nodes.n_guiding, moved(nodes.guide, number * layout.N_GUIDING)
         is_mixed = impurity > layout.PURE and node.size > 1
         if is_guided:
@@ -297,9 +332,9 @@ def grow(
         nodes.column[number] = cut.column if n_left else LEAF
         if n_left:
             below = node.depth + 1, own.n_constant
-            rows = node.start + n_left, node.size - n_left
+            right = node.start + n_left, node.size - n_left
             others = node.first_other + n_others_left, node.n_others - n_others_left
-            _push(work, n_pending, _Node(*rows, *others, *below))
+            _push(work, n_pending, _Node(*right, *others, *below))
             _push(
                 work,
                 n_pending + 1,

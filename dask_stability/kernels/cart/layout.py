@@ -22,10 +22,11 @@ class Problem(NamedTuple):
     each class. One more, after these ``width``, counts samples.
     """
 
-    ranks: Pointer  # these four are those of `Ranked`
+    ranks: Pointer  # these five are those of `Ranked`
     levels: Pointer
     starts: Pointer
     close_spans: Pointer
+    has_gaps: Pointer
     n_all: int  # rows, the points included
     n_rows: int  # for training
     n_columns: int  # that the tree is given
@@ -44,9 +45,10 @@ class Problem(NamedTuple):
 class Work(NamedTuple):
     """One tree's rows, and room to grow it. What follows a node's rows is padded to whole lanes."""
 
-    weight: Pointer  # these four are by row of the table
+    weight: Pointer  # these five are by row of the table
     samples: Pointer  # what a row counts for in min_split and min_leaf
-    outcome: Pointer  # a number, or a class
+    outcome: Pointer  # for regression
+    label: Pointer  # for classes
     leaf: Pointer
     rows: Pointer  # those in the bag; each node owns a run of them
     others: Pointer  # the rows out of the bag that need a leaf, likewise
@@ -55,7 +57,7 @@ class Work(NamedTuple):
     node_ranks: Pointer
     node_bins: Pointer
     node_weight: Pointer  # padded with zeros, like the sums
-    node_outcome: Pointer
+    node_channels: Pointer  # where the channel of each row's class starts
     node_sums: Pointer  # [channel, row]
     total: Pointer  # of each channel
     cut_ranks: Pointer  # the last rank on the left of each cut

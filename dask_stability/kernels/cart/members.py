@@ -47,9 +47,7 @@ def _fill_bag(problem: Problem, work: Work, members: Members, member: int) -> No
         times[position] = 0
     if members.weighs_classes:
         for row in range(problem.n_rows):
-            work.weight[row] *= members.class_weight[
-                member * problem.width + int(work.outcome[row])
-            ]
+            work.weight[row] *= members.class_weight[member * problem.width + work.label[row]]
 
 
 @compiled

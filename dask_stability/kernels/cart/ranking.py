@@ -18,6 +18,7 @@ class Ranked(NamedTuple):
     levels: Array  # the distinct values, column after column; each column's last, inf, is a gap
     starts: Array  # where each column's levels start, and where the last ends
     close_spans: Array  # by column: the most that the ranks of values too close to cut may differ
+    has_gaps: Array  # by column, as 0 or 1
     most_levels: int
 
 
@@ -26,15 +27,22 @@ def ranked(features: Features) -> Ranked:
 
     def build() -> Ranked:
         each = (c.shared("tree ranks", partial(_rank, c.values)) for c in features.columns)
-        ranks, levels, spans = zip(*each, strict=True)
+        ranks, levels, spans, gaps = zip(*each, strict=True)
         sizes = list(map(len, levels))
         starts = np.cumsum([0, *sizes])
-        return Ranked(np.array(ranks), np.concatenate(levels), starts, np.array(spans), max(sizes))
+        return Ranked(
+            ranks=np.array(ranks),
+            levels=np.concatenate(levels),
+            starts=starts,
+            close_spans=np.array(spans),
+            has_gaps=np.array(gaps, np.uint8),
+            most_levels=max(sizes),
+        )
 
     return features.shared("tree ranks", build)
 
 
-def _rank(values: Array) -> tuple[Array, Array, int]:
+def _rank(values: Array) -> tuple[Array, Array, int, bool]:
     """scikit-learn's trees compare values as float32."""
     if np.fmax.reduce(np.abs(values)) > _LARGEST:
         raise Unsupported("X holds a number too large for float32")
@@ -47,5 +55,7 @@ def _rank(values: Array) -> tuple[Array, Array, int]:
     ranks = np.empty(len(narrow), np.int32)
     ranks[order] = is_new.cumsum(dtype=np.int32) - 1
     levels = in_order[is_new]
-    ends = levels.searchsorted(levels + SAME_VALUE, side="right")
-    return ranks[:-1], levels, int((ends - np.arange(len(levels))).max()) - 1
+    limits, close_span = levels + SAME_VALUE, 0
+    if (levels[1:] <= limits[:-1]).any():
+        close_span = int((levels.searchsorted(limits, "right") - np.arange(len(levels))).max()) - 1
+    return ranks[:-1], levels, close_span, not is_new[-1]
