@@ -67,7 +67,7 @@ class ForestKernel(EnsembleKernel):
             whole_weight=bag.n_drawn_rows if is_whole and (draws_rows or weights is None) else None,
             weighs_samples=True,
         )
-        seeds = member_seeds(draw.seed, sizes[-1])
+        seeds = member_seeds(self.seed_of(draw), sizes[-1])
         own_seeds = _first_integers(seeds) if self.is_bagging else seeds
         if fitted is not None and [m.random_state for m in fitted.estimators_] != list(own_seeds):
             raise self.refusal("seeds its members otherwise than its kernel assumes")

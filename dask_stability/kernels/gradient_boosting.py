@@ -48,7 +48,7 @@ class GradientBoostingKernel(EnsembleKernel):
             whole_weight=None,
             weighs_samples=self.sample.weights is not None,
         )
-        stream, fits, n_done = legacy_stream(draw.seed), [], 0
+        stream, fits, n_done = legacy_stream(self.seed_of(draw)), [], 0
         step = max(1, _MOST_FRACTIONS // fit.n_given) if self.model.subsample < 1 else sizes[-1]
         for size in sizes:
             for first in range(n_done, size, step):

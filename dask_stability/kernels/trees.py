@@ -15,8 +15,8 @@ from dask_stability.kernels.base import Fitted, Kernel, require_defaults
 from dask_stability.kernels.cart.grower import SIZE_PARAMS, Bags, Grower, criterion_of, require_fair
 from dask_stability.kernels.features import Features, UsersFeatures
 from dask_stability.plan import Array
+from dask_stability.resampling.bags import next_seed
 from dask_stability.resampling.base import Draw
-from dask_stability.resampling.seeds import member_seeds
 
 TREE_PARAMS = *SIZE_PARAMS, "criterion", "class_weight", "random_state"
 
@@ -54,6 +54,11 @@ class TreeFamilyKernel(Kernel):
 
     def retrace(self, features: Features, draw: Draw, fitted: Any) -> Fitted | None:
         return self.fit_one(self.grower(features), draw, fitted)
+
+    def seed_of(self, draw: Draw) -> int:
+        if not isinstance(draw.seed, int | np.integer):
+            raise self.refusal("has a random_state that is not an integer")
+        return int(draw.seed)
 
     def as_fitted(self, out: Array) -> Fitted:
         return Fitted(out[:, 0] if self.sample.classes is None else out)
@@ -118,10 +123,8 @@ class TreeKernel(TreeFamilyKernel):
             whole_weight=len(draw.rows) if factors is None else None,
             weighs_samples=factors is not None or draw.given is not None,
         )
-        out = grower.zeros()
-        grower.add(
-            problem, Bags(stream_starts(member_seeds(draw.seed, 1)), columns[None]), out, fitted
-        )
+        seeds, out = stream_starts(np.array([next_seed(self.seed_of(draw))])), grower.zeros()
+        grower.add(problem, Bags(seeds, np.array([columns], np.int64)), out, fitted)
         return self.as_fitted(out)
 
 

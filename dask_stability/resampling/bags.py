@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from numbers import Integral
 from typing import Any
 
@@ -184,7 +185,13 @@ def _count(count_or_share: Any, size: float) -> int:
 
 def member_seed(ensemble: Any, seed: int) -> int:
     """The ``random_state`` of a member that has just one, given its seed from the ensemble."""
-    return int(member_seeds(seed, 1)[0] if is_bagging(ensemble) else seed)
+    return next_seed(seed) if is_bagging(ensemble) else int(seed)
+
+
+@lru_cache(maxsize=4096)  # the candidates of a search ask for the same ones
+def next_seed(seed: int) -> int:
+    """The first seed that ``RandomState(seed)`` hands out."""
+    return int(member_seeds(seed, 1)[0])
 
 
 def drew(fitted: Any, draw: Draw) -> bool:
