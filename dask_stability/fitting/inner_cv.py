@@ -18,21 +18,12 @@ from sklearn.base import is_classifier
 from sklearn.linear_model import RidgeClassifierCV, RidgeCV
 from sklearn.multioutput import ClassifierChain, RegressorChain
 from sklearn.preprocessing import TargetEncoder
-from sklearn.utils.multiclass import type_of_target
 
 from dask_stability.errors import StabilityWarning
 from dask_stability.inputs.parts import Path, assign, follow, parts
 from dask_stability.inputs.tables import as_table, take
 from dask_stability.plan import Array
-
-Split = tuple[Array, Array]
-_GROUP_SPLITTERS = (
-    ms.GroupKFold,
-    ms.GroupShuffleSplit,
-    ms.LeaveOneGroupOut,
-    ms.LeavePGroupsOut,
-    ms.StratifiedGroupKFold,
-)
+from dask_stability.resampling.splits import GROUP_SPLITTERS, Split, is_labels, split_together
 
 
 def _takes_any_splitter(part: Any, cv: Any) -> bool:
@@ -44,6 +35,8 @@ def _takes_any_splitter(part: Any, cv: Any) -> bool:
 
 def _cross_validates(part: Any, params: Mapping[str, Any]) -> bool:
     """Nothing is split by "prefit", nor by a chain's None, which elsewhere means five folds."""
+    if hasattr(part, "get_n_splits"):  # a repeating splitter's own ``cv`` is what it repeats
+        return False
     return "cv" in params and not isinstance(params["cv"], str) and not _is_plain_chain(part)
 
 
@@ -92,7 +85,7 @@ def warn_of_unreachable_splits(estimators: list[Any], n_rows: int) -> None:
 
 
 def needs_groups(estimator: Any, path: Path) -> bool:
-    return isinstance(follow(estimator, path).cv, _GROUP_SPLITTERS)
+    return isinstance(follow(estimator, path).cv, GROUP_SPLITTERS)
 
 
 class Origins:
@@ -162,8 +155,8 @@ class KeepTogether:
 
     def _splitter(self, y: Any) -> Any:
         if self.cv is None or isinstance(self.cv, Real):
-            is_labels = y is not None and type_of_target(y) in ("binary", "multiclass")
-            kind = ms.StratifiedKFold if self.stratifies and is_labels else ms.KFold
+            stratifies = self.stratifies and y is not None and is_labels(y)
+            kind = ms.StratifiedKFold if stratifies else ms.KFold
             seed = self.seed if self.shuffles else None
             return kind(self.cv or 5, shuffle=self.shuffles, random_state=seed)
         return self.cv
@@ -178,49 +171,16 @@ class KeepTogether:
 
     def split(self, X: Any, y: Any = None, groups: Any = None) -> Iterator[Split]:
         rows, units = self.origins.identify(X, y, self.step)
-        for train, test in self._split_rows(rows, units, y):
+        y, has_clusters = None if y is None else np.asarray(y), self.origins.clusters is not None
+        splitter = self._splitter(y)
+        for train, test in split_together(splitter, rows, units, y, has_clusters=has_clusters):
             if rows[0] >= 0:
                 self.origins.remember(rows[train])
             yield train, test
 
-    def _split_rows(self, rows: Array, units: Array, y: Any) -> Iterator[Split]:
-        splitter = self._splitter(y)
-        y = None if y is None else np.asarray(y)
-        if isinstance(splitter, ms.PredefinedSplit) or not hasattr(splitter, "split"):
-            # Fixed folds name positions in the training data: each copy goes where its row went.
-            for train, test in splitter.split() if hasattr(splitter, "split") else splitter:
-                yield np.flatnonzero(np.isin(rows, train)), np.flatnonzero(np.isin(rows, test))
-        elif isinstance(splitter, _GROUP_SPLITTERS):
-            yield from splitter.split(units, y, units)
-        elif isinstance(splitter, ms.StratifiedKFold) and self._has_few_clusters(units):
-            # Few clusters need balancing row by row, which for many is slow and needless.
-            balanced = ms.StratifiedGroupKFold(splitter.n_splits)
-            yield from balanced.split(units, y, pd.factorize(units)[0])
-        else:
-            # Drawn order is random, as a fresh sample's is; only a time series needs its own.
-            codes = pd.factorize(units, sort=isinstance(splitter, ms.TimeSeriesSplit))[0]
-            typical = _typical_outcomes(codes, y)
-            for sides in splitter.split(np.zeros((codes.max() + 1, 1)), typical):
-                train, test = (np.flatnonzero(np.isin(codes, side)) for side in sides)
-                yield train, test
-
-    def _has_few_clusters(self, units: Array) -> bool:
-        return self.origins.clusters is not None and len(np.unique(units)) <= 200
-
 
 def _is_classifier(part: Any) -> bool:
     return hasattr(part, "__sklearn_tags__") and bool(is_classifier(part))
-
-
-def _typical_outcomes(codes: Array, y: Array | None) -> Array | None:
-    """One outcome per unit, to stratify on: the class that it holds most of, for that class."""
-    if y is None:
-        return None
-    if y.ndim == 1 and type_of_target(y) in ("binary", "multiclass"):
-        classes, y_codes = np.unique(y, return_inverse=True)
-        shares = sparse.csr_array((1 / np.bincount(y_codes)[y_codes], (codes, y_codes)))
-        return np.asarray(classes[shares.argmax(axis=1)])
-    return np.asarray(y[np.unique(codes, return_index=True)[1]])
 
 
 class _UpToTenFolds:

@@ -21,7 +21,7 @@ from dask_stability.inputs.tables import Table, is_pandas, take
 from dask_stability.kernels import last_step
 from dask_stability.plan import ORIGINAL, Array
 from dask_stability.resampling.bags import FORESTS
-from dask_stability.resampling.base import Draw
+from dask_stability.resampling.base import Draw, InnerCV
 from dask_stability.resampling.seeds import refit_seeds
 
 _TRIAL_MEMBERS = 3
@@ -69,7 +69,14 @@ class Refit(OwnFit):
         return self.estimator
 
     def seeded(self, draws: Sequence[Draw]) -> Sequence[Draw]:
-        return [d._replace(seeds=self._open_seeds(d)).for_part(self.estimator) for d in draws]
+        given = (d._replace(seeds=self._open_seeds(d), inner_cv=self._inner_cv(d)) for d in draws)
+        return [draw.for_part(self.estimator) for draw in given]
+
+    def _inner_cv(self, draw: Draw) -> InnerCV | None:
+        if not self.keeps_copies_together:
+            return None
+        has_copies = draw.refit != ORIGINAL or self.clusters is not None
+        return InnerCV(self.clusters, has_copies=has_copies)
 
     def for_trials(self) -> "Refit":
         """The members of a forest differ only in their seeds, so a few test a kernel as all do."""
@@ -137,7 +144,7 @@ class Refit(OwnFit):
         for path, seed in self._open_seeds(draw).items():
             assign(model, path, seed)
         steps = self._tuned_steps
-        if draw.refit == ORIGINAL and self.clusters is None:  # there are no copies to keep together
+        if (together := self._inner_cv(draw)) and not together.has_copies:
             steps = [path for path in steps if inner_cv.needs_groups(model, path)]
         if steps or self._quirks.unseeded:
             [seed] = refit_seeds(self.seed, draw.refit, 1)

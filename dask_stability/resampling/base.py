@@ -13,6 +13,17 @@ from dask_stability.plan import ORIGINAL, Array, Cell
 N_TRIALS = 16
 
 
+class InnerCV(NamedTuple):
+    """What a model's own cross-validation is to keep on one side of each split."""
+
+    clusters: Array | None  # per training row
+    has_copies: bool  # or clusters; if not, only a splitter that needs groups is given any
+    siblings: Sequence[Array] = ()  # for an inner fold: the training rows of each fold of its split
+
+    def units(self, rows: Array) -> Array:
+        return rows if self.clusters is None else self.clusters[rows]
+
+
 class Draw(NamedTuple):
     """One fit's share of the training data."""
 
@@ -24,7 +35,7 @@ class Draw(NamedTuple):
     columns: Array | None = None
     given: Array | None = None  # if set, the fit gets these rows with counts as weights
     seeds: Mapping[tuple[Any, ...], int] = {}  # those that the estimator leaves open, by path
-    inner_cv: Any = None  # how the model's own cross-validation is to split these rows
+    inner_cv: InnerCV | None = None  # if None, a model splits these rows as it would any others
 
     def for_part(self, part: Any, *path: Any) -> "Draw":
         """This draw as it reaches the part of the estimator that lies at ``path``."""

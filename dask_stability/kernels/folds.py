@@ -1,0 +1,134 @@
+"""The folds that a model's own cross-validation would make of a draw. Each is another draw."""
+
+import copy
+from collections.abc import Iterable
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import numpy as np
+from sklearn import model_selection as ms
+from sklearn.base import is_classifier
+
+from dask_stability.errors import Unsupported
+from dask_stability.inputs.sample import Sample
+from dask_stability.kernels.base import unknown_value
+from dask_stability.plan import Array
+from dask_stability.resampling import splits
+from dask_stability.resampling.base import Draw, InnerCV
+from dask_stability.resampling.splits import GROUP_SPLITTERS, Split
+
+#: Those that warn of a class with fewer members than there are folds.
+_WARY = ms.StratifiedKFold, ms.RepeatedStratifiedKFold, ms.StratifiedGroupKFold
+#: Any other splitter might read X, or keep a state between calls.
+_KNOWN = (
+    *GROUP_SPLITTERS,
+    *_WARY,
+    ms.KFold,
+    ms.LeaveOneOut,
+    ms.LeavePOut,
+    ms.PredefinedSplit,
+    ms.RepeatedKFold,
+    ms.ShuffleSplit,
+    ms.StratifiedShuffleSplit,
+    ms.TimeSeriesSplit,
+    list,
+    tuple,
+)
+_DEFAULT_FOLDS = 5
+
+
+class Fold(NamedTuple):
+    train: Draw  # it has the seeds of the draw that was split, and a key of its own
+    test: Array  # training rows, in the estimator's order and with repeats
+
+
+def require_known_splitter(step: Any) -> None:
+    """For a kernel's constructor: refuse a ``cv`` that ``folds`` cannot follow."""
+    if not (step.cv is None or isinstance(step.cv, Integral) or type(step.cv) in _KNOWN):
+        raise unknown_value(step, "cv")
+
+
+def folds(step: Any, draw: Draw, sample: Sample, *, cv: Any = None) -> list[Fold]:
+    """The folds of ``step.cv``, or of another ``cv``, for a draw as it reaches ``step``.
+
+    The kernel must be ``is_seeded``. `Unsupported` is raised where splitting would warn or fail.
+    """
+    pairs, inner_cv = _split_rows(step, draw, sample, cv)
+    if inner_cv:
+        inner_cv = inner_cv._replace(siblings=[train for train, _ in pairs])
+
+    def as_draw(rows: Array) -> Draw:
+        counts = np.bincount(rows, minlength=sample.n_rows)
+        return draw._replace(rows=rows, counts=counts, key=object(), inner_cv=inner_cv)
+
+    return [Fold(as_draw(train), test) for train, test in pairs]
+
+
+def keeps_copies_together(splitter: Any, draw: Draw) -> bool:
+    """Whether the estimator's own fit of this draw would have its splitter replaced."""
+    inner_cv = draw.inner_cv
+    return inner_cv is not None and (inner_cv.has_copies or isinstance(splitter, GROUP_SPLITTERS))
+
+
+def _split_rows(
+    step: Any, draw: Draw, sample: Sample, cv: Any
+) -> tuple[list[Split], InnerCV | None]:
+    """Each fold's training and test rows, and how a search within a fold would split them."""
+    assert sample.target is not None
+    require_known_splitter(step)
+    rows, y = draw.rows, sample.target[draw.rows]
+    try:
+        splitter = _splitter(step.cv if cv is None else cv, draw, stratifies=is_classifier(step))
+        inner_cv = draw.inner_cv if keeps_copies_together(splitter, draw) else None
+        found: Iterable[Split]
+        if inner_cv:
+            _require_traceable(splitter, draw, inner_cv)
+            has_clusters = inner_cv.clusters is not None
+            found = splits.split_together(
+                splitter, rows, inner_cv.units(rows), y, has_clusters=has_clusters, split=_quietly
+            )
+        else:
+            found = (
+                _quietly(splitter, len(rows), y, None) if hasattr(splitter, "split") else splitter
+            )
+        pairs = [(rows[np.asarray(train)], rows[np.asarray(test)]) for train, test in found]
+    except (ValueError, TypeError, IndexError):
+        pairs = []
+    if not pairs or not all(len(train) and len(test) for train, test in pairs):
+        raise Unsupported(f"{type(step).__name__} cannot split these rows")
+    return pairs, inner_cv
+
+
+def _splitter(cv: Any, draw: Draw, *, stratifies: bool) -> Any:
+    if cv is None or isinstance(cv, Integral):
+        return (ms.StratifiedKFold if stratifies else ms.KFold)(cv or _DEFAULT_FOLDS)
+    if (seed := draw.seeds.get(("cv", "random_state"))) is not None:
+        cv = copy.copy(cv)
+        cv.random_state = seed
+    return cv
+
+
+def _quietly(splitter: Any, n: int, y: Array | None, groups: Array | None) -> Iterable[Split]:
+    if isinstance(splitter, _WARY) and y is not None:
+        sizes = np.bincount(y) if y.dtype.kind == "i" else np.unique_counts(y).counts
+        n_splits = splitter.get_n_splits() // getattr(splitter, "n_repeats", 1)
+        if sizes[sizes > 0].min() < n_splits:
+            raise Unsupported("a class has fewer members than there are inner folds")
+    return splits.split(splitter, n, y, groups)
+
+
+def _require_traceable(splitter: Any, draw: Draw, inner_cv: InnerCV) -> None:
+    """Within a search, the estimator knows a fold only by its copies, and may take another's."""
+    rows = draw.rows
+    rivals = [other for other in inner_cv.siblings if other is not rows and len(other) == len(rows)]
+    if not rivals:
+        return
+    names_rows = isinstance(splitter, (*GROUP_SPLITTERS, ms.TimeSeriesSplit))
+    names_rows = names_rows or splits.is_fixed(splitter) or inner_cv.clusters is not None
+    if not names_rows and draw.counts.max() == 1:
+        return  # any fold without copies is split in the same way
+    for other in rivals:
+        ours = np.empty_like(draw.counts)
+        ours[other] = rows
+        if np.array_equal(ours[other], rows):
+            raise Unsupported("the folds of a search within a search cannot be told apart")
