@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pkgutil import resolve_name
 from typing import Any
 
-from sklearn import ensemble, linear_model, tree
+from sklearn import ensemble, linear_model, model_selection, tree
 from sklearn.base import is_classifier
 from sklearn.pipeline import Pipeline
 
@@ -39,6 +39,7 @@ _REGISTRY = {
         ensemble.BaggingRegressor,
         ensemble.BaggingClassifier,
     ),
+    "search:SearchKernel": (model_selection.GridSearchCV, model_selection.RandomizedSearchCV),
     "linear:LinearKernel": (
         linear_model.LinearRegression,
         linear_model.Ridge,
@@ -74,7 +75,8 @@ def find(estimator: Any, sample: Sample) -> list[Kernel]:
     found, refusals = [], []
     for name in names:
         try:
-            found.append(_build(resolve_name(f"{__name__}.{name}"), estimator, sample))
+            kernel = _build(resolve_name(f"{__name__}.{name}"), estimator, sample)
+            found += [kernel, *kernel.alternatives()]
         except Unsupported as refusal:
             refusals.append(refusal)
     if not found:

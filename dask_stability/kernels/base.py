@@ -40,6 +40,7 @@ class Kernel(ABC):
     size_parameter: str | None = None
     #: These two decide only where and in what batches refits run.
     typical_gain, holds_gil = 12.0, False
+    needs_runs = False  # whether it holds the GIL for most of a call that has only one draw
 
     def __init__(self, estimator: Any, sample: Sample) -> None:
         """Raise `Unsupported` unless the kernel knows these parameters and outcomes."""
@@ -81,6 +82,10 @@ class Kernel(ABC):
             return self.fit(features, draws, leverage=leverage)
         except Unsupported:
             return [None] * len(draws)
+
+    def alternatives(self) -> list["Kernel"]:
+        """Other kernels of this class for the same estimator, to be tried after this one."""
+        return []
 
     def stages(self, features: Features, draw: Draw, sizes: Sequence[int]) -> list[Fitted] | None:
         """What ``fit`` would give, to the bit, at each of some rising ``size_parameter`` values."""

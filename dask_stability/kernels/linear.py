@@ -26,6 +26,7 @@ class LinearKernel(Kernel):
     """``LinearRegression``, ``Ridge``, ``Lasso`` and ``ElasticNet``, perhaps behind a scaler."""
 
     name, takes_bags, takes_scaler = "linear", True, True
+    needs_runs = True
 
     def __init__(self, estimator: Any, sample: Sample) -> None:
         super().__init__(estimator, sample)

@@ -44,6 +44,14 @@ class PipelineKernel(Kernel):
             self.size_parameter = f"{pipeline.steps[-1][0]}__{tail.size_parameter}"
         self.is_seeded = tail.is_seeded
         self.typical_gain, self.holds_gil = tail.typical_gain, tail.holds_gil
+        self.needs_runs = tail.needs_runs
+
+    def alternatives(self) -> list[Kernel]:
+        n_in_tail = len(self.estimator) - self.n_head
+        return [
+            PipelineKernel(self.estimator, self.sample, tail=tail, n_in_tail=n_in_tail)
+            for tail in self.tail.alternatives()
+        ]
 
     def admit(self, features: Features) -> None:
         """Each step, and the tail, judges the table that reaches it."""
@@ -52,7 +60,7 @@ class PipelineKernel(Kernel):
         self, features: Features, draws: Sequence[Draw], *, leverage: bool = False
     ) -> list[Fitted | None]:
         fits: list[Fitted | None] = []
-        pairs = ((self._prepared(features, draw), self._for_tail(draw)) for draw in draws)
+        pairs = ((self._prepared(features, draw), self.for_tail(draw)) for draw in draws)
         # Draws that are given the very same table share what the tail works out from it.
         for _, group in groupby(pairs, key=lambda pair: pair[0] and pair[0].shared):
             (table, *_), alike = zip(*group, strict=True)
@@ -68,7 +76,7 @@ class PipelineKernel(Kernel):
     def stages(self, features: Features, draw: Draw, sizes: Sequence[int]) -> list[Fitted] | None:
         prepared = self.head.fit(features, draw.counts)
         self.tail.admit(prepared)
-        return self.tail.stages(prepared, self._for_tail(draw), sizes)
+        return self.tail.stages(prepared, self.for_tail(draw), sizes)
 
     def follows(self, fitted: Any) -> bool:
         return self.tail.follows(self._tail_of(fitted))
@@ -76,12 +84,12 @@ class PipelineKernel(Kernel):
     def retrace(self, features: Features, draw: Draw, fitted: Any) -> Fitted | None:
         prepared = self.head.retrace(features, draw, fitted)
         self.tail.admit(prepared)
-        return self.tail.retrace(prepared, self._for_tail(draw), self._tail_of(fitted))
+        return self.tail.retrace(prepared, self.for_tail(draw), self._tail_of(fitted))
 
     def _tail_of(self, fitted: Any) -> Any:
         return fitted[-1] if len(fitted) == self.n_head + 1 else fitted[self.n_head :]
 
-    def _for_tail(self, draw: Draw) -> Draw:
+    def for_tail(self, draw: Draw) -> Draw:
         if not self.is_seeded:
             return draw
         return draw.for_part(self.model, "steps", len(self.estimator) - 1, 1)

@@ -19,6 +19,8 @@ from dask_stability.plan import Array
 _EPSILON = np.finfo(np.float64).eps
 #: Nearer than this to 0 or 1, probabilities may tie where the margins behind them do not.
 _SATURATED = 1e-12
+_SAME_SCORE = 1e-5  # of the spread between folds: far less than one changed label or solver step
+_ROUNDING = 1e-10  # relative, for where there is one fold, or all score alike
 
 
 class _Truth(NamedTuple):
@@ -198,3 +200,9 @@ class Scorer:
         if self.score in _OF_RANKS and has_margins and predictions.min() < _SATURATED:
             raise Unsupported("probabilities of 0 or 1 hide the order of the margins")
         return self.score(np.ascontiguousarray(predictions), truth)
+
+
+def are_same_scores(ours: Array, theirs: Array) -> Array:
+    """Which scores agree, to a sliver of how much they vary between folds, the last axis."""
+    slack = _SAME_SCORE * theirs.std(axis=-1, keepdims=True) + _ROUNDING * np.abs(theirs)
+    return np.abs(ours - theirs) <= slack
