@@ -23,7 +23,13 @@ from dask_stability.errors import StabilityWarning
 from dask_stability.inputs.parts import Path, assign, follow, parts
 from dask_stability.inputs.tables import as_table, take
 from dask_stability.plan import Array
-from dask_stability.resampling.splits import GROUP_SPLITTERS, Split, is_labels, split_together
+from dask_stability.resampling.splits import (
+    GROUP_SPLITTERS,
+    MOST_RIDGE_FOLDS,
+    Split,
+    is_labels,
+    split_together,
+)
 
 
 def _takes_any_splitter(part: Any, cv: Any) -> bool:
@@ -187,7 +193,7 @@ class _UpToTenFolds:
     """Stands in for leaving out each cluster, for which ridge has no shortcut."""
 
     def split(self, X: Array, y: Any = None) -> Iterator[Split]:
-        yield from ms.KFold(min(10, len(X))).split(X)
+        yield from ms.KFold(min(MOST_RIDGE_FOLDS, len(X))).split(X)
 
 
 class _LeavesCopiesOut:

@@ -46,6 +46,8 @@ _REGISTRY = {
         linear_model.Lasso,
         linear_model.ElasticNet,
     ),
+    "linear_cv:ElasticNetCVKernel": (linear_model.LassoCV, linear_model.ElasticNetCV),
+    "linear_cv:RidgeCVKernel": (linear_model.RidgeCV,),
     "logistic:LogisticKernel": (linear_model.LogisticRegression,),
     "lbfgs:LbfgsKernel": (linear_model.LogisticRegression,),
 }

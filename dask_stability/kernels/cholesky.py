@@ -13,10 +13,13 @@ _LEAST_RCOND = 1e-9  # normal equations this ill-conditioned have lost too many 
 
 @cache
 def _routine(name: str, n_arguments: int) -> Any:
+    from numba import typeof
     from numba.extending import get_cython_function_address
 
     address = get_cython_function_address("scipy.linalg.cython_lapack", name)
-    return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * n_arguments)(address)
+    routine: Any = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * n_arguments)(address)
+    routine._numba_type_ = typeof(routine)  # or Numba works it out, slowly, at every call
+    return routine
 
 
 @cache

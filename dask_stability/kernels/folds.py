@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn import model_selection as ms
-from sklearn.base import is_classifier
 
 from dask_stability.errors import Unsupported
 from dask_stability.inputs.sample import Sample
@@ -34,6 +33,8 @@ _KNOWN = (
     list,
     tuple,
 )
+#: Those whose folds depend on which rows they are given, and not only on how many.
+_NAMING_ROWS = *GROUP_SPLITTERS, ms.TimeSeriesSplit, ms.PredefinedSplit, list, tuple
 _DEFAULT_FOLDS = 5
 
 
@@ -64,6 +65,11 @@ def folds(step: Any, draw: Draw, sample: Sample, *, cv: Any = None) -> list[Fold
     return [Fold(as_draw(train), test) for train, test in pairs]
 
 
+def split_rows(step: Any, draw: Draw, sample: Sample) -> list[Split]:
+    """Only the training and test rows of ``folds``, which is quicker."""
+    return _split_rows(step, draw, sample, None)[0]
+
+
 def keeps_copies_together(splitter: Any, draw: Draw) -> bool:
     """Whether the estimator's own fit of this draw would have its splitter replaced."""
     inner_cv = draw.inner_cv
@@ -78,11 +84,13 @@ def _split_rows(
     require_known_splitter(step)
     rows, y = draw.rows, sample.target[draw.rows]
     try:
-        splitter = _splitter(step.cv if cv is None else cv, draw, stratifies=is_classifier(step))
+        splitter = _splitter(
+            step.cv if cv is None else cv, draw, stratifies=sample.classes is not None
+        )
         inner_cv = draw.inner_cv if keeps_copies_together(splitter, draw) else None
         found: Iterable[Split]
         if inner_cv:
-            _require_traceable(splitter, draw, inner_cv)
+            require_traceable(splitter, draw)
             has_clusters = inner_cv.clusters is not None
             found = splits.split_together(
                 splitter, rows, inner_cv.units(rows), y, has_clusters=has_clusters, split=_quietly
@@ -117,14 +125,14 @@ def _quietly(splitter: Any, n: int, y: Array | None, groups: Array | None) -> It
     return splits.split(splitter, n, y, groups)
 
 
-def _require_traceable(splitter: Any, draw: Draw, inner_cv: InnerCV) -> None:
+def require_traceable(splitter: Any, draw: Draw) -> None:
     """Within a search, the estimator knows a fold only by its copies, and may take another's."""
-    rows = draw.rows
+    rows, inner_cv = draw.rows, draw.inner_cv
+    assert inner_cv is not None
     rivals = [other for other in inner_cv.siblings if other is not rows and len(other) == len(rows)]
     if not rivals:
         return
-    names_rows = isinstance(splitter, (*GROUP_SPLITTERS, ms.TimeSeriesSplit))
-    names_rows = names_rows or splits.is_fixed(splitter) or inner_cv.clusters is not None
+    names_rows = isinstance(splitter, _NAMING_ROWS) or inner_cv.clusters is not None
     if not names_rows and draw.counts.max() == 1:
         return  # any fold without copies is split in the same way
     for other in rivals:

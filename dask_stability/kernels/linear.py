@@ -10,16 +10,19 @@ from sklearn.linear_model import ElasticNet, LinearRegression, Ridge
 from dask_stability.inputs.sample import Sample
 from dask_stability.kernels import cholesky
 from dask_stability.kernels.base import Fitted, Kernel, require_defaults, unknown_value
-from dask_stability.kernels.descent import descend
+from dask_stability.kernels.descent import LEAST_TOL
 from dask_stability.kernels.design import Design, has_scaler, scaler_variances
 from dask_stability.kernels.features import Features
+from dask_stability.kernels.normal_equations import Equations, Frame
+from dask_stability.kernels.products import count_true
 from dask_stability.plan import Array
 from dask_stability.resampling.base import Draw, Stacked
 
 _KNOWN = "fit_intercept", "copy_X", "n_jobs"
 _PENALISED = "alpha", "l1_ratio", "max_iter", "tol", "random_state", "precompute"
 _MOST_ROW_PRODUCTS = 2**25
-_LEAST_TOL = 1e-12  # below, rounding decides whether coordinate descent is said to converge
+#: Beyond this width, descent on a sparse table's few entries beats dense cross-products.
+_MOST_SPARSE_COLUMNS = 200
 
 
 class LinearKernel(Kernel):
@@ -39,8 +42,7 @@ class LinearKernel(Kernel):
 
     def admit(self, features: Features) -> None:
         super().admit(features)
-        if features.n_columns > features.n_rows and not isinstance(self.model, Ridge):
-            raise self.refusal("is given more columns than rows")
+        admit_linear(self, features)
 
     def fit(
         self, features: Features, draws: Sequence[Draw], *, leverage: bool = False
@@ -50,22 +52,30 @@ class LinearKernel(Kernel):
         return solver.fit(draws, leverage=leverage)
 
 
+def admit_linear(kernel: Kernel, features: Features) -> None:
+    """Refuse a table on which cross-products are slower than ``fit``, or give another model."""
+    if features.n_columns > features.n_rows and not isinstance(kernel.model, Ridge):
+        raise kernel.refusal("is given more columns than rows")
+    if features.is_sparse and not hasattr(kernel.model, "selection"):  # of coordinates
+        raise kernel.refusal("has a solver that stops early on a sparse table")
+    if features.is_sparse and features.n_columns > _MOST_SPARSE_COLUMNS:
+        raise kernel.refusal("is given a wide sparse table")
+
+
 class _Solver:
     """One model on one table."""
 
     def __init__(self, model: Any, scales: bool, design: Design, points: slice | Array) -> None:
         self.model, self.scales, self.design = model, scales, design
-        self.points = design.every_row[points]
+        self.points = points
         self.alpha = float(getattr(model, "alpha", 0.0))
-        # With a scaler in front, the columns are centred whether or not there is an intercept.
-        self.centres = bool(model.fit_intercept or scales)
 
     def fit(self, draws: Sequence[Draw], *, leverage: bool = False) -> list[Fitted | None]:
         model, weights = self.model, self.design.weights(draws)
         fits: list[Fitted | None] = [None] * len(draws)
-        if isinstance(model, ElasticNet) and (not self.alpha or model.tol < _LEAST_TOL):
+        if isinstance(model, ElasticNet) and (not self.alpha or model.tol < LEAST_TOL):
             return fits  # and ``fit`` may have a warning to give
-        n_drawn = np.count_nonzero(weights, axis=1)
+        n_drawn = count_true(weights != 0)
         n_columns = self.design.X.shape[1] if draws[0].columns is None else len(draws[0].columns)
         if (n_drawn > n_columns).all():
             return self._fit_by_columns(draws, weights, leverage)
@@ -78,61 +88,52 @@ class _Solver:
                 fits[i] = self._fit_by_rows(draws[i], weights[i], leverage)
         return fits
 
-    def _scatters(self, products: Array, shift: Array) -> tuple[Array, Array, Array]:
-        """Each draw's cross-products as the model sees them, with their origin and scale."""
-        totals, sums = products[:, -1, -1:], products[:, -1, :-1]
-        means = sums / totals
-        scatters = products[:, :-1, :-1] - sums[:, :, None] * means[:, None]
-        # The fit passes through ``origins``: the draw's mean, or the data's own zero.
-        origins, scales = means.copy() if self.centres else -shift, np.ones_like(means)
-        if not self.model.fit_intercept:
-            origins[:, -1] = -shift[:, -1]
-            offsets = means - origins
-            scatters += (totals * offsets)[:, :, None] * offsets[:, None]
-        if self.scales:
-            variances = scatters.diagonal(axis1=1, axis2=2)[:, :-1] / totals
-            scales[:, :-1] = scaler_variances(variances, variances + origins[:, :-1] ** 2) ** -0.5
-            scatters *= scales[:, :, None] * scales[:, None]
-        return scatters, origins, scales[:, :-1]
+    def _coefs(self, equations: Equations, leverage: bool) -> tuple[Array, Array | None]:
+        """A row of coefficients for each draw, and for leverages any Cholesky factors."""
+        model = self.model
+        if isinstance(model, ElasticNet):
+            return equations.elastic_net(model, np.array([self.alpha]), model.l1_ratio), None
+        if leverage:
+            factors, coefs = equations.ridge(self.alpha)
+            return coefs, factors
+        if isinstance(model, Ridge):
+            return equations.ridge_in_any_units(self.alpha), None
+        return equations.least_squares(), None
 
     def _fit_by_columns(
         self, draws: Sequence[Draw], weights: Array, leverage: bool
     ) -> list[Fitted | None]:
-        design, model, every = self.design, self.model, np.arange(self.design.X.shape[1])
-        columns = np.array([every if draw.columns is None else draw.columns for draw in draws])
-        shift = design.shift[np.column_stack([columns, np.full(len(draws), -1)])]
+        design, model, shift = self.design, self.model, self.design.shift
+        chosen = None  # of the design's columns, y and 1
+        if draws[0].columns is not None:
+            chosen = np.array([np.r_[draw.columns, -2, -1] for draw in draws])
+            shift = np.append(shift, 0.0)[chosen[:, :-1]]
         products = design.products(draws, weights)
-        totals, factors = products[:, -1, -1], None
-        scatters, origins, scales = self._scatters(products, shift)
-        if isinstance(model, ElasticNet):
-            l1, l2 = (self.alpha * share * totals for share in (model.l1_ratio, 1 - model.l1_ratio))
-            coefs = descend(scatters, l1, l2, float(model.tol), int(model.max_iter))
-        else:
-            factors, solved = cholesky.solve(
-                scatters[:, :-1, :-1], self.alpha, scatters[:, -1:, :-1]
-            )
-            coefs = solved[:, 0]
-        slopes = np.zeros((len(draws), len(every)))
-        np.add.at(slopes, (np.arange(len(draws))[:, None], columns), coefs * scales)
-        # One product per draw: a product across draws would round by their number.
-        predictions = np.matvec(self.points, slopes)
-        at_origin = origins[:, -1] + shift[:, -1] - (origins[:, :-1] * coefs * scales).sum(axis=1)
-        predictions += at_origin[:, None]
+        frame = Frame.of(products, shift, has_scaler=self.scales)
+        equations = Equations(products, frame, fit_intercept=model.fit_intercept)
+        coefs, factors = self._coefs(equations, leverage)
+        lines = equations.lines(coefs)[:, 0]
+        if chosen is not None:
+            own, lines = lines, np.zeros((len(draws), design.table.shape[1]))
+            np.add.at(lines, (np.arange(len(draws))[:, None], chosen), own)
+        predictions = design.predict(lines, self.points)
 
         def with_leverage(i: int) -> Fitted:
-            rows = np.flatnonzero(weights[i])
-            Z = (design.X[rows][:, columns[i]] - origins[i, :-1]) * scales[i]
+            rows, total = np.flatnonzero(weights[i]), equations.totals[i]
+            Z = design.X[rows] if chosen is None else design.X[rows][:, chosen[i, :-2]]
+            Z = (Z - equations.origins[i, :-1]) * frame.scales[i, :-1]
             Z *= np.sqrt(weights[i, rows, None])
             if factors is None:
-                in_bag = cholesky.leverages(Z[:, coefs[i] != 0], l2[i])
+                l2 = self.alpha * total * (1 - model.l1_ratio)
+                in_bag = cholesky.leverages(Z[:, coefs[i, 0] != 0], l2)
             else:
                 in_bag = cholesky.squared_lengths(cholesky.invert(factors[i]) @ Z.T)
-            in_bag += weights[i, rows] / totals[i] * model.fit_intercept
+            in_bag += weights[i, rows] / total * model.fit_intercept
             return _with_leverage(predictions[i], weights[i], rows, in_bag)
 
         fits = [
             None if is_unsolved else with_leverage(i) if leverage else Fitted(predictions[i])
-            for i, is_unsolved in enumerate(np.isnan(at_origin).tolist())
+            for i, is_unsolved in enumerate(np.isnan(lines[:, -1]).tolist())
         ]
         return Stacked(fits, predictions)
 
@@ -158,7 +159,8 @@ class _Solver:
         intercept = solved[:, 0].sum() / solved[:, 1].sum()
         coef = solved[:, 0] - intercept * solved[:, 1]
         slopes = np.bincount(rows, coef, len(weights)) @ design.X if X is None else coef @ X * scale
-        predictions = self.points[:, columns] @ slopes + (intercept + design.shift[-1])
+        points = design.every_row[self.points]
+        predictions = points[:, columns] @ slopes + (intercept + design.shift[-1])
         if not leverage:
             return Fitted(predictions)
         diagonal = cholesky.squared_lengths(cholesky.invert(factor))

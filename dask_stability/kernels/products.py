@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dask_stability.jit import inlined, vectorised
+from dask_stability.jit import compiled, inlined, vectorised
 from dask_stability.plan import Array
 
 MOST_NARROW_COLUMNS = 64  # beyond, BLAS is as fast, and a product outweighs the Python around it
@@ -17,15 +17,42 @@ def cross_products(table: Array, weights: Array) -> Array:
     n_rows, width = table.shape
     out = np.zeros((len(weights), width, width))
     is_narrow = np.full(len(weights), width <= MOST_NARROW_COLUMNS)
-    is_narrow &= np.count_nonzero(weights, axis=1) > _LEAST_SHARE * n_rows
+    is_drawn = weights != 0  # NumPy counts and finds booleans many times faster than floats
+    is_narrow &= count_true(is_drawn) > _LEAST_SHARE * n_rows
     if is_narrow.any():
         _add_products(np.ascontiguousarray(table.T), weights, np.flatnonzero(is_narrow), out)
     for i in np.flatnonzero(~is_narrow):
-        rows = np.flatnonzero(weights[i])
-        scaled = table[rows]
+        rows = np.flatnonzero(is_drawn[i])
+        scaled = rows_of(table, rows)
         scaled *= np.sqrt(weights[i, rows, None])
         out[i] = scaled.T @ scaled
     return out
+
+
+def cross_products_of_few(table: Array, weights: Array) -> Array:
+    """As ``cross_products``, where most weights are zero, as for the test rows of folds."""
+    width = table.shape[1]
+    if width > MOST_NARROW_COLUMNS:
+        return cross_products(table, weights)
+    out, strip = np.zeros((len(weights), width, width)), np.empty((width, _STRIP))
+    _add_picked(
+        np.ascontiguousarray(table.T),
+        weights,
+        np.empty(_STRIP, np.uint64),
+        strip,
+        np.empty(_STRIP),
+        out,
+    )
+    return out
+
+
+def rows_of(table: Array, rows: Array) -> Array:
+    """A copy of some rows, picked in the way that is fastest for the table's memory order."""
+    return table.T.take(rows, axis=1).T if table.flags.f_contiguous else table[rows]
+
+
+def count_true(rows: Array) -> Array:
+    return np.bitwise_count(np.packbits(rows, axis=1)).sum(axis=1)
 
 
 @inlined
@@ -36,7 +63,7 @@ def _plus(sums: Four, a: float, b: Four) -> Four:
 @vectorised
 def _add_products(columns: Array, weights: Array, chosen: Array, out: Array) -> None:
     """Four columns against four at a time, whose sums fit in registers; the last may repeat."""
-    last, n_rows = len(columns) - 1, columns.shape[1]
+    last, n_rows = len(columns) - 1, weights.shape[1]
     for start in range(0, n_rows, _STRIP):
         for i in chosen:
             for j in range(0, last + 1, 4):
@@ -55,3 +82,25 @@ def _add_products(columns: Array, weights: Array, chosen: Array, out: Array) -> 
                         for column in range(k, min(k + 4, row + 1)):
                             out[i, row, column] += sums[column - k]
                             out[i, column, row] = out[i, row, column]
+
+
+@compiled
+def _add_picked(
+    columns: Array, weights: Array, rows: Array, strip: Array, of_strip: Array, out: Array
+) -> None:
+    """Copy the rows that have weight, a strip at a time, and add each strip's products."""
+    n_rows, only = weights.shape[1], np.zeros(1, np.intp)
+    for i in range(len(weights)):
+        row = 0
+        while row < n_rows:
+            n_picked = 0
+            while row < n_rows and n_picked < _STRIP:
+                rows[n_picked] = row  # written either way: a branch would guess wrong
+                n_picked += weights[i, row] != 0
+                row += 1
+            for k in range(n_picked):
+                of_strip[k] = weights[i, rows[k]]
+            for j in range(len(columns)):
+                for k in range(n_picked):
+                    strip[j, k] = columns[j, rows[k]]
+            _add_products(strip, of_strip[:n_picked].reshape(1, n_picked), only, out[i : i + 1])

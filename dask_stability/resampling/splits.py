@@ -23,6 +23,7 @@ GROUP_SPLITTERS = (
     ms.LeavePGroupsOut,
     ms.StratifiedGroupKFold,
 )
+MOST_RIDGE_FOLDS = 10  # they stand in for leaving out each cluster, for which it has no shortcut
 _MOST_BALANCED_CLUSTERS = 200  # for more, balancing row by row is slow and needless
 
 
@@ -33,24 +34,25 @@ def is_labels(y: Array) -> bool:
     return type_of_target(y) in ("binary", "multiclass")
 
 
-def is_fixed(splitter: Any) -> bool:
-    """Whether the folds name positions in the training data."""
-    return isinstance(splitter, ms.PredefinedSplit) or not hasattr(splitter, "split")
-
-
 def split(splitter: Any, n: int, y: Array | None, groups: Array | None) -> Iterable[Split]:
-    """What ``splitter.split`` gives for ``n`` rows. The two defaults skip its costly checks."""
-    if type(splitter) in (ms.KFold, ms.StratifiedKFold) and not splitter.shuffle:
-        n_splits, fold_of = splitter.n_splits, None
-        if type(splitter) is ms.KFold and n >= n_splits:
-            fold_of = _in_blocks(0, n, n_splits)
-        elif type(splitter) is ms.StratifiedKFold and y is not None and y.ndim == 1:
-            fold_of = _in_blocks_by_class(y, n_splits) if is_labels(y) else None
-        if fold_of is not None:
-            return [
-                ((fold_of != k).nonzero()[0], (fold_of == k).nonzero()[0]) for k in range(n_splits)
-            ]
+    """What ``splitter.split`` gives for ``n`` rows."""
+    if (fold_of := _default_folds(splitter, n, y)) is not None:
+        return _each_in_turn(fold_of, splitter.n_splits)
     return splitter.split(np.zeros((n, 1)), y, *(() if groups is None else (groups,)))
+
+
+def _default_folds(splitter: Any, n: int, y: Array | None) -> Array | None:
+    """Each row's fold, without the two default splitters' costly checks; if those would pass."""
+    if type(splitter) not in (ms.KFold, ms.StratifiedKFold) or splitter.shuffle:
+        return None
+    if type(splitter) is ms.KFold:
+        return _in_blocks(0, n, splitter.n_splits) if n >= splitter.n_splits else None
+    is_stratified = y is not None and y.ndim == 1 and is_labels(y)
+    return _in_blocks_by_class(np.asarray(y), splitter.n_splits) if is_stratified else None
+
+
+def _each_in_turn(fold_of: Array, n_splits: int) -> list[Split]:
+    return [((fold_of != k).nonzero()[0], (fold_of == k).nonzero()[0]) for k in range(n_splits)]
 
 
 def _in_blocks(start: int, stop: int, n_splits: int) -> Array:
@@ -82,7 +84,8 @@ def split_together(
     split: Splitting = split,
 ) -> Iterator[Split]:
     """Split the distinct ``units``, which are the ``rows`` or their clusters; copies follow."""
-    if is_fixed(splitter):  # each copy goes where its row went
+    if isinstance(splitter, ms.PredefinedSplit) or not hasattr(splitter, "split"):
+        # Fixed folds name positions in the training data: each copy goes where its row went.
         for train, test in splitter.split() if hasattr(splitter, "split") else splitter:
             yield np.flatnonzero(np.isin(rows, train)), np.flatnonzero(np.isin(rows, test))
         return
@@ -90,26 +93,41 @@ def split_together(
         yield from split(splitter, len(units), y, units)
         return
     # Drawn order is random, as a fresh sample's is; only a time series needs its own.
-    codes, distinct = pd.factorize(units, sort=isinstance(splitter, ms.TimeSeriesSplit))
-    has_few_clusters = has_clusters and len(distinct) <= _MOST_BALANCED_CLUSTERS
+    codes, first = _numbered(units, is_sorted=isinstance(splitter, ms.TimeSeriesSplit))
+    has_few_clusters = has_clusters and len(first) <= _MOST_BALANCED_CLUSTERS
     if isinstance(splitter, ms.StratifiedKFold) and has_few_clusters:
         yield from split(ms.StratifiedGroupKFold(splitter.n_splits), len(units), y, codes)
         return
-    typical = None if y is None or type(splitter) is ms.KFold else _typical_outcomes(codes, y)
+    typical = (
+        None if y is None or type(splitter) is ms.KFold else _typical_outcomes(codes, first, y)
+    )
+    if (fold_of := _default_folds(splitter, len(first), typical)) is not None:
+        yield from _each_in_turn(fold_of.take(codes), splitter.n_splits)
+        return
 
     def copies_of(side: Array) -> Array:
-        is_chosen = np.zeros(len(distinct), bool)
+        is_chosen = np.zeros(len(first), bool)
         is_chosen[side] = True
         return is_chosen.take(codes).nonzero()[0]
 
-    for train, test in split(splitter, len(distinct), typical, None):
+    for train, test in split(splitter, len(first), typical, None):
         yield copies_of(train), copies_of(test)
 
 
-def _typical_outcomes(codes: Array, y: Array) -> Array:
+def _numbered(units: Array, *, is_sorted: bool) -> tuple[Array, Array]:
+    """Number whole ``units`` in order of appearance, or of size; and say where each first is."""
+    positions, first = np.arange(len(units)), np.full(units.max() + 1, len(units))
+    np.minimum.at(first, units, positions)
+    in_order = (
+        first[first < len(units)] if is_sorted else (first.take(units) == positions).nonzero()[0]
+    )
+    numbers = np.empty_like(first)
+    numbers[units.take(in_order)] = positions[: len(in_order)]
+    return numbers.take(units), in_order
+
+
+def _typical_outcomes(codes: Array, first: Array, y: Array) -> Array:
     """One outcome per unit, to stratify on: the class that it holds most of, for that class."""
-    first = np.full(codes.max() + 1, len(codes))
-    np.minimum.at(first, codes, np.arange(len(codes)))
     if y.ndim != 1 or np.array_equal(y[first][codes], y) or not is_labels(y):
         return y[first]
     classes, y_codes = np.unique(y, return_inverse=True)

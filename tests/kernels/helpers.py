@@ -1,7 +1,11 @@
 """What the tests of several kernels share."""
 
 import numpy as np
+import pandas as pd
+from sklearn.compose import make_column_transformer
+from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression
+from sklearn.preprocessing import OneHotEncoder
 
 from tests.helpers import audit
 
@@ -21,6 +25,17 @@ def logistic(strength, **params):
     return LogisticRegression(
         **{"alpha": strength} if is_new else {"C": 1 / strength if strength else np.inf}, **params
     )
+
+
+def mixed_table():
+    """A preparation, a table with gaps and a rare category for it, and numbers to predict."""
+    random = np.random.default_rng(0)
+    X = pd.DataFrame(random.normal(size=(120, 2)), columns=["a", "b"])
+    X["c"] = random.choice(list("pqrs"), 120, p=[0.5, 0.3, 0.18, 0.02])
+    y = X["a"] + (X["c"] == "q") + random.normal(size=120)
+    X.loc[::9, "a"] = np.nan
+    encoder = OneHotEncoder(handle_unknown="ignore", sparse_output=False)
+    return make_column_transformer((SimpleImputer(), ["a", "b"]), (encoder, ["c"])), X, y
 
 
 def awkward(case):

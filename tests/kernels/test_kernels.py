@@ -123,7 +123,6 @@ class Subclass(DecisionTreeRegressor):
         (ensemble.BaggingRegressor(Ridge(), 2), None),
         (Ridge(positive=True), None),
         (Ridge(), np.float32),
-        (LinearRegression(), lambda X: X[:, [0, 1, 1]]),
     ],
 )
 def test_in_any_doubt_the_estimator_fits(regression, model, change):

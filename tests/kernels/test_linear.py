@@ -6,10 +6,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.datasets import make_regression
 from sklearn.linear_model import ElasticNet, Lasso, LinearRegression, Ridge
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 from tests.helpers import per_task, resample
-from tests.kernels.helpers import AWKWARD, awkward, both_engines
+from tests.kernels.helpers import AWKWARD, awkward, both_engines, mixed_table
 
 
 @pytest.mark.parametrize("scaled", [False, True])
@@ -48,7 +48,8 @@ def test_ridge_with_more_columns_than_rows(model):
 
 def test_a_run_may_mix_solved_and_declined_draws(regression):
     X, y = regression
-    X = np.c_[X, np.arange(80) == 0]  # least squares is singular in a resample without that row
+    # Without the first row, the last column is too near the first for cross-products.
+    X = np.c_[X, X[:, 0] + (np.arange(80) == 0) + 1e-5 * np.cos(np.arange(80))]
     rows = [np.arange(80) // 2, *(resample(index, 80) for index in range(12))]
     assert 0 < sum(0 in one for one in rows) < len(rows)
     with per_task(13):
@@ -80,4 +81,49 @@ def test_a_grid_of_penalties_shares_work_but_not_answers(regression):
 def test_coordinate_descent_stops_where_scikit_learns_does(model, case):
     X, y, options = awkward(case)
     fast, own = both_engines(model, X, y, "linear", 20, **options)
+    assert_allclose(fast["bootstrap"], own["bootstrap"], atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [StandardScaler(), LinearRegression()],
+        pytest.param([LinearRegression(fit_intercept=False)], marks=pytest.mark.slow),
+        pytest.param([StandardScaler(), Ridge()], marks=pytest.mark.slow),
+        pytest.param([Lasso(0.01)], marks=pytest.mark.slow),
+    ],
+)
+def test_collinear_indicators_on_a_fresh_table(steps):
+    """A resample that lacks the rare category shows which of the equal fits was taken."""
+    prepare, X, y = mixed_table()
+    rows = [resample(0, 120), np.flatnonzero(X["c"] != "s")]
+    fast, own = both_engines(
+        make_pipeline(prepare, *steps), X, y, "prepared+linear", resamples=rows
+    )
+    assert_allclose(fast["bootstrap"], own["bootstrap"], atol=1e-9)
+
+
+@pytest.mark.parametrize(("noise", "engine"), [(0, "linear"), (1e-9, "linear"), (2e-6, "sklearn")])
+def test_least_squares_is_declined_near_where_it_drops_a_direction(regression, noise, engine):
+    X, y = regression
+    X = np.c_[X, X[:, 0] + noise * np.random.default_rng(1).normal(size=80)]
+    fast, own = both_engines(LinearRegression(), X, y, engine, 3, X_eval=X + np.arange(5))
+    assert_allclose(fast["bootstrap"], own["bootstrap"], atol=1e-7)
+
+
+def test_ridge_takes_columns_in_very_different_units(regression):
+    X, y = regression
+    fast, own = both_engines(Ridge(), X * [1e5, 1, 1e-3, 1], y, "linear", 3)
+    assert_allclose(fast["bootstrap"], own["bootstrap"], atol=1e-8)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "engine"),
+    [(Lasso(0.01), "linear"), (Ridge(), "sklearn"), (LinearRegression(), "sklearn")],
+)
+def test_only_coordinate_descent_is_the_same_on_a_sparse_table(regression, model, engine):
+    X, y = regression
+    pipeline = make_pipeline(OneHotEncoder(handle_unknown="ignore"), model)
+    fast, own = both_engines(pipeline, X.round(), y, f"prepared+{engine}", 4)
     assert_allclose(fast["bootstrap"], own["bootstrap"], atol=1e-9)

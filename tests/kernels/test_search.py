@@ -1,25 +1,22 @@
 """A search's kernel makes the search's own choice, and a wrong one fails the check."""
 
 import numpy as np
-import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from scipy import stats
 from sklearn import model_selection as ms
-from sklearn.compose import make_column_transformer
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.exceptions import FitFailedWarning
-from sklearn.impute import SimpleImputer
 from sklearn.linear_model import Lasso, LogisticRegression, Ridge
 from sklearn.pipeline import Pipeline, make_pipeline
-from sklearn.preprocessing import MinMaxScaler, OneHotEncoder, StandardScaler
+from sklearn.preprocessing import MinMaxScaler, StandardScaler
 from sklearn.svm import SVC
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
 from dask_stability.kernels import Fitted, candidates, linear, search
 from dask_stability.kernels.preparation import Head
 from tests.helpers import audit, patients, resample
-from tests.kernels.helpers import both_engines
+from tests.kernels.helpers import both_engines, mixed_table
 
 pytestmark = pytest.mark.usefixtures("serial")
 slow = pytest.mark.slow
@@ -38,17 +35,6 @@ def assert_same(model, X, y, kernel, n=4, **options):
     fast, own = both_engines(model, X, y, kernel, n, **options)
     assert_allclose(fast["bootstrap"], own["bootstrap"], atol=1e-8)
     assert fast.attrs["warnings"] == own.attrs["warnings"]
-
-
-@pytest.fixture
-def table():
-    random = np.random.default_rng(0)
-    X = pd.DataFrame(random.normal(size=(120, 2)), columns=["a", "b"])
-    X["c"] = random.choice(list("pqrs"), 120, p=[0.5, 0.3, 0.18, 0.02])
-    y = X["a"] + (X["c"] == "q") + random.normal(size=120)
-    X.loc[::9, "a"] = np.nan
-    encoder = OneHotEncoder(handle_unknown="ignore", sparse_output=False)
-    return make_column_transformer((SimpleImputer(), ["a", "b"]), (encoder, ["c"])), X, y
 
 
 @pytest.mark.parametrize(
@@ -82,8 +68,8 @@ def test_a_search_within_a_search_is_scored_by_the_inner_ones_scoring():
 
 
 @pytest.mark.parametrize("weights", [None, pytest.param(1 + np.arange(120) % 7, marks=slow)])
-def test_a_search_may_follow_or_hold_a_pipeline(table, weights):
-    prepare, X, y = table
+def test_a_search_may_follow_or_hold_a_pipeline(weights):
+    prepare, X, y = mixed_table()
     model = make_pipeline(prepare, grid(Ridge(), ALPHAS))
     assert_same(model, X, y, "prepared+search+linear", 3, sample_weight=weights)
     params = {"ridge__alpha": [0.1, 30], "columntransformer__simpleimputer__strategy": ["median"]}
@@ -119,8 +105,8 @@ def test_ties_within_regression_trees_do_not_fail_the_check(regression):
     assert audit(model, *regression, 3).attrs["engine"] == "search+tree"
 
 
-def test_candidates_share_a_folds_preparation_and_the_stages_of_a_fit(table, monkeypatch):
-    prepare, X, y = table
+def test_candidates_share_a_folds_preparation_and_the_stages_of_a_fit(monkeypatch):
+    prepare, X, y = mixed_table()
     fit, calls = Head.fit, []
 
     def stages(self, features, draw, sizes):
