@@ -33,13 +33,17 @@ __all__ = [
 #: demand: Numba alone takes a good part of a second.
 _REGISTRY: dict[str, tuple[Any, ...]] = {
     "trees:TreeKernel": (tree.DecisionTreeRegressor, tree.DecisionTreeClassifier),
-    "trees:ForestKernel": (
+    "forests:ForestKernel": (
         ensemble.RandomForestRegressor,
         ensemble.RandomForestClassifier,
         ensemble.BaggingRegressor,
         ensemble.BaggingClassifier,
     ),
     "search:SearchKernel": (model_selection.GridSearchCV, model_selection.RandomizedSearchCV),
+    "gradient_boosting:GradientBoostingKernel": (
+        ensemble.GradientBoostingRegressor,
+        ensemble.GradientBoostingClassifier,
+    ),
     "linear:LinearKernel": (
         linear_model.LinearRegression,
         linear_model.Ridge,
