@@ -12,9 +12,9 @@ from dask_stability.plan import Array
 
 LEAST_TOL = 1e-12  # below, rounding decides whether coordinate descent is said to converge
 
-#: The coefficients, each column's product with the residuals, and which columns are still in play.
-_Work = tuple[Array, Array, Array]
-_State = tuple[Array, Array, Array, Array]  # the cross-products, and then the work
+#: The cross-products, both penalties and the solutions; and, as work space, the coefficients, each
+#: column's product with the residuals, and which columns are still in play.
+_Arrays = tuple[Array, Array, Array, Array, Array, Array, Array]
 
 
 @inlined
@@ -44,52 +44,38 @@ def _move(scatter: Array, coef: Array, pull: Array, j: int, value: float) -> flo
     return abs(change)
 
 
-@inlined
-def _settle(state: _State, l1: float, l2: float, tol: float, max_iter: int) -> bool:
-    """Move the coefficients to where ``fit`` would stop, and say whether it would converge."""
-    scatter, coef, pull, is_kept = state
-    width, moved, largest = len(coef), 0.0, 0.0
-    for j in range(width):
-        is_kept[j] = scatter[j, j] > 0
-    for sweep in range(max_iter + 1):
-        if largest == 0 or moved / largest <= tol or sweep == max_iter:
-            gap, divisor = _gap(scatter, coef, pull, l1, l2)
-            if gap <= tol * scatter[-1, -1]:
-                return True
-            for j in range(width if l1 else 0):
-                slack = 1 - abs(pull[j] - l2 * coef[j]) / divisor
-                is_kept[j] &= slack <= np.sqrt(2 * gap * (scatter[j, j] + l2)) / l1
-            for j in range(width):
-                _move(scatter, coef, pull, j, coef[j] if is_kept[j] else 0.0)
-        moved = largest = 0.0
-        for j in range(width):
-            if is_kept[j]:
-                free = pull[j] + coef[j] * scatter[j, j]
-                value = np.copysign(max(abs(free) - l1, 0.0), free) / (scatter[j, j] + l2)
-                moved = max(moved, _move(scatter, coef, pull, j, value))
-                largest = max(largest, abs(value))
-    return False
-
-
-@inlined
-def _follow_path(
-    state: _State, l1s: Array, l2s: Array, limits: tuple[float, int], out: Array
-) -> None:
-    scatter, coef, pull, _ = state
-    for j in range(len(coef)):
-        coef[j], pull[j] = 0.0, scatter[-1, j]
-    for step in range(len(l1s)):
-        has_converged = _settle(state, l1s[step], l2s[step], limits[0], limits[1])
-        for j in range(len(coef)):
-            out[step, j] = coef[j] if has_converged else np.nan
-
-
 @compiled
-def _descend(
-    scatters: Array, l1s: Array, l2s: Array, limits: tuple[float, int], work: _Work, out: Array
-) -> None:
+def _follow_paths(held: _Arrays, tol: float, max_iter: int) -> None:
+    """One function, as each more level of helpers adds a quarter of a second of compiling."""
+    scatters, l1s, l2s, out, coef, pull, is_kept = borrowed(held)
+    width = len(coef)
     for i in range(len(scatters)):
-        _follow_path(borrowed((scatters[i], *work)), l1s[i], l2s[i], limits, out[i])
+        scatter = scatters[i]
+        for j in range(width):
+            coef[j], pull[j] = 0.0, scatter[-1, j]
+        for step in range(l1s.shape[1]):
+            l1, l2, moved, largest = l1s[i, step], l2s[i, step], 0.0, 0.0
+            for j in range(width):
+                is_kept[j] = scatter[j, j] > 0
+            for sweep in range(max_iter + 1):
+                if largest == 0 or moved / largest <= tol or sweep == max_iter:
+                    gap, divisor = _gap(scatter, coef, pull, l1, l2)
+                    if gap <= tol * scatter[-1, -1]:
+                        for j in range(width):
+                            out[i, step, j] = coef[j]
+                        break
+                    for j in range(width if l1 else 0):
+                        slack = 1 - abs(pull[j] - l2 * coef[j]) / divisor
+                        is_kept[j] &= slack <= np.sqrt(2 * gap * (scatter[j, j] + l2)) / l1
+                    for j in range(width):
+                        _move(scatter, coef, pull, j, coef[j] if is_kept[j] else 0.0)
+                moved = largest = 0.0
+                for j in range(width):
+                    if is_kept[j]:
+                        free = pull[j] + coef[j] * scatter[j, j]
+                        value = np.copysign(max(abs(free) - l1, 0.0), free) / (scatter[j, j] + l2)
+                        moved = max(moved, _move(scatter, coef, pull, j, value))
+                        largest = max(largest, abs(value))
 
 
 def descend(
@@ -100,8 +86,8 @@ def descend(
     They are NaN where they do not converge.
     """
     width = scatters.shape[1] - 1
-    out = np.empty((*penalties.shape, width))
+    out = np.full((*penalties.shape, width), np.nan)
     work = np.empty(width), np.empty(width), np.empty(width, bool)
     l1s, l2s = penalties * l1_ratio, penalties * (1 - l1_ratio)
-    _descend(scatters, l1s, l2s, (float(tol), int(max_iter)), work, out)
+    _follow_paths((scatters, l1s, l2s, out, *work), float(tol), int(max_iter))
     return out

@@ -45,6 +45,7 @@ class _TunedKernel(Kernel):
     """A scaler in front is fitted once to the draw, and so is the same for all its folds."""
 
     name, is_seeded, takes_scaler = "linear-cv", True, True
+    typical_gain, holds_gil = 20.0, True  # about half of a draw's time is small NumPy calls
 
     @abstractmethod
     def _tune(self, design: Design, draw: Draw) -> _Tuned:
@@ -181,8 +182,6 @@ class ElasticNetCVKernel(_TunedKernel):
 
 class RidgeCVKernel(_TunedKernel):
     """``RidgeCV``, by leaving out one row and its copies, or by folds."""
-
-    needs_runs = holds_gil = True
 
     def __init__(self, estimator: Any, sample: Sample) -> None:
         super().__init__(estimator, sample)

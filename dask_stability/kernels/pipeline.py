@@ -44,7 +44,7 @@ class PipelineKernel(Kernel):
             self.size_parameter = f"{pipeline.steps[-1][0]}__{tail.size_parameter}"
         self.is_seeded = tail.is_seeded
         self.typical_gain, self.holds_gil = tail.typical_gain, tail.holds_gil
-        self.needs_runs = tail.needs_runs
+        self.holds_gil |= tail.needs_runs  # each draw may have a table of its own
 
     def alternatives(self) -> list[Kernel]:
         n_in_tail = len(self.estimator) - self.n_head

@@ -8,6 +8,10 @@ from sklearn.linear_model import ElasticNet, Lasso, LinearRegression, Ridge
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
+from dask_stability.inputs.sample import Sample
+from dask_stability.kernels import UsersFeatures
+from dask_stability.kernels.linear import LinearKernel
+from dask_stability.resampling.base import Draw
 from tests.helpers import per_task, resample
 from tests.kernels.helpers import AWKWARD, awkward, both_engines, mixed_table
 
@@ -127,3 +131,17 @@ def test_only_coordinate_descent_is_the_same_on_a_sparse_table(regression, model
     pipeline = make_pipeline(OneHotEncoder(handle_unknown="ignore"), model)
     fast, own = both_engines(pipeline, X.round(), y, f"prepared+{engine}", 4)
     assert_allclose(fast["bootstrap"], own["bootstrap"], atol=1e-9)
+
+
+@pytest.mark.parametrize("model", [Ridge(2.0), ElasticNet(0.01, l1_ratio=0, tol=1e-11)])
+def test_a_member_with_its_own_columns_has_their_fit_and_leverage(regression, model):
+    X, y = regression
+    sample, rows, columns = Sample(X, y, (X,), y, None), resample(0, 80), np.array([3, 0, 3])
+    counts = np.bincount(rows, minlength=80)
+    draw = Draw(0, rows, counts, 0, columns=columns)
+    [found] = LinearKernel(model, sample).fit(UsersFeatures(sample), [draw], leverage=True)
+    expected = model.fit(X[rows][:, columns], y[rows]).predict(X[:, columns])
+    assert_allclose(found.predictions, expected, atol=1e-8)
+    Z = np.c_[X[:, columns], np.ones(80)] * np.sqrt(counts)[:, None]
+    penalty = np.diag([1, 1, 1, 0]) * model.alpha * (1 if isinstance(model, Ridge) else 80)
+    assert_allclose(found.leverage, np.diag(Z @ np.linalg.solve(Z.T @ Z + penalty, Z.T)))
