@@ -6,6 +6,7 @@ from typing import Any
 
 from sklearn import ensemble, linear_model, model_selection, tree
 from sklearn.base import is_classifier
+from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
 from sklearn.pipeline import Pipeline
 
 from dask_stability.errors import ClusterError, Unsupported
@@ -54,6 +55,7 @@ _REGISTRY: dict[str, tuple[Any, ...]] = {
     "linear_cv:RidgeCVKernel": (linear_model.RidgeCV,),
     "logistic:LogisticKernel": (linear_model.LogisticRegression,),
     "lbfgs:LbfgsKernel": (linear_model.LogisticRegression,),
+    "neighbours:NeighboursKernel": (KNeighborsClassifier, KNeighborsRegressor),
 }
 #: The same for censored outcomes. Classes go by their full names, as their library is optional.
 _FOR_CENSORED = {"cox:CoxKernel": ("sksurv.linear_model.coxph.CoxPHSurvivalAnalysis",)}

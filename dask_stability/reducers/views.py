@@ -18,6 +18,8 @@ _NO_AUDIT = (
     "This needs an audit, as bootstrap_predictions returns, with 'bootstrap' and 'original'."
 )
 
+CENTRE = "centre of the refits"
+
 NO_WEIGHTS = (
     "Scores and curves need this run's sample_weight, which its store, of format 1, does not "
     "hold. Repeat the call that made it, which adds the weights and fits nothing again; or use "
@@ -82,15 +84,34 @@ def predictions_of(audit: xr.Dataset) -> tuple[xr.DataArray, xr.DataArray]:
     return refits if "point" in refits.dims else refits.expand_dims("point"), along_points(original)
 
 
-def compared(audit: xr.Dataset) -> tuple[xr.DataArray, xr.DataArray]:
-    """Return the refits that count at each point, and what they are compared with there."""
-    refits, original = predictions_of(audit)
+def counted(audit: xr.Dataset) -> xr.DataArray:
+    """Return the refits, with NaN where they do not count."""
+    refits = predictions_of(audit)[0]
     if not is_out_of_bag(audit):
-        return refits, original
+        return refits
     advice = "This audit's figures are out-of-bag ones, so keep 'counts' when selecting variables."
     is_unseen = require(audit, "counts", advice).variable == 0
-    unseen = xr.DataArray(refits.variable.where(is_unseen), refits.coords)
-    return unseen, across_refits(unseen, centre(holds_labels(audit)))
+    return xr.DataArray(refits.variable.where(is_unseen), refits.coords)
+
+
+def compared(audit: xr.Dataset) -> tuple[xr.DataArray, xr.DataArray]:
+    """Return the refits that count at each point, and what they are compared with there."""
+    refits, original = counted(audit), predictions_of(audit)[1]
+    if not is_out_of_bag(audit):
+        return refits, original
+    if CENTRE in audit:
+        return refits, audit[CENTRE]
+    return refits, across_refits(refits, centre(holds_labels(audit)))
+
+
+def with_centre(audit: xr.Dataset) -> xr.Dataset:
+    """Compute now what out-of-bag refits are compared with, for several reducers to share.
+
+    Whoever then selects refits must drop ``CENTRE``.
+    """
+    if not is_out_of_bag(audit) or CENTRE in audit:
+        return audit
+    return audit.assign({CENTRE: compared(audit)[1].variable.compute()})
 
 
 def numbers_of(audit: xr.Dataset, class_label: Any = None, *, needs_event: str = "") -> OneNumber:
