@@ -15,6 +15,7 @@ from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 from dask_stability.errors import Unsupported
 from dask_stability.fitting.refit import Refit
 from dask_stability.inputs.models import make_model
+from dask_stability.inputs.outcomes import Labels
 from dask_stability.inputs.sample import Sample
 from dask_stability.kernels.folds import Fold, folds
 from dask_stability.kernels.scoring import Scorer
@@ -49,7 +50,7 @@ def own_and_seeded(estimator, refit, *, clusters=None, grouped=True):
     own = Refit(
         estimator=model.estimator,
         sample=sample,
-        outcome=None,
+        outcome=Labels(sample.y, "predict", name="y"),
         model=model,
         seed=3,
         clusters=clusters,
