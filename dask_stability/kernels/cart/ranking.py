@@ -9,6 +9,7 @@ from dask_stability.errors import Unsupported
 from dask_stability.kernels.features import Features
 from dask_stability.plan import Array
 
+SAME_VALUE = np.float32(1e-7)  # scikit-learn never cuts between values as close as this
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -16,6 +17,8 @@ class Ranked(NamedTuple):
     ranks: Array  # [column, row], the points included
     levels: Array  # the distinct values, column after column; each column's last, inf, is a gap
     starts: Array  # where each column's levels start, and where the last ends
+    close_spans: Array  # by column: the most that the ranks of values too close to cut may differ
+    has_gaps: Array  # by column, as 0 or 1
     most_levels: int
 
 
@@ -24,14 +27,22 @@ def ranked(features: Features) -> Ranked:
 
     def build() -> Ranked:
         each = (c.shared("tree ranks", partial(_rank, c.values)) for c in features.columns)
-        ranks, levels = zip(*each, strict=True)
+        ranks, levels, spans, gaps = zip(*each, strict=True)
         sizes = list(map(len, levels))
-        return Ranked(np.array(ranks), np.concatenate(levels), np.cumsum([0, *sizes]), max(sizes))
+        starts = np.cumsum([0, *sizes])
+        return Ranked(
+            ranks=np.array(ranks),
+            levels=np.concatenate(levels),
+            starts=starts,
+            close_spans=np.array(spans),
+            has_gaps=np.array(gaps, np.uint8),
+            most_levels=max(sizes),
+        )
 
     return features.shared("tree ranks", build)
 
 
-def _rank(values: Array) -> tuple[Array, Array]:
+def _rank(values: Array) -> tuple[Array, Array, int, bool]:
     """scikit-learn's trees compare values as float32."""
     if np.fmax.reduce(np.abs(values)) > _LARGEST:
         raise Unsupported("X holds a number too large for float32")
@@ -43,4 +54,8 @@ def _rank(values: Array) -> tuple[Array, Array]:
     np.not_equal(in_order[1:], in_order[:-1], out=is_new[1:])
     ranks = np.empty(len(narrow), np.int32)
     ranks[order] = is_new.cumsum(dtype=np.int32) - 1
-    return ranks[:-1], in_order[is_new]
+    levels = in_order[is_new]
+    limits, close_span = levels + SAME_VALUE, 0
+    if (levels[1:] <= limits[:-1]).any():
+        close_span = int((levels.searchsorted(limits, "right") - np.arange(len(levels))).max()) - 1
+    return ranks[:-1], levels, close_span, not is_new[-1]
