@@ -28,6 +28,12 @@ def inlined(function: F) -> F:
     return cast(F, numba.njit(forceinline=True, error_model="numpy")(function))
 
 
+def internal(function: F) -> F:
+    """As ``inlined``, and quicker to compile, but Python must never call it."""
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return cast(F, numba.njit(forceinline=True, error_model="numpy", **options)(function))
+
+
 def _intrinsic(function: Any) -> Any:
     return numba.extending.intrinsic(function)
 

@@ -38,6 +38,10 @@ _REGISTRY = {
         ensemble.BaggingRegressor,
         ensemble.BaggingClassifier,
     ),
+    "histogram.kernel:HistogramKernel": (
+        ensemble.HistGradientBoostingRegressor,
+        ensemble.HistGradientBoostingClassifier,
+    ),
     "linear:LinearKernel": (
         linear_model.LinearRegression,
         linear_model.Ridge,

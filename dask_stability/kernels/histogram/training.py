@@ -1,0 +1,126 @@
+"""What a model makes of a draw before its first tree: weights, held-out rows and a baseline."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from scipy import special
+from sklearn.model_selection import train_test_split
+from sklearn.utils.class_weight import compute_class_weight
+
+from dask_stability.errors import Unsupported
+from dask_stability.inputs.sample import Sample
+from dask_stability.kernels.histogram.growing import BINOMIAL, MULTINOMIAL, POISSON, SQUARED_ERROR
+from dask_stability.plan import Array
+from dask_stability.resampling.base import Draw
+from dask_stability.resampling.seeds import legacy_stream
+
+_STOPS_EARLY_ABOVE = 10_000  # rows, with early_stopping="auto"
+_EPSILON = np.finfo(np.float64).eps
+
+
+@dataclass(frozen=True)
+class Training:
+    draw: Draw
+    loss: int
+    classes: Array  # those that the draw holds, as positions among the sample's
+    target: Array  # for each training row; a class is its position in ``classes``
+    weights: Array | None  # for each training row
+    rows: Array  # that trees are grown on, in the model's order and with repeats
+    judged: Array  # whose loss decides when to stop; none without early stopping
+
+    @classmethod
+    def of(cls, model: Any, sample: Sample, draw: Draw) -> Self:
+        """`Unsupported` leaves it to the model to explain what is wrong with a draw."""
+        assert sample.target is not None
+        target, weights, classes = sample.target, sample.weights, np.empty(0, np.int64)
+        if sample.classes is None:
+            loss = POISSON if model.loss == "poisson" else SQUARED_ERROR
+        else:
+            is_present = np.bincount(target, draw.counts) > 0
+            classes, target = np.flatnonzero(is_present), (np.cumsum(is_present) - 1)[target]
+            loss = BINOMIAL if len(classes) == 2 else MULTINOMIAL
+            if len(classes) < 2:
+                raise Unsupported("a resample has one class")
+            if model.class_weight is not None:
+                by_class = _class_weights(model, target[draw.rows], len(classes))[target]
+                weights = by_class if weights is None else weights * by_class
+        rows, judged = _split(model, draw, None if sample.classes is None else target)
+        for part in (rows, judged):
+            if weights is not None and len(part) and not _are_usable(weights[part]):
+                raise Unsupported("a resample has negative weights, or none above zero")
+        if loss == POISSON and (target.min() < 0 or not target[rows].any()):
+            raise Unsupported("a resample's outcomes are not counts")
+        return cls(draw, loss, classes, target.astype(np.float64), weights, rows, judged)
+
+    def stream(self) -> np.random.RandomState:
+        return legacy_stream(own_seeds(self.draw)[0])
+
+    def baseline(self) -> Array:
+        """The raw prediction of a model with no trees, for each tree of a round."""
+        y = self.target[self.rows]
+        weights = None if self.weights is None else self.weights[self.rows]
+        if self.loss == MULTINOMIAL:
+            each = [np.average(y == k, weights=weights) for k in range(len(self.classes))]
+            shares = np.clip(each, _EPSILON, 1 - _EPSILON)
+            return np.log(shares / np.exp(np.log(shares).mean()))
+        mean, margin = np.average(y, weights=weights, keepdims=True), 10 * _EPSILON
+        if self.loss == BINOMIAL:
+            return special.logit(np.clip(mean, margin, 1 - margin))
+        return np.log(np.maximum(mean, margin)) if self.loss == POISSON else mean
+
+    def predictions(self, raw: Array, n_classes: int) -> Array:
+        """Numbers, or the probability of each of the sample's classes."""
+        if self.loss in (SQUARED_ERROR, POISSON):
+            return np.exp(raw[0]) if self.loss == POISSON else raw[0]
+        out = np.zeros((raw.shape[1], n_classes))
+        if self.loss == MULTINOMIAL:
+            out[:, self.classes] = special.softmax(raw, axis=0).T
+        else:
+            second = special.expit(raw[0])
+            out[:, self.classes[0]], out[:, self.classes[1]] = 1 - second, second
+        # The model's labels follow the raw predictions, which may differ where these are equal.
+        likeliest = raw.argmax(axis=0) if self.loss == MULTINOMIAL else (raw[0] > 0).astype(int)
+        labels = self.classes[likeliest]
+        tied = np.flatnonzero(out.argmax(axis=1) != labels)
+        out[tied, labels[tied]] = np.nextafter(out[tied].max(axis=1), 1)
+        return out
+
+
+def own_seeds(draw: Draw) -> list[int]:
+    """The model's seed for choosing rows, and its seed for choosing columns."""
+    return legacy_stream(draw.seed).randint(2**32 - 1, size=2, dtype=np.uint64).tolist()
+
+
+def _are_usable(weights: Array) -> bool:
+    return bool(weights.min() >= 0 and 0 < weights.sum() < np.inf)
+
+
+def _class_weights(model: Any, y: Array, n_classes: int) -> Array:
+    """The model looks a class up by its position among those of the draw, and not by its label."""
+    if model.class_weight == "balanced":
+        return len(y) / (n_classes * np.bincount(y))
+    classes = np.arange(n_classes)
+    try:
+        return compute_class_weight(model.class_weight, classes=classes, y=classes)
+    except ValueError:
+        raise Unsupported("class_weight does not fit a resample's classes") from None
+
+
+def _split(model: Any, draw: Draw, strata: Array | None) -> tuple[Array, Array]:
+    """The rows to grow trees on, and the rows to judge them on."""
+    rows, stops = draw.rows, model.early_stopping
+    if not (len(rows) > _STOPS_EARLY_ABOVE if stops == "auto" else stops):
+        return rows, rows[:0]
+    if model.validation_fraction is None:
+        return rows, rows
+    try:
+        kept, held_out = train_test_split(
+            rows,
+            test_size=model.validation_fraction,
+            stratify=None if strata is None else strata[rows],
+            random_state=legacy_stream(own_seeds(draw)[0]),
+        )
+    except ValueError:
+        raise Unsupported("a resample has too few rows to hold some out") from None
+    return kept, held_out
