@@ -35,7 +35,7 @@ class Kernel(ABC):
     is_seeded = False  # whether it reads a draw's ``seed``, ``seeds`` or ``inner_cv``
     takes_bags = False  # whether a draw may be an ensemble's, with its own columns and weights
     takes_scaler = False  # whether the estimator may be a pipeline of StandardScaler and the model
-    takes_gaps = takes_float32 = False
+    takes_gaps = takes_float32 = takes_categories = False
     #: The parameter whose smaller values are early stages of the same fit; see ``stages``.
     size_parameter: str | None = None
     #: These two decide only where and in what batches refits run.
@@ -51,7 +51,7 @@ class Kernel(ABC):
 
     def admit(self, features: Features) -> None:
         """Raise `Unsupported` unless the kernel can fit this table. It comes before ``fit``."""
-        if features.has_categories:
+        if not self.takes_categories and features.has_categories:
             raise self.refusal("is given text or categories")
         if not self.takes_gaps and features.has_gaps:
             raise self.refusal("is given missing values")

@@ -33,6 +33,8 @@ class Column:
     Draws for which a step leaves a column as it is get the same object.
     """
 
+    is_pandas_category = False  # as against plain text
+
     def __init__(self, values: Array, categories: Array | None = None) -> None:
         self.values = values  # floats, with NaN for a gap
         self.categories = categories  # if there are any, the values are positions in them
@@ -243,4 +245,6 @@ def _read(parts: list[pd.Series]) -> Column:
     if not is_sortable or not all(isinstance(gap, float) for gap in cells[is_gap]):
         return _Unreadable()
     codes, categories = pd.factorize(cells, sort=True)
-    return Column(np.where(is_gap, np.nan, codes), categories)
+    column = Column(np.where(is_gap, np.nan, codes), categories)
+    column.is_pandas_category = is_category
+    return column

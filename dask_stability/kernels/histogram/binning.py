@@ -12,7 +12,7 @@ from dask_stability.jit import compiled
 from dask_stability.kernels.features import Column
 from dask_stability.kernels.histogram.lanes import CELL
 from dask_stability.kernels.histogram.release import IS_BEFORE_1_10
-from dask_stability.kernels.histogram.training import Training
+from dask_stability.kernels.histogram.training import Members, Training
 from dask_stability.plan import Array
 
 _SUBSAMPLE = 200_000  # rows, above which scikit-learn finds its bins on so many drawn at random
@@ -38,19 +38,18 @@ def bin_table(
     categorical: Sequence[Column],
     numbers: Sequence[Column],
     training: Training,
+    members: Members,
     *,
-    members: Array,
-    n_bag: int,
     max_bins: int,
 ) -> Binned:
-    """Bin the rows ``members``, of which the first ``n_bag`` are in the bag."""
-    bins = np.empty((len(categorical) + len(numbers), len(members)), np.uint8)
+    """Bin the members' values, with the categorical columns first."""
+    bins = np.empty((len(categorical) + len(numbers), len(members.rows)), np.uint8)
     n_bins = [
-        _bin_categories(column, training.draw.counts, max_bins, members, out)
+        _bin_categories(column, training.draw.counts, max_bins, members.rows, out)
         for column, out in zip(categorical, bins, strict=False)
     ]
     rows, weights = _deciding_rows(training)
-    counts = np.bincount(rows)
+    counts, shares = np.bincount(rows), _shares(max_bins)
     for column, out in zip(numbers, bins[len(categorical) :], strict=True):
         values, codes = column.levels
         if len(values) and max(-values[0], values[-1]) > _LARGEST:
@@ -58,10 +57,10 @@ def bin_table(
         below = _NO_WEIGHTS
         if weights is not None and len(values) > max_bins:
             below = _weight_up_to(column, rows, weights)
-        n_bins.append(_bin_numbers(values, codes, counts, below, _shares(max_bins), members, out))
+        n_bins.append(_bin_numbers(values, codes, counts, below, shares, members.rows, out))
     if IS_BEFORE_1_10 and 0 in n_bins:
         raise Unsupported("a column of X has only missing values")
-    return _laid_out(bins, np.maximum(n_bins, 1), n_bag)
+    return _laid_out(bins, np.maximum(n_bins, 1), len(members.copies))
 
 
 def _deciding_rows(training: Training) -> tuple[Array, Array | None]:

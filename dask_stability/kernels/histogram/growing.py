@@ -67,10 +67,12 @@ class Problem(NamedTuple):
     patience: int
     tolerance: float
     scans_gaps_backwards: bool
+    sums_in_pairs: bool  # whether every other row is summed apart
+    blocks: Array  # from ``summed_blocks``
 
 
 class _Work(NamedTuple):
-    pool: Array  # of histograms
+    pool: Array  # of histograms; the last, for sums in pairs, is zero between uses
     vacant: Array  # a stack of the pool's unused places
     cells: Array  # [tree of a round, row in the bag], flat: what a row adds to a histogram
     rows: Array  # each node owns a run of the bag, and a run of the riders
@@ -147,25 +149,72 @@ def _mean_loss(problem: Problem, raw: Array, odds: Array) -> float:
 
 
 @internal
+def _add_rows(
+    problem: Problem, work: _Work, tree: int, group: int, to: int, start: int, stop: int, step: int
+) -> None:
+    """Add a run of rows to the cells of a group of columns, which start at ``to``."""
+    pool, n_bag, first = work.pool, len(problem.copies), problem.groups[u64(group)]
+    width = problem.groups[u64(group + 1)] - first
+    while start < stop:
+        row = work.rows[u64(start)]
+        added, at = load(work.cells, (tree * n_bag + row) * CELL), first * n_bag + row * width
+        for j in range(width):
+            place = to + problem.places[u64(at + j)]
+            store(pool, place, load(pool, place) + added)
+        start += step
+
+
+@internal
 def _tally(problem: Problem, work: _Work, tree: int, node: Any, parent: int) -> None:
     """Make a node's histogram, and take it from the one at ``parent``, unless that is 0."""
-    pool, places, n_bag = work.pool, problem.places, len(problem.copies)
+    pool, one, two = work.pool, np.int64(1), np.int64(2)
+    n_paired = (node.stop - node.start) // 4 * 4 if problem.sums_in_pairs else 0
     for group in range(len(problem.groups) - 1):
-        first, last = problem.groups[group], problem.groups[group + 1]
-        begin, end, width = problem.starts[u64(first)], problem.starts[u64(last)], last - first
-        own = node.histogram + begin
-        for k in range(end - begin):
+        begin = problem.starts[u64(problem.groups[group])]
+        size, own = problem.starts[u64(problem.groups[group + 1])] - begin, node.histogram + begin
+        for k in range(size):
             pool[u64(own + k)] = 0.0
-        for i in range(node.start, node.stop):
-            row = work.rows[u64(i)]
-            added, at = load(work.cells, (tree * n_bag + row) * CELL), first * n_bag + row * width
-            for j in range(width):
-                place = own + places[u64(at + j)]
-                store(pool, place, load(pool, place) + added)
-        if parent:
-            for k in range(begin, end, CELL):
-                rest = load(pool, parent + k) - load(pool, node.histogram + k)
-                store(pool, parent + k, rest)
+        odd, unpaired = len(pool) - problem.starts[-1] - MARGIN, node.start + n_paired
+        if n_paired:
+            _add_rows(problem, work, tree, group, own, node.start, unpaired, two)
+            _add_rows(problem, work, tree, group, odd, node.start + 1, unpaired, two)
+        _add_rows(problem, work, tree, group, own, unpaired, node.stop, one)
+        for k in range(0, size if n_paired else 0, CELL):
+            store(pool, own + k, load(pool, own + k) + load(pool, odd + k))
+            store(pool, odd + k, cell(0.0, 0.0, 0.0))
+        for k in range(0, size if parent else 0, CELL):
+            store(pool, parent + begin + k, load(pool, parent + begin + k) - load(pool, own + k))
+
+
+@internal
+def _first_column_bin(problem: Problem, pool: Array, k: int) -> Any:
+    """The root's cell as scikit-learn numbers it, with gaps in the last possible bin."""
+    is_gap, n_bins = k == problem.blocks[-1] - 1, problem.n_bins[0]
+    if is_gap or k < n_bins:
+        return load(pool, MARGIN + (n_bins if is_gap else k) * CELL)
+    return cell(0.0, 0.0, 0.0)
+
+
+@internal
+def _root_total(problem: Problem, pool: Array) -> Any:
+    """Sum the first column in NumPy's order: by blocks, and each block in eight strands."""
+    zero = total = cell(0.0, 0.0, 0.0)
+    for block in range(len(problem.blocks) - 1, 0, -1):
+        start, stop = problem.blocks[block - 1], problem.blocks[block]
+        rest, whole = stop - (stop - start) % 8, zero
+        for half in range(start, start + 8, 4):
+            four = zero
+            for pair in range(half, half + 4, 2):
+                even = odd = zero
+                for k in range(pair, rest, 8):
+                    even = even + _first_column_bin(problem, pool, k)
+                    odd = odd + _first_column_bin(problem, pool, k + 1)
+                four = four + (even + odd)
+            whole = whole + four
+        for k in range(rest, stop):
+            whole = whole + _first_column_bin(problem, pool, k)
+        total = whole + total
+    return total
 
 
 @internal
@@ -384,9 +433,7 @@ def _plant(problem: Problem, work: _Work, tree: int) -> None:
     root.stop = root.riders_start = len(problem.copies)
     root.depth, root.is_leaf, root.gain, root.value, root.histogram = 0, True, 0.0, 0.0, MARGIN
     _tally(problem, work, tree, root, np.int64(0))
-    total = cell(0.0, 0.0, 0.0)
-    for k in range(0, problem.starts[1], CELL):
-        total = total + load(work.pool, MARGIN + k)
+    total = _root_total(problem, work.pool)
     root.gradient, root.hessian, root.count = lane(total, 0), lane(total, 1), lane(total, 2)
 
 
@@ -476,7 +523,7 @@ def boost(problem: Problem, baseline: Array, n_categorical: int, sizes: list[int
     """The raw predictions, ``[tree of a round, row]``, after each of some rising ``sizes``."""
     n_rows, n_leaves = problem.bins.shape[1], problem.max_leaves
     work = _Work(
-        pool=_aligned(n_leaves * problem.starts[-1] + 2 * MARGIN),
+        pool=_aligned((n_leaves + 1) * problem.starts[-1] + 2 * MARGIN),
         vacant=np.empty(n_leaves, np.int64),
         cells=_aligned(len(baseline) * len(problem.copies) * CELL),
         rows=np.empty(n_rows, np.uint32),
@@ -495,6 +542,14 @@ def boost(problem: Problem, baseline: Array, n_categorical: int, sizes: list[int
             )
         stages.append(raw.copy())
     return stages
+
+
+def summed_blocks(n_values: int) -> Array:
+    """The edges of the blocks in which NumPy sums up to 256 values."""
+    edges = [0]
+    while (n_left := n_values - edges[-1]) > 128:
+        edges.append(edges[-1] + n_left // 16 * 8)
+    return np.array([*edges, n_values])
 
 
 def _aligned(size: int) -> Array:

@@ -9,17 +9,16 @@ from dask_stability.errors import Unsupported
 from dask_stability.inputs.sample import Sample
 from dask_stability.kernels.base import Fitted, Kernel, require_defaults, unknown_value
 from dask_stability.kernels.features import Features
-from dask_stability.kernels.histogram import growing
+from dask_stability.kernels.histogram import columns, growing
 from dask_stability.kernels.histogram.binning import bin_table
 from dask_stability.kernels.histogram.release import IS_BEFORE_1_10
 from dask_stability.kernels.histogram.training import Training
-from dask_stability.plan import Array
 from dask_stability.resampling.base import Draw
 
 _KNOWN = (
     *("loss", "learning_rate", "max_iter", "l2_regularization", "max_bins", "class_weight"),
-    *("max_leaf_nodes", "max_depth", "min_samples_leaf", "random_state"),
-    *("early_stopping", "validation_fraction", "n_iter_no_change", "tol"),
+    *("max_leaf_nodes", "max_depth", "min_samples_leaf", "max_features", "categorical_features"),
+    *("early_stopping", "validation_fraction", "n_iter_no_change", "tol", "random_state"),
 )
 _LOSSES = "squared_error", "poisson", "log_loss"
 #: Numbers in the histograms of a tree whose every leaf had one: 2 GB, of which little is touched.
@@ -27,10 +26,16 @@ _MOST_POOL = 2**28
 
 
 class HistogramKernel(Kernel):
-    """Bins each draw afresh, and grows the model's own trees on its distinct rows."""
+    """Bins each draw afresh, and grows the model's own trees on its distinct rows.
+
+    Where gradients span so many powers of ten that their sums are rounded, the order of the rows
+    may decide between equally good cuts. A fit ``in_order`` then still equals the model's: it takes
+    each copy of a row by itself, and sums them in the same order.
+    """
 
     name = "histogram-boosting"
-    is_seeded = takes_gaps = takes_float32 = True  # the model turns any table into float64
+    is_seeded = takes_gaps = takes_categories = True
+    takes_float32 = True  # the model turns any table into float64
     size_parameter = "max_iter"
     typical_gain = 10.0
 
@@ -40,6 +45,10 @@ class HistogramKernel(Kernel):
         if self.model.loss not in _LOSSES:
             raise unknown_value(self.model, "loss")
 
+    def admit(self, features: Features) -> None:
+        super().admit(features)
+        columns.by_kind(self.model, features)
+
     def fit(
         self, features: Features, draws: Sequence[Draw], *, leverage: bool = False
     ) -> list[Fitted | None]:
@@ -47,56 +56,58 @@ class HistogramKernel(Kernel):
         return [stages[0] if stages else None for stages in each]
 
     def stages(self, features: Features, draw: Draw, sizes: Sequence[int]) -> list[Fitted] | None:
+        # Small weights make for rounded sums, and a scan in each direction makes for many ties.
+        in_order = IS_BEFORE_1_10 and self.sample.weights is not None and features.has_gaps
         try:
-            return self._boost(features, draw, sizes)
+            return self._boost(features, draw, sizes, in_order=in_order)
         except Unsupported:
             return None
 
-    def _boost(self, features: Features, draw: Draw, sizes: Sequence[int]) -> list[Fitted]:
+    def retrace(self, features: Features, draw: Draw, fitted: Any) -> Fitted | None:
+        return self._boost(features, draw, [self.model.max_iter], in_order=True)[0]
+
+    def _boost(
+        self, features: Features, draw: Draw, sizes: Sequence[int], *, in_order: bool
+    ) -> list[Fitted]:
         model, training = self.model, Training.of(self.model, self.sample, draw)
-        n_all = len(features.columns[0])
-        counts = np.bincount(training.rows, minlength=n_all)
-        bag = np.flatnonzero(counts)
-        copies = counts[bag].astype(np.float64)
-        rides = np.zeros(n_all, bool)
-        rides[features.points] = rides[training.judged] = True
-        rides[bag] = False
-        members, position = np.append(bag, np.flatnonzero(rides)), np.empty(n_all, np.int64)
-        position[members] = np.arange(len(members))
+        members, baseline = training.members(features, in_order=in_order), training.baseline()
+        categorical, numbers = columns.by_kind(model, features)
+        binned = bin_table(categorical, numbers, training, members, max_bins=model.max_bins)
+        n_leaves = self._most_leaves(len(training.rows))
+        if n_leaves * binned.starts[-1] > _MOST_POOL:
+            raise self.refusal("has too many leaves and columns")
         weights = np.ones(features.n_rows) if training.weights is None else training.weights
         judged_weight = weights[training.judged]
-        binned = bin_table(
-            [], features.columns, training, members=members, n_bag=len(bag), max_bins=model.max_bins
-        )
+        n_searches = sizes[-1] * len(baseline) * (2 * n_leaves - 1)
         problem = growing.Problem(
             *binned,
-            target=training.target[members[members < features.n_rows]],
-            weight=weights[bag].astype(np.float64),
-            copies=copies,
-            judged=position[training.judged],
+            target=training.target[members.rows[members.rows < features.n_rows]],
+            weight=weights[members.rows[: len(members.copies)]].astype(np.float64),
+            copies=members.copies,
+            judged=members.position[training.judged],
             judged_weight=judged_weight / judged_weight.sum(),
-            searched=np.empty((0, 0), bool),
+            searched=columns.searched(
+                model, draw, n_searches=n_searches, n_columns=features.n_columns
+            ),
             loss=training.loss,
             learning_rate=float(model.learning_rate),
-            max_leaves=self._most_leaves(len(training.rows)),
-            max_depth=int(model.max_depth or len(training.rows)),
+            max_leaves=n_leaves,
+            max_depth=int(model.max_depth or n_leaves),
             min_leaf=float(model.min_samples_leaf),
             l2=float(model.l2_regularization),
             patience=int(model.n_iter_no_change),
             tolerance=float(model.tol),
             scans_gaps_backwards=IS_BEFORE_1_10,
+            sums_in_pairs=in_order and not IS_BEFORE_1_10,
+            blocks=growing.summed_blocks(model.max_bins + 1),
         )
-        if problem.max_leaves * binned.starts[-1] > _MOST_POOL:
-            raise self.refusal("has too many leaves and columns")
-        stages = growing.boost(problem, training.baseline(), 0, list(map(int, sizes)))
-        return [self._finish(training, raw[:, position[features.points]]) for raw in stages]
+        stages = growing.boost(problem, baseline, len(categorical), list(map(int, sizes)))
+        points, classes = members.position[features.points], self.sample.classes
+        n_classes = 0 if classes is None else len(classes)
+        return [Fitted(training.predictions(raw[:, points], n_classes)) for raw in stages]
 
     def _most_leaves(self, n_rows: int) -> int:
         model = self.model
         by_rows = max(1, n_rows // model.min_samples_leaf)
         by_depth = 2 ** min(int(model.max_depth or n_rows), n_rows.bit_length())
         return int(min(model.max_leaf_nodes or by_rows, by_rows, by_depth))
-
-    def _finish(self, training: Training, raw: Array) -> Fitted:
-        classes = self.sample.classes
-        return Fitted(training.predictions(raw, 0 if classes is None else len(classes)))

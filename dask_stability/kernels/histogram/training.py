@@ -1,7 +1,7 @@
 """What a model makes of a draw before its first tree: weights, held-out rows and a baseline."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from scipy import special
@@ -10,6 +10,7 @@ from sklearn.utils.class_weight import compute_class_weight
 
 from dask_stability.errors import Unsupported
 from dask_stability.inputs.sample import Sample
+from dask_stability.kernels.features import Features
 from dask_stability.kernels.histogram.growing import BINOMIAL, MULTINOMIAL, POISSON, SQUARED_ERROR
 from dask_stability.plan import Array
 from dask_stability.resampling.base import Draw
@@ -19,8 +20,18 @@ _STOPS_EARLY_ABOVE = 10_000  # rows, with early_stopping="auto"
 _EPSILON = np.finfo(np.float64).eps
 
 
+class Members(NamedTuple):
+    """The rows that go down the trees: those in the bag, and then the riders."""
+
+    rows: Array
+    copies: Array  # that each row in the bag stands for
+    position: Array  # among these, of each row of the table that is one of them
+
+
 @dataclass(frozen=True)
 class Training:
+    """One model's view of one draw."""
+
     draw: Draw
     loss: int
     classes: Array  # those that the draw holds, as positions among the sample's
@@ -52,6 +63,17 @@ class Training:
         if loss == POISSON and (target.min() < 0 or not target[rows].any()):
             raise Unsupported("a resample's outcomes are not counts")
         return cls(draw, loss, classes, target.astype(np.float64), weights, rows, judged)
+
+    def members(self, features: Features, *, in_order: bool) -> Members:
+        """Each distinct row once; or, ``in_order``, each copy where the model would have it."""
+        counts = np.bincount(self.rows, minlength=len(features.columns[0]))
+        bag = self.rows if in_order else np.flatnonzero(counts)
+        is_needed = np.zeros(len(counts), bool)
+        is_needed[features.points] = is_needed[self.judged] = True
+        rows = np.append(bag, np.flatnonzero(is_needed & (counts == 0)))
+        position = np.empty(len(counts), np.int64)
+        position[rows] = np.arange(len(rows))
+        return Members(rows, np.ones(len(bag)) if in_order else counts[bag] * 1.0, position)
 
     def stream(self) -> np.random.RandomState:
         return legacy_stream(own_seeds(self.draw)[0])
