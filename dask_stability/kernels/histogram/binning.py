@@ -18,8 +18,8 @@ from dask_stability.plan import Array
 _SUBSAMPLE = 200_000  # rows, above which scikit-learn finds its bins on so many drawn at random
 _LARGEST = 1e300  # it moves thresholds down to this
 _EPSILON = np.finfo(np.float64).eps
-#: Cells of the columns that are tallied in one pass over the rows: about a first-level cache.
-_GROUP_CELLS = 1536
+#: Cells of the columns that are tallied in one pass over the rows: 128 kB, which stay in the cache.
+_GROUP_CELLS = 4096
 _NO_WEIGHTS = np.empty(0)
 
 

@@ -22,6 +22,7 @@ from dask_stability.plan import Array
 SQUARED_ERROR, POISSON, BINOMIAL, MULTINOMIAL = range(4)
 #: Numbers before and after the histograms, as a scan reads ``WIDTH`` cells at a time.
 MARGIN = WIDTH * CELL
+MOST_LEAVES = 2**15  # so that 16 bits number the nodes
 # These four are scikit-learn's.
 _LEAST_HESSIAN = 1e-3  # of a leaf
 _NOT_ZERO = 1e-15  # added to a divisor
@@ -32,12 +33,14 @@ _SCAN = 512
 
 _NODE = np.dtype(
     [
-        *[(name, np.int64) for name in ("start", "stop", "riders_start", "riders_stop", "depth")],
+        *[(name, np.int64) for name in ("start", "stop", "depth")],
         *[(name, np.float64) for name in ("gradient", "hessian", "count", "value")],
         ("histogram", np.int64),  # where it starts in the pool
         ("is_leaf", np.int64),
+        ("search", np.int64),  # how many nodes of the fit were searched before it; -1 if it is not
         # The best cut, and the totals on its left.
         ("column", np.int64),
+        ("first_right", np.int64),  # bin, if the column is ordered
         *[(name, np.float64) for name in ("gain", "left_gradient", "left_hessian", "left_count")],
     ]
 )
@@ -58,6 +61,7 @@ class Problem(NamedTuple):
     judged: Array  # the rows whose loss decides when to stop, if any
     judged_weight: Array  # sums to 1
     searched: Array  # [search, column]: whether it may be cut; empty if all may
+    n_categorical: int  # these columns come first
     loss: int
     learning_rate: float
     max_leaves: int
@@ -74,9 +78,12 @@ class Problem(NamedTuple):
 class _Work(NamedTuple):
     pool: Array  # of histograms; the last, for sums in pairs, is zero between uses
     vacant: Array  # a stack of the pool's unused places
-    cells: Array  # [tree of a round, row in the bag], flat: what a row adds to a histogram
-    rows: Array  # each node owns a run of the bag, and a run of the riders
-    spare: Array
+    gradient: Array  # [tree of a round, row in the bag]
+    hessian: Array
+    odds: Array  # of each class, for one row
+    cells: Array  # what each row in the bag adds to a histogram of the current tree
+    rows: Array  # those in the bag; each node owns a run of them. As much room again follows.
+    seats: Array  # the node that each rider has reached
     nodes: Array
     goes_left: Array  # [node, bin]
     queue: Array  # a heap of the nodes that can be cut
@@ -84,36 +91,35 @@ class _Work(NamedTuple):
 
 
 @internal
-def _put_cell(
-    cells: Array, at: int, gradient: float, hessian: float, weight: float, copies: float
-) -> None:
-    rounded = cell(np.float32(weight * gradient), np.float32(weight * hessian), 1.0)
-    store(cells, at * CELL, rounded * cell(copies, copies, copies))
+def _differentiate(problem: Problem, work: _Work, raw: Array) -> None:
+    """Find the loss's derivatives at the raw predictions, in loops simple enough for SIMD."""
+    n_bag, gradient, hessian = len(problem.copies), work.gradient, work.hessian
+    if problem.loss == SQUARED_ERROR:
+        for i in range(n_bag):
+            gradient[0, i], hessian[0, i] = raw[0, i] - problem.target[i], 1.0
+    elif problem.loss == MULTINOMIAL:
+        for i in range(n_bag):
+            _, total = _exponentiate(raw, i, work.odds)
+            for k in range(len(raw)):
+                p = work.odds[k] / total
+                gradient[k, i], hessian[k, i] = p - (problem.target[i] == k), p * (1.0 - p)
+    else:
+        lowest = _FAR_BELOW if problem.loss == BINOMIAL else np.inf  # below it, the two agree
+        for i in range(n_bag):
+            hessian[0, i] = np.exp(-raw[0, i] if raw[0, i] > lowest else raw[0, i])
+        for i in range(n_bag):
+            y, power, is_logit = problem.target[i], hessian[0, i], raw[0, i] > lowest
+            gradient[0, i] = ((1.0 - y) - y * power) / (1.0 + power) if is_logit else power - y
+            hessian[0, i] = power / ((1.0 + power) * (1.0 + power)) if is_logit else power
 
 
 @internal
-def _differentiate(problem: Problem, raw: Array, cells: Array, odds: Array) -> None:
-    """Fill ``cells`` with the loss's derivatives at the raw predictions."""
-    n_bag = len(problem.copies)
-    for i in range(n_bag):
-        y, weight, copies = problem.target[i], problem.weight[i], problem.copies[i]
-        score = raw[0, i]
-        if problem.loss == MULTINOMIAL:
-            _, total = _exponentiate(raw, i, odds)
-            for k in range(len(raw)):
-                p = odds[k] / total
-                _put_cell(cells, k * n_bag + i, p - (y == k), p * (1.0 - p), weight, copies)
-            continue
-        if problem.loss == SQUARED_ERROR:
-            gradient, hessian = score - y, 1.0
-        elif problem.loss == POISSON or score <= _FAR_BELOW:
-            hessian = np.exp(score)
-            gradient = hessian - y
-        else:
-            against = np.exp(-score)
-            total = 1.0 + against
-            gradient, hessian = ((1.0 - y) - y * against) / total, against / (total * total)
-        _put_cell(cells, i, gradient, hessian, weight, copies)
+def _fill_cells(problem: Problem, work: _Work, tree: int) -> None:
+    for i in range(len(problem.copies)):
+        gradient = np.float32(problem.weight[i] * work.gradient[u64(tree), i])
+        hessian = np.float32(problem.weight[i] * work.hessian[u64(tree), i])
+        copies = problem.copies[i]
+        store(work.cells, i * CELL, cell(gradient * copies, hessian * copies, copies))
 
 
 @internal
@@ -150,14 +156,14 @@ def _mean_loss(problem: Problem, raw: Array, odds: Array) -> float:
 
 @internal
 def _add_rows(
-    problem: Problem, work: _Work, tree: int, group: int, to: int, start: int, stop: int, step: int
+    problem: Problem, work: _Work, group: int, to: int, start: int, stop: int, step: int
 ) -> None:
     """Add a run of rows to the cells of a group of columns, which start at ``to``."""
     pool, n_bag, first = work.pool, len(problem.copies), problem.groups[u64(group)]
     width = problem.groups[u64(group + 1)] - first
     while start < stop:
         row = work.rows[u64(start)]
-        added, at = load(work.cells, (tree * n_bag + row) * CELL), first * n_bag + row * width
+        added, at = load(work.cells, row * CELL), first * n_bag + row * width
         for j in range(width):
             place = to + problem.places[u64(at + j)]
             store(pool, place, load(pool, place) + added)
@@ -165,25 +171,26 @@ def _add_rows(
 
 
 @internal
-def _tally(problem: Problem, work: _Work, tree: int, node: Any, parent: int) -> None:
-    """Make a node's histogram, and take it from the one at ``parent``, unless that is 0."""
+def _tally(problem: Problem, work: _Work, group: int, node: Any, parent: int) -> None:
+    """Make a group's part of a node's histogram, and take it from the one at ``parent``, if any."""
     pool, one, two = work.pool, np.int64(1), np.int64(2)
+    begin = problem.starts[u64(problem.groups[u64(group)])]
+    size, own = problem.starts[u64(problem.groups[u64(group + 1)])] - begin, node.histogram + begin
+    for k in range(size):
+        pool[u64(own + k)] = 0.0
     n_paired = (node.stop - node.start) // 4 * 4 if problem.sums_in_pairs else 0
-    for group in range(len(problem.groups) - 1):
-        begin = problem.starts[u64(problem.groups[group])]
-        size, own = problem.starts[u64(problem.groups[group + 1])] - begin, node.histogram + begin
-        for k in range(size):
-            pool[u64(own + k)] = 0.0
-        odd, unpaired = len(pool) - problem.starts[-1] - MARGIN, node.start + n_paired
-        if n_paired:
-            _add_rows(problem, work, tree, group, own, node.start, unpaired, two)
-            _add_rows(problem, work, tree, group, odd, node.start + 1, unpaired, two)
-        _add_rows(problem, work, tree, group, own, unpaired, node.stop, one)
-        for k in range(0, size if n_paired else 0, CELL):
-            store(pool, own + k, load(pool, own + k) + load(pool, odd + k))
-            store(pool, odd + k, cell(0.0, 0.0, 0.0))
-        for k in range(0, size if parent else 0, CELL):
-            store(pool, parent + begin + k, load(pool, parent + begin + k) - load(pool, own + k))
+    odd, unpaired = len(pool) - problem.starts[-1] - MARGIN, node.start + n_paired
+    for to, start, stop, step in (
+        (own, node.start, unpaired, two),
+        (odd, node.start + 1, unpaired, two),
+        (own, unpaired, node.stop, one),
+    ):
+        _add_rows(problem, work, group, to, start, stop, step)
+    for k in range(0, size if n_paired else 0, CELL):
+        store(pool, own + k, load(pool, own + k) + load(pool, odd + k))
+        store(pool, odd + k, cell(0.0, 0.0, 0.0))
+    for k in range(0, size if node.depth else 0, CELL):
+        store(pool, parent + begin + k, load(pool, parent + begin + k) - load(pool, own + k))
 
 
 @internal
@@ -196,7 +203,7 @@ def _first_column_bin(problem: Problem, pool: Array, k: int) -> Any:
 
 
 @internal
-def _root_total(problem: Problem, pool: Array) -> Any:
+def _total_root(problem: Problem, pool: Array, root: Any) -> None:
     """Sum the first column in NumPy's order: by blocks, and each block in eight strands."""
     zero = total = cell(0.0, 0.0, 0.0)
     for block in range(len(problem.blocks) - 1, 0, -1):
@@ -214,7 +221,7 @@ def _root_total(problem: Problem, pool: Array) -> Any:
         for k in range(rest, stop):
             whole = whole + _first_column_bin(problem, pool, k)
         total = whole + total
-    return total
+    root.gradient, root.hessian, root.count = lane(total, 0), lane(total, 1), lane(total, 2)
 
 
 @internal
@@ -270,12 +277,12 @@ def _may_cut(problem: Problem, search: int, column: int) -> bool:
 
 
 @internal
-def _search_numbers(problem: Problem, work: _Work, index: int, first_column: int) -> None:
+def _search_numbers(problem: Problem, work: _Work, index: int, first: int, last: int) -> None:
     """Give a node the first of the best cuts in ordered columns, if that is better than its own."""
     node, pool = work.nodes[u64(index)], work.pool
     best, best_place = spread(node.gain), spread(-1.0)
-    for column in range(first_column, len(problem.n_bins)):
-        if _may_cut(problem, work.n_searches[0], column):
+    for column in range(first, last):
+        if _may_cut(problem, node.search, column):
             for scan in range(2 * column, 2 * column + 1 + problem.has_gaps[u64(column)]):
                 at, step, total, n_cuts = _course(problem, pool, node, scan)
                 best, best_place = _scan(
@@ -296,6 +303,7 @@ def _search_numbers(problem: Problem, work: _Work, index: int, first_column: int
     if step < 0:
         total, n_moved = cell(node.gradient, node.hessian, node.count) - total, n_bins - n_moved
     _set_left(node, total)
+    node.first_right = n_moved
     for k in range(n_bins):
         work.goes_left[u64(index), u64(k)] = k < n_moved
     work.goes_left[u64(index), u64(n_bins)] = scan & 1
@@ -315,9 +323,11 @@ def _value(problem: Problem, gradient: float, hessian: float) -> float:
 @internal
 def _search_categories(problem: Problem, work: _Work, index: int, column: int) -> None:
     """Order the common categories by their effect, and send up to half left from either end."""
-    node, pool, order = work.nodes[u64(index)], work.pool, work.spare
+    node, pool = work.nodes[u64(index)], work.pool
+    if not _may_cut(problem, node.search, column):
+        return
     at, n_bins = node.histogram + problem.starts[u64(column)], problem.n_bins[u64(column)]
-    n_common, effects = 0, np.empty(n_bins + 1)
+    n_common, effects, order = 0, np.empty(n_bins + 1), np.empty(n_bins + 1, np.int64)
     for category in range(n_bins + problem.has_gaps[u64(column)]):
         own = load(pool, at + category * CELL)
         if lane(own, 1) * (node.count / node.hessian) >= _CATEGORY_SUPPORT:
@@ -349,37 +359,44 @@ def _search_categories(problem: Problem, work: _Work, index: int, column: int) -
 
 
 @internal
-def _search(problem: Problem, work: _Work, index: int, n_categorical: int | None) -> None:
-    """Find a node's best cut. The categorical columns come first; None spares compiling them."""
-    first_number = np.int64(0)
-    if n_categorical is not None:
-        first_number = n_categorical
-        for column in range(n_categorical):
-            if _may_cut(problem, work.n_searches[0], column):
-                _search_categories(problem, work, index, column)
-    _search_numbers(problem, work, index, first_number)
-    work.n_searches[0] += 1
-
-
-@internal
-def _partition(problem: Problem, work: _Work, index: int, start: int, stop: int) -> int:
+def _partition(problem: Problem, work: _Work, index: int) -> int:
     """Put the rows that go left first, keeping their order; return where the others start."""
-    rows, column = work.rows, u64(work.nodes[u64(index)].column)
-    middle, n_right = u64(start), u64(0)
-    for i in range(start, stop):
+    node, rows = work.nodes[u64(index)], work.rows
+    middle, column = u64(node.start), u64(node.column)
+    spare = end = u64(len(problem.copies))
+    for i in range(node.start, node.stop):
         row = rows[u64(i)]
         is_left = u64(work.goes_left[u64(index), problem.bins[column, row]])
-        rows[middle] = work.spare[n_right] = row  # written to both: a branch would guess wrong
+        rows[end - is_left * (end - middle)] = row  # a branch would guess wrong
         middle += is_left
-        n_right += u64(1) - is_left
-    for k in range(n_right):
-        rows[middle + u64(k)] = work.spare[k]
+        end += u64(1) - is_left
+    for k in range(end - spare):
+        rows[middle + u64(k)] = rows[spare + u64(k)]
     return np.int64(middle)  # type: ignore[return-value]
 
 
 @internal
-def _divide(problem: Problem, work: _Work, index: int, left: Any, right: Any) -> None:
-    node = work.nodes[u64(index)]
+def _move_riders(problem: Problem, work: _Work, index: int, left: int) -> None:
+    """Look at every rider: with SIMD that is quicker than keeping a list for each node."""
+    node, seats, n_bag = work.nodes[u64(index)], work.seats, len(problem.copies)
+    column, gap = u64(node.column), np.uint8(problem.n_bins[u64(node.column)])
+    if node.column < problem.n_categorical:
+        for i in range(len(seats)):
+            child = left + 1 - work.goes_left[u64(index), problem.bins[column, u64(n_bag + i)]]
+            seats[i] = child if seats[i] == index else seats[i]
+        return
+    parent, first_right = np.uint16(index), np.uint8(node.first_right)
+    gap_goes_right = work.goes_left[u64(index), gap] == 0
+    for i in range(len(seats)):
+        own = problem.bins[column, u64(n_bag + i)]
+        is_right = (own >= first_right) & ((own != gap) | gap_goes_right)
+        seats[i] += np.uint16(left - index + is_right) * (seats[i] == parent)
+
+
+@internal
+def _divide(problem: Problem, work: _Work, index: int, first_child: int) -> None:
+    node, left = work.nodes[u64(index)], work.nodes[u64(first_child)]
+    right = work.nodes[u64(first_child + 1)]
     left.gradient, right.gradient = node.left_gradient, node.gradient - node.left_gradient
     left.hessian, right.hessian = node.left_hessian, node.hessian - node.left_hessian
     left.count, right.count = node.left_count, node.count - node.left_count
@@ -387,10 +404,8 @@ def _divide(problem: Problem, work: _Work, index: int, left: Any, right: Any) ->
         gap = problem.n_bins[u64(node.column)]
         work.goes_left[u64(index), u64(gap)] = left.count > right.count
     left.start, right.stop = node.start, node.stop
-    left.stop = right.start = _partition(problem, work, index, node.start, node.stop)
-    left.riders_start, right.riders_stop = node.riders_start, node.riders_stop
-    middle = _partition(problem, work, index, node.riders_start, node.riders_stop)
-    left.riders_stop = right.riders_start = middle
+    left.stop = right.start = _partition(problem, work, index)
+    _move_riders(problem, work, index, first_child)
     node.is_leaf = False
     for child in (left, right):
         child.value = _value(problem, child.gradient, child.hessian)
@@ -422,38 +437,54 @@ def _take_best(work: _Work, n_left: int) -> int:
 
 
 @internal
-def _plant(problem: Problem, work: _Work, tree: int) -> None:
+def _plant(problem: Problem, work: _Work) -> None:
     """Make the root, whose value scikit-learn takes to be zero."""
     root = work.nodes[0]
-    for i in range(len(work.rows)):
+    for i in range(len(problem.copies)):
         work.rows[i] = i
+    for i in range(len(work.seats)):
+        work.seats[i] = 0
     for k in range(len(work.vacant)):
         work.vacant[k] = MARGIN + (len(work.vacant) - 1 - k) * problem.starts[-1]
-    root.start, root.riders_stop = 0, len(work.rows)
-    root.stop = root.riders_start = len(problem.copies)
-    root.depth, root.is_leaf, root.gain, root.value, root.histogram = 0, True, 0.0, 0.0, MARGIN
-    _tally(problem, work, tree, root, np.int64(0))
-    total = _root_total(problem, work.pool)
-    root.gradient, root.hessian, root.count = lane(total, 0), lane(total, 1), lane(total, 2)
+    root.start, root.stop, root.histogram = 0, len(problem.copies), MARGIN
+    root.depth, root.is_leaf, root.gain, root.value = 0, True, 0.0, 0.0
 
 
 @internal
-def _is_open(problem: Problem, node: Any) -> bool:
-    return node.count >= 2 * problem.min_leaf and node.depth < problem.max_depth
+def _enrol(problem: Problem, work: _Work, node: Any) -> bool:
+    """Return whether a node is to be searched, and if so give it the next number."""
+    is_open = node.count >= 2 * problem.min_leaf and node.depth < problem.max_depth
+    is_open = is_open and (node.depth > 0 or node.hessian >= _LEAST_HESSIAN)
+    node.search = work.n_searches[0] if is_open else -1
+    work.n_searches[0] += is_open
+    return bool(is_open)
 
 
 @internal
-def _grow(problem: Problem, work: _Work, tree: int, n_categorical: int | None) -> int:
-    """Cut the node that gains most, again and again; return the number of nodes."""
+def _grow(problem: Problem, work: _Work, n_categorical: int | None) -> int:
+    """Cut the node that gains most, again and again; return the number of nodes.
+
+    A group of columns is searched as soon as it is tallied, while it is in the cache.
+    """
     nodes, vacant = work.nodes, work.vacant
-    _plant(problem, work, tree)
+    _plant(problem, work)
     n_seen, n_nodes, n_queued, n_vacant = np.int64(0), np.int64(1), np.int64(0), len(vacant) - 1
-    if nodes[0].hessian < _LEAST_HESSIAN:
-        return n_nodes
+    small, large, needs_search = nodes[0], nodes[0], True
     while True:
+        for group in range(len(problem.groups) - 1 if needs_search else 0):
+            _tally(problem, work, group, small, large.histogram)
+            if n_seen == 0 and group == 0:
+                _total_root(problem, work.pool, small)
+                _enrol(problem, work, small)
+            start, stop = problem.groups[group], problem.groups[group + 1]
+            first_number = min(max(start, problem.n_categorical), stop)
+            for index in range(n_seen, n_nodes):
+                if nodes[index].search >= 0:
+                    if n_categorical is not None:  # None spares compiling this
+                        for column in range(start, first_number):
+                            _search_categories(problem, work, index, column)
+                    _search_numbers(problem, work, index, first_number, stop)
         for index in range(n_seen, n_nodes):
-            if _is_open(problem, nodes[index]):
-                _search(problem, work, index, n_categorical)
             if nodes[index].gain > 0:
                 _rise(work, n_queued, index)
                 n_queued += 1
@@ -464,14 +495,13 @@ def _grow(problem: Problem, work: _Work, tree: int, n_categorical: int | None) -
             return n_nodes
         n_queued -= 1
         index, left, right = _take_best(work, n_queued), nodes[n_nodes], nodes[n_nodes + 1]
-        _divide(problem, work, index, left, right)
+        _divide(problem, work, index, n_nodes)
         n_seen, n_nodes, n_vacant = n_nodes, n_nodes + 2, n_vacant - 1
         if n_nodes == len(nodes):
             return n_nodes
         small, large = (left, right) if left.count < right.count else (right, left)
         small.histogram, large.histogram = vacant[n_vacant], nodes[index].histogram
-        if _is_open(problem, large):
-            _tally(problem, work, tree, small, large.histogram)
+        needs_search = _enrol(problem, work, left) | _enrol(problem, work, right)
 
 
 @internal
@@ -482,8 +512,9 @@ def _add_leaves(problem: Problem, work: _Work, n_nodes: int, raw: Array, tree: i
             step = node.value * problem.learning_rate
             for i in range(node.start, node.stop):
                 raw[u64(tree), work.rows[u64(i)]] += step
-            for i in range(node.riders_start, node.riders_stop):
-                raw[u64(tree), work.rows[u64(i)]] += step
+    for i in range(len(work.seats)):
+        step = work.nodes[work.seats[i]].value * problem.learning_rate
+        raw[u64(tree), u64(len(problem.copies) + i)] += step
 
 
 @internal
@@ -502,7 +533,6 @@ def _boost(
     held_work: _Work,
     n_categorical: int | None,
     raw: Array,
-    odds: Array,
     losses: Array,
     first: int,
     last: int,
@@ -510,35 +540,39 @@ def _boost(
     problem, work = borrowed(held_problem), borrowed(held_work)
     for n_rounds in range(first, last):
         if len(problem.judged):
-            losses[n_rounds] = _mean_loss(problem, raw, odds)
+            losses[n_rounds] = _mean_loss(problem, raw, work.odds)
             if _has_stalled(problem, losses, n_rounds):
                 return True
-        _differentiate(problem, raw, work.cells, odds)
+        _differentiate(problem, work, raw)
         for tree in range(len(raw)):
-            _add_leaves(problem, work, _grow(problem, work, tree, n_categorical), raw, tree)
+            _fill_cells(problem, work, tree)
+            _add_leaves(problem, work, _grow(problem, work, n_categorical), raw, tree)
     return False
 
 
-def boost(problem: Problem, baseline: Array, n_categorical: int, sizes: list[int]) -> list[Array]:
+def boost(problem: Problem, baseline: Array, sizes: list[int]) -> list[Array]:
     """The raw predictions, ``[tree of a round, row]``, after each of some rising ``sizes``."""
-    n_rows, n_leaves = problem.bins.shape[1], problem.max_leaves
+    n_rows, n_bag, n_leaves = problem.bins.shape[1], len(problem.copies), problem.max_leaves
     work = _Work(
         pool=_aligned((n_leaves + 1) * problem.starts[-1] + 2 * MARGIN),
         vacant=np.empty(n_leaves, np.int64),
-        cells=_aligned(len(baseline) * len(problem.copies) * CELL),
-        rows=np.empty(n_rows, np.uint32),
-        spare=np.empty(n_rows + 1, np.uint32),
+        gradient=np.empty((len(baseline), n_bag)),
+        hessian=np.empty((len(baseline), n_bag)),
+        odds=np.empty(len(baseline)),
+        cells=_aligned(n_bag * CELL),
+        rows=np.empty(2 * n_bag, np.uint32),
+        seats=np.empty(n_rows - n_bag, np.uint16),
         nodes=np.empty(2 * n_leaves - 1, _NODE),
         goes_left=np.empty((2 * n_leaves - 1, problem.n_bins.max() + 1), np.uint8),
         queue=np.empty(n_leaves, np.uint32),
         n_searches=np.zeros(1, np.int64),
     )
-    raw, odds = np.repeat(baseline[:, None], n_rows, axis=1), np.empty(len(baseline))
+    raw = np.repeat(baseline[:, None], n_rows, axis=1)
     stages, losses, has_stopped = [], np.empty(sizes[-1]), False
     for first, last in zip([0, *sizes], sizes, strict=False):
         if not has_stopped:
             has_stopped = _boost(
-                problem, work, n_categorical or None, raw, odds, losses, first, last
+                problem, work, problem.n_categorical or None, raw, losses, first, last
             )
         stages.append(raw.copy())
     return stages

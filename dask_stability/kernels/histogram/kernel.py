@@ -74,7 +74,7 @@ class HistogramKernel(Kernel):
         categorical, numbers = columns.by_kind(model, features)
         binned = bin_table(categorical, numbers, training, members, max_bins=model.max_bins)
         n_leaves = self._most_leaves(len(training.rows))
-        if n_leaves * binned.starts[-1] > _MOST_POOL:
+        if n_leaves > growing.MOST_LEAVES or n_leaves * binned.starts[-1] > _MOST_POOL:
             raise self.refusal("has too many leaves and columns")
         weights = np.ones(features.n_rows) if training.weights is None else training.weights
         judged_weight = weights[training.judged]
@@ -89,6 +89,7 @@ class HistogramKernel(Kernel):
             searched=columns.searched(
                 model, draw, n_searches=n_searches, n_columns=features.n_columns
             ),
+            n_categorical=len(categorical),
             loss=training.loss,
             learning_rate=float(model.learning_rate),
             max_leaves=n_leaves,
@@ -101,7 +102,7 @@ class HistogramKernel(Kernel):
             sums_in_pairs=in_order and not IS_BEFORE_1_10,
             blocks=growing.summed_blocks(model.max_bins + 1),
         )
-        stages = growing.boost(problem, baseline, len(categorical), list(map(int, sizes)))
+        stages = growing.boost(problem, baseline, list(map(int, sizes)))
         points, classes = members.position[features.points], self.sample.classes
         n_classes = 0 if classes is None else len(classes)
         return [Fitted(training.predictions(raw[:, points], n_classes)) for raw in stages]

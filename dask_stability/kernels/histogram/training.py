@@ -5,13 +5,13 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 from scipy import special
-from sklearn.model_selection import train_test_split
 from sklearn.utils.class_weight import compute_class_weight
 
 from dask_stability.errors import Unsupported
 from dask_stability.inputs.sample import Sample
 from dask_stability.kernels.features import Features
 from dask_stability.kernels.histogram.growing import BINOMIAL, MULTINOMIAL, POISSON, SQUARED_ERROR
+from dask_stability.kernels.histogram.holdout import held_out
 from dask_stability.plan import Array
 from dask_stability.resampling.base import Draw
 from dask_stability.resampling.seeds import legacy_stream
@@ -136,13 +136,5 @@ def _split(model: Any, draw: Draw, strata: Array | None) -> tuple[Array, Array]:
         return rows, rows[:0]
     if model.validation_fraction is None:
         return rows, rows
-    try:
-        kept, held_out = train_test_split(
-            rows,
-            test_size=model.validation_fraction,
-            stratify=None if strata is None else strata[rows],
-            random_state=legacy_stream(own_seeds(draw)[0]),
-        )
-    except ValueError:
-        raise Unsupported("a resample has too few rows to hold some out") from None
-    return kept, held_out
+    fraction, random = model.validation_fraction, legacy_stream(own_seeds(draw)[0])
+    return held_out(rows, fraction, None if strata is None else strata[rows], random)
