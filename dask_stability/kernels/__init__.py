@@ -45,6 +45,10 @@ _REGISTRY: dict[str, tuple[Any, ...]] = {
         ensemble.GradientBoostingRegressor,
         ensemble.GradientBoostingClassifier,
     ),
+    "histogram.kernel:HistogramKernel": (
+        ensemble.HistGradientBoostingRegressor,
+        ensemble.HistGradientBoostingClassifier,
+    ),
     "linear:LinearKernel": (
         linear_model.LinearRegression,
         linear_model.Ridge,
