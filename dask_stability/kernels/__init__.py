@@ -46,8 +46,9 @@ _REGISTRY = {
         linear_model.Lasso,
         linear_model.ElasticNet,
     ),
-    "logistic:LogisticKernel": (linear_model.LogisticRegression,),
-    "lbfgs:LbfgsKernel": (linear_model.LogisticRegression,),
+    "logistic.optimum:OptimumKernel": (linear_model.LogisticRegression,),
+    "logistic.kernel:SolverKernel": (linear_model.LogisticRegression,),
+    "logistic.tuned:TunedKernel": (linear_model.LogisticRegressionCV,),
 }
 #: Numbers in one copy of a run's counts, predictions and cross-products. Longer runs spend less
 #: time in Python, and shorter ones stay in the processor's cache.

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -10,93 +9,75 @@ import numpy as np
 from dask_stability.inputs.sample import Sample
 from dask_stability.jit import inlined, vectorised
 from dask_stability.kernels.base import Fitted, Kernel, last_step, require_defaults, unknown_value
-from dask_stability.kernels.design import Design, has_scaler, scaler_variances
-from dask_stability.kernels.features import Features
+from dask_stability.kernels.features import Features, UsersFeatures
+from dask_stability.kernels.logistic.settings import SAFE_ITERATIONS, penalty_of
 from dask_stability.kernels.products import cross_products
 from dask_stability.plan import Array
-from dask_stability.resampling.base import Draw, Stacked
+from dask_stability.resampling.base import Draw, Stacked, stacked
 
 _KNOWN = "C", "alpha", "penalty", "solver", "tol", "max_iter", "random_state", "n_jobs"
+_SOLVERS = "auto", "lbfgs", "newton-cg", "newton-cholesky"
 _MOST_COLUMNS = 500
 _MOST_STEPS = 50
 #: The last step's squared length, per coefficient, in units of its sampling variance.
 _CLOSE_ENOUGH = 1e-6
 #: No standardised coefficient may still move this far. Under separation, one never stops.
 _LAST_MOVE = 1e-2
-#: A fit that needs more than this share of ``max_iter`` might have run out, and given a warning,
-#: on a similar resample or with other rounding.
-SAFE_ITERATIONS = 0.75
 #: With fewer of either outcome among a predictor's carriers, some resamples all but separate
 #: them. Where the estimator then stops is far from the optimum, and trials may miss those.
 _LEAST_CARRIERS = 10
+_CONSTANT = 1e-10  # a variance this small, beside the second moment, is rounding
 _STRIP = 512  # rows that stay in the cache while each draw passes over them
 
 
-class Solver:
+class _Solver:
     """One model on one table."""
 
-    def __init__(self, model: Any, scales: bool, design: Design, features: Features) -> None:
-        self.model, self.scales, self.design = model, scales, design
-        self.strength = _strength(model)
+    def __init__(self, model: Any, sample: Sample, features: Features, *, scales: bool) -> None:
+        self.model, self.scales, self.given = model, scales, sample.weights
+        self.strength, self.y = penalty_of(model).strength, np.asarray(sample.target, np.float64)
         self.spread, self.Z, self.squares, self.every_row = features.shared(
-            "logistic", self._prepare
+            "logistic", lambda: _standardised(features)
         )
-        self.y = np.asarray(design.sample.target, np.float64)
-
-    def _prepare(self) -> tuple[Array, Array, Array, Array]:
-        """Standardised columns, one to a row, after a row of ones."""
-        design = self.design
-        spread = design.X.std(axis=0)
-        spread[spread == 0] = 1
-
-        def standardised(X: Array) -> Array:
-            return np.ascontiguousarray(np.vstack([np.ones(len(X)), (X / spread).T]))
-
-        Z = standardised(design.X)
-        points = Z if design.sample.predicts_at_training_rows else standardised(design.every_row)
-        return spread, Z, Z[1:] ** 2, points
 
     def fit(self, draws: Sequence[Draw], at: slice | Array) -> list[Fitted | None]:
         points = self.every_row[:, at]
         if draws[0].columns is not None:
             return [None] * len(draws)
-        coefs = self.coefficients(draws)
+        weights = stacked(draws, "counts").astype(np.float64)
+        coefs = self._solve(weights if self.given is None else weights * self.given, *self._start)
         probabilities = np.empty((len(draws), points.shape[1], 2))
-        probabilities[..., 1] = risks = expit(np.vecmat(coefs, points))
+        probabilities[..., 1] = risks = _expit(np.vecmat(coefs, points))
         np.subtract(1, risks, out=probabilities[..., 0])
         are_solved = np.isfinite(coefs.sum(axis=1))
         fits = [Fitted(p) if ok else None for p, ok in zip(probabilities, are_solved, strict=True)]
         return Stacked(fits, probabilities)
 
-    def coefficients(self, draws: Sequence[Draw]) -> Array:
-        """Each draw's coefficients on the standardised columns; NaN declines it."""
-        return self._solve(self.design.weights(draws), *self._start)
-
-    def unit_variances(self, weights: Array) -> Array:
+    def _unit_variances(self, weights: Array) -> Array:
         """The variance, in standardised columns, of one unit of what the model is given."""
         if not self.scales:
             return np.tile(self.spread**-2.0, (len(weights), 1))
         sums = np.matvec(self.Z, weights)
         second = np.matvec(self.squares, weights) / sums[:, :1]
-        return scaler_variances(second - (sums[:, 1:] / sums[:, :1]) ** 2, second)
+        variances = second - (sums[:, 1:] / sums[:, :1]) ** 2
+        return np.where(variances > _CONSTANT * second, variances, 1.0)
 
     def _penalties(self, weights: Array) -> Array:
         """The penalty on each standardised coefficient; the intercept has none."""
-        per_column = self.strength * self.unit_variances(weights)
+        per_column = self.strength * self._unit_variances(weights)
         return np.column_stack([np.zeros(len(weights)), per_column])
 
     @cached_property
     def _start(self) -> tuple[Array, Array]:
         """The optimum on all rows, and its inverse Hessian."""
-        given = self.design.sample.weights
-        weights = np.array([np.ones(len(self.y)) if given is None else given], np.float64)
+        weights = np.array([np.ones(len(self.y)) if self.given is None else self.given], np.float64)
         penalty, zero = self._penalties(weights), np.zeros((1, len(self.Z)))
         coef = self._solve(weights, zero, self._inverse_hessians(weights, zero, penalty))
         return coef, self._inverse_hessians(weights, np.nan_to_num(coef), penalty)
 
     def _inverse_hessians(self, weights: Array, coefs: Array, penalties: Array) -> Array:
         """NaN where ill-conditioned."""
-        risks = expit(np.vecmat(coefs, self.Z))
+        risks = _expit(np.vecmat(coefs, self.Z))
         hessians = cross_products(self.Z.T, weights * risks * (1 - risks))
         values, vectors = np.linalg.eigh(hessians + penalties[:, None] * np.eye(len(self.Z)))
         values[values[:, 0] <= 1e-10 * values[:, -1]] = np.nan
@@ -136,13 +117,10 @@ class Solver:
         return found
 
 
-class LogisticKernel(Kernel):
+class OptimumKernel(Kernel):
     """``LogisticRegression`` with an L2 penalty or none, perhaps behind a scaler."""
 
     name, takes_bags, takes_scaler = "logistic", True, True
-    solvers: tuple[str, ...] = "auto", "lbfgs", "newton-cg", "newton-cholesky"
-    finds_optimum = True  # rather than stop where the estimator does
-    method = Solver
 
     def __init__(self, estimator: Any, sample: Sample) -> None:
         super().__init__(estimator, sample)
@@ -150,7 +128,7 @@ class LogisticKernel(Kernel):
         if len(sample.classes) != 2:
             raise self.refusal("has more than two classes")
         require_defaults(self.model, *_KNOWN)
-        if self.model.solver not in self.solvers:
+        if self.model.solver not in _SOLVERS:
             raise unknown_value(self.model, "solver")
         if getattr(self.model, "penalty", None) not in (None, "l2", "deprecated"):
             raise unknown_value(self.model, "penalty")
@@ -159,11 +137,14 @@ class LogisticKernel(Kernel):
         super().admit(features)
         if features.n_columns > min(_MOST_COLUMNS, features.n_rows):
             raise self.refusal("is given too many columns")
-        converges = self.model.solver.startswith("newton") and _strength(self.model) > 0
-        if self.finds_optimum and not converges:
-            design = Design.of(features, self.sample)
-            if features.shared("has rare predictor", lambda: _has_rare_predictor(design)):
-                raise self.refusal("is given a rare predictor")
+        if not isinstance(features, UsersFeatures) and self.model.solver != "newton-cg":
+            # The start from all rows would serve one draw, and the solver's own steps are followed.
+            raise self.refusal("is given a new table for each resample")
+        converges = self.model.solver.startswith("newton") and penalty_of(self.model).strength > 0
+        if not converges and features.shared(
+            "has rare predictor", lambda: _has_rare_predictor(features, self.sample)
+        ):
+            raise self.refusal("is given a rare predictor")
 
     def follows(self, fitted: Any) -> bool:
         return bool(last_step(fitted).n_iter_.max() < SAFE_ITERATIONS * self.model.max_iter)
@@ -171,14 +152,37 @@ class LogisticKernel(Kernel):
     def fit(
         self, features: Features, draws: Sequence[Draw], *, leverage: bool = False
     ) -> list[Fitted | None]:
-        design, scales = Design.of(features, self.sample), has_scaler(self.estimator)
-        solver = features.shared(self, lambda: self.method(self.model, scales, design, features))
+        scales = self.estimator is not self.model
+        solver = features.shared(
+            self, lambda: _Solver(self.model, self.sample, features, scales=scales)
+        )
         return solver.fit(draws, features.points)
 
 
-def _has_rare_predictor(design: Design) -> bool:
-    """Carriers are the rows that differ from a column's typical value, which is 0 in the design."""
-    is_carrier, is_event = design.X != 0, design.sample.target == 1
+def _typical_values(features: Features) -> Array:
+    """Medians of about a thousand training rows."""
+    return np.median(features.matrix[: features.n_rows : features.n_rows // 1000 + 1], axis=0)
+
+
+def _standardised(features: Features) -> tuple[Array, Array, Array, Array]:
+    """Return the columns' spreads, then training rows, their squares, and every row.
+
+    Those have a column to a row, after a row of ones. Each is less its typical value, so that no
+    draw's moments lose digits to an outlier.
+    """
+    every_row = np.ones((1 + features.n_columns, len(features.matrix)))
+    np.subtract(features.matrix.T, _typical_values(features)[:, None], out=every_row[1:])
+    spread = every_row[1:, : features.n_rows].std(axis=1)
+    spread[spread == 0] = 1
+    every_row[1:] /= spread[:, None]
+    Z = np.ascontiguousarray(every_row[:, : features.n_rows])
+    return spread, Z, Z[1:] ** 2, every_row
+
+
+def _has_rare_predictor(features: Features, sample: Sample) -> bool:
+    """Carriers are the rows that differ from a column's typical value."""
+    is_carrier = features.matrix[: features.n_rows] != _typical_values(features)
+    is_event = sample.target == 1
     n_carriers, n_events = is_carrier.sum(axis=0), is_carrier[is_event].sum(axis=0)
     fewest = np.minimum(n_events, n_carriers - n_events)
     return bool((fewest[n_carriers > 0] < _LEAST_CARRIERS).any())
@@ -230,15 +234,7 @@ def _gradients(Z: Array, y: Array, weights: Array, chosen: Array, coefs: Array) 
     return out
 
 
-def _strength(model: Any) -> float:
-    """The weight of half the squared norm beside the summed loss, in either spelling."""
-    if getattr(model, "penalty", "l2") is None:
-        return 0.0
-    C = getattr(model, "C", None)
-    return 1 / float(C) if isinstance(C, Real) else float(model.alpha)
-
-
-def expit(scores: Array) -> Array:
+def _expit(scores: Array) -> Array:
     """The logistic function, in place. Unlike SciPy's, it uses SIMD."""
     with np.errstate(over="ignore"):
         np.exp(np.negative(scores, out=scores), out=scores)

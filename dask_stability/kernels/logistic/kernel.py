@@ -1,0 +1,112 @@
+"""``LogisticRegression`` by its own solver's steps, on a draw's counts."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dask_stability.errors import Unsupported
+from dask_stability.inputs.sample import Sample
+from dask_stability.kernels.base import Fitted, Kernel, last_step, require_defaults
+from dask_stability.kernels.features import Features
+from dask_stability.kernels.logistic.problem import Bag, Table, bag_of, predict
+from dask_stability.kernels.logistic.settings import ClassWeights, Penalty, intercept_of, penalty_of
+from dask_stability.kernels.logistic.solvers import solver_for
+from dask_stability.plan import Array
+from dask_stability.resampling.base import Draw, Stacked
+
+#: With a smaller share of entries, a loop over those beats SIMD over every cell.
+_LEAST_DENSITY = 0.1
+
+
+class SolverKernel(Kernel):
+    """It is named after the solver."""
+
+    takes_bags = takes_scaler = True
+    common: tuple[str, ...] = (
+        *("penalty", "solver", "tol", "max_iter", "fit_intercept", "class_weight"),
+        *("random_state", "n_jobs"),
+    )
+    known: tuple[str, ...] = "C", "alpha", "l1_ratio", "intercept_scaling"
+
+    def __init__(self, estimator: Any, sample: Sample) -> None:
+        super().__init__(estimator, sample)
+        require_defaults(self.model, *self.common, *self.known)
+        self.paths = self._paths()
+        self.solver = solver_for(self.model, [penalty for path in self.paths for penalty in path])
+        self.class_weights = ClassWeights(self.model, sample)
+        self.intercept, self.standardises = intercept_of(self.model), estimator is not self.model
+        self.name, self.is_seeded = f"logistic-{self.solver.name}", self.solver.is_seeded
+        self.typical_gain = self.solver.typical_gain
+
+    def _paths(self) -> list[list[Penalty]]:
+        return [[penalty_of(self.model)]]
+
+    def _keeps_sparse(self, features: Features) -> bool:
+        n_cells = features.n_rows * features.n_columns
+        return features.n_entries is not None and features.n_entries < _LEAST_DENSITY * n_cells
+
+    def admit(self, features: Features) -> None:
+        assert self.sample.classes is not None
+        if features.is_sparse and self.standardises:
+            raise self.refusal("is given a sparse table")
+        if not self._keeps_sparse(features):
+            super().admit(features)
+        elif not self.solver.takes_sparse:
+            raise self.refusal("is given a sparse table")
+        elif features.has_categories or features.has_gaps or features.is_float32:
+            raise self.refusal("is given text, missing values or float32")
+        n_classes = len(self.sample.classes)
+        if (
+            features.n_columns * (1 if n_classes == 2 else n_classes)
+            > self.solver.most_coefficients
+        ):
+            raise self.refusal("is given too many columns")
+        if not features.n_columns:
+            raise self.refusal("is given no columns")
+
+    def follows(self, fitted: Any) -> bool:
+        return bool(last_step(fitted).n_iter_.max() < self.solver.max_iter)
+
+    def fit(
+        self, features: Features, draws: Sequence[Draw], *, leverage: bool = False
+    ) -> list[Fitted | None]:
+        assert self.sample.classes is not None
+        points, table = features.points, self._table(features)
+        n_points = len(
+            range(table.columns.shape[1])[points] if isinstance(points, slice) else points
+        )
+        predictions = np.zeros((len(draws), n_points, len(self.sample.classes)))
+        fits: list[Fitted | None] = []
+        for i, draw in enumerate(draws):
+            try:
+                own = (
+                    table if draw.columns is None else self._table(features.selection(draw.columns))
+                )
+                bag = self._bag(own, self._for_model(draw), self.class_weights(draw.counts))
+                coefs = self._coefficients(bag)
+                is_clear = predict(bag, coefs, points, predictions[i : i + 1])
+                is_clear = is_clear and (self.solver.has_exact_zeros or coefs.any())
+                fits.append(Fitted(predictions[i]) if is_clear else None)
+            except Unsupported:
+                fits.append(None)
+        return Stacked(fits, predictions)
+
+    def _table(self, features: Features) -> Table:
+        sample, keeps_sparse = self.sample, self._keeps_sparse(features)
+        key = "logistic table", sample.weights is None
+        return features.shared(key, lambda: Table(features, sample, keeps_sparse=keeps_sparse))
+
+    def _for_model(self, draw: Draw) -> Draw:
+        """Behind a scaler alone, a draw still has the seeds of the whole pipeline."""
+        if self.is_seeded and self.standardises and draw.seed is None:
+            return draw.for_part(self.model, "steps", 1, 1)
+        return draw
+
+    def _bag(self, table: Table, draw: Draw, class_weights: Array) -> Bag:
+        return bag_of(
+            table, draw, class_weights, intercept=self.intercept, standardises=self.standardises
+        )
+
+    def _coefficients(self, bag: Bag) -> Array:
+        return self.solver.fit(bag, self.paths[0], whole=bag)

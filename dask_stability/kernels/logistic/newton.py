@@ -1,0 +1,240 @@
+"""The solvers "newton-cholesky" and "newton-cd-gram": Newton steps on the mean loss, with halving.
+
+The first solves for a step by elimination. The second eliminates only the intercepts, and leaves
+the rest to coordinate descent, which stops at a duality gap.
+"""
+
+import numpy as np
+
+from dask_stability.jit import inlined
+from dask_stability.kernels.logistic.arithmetic import add, dot, scale
+from dask_stability.kernels.logistic.curvature import binomial_curvatures, products
+from dask_stability.kernels.logistic.linking import linked
+from dask_stability.kernels.logistic.loss import Problem, evaluate, to_penalised_mean
+from dask_stability.plan import Array
+
+_EPSILON = float(np.finfo(np.float64).eps)
+# These are scikit-learn's.
+_DECREASE, _MOST_HALVINGS, _MOST_SWEEPS, _FEW_SWEEPS = 2.0**-11, 21, 1000, 4
+_MOST_FLAT = 0.25  # it gives up if this share of the weight has no curvature
+_FLAT_SCORE = 30.0  # well short of where a row's curvature could round to zero
+#: A pivot, beside its column's diagonal and beside the largest. The estimator warns, and changes
+#: its solver, at a condition number a thousand times the second's inverse.
+_LEAST_OWN_PIVOT, _LEAST_PIVOT = 1e-9, 1e-13
+_ROUNDING = 1e-13  # of the loss, relative to it
+
+
+@linked
+def _hessian(problem: Problem, free: Array) -> Array:
+    """Of the mean loss, over the coefficients at the positions ``free``."""
+    columns, labels, weights, total, _, scores, residuals = problem
+    width, curvatures, every = len(columns), np.empty(len(weights)), np.arange(len(columns))
+    whole = np.empty((len(scores) * width, len(scores) * width))
+    for k in range(len(scores)):
+        for m in range(k + 1):
+            if len(scores) == 1:
+                binomial_curvatures(problem, 1 / total, curvatures)
+            else:
+                for r in range(len(weights)):
+                    weighted = residuals[k, r] + weights[r] * (labels[r] == k)
+                    other = residuals[m, r] / weights[r] + (labels[r] == m)
+                    curvatures[r] = weighted * ((k == m) - other) / total
+            block = products(columns, every, curvatures)
+            for i in range(width):
+                for j in range(width):
+                    whole[k * width + i, m * width + j] = block[i, j]
+                    whole[m * width + i, k * width + j] = block[i, j]
+    out = np.empty((len(free), len(free)))
+    for a in range(len(free)):
+        for b in range(len(free)):
+            out[a, b] = whole[free[a], free[b]]
+    return out
+
+
+@linked
+def _eliminate(matrix: Array, slopes: Array, count: int) -> bool:
+    """Take the first ``count`` unknowns out of the later equations, unless that is unsafe."""
+    size, least, floors = len(slopes), 0.0, np.empty(len(slopes))
+    for a in range(size):
+        floors[a] = _LEAST_OWN_PIVOT * matrix[a, a]
+        least = max(least, _LEAST_PIVOT * matrix[a, a] * (count == size))
+    for a in range(count):
+        if not matrix[a, a] > max(floors[a], least):
+            return False
+        for b in range(a + 1, size):
+            share = matrix[a, b] / matrix[a, a]
+            slopes[b] -= share * slopes[a]
+            for c in range(np.uint64(b), np.uint64(size)):
+                matrix[b, c] -= share * matrix[a, c]
+    return True
+
+
+@inlined
+def _gap(
+    coef: Array, targets: Array, pulls: Array, norm: float, l1: float, l2: float
+) -> tuple[float, float]:
+    """The duality gap of an elastic net, and what makes its residuals dual feasible."""
+    with_y, squares, absolute, divisor = norm - dot(coef, targets), dot(coef, coef), 0.0, l1
+    smooth, excess = with_y - dot(coef, pulls) + l2 * squares, 0.0
+    for j in range(len(coef)):
+        absolute += abs(coef[j])
+        excess += pulls[j] * pulls[j]
+        divisor = max(divisor, abs(pulls[j] - l2 * coef[j]))
+    if l1 == 0:  # ridge has a dual of its own
+        return smooth - l2 * squares / 2 - with_y + excess / (2 * l2), divisor
+    share = l1 / divisor
+    return (1 + share * share) * smooth / 2 + l1 * absolute - share * with_y, divisor
+
+
+@linked
+def _descend(
+    matrix: Array, slopes: Array, coef: Array, norm: float, l1: float, l2: float, tol: float
+) -> int:
+    """Move ``coef``, the last unknowns, towards the model's minimum; return the sweeps.
+
+    ``norm`` is the squared length of the working response, which scales the gap.
+    """
+    size, skip = len(coef), len(slopes) - len(coef)
+    gram, targets, pulls = np.empty((size, size)), np.empty(size), np.empty(size)
+    is_kept = np.empty(size, np.bool_)
+    for a in range(size):
+        for b in range(size):
+            gram[a, b] = matrix[skip + min(a, b), skip + max(a, b)]
+        pulls[a], is_kept[a] = -slopes[skip + a], gram[a, a] != 0
+        targets[a] = dot(gram[a], coef) + pulls[a]
+    is_due = True
+    for n_sweeps in range(_MOST_SWEEPS):
+        if is_due:
+            gap, divisor = _gap(coef, targets, pulls, norm, l1, l2)
+            if n_sweeps and gap <= tol * norm:
+                return n_sweeps
+            radius = np.sqrt(2 * (abs(gap) + 4 * _EPSILON * norm)) / l1
+            for j in range(size if l1 else 0):
+                slack = 1 - abs(pulls[j] - l2 * coef[j]) / divisor
+                is_kept[j] &= slack <= radius * np.sqrt(gram[j, j] + l2)
+            for j in range(size if l1 else 0):
+                if coef[j] and not is_kept[j]:
+                    add(pulls, pulls, coef[j], gram[j])
+                    coef[j] = 0.0
+        moved, biggest, n_kept = 0.0, 0.0, 0
+        for j in range(size):
+            if is_kept[j]:
+                free = pulls[j] + coef[j] * gram[j, j]
+                value = np.copysign(max(abs(free) - l1, 0.0), free) / (gram[j, j] + l2)
+                change, coef[j] = value - coef[j], value
+                for b in range(size if change else 0):
+                    pulls[b] -= change * gram[j, b]
+                moved, biggest = max(moved, abs(change)), max(biggest, abs(value))
+                n_kept += 1
+        is_due = biggest == 0 or moved / biggest <= tol or (l1 > 0 and n_kept <= 1)
+    return _MOST_SWEEPS
+
+
+@linked
+def _response_norm(problem: Problem) -> float:
+    """Of the working response of two classes, weighted, and centred if there is an intercept."""
+    curvatures = np.empty(len(problem.weights))
+    binomial_curvatures(problem, 1.0, curvatures)
+    scores, residuals = problem.scores[0], problem.residuals[0]
+    total = weighted = squares = 0.0
+    for r in range(len(scores)):
+        part = curvatures[r] * scores[r] - residuals[r]
+        total += curvatures[r]
+        weighted += part
+        squares += part * (part / curvatures[r])
+    has_intercept = len(problem.columns) > problem.n_predictors
+    return (squares - has_intercept * weighted * weighted / total) / problem.total
+
+
+@inlined
+def _is_flat(problem: Problem) -> bool:
+    scores, weights, flat = problem.scores, problem.weights, 0.0
+    for r in range(len(weights)):
+        flat += weights[r] * (abs(scores[0, r]) > _FLAT_SCORE)
+    return len(scores) == 1 and flat > _MOST_FLAT * problem.total
+
+
+@linked
+def _assess(
+    problem: Problem, work: Array | None, coef: Array, l1: float, l2: float, gradient: Array
+) -> tuple[float, float, float]:
+    """Return the smooth part of the objective, its L1 part, and the steepest slope of their sum."""
+    loss = evaluate(problem, None, work, coef, gradient)
+    loss = to_penalised_mean(problem, l2 * problem.total, coef, loss, gradient)
+    absolute = steepest = 0.0
+    for j in range(len(coef)):
+        kink = l1 * (j % len(problem.columns) < problem.n_predictors)
+        slope = (
+            abs(gradient[j] + np.copysign(kink, coef[j])) if coef[j] else abs(gradient[j]) - kink
+        )
+        absolute, steepest = absolute + kink * abs(coef[j]), max(steepest, slope)
+    return loss, absolute, steepest
+
+
+@linked
+def minimise(
+    problem: Problem,
+    work: Array | None,
+    coef: Array,
+    free: Array,
+    n_intercepts: int,
+    l1: float,
+    l2: float,
+    n_copies: int | None,
+    tol: float,
+    max_iter: int,
+) -> int:
+    """Move ``coef`` to where the estimator stops, and return the steps; -1 if in doubt.
+
+    Only the coefficients at ``free`` move: intercepts first, then in the order of descent.
+    ``n_copies``, the number of rows with their repeats, asks for descent.
+    """
+    size, inner_tol = len(free), tol
+    gradient, start = np.empty(len(coef)), np.empty(len(coef))
+    slopes, step, goal = np.empty(size), np.empty(size), np.empty(size)
+    loss, absolute, steepest = _assess(problem, work, coef, l1, l2, gradient)
+    for iteration in range(max_iter):
+        hessian, matrix = _hessian(problem, free), np.empty((size, size))
+        for a in range(size):
+            ridge = l2 * (a >= n_intercepts)
+            scale(matrix[a], 1.0, hessian[a])
+            hessian[a, a] += ridge
+            slopes[a], goal[a] = gradient[free[a]], coef[free[a]]
+            if n_copies is None:
+                matrix[a, a] += ridge
+            else:
+                slopes[a] -= ridge * goal[a]
+        n_solved = size if n_copies is None else n_intercepts
+        if _is_flat(problem) or not _eliminate(matrix, slopes, n_solved):
+            return -1
+        if n_copies is not None:
+            norm = _response_norm(problem) if len(problem.scores) == 1 else float(n_copies)
+            n_sweeps = _descend(matrix, slopes, goal[n_solved:], norm, l1, l2, inner_tol)
+            inner_tol *= 0.25 if n_sweeps <= _FEW_SWEEPS else 1.0
+        promise = bend = 0.0
+        for a in range(size - 1, -1, -1):
+            now = coef[free[a]]
+            if a < n_solved:
+                step[a] = -(slopes[a] + dot(matrix[a][a + 1 :], step[a + 1 :])) / matrix[a, a]
+            else:
+                step[a] = goal[a] - now
+                promise += l1 * (abs(goal[a]) - abs(now))
+            promise += gradient[free[a]] * step[a]
+        for a in range(size):
+            bend += step[a] * dot(hessian[a], step)
+        scale(start, 1.0, coef)
+        before, length = loss + absolute, 1.0
+        for _ in range(_MOST_HALVINGS):
+            for a in range(size):
+                coef[free[a]] = start[free[a]] + length * step[a]
+            loss, absolute, steepest = _assess(problem, work, coef, l1, l2, gradient)
+            if loss + absolute - before <= length * _DECREASE * promise + _ROUNDING * before:
+                break
+            if length == 1 and steepest <= tol:  # releases differ on whether to take this step
+                return -1
+            length /= 2
+        else:
+            return -1
+        if steepest <= tol and bend / 2 <= tol:
+            return iteration + 1
+    return -1

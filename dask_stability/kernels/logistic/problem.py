@@ -1,0 +1,208 @@
+"""A draw's rows, gathered once for a solver; and the predictions of its coefficients."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from dask_stability.errors import Unsupported
+from dask_stability.inputs.sample import Sample
+from dask_stability.kernels.features import Features
+from dask_stability.kernels.logistic.arithmetic import exp_of_negative
+from dask_stability.kernels.logistic.linking import linked
+from dask_stability.kernels.logistic.loss import Problem, SparsePart
+from dask_stability.plan import Array
+from dask_stability.resampling.base import Draw
+
+_EPSILON = float(np.finfo(np.float64).eps)
+_NEAR_TIE = 1e-12  # between log odds this close, the estimator's rounding picks the label
+
+
+class Table:
+    """A kernel's table and outcomes, in the one form for which the loops are compiled."""
+
+    def __init__(self, features: Features, sample: Sample, *, keeps_sparse: bool) -> None:
+        assert sample.target is not None
+        assert sample.classes is not None
+        self.n_rows, self.n_columns = features.n_rows, features.n_columns
+        self.is_sparse, self.n_classes = features.is_sparse, len(sample.classes)
+        self.compressed = features.compressed if keeps_sparse else None
+        dense = np.empty((0, features.compressed.shape[0])) if keeps_sparse else features.matrix.T
+        self.columns = _read_only(dense, np.float64)
+        self.codes = _read_only(sample.target, np.int64)
+        given = np.ones(self.n_rows) if sample.weights is None else sample.weights
+        self.weights = _read_only(given, np.float64)
+
+
+def _read_only(values: Array, dtype: type) -> Array:
+    view = np.ascontiguousarray(values, dtype).view()
+    view.flags.writeable = False
+    return view
+
+
+class Bag(NamedTuple):
+    """A draw as the model sees it."""
+
+    table: Table
+    draw: Draw
+    rows: Array  # the distinct ones that have weight
+    classes: Array  # the codes of those that the draw holds
+    centres: Array  # the model is given ``(x - centres) * factors``
+    factors: Array
+    intercept: float
+    problem: Problem
+    sparse: SparsePart | None
+
+    @property
+    def width(self) -> int:
+        """The number of coefficients of each class."""
+        return self.problem.n_predictors + (self.intercept != 0)
+
+    def zeros(self) -> Array:
+        return np.zeros(len(self.problem.scores) * self.width)
+
+
+def bag_of(
+    table: Table, draw: Draw, class_weights: Array, *, intercept: float, standardises: bool = False
+) -> Bag:
+    """Raise `Unsupported` unless the draw has two classes, and each of its classes has weight."""
+    counts = _read_only(draw.counts, np.int64)
+    rows, classes, labels, weights, total = _weigh(
+        counts, table.codes, table.weights, class_weights
+    )
+    # An ensemble's member is given every row, and so every class, if only with a weight of 0.
+    if len(classes) < (2 if draw.given is None else table.n_classes):
+        raise Unsupported("a resample gives a class no weight")
+    columns, centres, factors = _gather(table.columns, rows, counts, intercept, standardises)
+    scores, residuals = np.empty((2, 1 if len(classes) == 2 else len(classes), len(rows)))
+    problem = Problem(columns, labels, weights, total, table.n_columns, scores, residuals)
+    sparse = None
+    if table.compressed is not None:
+        part = table.compressed[rows]
+        sparse = SparsePart(
+            part.indptr.astype(np.uint64), part.indices.astype(np.uint32), part.data
+        )
+    return Bag(table, draw, rows, classes, centres, factors, intercept, problem, sparse)
+
+
+@linked
+def _weigh(
+    counts: Array, codes: Array, given: Array, class_weights: Array
+) -> tuple[Array, Array, Array, Array, float]:
+    """Return the rows, classes, labels, weights and their total; no classes if one is in doubt."""
+    rows, n_kept = np.empty(len(counts), np.int64), 0
+    classes, places = np.empty(len(class_weights), np.int64), np.empty(len(class_weights), np.int64)
+    for k in range(len(places)):
+        places[k] = 0
+    is_sound = True
+    for r in range(len(counts)):
+        is_drawn, has_weight = counts[r] > 0, counts[r] * given[r] > 0
+        places[codes[r]] |= is_drawn + 2 * has_weight
+        rows[n_kept] = r  # written either way: a branch would guess wrong
+        n_kept += has_weight
+        is_sound &= given[r] >= 0
+    n_classes = 0
+    for k in range(len(places)):
+        is_sound &= places[k] != 1
+        is_held, places[k], classes[n_classes] = places[k] > 0, n_classes, k
+        n_classes += is_held
+    labels, weights, total = np.empty(n_kept), np.empty(n_kept), 0.0
+    for i in range(n_kept):
+        r = rows[i]
+        labels[i], weights[i] = places[codes[r]], counts[r] * given[r] * class_weights[codes[r]]
+        total += weights[i]
+    return rows[:n_kept], classes[: n_classes * is_sound], labels, weights, total
+
+
+@linked
+def _gather(
+    table: Array, rows: Array, counts: Array, intercept: float, standardises: bool
+) -> tuple[Array, Array, Array]:
+    """The columns at some rows, perhaps as ``StandardScaler`` leaves them; centres; factors."""
+    out, copies, n = np.empty((len(table) + (intercept != 0), len(rows))), np.empty(len(rows)), 0.0
+    centres, factors = np.empty(len(table)), np.empty(len(table))
+    for i in range(len(rows)):
+        copies[i] = counts[np.uint64(rows[i])]
+        n += copies[i]
+    for i in range(len(rows) * (intercept != 0)):
+        out[len(table), i] = intercept
+    for j in range(len(table)):
+        for i in range(len(rows)):
+            out[j, i] = table[j, np.uint64(rows[i])]
+        centres[j], factors[j] = 0.0, 1.0
+        if not standardises:
+            continue
+        total = squares = 0.0
+        for i in range(len(rows)):
+            total += copies[i] * (out[j, i] - out[j, 0])  # so that a constant is its own mean
+        mean = out[j, 0] + total / n
+        for i in range(len(rows)):
+            squares += copies[i] * (out[j, i] - mean) ** 2
+        is_constant = squares / n <= (n * _EPSILON * mean) ** 2  # as far as rounding can tell
+        centres[j] = mean
+        factors[j] = factor = 1.0 if is_constant else 1 / np.sqrt(squares / n)
+        for i in range(len(rows)):
+            out[j, i] = (out[j, i] - mean) * factor
+    return out, centres, factors
+
+
+def predict(bag: Bag, coefs: Array, points: slice | Array, out: Array) -> bool:
+    """For each fit in ``coefs``, fill ``out`` with every class's probability at each point.
+
+    Return whether each point's label is clear of rounding.
+    """
+    table, coefs = bag.table, coefs.reshape(-1, bag.width)
+    if isinstance(points, slice):
+        columns, first = table.columns, points.start or 0
+    else:
+        columns, first = _read_only(table.columns.take(points, axis=1), np.float64), 0
+    if table.compressed is None:
+        scores = np.zeros((len(coefs), out.shape[1]))
+    else:
+        scores = np.ascontiguousarray((table.compressed @ coefs[:, : table.n_columns].T)[points].T)
+    scaling = bag.centres, bag.factors, bag.intercept
+    return _predict(columns, first, *scaling, coefs, bag.classes, scores, out)
+
+
+@linked
+def _predict(
+    columns: Array,
+    first: int,
+    centres: Array,
+    factors: Array,
+    intercept: float,
+    coefs: Array,
+    classes: Array,
+    scores: Array,
+    out: Array,
+) -> bool:
+    """Add the dense columns to ``scores``, fill ``out``, and say whether every label is clear."""
+    n_points, start, n_doubts = np.uint64(scores.shape[1]), np.uint64(first), 0
+    for k in range(len(coefs)):
+        for j in range(len(columns)):
+            centre, slope = centres[j], coefs[k, j] * factors[j]
+            for r in range(n_points * np.uint64(slope != 0)):
+                scores[k, r] += (columns[j, start + r] - centre) * slope
+    per_fit, highest, sums = len(coefs) // len(out), np.empty(n_points), np.empty(n_points)
+    odds = np.empty((len(classes), scores.shape[1]))
+    for fit in range(len(out)):
+        for r in range(n_points):  # with two classes, the first has a score of 0
+            odds[0, r], highest[r], sums[r] = 0.0, 0.0 if per_fit == 1 else -np.inf, 0.0
+        for k in range(per_fit):
+            row, place = fit * per_fit + k, k + (per_fit == 1)
+            constant = intercept * coefs[row, coefs.shape[1] - 1]
+            for r in range(n_points):
+                odds[place, r] = score = scores[row, r] + constant
+                highest[r] = max(highest[r], score)
+        for k in range(len(classes)):
+            for r in range(n_points):
+                gap = odds[k, r] - highest[r]
+                n_doubts += (not gap <= -_NEAR_TIE) & ((gap != 0) | (highest[r] != 0))
+                odds[k, r] = exp_of_negative(gap)
+                sums[r] += odds[k, r]
+        for r in range(n_points):
+            n_doubts -= highest[r] != 0  # the best class is no rival to itself
+        for k in range(len(classes)):
+            code = np.uint64(classes[k])
+            for r in range(n_points):
+                out[fit, r, code] = odds[k, r] / sums[r]
+    return n_doubts == 0
