@@ -1,12 +1,11 @@
 """Small sums, and ``exp`` and ``log1p`` as plain arithmetic, since a library call prevents SIMD."""
 
 import math
-from typing import cast
 
-import numba
 import numpy as np
 
-from dask_stability.jit import F, inlined
+from dask_stability.jit import F
+from dask_stability.kernels.logistic.linking import helper, inlined
 from dask_stability.plan import Array
 
 _LN2, _ROOT2 = math.log(2), math.sqrt(2)
@@ -18,9 +17,7 @@ _ATANH_SERIES = tuple(1 / power for power in range(19, 0, -2))
 
 def _in_order(function: F) -> F:
     """As ``inlined``, but a caller's leave to reorder sums does not extend to it."""
-    return cast(
-        F, numba.njit(forceinline=True, error_model="numpy", fastmath={"contract"})(function)
-    )
+    return helper(function, forceinline=True, fastmath={"contract"})
 
 
 @_in_order

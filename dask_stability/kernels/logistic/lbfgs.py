@@ -2,10 +2,9 @@
 
 import numpy as np
 
-from dask_stability.jit import inlined
 from dask_stability.kernels.logistic.arithmetic import add, dot, largest, scale
 from dask_stability.kernels.logistic.line_search import LONGEST_STEP, Point, advance, begin
-from dask_stability.kernels.logistic.linking import linked
+from dask_stability.kernels.logistic.linking import inlined, linked
 from dask_stability.kernels.logistic.loss import Problem, SparsePart, evaluate, to_penalised_mean
 from dask_stability.plan import Array
 

@@ -7,10 +7,9 @@ aside, both for a whole step and within the descent.
 
 import numpy as np
 
-from dask_stability.jit import inlined
 from dask_stability.kernels.logistic.arithmetic import add, dot, scale
 from dask_stability.kernels.logistic.curvature import binomial_curvatures, products
-from dask_stability.kernels.logistic.linking import linked
+from dask_stability.kernels.logistic.linking import helper, inlined, linked
 from dask_stability.kernels.logistic.loss import Problem, evaluate
 from dask_stability.plan import Array
 
@@ -47,7 +46,7 @@ def _shuffle(order: Array, size: int, words: Array, n_used: int) -> int:
     return n_used
 
 
-@linked
+@helper
 def _descend(
     columns: Array,
     curvatures: Array,

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dask_stability.jit import borrowed, inlined
+from dask_stability.jit import borrowed
 from dask_stability.kernels.logistic.arithmetic import exp_of_negative, log1p
-from dask_stability.kernels.logistic.linking import linked
+from dask_stability.kernels.logistic.linking import helper, inlined
 from dask_stability.plan import Array
 
-STRIP = 256  # rows whose columns are still in the cache when the gradient reads them again
+STRIP = 128  # rows whose columns are still in the cache when the gradient reads them again
 
 
 class Problem(NamedTuple):
@@ -20,7 +20,7 @@ class Problem(NamedTuple):
 
     columns: Array  # the dense ones, one to a row
     labels: Array  # positions among the classes that the draw holds
-    weights: Array  # all positive
+    weights: Array  # a few rows at the end may be padding, with none
     total: float  # of the weights
     n_predictors: int  # the columns that are not an intercept
     scores: Array  # room for a row per class, which ``evaluate`` fills
@@ -103,7 +103,7 @@ def _multinomial(problem: Problem, first: int, stop: int, work: Array) -> float:
     return loss
 
 
-@linked
+@helper
 def evaluate(
     problem: Problem, sparse: SparsePart | None, work: Array | None, coef: Array, gradient: Array
 ) -> float:
@@ -124,20 +124,16 @@ def evaluate(
             if sparse is not None:
                 _add_sparse_scores(sparse, coef[k * width :], first, stop, scores[k])
             add_scores(columns, coef[(k + 1) * width - len(columns) :], first, stop, scores[k])
-        loss += _pointwise(problem, first, stop, work)
+        if work is None:
+            loss += _binomial(problem, first, stop)
+        else:
+            loss += _multinomial(problem, first, stop, work)
         for k in range(len(scores)):
             if sparse is not None:
                 _add_sparse_pulls(sparse, residuals[k], first, stop, gradient[k * width :])
             dense = gradient[(k + 1) * width - len(columns) :]
             add_pulls(columns, residuals[k], first, stop, dense)
     return loss
-
-
-@inlined
-def _pointwise(problem: Problem, first: int, stop: int, work: Array | None) -> float:
-    if work is None:
-        return _binomial(problem, first, stop)
-    return _multinomial(problem, first, stop, work)
 
 
 def room_for(problem: Problem) -> Array | None:

@@ -14,6 +14,7 @@ from dask_stability.plan import Array
 from dask_stability.resampling.base import Draw
 
 _EPSILON = float(np.finfo(np.float64).eps)
+_LINE = 8  # numbers in a cache line. Columns that start on one are read a fifth faster.
 _NEAR_TIE = 1e-12  # between log odds this close, the estimator's rounding picks the label
 
 
@@ -44,7 +45,7 @@ class Bag(NamedTuple):
 
     table: Table
     draw: Draw
-    rows: Array  # the distinct ones that have weight
+    copies: Array  # how many the draw holds of each of the problem's rows
     classes: Array  # the codes of those that the draw holds
     centres: Array  # the model is given ``(x - centres) * factors``
     factors: Array
@@ -65,15 +66,15 @@ def bag_of(
     table: Table, draw: Draw, class_weights: Array, *, intercept: float, standardises: bool = False
 ) -> Bag:
     """Raise `Unsupported` unless the draw has two classes, and each of its classes has weight."""
-    counts = _read_only(draw.counts, np.int64)
-    rows, classes, labels, weights, total = _weigh(
-        counts, table.codes, table.weights, class_weights
-    )
+    counts, outcomes = _read_only(draw.counts, np.int64), (table.codes, table.weights)
+    rows, copies, classes, labels, weights, total = _weigh(counts, *outcomes, class_weights)
     # An ensemble's member is given every row, and so every class, if only with a weight of 0.
     if len(classes) < (2 if draw.given is None else table.n_classes):
         raise Unsupported("a resample gives a class no weight")
-    columns, centres, factors = _gather(table.columns, rows, counts, intercept, standardises)
-    scores, residuals = np.empty((2, 1 if len(classes) == 2 else len(classes), len(rows)))
+    n_dense, n_scores = len(table.columns) + (intercept != 0), len(classes) - (len(classes) == 2)
+    room = _aligned(n_dense + 2 * n_scores, len(rows))
+    columns, scores, residuals = room[:n_dense], room[n_dense:-n_scores], room[-n_scores:]
+    centres, factors = _gather(table.columns, rows, copies, intercept, standardises, columns)
     problem = Problem(columns, labels, weights, total, table.n_columns, scores, residuals)
     sparse = None
     if table.compressed is not None:
@@ -81,15 +82,24 @@ def bag_of(
         sparse = SparsePart(
             part.indptr.astype(np.uint64), part.indices.astype(np.uint32), part.data
         )
-    return Bag(table, draw, rows, classes, centres, factors, intercept, problem, sparse)
+    return Bag(table, draw, copies, classes, centres, factors, intercept, problem, sparse)
+
+
+def _aligned(n_columns: int, n_rows: int) -> Array:
+    size = n_columns * n_rows
+    room = np.empty(size + _LINE)
+    skip = -room.ctypes.data // room.itemsize % _LINE
+    return room[skip : skip + size].reshape(n_columns, n_rows)
 
 
 @linked
 def _weigh(
     counts: Array, codes: Array, given: Array, class_weights: Array
-) -> tuple[Array, Array, Array, Array, float]:
-    """Return the rows, classes, labels, weights and their total; no classes if one is in doubt."""
-    rows, n_kept = np.empty(len(counts), np.int64), 0
+) -> tuple[Array, Array, Array, Array, Array, float]:
+    """Return the rows that weigh, and their copies; the classes, or none if one has no weight;
+    and the rows' labels, weights and total weight.
+    """
+    rows, n_kept = np.empty(len(counts) + _LINE, np.int64), 0
     classes, places = np.empty(len(class_weights), np.int64), np.empty(len(class_weights), np.int64)
     for k in range(len(places)):
         places[k] = 0
@@ -105,26 +115,27 @@ def _weigh(
         is_sound &= places[k] != 1
         is_held, places[k], classes[n_classes] = places[k] > 0, n_classes, k
         n_classes += is_held
-    labels, weights, total = np.empty(n_kept), np.empty(n_kept), 0.0
-    for i in range(n_kept):
-        r = rows[i]
-        labels[i], weights[i] = places[codes[r]], counts[r] * given[r] * class_weights[codes[r]]
+    size, total = (n_kept + _LINE - 1) // _LINE * _LINE, 0.0
+    copies, labels, weights = np.empty(size), np.empty(size), np.empty(size)
+    for i in range(size):
+        rows[i] = r = rows[min(i, n_kept - 1)]
+        copies[i], labels[i] = counts[r] * (i < n_kept), places[codes[r]]
+        weights[i] = copies[i] * given[r] * class_weights[codes[r]]
         total += weights[i]
-    return rows[:n_kept], classes[: n_classes * is_sound], labels, weights, total
+    return rows[:size], copies, classes[: n_classes * is_sound], labels, weights, total
 
 
 @linked
 def _gather(
-    table: Array, rows: Array, counts: Array, intercept: float, standardises: bool
-) -> tuple[Array, Array, Array]:
-    """The columns at some rows, perhaps as ``StandardScaler`` leaves them; centres; factors."""
-    out, copies, n = np.empty((len(table) + (intercept != 0), len(rows))), np.empty(len(rows)), 0.0
-    centres, factors = np.empty(len(table)), np.empty(len(table))
+    table: Array, rows: Array, copies: Array, intercept: float, standardises: bool, out: Array
+) -> tuple[Array, Array]:
+    """Fill ``out``, perhaps as ``StandardScaler`` would; return its centres and factors."""
+    centres, factors, n = np.empty(len(table)), np.empty(len(table)), 0.0
     for i in range(len(rows)):
-        copies[i] = counts[np.uint64(rows[i])]
         n += copies[i]
-    for i in range(len(rows) * (intercept != 0)):
-        out[len(table), i] = intercept
+    for j in range(len(table), len(out)):
+        for i in range(len(rows)):
+            out[j, i] = intercept
     for j in range(len(table)):
         for i in range(len(rows)):
             out[j, i] = table[j, np.uint64(rows[i])]
@@ -142,7 +153,7 @@ def _gather(
         factors[j] = factor = 1.0 if is_constant else 1 / np.sqrt(squares / n)
         for i in range(len(rows)):
             out[j, i] = (out[j, i] - mean) * factor
-    return out, centres, factors
+    return centres, factors
 
 
 def predict(bag: Bag, coefs: Array, points: slice | Array, out: Array) -> bool:

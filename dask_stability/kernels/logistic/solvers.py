@@ -113,7 +113,7 @@ class Liblinear(Solver):
         self, bag: Bag, penalties: Sequence[Penalty], coef: Array, *, whole: Bag
     ) -> Iterator[int]:
         problem, draw = bag.problem, bag.draw
-        copies = draw.counts[bag.rows] if draw.given is None else np.ones(len(bag.rows))
+        copies = bag.copies if draw.given is None else np.sign(bag.copies)  # a member has weights
         n_copies, n_events = int(copies.sum()), int(copies @ problem.labels)
         tol = self.tol * min(n_events, n_copies - n_events) / n_copies
         seeds = np.empty(len(penalties), np.int64)
@@ -146,12 +146,12 @@ class Saga(Solver):
         self, bag: Bag, penalties: Sequence[Penalty], coef: Array, *, whole: Bag
     ) -> Iterator[int]:
         problem, draw, n = bag.problem, bag.draw, len(bag.draw.rows)
-        copies = draw.counts[bag.rows]
-        if bag.table.is_sparse or draw.given is not None or copies.sum() != n:
+        if bag.table.is_sparse or draw.given is not None or bag.copies.sum() != n:
             raise Unsupported("the solver treats sparse tables, and rows without weight, otherwise")
-        table = np.zeros((len(bag.rows), -(-bag.width // saga.LANES) * saga.LANES))
+        table = np.zeros((len(bag.copies), -(-bag.width // saga.LANES) * saga.LANES))
         table[:, : bag.width] = problem.columns.T
-        weights, places = problem.weights / copies, (np.cumsum(draw.counts > 0) - 1)[draw.rows]
+        weights = problem.weights / np.maximum(bag.copies, 1)
+        places = (np.cumsum(draw.counts > 0) - 1)[draw.rows]
         if HAS_ALPHA:
             total, weights = problem.total, weights * (n / problem.total)
             longest = np.max(weights * _squared_lengths(bag))
