@@ -33,7 +33,9 @@ class SolverKernel(Kernel):
         super().__init__(estimator, sample)
         require_defaults(self.model, *self.common, *self.known)
         self.paths = self._paths()
-        self.solver = solver_for(self.model, [penalty for path in self.paths for penalty in path])
+        assert sample.classes is not None
+        penalties = [penalty for path in self.paths for penalty in path]
+        self.solver = solver_for(self.model, penalties, n_classes=len(sample.classes))
         self.class_weights = ClassWeights(self.model, sample)
         self.intercept, self.standardises = intercept_of(self.model), estimator is not self.model
         self.name, self.is_seeded = f"logistic-{self.solver.name}", self.solver.is_seeded

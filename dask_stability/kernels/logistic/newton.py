@@ -192,6 +192,11 @@ def minimise(
     gradient, start = np.empty(len(coef)), np.empty(len(coef))
     slopes, step, goal = np.empty(size), np.empty(size), np.empty(size)
     loss, absolute, steepest = _assess(problem, work, coef, l1, l2, gradient)
+    width = len(problem.columns)
+    # With no L2 penalty, the estimator takes the last class from each, but keeps the first loss.
+    if l2 == 0 and len(coef) > width:
+        for j in range(len(coef)):
+            coef[j] -= coef[len(coef) - width + j % width]
     for iteration in range(max_iter):
         hessian, matrix = _hessian(problem, free), np.empty((size, size))
         for a in range(size):

@@ -10,7 +10,7 @@ from dask_stability.inputs.sample import Sample
 from dask_stability.jit import inlined, vectorised
 from dask_stability.kernels.base import Fitted, Kernel, last_step, require_defaults, unknown_value
 from dask_stability.kernels.features import Features, UsersFeatures
-from dask_stability.kernels.logistic.settings import SAFE_ITERATIONS, penalty_of
+from dask_stability.kernels.logistic.settings import SAFE_ITERATIONS, limits_of, penalty_of
 from dask_stability.kernels.products import cross_products
 from dask_stability.plan import Array
 from dask_stability.resampling.base import Draw, Stacked, stacked
@@ -132,6 +132,7 @@ class OptimumKernel(Kernel):
             raise unknown_value(self.model, "solver")
         if getattr(self.model, "penalty", None) not in (None, "l2", "deprecated"):
             raise unknown_value(self.model, "penalty")
+        self.strength, (_, self.max_iter) = penalty_of(self.model).strength, limits_of(self.model)
 
     def admit(self, features: Features) -> None:
         super().admit(features)
@@ -140,14 +141,14 @@ class OptimumKernel(Kernel):
         if not isinstance(features, UsersFeatures) and self.model.solver != "newton-cg":
             # The start from all rows would serve one draw, and the solver's own steps are followed.
             raise self.refusal("is given a new table for each resample")
-        converges = self.model.solver.startswith("newton") and penalty_of(self.model).strength > 0
+        converges = self.model.solver.startswith("newton") and self.strength > 0
         if not converges and features.shared(
             "has rare predictor", lambda: _has_rare_predictor(features, self.sample)
         ):
             raise self.refusal("is given a rare predictor")
 
     def follows(self, fitted: Any) -> bool:
-        return bool(last_step(fitted).n_iter_.max() < SAFE_ITERATIONS * self.model.max_iter)
+        return bool(last_step(fitted).n_iter_.max() < SAFE_ITERATIONS * self.max_iter)
 
     def fit(
         self, features: Features, draws: Sequence[Draw], *, leverage: bool = False

@@ -1,6 +1,6 @@
 """An estimator's parameters, whichever release of scikit-learn spells them."""
 
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,29 +35,58 @@ class Penalty(NamedTuple):
         return self.strength * (1 - self.l1_ratio)
 
 
-def penalty_of(model: Any) -> Penalty:
+def _strength(model: Any, name: str, value: Any) -> float:
+    """From a C or an alpha. A search may try values that the estimator rejects."""
+    is_inverse = name.startswith("C")
+    if not isinstance(value, Real) or not (value > 0 if is_inverse else 0 <= float(value) < np.inf):
+        raise unknown_value(model, name)
+    return 1 / float(value) if is_inverse else float(value)
+
+
+def _l1_ratio(model: Any, name: str, value: Any) -> float:
+    """1.9's ``penalty``, if it is set, overrules the ratio."""
     kind = getattr(model, "penalty", "deprecated")
-    if kind is None:
-        return Penalty(0.0, 0.0)
-    strength = 1 / float(model.C) if isinstance(model.C, Real) else float(model.alpha)
-    l1_ratio = _L1_RATIOS.get(kind, float(model.l1_ratio or 0))
-    return Penalty(strength, l1_ratio if strength else 0.0)
+    if kind not in (*_L1_RATIOS, "deprecated") and (kind, model.solver) != ("elasticnet", "saga"):
+        raise unknown_value(model, "penalty")
+    if value is None and not HAS_ALPHA and kind != "elasticnet":
+        value = 0.0
+    if not (isinstance(value, Real) and 0 <= float(value) <= 1):
+        raise unknown_value(model, name)
+    return _L1_RATIOS.get(kind, float(value))
+
+
+def _spelling(model: Any, *, old: str, new: str) -> str:
+    """Which of two parameters gives the strength."""
+    if not HAS_ALPHA:
+        return old
+    if isinstance(getattr(model, old), str):
+        return new
+    if not np.array_equal(getattr(model, new), getattr(type(model)(), new)):
+        raise unknown_value(model, new)
+    return old
+
+
+def penalty_of(model: Any) -> Penalty:
+    name = _spelling(model, old="C", new="alpha")
+    strength = _strength(model, name, getattr(model, name))
+    if getattr(model, "penalty", "deprecated") is None:
+        strength = 0.0
+    return Penalty(strength, _l1_ratio(model, "l1_ratio", model.l1_ratio))
 
 
 def paths_of(model: Any) -> list[list[Penalty]]:
     """The penalties that ``LogisticRegressionCV`` tries: a path for each L1 ratio."""
-    given = model.alphas if isinstance(model.Cs, str) else model.Cs
-    if isinstance(model.Cs, str):
-        strengths = np.logspace(4, -4, given) if np.ndim(given) == 0 else np.asarray(given, float)
-    else:
-        Cs = np.logspace(-4, 4, given) if np.ndim(given) == 0 else np.asarray(given, float)
-        if not (Cs > 0).all():
-            raise unknown_value(model, "Cs")
-        strengths = 1 / Cs
-    ratios = [0.0] if isinstance(model.l1_ratios, str | None) else list(model.l1_ratios)
-    if (kind := getattr(model, "penalty", "deprecated")) in _L1_RATIOS:
-        ratios = [_L1_RATIOS[kind]] * len(ratios)
-    return [[Penalty(float(strength), float(ratio)) for strength in strengths] for ratio in ratios]
+    name = _spelling(model, old="Cs", new="alphas")
+    values = getattr(model, name)
+    if isinstance(values, Integral):
+        values = np.logspace(*((-4, 4) if name == "Cs" else (4, -4)), max(0, int(values)))
+    ratios = [None] if isinstance(model.l1_ratios, str | None) else model.l1_ratios
+    for given, parameter in (values, name), (ratios, "l1_ratios"):
+        if np.ndim(given) != 1 or not len(given):
+            raise unknown_value(model, parameter)
+    strengths = [_strength(model, name, value) for value in values]
+    ratios = [_l1_ratio(model, "l1_ratios", ratio) for ratio in ratios]
+    return [[Penalty(strength, ratio) for strength in strengths] for ratio in ratios]
 
 
 def solver_of(model: Any, *, has_l1: bool) -> str:
@@ -67,9 +96,21 @@ def solver_of(model: Any, *, has_l1: bool) -> str:
     return str(model.solver)
 
 
+def limits_of(model: Any) -> tuple[float, int]:
+    """``tol`` and ``max_iter``."""
+    for name, kind in ("tol", Real), ("max_iter", Integral):
+        if not (isinstance(getattr(model, name), kind) and getattr(model, name) >= 0):
+            raise unknown_value(model, name)
+    return float(model.tol), int(model.max_iter)
+
+
 def intercept_of(model: Any) -> float:
     """The value of the constant column, which only liblinear varies; 0 if there is none."""
     is_scaled = model.solver == "liblinear" and isinstance(model.intercept_scaling, Real)
+    if not isinstance(model.fit_intercept, bool | np.bool_):
+        raise unknown_value(model, "fit_intercept")
+    if isinstance(model.intercept_scaling, Real) and not model.intercept_scaling > 0:
+        raise unknown_value(model, "intercept_scaling")
     return float(model.fit_intercept * (model.intercept_scaling if is_scaled else 1))
 
 
@@ -81,9 +122,13 @@ class ClassWeights:
         self.sample, self.given = sample, model.class_weight
         self.fixed = np.ones(len(sample.classes))
         if isinstance(self.given, dict):
-            self.fixed = compute_class_weight(self.given, classes=sample.classes, y=sample.classes)
-            if not (self.fixed > 0).all():
-                raise unknown_value(model, "class_weight")
+            classes = sample.classes
+            try:
+                self.fixed = compute_class_weight(self.given, classes=classes, y=classes)
+            except (TypeError, ValueError):
+                raise unknown_value(model, "class_weight") from None
+        if not (self.fixed > 0).all() or (isinstance(self.given, str) and self.given != "balanced"):
+            raise unknown_value(model, "class_weight")
 
     def __call__(self, counts: Array) -> Array:
         if not self.given:

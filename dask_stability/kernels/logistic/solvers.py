@@ -11,7 +11,13 @@ from dask_stability.kernels.base import unknown_value
 from dask_stability.kernels.logistic import lbfgs, liblinear_l1, liblinear_l2, newton, saga
 from dask_stability.kernels.logistic.loss import room_for
 from dask_stability.kernels.logistic.problem import Bag
-from dask_stability.kernels.logistic.settings import HAS_ALPHA, SAFE_ITERATIONS, Penalty, solver_of
+from dask_stability.kernels.logistic.settings import (
+    HAS_ALPHA,
+    SAFE_ITERATIONS,
+    Penalty,
+    limits_of,
+    solver_of,
+)
 from dask_stability.plan import Array
 from dask_stability.resampling import twister
 from dask_stability.resampling.seeds import SEED_LIMIT, legacy_stream
@@ -25,7 +31,7 @@ class Solver(ABC):
     typical_gain = 12.0
 
     def __init__(self, model: Any, kind: str) -> None:
-        self.kind, self.tol, self.max_iter = kind, float(model.tol), int(model.max_iter)
+        self.kind, (self.tol, self.max_iter) = kind, limits_of(model)
 
     @abstractmethod
     def path(
@@ -75,8 +81,8 @@ class Newton(Solver):
     ) -> Iterator[int]:
         problem, descends = bag.problem, self.kind == "newton-cd-gram"
         n_copies = len(bag.draw.rows if bag.draw.given is None else bag.draw.given)
-        if descends and (n_copies < problem.n_predictors or not all(p.strength for p in penalties)):
-            raise Unsupported("the solver may be another")
+        if descends and n_copies < problem.n_predictors:
+            raise Unsupported("with more columns than rows, the solver may be another")
         for penalty in penalties:
             yield newton.minimise(
                 problem,
@@ -196,10 +202,18 @@ _SOLVERS: dict[str, type[Solver]] = {
     "sag": Saga,
     "saga": Saga,
 }
+_TAKES_L1 = "newton-cd-gram", "saga"  # in any ratio
 
 
-def solver_for(model: Any, penalties: Sequence[Penalty]) -> Solver:
-    kind = solver_of(model, has_l1=any(penalty.l1_ratio for penalty in penalties))
-    if kind not in _SOLVERS or (kind == "liblinear" and not all(p.strength for p in penalties)):
+def solver_for(model: Any, penalties: Sequence[Penalty], *, n_classes: int) -> Solver:
+    """Raise `Unsupported` for another solver, or one that rejects these penalties or classes."""
+    ratios = {penalty.l1_ratio for penalty in penalties}
+    kind = solver_of(model, has_l1=any(ratios))
+    if kind == "liblinear":
+        is_known = n_classes == 2 and ratios <= {0, 1} and (HAS_ALPHA or len(ratios) == 1)
+    else:
+        is_known = kind in _SOLVERS and (kind in _TAKES_L1 or not any(ratios))
+    needs_penalty = kind in ("liblinear", "newton-cd-gram")
+    if not is_known or (needs_penalty and not all(penalty.strength for penalty in penalties)):
         raise unknown_value(model, "solver")
     return _SOLVERS[kind](model, kind)
