@@ -5,6 +5,8 @@ descent, in random order, on a quadratic model. Coefficients that look set to st
 aside, both for a whole step and within the descent.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from dask_stability.kernels.logistic.arithmetic import add, dot, scale
@@ -12,8 +14,8 @@ from dask_stability.kernels.logistic.curvature import binomial_curvatures, produ
 from dask_stability.kernels.logistic.linking import helper, inlined, linked
 from dask_stability.kernels.logistic.loss import Problem, evaluate
 from dask_stability.plan import Array
+from dask_stability.resampling import twister
 
-OUT_OF_WORDS = -2
 # These are all liblinear's.
 _MOST_SWEEPS, _MOST_HALVINGS, _MOST_IDLE_STEPS = 1000, 20, 10
 _RIDGE, _LEAST_MOVE, _MOST_MOVE, _DECREASE = 1e-12, 1e-12, 10.0, 0.01
@@ -21,6 +23,15 @@ _MOST_SCORE = 700.0  # not far beyond, its exponentials overflow, and it takes a
 #: Cross-products cost as much as one sweep over the rows for each so many columns, and then make
 #: sweeps all but free.
 _COLUMNS_PER_SWEEP = 12
+_FIRST_WORDS, _MORE_WORDS = 2048, 4  # at first, and the factor each time that they run out
+
+
+class _Stream(NamedTuple):
+    """The Mersenne Twister's 32-bit words."""
+
+    seed: Array  # just one
+    words: Array
+    n_used: int
 
 
 @inlined
@@ -29,21 +40,22 @@ def _violation(coef: float, slope: float) -> float:
     return max(abs(slope) - 1, 0.0) if coef == 0 else abs(slope + np.copysign(1.0, coef))
 
 
-@inlined
-def _shuffle(order: Array, size: int, words: Array, n_used: int) -> int:
-    """Lemire's bounded integers, from 32-bit words. Return how many are used, or too many."""
-    for place in range(size):
+@helper
+def _shuffle(order: Array, size: int, stream: _Stream) -> _Stream:
+    """Shuffle the start of ``order``, by Lemire's bounded integers."""
+    seed, words, n_used = stream
+    place = 0
+    while place < size:
+        if n_used == len(words):
+            n_words = max(_FIRST_WORDS, _MORE_WORDS * n_used)
+            words = twister.integers(seed, np.int64(2**32), n_words)[0]
         choices = size - place
-        while True:
-            if n_used >= len(words):
-                return len(words) + 1
-            product, n_used = words[n_used] * choices, n_used + 1
-            low = product & 0xFFFFFFFF
-            if low >= choices or low >= 2**32 % choices:
-                break
-        other = place + (product >> 32)
-        order[place], order[other] = order[other], order[place]
-    return n_used
+        product, n_used = words[n_used] * choices, n_used + 1
+        low, other = product & 0xFFFFFFFF, place + (product >> 32)
+        if low >= choices or low >= 2**32 % choices:
+            order[place], order[other] = order[other], order[place]
+            place += 1
+    return _Stream(seed, words, n_used)
 
 
 @helper
@@ -57,13 +69,12 @@ def _descend(
     enough: float,
     n_copies: int,
     n_direct: int,
-    words: Array,
-    n_used: int,
-) -> tuple[int, bool, int]:
+    stream: _Stream,
+) -> tuple[int, bool, _Stream]:
     """Move ``goal`` from ``coef`` towards the model's minimum, and leave ``active`` shuffled.
 
     The first ``n_direct`` sweeps work on the rows, and the rest on cross-products. Return the
-    sweeps, whether anything moved, and the words used so far.
+    sweeps, whether anything moved, and what is left of the stream.
     """
     size, n_rows = len(active), len(curvatures)
     order, chosen = np.empty(size, np.int64), np.empty(size, np.int64)
@@ -83,9 +94,7 @@ def _descend(
                 for b in range(size):
                     pulls[a] += gram[a, b] * (goal[chosen[b]] - coef[chosen[b]])
         is_direct, n_sweeps = n_sweeps < n_direct, n_sweeps + 1
-        n_used = _shuffle(order, np.int64(n_live), words, n_used)
-        if n_used > len(words):
-            break
+        stream = _shuffle(order, n_live, stream)
         place, worst, violations = 0, 0.0, 0.0
         while place < n_live:
             a = order[place]
@@ -118,7 +127,7 @@ def _descend(
             n_live, margin = size, np.inf
     for place in range(size):
         active[place] = chosen[order[place]]
-    return n_sweeps, has_moved, n_used
+    return n_sweeps, has_moved, stream
 
 
 @inlined
@@ -132,7 +141,7 @@ def _growth(start: Array, end: Array) -> float:
 
 @linked
 def minimise(
-    problem: Problem, coef: Array, C: float, tol: float, max_iter: int, n_copies: int, words: Array
+    problem: Problem, coef: Array, C: float, tol: float, max_iter: int, n_copies: int, seed: Array
 ) -> int:
     """Move ``coef`` from zero to where liblinear stops, and return the steps; -1 if in doubt."""
     size, scores = len(coef), problem.scores[0]
@@ -141,7 +150,8 @@ def minimise(
     for j in range(size):
         order[j], goal[j] = j, 0.0
     loss = evaluate(problem, None, None, coef, gradient)
-    margin, at_first, inner_tol, n_idle, n_sweeps, n_used = np.inf, 0.0, 1.0, 0, 0, np.int64(0)
+    margin, at_first, inner_tol, n_idle, n_sweeps = np.inf, 0.0, 1.0, 0, 0
+    stream = _Stream(seed, seed[:0], np.int64(0))
     for iteration in range(max_iter):
         scale(gradient, C, gradient)
         place, n_active, worst, violations = 0, size, 0.0, 0.0
@@ -158,7 +168,7 @@ def minimise(
             return iteration
         binomial_curvatures(problem, C, curvatures)
         n_direct = n_active // _COLUMNS_PER_SWEEP
-        n_sweeps, has_moved, n_used = _descend(
+        n_sweeps, has_moved, stream = _descend(
             problem.columns,
             curvatures,
             order[:n_active],
@@ -168,11 +178,8 @@ def minimise(
             inner_tol * at_first,
             n_copies,
             n_direct if n_sweeps <= n_direct else 0,  # steps seldom get easier
-            words,
-            n_used,
+            stream,
         )
-        if n_used > len(words):
-            return OUT_OF_WORDS
         n_idle = 0 if has_moved else n_idle + 1
         inner_tol *= 0.25 if n_sweeps == 1 else 1.0
         if not has_moved:

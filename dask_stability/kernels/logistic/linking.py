@@ -7,14 +7,15 @@ from typing import Any, cast
 import numba
 
 from dask_stability.jit import F, compiled
+from dask_stability.resampling import twister
 
-_SOURCES = sorted(Path(__file__).parent.glob("*.py"))
+_SOURCES = *sorted(Path(__file__).parent.glob("*.py")), Path(twister.__file__)
 _VERSION = zlib.crc32(b"".join(path.read_bytes() for path in _SOURCES))
 _FAST = {"reassoc", "contract"}
 
 
 def linked(function: F) -> F:
-    """As ``vectorised``, and cached under a name that changes with any file of this package.
+    """As ``vectorised``, and cached under a name that changes with any file that it may call.
 
     Numba keeps a copy of every callee with its caller, but watches only the caller's file.
     """

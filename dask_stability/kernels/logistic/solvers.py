@@ -19,7 +19,6 @@ from dask_stability.kernels.logistic.settings import (
     solver_of,
 )
 from dask_stability.plan import Array
-from dask_stability.resampling import twister
 from dask_stability.resampling.seeds import SEED_LIMIT, legacy_stream
 
 
@@ -113,7 +112,6 @@ class Liblinear(Solver):
     """It starts each fit from zero, and counts rows as well as weighing them."""
 
     name, is_seeded = "liblinear", True
-    _FIRST_SWEEPS = 256  # for which random words are made at first; most fits need fewer
 
     def path(
         self, bag: Bag, penalties: Sequence[Penalty], coef: Array, *, whole: Bag
@@ -125,23 +123,12 @@ class Liblinear(Solver):
         seeds = np.empty(len(penalties), np.int64)
         if any(penalty.l1_ratio for penalty in penalties):
             seeds = legacy_stream(draw.seed).randint(SEED_LIMIT, size=len(penalties))
-        for penalty, seed in zip(penalties, seeds[:, None], strict=True):
-            limits = 1 / penalty.strength, tol, self.max_iter
+        for penalty, seed in zip(penalties, seeds.reshape(-1, 1), strict=True):
+            limits, coef[:] = (1 / penalty.strength, tol, self.max_iter), 0
             if penalty.l1_ratio:
-                yield self._with_l1(bag, coef, limits, n_copies, seed)
+                yield liblinear_l1.minimise(problem, coef, *limits, n_copies, seed)
             else:
-                coef[:] = 0
                 yield liblinear_l2.minimise(problem, coef, *limits)
-
-    def _with_l1(
-        self, bag: Bag, coef: Array, limits: tuple[float, float, int], n_copies: int, seed: Array
-    ) -> int:
-        n_words, outcome = self._FIRST_SWEEPS * len(coef), liblinear_l1.OUT_OF_WORDS
-        while outcome == liblinear_l1.OUT_OF_WORDS:
-            coef[:], [words] = 0, twister.integers(seed, 2**32, n_words)
-            outcome = liblinear_l1.minimise(bag.problem, coef, *limits, n_copies, words)
-            n_words *= 16
-        return outcome
 
 
 class Saga(Solver):
