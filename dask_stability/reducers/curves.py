@@ -9,8 +9,9 @@ from scipy.special import expit
 
 from dask_stability.plan import Array
 
-#: From this many rows, 200 refits save about as long as ``many_rows`` takes to compile, once.
-MANY_ROWS = 10_000
+#: From this many rows, ``many_rows`` saves a report more than Numba takes to load, and repays its
+#: compile of two seconds within a few.
+MANY_ROWS = 20_000
 _FIRST_ROWS = 256  # which nearly always show that the classes overlap, if they do
 _KNOTS = 0.05, 0.35, 0.65, 0.95
 _WELL_CONDITIONED = 1e6  # the normal equations then keep ten digits
