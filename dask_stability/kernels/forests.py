@@ -1,17 +1,25 @@
 """Random forests, and bagging of decision trees."""
 
 from collections.abc import Sequence
+from math import inf
 from typing import Any
 
 import numpy as np
 
 from dask_stability.errors import Unsupported
 from dask_stability.inputs.sample import Sample
-from dask_stability.kernels.base import Fitted, require_defaults
+from dask_stability.kernels.base import Fitted
 from dask_stability.kernels.cart.grower import Bags, Grower, require_fair
+from dask_stability.kernels.cart.ranges import (
+    TREE_SIZE,
+    is_count,
+    is_flag,
+    is_one_of,
+    is_share,
+    require_within,
+)
 from dask_stability.kernels.features import Features
 from dask_stability.kernels.trees import (
-    TREE_PARAMS,
     ClassWeight,
     EnsembleKernel,
     TreeKernel,
@@ -23,8 +31,19 @@ from dask_stability.resampling.bags import Bag, bag_of, draws_a_share, is_baggin
 from dask_stability.resampling.base import Draw
 from dask_stability.resampling.seeds import SEED_LIMIT, member_seeds
 
-_ENSEMBLE_PARAMS = "n_estimators", "bootstrap", "max_samples", "n_jobs", "oob_score", "random_state"
-_BAGGING_PARAMS = "estimator", "max_features", "bootstrap_features"
+_ENSEMBLE = {"n_estimators": is_count, "bootstrap": is_flag, "oob_score": is_flag}
+_FOREST = {
+    **_ENSEMBLE,
+    **TREE_SIZE,
+    "max_samples": lambda v: v is None or is_count(v) or is_share(v, most=inf),
+    "class_weight": lambda v: isinstance(v, dict) or is_one_of(v, "balanced", "balanced_subsample"),
+}
+_BAGGING = {
+    **_ENSEMBLE,
+    "max_samples": lambda v: v is None or is_count(v) or is_share(v),
+    "max_features": lambda v: is_count(v) or is_share(v),
+    "bootstrap_features": is_flag,
+}
 _MOST_DRAWN = 2**17  # positions at once: 1 MB, which stays in the processor's cache
 
 
@@ -36,12 +55,11 @@ class ForestKernel(EnsembleKernel):
     def __init__(self, ensemble: Any, sample: Sample) -> None:
         super().__init__(ensemble, sample)
         self.is_bagging = is_bagging(ensemble)
-        own = _BAGGING_PARAMS if self.is_bagging else TREE_PARAMS
-        require_defaults(ensemble, *_ENSEMBLE_PARAMS, *own)
-        if self.is_bagging and sample.weights is not None and not ensemble.bootstrap:
-            raise self.refusal("is given sample weights, and has no bootstrap")
-        if callable(ensemble.oob_score):
-            raise self.refusal("calls a function for its oob_score")
+        ranges, own = (_BAGGING, "estimator") if self.is_bagging else (_FOREST, "criterion")
+        require_within(ensemble, ranges, own, "n_jobs", "random_state")
+        only_with_bootstrap = sample.weights if self.is_bagging else ensemble.max_samples
+        if not ensemble.bootstrap and (ensemble.oob_score or only_with_bootstrap is not None):
+            raise self.refusal("has settings or weights that need bootstrap=True")
         self.member = TreeKernel(member_of(ensemble), sample)
         self.member.class_weight.require_no_labels()
         setting = getattr(ensemble, "class_weight", None)

@@ -1,26 +1,30 @@
 """Gradient boosting of decision trees, with squared error or log loss."""
 
 from collections.abc import Sequence
+from math import inf
 from typing import Any
 
 import numpy as np
 from scipy.special import expit, logit, softmax
-from sklearn.tree import DecisionTreeRegressor
 
 from dask_stability.inputs.sample import Sample
-from dask_stability.kernels.base import Fitted, require_defaults
+from dask_stability.kernels.base import Fitted
 from dask_stability.kernels.cart.boosting import Boosting, Trees, add_trees
-from dask_stability.kernels.cart.grower import SIZE_PARAMS, Grower, criterion_of, require_fair
+from dask_stability.kernels.cart.grower import Grower, require_fair
 from dask_stability.kernels.cart.layout import PURE, SQUARED_ERROR
+from dask_stability.kernels.cart.ranges import TREE_SIZE, is_count, is_share, require_within
 from dask_stability.kernels.features import Features
 from dask_stability.kernels.trees import EnsembleKernel, stream_starts
 from dask_stability.plan import Array
 from dask_stability.resampling.base import Draw
 from dask_stability.resampling.seeds import SEED_LIMIT, legacy_stream
 
-_PARAMS = "n_estimators", "learning_rate", "subsample", "random_state"
-#: These act only with early stopping, or with another loss.
-_IDLE_PARAMS = "validation_fraction", "tol", "alpha"
+_RANGES = {
+    **TREE_SIZE,
+    "n_estimators": is_count,
+    "learning_rate": lambda v: is_count(v) or is_share(v, most=inf),
+    "subsample": lambda v: is_share(v) or (is_count(v) and v == 1),
+}
 _MOST_FRACTIONS = 2**17  # at once: 1 MB, which stays in the processor's cache
 
 
@@ -32,8 +36,11 @@ class GradientBoostingKernel(EnsembleKernel):
 
     def __init__(self, model: Any, sample: Sample) -> None:
         super().__init__(model, sample)
-        require_defaults(model, *SIZE_PARAMS, *_PARAMS, *_IDLE_PARAMS)
-        criterion_of(DecisionTreeRegressor(), sample)
+        require_within(model, _RANGES, "random_state")
+
+    def follows(self, fitted: Any) -> bool:
+        """Rounding decides ties between residuals, and ``retrace`` checks the columns searched."""
+        return True
 
     def grower(self, features: Features) -> Grower:
         return Grower(self.model, SQUARED_ERROR, features, self.sample)
@@ -154,5 +161,5 @@ def _each(trees: Trees, fit: Boosting, fitted: Any) -> list[tuple[Trees, Any]]:
             Trees(trees.first + i, 1, trees.seeds[i:], trees.fractions[i // fit.n_scores :]),
             fitted.estimators_.flat[trees.first + i],
         )
-        for i in range(trees.count)
+        for i in range(trees.n_trees)
     ]

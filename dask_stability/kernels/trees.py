@@ -11,14 +11,15 @@ from sklearn.utils.class_weight import compute_class_weight
 
 from dask_stability.errors import Unsupported
 from dask_stability.inputs.sample import Sample
-from dask_stability.kernels.base import Fitted, Kernel, require_defaults
-from dask_stability.kernels.cart.grower import SIZE_PARAMS, Bags, Grower, criterion_of, require_fair
+from dask_stability.kernels.base import Fitted, Kernel
+from dask_stability.kernels.cart.grower import Bags, Grower, criterion_of, require_fair
+from dask_stability.kernels.cart.ranges import TREE_SIZE, is_one_of, require_within
 from dask_stability.kernels.features import Features, UsersFeatures
 from dask_stability.plan import Array
 from dask_stability.resampling.bags import next_seed
 from dask_stability.resampling.base import Draw
 
-TREE_PARAMS = *SIZE_PARAMS, "criterion", "class_weight", "random_state"
+_RANGES = {**TREE_SIZE, "class_weight": lambda v: isinstance(v, dict) or is_one_of(v, "balanced")}
 
 
 class TreeFamilyKernel(Kernel):
@@ -95,7 +96,7 @@ class TreeKernel(TreeFamilyKernel):
         super().__init__(tree, sample)
         if type(tree) not in (DecisionTreeRegressor, DecisionTreeClassifier):
             raise self.refusal("has no kernel as a member")
-        require_defaults(tree, *TREE_PARAMS)
+        require_within(tree, _RANGES, "criterion", "random_state")
         self.criterion = criterion_of(tree, sample)
         self.class_weight = ClassWeight(getattr(tree, "class_weight", None), sample)
 
@@ -120,7 +121,7 @@ class TreeKernel(TreeFamilyKernel):
         problem = grower.problem(
             n_given=len(given),
             n_columns=len(columns),
-            whole_weight=len(draw.rows) if factors is None else None,
+            whole_weight=draw.counts.sum() if factors is None else None,
             weighs_samples=factors is not None or draw.given is not None,
         )
         seeds, out = stream_starts(np.array([next_seed(self.seed_of(draw))])), grower.zeros()
@@ -138,8 +139,6 @@ class ClassWeight:
 
     def __init__(self, setting: Any, sample: Sample) -> None:
         self.setting, self.sample, self.is_set = setting, sample, setting is not None
-        if not isinstance(setting, dict | str | None):
-            raise Unsupported("class_weight is neither a dict nor a name")
         self._by_classes_present: dict[bytes, Array] = {}
 
     def require_no_labels(self) -> None:

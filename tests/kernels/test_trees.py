@@ -19,7 +19,7 @@ from dask_stability.kernels import trees
 from dask_stability.kernels.cart import ranking
 from dask_stability.kernels.cart.layout import LEAF
 from dask_stability.kernels.features import Column
-from dask_stability.resampling import choices
+from dask_stability.resampling import bags, choices
 from tests.helpers import audit
 from tests.kernels.awkward_trees import Case, random_case
 from tests.kernels.helpers import both_engines
@@ -145,7 +145,7 @@ def test_a_release_that_orders_columns_otherwise_gets_no_tree_kernel(regression,
 
 
 FAMILIES = "tree", "forest", "bagging"
-SEEDS = range(25), pytest.param(range(25, 300), marks=pytest.mark.slow)
+SEEDS = range(12), pytest.param(range(12, 300), marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize("seeds", SEEDS)
@@ -334,3 +334,60 @@ def test_weighted_draws_are_numpys(n_rows):
     for seed, found in enumerate(choices.weighted(np.arange(3), weights, size=5000)):
         stream = np.random.RandomState(seed)
         assert_array_equal(found, stream.choice(n_rows, 5000, p=weights / weights.sum()))
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        ensemble.BaggingRegressor(None, 3, max_features=0.8, max_samples=0.7, random_state=0),
+        ensemble.RandomForestRegressor(3, max_features=2, random_state=0),
+    ],
+)
+def test_a_searchs_members_keep_the_kernel_only_with_their_own_seeds(
+    regression, model, monkeypatch
+):
+    def engine():
+        X, y = regression
+        X = np.where(X > 1, np.nan, X)
+        return dst.ensemble_predictions(model, X, y).attrs["engine"]
+
+    assert engine() == "tree"
+    monkeypatch.setattr(bags, "member_seed", lambda ensemble, seed: 0)
+    assert engine() == "sklearn"
+
+
+def test_a_grid_of_sizes_is_the_estimators(binary):
+    forest, grid = ensemble.RandomForestClassifier(), {"n_estimators": [2, 5]}
+    fast, own = (
+        audit(forest, *binary, 3, param_grid=grid, prediction_method="predict_proba", engine=engine)
+        for engine in ("auto", "sklearn")
+    )
+    assert "forest" in str(fast.attrs["engine"])
+    assert_allclose(fast["bootstrap"], own["bootstrap"], atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("model", "params"),
+    [
+        (DecisionTreeClassifier, {"max_depth": 0}),
+        (DecisionTreeClassifier, {"max_depth": 2.0}),
+        (DecisionTreeClassifier, {"min_samples_split": 1}),
+        (DecisionTreeClassifier, {"min_samples_leaf": 1.0}),
+        (DecisionTreeClassifier, {"max_features": "auto"}),
+        (DecisionTreeClassifier, {"class_weight": "balanced_subsample"}),
+        (DecisionTreeClassifier, {"criterion": "squared_error"}),
+        (DecisionTreeRegressor, {"criterion": "gini"}),
+        (ensemble.RandomForestClassifier, {"n_estimators": 0}),
+        (ensemble.RandomForestClassifier, {"bootstrap": False, "max_samples": 20}),
+        (ensemble.BaggingClassifier, {"bootstrap": False, "oob_score": True}),
+        (ensemble.BaggingClassifier, {"max_samples": 1.5}),
+        (ensemble.GradientBoostingClassifier, {"subsample": 2}),
+        (ensemble.GradientBoostingClassifier, {"learning_rate": -0.1}),
+    ],
+)
+def test_a_setting_that_the_estimator_rejects_has_no_kernel(regression, model, params):
+    X, y = regression
+    case = Case(model(**params), X, (y > 0) * 1, None, np.arange(80))
+    assert case.fitted() is None
+    with pytest.raises(Unsupported):
+        case.parts()

@@ -41,7 +41,7 @@ class Trees(NamedTuple):
     """Some consecutive trees of a fit."""
 
     first: int
-    count: int
+    n_trees: int
     seeds: Pointer  # of their own random streams
     fractions: Pointer  # [stage, position]: what chooses a subsample, for stages that start here
 
@@ -119,7 +119,7 @@ def add_trees(
     )
     fit, trees = as_pointers(held_fit), as_pointers(held)
     n_nodes, fractions = 0, trees.fractions
-    for tree in counting(trees.count, 1):
+    for tree in counting(trees.n_trees, 1):
         score = (trees.first + tree) % fit.n_scores
         if score == 0:
             if fit.n_in_bag < fit.n_given:

@@ -2,7 +2,7 @@
 
 import zlib
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numba
 from numba import types
@@ -28,9 +28,9 @@ def compiled(function: F) -> F:
 
 
 def inlined(function: F) -> F:
-    """A helper of compiled code. It has no entry from Python, which would be slow to compile."""
-    options = {"forceinline": True, "error_model": "numpy"}
-    return cast(F, numba.extending.register_jitable(**options)(function))
+    """As `jit.internal`, but not compiled again for each constant that it is called with."""
+    options: dict[str, Any] = {"forceinline": True, "error_model": "numpy"}
+    return numba.extending.register_jitable(**options)(function)
 
 
 def intrinsic(function: Any) -> Any:

@@ -236,10 +236,20 @@ def entropy_term(part: float, weight: float) -> float:
 
 
 @inlined
+def _x_log_x(x: float) -> float:
+    return x * np.log2(x) if x > 0 else 0.0
+
+
+@inlined
 def _best_by_entropy(
     problem: Problem, work: Work, n_cuts: int, stop: int, weight: float, turn: int, so_far: Best
 ) -> Best:
-    """As ``_best_by_squares``. A table shows that most cuts lose, which spares logarithms."""
+    """As ``_best_by_squares``. Most cuts can be seen to lose with few logarithms, or none.
+
+    Whole weights have a table. For others, a class's terms are kept until a cut moves its rows.
+    """
+    for channel in range(problem.width):
+        work.known_terms[2 * channel] = np.nan
     stride, table, best, best_rank = problem.stride, problem.x_log_x, lanes.most(so_far.merits), -1
     for i in counting(n_cuts, 1):
         left, rank, on_left = moved(work.left, i), work.cut_ranks[i], 0.0
@@ -257,8 +267,15 @@ def _best_by_entropy(
             for channel in range(problem.width):
                 part = left[channel * stride]
                 rough += table[int(part)] + table[int(work.total[channel] - part)]
-            if rough < best - 1e-9 * weight:  # far more than rounding
-                continue
+        else:
+            rough = -_x_log_x(on_left) - _x_log_x(on_right)
+            for channel in range(problem.width):
+                part, known = left[channel * stride], moved(work.known_terms, 2 * channel)
+                if part != known[0]:
+                    known[0], known[1] = part, _x_log_x(part) + _x_log_x(work.total[channel] - part)
+                rough += known[1]
+        if rough < best - 1e-9 * weight:  # far more than rounding
+            continue
         of_left = of_right = 0.0
         for channel in range(problem.width):
             of_left += entropy_term(left[channel * stride], on_left)

@@ -18,8 +18,6 @@ from dask_stability.kernels.cart.ranking import ranked
 from dask_stability.kernels.features import Features
 from dask_stability.plan import Array
 
-#: The parameters that decide a tree's size, which forests and boosting have too.
-SIZE_PARAMS = "max_depth", "min_samples_split", "min_samples_leaf", "max_features"
 _CRITERIA = {
     "squared_error": layout.SQUARED_ERROR,
     "gini": layout.GINI,
@@ -49,13 +47,16 @@ def criterion_of(tree: Any, sample: Sample) -> int:
     """Raise `Unsupported` unless the tree's criterion is known, and suits these outcomes."""
     name, target = type(tree).__name__, sample.target
     assert target is not None
-    if tree.criterion not in _CRITERIA:
+    criterion = _CRITERIA.get(tree.criterion)
+    if criterion is None or (criterion == layout.SQUARED_ERROR) != (sample.classes is None):
         raise unknown_value(tree, "criterion")
     if sample.classes is None and abs(target.mean()) > _FARTHEST_MEAN * target.std():
         raise Unsupported(f"{name} has outcomes so far from zero that rounding shapes its splits")
     if sample.classes is not None and sample.n_rows * len(sample.classes) > _MOST_SUMS:
         raise Unsupported(f"{name} has too many rows and classes")
-    return _CRITERIA[tree.criterion]
+    if sample.classes is not None and len(sample.classes) < 2:
+        raise Unsupported(f"{name} is given one class")
+    return criterion
 
 
 def require_fair(weights: Array) -> None:
@@ -70,7 +71,7 @@ class Grower:
     """Room to grow trees of one kind on one table, in one thread."""
 
     def __init__(self, model: Any, criterion: int, features: Features, sample: Sample) -> None:
-        """``model`` has the `SIZE_PARAMS`."""
+        """``model`` has the parameters of `ranges.TREE_SIZE`."""
         self.model, self.criterion, self.table = model, criterion, ranked(features)
         self.n_rows, n_all = features.n_rows, self.table.ranks.shape[1]
         self.points = np.arange(n_all)[features.points]
@@ -90,12 +91,10 @@ class Grower:
     def _new_work(self, n_all: int) -> Work:
         n_channels = self.width + 2  # the samples, and a spare one to make a pair
         weight, samples, outcome = np.zeros((3, n_all + WIDTH))
-        label, leaf, rows, others, spare = np.zeros(
-            (5, max(n_all, len(self.points)) + 2 * WIDTH), np.int32
-        )
-        node_rows, node_ranks, node_bins, node_channels, cut_ranks = _aligned(
-            5, self.stride, np.int32
-        )
+        most_rows = max(n_all, len(self.points)) + 2 * WIDTH  # points may repeat
+        label, leaf, rows, others, spare = np.zeros((5, most_rows), np.int32)
+        integers = _aligned(5, self.stride, np.int32)
+        node_rows, node_ranks, node_bins, node_channels, cut_ranks = integers
         sums = _aligned(2 * n_channels + 1, self.stride, np.float64)
         sums[self.width : n_channels] = 0
         marks, before = np.empty((2, self.table.most_levels // 64 + 2 * WIDTH), np.int64)
@@ -118,6 +117,7 @@ class Grower:
             total=np.empty(n_channels),
             cut_ranks=cut_ranks,
             left=sums[n_channels:-1],
+            known_terms=np.empty((self.width, 2)),
             marks=marks,
             before=before,
             order=order,
@@ -182,7 +182,7 @@ class Grower:
         With one bag, ``fitted`` may be scikit-learn's tree on it, which is then retraced.
         """
         members = Members(
-            count=len(bags.seeds),
+            n_trees=len(bags.seeds),
             seeds=bags.seeds,
             columns=bags.columns,
             given=bags.given,

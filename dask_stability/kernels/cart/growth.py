@@ -4,7 +4,7 @@ Nodes and columns are visited in the order that scikit-learn draws for the same 
 order decides ties and ``max_features``.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -144,7 +144,7 @@ def _search_once(
             order[pick], order[n_old] = order[n_old], order[pick]
             n_old += 1
             continue
-        column = np.int64(order[pick + n_new])
+        column: Any = np.int64(order[pick + n_new])
         span = cuts.gather_ranks(problem, work, column, size)
         if not cuts.are_apart(problem, column, span[0], span[1]):
             order[pick + n_new], order[n_known + n_new] = order[n_known + n_new], column
@@ -156,12 +156,12 @@ def _search_once(
         if size > 2 or turn == 2:  # two rows part in only one way
             best = cuts.search_column(problem, work, column, node, span, turn, is_careful, best)
     merit, turn, rank = cuts.overall(best)
-    column = order[problem.n_columns - (turn >> 1)] if merit > -np.inf else LEAF
+    column = np.int64(order[problem.n_columns - (turn >> 1)] if merit > -np.inf else LEAF)
     for k in counting(n_known, 1):  # siblings rely on the known constants keeping their places
         order[k] = work.constants[k]
     for k in range(n_known, n_known + n_new):
         work.constants[k] = order[k]
-    cut = _Cut(np.int64(column), rank, turn & 1 == 1)
+    cut = _Cut(column, rank, turn & 1 == 1)
     return _Search(merit, cut, n_known + n_new, unsearched, state)
 
 
@@ -186,11 +186,11 @@ def _search(
 @inlined
 def _last_rank_up_to(levels: Pointer, threshold: float, low: int, high: int) -> int:
     """It is known to be at least ``low``, and below ``high``."""
-    n_left = high - low
-    while n_left > 1:
-        half = n_left >> 1
+    n_possible = high - low
+    while n_possible > 1:
+        half = n_possible >> 1
         low += half * (levels[low + half] <= threshold)
-        n_left -= half
+        n_possible -= half
     return low
 
 
@@ -243,12 +243,25 @@ def _split(problem: Problem, work: Work, node: _Node, cut: _Cut) -> tuple[int, i
     gaps_left = cut.gaps_left
     if problem.has_gaps[cut.column] and not has_gaps:  # unseen ones go the way of most samples
         on_left = _gather_samples(problem, work, rows, n_left)
-        gaps_left = on_left > _gather_samples(
-            problem, work, moved(rows, n_left), node.size - n_left
-        )
+        on_right = _gather_samples(problem, work, moved(rows, n_left), node.size - n_left)
+        gaps_left = on_left > on_right
     cut = _Cut(cut.column, _last_rank_up_to(levels, threshold, below, above), gaps_left)
     others = moved(work.others, node.first_other)
     return n_left, _partition(problem, work, others, node.n_others, cut).n_left, threshold
+
+
+@inlined
+def _children(node: _Node, n_left: int, n_others_left: int, n_constant: int) -> tuple[_Node, _Node]:
+    left = _Node(node.start, n_left, node.first_other, n_others_left, node.depth + 1, n_constant)
+    right = _Node(
+        start=node.start + n_left,
+        size=node.size - n_left,
+        first_other=node.first_other + n_others_left,
+        n_others=node.n_others - n_others_left,
+        depth=node.depth + 1,
+        n_constant=n_constant,
+    )
+    return left, right
 
 
 @inlined
@@ -331,15 +344,9 @@ def grow(
             n_left, n_others_left, nodes.threshold[number] = _split(problem, work, node, cut)
         nodes.column[number] = cut.column if n_left else LEAF
         if n_left:
-            below = node.depth + 1, own.n_constant
-            right = node.start + n_left, node.size - n_left
-            others = node.first_other + n_others_left, node.n_others - n_others_left
-            _push(work, n_pending, _Node(*right, *others, *below))
-            _push(
-                work,
-                n_pending + 1,
-                _Node(node.start, n_left, node.first_other, n_others_left, *below),
-            )
+            left, right = _children(node, n_left, n_others_left, own.n_constant)
+            _push(work, n_pending, right)
+            _push(work, n_pending + 1, left)
             n_pending += 2
         else:
             _make_leaf(work, work.node_rows, node.size, number)

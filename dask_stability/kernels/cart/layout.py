@@ -62,8 +62,9 @@ class Work(NamedTuple):
     total: Pointer  # of each channel
     cut_ranks: Pointer  # the last rank on the left of each cut
     left: Pointer  # [channel, cut]
-    marks: Pointer
-    before: Pointer
+    known_terms: Pointer  # [class, 2]: a weight on the left, and its terms of the entropy
+    marks: Pointer  # a bit for each rank in the node
+    before: Pointer  # the bits set before each word of those
     order: Pointer  # of columns: the known constants come first, and those already searched last
     earlier_order: Pointer
     constants: Pointer

@@ -17,7 +17,7 @@ from dask_stability.kernels.cart.layout import SQUARED_ERROR, Nodes, Problem, Wo
 class Members(NamedTuple):
     """If none are drawn, every member has the ``weight`` and ``samples`` that `Work` holds."""
 
-    count: int
+    n_trees: int
     seeds: Pointer  # of the trees' own random streams
     columns: Pointer  # [member, column]
     given: Pointer  # the table's row at each position of the data that the ensemble is given
@@ -60,7 +60,7 @@ def add_members(held_problem: Problem, held_work: Work, held_nodes: Nodes, held:
     )
     members, n_nodes = as_pointers(held), 0
     n_outputs = 1 if problem.criterion == SQUARED_ERROR else problem.width
-    for member in counting(members.count, 1):
+    for member in counting(members.n_trees, 1):
         if members.n_drawn:
             _fill_bag(problem, work, members, member)
         for k in range(problem.n_columns):
