@@ -33,6 +33,7 @@ class GradientBoostingKernel(EnsembleKernel):
 
     name = "gradient-boosting"
     takes_gaps = False
+    typical_gain = 20.0
 
     def __init__(self, model: Any, sample: Sample) -> None:
         super().__init__(model, sample)
