@@ -20,6 +20,7 @@ from sklearn.multioutput import ClassifierChain, RegressorChain
 from sklearn.preprocessing import TargetEncoder
 
 from dask_stability.errors import StabilityWarning
+from dask_stability.inputs.follow_up import is_records
 from dask_stability.inputs.parts import Path, assign, follow, parts
 from dask_stability.inputs.tables import as_table, take
 from dask_stability.plan import Array
@@ -133,6 +134,8 @@ def _row_hashes(table: Any) -> Array:
     """One number per row, equal for equal rows."""
     table = table if sparse.issparse(table) else as_table("X", table)
     if not sparse.issparse(table):
+        if is_records(table):  # censored outcomes
+            table = pd.DataFrame(table).astype(np.float64)
         table = np.asarray(table).reshape(table.shape[0], -1)
         if table.dtype.kind not in "biuf":
             hashes = pd.util.hash_pandas_object(pd.DataFrame(table).astype(str), index=False)

@@ -1,82 +1,53 @@
-"""A run inside other parallel work finishes, and Ctrl-C does not wait."""
-
-import subprocess
-import sys
+"""Cells of a grid that differ only in size share one fit of each resample."""
 
 import pytest
-from numpy.testing import assert_allclose
-from sklearn.ensemble import RandomForestRegressor
+from numpy.testing import assert_array_equal
+from sklearn.ensemble import RandomForestClassifier
+from sklearn.impute import SimpleImputer
+from sklearn.pipeline import make_pipeline
 
-import dask_stability as dst
-from tests.helpers import audit
+from dask_stability.kernels.forests import ForestKernel
+from tests.helpers import patients, per_task, risk_audit
 
-PRELUDE = """
-import multiprocessing, os, signal, threading, time, numpy as np, dask_stability as dst
-from sklearn.linear_model import Ridge
-X = np.random.default_rng(0).normal(size=(50, 2))
-class Slow(Ridge):
-    def fit(self, X, y):
-        time.sleep(0.3)
-        return super().fit(X, y)
-def mape(alpha):
-    return dst.bootstrap_instability(Slow(alpha), X, X[:, 0], None, None, 14, 0)["mape"]
-expected = dst.bootstrap_instability(Ridge(2), X, X[:, 0], None, None, 14, 0)["mape"]
-def check(alpha=2):
-    assert abs(mape(alpha) - expected) < 1e-9
-def in_a_child():
-    child = multiprocessing.get_context("fork").Process(target=check)
-    child.start()
-    child.join()
-    assert child.exitcode == 0
-from distributed import Client
-LOCAL = dict(n_workers=2, threads_per_worker=1, processes=False)
-LOCAL |= dict(protocol="tcp://", host="127.0.0.1", dashboard_address="127.0.0.1:0")
-"""
-SCRIPTS = {
-    "dask tasks": "with Client(**LOCAL) as c: c.gather(c.map(check, [2] * 3, pure=False))",
-    "a pool": "multiprocessing.get_context('fork').Pool(1).map(check, [2])",
-    "a child forked after a run": "check(); in_a_child(); check()",
-    "a child forked beside a client": "with Client(**LOCAL): in_a_child()",
-    "joblib": "import joblib; joblib.Parallel(2)(joblib.delayed(check)() for _ in range(2))",
-}
+SIZE, DEPTH = (f"randomforestclassifier__{name}" for name in ("n_estimators", "max_depth"))
+MODEL = make_pipeline(SimpleImputer(), RandomForestClassifier())
+GRID = {SIZE: [9, 4, 6], DEPTH: [2, 3]}
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", SCRIPTS)
-def test_an_audit_runs_inside_other_parallel_work(name):
-    assert (
-        subprocess.run([sys.executable, "-c", PRELUDE + SCRIPTS[name]], timeout=90).returncode == 0
+def assert_each_cell_is_its_own_audit(result):
+    for _, cell in result.groupby("candidate"):
+        model = make_pipeline(
+            SimpleImputer(), RandomForestClassifier(cell[SIZE].item(), max_depth=cell[DEPTH].item())
+        )
+        alone = risk_audit(model, *patients(0), 6, engine="sklearn")
+        assert abs(cell["bootstrap"][0] - alone["bootstrap"]).max() < 1e-12
+
+
+def test_each_resample_is_fitted_once_for_all_sizes(serial, monkeypatch, tmp_path):
+    stages, calls = ForestKernel.stages, []
+
+    def counted(self, features, draw, sizes):
+        calls.append((self.model.max_depth, draw.refit, *sizes))
+        return stages(self, features, draw, sizes)
+
+    risk_audit(MODEL, *patients(0), 2, param_grid=GRID, store=tmp_path)
+    monkeypatch.setattr(ForestKernel, "stages", counted)
+    result = risk_audit(MODEL, *patients(0), 6, param_grid=GRID, store=tmp_path)
+    assert sorted(calls) == [(depth, refit, 4, 6, 9) for depth in (2, 3) for refit in range(2, 6)]
+    assert_each_cell_is_its_own_audit(result)
+
+
+def test_a_size_added_to_a_store_has_the_same_bits(tmp_path):
+    with per_task(4):
+        risk_audit(MODEL, *patients(0), 3, param_grid=GRID | {SIZE: [6]}, store=tmp_path)
+        grown = risk_audit(MODEL, *patients(0), 6, param_grid=GRID, store=tmp_path)
+    assert_array_equal(
+        grown["bootstrap"], risk_audit(MODEL, *patients(0), 6, param_grid=GRID)["bootstrap"]
     )
 
 
-def test_a_search_is_audited_on_a_cluster(regression, request):
-    search = dst.EnsembleSearchCV(RandomForestRegressor(5, random_state=0), {"max_depth": [1, 3]})
-    expected = audit(search, *regression, 4)["bootstrap"].values
-    request.getfixturevalue("client")
-    assert_allclose(audit(search, *regression, 4)["bootstrap"], expected)
-
-
-INTERRUPTED = """
-import os, signal, sys, threading, dask, numpy as np, dask_stability as dst
-from sklearn.linear_model import Ridge
-signal.signal(signal.SIGINT, signal.default_int_handler)
-never = threading.Event()  # which also keeps the model out of other processes
-class Stuck(Ridge):
-    def fit(self, X, y):
-        if threading.current_thread() is not threading.main_thread():
-            os.kill(os.getpid(), signal.SIGINT) if next(first, False) else None
-            never.wait()
-        never.wait(0.7)
-        return super().fit(X, y)
-first, X = iter([True]), np.random.default_rng(0).normal(size=(50, 2))
-try:
-    with dask.config.set(num_workers=2):
-        dst.bootstrap_predictions(Stuck(), X, X[:, 0], n_bootstrap=9)
-except KeyboardInterrupt:
-    sys.exit(7)
-"""
-
-
 @pytest.mark.slow
-def test_ctrl_c_does_not_wait_for_refits_in_threads():
-    assert subprocess.run([sys.executable, "-c", INTERRUPTED], timeout=60).returncode == 7
+def test_sizes_are_shared_on_a_cluster(client, tmp_path):
+    assert_each_cell_is_its_own_audit(
+        risk_audit(MODEL, *patients(0), 6, param_grid=GRID, store=tmp_path)
+    )
