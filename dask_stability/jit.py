@@ -30,7 +30,7 @@ def inlined(function: F) -> F:
 
 def internal(function: F) -> F:
     """As ``inlined``, and quicker to compile, but Python must never call it."""
-    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    options: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
     return cast(F, numba.njit(forceinline=True, error_model="numpy", **options)(function))
 
 

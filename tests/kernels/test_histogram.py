@@ -114,15 +114,17 @@ def random_refit(seed, *, has_categories=False):
 
 
 def check_random_refits(seeds, **options):
-    n_fitted = 0
+    n_declined = n_different = 0
     for seed in seeds:
         refit = random_refit(seed, **options)
         if (ours := refit.ours()) is None:
+            n_declined += 1
             continue
         own = refit.own()
         assert_same(refit.retraced(), own)
-        n_fitted += np.allclose(ours, own, rtol=1e-10, atol=1e-10)
-    assert n_fitted >= 0.85 * len(seeds)  # some tiny resamples are left to the estimator
+        n_different += not np.allclose(ours, own, rtol=1e-10, atol=1e-10)
+    assert n_declined <= 1 + len(seeds) // 25  # tiny resamples, on which the estimator fails
+    assert n_different <= len(seeds) // 100  # where a rounded sum decides a tie
 
 
 def test_refits_equal_the_estimators():
@@ -266,6 +268,13 @@ def test_rows_are_held_out_as_by_train_test_split(is_stratified):
         else:
             ours = held_out(rows, size, strata, np.random.RandomState(seed))
             assert (list(ours[0]), sorted(ours[1])) == (list(kept), sorted(out))
+
+
+@pytest.mark.parametrize("params", [{"max_leaf_nodes": 1}, {"max_bins": 256}, {"max_iter": 2.5}])
+def test_settings_that_the_estimator_rejects_are_refused(params):
+    X, score = table(60, np.random.default_rng(0))
+    with pytest.raises(Unsupported, match=next(iter(params))):
+        kernels.find(Regressor(**params), Sample(X, score, (X,), score, None))
 
 
 @pytest.mark.parametrize(

@@ -28,8 +28,10 @@ _LEAST_HESSIAN = 1e-3  # of a leaf
 _NOT_ZERO = 1e-15  # added to a divisor
 _CATEGORY_SUPPORT = 10.0  # rows that a category needs to be sent left; it also smooths their order
 _FAR_BELOW = -37.0  # log-odds at which a probability is just their exponential
-#: A cut's place in the order of search is ``(2 * column + scan) * _SCAN + steps taken``.
+#: A cut's place in the order of search is ``scan * _SCAN + steps taken``; see ``_course``.
 _SCAN = 512
+#: Given a plain literal, Numba would compile a helper once more for that very value.
+_int: Any = np.int64
 
 _NODE = np.dtype(
     [
@@ -52,7 +54,7 @@ class Problem(NamedTuple):
     bins: Array  # [column, row]; a gap is in the bin after a column's last
     n_bins: Array  # without that one
     has_gaps: Array  # in the bag
-    starts: Array  # of each column's cells in a histogram, and last its length
+    starts: Array  # of each column in a histogram, and last its length: in numbers, not cells
     groups: Array  # the first column of each set that is tallied together, and last their number
     places: Array  # [group, row in the bag, column], flat: a cell's place among its group's
     target: Array
@@ -173,7 +175,7 @@ def _add_rows(
 @internal
 def _tally(problem: Problem, work: _Work, group: int, node: Any, parent: int) -> None:
     """Make a group's part of a node's histogram, and take it from the one at ``parent``, if any."""
-    pool, one, two = work.pool, np.int64(1), np.int64(2)
+    pool, one, two = work.pool, _int(1), _int(2)
     begin = problem.starts[u64(problem.groups[u64(group)])]
     size, own = problem.starts[u64(problem.groups[u64(group + 1)])] - begin, node.histogram + begin
     for k in range(size):
@@ -260,7 +262,7 @@ def _scan(
 def _course(problem: Problem, pool: Array, node: Any, scan: int) -> tuple[int, int, Any, int]:
     """Where a scan starts, its step, its first total and its number of cuts.
 
-    Each column has two: with gaps on the right, and with gaps on the left.
+    Scan ``2 * column`` leaves gaps on the right, and the next one puts them on the left.
     """
     column = u64(scan >> 1)
     at, n_bins = node.histogram + problem.starts[column], problem.n_bins[column]
@@ -372,7 +374,7 @@ def _partition(problem: Problem, work: _Work, index: int) -> int:
         end += u64(1) - is_left
     for k in range(end - spare):
         rows[middle + u64(k)] = rows[spare + u64(k)]
-    return np.int64(middle)  # type: ignore[return-value]
+    return _int(middle)
 
 
 @internal
@@ -426,14 +428,14 @@ def _rise(work: _Work, position: int, index: int) -> None:
 def _take_best(work: _Work, n_left: int) -> int:
     """Equal gains leave the heap in the order that Python's ``heapq`` gives them."""
     queue, nodes = work.queue, work.nodes
-    best, last, position = np.int64(queue[0]), np.int64(queue[u64(n_left)]), np.int64(0)
+    best, last, position = _int(queue[0]), _int(queue[u64(n_left)]), _int(0)
     while 2 * position + 1 < n_left:
         child = 2 * position + 1
         if child + 1 < n_left:
             child += nodes[queue[u64(child)]].gain <= nodes[queue[u64(child + 1)]].gain
         queue[u64(position)], position = queue[u64(child)], child
     _rise(work, position, last)
-    return best  # type: ignore[return-value]
+    return best
 
 
 @internal
@@ -468,7 +470,7 @@ def _grow(problem: Problem, work: _Work, n_categorical: int | None) -> int:
     """
     nodes, vacant = work.nodes, work.vacant
     _plant(problem, work)
-    n_seen, n_nodes, n_queued, n_vacant = np.int64(0), np.int64(1), np.int64(0), len(vacant) - 1
+    n_seen, n_nodes, n_queued, n_vacant = _int(0), _int(1), _int(0), len(vacant) - 1
     small, large, needs_search = nodes[0], nodes[0], True
     while True:
         for group in range(len(problem.groups) - 1 if needs_search else 0):

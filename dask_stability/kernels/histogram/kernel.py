@@ -1,6 +1,7 @@
 """``HistGradientBoostingRegressor`` and ``HistGradientBoostingClassifier``."""
 
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,12 @@ _KNOWN = (
     *("max_leaf_nodes", "max_depth", "min_samples_leaf", "max_features", "categorical_features"),
     *("early_stopping", "validation_fraction", "n_iter_no_change", "tol", "random_state"),
 )
+#: The compiled code relies on these, and a search may hold a candidate that no fit has checked.
+_RANGES = {
+    "max_bins": (2, 255),
+    "max_leaf_nodes": (2, np.inf),
+    **dict.fromkeys(("max_iter", "max_depth", "min_samples_leaf", "n_iter_no_change"), (1, np.inf)),
+}
 _LOSSES = "squared_error", "poisson", "log_loss"
 #: Numbers in the histograms of a tree whose every leaf had one: 2 GB, of which little is touched.
 _MOST_POOL = 2**28
@@ -44,6 +51,12 @@ class HistogramKernel(Kernel):
         require_defaults(self.model, *_KNOWN)
         if self.model.loss not in _LOSSES:
             raise unknown_value(self.model, "loss")
+        for name, (lowest, highest) in _RANGES.items():
+            value = getattr(self.model, name)
+            if value is None and name in ("max_leaf_nodes", "max_depth"):
+                continue
+            if not (isinstance(value, Integral) and lowest <= int(value) <= highest):
+                raise unknown_value(self.model, name)
 
     def admit(self, features: Features) -> None:
         super().admit(features)
@@ -103,6 +116,8 @@ class HistogramKernel(Kernel):
             blocks=growing.summed_blocks(model.max_bins + 1),
         )
         stages = growing.boost(problem, baseline, list(map(int, sizes)))
+        if not np.isfinite(stages[-1]).all():
+            raise self.refusal("overflows")
         points, classes = members.position[features.points], self.sample.classes
         n_classes = 0 if classes is None else len(classes)
         return [Fitted(training.predictions(raw[:, points], n_classes)) for raw in stages]
