@@ -193,8 +193,9 @@ class Scorer:
         if weights is not None and not weights.any():
             raise _undefined()
         truth = _Truth(target[fold.test], weights, self.event)
-        if self.score in (*_OF_RANKS, *_OF_PROBABILITIES):
-            for codes in truth.y, target[fold.train.rows]:
+        if self.score in (_f1, *_OF_RANKS, *_OF_PROBABILITIES):  # they look for a model's classes
+            trained = target[fold.train.rows]
+            for codes in (trained,) if self.score is _f1 else (trained, truth.y):
                 if not np.bincount(codes, minlength=predictions.shape[-1]).all():
                     raise _undefined()
         if self.score in _OF_RANKS and has_margins and predictions.min() < _SATURATED:

@@ -163,3 +163,13 @@ def test_scores_have_scikit_learns_bits_or_are_declined_where_it_complains(class
             assert scores.tolist() == [expected] * 2, name
             n_scored += 1
     assert n_scored >= 10
+
+
+@pytest.mark.parametrize("name", ["f1", "roc_auc", "neg_log_loss"])
+def test_a_score_that_needs_a_class_that_the_fold_did_not_learn_is_declined(name):
+    X, y = np.zeros((6, 1)), np.array([0, 0, 0, 1, 0, 1])
+    search = ms.GridSearchCV(DecisionTreeClassifier(), {}, scoring=name)
+    scorer = Scorer(search, Sample(X, y, (X,), y, np.arange(2)))
+    fold = Fold(draw_of(np.arange(3), 6), np.arange(3, 6))
+    with pytest.raises(Unsupported):
+        scorer(np.tile([1.0, 0.0], (1, 3, 1)), fold, has_margins=False)
