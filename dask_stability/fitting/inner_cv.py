@@ -55,6 +55,10 @@ def has_chain_without_folds(estimator: Any) -> bool:
     return any(_is_plain_chain(part) for _, part, _ in parts(estimator))
 
 
+def has_repeating_splitter(estimator: Any) -> bool:
+    return any(hasattr(part, "get_n_splits") and "cv" in own for _, part, own in parts(estimator))
+
+
 def tuned_steps(estimator: Any) -> list[Path]:
     """Return the paths of the steps whose splits can be replaced."""
     return [
@@ -99,24 +103,29 @@ class Origins:
     """Which source row each row is a copy of, in a resample and in its inner training folds.
 
     A splitter is told only X and y, perhaps transformed and perhaps an outer split's training
-    part. So the parts handed out are remembered, and one is recognised by its pattern of copies.
+    part. So the parts handed out are remembered, and one is recognised by its patterns of equal
+    outcomes and of copies. The first tells folds apart where there are no copies.
     """
 
     def __init__(self, rows: Array, clusters: Array | None) -> None:
         self.clusters = clusters
-        self.known: dict[int, list[Array]] = {len(rows): [rows]}
+        self.known: dict[int, list[tuple[Array, bytes]]] = {len(rows): [(rows, b"")]}
 
     def __deepcopy__(self, memo: Any) -> "Origins":
         return self  # clones of a step must see the folds that their parent made
 
-    def remember(self, rows: Array) -> None:
-        self.known.setdefault(len(rows), []).append(rows)
+    def remember(self, rows: Array, y: Array | None) -> None:
+        self.known.setdefault(len(rows), []).append((rows, _pattern(y)))
 
     def identify(self, X: Any, y: Any, step: str) -> tuple[Array, Array]:
         """Return each row's source row, and its unit: that row again, or its cluster."""
         content = _row_hashes(X) + (0.0 if y is None else _row_hashes(y))
         scale = 1e-7 * np.abs(content).max()  # a transformer may round copies differently
-        for rows in reversed(self.known.get(len(content), [])):
+        known = self.known.get(len(content), [])[::-1]
+        if len(known) > 1:
+            pattern = _pattern(y)
+            known.sort(key=lambda part: part[1] != pattern)
+        for rows, _ in known:
             _, first, copy_of = np.unique(rows, return_index=True, return_inverse=True)
             if np.abs(content[first][copy_of] - content).max() <= scale:
                 return rows, rows if self.clusters is None else self.clusters[rows]
@@ -128,6 +137,17 @@ class Origins:
         )
         rows = pd.factorize(content)[0]
         return np.full(len(rows), -1), rows
+
+
+def _pattern(y: Any) -> bytes:
+    """Each outcome's rank, which is the same however a step recodes them in order."""
+    if y is None:
+        return b""
+    values = np.asarray(y)
+    codes = pd.factorize(
+        _row_hashes(values) if values.ndim > 1 or is_records(values) else values, sort=True
+    )[0]
+    return codes.tobytes()
 
 
 def _row_hashes(table: Any) -> Array:
@@ -184,7 +204,7 @@ class KeepTogether:
         splitter = self._splitter(y)
         for train, test in split_together(splitter, rows, units, y, has_clusters=has_clusters):
             if rows[0] >= 0:
-                self.origins.remember(rows[train])
+                self.origins.remember(rows[train], None if y is None else y[train])
             yield train, test
 
 

@@ -72,7 +72,7 @@ def _is_unseeded(part: Any, name: str, params: Any) -> bool:
         is_left_alone = isinstance(params.get("random_state", "deprecated"), str)
         return isinstance(value, Integral) and is_left_alone and bool(params.get("shuffle", True))
     function = value.func if isinstance(value, partial) else value
-    if not (inspect.isfunction(function) and function.__module__.startswith("sklearn.")):
+    if not (inspect.isfunction(function) and str(function.__module__).startswith("sklearn.")):
         return False
     seed = inspect.signature(value).parameters.get("random_state")  # as mutual_info_classif has
     return seed is not None and seed.default is None

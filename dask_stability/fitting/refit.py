@@ -60,6 +60,8 @@ class Refit(OwnFit):
         found = {}
         if self.keeps_copies_together and inner_cv.has_chain_without_folds(self.estimator):
             found["refits"] = "gave five folds to a chain whose cv=None means none"
+        if self.keeps_copies_together and inner_cv.has_repeating_splitter(self.estimator):
+            found["refits"] = "made other folds for a splitter that repeats"
         if self._quirks.unseeded:
             found["original"] = "shuffled it with the global generator"
         if self.clusters is not None and self._tuned_steps:

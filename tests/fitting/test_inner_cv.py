@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from sklearn import model_selection as ms
-from sklearn.base import BaseEstimator, ClassifierMixin, clone
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, clone
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.ensemble import BaggingRegressor, HistGradientBoostingRegressor, StackingClassifier
 from sklearn.feature_selection import RFECV, SequentialFeatureSelector
@@ -170,3 +170,30 @@ def test_the_default_is_closer_to_fresh_training_samples(model):
         f"{type(model).__name__}: grouped {grouped:.2f}, naive {naive:.2f} times the true variance"
     )
     assert abs(np.log(grouped)) < abs(np.log(naive)) / 1.5
+
+
+class ClusterSpy(RegressorMixin, BaseEstimator):
+    """Fails if it is scored on a cluster that it was trained on; X holds the cluster."""
+
+    def __init__(self, unused=0):
+        self.unused = unused
+
+    def fit(self, X, y):
+        self.seen_ = set(X[:, 0])
+        return self
+
+    def predict(self, X):
+        return np.zeros(len(X))
+
+    def score(self, X, y):
+        assert not self.seen_ & set(X[:, 0])
+        return 0.0
+
+
+def test_a_search_within_a_search_keeps_the_originals_clusters_whole():
+    random = np.random.default_rng(0)
+    groups = random.permutation(np.arange(120) // 4)  # so all outer folds have one size
+    inner = ms.GridSearchCV(ClusterSpy(), {"unused": [0]}, cv=3, error_score="raise")
+    outer = ms.GridSearchCV(inner, {"estimator__unused": [0]}, cv=3, error_score="raise")
+    result = audit(outer, groups[:, None], random.normal(size=120), 2, groups=groups)
+    assert result.attrs["warnings"] == []
