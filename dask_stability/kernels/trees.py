@@ -11,14 +11,15 @@ from sklearn.utils.class_weight import compute_class_weight
 
 from dask_stability.errors import Unsupported
 from dask_stability.inputs.sample import Sample
-from dask_stability.kernels.base import Fitted, Kernel, require_defaults
-from dask_stability.kernels.cart.grower import SIZE_PARAMS, Bags, Grower, criterion_of, require_fair
+from dask_stability.kernels.base import Fitted, Kernel
+from dask_stability.kernels.cart.grower import Bags, Grower, criterion_of, require_fair
+from dask_stability.kernels.cart.ranges import TREE_SIZE, is_one_of, require_within
 from dask_stability.kernels.features import Features, UsersFeatures
 from dask_stability.plan import Array
+from dask_stability.resampling.bags import next_seed
 from dask_stability.resampling.base import Draw
-from dask_stability.resampling.seeds import member_seeds
 
-TREE_PARAMS = *SIZE_PARAMS, "criterion", "class_weight", "random_state"
+_RANGES = {**TREE_SIZE, "class_weight": lambda v: isinstance(v, dict) or is_one_of(v, "balanced")}
 
 
 class TreeFamilyKernel(Kernel):
@@ -55,6 +56,11 @@ class TreeFamilyKernel(Kernel):
     def retrace(self, features: Features, draw: Draw, fitted: Any) -> Fitted | None:
         return self.fit_one(self.grower(features), draw, fitted)
 
+    def seed_of(self, draw: Draw) -> int:
+        if not isinstance(draw.seed, int | np.integer):
+            raise self.refusal("has a random_state that is not an integer")
+        return int(draw.seed)
+
     def as_fitted(self, out: Array) -> Fitted:
         return Fitted(out[:, 0] if self.sample.classes is None else out)
 
@@ -90,7 +96,7 @@ class TreeKernel(TreeFamilyKernel):
         super().__init__(tree, sample)
         if type(tree) not in (DecisionTreeRegressor, DecisionTreeClassifier):
             raise self.refusal("has no kernel as a member")
-        require_defaults(tree, *TREE_PARAMS)
+        require_within(tree, _RANGES, "criterion", "random_state")
         self.criterion = criterion_of(tree, sample)
         self.class_weight = ClassWeight(getattr(tree, "class_weight", None), sample)
 
@@ -115,13 +121,11 @@ class TreeKernel(TreeFamilyKernel):
         problem = grower.problem(
             n_given=len(given),
             n_columns=len(columns),
-            whole_weight=len(draw.rows) if factors is None else None,
+            whole_weight=draw.counts.sum() if factors is None else None,
             weighs_samples=factors is not None or draw.given is not None,
         )
-        out = grower.zeros()
-        grower.add(
-            problem, Bags(stream_starts(member_seeds(draw.seed, 1)), columns[None]), out, fitted
-        )
+        seeds, out = stream_starts(np.array([next_seed(self.seed_of(draw))])), grower.zeros()
+        grower.add(problem, Bags(seeds, np.array([columns], np.int64)), out, fitted)
         return self.as_fitted(out)
 
 
@@ -135,8 +139,6 @@ class ClassWeight:
 
     def __init__(self, setting: Any, sample: Sample) -> None:
         self.setting, self.sample, self.is_set = setting, sample, setting is not None
-        if not isinstance(setting, dict | str | None):
-            raise Unsupported("class_weight is neither a dict nor a name")
         self._by_classes_present: dict[bytes, Array] = {}
 
     def require_no_labels(self) -> None:
