@@ -17,6 +17,7 @@ from dask_stability.resampling.base import Draw, Stacked
 
 #: With a smaller share of entries, a loop over those beats SIMD over every cell.
 _LEAST_DENSITY = 0.1
+_FEW_COLUMNS = 100  # with no more, the estimator's other work outweighs what it saves on zeros
 
 
 class SolverKernel(Kernel):
@@ -66,6 +67,8 @@ class SolverKernel(Kernel):
             raise self.refusal("is given too many columns")
         if not features.n_columns:
             raise self.refusal("is given no columns")
+        if self.solver.skips_zeros and not self.standardises and _is_mostly_zeros(features):
+            raise self.refusal("is given a table that is mostly zeros")
 
     def follows(self, fitted: Any) -> bool:
         return bool(last_step(fitted).n_iter_.max() < self.solver.max_iter)
@@ -112,3 +115,11 @@ class SolverKernel(Kernel):
 
     def _coefficients(self, bag: Bag) -> Array:
         return self.solver.fit(bag, self.paths[0], whole=bag)
+
+
+def _is_mostly_zeros(features: Features) -> bool:
+    """Judged by about a hundred training rows."""
+    if features.n_columns <= _FEW_COLUMNS:
+        return False
+    some = features.matrix[: features.n_rows : features.n_rows // 100 + 1]
+    return bool(np.count_nonzero(some) < _LEAST_DENSITY / 2 * some.size)

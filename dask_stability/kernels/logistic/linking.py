@@ -1,4 +1,4 @@
-"""Compiled code that calls into other files of this package."""
+"""How this package's loops, which call one another across files, are compiled."""
 
 import zlib
 from pathlib import Path
@@ -24,10 +24,14 @@ def linked(function: F) -> F:
 
 
 def helper(function: F, **options: Any) -> F:
-    """A function that only compiled code calls. Without a wrapper, it compiles in half the time."""
+    """A function for compiled callers.
+
+    It compiles sooner for having no Python wrapper, but a call from Python would crash.
+    """
     options = {"fastmath": _FAST, "no_cpython_wrapper": True, "no_cfunc_wrapper": True} | options
     return cast(F, numba.njit(error_model="numpy", **options)(function))
 
 
 def inlined(function: F) -> F:
+    """A ``helper`` that is written into its callers."""
     return helper(function, forceinline=True)

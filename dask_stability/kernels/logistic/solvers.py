@@ -25,6 +25,7 @@ from dask_stability.resampling.seeds import SEED_LIMIT, legacy_stream
 class Solver(ABC):
     name: str
     is_seeded = takes_sparse = False
+    skips_zeros = False  # whether the estimator's solver makes even a dense table sparse
     has_exact_zeros = True  # whether the estimator's fit is all zeros wherever this one's is
     most_coefficients = np.inf
     typical_gain = 12.0
@@ -111,7 +112,7 @@ class Newton(Solver):
 class Liblinear(Solver):
     """It starts each fit from zero, and counts rows as well as weighing them."""
 
-    name, is_seeded = "liblinear", True
+    name, is_seeded, skips_zeros = "liblinear", True, True
 
     def path(
         self, bag: Bag, penalties: Sequence[Penalty], coef: Array, *, whole: Bag
