@@ -77,25 +77,26 @@ class SolverKernel(Kernel):
         self, features: Features, draws: Sequence[Draw], *, leverage: bool = False
     ) -> list[Fitted | None]:
         assert self.sample.classes is not None
-        points, table = features.points, self._table(features)
-        n_points = len(
-            range(table.columns.shape[1])[points] if isinstance(points, slice) else points
-        )
+        points = features.points
+        if isinstance(points, slice):
+            n_points = len(range(self._table(features).columns.shape[1])[points])
+        else:
+            n_points = len(points)
         predictions = np.zeros((len(draws), n_points, len(self.sample.classes)))
-        fits: list[Fitted | None] = []
-        for i, draw in enumerate(draws):
-            try:
-                own = (
-                    table if draw.columns is None else self._table(features.selection(draw.columns))
-                )
-                bag = self._bag(own, self._for_model(draw), self.class_weights(draw.counts))
-                coefs = self._coefficients(bag)
-                is_clear = predict(bag, coefs, points, predictions[i : i + 1])
-                is_clear = is_clear and (self.solver.has_exact_zeros or coefs.any())
-                fits.append(Fitted(predictions[i]) if is_clear else None)
-            except Unsupported:
-                fits.append(None)
+        fits = [self._fit_into(out, features, d) for out, d in zip(predictions, draws, strict=True)]
         return Stacked(fits, predictions)
+
+    def _fit_into(self, out: Array, features: Features, draw: Draw) -> Fitted | None:
+        if draw.columns is not None:
+            features = features.selection(draw.columns.tolist())
+        try:
+            class_weights = self.class_weights(draw.counts)
+            bag = self._bag(self._table(features), self._for_model(draw), class_weights)
+            coefs = self._coefficients(bag)
+        except Unsupported:
+            return None
+        is_clear = predict(bag, coefs, features.points, out[None])
+        return Fitted(out) if is_clear and (self.solver.has_exact_zeros or coefs.any()) else None
 
     def _table(self, features: Features) -> Table:
         sample, keeps_sparse = self.sample, self._keeps_sparse(features)

@@ -49,7 +49,8 @@ def minimise(
     start, direction = np.empty(size), np.empty(size)
     loss = evaluate(problem, sparse, work, coef, gradient)
     loss = to_penalised_mean(problem, strength, coef, loss, gradient)
-    n_pairs, n_evaluations, has_stalled = np.int64(0), 1, False
+    # A literal 0 would have the direction compiled a second time.
+    n_pairs, n_evaluations, has_stalled = int(np.int64(0)), 1, False
     for iteration in range(max_iter):
         if not np.isfinite(loss) or n_evaluations > _MOST_EVALUATIONS:
             break

@@ -48,7 +48,7 @@ def _shuffle(order: Array, size: int, stream: _Stream) -> _Stream:
     while place < size:
         if n_used == len(words):
             n_words = max(_FIRST_WORDS, _MORE_WORDS * n_used)
-            words = twister.integers(seed, np.int64(2**32), n_words)[0]
+            words = twister.integers(seed, int(np.int64(2**32)), n_words)[0]
         choices = size - place
         product, n_used = words[n_used] * choices, n_used + 1
         low, other = product & 0xFFFFFFFF, place + (product >> 32)
@@ -151,7 +151,7 @@ def minimise(
         order[j], goal[j] = j, 0.0
     loss = evaluate(problem, None, None, coef, gradient)
     margin, at_first, inner_tol, n_idle, n_sweeps = np.inf, 0.0, 1.0, 0, 0
-    stream = _Stream(seed, seed[:0], np.int64(0))
+    stream = _Stream(seed, seed[:0], int(np.int64(0)))
     for iteration in range(max_iter):
         scale(gradient, C, gradient)
         place, n_active, worst, violations = 0, size, 0.0, 0.0

@@ -28,7 +28,8 @@ def helper(function: F, **options: Any) -> F:
 
     It compiles sooner for having no Python wrapper, but a call from Python would crash.
     """
-    options = {"fastmath": _FAST, "no_cpython_wrapper": True, "no_cfunc_wrapper": True} | options
+    options.setdefault("fastmath", _FAST)
+    options |= {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
     return cast(F, numba.njit(error_model="numpy", **options)(function))
 
 

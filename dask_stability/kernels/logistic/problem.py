@@ -35,7 +35,7 @@ class Table:
 
 
 def _read_only(values: Array, dtype: type) -> Array:
-    view = np.ascontiguousarray(values, dtype).view()
+    view: Array = np.ascontiguousarray(values, dtype).view()
     view.flags.writeable = False
     return view
 

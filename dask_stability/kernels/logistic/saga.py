@@ -24,9 +24,9 @@ class Memory(NamedTuple):
 @inlined
 def _next_state(state: int) -> int:
     """Marsaglia's 32-bit xorshift."""
-    state = u32(state ^ (state << 13))
-    state = u32(state ^ (state >> 17))
-    return int(u32(state ^ (state << 5)))
+    state ^= (state << 13) & 0xFFFFFFFF
+    state ^= state >> 17
+    return state ^ ((state << 5) & 0xFFFFFFFF)
 
 
 @inlined
@@ -75,8 +75,8 @@ def minimise(
         for k in range(n_scores):
             earlier[k, j] = 0.0
     state, n_seen = seed, 0
-    for i in range(len(places)):
-        n_seen += is_seen[i]
+    for was_seen in is_seen:
+        n_seen += was_seen
     for epoch in range(1, max_iter):
         for _ in range(len(places)):
             state = _next_state(state)

@@ -38,7 +38,9 @@ class Penalty(NamedTuple):
 def _strength(model: Any, name: str, value: Any) -> float:
     """From a C or an alpha. A search may try values that the estimator rejects."""
     is_inverse = name.startswith("C")
-    if not isinstance(value, Real) or not (value > 0 if is_inverse else 0 <= float(value) < np.inf):
+    if not isinstance(value, Real) or not (
+        float(value) > 0 if is_inverse else 0 <= float(value) < np.inf
+    ):
         raise unknown_value(model, name)
     return 1 / float(value) if is_inverse else float(value)
 
@@ -80,7 +82,7 @@ def paths_of(model: Any) -> list[list[Penalty]]:
     values = getattr(model, name)
     if isinstance(values, Integral):
         values = np.logspace(*((-4, 4) if name == "Cs" else (4, -4)), max(0, int(values)))
-    ratios = [None] if isinstance(model.l1_ratios, str | None) else model.l1_ratios
+    ratios: Any = [None] if isinstance(model.l1_ratios, str | None) else model.l1_ratios
     for given, parameter in (values, name), (ratios, "l1_ratios"):
         if np.ndim(given) != 1 or not len(given):
             raise unknown_value(model, parameter)
@@ -109,7 +111,7 @@ def intercept_of(model: Any) -> float:
     is_scaled = model.solver == "liblinear" and isinstance(model.intercept_scaling, Real)
     if not isinstance(model.fit_intercept, bool | np.bool_):
         raise unknown_value(model, "fit_intercept")
-    if isinstance(model.intercept_scaling, Real) and not model.intercept_scaling > 0:
+    if isinstance(model.intercept_scaling, Real) and not float(model.intercept_scaling) > 0:
         raise unknown_value(model, "intercept_scaling")
     return float(model.fit_intercept * (model.intercept_scaling if is_scaled else 1))
 
