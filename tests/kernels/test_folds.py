@@ -15,6 +15,7 @@ from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 from dask_stability.errors import Unsupported
 from dask_stability.fitting.refit import Refit
 from dask_stability.inputs.models import make_model
+from dask_stability.inputs.outcomes import Labels
 from dask_stability.inputs.sample import Sample
 from dask_stability.kernels.folds import Fold, folds
 from dask_stability.kernels.scoring import Scorer
@@ -49,7 +50,7 @@ def own_and_seeded(estimator, refit, *, clusters=None, grouped=True):
     own = Refit(
         estimator=model.estimator,
         sample=sample,
-        outcome=None,
+        outcome=Labels(sample.y, "predict", name="y"),
         model=model,
         seed=3,
         clusters=clusters,
@@ -162,3 +163,13 @@ def test_scores_have_scikit_learns_bits_or_are_declined_where_it_complains(class
             assert scores.tolist() == [expected] * 2, name
             n_scored += 1
     assert n_scored >= 10
+
+
+@pytest.mark.parametrize("name", ["f1", "roc_auc", "neg_log_loss"])
+def test_a_score_that_needs_a_class_that_the_fold_did_not_learn_is_declined(name):
+    X, y = np.zeros((6, 1)), np.array([0, 0, 0, 1, 0, 1])
+    search = ms.GridSearchCV(DecisionTreeClassifier(), {}, scoring=name)
+    scorer = Scorer(search, Sample(X, y, (X,), y, np.arange(2)))
+    fold = Fold(draw_of(np.arange(3), 6), np.arange(3, 6))
+    with pytest.raises(Unsupported):
+        scorer(np.tile([1.0, 0.0], (1, 3, 1)), fold, has_margins=False)

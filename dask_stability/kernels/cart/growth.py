@@ -1,0 +1,353 @@
+"""Grow a tree.
+
+Nodes and columns are visited in the order that scikit-learn draws for the same seed, since that
+order decides ties and ``max_features``.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from dask_stability.kernels.cart import cuts, lanes, layout
+from dask_stability.kernels.cart.compiling import Pointer, counting, inlined, moved
+from dask_stability.kernels.cart.lanes import WIDTH, filled, load, store, where
+from dask_stability.kernels.cart.layout import GINI, LEAF, SQUARED_ERROR, Nodes, Problem, Work
+
+
+class _Node(NamedTuple):
+    start: int  # of its run of ``rows``
+    size: int
+    first_other: int  # of its run of ``others``
+    n_others: int
+    depth: int
+    n_constant: int  # columns known to be so
+
+
+N_PENDING = len(_Node._fields)
+
+
+class _Cut(NamedTuple):
+    column: int
+    rank: int  # rows up to this go left
+    gaps_left: bool
+
+
+class _Sides(NamedTuple):
+    n_left: int
+    below: int  # the ranks next to the cut
+    above: int
+    has_gaps: bool
+
+
+class _Search(NamedTuple):
+    merit: float
+    cut: _Cut
+    n_constant: int  # columns now known to be so
+    n_unsearched: int
+    state: int  # of the random stream
+
+
+@inlined
+def _xorshift(state: int) -> int:
+    state ^= (state << 13) & 0xFFFFFFFF
+    state ^= state >> 17
+    return state ^ ((state << 5) & 0xFFFFFFFF)
+
+
+@inlined
+def _gather_samples(problem: Problem, work: Work, rows: Pointer, size: int) -> float:
+    """Fill the channel of the samples, and return their number."""
+    total = filled(0.0)
+    for i in counting(size, WIDTH):
+        samples = where(lanes.numbered() < size - i, lanes.take(work.samples, rows, i), 0.0)
+        store(work.node_sums, problem.width * problem.stride + i, samples)
+        total += samples
+    return float(lanes.total(total))
+
+
+@inlined
+def _gather_numbers(problem: Problem, work: Work, rows: Pointer, size: int) -> tuple[float, float]:
+    """Copy a node's rows into the work arrays and total them; return its weight and impurity."""
+    weights = sums = squares = filled(0.0)
+    for i in counting(size, WIDTH):
+        is_real = lanes.numbered() < size - i
+        weight = where(is_real, lanes.take(work.weight, rows, i), 0.0)
+        outcome = lanes.take(work.outcome, rows, i)
+        store(work.node_rows, i, where(is_real, load(rows, i), rows[0]))
+        store(work.node_sums, i, weight)
+        store(work.node_sums, problem.stride + i, weight * outcome)
+        weights += weight
+        sums += weight * outcome
+        squares += weight * outcome * outcome
+    work.total[0], work.total[1] = lanes.total(weights), lanes.total(sums)
+    mean = work.total[1] / work.total[0]
+    return work.total[0], lanes.total(squares) / work.total[0] - mean * mean
+
+
+@inlined
+def _gather_classes(problem: Problem, work: Work, rows: Pointer, size: int) -> tuple[float, float]:
+    """As ``_gather_numbers``. The first two classes are totalled on the way."""
+    stride, first, second = problem.stride, filled(0.0), filled(0.0)
+    for i in counting(size, WIDTH):
+        is_real = lanes.numbered() < size - i
+        weight = where(is_real, lanes.take(work.weight, rows, i), 0.0)
+        label = lanes.take(work.label, rows, i)
+        store(work.node_rows, i, where(is_real, load(rows, i), rows[0]))
+        store(work.node_weight, i, weight)
+        store(work.node_channels, i, label * stride)
+        of_first, of_second = where(label == 0, weight, 0.0), where(label == 1, weight, 0.0)
+        store(work.node_sums, i, of_first)
+        store(work.node_sums, stride + i, of_second)
+        first, second = first + of_first, second + of_second
+    work.total[0], work.total[1] = lanes.total(first), lanes.total(second)
+    in_all = work.total[0] + work.total[1]
+    squares = work.total[0] * work.total[0] + work.total[1] * work.total[1]
+    for k in range(2, problem.width):
+        of_class = filled(0.0)
+        for i in counting(size, WIDTH):
+            part = where(load(work.node_channels, i) == k * stride, load(work.node_weight, i), 0.0)
+            store(work.node_sums, k * stride + i, part)
+            of_class += part
+        work.total[k] = lanes.total(of_class)
+        in_all += work.total[k]
+        squares += work.total[k] * work.total[k]
+    if squares == in_all * in_all:  # the commonest case needs no slow division
+        return in_all, 0.0
+    if problem.criterion == GINI:
+        return in_all, 1.0 - squares / (in_all * in_all)
+    entropy = 0.0
+    for k in range(problem.width):
+        entropy += cuts.entropy_term(work.total[k], in_all)
+    return in_all, entropy
+
+
+@inlined
+def _search_once(
+    problem: Problem,
+    work: Work,
+    node: tuple[int, float],
+    n_known: int,
+    state: int,
+    is_careful: bool,
+) -> _Search:
+    """Search columns in a Fisher-Yates order that sets the constant ones aside."""
+    best, size = cuts.Best(filled(-np.inf), filled(0), filled(0)), node[0]
+    order, unsearched = work.order, problem.n_columns
+    n_old = n_new = n_visited = 0  # old and new constants drawn, and all columns
+    while unsearched > n_known + n_new:
+        if n_visited >= problem.max_features and n_visited > n_old + n_new:
+            break
+        n_visited, state = n_visited + 1, _xorshift(state)
+        choices = np.uint32(unsearched - n_new - n_old)
+        pick = n_old + np.int64(np.uint32(np.uint32(state & 0x7FFFFFFF) % choices))
+        if pick < n_known:
+            order[pick], order[n_old] = order[n_old], order[pick]
+            n_old += 1
+            continue
+        column = np.int64(order[pick + n_new])
+        span = cuts.gather_ranks(problem, work, column, size)
+        if not cuts.are_apart(problem, column, span[0], span[1]):
+            order[pick + n_new], order[n_known + n_new] = order[n_known + n_new], column
+            n_new += 1
+            continue
+        unsearched -= 1
+        order[pick + n_new], order[unsearched] = order[unsearched], column
+        turn = 2 * (problem.n_columns - unsearched)
+        if size > 2 or turn == 2:  # two rows part in only one way
+            best = cuts.search_column(problem, work, column, node, span, turn, is_careful, best)
+    merit, turn, rank = cuts.overall(best)
+    column = order[problem.n_columns - (turn >> 1)] if merit > -np.inf else LEAF
+    for k in counting(n_known, 1):  # siblings rely on the known constants keeping their places
+        order[k] = work.constants[k]
+    for k in range(n_known, n_known + n_new):
+        work.constants[k] = order[k]
+    cut = _Cut(np.int64(column), rank, turn & 1 == 1)
+    return _Search(merit, cut, n_known + n_new, unsearched, state)
+
+
+@inlined
+def _search(
+    problem: Problem, work: Work, node: tuple[int, float], n_known: int, state: int
+) -> _Search:
+    """Values too close to cut between are rare, so they are looked for only if they might win."""
+    for k in counting(problem.n_columns, WIDTH):
+        store(work.earlier_order, k, load(work.order, k))
+    is_careful = False
+    while True:
+        found = _search_once(problem, work, node, n_known, state, is_careful)
+        column, rank, _ = found.cut
+        if is_careful or column == LEAF or cuts.are_apart(problem, column, rank, rank + 1):
+            return found
+        for k in counting(problem.n_columns, WIDTH):
+            store(work.order, k, load(work.earlier_order, k))
+        is_careful = True
+
+
+@inlined
+def _last_rank_up_to(levels: Pointer, threshold: float, low: int, high: int) -> int:
+    """It is known to be at least ``low``, and below ``high``."""
+    n_left = high - low
+    while n_left > 1:
+        half = n_left >> 1
+        low += half * (levels[low + half] <= threshold)
+        n_left -= half
+    return low
+
+
+@inlined
+def _their_cut(problem: Problem, work: Work, guide: Pointer, own: _Search) -> _Cut:
+    """The guide's cut, or a leaf if its column was not searched."""
+    column, is_searched = int(guide[layout.THEIR_COLUMN]), False
+    for k in counting(problem.n_columns - own.n_unsearched, 1):
+        is_searched |= work.order[own.n_unsearched + k] == column
+    if not is_searched:
+        return _Cut(LEAF, 0, False)
+    levels, gap = moved(problem.levels, problem.starts[column]), cuts.gap_rank(problem, column)
+    rank = _last_rank_up_to(levels, guide[layout.THEIR_THRESHOLD], -1, gap)
+    return _Cut(column, rank, guide[layout.THEIR_GAPS_LEFT] != 0)
+
+
+@inlined
+def _partition(problem: Problem, work: Work, rows: Pointer, size: int, cut: _Cut) -> _Sides:
+    """Move the rows that go left to the front."""
+    column, rank, gaps_left = cut
+    ranks, gap = moved(problem.ranks, column * problem.n_all), cuts.gap_rank(problem, column)
+    also_left, n_left, n_right = gap if gaps_left else -1, 0, 0
+    below, above, highest = filled(-1), filled(cuts.NO_RANK), filled(0)
+    following = load(rows, size)  # these are another node's, and whole lanes run over them
+    for i in counting(size, WIDTH):
+        is_real = lanes.numbered() < size - i
+        found, their_ranks = load(rows, i), where(is_real, lanes.take(ranks, rows, i), -1)
+        is_left = is_real & ((their_ranks <= rank) | (their_ranks == also_left))
+        n_left = lanes.append(rows, n_left, found, is_left)
+        n_right = lanes.append(work.spare, n_right, found, is_real ^ is_left)
+        below = where(their_ranks <= rank, lanes.greater(their_ranks, below), below)
+        above = where(is_real ^ is_left, lanes.lesser(their_ranks, above), above)
+        highest = lanes.greater(their_ranks, highest)
+    for i in counting(n_right, WIDTH):
+        store(rows, n_left + i, load(work.spare, i))
+    store(rows, size, following)
+    return _Sides(n_left, lanes.most(below), lanes.least(above), lanes.most(highest) == gap)
+
+
+@inlined
+def _split(problem: Problem, work: Work, node: _Node, cut: _Cut) -> tuple[int, int, float]:
+    """Part a node's rows and its others; return how many of each go left, and the threshold."""
+    rows, levels = moved(work.rows, node.start), moved(problem.levels, problem.starts[cut.column])
+    n_left, below, above, has_gaps = _partition(problem, work, rows, node.size, cut)
+    if below < 0 or above == cuts.NO_RANK:
+        return 0, 0, 0.0  # only a guide for other data could ask for this
+    threshold = np.float64(levels[below]) / 2 + np.float64(levels[above]) / 2
+    if node.n_others == 0:
+        return n_left, 0, threshold
+    gaps_left = cut.gaps_left
+    if problem.has_gaps[cut.column] and not has_gaps:  # unseen ones go the way of most samples
+        on_left = _gather_samples(problem, work, rows, n_left)
+        gaps_left = on_left > _gather_samples(
+            problem, work, moved(rows, n_left), node.size - n_left
+        )
+    cut = _Cut(cut.column, _last_rank_up_to(levels, threshold, below, above), gaps_left)
+    others = moved(work.others, node.first_other)
+    return n_left, _partition(problem, work, others, node.n_others, cut).n_left, threshold
+
+
+@inlined
+def _make_leaf(work: Work, rows: Pointer, size: int, number: int) -> None:
+    for i in counting(size, WIDTH):
+        lanes.put(work.leaf, where(lanes.numbered() < size - i, load(rows, i), rows[0]), number)
+
+
+@inlined
+def _push(work: Work, place: int, node: _Node) -> None:
+    for field in range(N_PENDING):
+        work.pending[place * N_PENDING + field] = node[field]
+
+
+@inlined
+def _pop(work: Work, place: int) -> _Node:
+    fields = moved(work.pending, place * N_PENDING)
+    return _Node(fields[0], fields[1], fields[2], fields[3], fields[4], fields[5])
+
+
+@inlined
+def list_bag(problem: Problem, work: Work) -> int:
+    """Put the rows that have weight in ``rows``, and count them."""
+    count = 0
+    for i in counting(problem.n_rows, WIDTH):
+        count = lanes.append(work.rows, count, lanes.numbered() + i, load(work.weight, i) > 0)
+    store(work.rows, count, 0)
+    return count
+
+
+@inlined
+def _list_others(work: Work, wanted: Pointer, n_wanted: int) -> int:
+    count = 0
+    for i in counting(n_wanted, 1):
+        work.others[count] = wanted[i]
+        count += work.weight[wanted[i]] == 0
+    return count
+
+
+@inlined
+def grow(
+    problem: Problem, work: Work, nodes: Nodes, state: int, wanted: Pointer, n_wanted: int
+) -> int:
+    """Grow a tree on the rows that have weight, and the columns in ``order``; count its nodes.
+
+    Those rows get their ``leaf``, and so do the wanted ones, which go down the tree as it grows.
+    With a guide, its choices are taken and ours only recorded.
+    """
+    root = _Node(0, list_bag(problem, work), 0, _list_others(work, wanted, n_wanted), 0, 0)
+    _push(work, 0, root)
+    n_pending, number = min(root.size, 1), 0
+    while n_pending:
+        n_pending -= 1
+        node = _pop(work, n_pending)
+        rows = moved(work.rows, node.start)
+        if problem.criterion == SQUARED_ERROR:
+            weight, impurity = _gather_numbers(problem, work, rows, node.size)
+        else:
+            weight, impurity = _gather_classes(problem, work, rows, node.size)
+        n_samples = float(node.size)  # at least
+        if problem.min_split > 2 or nodes.n_guiding:
+            n_samples = work.total[problem.width] = _gather_samples(problem, work, rows, node.size)
+        is_guided, guide = number < nodes.n_guiding, moved(nodes.guide, number * layout.N_GUIDING)
+        is_mixed = impurity > layout.PURE and node.size > 1
+        if is_guided:
+            is_mixed = guide[layout.THEIR_IMPURITY] > layout.PURE
+        own = _Search(-np.inf, _Cut(LEAF, 0, False), 0, problem.n_columns, state)
+        if is_mixed and node.depth < problem.max_depth and n_samples >= problem.min_split:
+            own = _search(problem, work, (node.size, weight), node.n_constant, state)
+        state, cut = own.state, own.cut
+        if is_guided:
+            cut = _their_cut(problem, work, guide, own)
+            record = moved(nodes.record, number * layout.N_RECORDED)
+            record[layout.SAMPLES], record[layout.WEIGHT] = n_samples, weight
+            record[layout.IMPURITY], record[layout.OWN_MERIT] = impurity, own.merit
+            record[layout.OWN_COLUMN] = own.cut.column
+
+        n_left = n_others_left = 0
+        if cut.column != LEAF:
+            n_left, n_others_left, nodes.threshold[number] = _split(problem, work, node, cut)
+        nodes.column[number] = cut.column if n_left else LEAF
+        if n_left:
+            below = node.depth + 1, own.n_constant
+            right = node.start + n_left, node.size - n_left
+            others = node.first_other + n_others_left, node.n_others - n_others_left
+            _push(work, n_pending, _Node(*right, *others, *below))
+            _push(
+                work,
+                n_pending + 1,
+                _Node(node.start, n_left, node.first_other, n_others_left, *below),
+            )
+            n_pending += 2
+        else:
+            _make_leaf(work, work.node_rows, node.size, number)
+            _make_leaf(work, moved(work.others, node.first_other), node.n_others, number)
+        if problem.criterion == SQUARED_ERROR:
+            nodes.value[number] = work.total[1] / weight
+        elif not n_left:
+            for k in counting(problem.width, 1):
+                nodes.value[number * problem.width + k] = work.total[k] / weight
+        number += 1
+    return number

@@ -1,0 +1,129 @@
+"""``HistGradientBoostingRegressor`` and ``HistGradientBoostingClassifier``."""
+
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from dask_stability.errors import Unsupported
+from dask_stability.inputs.sample import Sample
+from dask_stability.kernels.base import Fitted, Kernel, require_defaults, unknown_value
+from dask_stability.kernels.features import Features
+from dask_stability.kernels.histogram import columns, growing
+from dask_stability.kernels.histogram.binning import bin_table
+from dask_stability.kernels.histogram.release import IS_BEFORE_1_10
+from dask_stability.kernels.histogram.training import Training
+from dask_stability.resampling.base import Draw
+
+_KNOWN = (
+    *("loss", "learning_rate", "max_iter", "l2_regularization", "max_bins", "class_weight"),
+    *("max_leaf_nodes", "max_depth", "min_samples_leaf", "max_features", "categorical_features"),
+    *("early_stopping", "validation_fraction", "n_iter_no_change", "tol", "random_state"),
+)
+#: The compiled code relies on these, and a search may hold a candidate that no fit has checked.
+_RANGES = {
+    "max_bins": (2, 255),
+    "max_leaf_nodes": (2, np.inf),
+    **dict.fromkeys(("max_iter", "max_depth", "min_samples_leaf", "n_iter_no_change"), (1, np.inf)),
+}
+_LOSSES = "squared_error", "poisson", "log_loss"
+#: Numbers in the histograms of a tree whose every leaf had one: 2 GB, of which little is touched.
+_MOST_POOL = 2**28
+
+
+class HistogramKernel(Kernel):
+    """Bins each draw afresh, and grows the model's own trees on its distinct rows.
+
+    Where gradients span so many powers of ten that their sums are rounded, the order of the rows
+    may decide between equally good cuts. A fit ``in_order`` then still equals the model's: it takes
+    each copy of a row by itself, and sums them in the same order.
+    """
+
+    name = "histogram-boosting"
+    is_seeded = takes_gaps = takes_categories = True
+    takes_float32 = True  # the model turns any table into float64
+    size_parameter = "max_iter"
+    typical_gain = 10.0
+
+    def __init__(self, estimator: Any, sample: Sample) -> None:
+        super().__init__(estimator, sample)
+        require_defaults(self.model, *_KNOWN)
+        if self.model.loss not in _LOSSES:
+            raise unknown_value(self.model, "loss")
+        for name, (lowest, highest) in _RANGES.items():
+            value = getattr(self.model, name)
+            if value is None and name in ("max_leaf_nodes", "max_depth"):
+                continue
+            if not (isinstance(value, Integral) and lowest <= int(value) <= highest):
+                raise unknown_value(self.model, name)
+
+    def admit(self, features: Features) -> None:
+        super().admit(features)
+        columns.by_kind(self.model, features)
+
+    def fit(
+        self, features: Features, draws: Sequence[Draw], *, leverage: bool = False
+    ) -> list[Fitted | None]:
+        each = (self.stages(features, draw, [self.model.max_iter]) for draw in draws)
+        return [stages[0] if stages else None for stages in each]
+
+    def stages(self, features: Features, draw: Draw, sizes: Sequence[int]) -> list[Fitted] | None:
+        # Small weights make for rounded sums, and a scan in each direction makes for many ties.
+        in_order = IS_BEFORE_1_10 and self.sample.weights is not None and features.has_gaps
+        try:
+            return self._boost(features, draw, sizes, in_order=in_order)
+        except Unsupported:
+            return None
+
+    def retrace(self, features: Features, draw: Draw, fitted: Any) -> Fitted | None:
+        return self._boost(features, draw, [self.model.max_iter], in_order=True)[0]
+
+    def _boost(
+        self, features: Features, draw: Draw, sizes: Sequence[int], *, in_order: bool
+    ) -> list[Fitted]:
+        model, training = self.model, Training.of(self.model, self.sample, draw)
+        members, baseline = training.members(features, in_order=in_order), training.baseline()
+        categorical, numbers = columns.by_kind(model, features)
+        binned = bin_table(categorical, numbers, training, members, max_bins=model.max_bins)
+        n_leaves = self._most_leaves(len(training.rows))
+        if n_leaves > growing.MOST_LEAVES or n_leaves * binned.starts[-1] > _MOST_POOL:
+            raise self.refusal("has too many leaves and columns")
+        weights = np.ones(features.n_rows) if training.weights is None else training.weights
+        judged_weight = weights[training.judged]
+        n_searches = sizes[-1] * len(baseline) * (2 * n_leaves - 1)
+        problem = growing.Problem(
+            *binned,
+            target=training.target[members.rows[members.rows < features.n_rows]],
+            weight=weights[members.rows[: len(members.copies)]].astype(np.float64),
+            copies=members.copies,
+            judged=members.position[training.judged],
+            judged_weight=judged_weight / judged_weight.sum(),
+            searched=columns.searched(
+                model, draw, n_searches=n_searches, n_columns=features.n_columns
+            ),
+            n_categorical=len(categorical),
+            loss=training.loss,
+            learning_rate=float(model.learning_rate),
+            max_leaves=n_leaves,
+            max_depth=int(model.max_depth or n_leaves),
+            min_leaf=float(model.min_samples_leaf),
+            l2=float(model.l2_regularization),
+            patience=int(model.n_iter_no_change),
+            tolerance=float(model.tol),
+            scans_gaps_backwards=IS_BEFORE_1_10,
+            sums_in_pairs=in_order and not IS_BEFORE_1_10,
+            blocks=growing.summed_blocks(model.max_bins + 1),
+        )
+        stages = growing.boost(problem, baseline, list(map(int, sizes)))
+        if not np.isfinite(stages[-1]).all():
+            raise self.refusal("overflows")
+        points, classes = members.position[features.points], self.sample.classes
+        n_classes = 0 if classes is None else len(classes)
+        return [Fitted(training.predictions(raw[:, points], n_classes)) for raw in stages]
+
+    def _most_leaves(self, n_rows: int) -> int:
+        model = self.model
+        by_rows = max(1, n_rows // model.min_samples_leaf)
+        by_depth = 2 ** min(int(model.max_depth or n_rows), n_rows.bit_length())
+        return int(min(model.max_leaf_nodes or by_rows, by_rows, by_depth))
