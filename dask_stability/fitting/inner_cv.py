@@ -32,6 +32,9 @@ from dask_stability.resampling.splits import (
     split_together,
 )
 
+#: The words by which a run's warnings show that copies may have been parted after all.
+UNTRACED = "cannot be traced to the training rows"
+
 
 def _takes_any_splitter(part: Any, cv: Any) -> bool:
     return hasattr(cv, "get_n_splits") or any(
@@ -130,7 +133,7 @@ class Origins:
             if np.abs(content[first][copy_of] - content).max() <= scale:
                 return rows, rows if self.clusters is None else self.clusters[rows]
         warnings.warn(
-            f"The rows that reach {step} cannot be traced to the training rows, as an earlier "
+            f"The rows that reach {step} {UNTRACED}, as an earlier "
             "step resamples or perturbs them. Only identical rows are kept in one fold.",
             StabilityWarning,
             stacklevel=1,
