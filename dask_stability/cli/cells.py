@@ -16,6 +16,8 @@ MISSING_MARKS = (
     *("NA", "N/A", "n/a", "<NA>", "#NA", "#N/A", "#N/A N/A", "NULL", "null"),
     *("NaN", "nan", "-NaN", "-nan", "1.#IND", "-1.#IND", "1.#QNAN", "-1.#QNAN"),
 )
+#: What a missing value is called where it is a category of its own.
+GAP = "(missing)"
 #: The most distinct values that a scale, or a set of bands, usually has.
 _FEW = 20
 #: Digits and the marks that may stand between them.
@@ -78,6 +80,13 @@ class Notation:
         text = _each(cells.mask(values.isna()), lambda cell: str(_tidy(cell)))
         is_merged = values.nunique() < text.nunique() and not is_any_real_numeric_dtype(cells)
         return text if is_merged and self.numbers(values).count() == values.count() else values
+
+    def labels(self, cells: pd.Series, values: pd.Series) -> pd.Series:
+        """Whole numbers where that is how they are written; else the text, so that 007 stays."""
+        text = _each(cells, lambda cell: str(_tidy(cell))).astype("str")
+        is_whole = is_any_real_numeric_dtype(values) and (values % 1 == 0).all()
+        pattern = r"(?:0|[1-9]\d{0,14})(?:\.0)?"  # a float holds 15 digits
+        return values.astype("int64") if is_whole and text.str.fullmatch(pattern).all() else text
 
     def numbers(self, column: pd.Series) -> pd.Series:
         """The number in each cell, or NaN where there is none."""
