@@ -96,7 +96,7 @@ class Refit(OwnFit):
 
     def for_pilot(self, cores: int) -> "Refit":
         """With a kernel, a forest's one real fit is much of the run: let it use the idle cores."""
-        is_forest = type(self.estimator) in (RandomForestClassifier, RandomForestRegressor)
+        is_forest = type(last_step(self.estimator)) in (RandomForestClassifier, RandomForestRegressor)
         return replace(self, cores=cores) if is_forest else self
 
     def check(self, first: Draw) -> None:
@@ -145,7 +145,8 @@ class Refit(OwnFit):
             model.fit(X, y, **weights)
         else:
             with parallel_config("threading"):
-                model.set_params(n_jobs=self.cores).fit(X, y, **weights)
+                last_step(model).set_params(n_jobs=self.cores)
+                model.fit(X, y, **weights)
         return model
 
     def _prepare(self, model: Any, draw: Draw) -> None:

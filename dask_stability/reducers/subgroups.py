@@ -256,10 +256,10 @@ def _levels(column: pd.Series) -> tuple[Array, Array]:
 
 
 def looks_continuous(column: pd.Series) -> bool:
-    """Whether these are many numbers, some of them fractions or held by a single row."""
+    """Whether these are many numbers, with fractions, or with a value to each row or two."""
     if column.dtype.kind not in "iuf" or len(sizes := column.value_counts()) <= _MOST_LEVELS:
         return False
-    return bool(sizes.min() == 1 or (np.asarray(sizes.index, np.float64) % 1).any())
+    return bool(sizes.mean() < 2 or (np.asarray(sizes.index, np.float64) % 1).any())
 
 
 def _combinations(columns: list[pd.Series]) -> tuple[Array, Array]:
