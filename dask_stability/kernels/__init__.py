@@ -58,8 +58,8 @@ _REGISTRY: dict[str, tuple[Any, ...]] = {
     "linear_cv:ElasticNetCVKernel": (linear_model.LassoCV, linear_model.ElasticNetCV),
     "linear_cv:RidgeCVKernel": (linear_model.RidgeCV,),
     "neighbours:NeighboursKernel": (KNeighborsClassifier, KNeighborsRegressor),
-    "logistic.optimum:OptimumKernel": (linear_model.LogisticRegression,),
     "logistic.kernel:SolverKernel": (linear_model.LogisticRegression,),
+    "logistic.optimum:OptimumKernel": (linear_model.LogisticRegression,),
     "logistic.tuned:TunedKernel": (linear_model.LogisticRegressionCV,),
 }
 #: The same for censored outcomes. Classes go by their full names, as their library is optional.
