@@ -16,6 +16,12 @@ def _folds_of_distinct_rows(model, rows, y):
     return [(np.flatnonzero(~mask), np.flatnonzero(mask)) for mask in in_test]
 
 
+def by_then(horizon, fitted, X):
+    """Each row's chance of lasting until the horizon, and of not doing so."""
+    survival = np.array([curve(horizon) for curve in fitted.predict_survival_function(X)])
+    return np.column_stack([survival, 1 - survival])
+
+
 def _batch(model, X, y, seeds, method):
     predictions = []
     for seed in seeds:
@@ -29,7 +35,7 @@ def _batch(model, X, y, seeds, method):
         if hasattr(last, "cv"):
             last.cv = _folds_of_distinct_rows(last, rows, y)
         fitted.fit(X.iloc[rows] if hasattr(X, "iloc") else X[rows], y[rows])
-        predictions.append(getattr(fitted, method)(X))
+        predictions.append(method(fitted, X) if callable(method) else getattr(fitted, method)(X))
     return np.array(predictions)
 
 

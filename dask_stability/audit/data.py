@@ -117,8 +117,8 @@ class AuditData:
     def known(self, outcome: Outcome) -> dict[str, KnownArray]:
         return self.points[0] | outcome.at_points(self.y_eval, self.eval_weights)
 
-    def _facts(self) -> dict[str, Any]:
-        """What a paper says of the training data. Names are kept, but no value of a predictor."""
+    def facts(self) -> dict[str, Any]:
+        """What a paper says of the training data. It names the outcome, and holds no value."""
         X = self.X
         if sparse.issparse(X):
             X = sparse.csr_array((np.isnan(X.data), X.indices, X.indptr), X.shape)
@@ -143,7 +143,6 @@ class AuditData:
         """What the store keeps about the run, beside its numbers."""
         found: dict[str, Any] = {
             "points_are_named": self.points_are_named and self.X_eval is self.X,
-            "data": self._facts(),
         }
         if sample.classes is None:
             if event is not None:

@@ -181,7 +181,8 @@ class AuditRequest:
                 "outputs": [str(name) for name in y.columns] if has_names else None,
             },
             modules=tuple(own_modules | shared_modules for own_modules in modules),
-            remarks=self.data.remarks(sample, self.event) | {"inner_cv": self._inner_cv(refits)},
+            remarks=self.data.remarks(sample, self.event)
+            | {"facts": self.data.facts() | {"inner_cv": self._inner_cv(refits)}},
         )
         also_given = self.method, self.scoring and self.scoring.scorer
         return plan, Job(

@@ -96,7 +96,10 @@ class Refit(OwnFit):
 
     def for_pilot(self, cores: int) -> "Refit":
         """With a kernel, a forest's one real fit is much of the run: let it use the idle cores."""
-        is_forest = type(last_step(self.estimator)) in (RandomForestClassifier, RandomForestRegressor)
+        is_forest = type(last_step(self.estimator)) in (
+            RandomForestClassifier,
+            RandomForestRegressor,
+        )
         return replace(self, cores=cores) if is_forest else self
 
     def check(self, first: Draw) -> None:

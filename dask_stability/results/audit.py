@@ -42,8 +42,7 @@ def audit_dataset(
             coords[name] = *censored[name], {"description": OF_A_HORIZON[name]}
     facts = {"metric": kind.metric, "outcome": kind.__name__}
     audit = base_dataset(selection, variables=variables, coords=coords, index=index, facts=facts)
-    remarks = selection.manifest.remarks
-    about = remarks.get("data", {}) | {"inner_cv": remarks.get("inner_cv")}
+    about = selection.manifest.remarks.get("facts", {})
     audit.attrs |= {name: fact for name, fact in about.items() if fact not in (None, [])}
     audit = audit.assign(run_counts(audit))
     if len(selection.refits) >= 2:

@@ -76,7 +76,10 @@ class Manifest:
     revision: int = 0  # tells which copy is the later, if a kill comes between the two
 
     def take_remarks(self, plan: Plan) -> None:
+        """Facts that only describe a run are no reason for a store to leave format 1."""
         self.remarks = {name: said for name, said in (self.remarks | plan.remarks).items() if said}
+        if all(entry.format_version == 1 for entry in self.entries):
+            self.remarks.pop("facts", None)
 
     def with_stored_keys(self, plan: Plan) -> Plan:
         """The plan, with the keys that the records of a store begun in format 1 name."""

@@ -45,7 +45,10 @@ def test_a_fit_that_does_not_converge_keeps_its_warning(kernel):
         (LinearRegression(), "linear"),
         (make_pipeline(StandardScaler(), Ridge()), "linear"),
         (Lasso(0.01), "linear"),
-        (make_pipeline(StandardScaler(), LogisticRegression(tol=1e-7)), "logistic"),
+        (
+            make_pipeline(StandardScaler(), LogisticRegression(tol=1e-7, solver="newton-cg")),
+            "logistic",
+        ),
         (LogisticRegression(tol=0.05), "logistic-lbfgs"),
     ],
 )

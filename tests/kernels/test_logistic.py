@@ -54,7 +54,9 @@ def test_logistic_leaves_separated_resamples_to_the_estimator():
     y = (X[:, 0] > 0) ^ np.isin(np.arange(40), [10, 30])
     mixed = [np.r_[10, 30, resample(index, 40)] for index in range(16)]
     rows = [*mixed, np.setdiff1d(np.arange(40), [10, 30])]
-    fast, own = both_engines(logistic(0, tol=1e-8), X, y, "logistic", resamples=rows)
+    fast, own = both_engines(
+        logistic(0, tol=1e-8, solver="newton-cg"), X, y, "logistic", resamples=rows
+    )
     assert_array_equal(fast["bootstrap"][-1], own["bootstrap"][-1])
 
 
@@ -151,11 +153,11 @@ def assert_same_refits(model, X, y, kernel, n=2, **options):
 
 
 def kernel_fit(model, X, y, rows, weights=None):
-    """The last kernel's probabilities after fitting some rows, or None if it declines."""
+    """The first kernel's probabilities after fitting some rows, or None if it declines."""
     classes, target = np.unique(y, return_inverse=True)
     sample = Sample(X, y, (X,), target, classes, weights)
     draw = Draw(0, rows, np.bincount(rows, minlength=len(y)), 0).for_part(model)
-    [found] = kernels.find(model, sample)[-1].attempt(kernels.UsersFeatures.of(sample), [draw])
+    [found] = kernels.find(model, sample)[0].attempt(kernels.UsersFeatures.of(sample), [draw])
     return found.predictions if found else None
 
 
