@@ -35,11 +35,12 @@ class Kernel(ABC):
     is_seeded = False  # whether it reads a draw's ``seed``, ``seeds`` or ``inner_cv``
     takes_bags = False  # whether a draw may be an ensemble's, with its own columns and weights
     takes_scaler = False  # whether the estimator may be a pipeline of StandardScaler and the model
-    takes_gaps = takes_float32 = False
+    takes_gaps = takes_float32 = takes_categories = False
     #: The parameter whose smaller values are early stages of the same fit; see ``stages``.
     size_parameter: str | None = None
     #: These two decide only where and in what batches refits run.
     typical_gain, holds_gil = 12.0, False
+    needs_runs = False  # whether it holds the GIL for most of a call that has only one draw
 
     def __init__(self, estimator: Any, sample: Sample) -> None:
         """Raise `Unsupported` unless the kernel knows these parameters and outcomes."""
@@ -55,7 +56,7 @@ class Kernel(ABC):
 
     def admit(self, features: Features) -> None:
         """Raise `Unsupported` unless the kernel can fit this table. It comes before ``fit``."""
-        if features.has_categories:
+        if not self.takes_categories and features.has_categories:
             raise self.refusal("is given text or categories")
         if not self.takes_gaps and features.has_gaps:
             raise self.refusal("is given missing values")
@@ -81,6 +82,10 @@ class Kernel(ABC):
             return self.fit(features, draws, leverage=leverage)
         except Unsupported:
             return [None] * len(draws)
+
+    def alternatives(self) -> list["Kernel"]:
+        """Other kernels of this class for the same estimator, to be tried after this one."""
+        return []
 
     def stages(self, features: Features, draw: Draw, sizes: Sequence[int]) -> list[Fitted] | None:
         """What ``fit`` would give, to the bit, at each of some rising ``size_parameter`` values."""

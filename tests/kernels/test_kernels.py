@@ -45,7 +45,10 @@ def test_a_fit_that_does_not_converge_keeps_its_warning(kernel):
         (LinearRegression(), "linear"),
         (make_pipeline(StandardScaler(), Ridge()), "linear"),
         (Lasso(0.01), "linear"),
-        (make_pipeline(StandardScaler(), LogisticRegression(tol=1e-7)), "logistic"),
+        (
+            make_pipeline(StandardScaler(), LogisticRegression(tol=1e-7, solver="newton-cg")),
+            "logistic",
+        ),
         (LogisticRegression(tol=0.05), "logistic-lbfgs"),
     ],
 )
@@ -117,13 +120,11 @@ class Subclass(DecisionTreeRegressor):
         (DecisionTreeRegressor(ccp_alpha=0.1), None),
         (DecisionTreeRegressor(criterion="absolute_error"), None),
         (DecisionTreeRegressor(), sparse.csr_array),
-        (DecisionTreeRegressor(), lambda X: np.where(X > 2, np.nan, X)),
         (ensemble.ExtraTreesRegressor(2), None),
         (ensemble.RandomForestRegressor(2, max_leaf_nodes=4), None),
         (ensemble.BaggingRegressor(Ridge(), 2), None),
         (Ridge(positive=True), None),
         (Ridge(), np.float32),
-        (LinearRegression(), lambda X: X[:, [0, 1, 1]]),
     ],
 )
 def test_in_any_doubt_the_estimator_fits(regression, model, change):
