@@ -18,23 +18,22 @@ from sklearn.base import is_classifier
 from sklearn.linear_model import RidgeClassifierCV, RidgeCV
 from sklearn.multioutput import ClassifierChain, RegressorChain
 from sklearn.preprocessing import TargetEncoder
-from sklearn.utils.multiclass import type_of_target
 
 from dask_stability.errors import StabilityWarning
+from dask_stability.inputs.follow_up import is_records
 from dask_stability.inputs.parts import Path, assign, follow, parts
 from dask_stability.inputs.tables import as_table, take
 from dask_stability.plan import Array
+from dask_stability.resampling.splits import (
+    GROUP_SPLITTERS,
+    MOST_RIDGE_FOLDS,
+    Split,
+    is_labels,
+    split_together,
+)
 
-Split = tuple[Array, Array]
 #: The words by which a run's warnings show that copies may have been parted after all.
 UNTRACED = "cannot be traced to the training rows"
-_GROUP_SPLITTERS = (
-    ms.GroupKFold,
-    ms.GroupShuffleSplit,
-    ms.LeaveOneGroupOut,
-    ms.LeavePGroupsOut,
-    ms.StratifiedGroupKFold,
-)
 
 
 def _takes_any_splitter(part: Any, cv: Any) -> bool:
@@ -46,6 +45,8 @@ def _takes_any_splitter(part: Any, cv: Any) -> bool:
 
 def _cross_validates(part: Any, params: Mapping[str, Any]) -> bool:
     """Nothing is split by "prefit", nor by a chain's None, which elsewhere means five folds."""
+    if hasattr(part, "get_n_splits"):  # a repeating splitter's own ``cv`` is what it repeats
+        return False
     return "cv" in params and not isinstance(params["cv"], str) and not _is_plain_chain(part)
 
 
@@ -55,6 +56,10 @@ def _is_plain_chain(part: Any) -> bool:
 
 def has_chain_without_folds(estimator: Any) -> bool:
     return any(_is_plain_chain(part) for _, part, _ in parts(estimator))
+
+
+def has_repeating_splitter(estimator: Any) -> bool:
+    return any(hasattr(part, "get_n_splits") and "cv" in own for _, part, own in parts(estimator))
 
 
 def tuned_steps(estimator: Any) -> list[Path]:
@@ -94,31 +99,36 @@ def warn_of_unreachable_splits(estimators: list[Any], n_rows: int) -> None:
 
 
 def needs_groups(estimator: Any, path: Path) -> bool:
-    return isinstance(follow(estimator, path).cv, _GROUP_SPLITTERS)
+    return isinstance(follow(estimator, path).cv, GROUP_SPLITTERS)
 
 
 class Origins:
     """Which source row each row is a copy of, in a resample and in its inner training folds.
 
     A splitter is told only X and y, perhaps transformed and perhaps an outer split's training
-    part. So the parts handed out are remembered, and one is recognised by its pattern of copies.
+    part. So the parts handed out are remembered, and one is recognised by its patterns of equal
+    outcomes and of copies. The first tells folds apart where there are no copies.
     """
 
     def __init__(self, rows: Array, clusters: Array | None) -> None:
         self.clusters = clusters
-        self.known: dict[int, list[Array]] = {len(rows): [rows]}
+        self.known: dict[int, list[tuple[Array, bytes]]] = {len(rows): [(rows, b"")]}
 
     def __deepcopy__(self, memo: Any) -> "Origins":
         return self  # clones of a step must see the folds that their parent made
 
-    def remember(self, rows: Array) -> None:
-        self.known.setdefault(len(rows), []).append(rows)
+    def remember(self, rows: Array, y: Array | None) -> None:
+        self.known.setdefault(len(rows), []).append((rows, _pattern(y)))
 
     def identify(self, X: Any, y: Any, step: str) -> tuple[Array, Array]:
         """Return each row's source row, and its unit: that row again, or its cluster."""
         content = _row_hashes(X) + (0.0 if y is None else _row_hashes(y))
         scale = 1e-7 * np.abs(content).max()  # a transformer may round copies differently
-        for rows in reversed(self.known.get(len(content), [])):
+        known = self.known.get(len(content), [])[::-1]
+        if len(known) > 1:
+            pattern = _pattern(y)
+            known.sort(key=lambda part: part[1] != pattern)
+        for rows, _ in known:
             _, first, copy_of = np.unique(rows, return_index=True, return_inverse=True)
             if np.abs(content[first][copy_of] - content).max() <= scale:
                 return rows, rows if self.clusters is None else self.clusters[rows]
@@ -132,10 +142,23 @@ class Origins:
         return np.full(len(rows), -1), rows
 
 
+def _pattern(y: Any) -> bytes:
+    """Each outcome's rank, which is the same however a step recodes them in order."""
+    if y is None:
+        return b""
+    values = np.asarray(y)
+    codes = pd.factorize(
+        _row_hashes(values) if values.ndim > 1 or is_records(values) else values, sort=True
+    )[0]
+    return codes.tobytes()
+
+
 def _row_hashes(table: Any) -> Array:
     """One number per row, equal for equal rows."""
     table = table if sparse.issparse(table) else as_table("X", table)
     if not sparse.issparse(table):
+        if is_records(table):  # censored outcomes
+            table = pd.DataFrame(table).astype(np.float64)
         table = np.asarray(table).reshape(table.shape[0], -1)
         if table.dtype.kind not in "biuf":
             hashes = pd.util.hash_pandas_object(pd.DataFrame(table).astype(str), index=False)
@@ -164,8 +187,8 @@ class KeepTogether:
 
     def _splitter(self, y: Any) -> Any:
         if self.cv is None or isinstance(self.cv, Real):
-            is_labels = y is not None and type_of_target(y) in ("binary", "multiclass")
-            kind = ms.StratifiedKFold if self.stratifies and is_labels else ms.KFold
+            stratifies = self.stratifies and y is not None and is_labels(y)
+            kind = ms.StratifiedKFold if stratifies else ms.KFold
             seed = self.seed if self.shuffles else None
             return kind(self.cv or 5, shuffle=self.shuffles, random_state=seed)
         return self.cv
@@ -180,56 +203,23 @@ class KeepTogether:
 
     def split(self, X: Any, y: Any = None, groups: Any = None) -> Iterator[Split]:
         rows, units = self.origins.identify(X, y, self.step)
-        for train, test in self._split_rows(rows, units, y):
-            if rows[0] >= 0:
-                self.origins.remember(rows[train])
-            yield train, test
-
-    def _split_rows(self, rows: Array, units: Array, y: Any) -> Iterator[Split]:
+        y, has_clusters = None if y is None else np.asarray(y), self.origins.clusters is not None
         splitter = self._splitter(y)
-        y = None if y is None else np.asarray(y)
-        if isinstance(splitter, ms.PredefinedSplit) or not hasattr(splitter, "split"):
-            # Fixed folds name positions in the training data: each copy goes where its row went.
-            for train, test in splitter.split() if hasattr(splitter, "split") else splitter:
-                yield np.flatnonzero(np.isin(rows, train)), np.flatnonzero(np.isin(rows, test))
-        elif isinstance(splitter, _GROUP_SPLITTERS):
-            yield from splitter.split(units, y, units)
-        elif isinstance(splitter, ms.StratifiedKFold) and self._has_few_clusters(units):
-            # Few clusters need balancing row by row, which for many is slow and needless.
-            balanced = ms.StratifiedGroupKFold(splitter.n_splits)
-            yield from balanced.split(units, y, pd.factorize(units)[0])
-        else:
-            # Drawn order is random, as a fresh sample's is; only a time series needs its own.
-            codes = pd.factorize(units, sort=isinstance(splitter, ms.TimeSeriesSplit))[0]
-            typical = _typical_outcomes(codes, y)
-            for sides in splitter.split(np.zeros((codes.max() + 1, 1)), typical):
-                train, test = (np.flatnonzero(np.isin(codes, side)) for side in sides)
-                yield train, test
-
-    def _has_few_clusters(self, units: Array) -> bool:
-        return self.origins.clusters is not None and len(np.unique(units)) <= 200
+        for train, test in split_together(splitter, rows, units, y, has_clusters=has_clusters):
+            if rows[0] >= 0:
+                self.origins.remember(rows[train], None if y is None else y[train])
+            yield train, test
 
 
 def _is_classifier(part: Any) -> bool:
     return hasattr(part, "__sklearn_tags__") and bool(is_classifier(part))
 
 
-def _typical_outcomes(codes: Array, y: Array | None) -> Array | None:
-    """One outcome per unit, to stratify on: the class that it holds most of, for that class."""
-    if y is None:
-        return None
-    if y.ndim == 1 and type_of_target(y) in ("binary", "multiclass"):
-        classes, y_codes = np.unique(y, return_inverse=True)
-        shares = sparse.csr_array((1 / np.bincount(y_codes)[y_codes], (codes, y_codes)))
-        return np.asarray(classes[shares.argmax(axis=1)])
-    return np.asarray(y[np.unique(codes, return_index=True)[1]])
-
-
 class _UpToTenFolds:
     """Stands in for leaving out each cluster, for which ridge has no shortcut."""
 
     def split(self, X: Array, y: Any = None) -> Iterator[Split]:
-        yield from ms.KFold(min(10, len(X))).split(X)
+        yield from ms.KFold(min(MOST_RIDGE_FOLDS, len(X))).split(X)
 
 
 class _LeavesCopiesOut:

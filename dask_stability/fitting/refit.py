@@ -22,7 +22,7 @@ from dask_stability.inputs.tables import Table, is_pandas, take
 from dask_stability.kernels import last_step
 from dask_stability.plan import ORIGINAL, Array
 from dask_stability.resampling.bags import FORESTS
-from dask_stability.resampling.base import Draw
+from dask_stability.resampling.base import Draw, InnerCV
 from dask_stability.resampling.seeds import refit_seeds
 
 _TRIAL_MEMBERS = 3
@@ -60,6 +60,8 @@ class Refit(OwnFit):
         found = {}
         if self.keeps_copies_together and inner_cv.has_chain_without_folds(self.estimator):
             found["refits"] = "gave five folds to a chain whose cv=None means none"
+        if self.keeps_copies_together and inner_cv.has_repeating_splitter(self.estimator):
+            found["refits"] = "made other folds for a splitter that repeats"
         if self._quirks.unseeded:
             found["original"] = "shuffled it with the global generator"
         if self.clusters is not None and self._tuned_steps:
@@ -70,7 +72,14 @@ class Refit(OwnFit):
         return self.estimator
 
     def seeded(self, draws: Sequence[Draw]) -> Sequence[Draw]:
-        return [d._replace(seeds=self._open_seeds(d)).for_part(self.estimator) for d in draws]
+        given = (d._replace(seeds=self._open_seeds(d), inner_cv=self._inner_cv(d)) for d in draws)
+        return [draw.for_part(self.estimator) for draw in given]
+
+    def _inner_cv(self, draw: Draw) -> InnerCV | None:
+        if not self.keeps_copies_together:
+            return None
+        has_copies = draw.refit != ORIGINAL or self.clusters is not None
+        return InnerCV(self.clusters, has_copies=has_copies)
 
     def for_trials(self) -> "Refit":
         """The members of a forest differ only in their seeds, so a few test a kernel as all do."""
@@ -87,7 +96,10 @@ class Refit(OwnFit):
 
     def for_pilot(self, cores: int) -> "Refit":
         """With a kernel, a forest's one real fit is much of the run: let it use the idle cores."""
-        is_forest = type(self.estimator) in (RandomForestClassifier, RandomForestRegressor)
+        is_forest = type(last_step(self.estimator)) in (
+            RandomForestClassifier,
+            RandomForestRegressor,
+        )
         return replace(self, cores=cores) if is_forest else self
 
     def check(self, first: Draw) -> None:
@@ -136,14 +148,15 @@ class Refit(OwnFit):
             model.fit(X, y, **weights)
         else:
             with parallel_config("threading"):
-                model.set_params(n_jobs=self.cores).fit(X, y, **weights)
+                last_step(model).set_params(n_jobs=self.cores)
+                model.fit(X, y, **weights)
         return model
 
     def _prepare(self, model: Any, draw: Draw) -> None:
         for path, seed in self._open_seeds(draw).items():
             assign(model, path, seed)
         steps = self._tuned_steps
-        if draw.refit == ORIGINAL and self.clusters is None:  # there are no copies to keep together
+        if (together := self._inner_cv(draw)) and not together.has_copies:
             steps = [path for path in steps if inner_cv.needs_groups(model, path)]
         if steps or self._quirks.unseeded:
             [seed] = refit_seeds(self.seed, draw.refit, 1)

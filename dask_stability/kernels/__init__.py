@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pkgutil import resolve_name
 from typing import Any
 
-from sklearn import ensemble, linear_model, tree
+from sklearn import ensemble, linear_model, model_selection, tree
 from sklearn.base import is_classifier
 from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
 from sklearn.pipeline import Pipeline
@@ -34,11 +34,20 @@ __all__ = [
 #: demand: Numba alone takes a good part of a second.
 _REGISTRY: dict[str, tuple[Any, ...]] = {
     "trees:TreeKernel": (tree.DecisionTreeRegressor, tree.DecisionTreeClassifier),
-    "trees:ForestKernel": (
+    "forests:ForestKernel": (
         ensemble.RandomForestRegressor,
         ensemble.RandomForestClassifier,
         ensemble.BaggingRegressor,
         ensemble.BaggingClassifier,
+    ),
+    "search:SearchKernel": (model_selection.GridSearchCV, model_selection.RandomizedSearchCV),
+    "gradient_boosting:GradientBoostingKernel": (
+        ensemble.GradientBoostingRegressor,
+        ensemble.GradientBoostingClassifier,
+    ),
+    "histogram.kernel:HistogramKernel": (
+        ensemble.HistGradientBoostingRegressor,
+        ensemble.HistGradientBoostingClassifier,
     ),
     "linear:LinearKernel": (
         linear_model.LinearRegression,
@@ -46,9 +55,12 @@ _REGISTRY: dict[str, tuple[Any, ...]] = {
         linear_model.Lasso,
         linear_model.ElasticNet,
     ),
-    "logistic:LogisticKernel": (linear_model.LogisticRegression,),
-    "lbfgs:LbfgsKernel": (linear_model.LogisticRegression,),
+    "linear_cv:ElasticNetCVKernel": (linear_model.LassoCV, linear_model.ElasticNetCV),
+    "linear_cv:RidgeCVKernel": (linear_model.RidgeCV,),
     "neighbours:NeighboursKernel": (KNeighborsClassifier, KNeighborsRegressor),
+    "logistic.kernel:SolverKernel": (linear_model.LogisticRegression,),
+    "logistic.optimum:OptimumKernel": (linear_model.LogisticRegression,),
+    "logistic.tuned:TunedKernel": (linear_model.LogisticRegressionCV,),
 }
 #: The same for censored outcomes. Classes go by their full names, as their library is optional.
 _FOR_CENSORED = {"cox:CoxKernel": ("sksurv.linear_model.coxph.CoxPHSurvivalAnalysis",)}
@@ -86,7 +98,8 @@ def find(estimator: Any, sample: Sample) -> list[Kernel]:
     found, refusals = [], []
     for name in names:
         try:
-            found.append(_build(resolve_name(f"{__name__}.{name}"), estimator, sample))
+            kernel = _build(resolve_name(f"{__name__}.{name}"), estimator, sample)
+            found += [kernel, *kernel.alternatives()]
         except Unsupported as refusal:
             refusals.append(refusal)
     if not found:
