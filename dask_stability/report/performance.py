@@ -110,6 +110,10 @@ def _write(
     section.notes = [" ".join(_notes(subject.audit, scores))]
     add_pictures(section, captions, sketches)
     done = {"scores": scores, "uses_outcomes": True} | dict.fromkeys(drawn, True)
+    if (scores["n_refits_used"] < subject.audit.sizes["refit"]).any():
+        done["undefined scores"] = True
+    if scores["lower"].notnull().any():
+        done["intervals"] = True
     return Part(section, finding=_finding(scores), about=subject.name, done=done)
 
 
@@ -120,7 +124,7 @@ def _finding(scores: xr.Dataset) -> str:
         return ""
     if scores["method"] == "oob":
         how = "out of bag"
-    value = names.corrected(score).replace("(", "(95% CI ")
+    value = names.in_words(names.corrected(score))
     return f"Corrected {how}, {names.NAMES[lead].in_a_sentence} is {value}."
 
 
