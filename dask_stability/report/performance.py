@@ -144,6 +144,13 @@ def _notes(audit: xr.Dataset, scores: xr.Dataset) -> list[str]:
             "predicted one, ideally 1. ICI is the mean distance between a risk and the calibration "
             "curve."
         )
+    if "auc" in present and scores["method"] == "optimism":  # see docs/methods.md
+        notes.append(
+            "The intervals are approximate: in simulations, those of the AUC held the truth as "
+            "little as 85% of the time."
+        )
+    elif "ici" in present:
+        notes.append("Out of bag, ICI tends to be too high, and its interval is unreliable.")
     if scores["lower"].isnull().any():
         notes.append("Where no interval is shown, these resamples cannot give one.")
     if data.has_own_weights(audit):
