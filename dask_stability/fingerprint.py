@@ -14,6 +14,7 @@ import sys
 import sysconfig
 from collections.abc import Mapping
 from functools import partial
+from numbers import Real
 from pathlib import PurePath
 from typing import Any
 
@@ -220,6 +221,24 @@ class _Walk:
         return name, _state(value)
 
 
+def numbers_in(function: Any, seen: tuple[Any, ...] = ()) -> list[str]:
+    """The numbers that a function spells or reads, with those of its module's that it calls."""
+    if not inspect.isfunction(function) or function in seen:
+        return []
+    values = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    values += inspect.getclosurevars(function).nonlocals.values()
+    pending = [function.__code__]
+    while pending:
+        code = pending.pop()
+        pending += filter(inspect.iscode, code.co_consts)
+        values += [*code.co_consts, *map(function.__globals__.get, code.co_names)]
+    found = [repr(float(value)) for value in values if isinstance(value, Real)]
+    for value in values:
+        if inspect.isfunction(value) and value.__module__ == function.__module__:
+            found += numbers_in(value, (*seen, function))
+    return sorted(set(found))
+
+
 def _is_fitted(estimator: Any) -> bool:
     return any(name[-1] == "_" != name[0] for name in vars(estimator))
 
@@ -229,6 +248,8 @@ def _state(value: Any) -> Mapping[str, Any]:
         params = {k: v for k, v in value.get_params(deep=False).items() if k not in _IRRELEVANT}
         if isinstance(params.get("stop_words"), list):  # often made from a set, in no fixed order
             params["stop_words"] = set(params["stop_words"])
+        if hasattr(value, "fingerprint_of_code"):
+            params["numbers in its functions"] = value.fingerprint_of_code()
         # get_params omits what set_output and set_*_request chose.
         chosen = "_output_config", "_metadata_request"
         return params | {k: v for k, v in vars(value).items() if k.endswith(chosen)}

@@ -117,7 +117,7 @@ class AuditData:
     def known(self, outcome: Outcome) -> dict[str, KnownArray]:
         return self.points[0] | outcome.at_points(self.y_eval, self.eval_weights)
 
-    def facts(self) -> dict[str, Any]:
+    def facts(self, outcome: Outcome) -> dict[str, Any]:
         """What a paper says of the training data. It names the outcome, and holds no value."""
         X = self.X
         if sparse.issparse(X):
@@ -134,10 +134,17 @@ class AuditData:
             "n_incomplete_rows": int(np.count_nonzero(n_missing)),
             "n_groups": None if self.clusters is None else int(self.clusters.max()) + 1,
             "n_strata": None if self.strata is None else int(self.strata.max()) + 1,
+            "strata_of": "the outcome" if self._strata_fix(outcome) else None,
             "n_weighted_rows": None
             if self.weights is None
             else int(np.count_nonzero(self.weights)),
         }
+
+    def _strata_fix(self, outcome: Outcome) -> bool:
+        """Whether each stratum has one class, as in a case-control sample."""
+        if self.strata is None or outcome.classes is None or outcome.target is None:
+            return False
+        return bool(pd.DataFrame(outcome.target).groupby(self.strata).nunique().max(axis=None) == 1)
 
     def remarks(self, sample: Sample, event: Any) -> dict[str, Any]:
         """What the store keeps about the run, beside its numbers."""

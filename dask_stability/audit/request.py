@@ -11,7 +11,7 @@ import xarray as xr
 
 from dask_stability import settings
 from dask_stability.audit.data import AuditData
-from dask_stability.audit.outcome import settle_outcome
+from dask_stability.audit.outcome import settle_event, settle_outcome
 from dask_stability.audit.precision import until_precise
 from dask_stability.audit.scoring import Scoring
 from dask_stability.disclosure import public
@@ -155,6 +155,7 @@ class AuditRequest:
         kept = [recorders.Original(self.scoring), recorders.Predictions({"bootstrap": "point"})]
         if sample.predicts_at_training_rows:
             kept.append(recorders.Counts("uint8" if self.resamples is None else "uint32"))
+        event = settle_event([model.estimator for model in chosen], outcome, self.event)
         has_grid = self.param_grid is not None or isinstance(self.source, Mapping)
         has_outputs = outcome.method == "predict" and outcome.horizon is None
         has_names = has_outputs and isinstance(y, pd.DataFrame) and y.shape[1] > 1
@@ -181,8 +182,8 @@ class AuditRequest:
                 "outputs": [str(name) for name in y.columns] if has_names else None,
             },
             modules=tuple(own_modules | shared_modules for own_modules in modules),
-            remarks=self.data.remarks(sample, self.event)
-            | {"facts": self.data.facts() | {"inner_cv": self._inner_cv(refits)}},
+            remarks=self.data.remarks(sample, event)
+            | {"facts": self.data.facts(outcome) | {"inner_cv": self._inner_cv(refits)}},
         )
         also_given = self.method, self.scoring and self.scoring.scorer
         return plan, Job(

@@ -3,6 +3,7 @@
 import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing, nullcontext, suppress
+from itertools import chain
 from math import prod
 from typing import Any, Self
 
@@ -30,7 +31,7 @@ from dask_stability.store import (
     ZarrTensor,
     open_backend,
 )
-from dask_stability.store.manifest import library_versions
+from dask_stability.store.manifest import library_versions, versions_of_models
 
 _ROUNDS = 3  # of writing a block, before it is clear that the store does not keep it
 
@@ -89,7 +90,7 @@ class Run:
             run_id=uuid.uuid4().hex,
             kind=plan.kind,
             seed=plan.seed,
-            versions=library_versions(),
+            versions=library_versions() | versions_of_models(chain(*plan.modules)),
             inputs=plan.inputs,
             attrs=plan.attrs,
             layout=sizing.choose_layout(plan, pilots, self.capacity, self.scheduler.cores),

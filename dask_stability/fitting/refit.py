@@ -16,6 +16,7 @@ from dask_stability.fingerprint import describe, digest
 from dask_stability.fitting import checks, inner_cv, libraries
 from dask_stability.fitting.base import OwnFit
 from dask_stability.fitting.prepared import PreparedFit
+from dask_stability.inputs.function_model import FunctionModel
 from dask_stability.inputs.models import Model, weight_keyword
 from dask_stability.inputs.parts import Path, assign, fresh
 from dask_stability.inputs.tables import Table, is_pandas, take
@@ -155,6 +156,8 @@ class Refit(OwnFit):
     def _prepare(self, model: Any, draw: Draw) -> None:
         for path, seed in self._open_seeds(draw).items():
             assign(model, path, seed)
+        if self.keeps_copies_together and isinstance(last := last_step(model), FunctionModel):
+            last.units = draw.rows if self.clusters is None else self.clusters[draw.rows]
         steps = self._tuned_steps
         if (together := self._inner_cv(draw)) and not together.has_copies:
             steps = [path for path in steps if inner_cv.needs_groups(model, path)]

@@ -11,6 +11,10 @@ from dask_stability.inputs import tables
 from dask_stability.inputs.tables import Table
 from dask_stability.plan import Array
 
+#: Rows censored at the very horizon are left out, as other software leaves them. But follow-up is
+#: often cut off there. Beyond this ratio to the rows that last longer, they count as free of the
+#: event, which is as unbiased and much less noisy.
+_MOST_ENDING_THERE = 0.1
 _FORMS = "a scikit-survival array, or a DataFrame of two columns: the event (0 or 1) and the time"
 _ROUNDING = 1e-10  # of a product of many shares, which may be exactly a half
 
@@ -26,6 +30,8 @@ class FollowUp(NamedTuple):
         columns = _two_columns(y)
         if columns is None:
             raise InputError(f"With a horizon, {name} must be {_FORMS}.")
+        if any(column.dtype.kind in "mM" for column in columns):
+            raise InputError(f"The times in {name} must be numbers, such as (end - start).dt.days.")
         first, second = (tables.plain_values(name, column) for column in columns)
         events = [c for c in (first, second) if c.dtype == bool] or [
             c for c in (first, second) if c.dtype.kind != "U" and np.isin(c, [0, 1]).all()
@@ -72,14 +78,19 @@ class FollowUp(NamedTuple):
     def censoring_weights(self, horizon: float, weights: Array) -> Array:
         """One over the chance that a row's outcome at the horizon was seen; 0 if it was not.
 
-        An event comes before a censoring at the same time, so that chance is the Kaplan-Meier
-        estimate of staying uncensored until *just before* the event or the horizon. The weighted
-        share of events is then exactly the Kaplan-Meier risk.
+        An event comes before a censoring at the same time, so the chance of seeing one is the
+        Kaplan-Meier estimate of staying uncensored until *just before* it. The weighted share of
+        events is then exactly the Kaplan-Meier risk.
         """
+        happened, lasts = self.happened_by(horizon), self.time > horizon
+        ends_there = ~happened & (self.time == horizon)
+        counts_those = weights @ ends_there > _MOST_ENDING_THERE * (weights @ lasts)
         times, uncensored = self._uncensored(weights)
-        before = np.append(1, uncensored)[times.searchsorted(np.minimum(self.time, horizon))]
-        is_seen = (self.happened_by(horizon) | (self.time >= horizon)) & (weights > 0)
-        return np.divide(1, before, out=np.zeros(len(before)), where=is_seen)
+        to_horizon = times.searchsorted(horizon, side="left" if counts_those else "right")
+        n_passed = np.where(happened, times.searchsorted(self.time), to_horizon)
+        is_seen = (happened | lasts | (ends_there & counts_those)) & (weights > 0)
+        chances = np.append(1, uncensored)[n_passed]
+        return np.divide(1, chances, out=np.zeros(len(chances)), where=is_seen)
 
     def median(self, weights: Array) -> float:
         """The median follow-up, by reverse Kaplan-Meier; infinite if it is not reached."""

@@ -1,5 +1,6 @@
 """A model made of two functions."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -9,8 +10,10 @@ from sklearn.utils import ClassifierTags, RegressorTags
 from sklearn.utils.metaestimators import available_if
 
 from dask_stability.errors import InputError, RefitError, check_option
+from dask_stability.fingerprint import digest, numbers_in
 from dask_stability.inputs.follow_up import is_records
 from dask_stability.inputs.labels import as_class, conventional_event
+from dask_stability.inputs.tables import in_order_of
 from dask_stability.plan import Array
 
 
@@ -22,6 +25,8 @@ class FunctionModel(BaseEstimator):
     fit : callable
         ``fit(X, y)`` does the whole procedure, any selection of predictors included, and returns
         whatever ``predict`` needs. If the audit has ``sample_weight``, it comes as that keyword.
+        If it cross-validates, give it a parameter ``groups``, and keep each group in one fold:
+        a resample repeats rows, and ``groups`` says which are copies of one row or cluster.
     predict : callable
         ``predict(fitted, X)`` returns one number per row.
     predicts : {"numbers", "risk"}
@@ -42,6 +47,8 @@ class FunctionModel(BaseEstimator):
     >>> bootstrap_predictions(curve, X, np.sin(3 * X[:, 0]), n_bootstrap=20)["bootstrap"].shape
     (20, 40)
     """
+
+    units: Array | None = None  # set by an audit: the row or cluster that each row is a copy of
 
     def __init__(
         self,
@@ -80,13 +87,27 @@ class FunctionModel(BaseEstimator):
         if self.predicts == "risk" and not is_censored:
             self.classes_ = np.unique(y)
             self._event_at = _position_of_event(self.classes_.tolist(), self.event)
-        weights = {} if sample_weight is None else {"sample_weight": sample_weight}
-        self.fitted_ = self._functions["fit"](X, y, **weights)
+        extras = {} if sample_weight is None else {"sample_weight": sample_weight}
+        function = self._functions["fit"]
+        if "groups" in inspect.signature(function).parameters:
+            extras["groups"] = self._groups(X.shape[0])
+        self.fitted_ = function(X, y, **extras)
         return self
+
+    def _groups(self, n_rows: int) -> Array:
+        if self.units is None:
+            return np.arange(n_rows)
+        if len(self.units) != n_rows:
+            raise RefitError("an earlier step changes the rows, so fit's groups cannot be told")
+        return self.units
+
+    def fingerprint_of_code(self) -> str:
+        """A changed cut-off alters a few refits only, so replaying one would seldom show it."""
+        return digest([numbers_in(function) for function in self._functions.values()])
 
     def numbers(self, X: Any) -> Any:
         """What the function predicts, as it is."""
-        return self._functions["predict"](self.fitted_, X)
+        return in_order_of(X, self._functions["predict"](self.fitted_, X))
 
     def predict(self, X: Any) -> Array:
         """The numbers; or, of a binary outcome, the likelier class."""

@@ -15,8 +15,7 @@ from dask_stability.disclosure import differences, public
 from dask_stability.errors import InputError
 from dask_stability.fingerprint import describe
 from dask_stability.inputs import grid
-from dask_stability.inputs.function_model import FunctionModel
-from dask_stability.inputs.parts import Path, assign, final_model, fresh, is_open, is_search, seeds
+from dask_stability.inputs.parts import Path, assign, fresh, is_open, is_search, seeds
 
 _FACTORY_CALLS = 4  # a seed drawn from a small range is unlikely to come out the same in all
 
@@ -111,12 +110,6 @@ def declared_task(estimator: Any) -> str | None:
     if kind == "classifier" or (kind is None and hasattr(estimator, "predict_proba")):
         return "categorical"
     return "continuous" if kind == "regressor" else None
-
-
-def gives_risks(estimator: Any) -> bool:
-    """Whether the user has said that this model's predictions are risks."""
-    model = final_model(estimator)
-    return isinstance(model, FunctionModel) and model.predicts == "risk"
 
 
 def check_takes_weights(estimator: Any) -> None:

@@ -48,7 +48,8 @@ def final_model(estimator: Any) -> Any:
     """The model at the end of any pipelines and searches."""
     if isinstance(estimator, Pipeline):
         return final_model(estimator.steps[-1][1])
-    return final_model(estimator.estimator) if is_search(estimator) else estimator
+    only_scores = type(estimator).__module__ == "sksurv.metrics"  # its wrappers for searches
+    return final_model(estimator.estimator) if is_search(estimator) or only_scores else estimator
 
 
 def is_search(estimator: Any) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from dask_stability.errors import InputError
+from dask_stability.errors import InputError, RefitError
 from dask_stability.plan import Array
 
 #: A NumPy array, a pandas object or a CSR matrix, with one row per case.
@@ -84,6 +84,25 @@ def check_same_columns(name: str, table: Table, other_name: str, other: Table) -
 
 def _is_reordering(first: pd.Index, second: pd.Index) -> bool:
     return not first.equals(second) and first.isin(second).all() and second.isin(first).all()
+
+
+def in_order_of(points: Table, predictions: Any) -> Any:
+    """Put labelled predictions in the order of their rows; lifelines, for one, may regroup them."""
+    if not is_pandas(predictions):
+        return predictions
+    wanted = index_of(points)
+    if len(predictions) != len(wanted) and predictions.ndim == 2:  # a column for each point
+        predictions = predictions.T
+    given = predictions.index
+    is_unlabelled = isinstance(given, pd.RangeIndex) and given.equals(pd.RangeIndex(len(given)))
+    if is_unlabelled or len(given) != len(wanted) or not _is_reordering(given, wanted):
+        return predictions
+    if not wanted.is_unique:
+        raise RefitError(
+            "it gave its predictions in another order, and the rows' labels repeat, so they cannot "
+            "be matched; give X a unique index"
+        )
+    return predictions.loc[wanted]
 
 
 def plain_values(name: str, column: Table) -> Array:

@@ -14,6 +14,8 @@ from dask_stability.resampling import SCHEMES
 
 #: Harrell's weight for a refit's score on all rows, which he found by simulation.
 _WEIGHT_OF_ALL_ROWS = 1.25
+#: A score on a share f of the rows varies between draws by sqrt((1 - f) / f) of its own error.
+_OUT_OF_BAG_INFLATION = np.sqrt(1 / ORDINARY_DRAW[1] - 1)
 _MARK_BITS = 30  # so that a sum of marks over millions of refits is exact in a float
 
 
@@ -27,7 +29,13 @@ class Confidence:
     n_clusters: Array | None  # see clusters_of
 
     def limits(self, corrected: Array, evidence: Evidence) -> tuple[Array, Array]:
-        return self._around(corrected, self._varying(evidence), *evidence.bounds)
+        """Harrell's spread is that of a flattered score, which for an AUC is too small.
+
+        So it is never taken to be less than the sampling error that the out-of-bag scores show.
+        """
+        sampling_error = over_refits(evidence.out_of_bag)[1] / _OUT_OF_BAG_INFLATION
+        least, most = evidence.bounds
+        return self._around(corrected, self._varying(evidence), least, most, sampling_error)
 
     def differences(
         self, corrected: Array, evidence: Evidence, axis: int, reference: int
@@ -47,14 +55,14 @@ class Confidence:
         return evidence.out_of_bag
 
     def _around(
-        self, centre: Array, varying: Array, least: Array, most: Array
+        self, centre: Array, varying: Array, least: Array, most: Array, least_spread: Any = 0.0
     ) -> tuple[Array, Array]:
         mean, spread, _ = over_refits(varying)
         below = above = spread
         if self.method == "optimism":  # a large optimism means a low score, so the sides cross
             gaps = varying - mean[..., None, :]
             below, above = (
-                np.where(np.isnan(spread), np.nan, _root_mean_square(side))
+                np.where(np.isnan(spread), np.nan, np.fmax(_root_mean_square(side), least_spread))
                 for side in (gaps, -gaps)
             )
         reach = self._quantile() * self._allowance()

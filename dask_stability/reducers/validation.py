@@ -209,8 +209,7 @@ def _of_refit(
     if method in ("auto", "optimism"):
         found[0] = measured(scores, Sample(whole, np.fmax(counts, 0)))  # a masked count is NaN
         found[1] = measured(scores, Sample(whole, counts >= 0))
-    if method != "optimism":
-        found[2] = measured(scores, Sample(whole, counts == 0))
+    found[2] = measured(scores, Sample(whole, counts == 0))
     return found
 
 

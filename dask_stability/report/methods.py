@@ -42,6 +42,8 @@ _REFERENCES = {
     "Vickers and Elkin, 2006": "Vickers AJ, Elkin EB (2006). Decision curve analysis: a novel "
     "method for evaluating prediction models. Medical Decision Making 26, 565-574.",
 }
+_PLUMBING = "numpy", "scipy", "pandas"
+_LONGEST_TITLE = 100  # characters; a pipeline's is code, and is left to the table of the run
 _MOST_NAMES = 10  # of models, in a sentence
 
 
@@ -74,15 +76,16 @@ def _has_several(audit: xr.Dataset) -> bool:
 def _model(audit: xr.Dataset) -> str:
     """The subject of the first sentence."""
     model = audit.attrs["model"]
+    is_readable = len(model) <= _LONGEST_TITLE and "FunctionModel" not in model
     if "settings" not in audit.coords:
-        return f"The model, {model},"
+        return f"The model, {model}," if is_readable else "The model"
     labels = np.atleast_1d(audit["settings"].values)
     which = f" ({listed(labels)})" if len(labels) <= _MOST_NAMES else ""
     if has_named_models(audit):
         return (
             f"Each of the {len(labels):,} models{which}" if len(labels) > 1 else f"The model{which}"
         )
-    base = "" if model == "each candidate's own" else f" of {model}"
+    base = f" of {model}" if is_readable and model != "each candidate's own" else ""
     if len(labels) > 1:
         return f"Each of {len(labels):,} settings{base}"
     return f"One setting{base}{which}"
@@ -105,6 +108,11 @@ def _fitting(audit: xr.Dataset) -> list[str]:
         f"{_model(audit)} was fitted to {attrs['n_training_rows']:,} rows and then refitted, with "
         f"every step that it contains, to {resamples}."
     ]
+    if "strata_of" in attrs and "n_weighted_rows" not in attrs:
+        sentences.append(
+            "The strata fixed the number of each outcome, so risks, their calibration and net "
+            "benefit hold only for that mix of outcomes."
+        )
     if "precision_reached" in audit and not audit["precision_reached"].all():
         sentences.append("Resampling stopped at a set limit, short of the precision aimed for.")
     elif "precision_reached" in audit:
@@ -212,6 +220,8 @@ def _performance(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
     if (scores := done.get("scores")) is None:
         return []
     in_full = {name: names.NAMES[name].in_full for name in names.in_order(scores)}
+    if data.is_censored(audit) and "calibration_slope" in in_full:
+        in_full["calibration_slope"] += " (by logistic regression at the horizon)"
     if "concordance" in in_full:
         in_full["concordance"] += " (of that risk, over all follow-up, with no censoring weights)"
         in_full["auc"] += " at the horizon"
@@ -244,7 +254,9 @@ def _intervals(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
     if done["scores"]["method"] == "optimism":
         spread = (
             "the spread over refits, taken separately on each side, of the score on the resample "
-            "minus 1.25 times that on the original rows (Harrell's approximation)"
+            "minus 1.25 times that on the original rows (Harrell's approximation); for a "
+            "model's own score, that spread was taken to be at least the standard deviation of "
+            "its out-of-bag scores divided by 1.31"
         )
     elif not SCHEMES[audit.attrs["resampling"]].is_bootstrap:
         spread += ", rescaled if the resamples left out another share than a bootstrap's"
@@ -313,9 +325,10 @@ def _censoring(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
 def _software(audit: xr.Dataset) -> list[str]:
     versions = dict(entry.split(" ", 1) for entry in audit.attrs["versions"].split(", "))
     ours = versions["dask-stability"]
+    used = [f"{name} {number}" for name, number in versions.items() if name not in _PLUMBING]
     sentence = (
-        f"The run used the Python packages dask-stability {ours} and scikit-learn "
-        f"{versions['scikit-learn']}, with random seed {audit.attrs['random_state']}"
+        f"The run used the Python packages {listed(sorted(used))}, with random seed "
+        f"{audit.attrs['random_state']}"
     )
     if ours != __version__:
         sentence += f", and was analysed with dask-stability {__version__}"

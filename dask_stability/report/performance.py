@@ -137,20 +137,14 @@ def _notes(audit: xr.Dataset, scores: xr.Dataset) -> list[str]:
         notes.append(f"Risks are those of the class {scores['classes'].item()}.")
     elif views.holds_probabilities(audit):
         notes.append("The Brier score is summed over all classes.")
-    if "ici" in present:
+    if "observed_expected" in present:
         notes.append(
             "The intercept is fitted together with the slope, and calibration-in-the-large with "
             "the slope held at 1; both are ideally 0. O/E is the observed risk over the mean "
-            "predicted one, ideally 1. ICI is the mean distance between a risk and the calibration "
-            "curve."
+            "predicted one, ideally 1."
         )
-    if "auc" in present and scores["method"] == "optimism":  # see docs/methods.md
-        notes.append(
-            "The intervals are approximate: in simulations, those of the AUC held the truth as "
-            "little as 85% of the time."
-        )
-    elif "ici" in present:
-        notes.append("Out of bag, ICI tends to be too high, and its interval is unreliable.")
+    if "ici" in present:
+        notes.append("ICI is the mean distance between a risk and the calibration curve.")
     if scores["lower"].isnull().any():
         notes.append("Where no interval is shown, these resamples cannot give one.")
     if data.has_own_weights(audit):

@@ -50,7 +50,9 @@ def lead_of(audit: xr.Dataset, class_label: Any) -> str:
 
 def in_order(scores: xr.Dataset) -> list[str]:
     """The names of the scores, with the lead first."""
-    return [name for name in NAMES if name in scores["score"].values]
+    # A curve through a third of the rows is noisy, and noise adds to an absolute gap.
+    biased = {"ici"} if (scores["method"] == "oob").any() else set()
+    return [name for name in NAMES if name in scores["score"].values and name not in biased]
 
 
 def corrected(score: xr.Dataset) -> str:

@@ -1,6 +1,8 @@
 """The manifest: which run a store holds, and how far it has been asked to go."""
 
 import re
+import sys
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache
 from importlib.metadata import version
@@ -17,7 +19,16 @@ FORMAT_VERSION = 2
 #: Other tools replace the root's attributes as a matter of course, so there is a second copy.
 KEY, COPY, MARKER = "zarr.json", "records/manifest.json", "records/zarr.json"
 _ATTRIBUTE = "dask_stability"
+_OTHER_MODELS = {"sksurv": "scikit-survival", "imblearn": "imbalanced-learn"} | {
+    name: name for name in ("catboost", "lightgbm", "xgboost")
+}
 _MOST_DIFFERENCES = 4  # in one message
+
+
+def versions_of_models(modules: Iterable[str]) -> dict[str, str]:
+    """The versions of the other libraries of models among these modules."""
+    used = {module.partition(".")[0] for module in modules} & _OTHER_MODELS.keys()
+    return {_OTHER_MODELS[name]: sys.modules[name].__version__ for name in sorted(used)}
 
 
 @cache

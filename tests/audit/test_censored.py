@@ -49,6 +49,14 @@ def test_the_weighted_share_of_events_is_the_kaplan_meier_risk(horizon, is_weigh
     assert weights.sum() == pytest.approx(own.sum())
 
 
+@pytest.mark.parametrize(("n_there", "weight"), [(1, 0), (10, 1)])
+def test_rows_censored_at_the_horizon_count_only_if_they_are_many(n_there, weight):
+    time = np.r_[1, np.full(n_there, 5), np.full(20, 6)]
+    weights = FollowUp(time, time == 1).censoring_weights(5, np.ones(len(time)))
+    assert_allclose(weights[time == 5], weight)
+    assert weights.sum() == pytest.approx(len(time))
+
+
 def test_a_horizon_gives_a_weighted_binary_audit_that_resumes(tmp_path):
     X, y = cohort()
     audit(by_smoking(4), X, y, 3, horizon=4, store=tmp_path)
@@ -76,7 +84,8 @@ def test_other_points_have_censoring_weights_of_their_own():
 def test_a_resample_with_no_event_is_drawn_again():
     X, y = cohort(30)
     y["died"] = np.arange(30) == y["years"].argmin()
-    result = audit(by_smoking(4), X, y, 30, horizon=4)
+    with pytest.warns(dst.StabilityWarning, match="only 1 event"):
+        result = audit(by_smoking(4), X, y, 30, horizon=4)
     assert result["n_rejected_resamples"] > 0
     assert (result["counts"].isel(point=y["years"].argmin()) > 0).all()
 

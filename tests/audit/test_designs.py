@@ -125,6 +125,53 @@ def test_a_function_says_whose_risk_it_gives():
     assert_allclose(result["original"].sel(classes="dead"), risk(newton(X, y), X))
 
 
+@pytest.mark.parametrize("labels", [np.array([1, 0]), np.array(["alive", "dead"])])
+def test_a_functions_event_is_the_audits(labels):
+    X, y = patients(0)
+    event = labels[1].item()
+    model = dst.FunctionModel(lambda X, y: newton(X, y == event), risk, predicts="risk")
+    with pytest.raises(dst.InputError, match="Pass event= to FunctionModel"):
+        audit(model, X, labels[y], event=event)
+    result = audit(model.set_params(event=event), X, labels[y])
+    assert dst.corrected_performance(result)["classes"] == event
+
+
+def test_risks_are_never_taken_for_numbers_unasked():
+    model = dst.FunctionModel(newton, risk)
+    with pytest.raises(dst.InputError, match="predicts='risk'"):
+        audit(model, *patients(0))
+    assert audit(model, *patients(0), task="continuous")["task"] == "continuous"
+
+
+@pytest.mark.parametrize("index", [np.arange(80)[::-1].copy(), [f"id{i}" for i in range(80)]])
+@pytest.mark.parametrize(
+    "form",
+    [pd.Series.sort_values, lambda s: s.sort_values().to_frame().T, lambda s: pd.Series(s.values)],
+)
+def test_labelled_predictions_are_matched_to_their_rows(regression, index, form):
+    X, y = pd.DataFrame(regression[0], index), regression[1]
+    own = audit(dst.FunctionModel(lambda X, y: None, lambda _, X: form(X[0])), X, y, 2)
+    called = audit(DummyRegressor(), X, y, 2, prediction_method=lambda _, X: form(X[0]))
+    for result in own, called:
+        assert_array_equal(result["bootstrap"][1], X[0])
+
+
+@pytest.mark.parametrize("groups", [None, np.arange(80) // 4])
+def test_a_function_is_told_which_rows_are_copies(groups):
+    source = np.arange(80.0) if groups is None else groups * 1.0
+    model = dst.FunctionModel(lambda X, y, groups: (groups == y).all(), lambda ok, X: X[:, 0] + ok)
+    assert (audit(model, np.zeros((80, 1)), source, groups=groups)["bootstrap"] == 1).all()
+
+
+def test_a_changed_cut_off_does_not_resume_though_no_replayed_fit_shows_it(regression, tmp_path):
+    def model(limit):
+        return dst.FunctionModel(lambda X, y: min(y.mean(), limit), lambda m, X: X[:, 0] * m)
+
+    audit(model(100), *regression, 4, store=tmp_path)
+    with pytest.raises(dst.StoreMismatchError, match="estimator for .* differs"):
+        audit(model(200), *regression, 6, store=tmp_path)
+
+
 def test_a_changed_function_does_not_resume(regression, tmp_path):
     def model(shrinkage):
         return dst.FunctionModel(lambda X, y: shrinkage * y.mean(), lambda m, X: np.full(len(X), m))

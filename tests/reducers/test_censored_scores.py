@@ -117,9 +117,7 @@ def test_cox_regression_on_gbsg_has_scikit_survivals_scores():
 
     X = table[["age", "meno", "size", "grade", "nodes", "pgr", "er", "hormon"]]
     y = FollowUp.read("y", table[["status", "rfstime"]]).as_records()
-    # Two rows are censored on day 1,826. scikit-survival leaves them out at that very horizon,
-    # where we count them as free of the event. Half a day later, both leave them out.
-    result = audit(CoxPHSurvivalAnalysis(), X, y, 20, horizon=1826.5)
+    result = audit(CoxPHSurvivalAnalysis(), X, y, 20, horizon=1826)
     found = dst.corrected_performance(result).compute()
     assert found["score"].values[:3].tolist() == ["concordance", "auc", "brier"]
     assert found["method"] == "optimism"

@@ -49,14 +49,15 @@ def by_loop(result, score):
     return score(y, one["original"].values, weights), *np.moveaxis(by_refit, 1, 0)
 
 
-def interval(method, apparent, on_resample, on_all, unseen, z=Z):
+def interval(method, apparent, on_resample, on_all, unseen, z=Z, has_floor=True):
     if method != "optimism":
         share = {"oob": 1, ".632": 0.632}[method]
         corrected = share * unseen.mean() + (1 - share) * apparent
         return corrected + z * unseen.std(ddof=1) * np.array([0, -1, 1])
     corrected, gaps = apparent - np.mean(on_resample - on_all), on_resample - 1.25 * on_all
     gaps -= gaps.mean()
-    above, below = (np.sqrt(np.mean(gaps[side] ** 2)) for side in (gaps > 0, gaps < 0))
+    least = unseen.std(ddof=1) / np.sqrt(np.e - 1) if has_floor else 0
+    above, below = (max(np.sqrt(np.mean(gaps[s] ** 2)), least) for s in (gaps > 0, gaps < 0))
     return np.array([corrected, corrected - z * above, corrected + z * below])
 
 
@@ -113,7 +114,9 @@ def test_log_loss_of_several_classes_is_pooled_and_blended():
 @pytest.mark.parametrize("method", ["optimism", "oob"])
 def test_differences_are_paired(models, method):
     full, shrunk = (by_loop(models.isel(candidate=at), auc) for at in (0, 1))
-    expected = interval(method, *map(np.subtract, full, shrunk), z=stats.norm.ppf(0.9))
+    expected = interval(
+        method, *map(np.subtract, full, shrunk), z=stats.norm.ppf(0.9), has_floor=False
+    )
     found = dst.corrected_performance(models, method, level=0.8, scores="auc", reference="shrunk")
     found = found[["difference", "difference_lower", "difference_upper"]].compute().to_dataarray()
     assert_allclose(found.squeeze(), np.column_stack([expected, np.zeros(3)]))

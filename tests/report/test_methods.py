@@ -86,7 +86,7 @@ CASES = {
         "predicted class differed",
         "measured by accuracy.",
     ),
-    "risks": case(risks, OF_RISKS, f"above {Y.mean():.2g} (the observed prevalence", "(ICI;"),
+    "risks": case(risks, OF_RISKS, f"above {Y.mean():.2g} (the observed prevalence", "(O/E)"),
     "censored": case(
         lambda: audit(by_smoking(4), *cohort(), 6, horizon=4),
         OF_RISKS | {"censoring"},

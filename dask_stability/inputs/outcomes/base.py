@@ -72,7 +72,7 @@ class Outcome(ABC):
         """Return one value, or one row of values, per point. The model may spoil ``points``."""
         n_points, method = points.shape[0], self.method
         raw = method(model, points) if callable(method) else getattr(model, method)(points)
-        predictions = self._tidy(model, raw)
+        predictions = self._tidy(model, tables.in_order_of(points, raw))
         if predictions.ndim not in (1, 2) or len(predictions) != n_points:
             raise RefitError(
                 f"it gave predictions of shape {predictions.shape} for {n_points} points; "

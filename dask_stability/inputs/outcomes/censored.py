@@ -1,11 +1,12 @@
 """The risk of an event by a horizon. There, a censored outcome is a weighted binary one."""
 
+import warnings
 from typing import Any
 
 import numpy as np
 from sklearn.pipeline import Pipeline
 
-from dask_stability.errors import InputError, RefitError
+from dask_stability.errors import InputError, RefitError, StabilityWarning
 from dask_stability.inputs import tables
 from dask_stability.inputs.follow_up import FollowUp, is_records
 from dask_stability.inputs.function_model import FunctionModel, as_risks
@@ -14,6 +15,7 @@ from dask_stability.inputs.parts import final_model
 from dask_stability.inputs.tables import Table
 from dask_stability.plan import Array, KnownArray
 
+_FEW_EVENTS = 5  # as few would not do for a subgroup's scores
 _POINTS_AT_ONCE = 1000  # each gets a whole survival curve, as long as the training rows
 
 
@@ -35,6 +37,14 @@ class RiskAtHorizon(Probabilities):
         self.follow_up = self.checked(self.name, y)
         self.classes = np.array([0, 1])
         self.target = self.follow_up.happened_by(self.horizon).astype(np.int64)
+        if (n_events := int(self.target.sum())) < _FEW_EVENTS:
+            warnings.warn(
+                f"{self.name} has only {n_events} event(s) by horizon={self.horizon:g}, too few to "
+                f"judge a model by. Its times run to {self.follow_up.time.max():g}; check that the "
+                "horizon is in their units.",
+                StabilityWarning,
+                stacklevel=6,
+            )
 
     def checked(self, name: str, y: Table) -> FollowUp:
         follow_up = FollowUp.read(name, y)
@@ -63,8 +73,9 @@ class RiskAtHorizon(Probabilities):
         is_served = isinstance(model, FunctionModel) or hasattr(model, "predict_survival_function")
         if not (is_served or callable(self.method)):
             raise InputError(
-                f"horizon needs a model with predict_survival_function, and {type(model).__name__} "
-                "has none. Use one that has, or a FunctionModel that gives the risk by then."
+                "horizon needs a model with scikit-survival's predict_survival_function, and "
+                f"{type(estimator).__name__} has none. Use one that has, or a FunctionModel that "
+                "gives the risk by then."
             )
 
     def for_fit(self, estimator: Any, y: Table, rows: Array) -> Table:
@@ -76,7 +87,7 @@ class RiskAtHorizon(Probabilities):
     def predict(self, model: Any, points: Table) -> Array:
         n_points = points.shape[0]
         raw = self.method(model, points) if callable(self.method) else self._risks(model, points)
-        risks = as_risks(raw, n_points)
+        risks = as_risks(tables.in_order_of(points, raw), n_points)
         return np.column_stack([1 - risks, risks])
 
     def _risks(self, model: Any, points: Table) -> Any:
