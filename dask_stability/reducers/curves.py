@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 from scipy.linalg import lapack
-from scipy.special import expit, logit
+from scipy.special import logit
 
 from dask_stability.plan import Array
 
@@ -28,6 +28,12 @@ def log_odds(risk: Array, least_risk: float) -> Array:
         risk = np.where(risk < _ROUNDING, least_risk, risk)
         risk = np.where(risk > 1 - _ROUNDING, 1 - least_risk, risk)
     return np.asarray(np.log(risk / (1 - risk)))
+
+
+def expit(odds: Array) -> Array:
+    """The risks at these log odds. Unlike SciPy's, it uses SIMD."""
+    with np.errstate(over="ignore"):
+        return np.asarray(1 / (1 + np.exp(-odds)))
 
 
 def surprise(chance: Array, least_risk: float) -> Array:

@@ -168,7 +168,7 @@ def test_a_changed_cut_off_does_not_resume_though_no_replayed_fit_shows_it(regre
         return dst.FunctionModel(lambda X, y: min(y.mean(), limit), lambda m, X: X[:, 0] * m)
 
     audit(model(100), *regression, 4, store=tmp_path)
-    with pytest.raises(dst.StoreMismatchError, match="estimator for .* differs"):
+    with pytest.raises(dst.StoreMismatchError, match=r"estimator for .* differs"):
         audit(model(200), *regression, 6, store=tmp_path)
 
 
