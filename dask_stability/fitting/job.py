@@ -27,6 +27,13 @@ class _Choice(NamedTuple):
     holds_gil: bool = True
 
 
+def _reason(error: Exception) -> str:
+    """The estimator has fitted, so no trouble in a kernel should end the run."""
+    if isinstance(error, Unsupported):
+        return str(error)
+    return f"a kernel met an unforeseen {type(error).__name__}"
+
+
 @dataclass(frozen=True, kw_only=True)
 class Job:
     """A resampler gives draws, a fitter fits them, and recorders say what is kept."""
@@ -153,13 +160,13 @@ class Job:
         try:
             kernel = self._faithful_kernel(cell, engine, first, fits)
             return _Choice(kernel.name, gain=kernel.typical_gain, holds_gil=kernel.holds_gil)
-        except Unsupported as refusal:
-            reasons = [str(refusal)]
+        except Exception as refusal:
+            reasons = [_reason(refusal)]
         try:
             second = self.resampler.draws(cell, self.resampler.trials[1:2])
             self.candidates[cell[0]].prepared().check([first, *second], fits.models[0])
-        except Unsupported as refusal:
-            reasons.append(str(refusal))
+        except Exception as refusal:
+            reasons.append(_reason(refusal))
             return _Choice(OWN_FIT, reason="; ".join(filter(None, dict.fromkeys(reasons))))
         return _Choice(PREPARED, reason=reasons[0])
 

@@ -5,13 +5,14 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
+from sklearn.impute import SimpleImputer
 from sklearn.pipeline import Pipeline
 
 from dask_stability.errors import Unsupported
 from dask_stability.fitting.base import Fits, Fitter
-from dask_stability.inputs.parts import fresh
+from dask_stability.inputs.parts import fresh, parts
 from dask_stability.inputs.tables import take
-from dask_stability.kernels import UsersFeatures
+from dask_stability.kernels import Features, UsersFeatures
 from dask_stability.kernels.base import require_defaults
 from dask_stability.kernels.preparation import Head
 from dask_stability.resampling.base import Draw
@@ -31,10 +32,21 @@ class PreparedFit(Fitter):
         self.own, self.head = own, Head(pipeline, len(pipeline) - 1, own.sample)
         if not self.head.steps:
             raise Unsupported()
+        self._imputes_means = any(
+            isinstance(part, SimpleImputer) and part.strategy == "mean"
+            for _, part, _ in parts(pipeline)
+        )
         self.features = UsersFeatures.of(own.sample)
         # The last step keeps its place, and so its seeds and the keyword for its weights.
         *head, last = pipeline.steps
         self.last = replace(own, estimator=Pipeline([*((name, None) for name, _ in head), last]))
+
+    def _prepared(self, draw: Draw) -> Features:
+        """Rounding decides whether a centred mean is zero, which to XGBoost, if sparse, is a gap."""
+        prepared = self.head.fit(self.features, draw.counts)
+        if prepared.is_sparse and self._imputes_means:
+            raise Unsupported("SimpleImputer puts means into a sparse table")
+        return prepared
 
     def check(self, draws: Sequence[Draw], fitted: Pipeline) -> None:
         """Compare each draw's table with the pipeline's own; ``fitted`` has the first draw."""
@@ -46,13 +58,14 @@ class PreparedFit(Fitter):
                     fitted.fit(take(sample.X, draw.rows))
                 except Exception:  # the refit's own task will report it
                     raise Unsupported("the pipeline failed on the first resample") from None
+            self._prepared(draw)
             self.head.retrace(self.features, draw, fitted, is_handed_on=True)
 
     def fit(self, draws: Sequence[Draw]) -> Fits:
         accepted, predictions, models = [], [], []
         for draw in draws:
             try:
-                prepared = self.head.fit(self.features, draw.counts)
+                prepared = self._prepared(draw)
             except Unsupported:
                 continue
             [X], [points] = prepared.as_given(draw.rows), prepared.as_given(prepared.points)

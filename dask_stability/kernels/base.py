@@ -76,11 +76,13 @@ class Kernel(ABC):
     def attempt(
         self, features: Features, draws: Sequence[Draw], *, leverage: bool = False
     ) -> list[Fitted | None]:
-        """As ``fit``, for any table."""
+        """As ``fit``, for any table. Whether a draw truly fails is for the estimator to say."""
         try:
             self.admit(features)
             return self.fit(features, draws, leverage=leverage)
-        except Unsupported:
+        except MemoryError:
+            raise
+        except Exception:
             return [None] * len(draws)
 
     def alternatives(self) -> list["Kernel"]:

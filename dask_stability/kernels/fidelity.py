@@ -41,7 +41,7 @@ def first_faithful(
     """Return the first kernel whose error at each point is small beside that point's own spread.
 
     ``own(i)`` fits ``draws[i]`` with the estimator. That is slow, so a kernel that gives just what
-    it does, up to the first true resample, passes at once and stands in for it on the other draws.
+    it does, on all rows and one resample, passes at once and stands in for it on the other draws.
     If none passes, `Unsupported` says why the last did not.
     """
     comparison = _Comparison(features, draws, own)
@@ -61,44 +61,51 @@ class _Comparison:
         self, features: Features, draws: Sequence[Draw], own: Callable[[int], Trial]
     ) -> None:
         self.features, self.draws, self.own = features, draws, cache(own)
-        self.n_first = 1 + next((i for i, d in enumerate(draws) if (d.counts != 1).any()), 0)
+        self.is_resample = [bool((draw.counts != 1).any()) for draw in draws]
         self.refusals: dict[Kernel, Unsupported] = {}
+        self.first_draws = cache(self._first_draws)
         self.is_twin = cache(self._is_twin)
         self.predictions = cache(self._predictions)
         self.retraced = cache(self._retraced)
         self.spread = cache(self._spread)
 
+    def _first_draws(self, kernel: Kernel) -> list[int]:
+        """Any fit on all rows, and the first true resample that the kernel does not decline."""
+        resamples = [i for i, is_resample in enumerate(self.is_resample) if is_resample] or [0]
+        accepted = (i for i in resamples if self.predictions(kernel, i) is not None)
+        return [*range(resamples[0]), next(accepted, resamples[0])]
+
     def _is_twin(self, kernel: Kernel) -> bool:
-        n_draws = min(_ROUGH_DRAWS, len(self.draws))
-        return self._is_within(_SAME_STOP, kernel, self.n_first, n_for_spread=n_draws)
+        n_rough = min(self.first_draws(kernel)[-1] + _ROUGH_DRAWS - 1, len(self.draws))
+        return self._is_within(_SAME_STOP, kernel, self.first_draws(kernel), n_for_spread=n_rough)
 
     def is_close(self, kernel: Kernel, twin: Kernel | None) -> bool:
-        n_draws = len(self.draws)
-        return self._is_within(_MOST_ERROR, kernel, n_draws, n_for_spread=n_draws, twin=twin)
+        every = range(len(self.draws))
+        return self._is_within(_MOST_ERROR, kernel, every, n_for_spread=len(every), twin=twin)
 
     def _is_within(
         self,
         share: float,
         kernel: Kernel,
-        n_draws: int,
+        chosen: Sequence[int],
         *,
         n_for_spread: int,
         twin: Kernel | None = None,
     ) -> bool:
         try:
             total = None
-            for i in range(n_draws):
+            for i in chosen:
+                if i not in self.first_draws(kernel) and self.predictions(kernel, i) is None:
+                    continue  # the run, too, will leave this draw to the estimator
                 found, expected = self._both(kernel, i, twin)
                 if found is None:
-                    if i < self.n_first:
-                        raise kernel.refusal("could not be fitted by its kernel on this data")
-                    continue  # the run, too, will leave this draw to the estimator
+                    raise kernel.refusal("could not be fitted by its kernel on this data")
                 if total is None:  # errors start in credit, by what rounding may cost in all
-                    total = -n_draws * _ROUNDING * (np.abs(found) + np.abs(found).mean())
+                    total = -len(chosen) * _ROUNDING * (np.abs(found) + np.abs(found).mean())
                 total += np.abs(found - expected.reshape(found.shape))
                 if total.max() <= 0:
                     continue
-                if not np.all(total <= n_draws * share * self.spread(kernel, n_for_spread)):
+                if not np.all(total <= len(chosen) * share * self.spread(kernel, n_for_spread)):
                     raise kernel.refusal("differs from its kernel at some points of this data")
         except Unsupported as refusal:
             self.refusals[kernel] = refusal
@@ -107,7 +114,8 @@ class _Comparison:
 
     def _both(self, kernel: Kernel, i: int, twin: Kernel | None) -> tuple[Array | None, Array]:
         """The kernel's predictions, and what they should be."""
-        expected = self.predictions(twin, i) if twin and i >= self.n_first else None
+        stands_in = twin is not None and i not in self.first_draws(kernel)
+        expected = self.predictions(twin, i) if stands_in else None
         if expected is not None:
             return self.predictions(kernel, i), expected
         try:

@@ -15,13 +15,14 @@ from sklearn.decomposition import PCA
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import BayesianRidge, Ridge
 from sklearn.pipeline import make_pipeline
-from sklearn.svm import SVC
+from sklearn.svm import SVC, SVR
 from sklearn.tree import DecisionTreeRegressor
 
 import dask_stability as dst
 from dask_stability.errors import Unsupported
 from dask_stability.inputs.sample import Sample
 from dask_stability.kernels import UsersFeatures
+from dask_stability.kernels.pipeline import PipelineKernel
 from dask_stability.kernels.preparation import Head, impute
 from tests.helpers import audit
 from tests.kernels import awkward_pipelines as awkward
@@ -91,7 +92,7 @@ def same_as_own_fit(model, X, y, engine, **options):
 @pytest.mark.parametrize(
     "steps",
     [
-        [encoded(pre.OrdinalEncoder(categories=[["red", "blue", "pink", "Green"], list("zebra")]))],
+        [encoded(pre.OrdinalEncoder(categories=[("red", "blue", "pink", "Green"), list("zebra")]))],
         [
             encoded(
                 pre.OneHotEncoder(
@@ -193,3 +194,45 @@ def test_a_prepared_run_resumes_and_keeps_its_reason(mixed, tmp_path):
     extended = audit(model, *mixed, 9, store=tmp_path)
     assert_array_equal(extended["bootstrap"], audit(model, *mixed, 9)["bootstrap"])
     assert dst.open_predictions(tmp_path).attrs["engine_reason"] == "BayesianRidge has no kernel"
+
+
+def test_a_table_that_is_sparse_for_some_resamples_only(mixed):
+    X, y = mixed
+    X = X.assign(kind=np.array(list("aaabcd"))[np.arange(120) % 6])
+    branches = (pre.OneHotEncoder(drop="first"), ["kind"]), ("passthrough", ["smooth"])
+    columns = make_column_transformer(*branches, sparse_threshold=0.3749)  # all rows give 0.375
+    fast, own = (
+        audit(make_pipeline(columns, Ridge(0.1)), X, y, 30, engine=e) for e in ("auto", "sklearn")
+    )
+    assert fast.attrs["engine"] == "prepared+linear"
+    assert_allclose(fast["bootstrap"], own["bootstrap"], atol=1e-9)
+
+
+def test_imputed_means_are_not_handed_on_in_a_sparse_table(mixed):
+    numbers = make_pipeline(SimpleImputer(), pre.StandardScaler()), ["gappy"]
+    columns = make_column_transformer(
+        numbers, (pre.OneHotEncoder(), ["colour"]), sparse_threshold=1
+    )
+    assert "means" in same_as_own_fit(make_pipeline(columns, SVR()), *mixed, "sklearn")
+
+
+def test_a_first_resample_that_is_declined_does_not_cost_the_kernel(mixed):
+    X, y = mixed
+    X["rare"] = ["x"] + ["y", "z"] * 59 + ["y"]
+    rows = [np.arange(1, 120), *(np.r_[0, np.arange(n, 120)] for n in range(5, 9))]
+    model = make_pipeline(encoded(pre.OneHotEncoder(sparse_output=False)), Ridge())
+    same_as_own_fit(model, X, y, "prepared+linear", resamples=rows, on_error="skip")
+
+
+@pytest.mark.parametrize("first_refit", [-1, 5])
+def test_a_kernel_that_fails_leaves_the_work_to_the_estimator(mixed, monkeypatch, first_refit):
+    fit = PipelineKernel.fit
+
+    def failing(self, features, draws, **options):
+        assert all(draw.refit < first_refit for draw in draws)
+        return fit(self, features, draws, **options)
+
+    monkeypatch.setattr(PipelineKernel, "fit", failing)
+    monkeypatch.setattr(PipelineKernel, "retrace", lambda k, f, draw, _: failing(k, f, [draw])[0])
+    engine = "prepared+linear" if first_refit > 0 else "prepared+sklearn"
+    same_as_own_fit(make_pipeline(encoded(), Ridge()), *mixed, engine, on_error="skip")

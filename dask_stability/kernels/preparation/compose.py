@@ -53,7 +53,7 @@ class SideBySide(Step):
         self.selections = [selection for _, _, selection in transformer.transformers]
         parts = [*(part for _, part, _ in transformer.transformers), transformer.remainder]
         self.branches = [None if part == "drop" else steps_for([part]) for part in parts]
-        self._latest: tuple[list[Column], Features] | None = None
+        self._latest: tuple[tuple[list[Column], bool], Features] | None = None
 
     def fit(self, features: Features, counts: Array) -> Features:
         self.require_dense(features)
@@ -73,8 +73,8 @@ class SideBySide(Step):
         )
         dtype = np.result_type(*{part.dtype for part in parts})
         # With no gaps and no rare category, every draw has the same columns: keep their table.
-        if (latest := self._latest) is None or latest[0] != columns:
-            latest = self._latest = columns, features.changed_to(columns, dtype=dtype)
+        if (latest := self._latest) is None or latest[0] != (columns, is_sparse):
+            latest = self._latest = (columns, is_sparse), features.changed_to(columns, dtype=dtype)
         table = latest[1].predicting_at(features.points)
         # A dense part counts in full towards the density, but its zeros are not kept.
         table.n_entries = _n_stored(parts, counts) if is_sparse else None

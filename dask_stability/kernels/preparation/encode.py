@@ -108,8 +108,9 @@ class _Encoder(Step):
         values = column.levels.values
         if column.categories is not None:
             values = column.categories[values.astype(np.int64)]
-        levels = pd.Index(values).get_indexer(pd.Index(listed))
-        if pd.isna(listed).any() or column.has_gaps:
+        listed = pd.Index(list(listed))
+        levels = pd.Index(values).get_indexer(listed)
+        if listed.hasnans or column.has_gaps:
             raise self.refusal("lists the categories of a column that may have gaps")
         return np.asarray(levels)
 

@@ -54,7 +54,11 @@ class Spline(_Expansion):
         super().__init__(transformer)
         if transformer.extrapolation not in ("constant", "continue", "linear"):
             raise unknown_value(transformer, "extrapolation")
-        if transformer.degree < (2 if transformer.extrapolation == "linear" else 1):
+        if not isinstance(transformer.n_knots, Integral):
+            raise unknown_value(transformer, "n_knots")
+        if not isinstance(transformer.degree, Integral) or transformer.degree < (
+            2 if transformer.extrapolation == "linear" else 1
+        ):
             raise unknown_value(transformer, "degree")
         self.shares = 100 * np.linspace(0, 1, transformer.n_knots) / 100  # rounded as percentiles
         self.reach = np.arange(1, transformer.degree + 1)
