@@ -42,7 +42,7 @@ class PreparedFit(Fitter):
         self.last = replace(own, estimator=Pipeline([*((name, None) for name, _ in head), last]))
 
     def _prepared(self, draw: Draw) -> Features:
-        """Rounding decides whether a centred mean is zero, which to XGBoost, if sparse, is a gap."""
+        """Rounding decides if a centred mean is zero, and to XGBoost a sparse zero is a gap."""
         prepared = self.head.fit(self.features, draw.counts)
         if prepared.is_sparse and self._imputes_means:
             raise Unsupported("SimpleImputer puts means into a sparse table")

@@ -216,6 +216,7 @@ def test_imputed_means_are_not_handed_on_in_a_sparse_table(mixed):
     assert "means" in same_as_own_fit(make_pipeline(columns, SVR()), *mixed, "sklearn")
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_first_resample_that_is_declined_does_not_cost_the_kernel(mixed):
     X, y = mixed
     X["rare"] = ["x"] + ["y", "z"] * 59 + ["y"]

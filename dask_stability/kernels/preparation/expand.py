@@ -61,7 +61,7 @@ class Spline(_Expansion):
         ):
             raise unknown_value(transformer, "degree")
         self.shares = 100 * np.linspace(0, 1, transformer.n_knots) / 100  # rounded as percentiles
-        self.reach = np.arange(1, transformer.degree + 1)
+        self.reach = np.arange(1, int(transformer.degree) + 1)
 
     def fit(self, features: Features, counts: Array) -> Features:
         self.admit(features)
