@@ -11,7 +11,7 @@ from sklearn.preprocessing import TargetEncoder
 from sklearn.utils import check_array
 
 from dask_stability.inputs.tables import Table
-from dask_stability.kernels import cholesky
+from dask_stability.kernels.linear import cholesky
 from dask_stability.plan import Array
 
 _LINEAR = LinearRegression, Ridge, Lasso, ElasticNet

@@ -33,15 +33,18 @@ __all__ = [
 #: Each kernel, in order of preference, and the exact classes that it serves. They are imported on
 #: demand: Numba alone takes a good part of a second.
 _REGISTRY: dict[str, tuple[Any, ...]] = {
-    "trees:TreeKernel": (tree.DecisionTreeRegressor, tree.DecisionTreeClassifier),
-    "forests:ForestKernel": (
+    "trees.tree:TreeKernel": (tree.DecisionTreeRegressor, tree.DecisionTreeClassifier),
+    "trees.forests:ForestKernel": (
         ensemble.RandomForestRegressor,
         ensemble.RandomForestClassifier,
         ensemble.BaggingRegressor,
         ensemble.BaggingClassifier,
     ),
-    "search:SearchKernel": (model_selection.GridSearchCV, model_selection.RandomizedSearchCV),
-    "gradient_boosting:GradientBoostingKernel": (
+    "tuning.search:SearchKernel": (
+        model_selection.GridSearchCV,
+        model_selection.RandomizedSearchCV,
+    ),
+    "trees.gradient_boosting:GradientBoostingKernel": (
         ensemble.GradientBoostingRegressor,
         ensemble.GradientBoostingClassifier,
     ),
@@ -49,15 +52,15 @@ _REGISTRY: dict[str, tuple[Any, ...]] = {
         ensemble.HistGradientBoostingRegressor,
         ensemble.HistGradientBoostingClassifier,
     ),
-    "linear:LinearKernel": (
+    "linear.kernel:LinearKernel": (
         linear_model.LinearRegression,
         linear_model.Ridge,
         linear_model.Lasso,
         linear_model.ElasticNet,
     ),
-    "linear_cv:ElasticNetCVKernel": (linear_model.LassoCV, linear_model.ElasticNetCV),
-    "linear_cv:RidgeCVKernel": (linear_model.RidgeCV,),
-    "neighbours:NeighboursKernel": (KNeighborsClassifier, KNeighborsRegressor),
+    "linear.linear_cv:ElasticNetCVKernel": (linear_model.LassoCV, linear_model.ElasticNetCV),
+    "linear.linear_cv:RidgeCVKernel": (linear_model.RidgeCV,),
+    "neighbours.kernel:NeighboursKernel": (KNeighborsClassifier, KNeighborsRegressor),
     "logistic.kernel:SolverKernel": (linear_model.LogisticRegression,),
     "logistic.optimum:OptimumKernel": (linear_model.LogisticRegression,),
     "logistic.tuned:TunedKernel": (linear_model.LogisticRegressionCV,),

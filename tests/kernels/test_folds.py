@@ -17,8 +17,8 @@ from dask_stability.fitting.refit import Refit
 from dask_stability.inputs.models import make_model
 from dask_stability.inputs.outcomes import Labels
 from dask_stability.inputs.sample import Sample
-from dask_stability.kernels.folds import Fold, folds
-from dask_stability.kernels.scoring import Scorer
+from dask_stability.kernels.tuning.folds import Fold, folds
+from dask_stability.kernels.tuning.scoring import Scorer
 from dask_stability.plan import ORIGINAL
 from dask_stability.resampling import splits
 from dask_stability.resampling.base import Draw

@@ -15,7 +15,8 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.tree import DecisionTreeRegressor
 
 import dask_stability as dst
-from dask_stability.kernels import Fitted, linear
+from dask_stability.kernels import Fitted
+from dask_stability.kernels.linear import kernel as linear
 from dask_stability.resampling.bootstrap import Bootstrap
 from tests.helpers import audit, per_task, resample
 from tests.kernels.helpers import awkward, both_engines, logistic

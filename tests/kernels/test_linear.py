@@ -10,7 +10,7 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 from dask_stability.inputs.sample import Sample
 from dask_stability.kernels import UsersFeatures
-from dask_stability.kernels.linear import LinearKernel
+from dask_stability.kernels.linear.kernel import LinearKernel
 from dask_stability.resampling.base import Draw
 from tests.helpers import per_task, resample
 from tests.kernels.helpers import AWKWARD, awkward, both_engines, mixed_table

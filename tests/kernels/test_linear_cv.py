@@ -10,7 +10,7 @@ from sklearn.linear_model import ElasticNetCV, LassoCV, RidgeCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from dask_stability.kernels import linear_cv
+from dask_stability.kernels.linear import linear_cv
 from dask_stability.kernels.products import cross_products_of_few
 from tests.helpers import audit, per_task, resample
 from tests.kernels.helpers import both_engines, mixed_table

@@ -13,8 +13,10 @@ from sklearn.preprocessing import MinMaxScaler, StandardScaler
 from sklearn.svm import SVC
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
-from dask_stability.kernels import Fitted, candidates, linear, search
+from dask_stability.kernels import Fitted
+from dask_stability.kernels.linear import kernel as linear
 from dask_stability.kernels.preparation import Head
+from dask_stability.kernels.tuning import candidates, search
 from tests.helpers import audit, patients, resample
 from tests.kernels.helpers import both_engines, mixed_table
 

@@ -15,10 +15,10 @@ from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
 import dask_stability as dst
 from dask_stability.errors import Unsupported
-from dask_stability.kernels import trees
-from dask_stability.kernels.cart import ranking
-from dask_stability.kernels.cart.layout import LEAF
 from dask_stability.kernels.features import Column
+from dask_stability.kernels.trees import tree as trees
+from dask_stability.kernels.trees.cart import ranking
+from dask_stability.kernels.trees.cart.layout import LEAF
 from dask_stability.resampling import bags, choices
 from tests.helpers import audit
 from tests.kernels.awkward_trees import Case, random_case

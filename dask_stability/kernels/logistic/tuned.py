@@ -10,11 +10,11 @@ from dask_stability.errors import Unsupported
 from dask_stability.inputs.sample import Sample
 from dask_stability.kernels.base import Fitted
 from dask_stability.kernels.features import Features
-from dask_stability.kernels.folds import folds, require_known_splitter
 from dask_stability.kernels.logistic.kernel import SolverKernel
 from dask_stability.kernels.logistic.problem import Bag, predict
 from dask_stability.kernels.logistic.settings import HAS_ALPHA, Penalty, paths_of
-from dask_stability.kernels.scoring import Scorer
+from dask_stability.kernels.tuning.folds import folds, require_known_splitter
+from dask_stability.kernels.tuning.scoring import Scorer
 from dask_stability.plan import Array
 from dask_stability.resampling.base import Draw
 

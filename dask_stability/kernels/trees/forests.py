@@ -9,8 +9,9 @@ import numpy as np
 from dask_stability.errors import Unsupported
 from dask_stability.inputs.sample import Sample
 from dask_stability.kernels.base import Fitted
-from dask_stability.kernels.cart.grower import Bags, Grower, require_fair
-from dask_stability.kernels.cart.ranges import (
+from dask_stability.kernels.features import Features
+from dask_stability.kernels.trees.cart.grower import Bags, Grower, require_fair
+from dask_stability.kernels.trees.cart.ranges import (
     TREE_SIZE,
     is_count,
     is_flag,
@@ -18,8 +19,7 @@ from dask_stability.kernels.cart.ranges import (
     is_share,
     require_within,
 )
-from dask_stability.kernels.features import Features
-from dask_stability.kernels.trees import (
+from dask_stability.kernels.trees.tree import (
     ClassWeight,
     EnsembleKernel,
     TreeKernel,

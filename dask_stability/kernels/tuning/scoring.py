@@ -13,7 +13,7 @@ from sklearn.base import is_classifier
 from dask_stability.errors import Unsupported
 from dask_stability.inputs.sample import Sample
 from dask_stability.kernels.base import unknown_value
-from dask_stability.kernels.folds import Fold
+from dask_stability.kernels.tuning.folds import Fold
 from dask_stability.plan import Array
 
 _EPSILON = np.finfo(np.float64).eps

@@ -12,9 +12,9 @@ from sklearn.utils.class_weight import compute_class_weight
 from dask_stability.errors import Unsupported
 from dask_stability.inputs.sample import Sample
 from dask_stability.kernels.base import Fitted, Kernel
-from dask_stability.kernels.cart.grower import Bags, Grower, criterion_of, require_fair
-from dask_stability.kernels.cart.ranges import TREE_SIZE, is_one_of, require_within
 from dask_stability.kernels.features import Features, UsersFeatures
+from dask_stability.kernels.trees.cart.grower import Bags, Grower, criterion_of, require_fair
+from dask_stability.kernels.trees.cart.ranges import TREE_SIZE, is_one_of, require_within
 from dask_stability.plan import Array
 from dask_stability.resampling.bags import next_seed
 from dask_stability.resampling.base import Draw

@@ -8,12 +8,12 @@ import numpy as np
 from sklearn.linear_model import ElasticNet, LinearRegression, Ridge
 
 from dask_stability.inputs.sample import Sample
-from dask_stability.kernels import cholesky
 from dask_stability.kernels.base import Fitted, Kernel, require_defaults, unknown_value
-from dask_stability.kernels.descent import LEAST_TOL
-from dask_stability.kernels.design import Design, has_scaler, scaler_variances
 from dask_stability.kernels.features import Features
-from dask_stability.kernels.normal_equations import Equations, Frame
+from dask_stability.kernels.linear import cholesky
+from dask_stability.kernels.linear.descent import LEAST_TOL
+from dask_stability.kernels.linear.design import Design, has_scaler, scaler_variances
+from dask_stability.kernels.linear.normal_equations import Equations, Frame
 from dask_stability.kernels.products import count_true
 from dask_stability.plan import Array
 from dask_stability.resampling.base import Draw, Stacked

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from dask_stability.kernels.cart import growth
-from dask_stability.kernels.cart.compiling import (
+from dask_stability.kernels.trees.cart import growth
+from dask_stability.kernels.trees.cart.compiling import (
     Pointer,
     as_pointers,
     compiled,
@@ -11,7 +11,7 @@ from dask_stability.kernels.cart.compiling import (
     inlined,
     moved,
 )
-from dask_stability.kernels.cart.layout import SQUARED_ERROR, Nodes, Problem, Work
+from dask_stability.kernels.trees.cart.layout import SQUARED_ERROR, Nodes, Problem, Work
 
 
 class Members(NamedTuple):

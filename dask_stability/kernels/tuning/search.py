@@ -19,16 +19,16 @@ from dask_stability.inputs.models import weight_keyword
 from dask_stability.inputs.sample import Memo, Sample
 from dask_stability.inputs.tables import is_pandas, take
 from dask_stability.kernels.base import Fitted, Kernel, last_step, require_defaults, unknown_value
-from dask_stability.kernels.candidates import (
+from dask_stability.kernels.features import Features
+from dask_stability.kernels.tuning.candidates import (
     Candidate,
     Entrant,
     Lineup,
     with_params,
     with_seeds_marked,
 )
-from dask_stability.kernels.features import Features
-from dask_stability.kernels.folds import Fold, folds, require_known_splitter
-from dask_stability.kernels.scoring import Scorer, are_same_scores
+from dask_stability.kernels.tuning.folds import Fold, folds, require_known_splitter
+from dask_stability.kernels.tuning.scoring import Scorer, are_same_scores
 from dask_stability.plan import Array
 from dask_stability.resampling.base import Draw
 

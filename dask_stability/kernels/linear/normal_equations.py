@@ -4,9 +4,9 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from dask_stability.kernels import cholesky
-from dask_stability.kernels.descent import descend
-from dask_stability.kernels.design import scaler_variances
+from dask_stability.kernels.linear import cholesky
+from dask_stability.kernels.linear.descent import descend
+from dask_stability.kernels.linear.design import scaler_variances
 from dask_stability.plan import Array
 
 #: ``LinearRegression`` drops the directions whose eigenvalues are below 1e-12 of the largest.

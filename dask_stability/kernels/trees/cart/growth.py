@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dask_stability.kernels.cart import cuts, lanes, layout
-from dask_stability.kernels.cart.compiling import Pointer, counting, inlined, moved
-from dask_stability.kernels.cart.lanes import WIDTH, filled, load, store, where
-from dask_stability.kernels.cart.layout import GINI, LEAF, SQUARED_ERROR, Nodes, Problem, Work
+from dask_stability.kernels.trees.cart import cuts, lanes, layout
+from dask_stability.kernels.trees.cart.compiling import Pointer, counting, inlined, moved
+from dask_stability.kernels.trees.cart.lanes import WIDTH, filled, load, store, where
+from dask_stability.kernels.trees.cart.layout import GINI, LEAF, SQUARED_ERROR, Nodes, Problem, Work
 
 
 class _Node(NamedTuple):

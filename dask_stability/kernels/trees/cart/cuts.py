@@ -8,11 +8,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dask_stability.kernels.cart import lanes
-from dask_stability.kernels.cart.compiling import Pointer, count_bits, counting, inlined, moved
-from dask_stability.kernels.cart.lanes import WIDTH, filled, load, store, where
-from dask_stability.kernels.cart.layout import ENTROPY, SQUARED_ERROR, Problem, Work
-from dask_stability.kernels.cart.ranking import SAME_VALUE
+from dask_stability.kernels.trees.cart import lanes
+from dask_stability.kernels.trees.cart.compiling import (
+    Pointer,
+    count_bits,
+    counting,
+    inlined,
+    moved,
+)
+from dask_stability.kernels.trees.cart.lanes import WIDTH, filled, load, store, where
+from dask_stability.kernels.trees.cart.layout import ENTROPY, SQUARED_ERROR, Problem, Work
+from dask_stability.kernels.trees.cart.ranking import SAME_VALUE
 
 NO_RANK = 2**31 - 1
 #: Comparing every row with every cut beats bins up to these sizes, found by timing.

@@ -10,10 +10,13 @@ import numpy as np
 from dask_stability.errors import Unsupported
 from dask_stability.inputs.sample import Sample
 from dask_stability.kernels.base import Fitted, Kernel, require_defaults, unknown_value
-from dask_stability.kernels.descent import LEAST_TOL
-from dask_stability.kernels.design import Design, has_scaler
 from dask_stability.kernels.features import Features
-from dask_stability.kernels.folds import (
+from dask_stability.kernels.linear.descent import LEAST_TOL
+from dask_stability.kernels.linear.design import Design, has_scaler
+from dask_stability.kernels.linear.kernel import admit_linear
+from dask_stability.kernels.linear.normal_equations import LEAST_EIGENVALUE, Equations, Frame
+from dask_stability.kernels.products import cross_products, cross_products_of_few, rows_of
+from dask_stability.kernels.tuning.folds import (
     Fold,
     folds,
     keeps_copies_together,
@@ -21,10 +24,7 @@ from dask_stability.kernels.folds import (
     require_traceable,
     split_rows,
 )
-from dask_stability.kernels.linear import admit_linear
-from dask_stability.kernels.normal_equations import LEAST_EIGENVALUE, Equations, Frame
-from dask_stability.kernels.products import cross_products, cross_products_of_few, rows_of
-from dask_stability.kernels.scoring import Scorer, are_same_scores
+from dask_stability.kernels.tuning.scoring import Scorer, are_same_scores
 from dask_stability.plan import Array
 from dask_stability.resampling.base import Draw
 from dask_stability.resampling.splits import MOST_RIDGE_FOLDS, Split

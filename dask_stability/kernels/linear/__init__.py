@@ -1,0 +1,1 @@
+"""Linear models of a number, solved from weighted cross-products."""

@@ -1,0 +1,1 @@
+"""Decision trees and their ensembles. ``cart`` grows the trees for all of them."""
