@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import uint64 as u64
 
-from dask_stability.jit import borrowed, compiled, internal
+from dask_stability.jit import borrowed, compiled, inlined
 from dask_stability.kernels.histogram import lanes
 from dask_stability.kernels.histogram.lanes import CELL, WIDTH, cell, lane, load, spread, store
 from dask_stability.plan import Array
@@ -92,7 +92,7 @@ class _Work(NamedTuple):
     n_searches: Array
 
 
-@internal
+@inlined
 def _differentiate(problem: Problem, work: _Work, raw: Array) -> None:
     """Find the loss's derivatives at the raw predictions, in loops simple enough for SIMD."""
     n_bag, gradient, hessian = len(problem.copies), work.gradient, work.hessian
@@ -115,7 +115,7 @@ def _differentiate(problem: Problem, work: _Work, raw: Array) -> None:
             hessian[0, i] = power / ((1.0 + power) * (1.0 + power)) if is_logit else power
 
 
-@internal
+@inlined
 def _fill_cells(problem: Problem, work: _Work, tree: int) -> None:
     for i in range(len(problem.copies)):
         gradient = np.float32(problem.weight[i] * work.gradient[u64(tree), i])
@@ -124,7 +124,7 @@ def _fill_cells(problem: Problem, work: _Work, tree: int) -> None:
         store(work.cells, i * CELL, cell(gradient * copies, hessian * copies, copies))
 
 
-@internal
+@inlined
 def _exponentiate(raw: Array, row: int, odds: Array) -> tuple[float, float]:
     """Set each class's odds against the likeliest; return that one's score, and their sum."""
     highest, total = raw[0, u64(row)], 0.0
@@ -137,7 +137,7 @@ def _exponentiate(raw: Array, row: int, odds: Array) -> tuple[float, float]:
     return highest, total
 
 
-@internal
+@inlined
 def _mean_loss(problem: Problem, raw: Array, odds: Array) -> float:
     mean = 0.0
     for i in range(len(problem.judged)):
@@ -156,7 +156,7 @@ def _mean_loss(problem: Problem, raw: Array, odds: Array) -> float:
     return mean
 
 
-@internal
+@inlined
 def _add_rows(
     problem: Problem, work: _Work, group: int, to: int, start: int, stop: int, step: int
 ) -> None:
@@ -172,7 +172,7 @@ def _add_rows(
         start += step
 
 
-@internal
+@inlined
 def _tally(problem: Problem, work: _Work, group: int, node: Any, parent: int) -> None:
     """Make a group's part of a node's histogram, and take it from the one at ``parent``, if any."""
     pool, one, two = work.pool, _int(1), _int(2)
@@ -195,7 +195,7 @@ def _tally(problem: Problem, work: _Work, group: int, node: Any, parent: int) ->
         store(pool, parent + begin + k, load(pool, parent + begin + k) - load(pool, own + k))
 
 
-@internal
+@inlined
 def _first_column_bin(problem: Problem, pool: Array, k: int) -> Any:
     """The root's cell as scikit-learn numbers it, with gaps in the last possible bin."""
     is_gap, n_bins = k == problem.blocks[-1] - 1, problem.n_bins[0]
@@ -204,7 +204,7 @@ def _first_column_bin(problem: Problem, pool: Array, k: int) -> Any:
     return cell(0.0, 0.0, 0.0)
 
 
-@internal
+@inlined
 def _total_root(problem: Problem, pool: Array, root: Any) -> None:
     """Sum the first column in NumPy's order: by blocks, and each block in eight strands."""
     zero = total = cell(0.0, 0.0, 0.0)
@@ -226,7 +226,7 @@ def _total_root(problem: Problem, pool: Array, root: Any) -> None:
     root.gradient, root.hessian, root.count = lane(total, 0), lane(total, 1), lane(total, 2)
 
 
-@internal
+@inlined
 def _scan(
     problem: Problem,
     pool: Array,
@@ -258,7 +258,7 @@ def _scan(
     return best, best_place
 
 
-@internal
+@inlined
 def _course(problem: Problem, pool: Array, node: Any, scan: int) -> tuple[int, int, Any, int]:
     """Where a scan starts, its step, its first total and its number of cuts.
 
@@ -273,12 +273,12 @@ def _course(problem: Problem, pool: Array, node: Any, scan: int) -> tuple[int, i
     return at, CELL, load(pool, at + n_bins * CELL), n_bins - 1
 
 
-@internal
+@inlined
 def _may_cut(problem: Problem, search: int, column: int) -> bool:
     return len(problem.searched) == 0 or problem.searched[u64(search), u64(column)]
 
 
-@internal
+@inlined
 def _search_numbers(problem: Problem, work: _Work, index: int, first: int, last: int) -> None:
     """Give a node the first of the best cuts in ordered columns, if that is better than its own."""
     node, pool = work.nodes[u64(index)], work.pool
@@ -311,18 +311,18 @@ def _search_numbers(problem: Problem, work: _Work, index: int, first: int, last:
     work.goes_left[u64(index), u64(n_bins)] = scan & 1
 
 
-@internal
+@inlined
 def _set_left(node: Any, total: Any) -> None:
     node.left_gradient, node.left_hessian = lane(total, 0), lane(total, 1)
     node.left_count = lane(total, 2)
 
 
-@internal
+@inlined
 def _value(problem: Problem, gradient: float, hessian: float) -> float:
     return -gradient / (hessian + problem.l2 + _NOT_ZERO)
 
 
-@internal
+@inlined
 def _search_categories(problem: Problem, work: _Work, index: int, column: int) -> None:
     """Order the common categories by their effect, and send up to half left from either end."""
     node, pool = work.nodes[u64(index)], work.pool
@@ -360,7 +360,7 @@ def _search_categories(problem: Problem, work: _Work, index: int, column: int) -
                     work.goes_left[index, order[first + k * step]] = 1
 
 
-@internal
+@inlined
 def _partition(problem: Problem, work: _Work, index: int) -> int:
     """Put the rows that go left first, keeping their order; return where the others start."""
     node, rows = work.nodes[u64(index)], work.rows
@@ -377,7 +377,7 @@ def _partition(problem: Problem, work: _Work, index: int) -> int:
     return _int(middle)
 
 
-@internal
+@inlined
 def _move_riders(problem: Problem, work: _Work, index: int, left: int) -> None:
     """Look at every rider: with SIMD that is quicker than keeping a list for each node."""
     node, seats, n_bag = work.nodes[u64(index)], work.seats, len(problem.copies)
@@ -395,7 +395,7 @@ def _move_riders(problem: Problem, work: _Work, index: int, left: int) -> None:
         seats[i] += np.uint16(left - index + is_right) * (seats[i] == parent)
 
 
-@internal
+@inlined
 def _divide(problem: Problem, work: _Work, index: int, first_child: int) -> None:
     node, left = work.nodes[u64(index)], work.nodes[u64(first_child)]
     right = work.nodes[u64(first_child + 1)]
@@ -414,7 +414,7 @@ def _divide(problem: Problem, work: _Work, index: int, first_child: int) -> None
         child.depth, child.is_leaf, child.gain = node.depth + 1, True, 0.0
 
 
-@internal
+@inlined
 def _rise(work: _Work, position: int, index: int) -> None:
     """Put a node into the heap, at ``position`` or above it."""
     queue, gain = work.queue, work.nodes[u64(index)].gain
@@ -424,7 +424,7 @@ def _rise(work: _Work, position: int, index: int) -> None:
     queue[u64(position)] = index
 
 
-@internal
+@inlined
 def _take_best(work: _Work, n_left: int) -> int:
     """Equal gains leave the heap in the order that Python's ``heapq`` gives them."""
     queue, nodes = work.queue, work.nodes
@@ -438,7 +438,7 @@ def _take_best(work: _Work, n_left: int) -> int:
     return best
 
 
-@internal
+@inlined
 def _plant(problem: Problem, work: _Work) -> None:
     """Make the root, whose value scikit-learn takes to be zero."""
     root = work.nodes[0]
@@ -452,7 +452,7 @@ def _plant(problem: Problem, work: _Work) -> None:
     root.depth, root.is_leaf, root.gain, root.value = 0, True, 0.0, 0.0
 
 
-@internal
+@inlined
 def _enrol(problem: Problem, work: _Work, node: Any) -> bool:
     """Return whether a node is to be searched, and if so give it the next number."""
     is_open = node.count >= 2 * problem.min_leaf and node.depth < problem.max_depth
@@ -462,7 +462,7 @@ def _enrol(problem: Problem, work: _Work, node: Any) -> bool:
     return bool(is_open)
 
 
-@internal
+@inlined
 def _grow(problem: Problem, work: _Work, n_categorical: int | None) -> int:
     """Cut the node that gains most, again and again; return the number of nodes.
 
@@ -506,7 +506,7 @@ def _grow(problem: Problem, work: _Work, n_categorical: int | None) -> int:
         needs_search = _enrol(problem, work, left) | _enrol(problem, work, right)
 
 
-@internal
+@inlined
 def _add_leaves(problem: Problem, work: _Work, n_nodes: int, raw: Array, tree: int) -> None:
     for index in range(n_nodes):
         node = work.nodes[index]
@@ -519,7 +519,7 @@ def _add_leaves(problem: Problem, work: _Work, n_nodes: int, raw: Array, tree: i
         raw[u64(tree), u64(len(problem.copies) + i)] += step
 
 
-@internal
+@inlined
 def _has_stalled(problem: Problem, losses: Array, n_rounds: int) -> bool:
     if n_rounds < problem.patience:
         return False

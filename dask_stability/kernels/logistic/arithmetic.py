@@ -4,8 +4,7 @@ import math
 
 import numpy as np
 
-from dask_stability.jit import F
-from dask_stability.kernels.logistic.linking import helper, inlined
+from dask_stability.jit import inlined, inlined_in_order
 from dask_stability.plan import Array
 
 _LN2, _ROOT2 = math.log(2), math.sqrt(2)
@@ -15,12 +14,7 @@ _EXP_SERIES = tuple(1 / math.factorial(power) for power in range(12, -1, -1))
 _ATANH_SERIES = tuple(1 / power for power in range(19, 0, -2))
 
 
-def _in_order(function: F) -> F:
-    """As ``inlined``, but a caller's leave to reorder sums does not extend to it."""
-    return helper(function, forceinline=True, fastmath={"contract"})
-
-
-@_in_order
+@inlined_in_order
 def exp_of_negative(x: float) -> float:
     """``exp(x)`` for ``x <= 0``. It stops falling just short of underflow."""
     doublings = max(x, -708.0) * (1 / _LN2)
@@ -32,7 +26,7 @@ def exp_of_negative(x: float) -> float:
     return total * bits.view(np.float64)
 
 
-@_in_order
+@inlined_in_order
 def log1p(x: float) -> float:
     """``log(1 + x)`` for ``x >= 0``, as that of the nearest power of two and of what is left."""
     exponent = np.float64((1 + x) * _ROOT2).view(np.int64) >> _FRACTION_BITS

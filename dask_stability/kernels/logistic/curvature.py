@@ -2,15 +2,15 @@
 
 import numpy as np
 
+from dask_stability.jit import inlined, subroutine
 from dask_stability.kernels.logistic.arithmetic import exp_of_negative
-from dask_stability.kernels.logistic.linking import helper, inlined
 from dask_stability.kernels.logistic.loss import Problem
 from dask_stability.plan import Array
 
 Four = tuple[float, float, float, float]
 
 
-@helper
+@subroutine
 def binomial_curvatures(problem: Problem, factor: float, out: Array) -> None:
     """Each row's weight, times its outcome's variance, times ``factor``."""
     weights, scores = problem.weights, problem.scores
@@ -24,7 +24,7 @@ def _plus(sums: Four, a: float, b: Four) -> Four:
     return sums[0] + a * b[0], sums[1] + a * b[1], sums[2] + a * b[2], sums[3] + a * b[3]
 
 
-@helper
+@subroutine
 def products(columns: Array, chosen: Array, weights: Array) -> Array:
     """The weighted cross-products of some columns, four against four so as to fill registers."""
     last, out = len(chosen) - 1, np.empty((len(chosen), len(chosen)))

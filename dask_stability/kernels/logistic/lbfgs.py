@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from dask_stability.jit import inlined, vectorised
 from dask_stability.kernels.logistic.arithmetic import add, dot, largest, scale
 from dask_stability.kernels.logistic.line_search import LONGEST_STEP, Point, advance, begin
-from dask_stability.kernels.logistic.linking import inlined, linked
 from dask_stability.kernels.logistic.loss import Problem, SparsePart, evaluate, to_penalised_mean
 from dask_stability.plan import Array
 
@@ -32,7 +32,7 @@ def _descend(
         add(out, out, shares[i] - dot(changes[i], out) / curvatures[i], moves[i])
 
 
-@linked
+@vectorised
 def minimise(
     problem: Problem,
     sparse: SparsePart | None,

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dask_stability.jit import inlined, subroutine, vectorised
 from dask_stability.kernels.logistic.arithmetic import add, dot, scale
 from dask_stability.kernels.logistic.curvature import binomial_curvatures, products
-from dask_stability.kernels.logistic.linking import helper, inlined, linked
 from dask_stability.kernels.logistic.loss import Problem, evaluate
 from dask_stability.plan import Array
 from dask_stability.resampling import twister
@@ -40,7 +40,7 @@ def _violation(coef: float, slope: float) -> float:
     return max(abs(slope) - 1, 0.0) if coef == 0 else abs(slope + np.copysign(1.0, coef))
 
 
-@helper
+@subroutine
 def _shuffle(order: Array, size: int, stream: _Stream) -> _Stream:
     """Shuffle the start of ``order``, by Lemire's bounded integers."""
     seed, words, n_used = stream
@@ -58,7 +58,7 @@ def _shuffle(order: Array, size: int, stream: _Stream) -> _Stream:
     return _Stream(seed, words, n_used)
 
 
-@helper
+@subroutine
 def _descend(
     columns: Array,
     curvatures: Array,
@@ -139,7 +139,7 @@ def _growth(start: Array, end: Array) -> float:
     return total
 
 
-@linked
+@vectorised
 def minimise(
     problem: Problem, coef: Array, C: float, tol: float, max_iter: int, n_copies: int, seed: Array
 ) -> int:

@@ -5,9 +5,9 @@ It minimises ``|w|^2 / 2 + C * loss``, intercept included.
 
 import numpy as np
 
+from dask_stability.jit import inlined, subroutine, vectorised
 from dask_stability.kernels.logistic.arithmetic import add, dot, scale
 from dask_stability.kernels.logistic.curvature import binomial_curvatures
-from dask_stability.kernels.logistic.linking import helper, inlined, linked
 from dask_stability.kernels.logistic.loss import STRIP, Problem, add_pulls, add_scores, evaluate
 from dask_stability.plan import Array
 
@@ -18,7 +18,7 @@ _INNER_TOL, _LEAST_FALL = 0.1, 1e-12
 _MOST_TRIES = 10_000  # it sets no limit to rejected or inner steps; these would mean NaN
 
 
-@helper
+@subroutine
 def _step(
     columns: Array, curvatures: Array, gradient: Array, radius: float, step: Array, rest: Array
 ) -> None:
@@ -67,7 +67,7 @@ def _resized(radius: float, length: float, slope: float, fall: float, promise: f
     return max(least, min(best, _LARGEST * radius))
 
 
-@linked
+@vectorised
 def minimise(problem: Problem, coef: Array, C: float, tol: float, max_iter: int) -> int:
     """Move ``coef`` from zero to where liblinear stops, and return the steps; -1 if in doubt."""
     size, curvatures, n_steps = len(coef), np.empty(len(problem.weights)), 0

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dask_stability.kernels.logistic.linking import helper
+from dask_stability.jit import subroutine
 
 LONGEST_STEP = 1e10
 _DECREASE, _CURVATURE = 1e-3, 0.9  # of the strong Wolfe conditions
@@ -32,18 +32,18 @@ class Search(NamedTuple):
     earlier_width: float
 
 
-@helper
+@subroutine
 def begin(origin: Point, step: float) -> Search:
     high = step + _MOST_GROWTH * step
     return Search(origin, origin, False, False, 0.0, high, LONGEST_STEP, 2 * LONGEST_STEP)
 
 
-@helper
+@subroutine
 def _is_stuck(step: float, low: float, high: float) -> bool:
     return step <= low or step >= high or high - low <= _NARROW * high
 
 
-@helper
+@subroutine
 def advance(search: Search, origin: Point, trial: Point) -> tuple[Search, float]:
     """Return the next step to try, which is -1 if ``trial`` ends the search."""
     best, other, was_bracketed, has_turned, low, high, width, earlier_width = search
@@ -77,12 +77,12 @@ def advance(search: Search, origin: Point, trial: Point) -> tuple[Search, float]
     return Search(best, other, is_bracketed, has_turned, low, high, width, earlier_width), step
 
 
-@helper
+@subroutine
 def _tilted(point: Point, slope: float) -> Point:
     return Point(point.step, point.value - point.step * slope, point.slope - slope)
 
 
-@helper
+@subroutine
 def _cubic(start: Point, end: Point) -> tuple[float, bool]:
     """The minimum of the cubic through two points, and whether it has one."""
     span = end.step - start.step
@@ -92,7 +92,7 @@ def _cubic(start: Point, end: Point) -> tuple[float, bool]:
     return start.step + share * span, root != 0
 
 
-@helper
+@subroutine
 def _interpolated(
     best: Point, other: Point, trial: Point, is_bracketed: bool, low: float, high: float
 ) -> float:

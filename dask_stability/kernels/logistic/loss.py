@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dask_stability.jit import borrowed
+from dask_stability.jit import borrowed, inlined, subroutine
 from dask_stability.kernels.logistic.arithmetic import exp_of_negative, log1p
-from dask_stability.kernels.logistic.linking import helper, inlined
 from dask_stability.plan import Array
 
 STRIP = 128  # rows whose columns are still in the cache when the gradient reads them again
@@ -103,7 +102,7 @@ def _multinomial(problem: Problem, first: int, stop: int, work: Array) -> float:
     return loss
 
 
-@helper
+@subroutine
 def evaluate(
     problem: Problem, sparse: SparsePart | None, work: Array | None, coef: Array, gradient: Array
 ) -> float:

@@ -6,9 +6,9 @@ the rest to coordinate descent, which stops at a duality gap.
 
 import numpy as np
 
+from dask_stability.jit import inlined, subroutine, vectorised
 from dask_stability.kernels.logistic.arithmetic import add, dot, scale
 from dask_stability.kernels.logistic.curvature import binomial_curvatures, products
-from dask_stability.kernels.logistic.linking import helper, inlined, linked
 from dask_stability.kernels.logistic.loss import Problem, evaluate, to_penalised_mean
 from dask_stability.plan import Array
 
@@ -23,7 +23,7 @@ _LEAST_OWN_PIVOT, _LEAST_PIVOT = 1e-9, 1e-13
 _ROUNDING = 1e-13  # of the loss, relative to it
 
 
-@helper
+@subroutine
 def _hessian(problem: Problem, free: Array) -> Array:
     """Of the mean loss, over the coefficients at the positions ``free``."""
     columns, labels, weights, total, _, scores, residuals = problem
@@ -50,7 +50,7 @@ def _hessian(problem: Problem, free: Array) -> Array:
     return out
 
 
-@helper
+@subroutine
 def _eliminate(matrix: Array, slopes: Array, count: int) -> bool:
     """Take the first ``count`` unknowns out of the later equations, unless that is unsafe."""
     size, least, floors = len(slopes), 0.0, np.empty(len(slopes))
@@ -85,7 +85,7 @@ def _gap(
     return (1 + share * share) * smooth / 2 + l1 * absolute - share * with_y, divisor
 
 
-@helper
+@subroutine
 def _descend(
     matrix: Array, slopes: Array, coef: Array, norm: float, l1: float, l2: float, tol: float
 ) -> int:
@@ -129,7 +129,7 @@ def _descend(
     return _MOST_SWEEPS
 
 
-@helper
+@subroutine
 def _response_norm(problem: Problem) -> float:
     """Of the working response of two classes, weighted, and centred if there is an intercept."""
     curvatures = np.empty(len(problem.weights))
@@ -153,7 +153,7 @@ def _is_flat(problem: Problem) -> bool:
     return len(scores) == 1 and flat > _MOST_FLAT * problem.total
 
 
-@helper
+@subroutine
 def _assess(
     problem: Problem, work: Array | None, coef: Array, l1: float, l2: float, gradient: Array
 ) -> tuple[float, float, float]:
@@ -170,7 +170,7 @@ def _assess(
     return loss, absolute, steepest
 
 
-@linked
+@vectorised
 def minimise(
     problem: Problem,
     work: Array | None,

@@ -6,9 +6,9 @@ import numpy as np
 
 from dask_stability.errors import Unsupported
 from dask_stability.inputs.sample import Sample
+from dask_stability.jit import vectorised
 from dask_stability.kernels.features import Features
 from dask_stability.kernels.logistic.arithmetic import exp_of_negative
-from dask_stability.kernels.logistic.linking import linked
 from dask_stability.kernels.logistic.loss import Problem, SparsePart
 from dask_stability.plan import Array
 from dask_stability.resampling.base import Draw
@@ -92,7 +92,7 @@ def _aligned(n_columns: int, n_rows: int) -> Array:
     return room[skip : skip + size].reshape(n_columns, n_rows)
 
 
-@linked
+@vectorised
 def _weigh(
     counts: Array, codes: Array, given: Array, class_weights: Array
 ) -> tuple[Array, Array, Array, Array, Array, float]:
@@ -125,7 +125,7 @@ def _weigh(
     return rows[:size], copies, classes[: n_classes * is_sound], labels, weights, total
 
 
-@linked
+@vectorised
 def _gather(
     table: Array, rows: Array, copies: Array, intercept: float, standardises: bool, out: Array
 ) -> tuple[Array, Array]:
@@ -174,7 +174,7 @@ def predict(bag: Bag, coefs: Array, points: slice | Array, out: Array) -> bool:
     return _predict(columns, first, *scaling, coefs, bag.classes, scores, out)
 
 
-@linked
+@vectorised
 def _predict(
     columns: Array,
     first: int,

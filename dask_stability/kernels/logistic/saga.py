@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from numba import uint32 as u32
 
+from dask_stability.jit import inlined, vectorised
 from dask_stability.kernels.logistic.arithmetic import exp_of_negative
-from dask_stability.kernels.logistic.linking import inlined, linked
 from dask_stability.plan import Array
 
 LANES = 8  # rows are padded to a multiple of this, so that no loop has a remainder
@@ -45,7 +45,7 @@ def _to_probabilities(scores: Array) -> None:
         scores[k] /= total
 
 
-@linked
+@vectorised
 def minimise(
     table: Array,
     labels: Array,

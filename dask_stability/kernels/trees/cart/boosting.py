@@ -4,8 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dask_stability.kernels.trees.cart import growth
-from dask_stability.kernels.trees.cart.compiling import (
+from dask_stability.jit import (
     Pointer,
     as_pointers,
     compiled,
@@ -13,6 +12,7 @@ from dask_stability.kernels.trees.cart.compiling import (
     inlined,
     moved,
 )
+from dask_stability.kernels.trees.cart import growth
 from dask_stability.kernels.trees.cart.layout import Nodes, Problem, Work
 
 _FLAT = 1e-150  # scikit-learn takes no step in a leaf whose loss curves less than this

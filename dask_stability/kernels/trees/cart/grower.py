@@ -9,10 +9,10 @@ import numpy as np
 
 from dask_stability.errors import Unsupported
 from dask_stability.inputs.sample import Sample
+from dask_stability.jit.lanes import WIDTH
 from dask_stability.kernels.base import unknown_value
 from dask_stability.kernels.features import Features
 from dask_stability.kernels.trees.cart import growth, guide, layout
-from dask_stability.kernels.trees.cart.lanes import WIDTH
 from dask_stability.kernels.trees.cart.layout import Nodes, Problem, Work
 from dask_stability.kernels.trees.cart.members import Members, add_members
 from dask_stability.kernels.trees.cart.ranking import ranked

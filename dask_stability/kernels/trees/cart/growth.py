@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dask_stability.kernels.trees.cart import cuts, lanes, layout
-from dask_stability.kernels.trees.cart.compiling import Pointer, counting, inlined, moved
-from dask_stability.kernels.trees.cart.lanes import WIDTH, filled, load, store, where
+from dask_stability.jit import Pointer, counting, inlined, lanes, moved
+from dask_stability.jit.lanes import WIDTH, filled, load, store, where
+from dask_stability.kernels.trees.cart import cuts, layout
 from dask_stability.kernels.trees.cart.layout import GINI, LEAF, SQUARED_ERROR, Nodes, Problem, Work
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dask_stability.kernels.trees.cart.compiling import Pointer
+from dask_stability.jit import Pointer
 
 SQUARED_ERROR, GINI, ENTROPY = 0, 1, 2
 LEAF = -1

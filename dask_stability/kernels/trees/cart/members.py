@@ -2,8 +2,7 @@
 
 from typing import NamedTuple
 
-from dask_stability.kernels.trees.cart import growth
-from dask_stability.kernels.trees.cart.compiling import (
+from dask_stability.jit import (
     Pointer,
     as_pointers,
     compiled,
@@ -11,6 +10,7 @@ from dask_stability.kernels.trees.cart.compiling import (
     inlined,
     moved,
 )
+from dask_stability.kernels.trees.cart import growth
 from dask_stability.kernels.trees.cart.layout import SQUARED_ERROR, Nodes, Problem, Work
 
 

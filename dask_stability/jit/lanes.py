@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import lower_builtin, models, register_model, type_callable
 
-from dask_stability.kernels.trees.cart.compiling import intrinsic
+from dask_stability.jit.decorators import intrinsic
 
 WIDTH = 8
 _INDEX = ir.IntType(32)

@@ -1,40 +1,31 @@
-"""How the loops that grow trees are compiled."""
+"""Pointers, loops and bits, where Numba's own are too slow or missing."""
 
-import zlib
-from pathlib import Path
 from typing import Any
 
-import numba
 from numba import types
-from numba.extending import intrinsic as _intrinsic
 
-from dask_stability import jit
-from dask_stability.jit import F
+from dask_stability.jit.decorators import intrinsic
 
 #: In compiled code, the address of a number in an array, indexed like the array from there on.
 Pointer = Any
 
-_SOURCES = zlib.crc32(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py")))))
 
+@intrinsic
+def borrowed(context: Any, arrays: Any) -> Any:
+    """A tuple whose arrays are not reference-counted, valid while the caller holds the original.
 
-def compiled(function: F) -> F:
-    """An entry point from Python.
-
-    Numba's cache notices changes only in a function's own file. It is filed by name, so a name
-    that ends in this package's checksum makes it notice the others.
+    Numba otherwise updates atomic counts around each helper call, which doubles a tree's time.
     """
-    function.__qualname__ += f"_{_SOURCES:08x}"
-    return jit.compiled(function, no_cfunc_wrapper=True)
 
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        result = arguments[0]
+        for position, kind in enumerate(arrays):
+            if isinstance(kind, types.Array):
+                view = context.make_helper(builder, kind, builder.extract_value(result, position))
+                result = builder.insert_value(result, view.meminfo.type(None), [position, 0])
+        return result
 
-def inlined(function: F) -> F:
-    """As `jit.internal`, but not compiled again for each constant that it is called with."""
-    options: dict[str, Any] = {"forceinline": True, "error_model": "numpy"}
-    return numba.extending.register_jitable(**options)(function)
-
-
-def intrinsic(function: Any) -> Any:
-    return _intrinsic(function)
+    return arrays(arrays), generate
 
 
 @intrinsic
