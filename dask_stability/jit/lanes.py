@@ -1,16 +1,19 @@
-"""Eight numbers at a time, for compiled code.
+"""Several numbers at a time, for compiled code.
 
-Most nodes of a tree have a few dozen rows or fewer, and Numba vectorises only long loops. `Lanes`
+Numba vectorises only long loops, and cannot keep many running sums in registers. `Lanes`
 take the arithmetic and comparison operators, with each other or a number. LLVM maps them to
 whatever SIMD the processor has, and the order of every sum is fixed here, so results do not vary.
+
+There are `WIDTH` lanes, unless they come from a function that `loader` or `spreader` has made.
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import lower_builtin, models, register_model, type_callable
 
 from dask_stability.jit.decorators import intrinsic
@@ -20,22 +23,23 @@ _INDEX = ir.IntType(32)
 
 
 class Lanes(types.Type):
-    def __init__(self, dtype: Any) -> None:
-        self.dtype = dtype
-        super().__init__(name=f"Lanes({dtype})")
+    def __init__(self, dtype: Any, width: int = WIDTH) -> None:
+        self.dtype, self.width = dtype, width
+        super().__init__(name=f"Lanes({dtype}, {width})")
 
 
 class _Model(models.PrimitiveModel):
     def __init__(self, manager: Any, kind: Lanes) -> None:
         number = manager.lookup(kind.dtype).get_value_type()
-        super().__init__(manager, kind, ir.VectorType(number, WIDTH))
+        super().__init__(manager, kind, ir.VectorType(number, kind.width))
 
 
 register_model(Lanes)(_Model)
 
 
-def _shuffled(builder: Any, first: Any, second: Any, order: list[int]) -> Any:
-    return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(_INDEX, WIDTH), order))
+def shuffled(builder: Any, first: Any, second: Any, order: Sequence[int]) -> Any:
+    """For intrinsics: these lanes of two vectors, which are numbered as if they were one."""
+    return builder.shuffle_vector(first, second, ir.VectorType(_INDEX, len(order))(list(order)))
 
 
 def _as_lanes(context: Any, builder: Any, value: Any, kind: Any, wanted: Lanes) -> Any:
@@ -44,7 +48,7 @@ def _as_lanes(context: Any, builder: Any, value: Any, kind: Any, wanted: Lanes) 
         return value
     empty = ir.Constant(context.get_value_type(wanted), ir.Undefined)
     one = builder.insert_element(empty, context.cast(builder, value, kind, wanted.dtype), _INDEX(0))
-    return _shuffled(builder, one, empty, [0] * WIDTH)
+    return shuffled(builder, one, empty, [0] * wanted.width)
 
 
 def _common(*kinds: Any) -> Lanes | None:
@@ -60,7 +64,7 @@ def _compared(builder: Any, symbol: str, first: Any, second: Any) -> Any:
 def _define(function: Any, build: Callable[..., Any], *, gives_truth: bool = False) -> None:
     def typer(first: Any, second: Any) -> Lanes | None:
         kind = _common(first, second)
-        return Lanes(types.boolean) if kind and gives_truth else kind
+        return Lanes(types.boolean, kind.width) if kind and gives_truth else kind
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         kind = _common(*signature.args)
@@ -115,30 +119,62 @@ _define(operator.ge, _comparison(">="), gives_truth=True)
 _define(operator.gt, _comparison(">"), gives_truth=True)
 
 
-def _at(context: Any, builder: Any, pointer: Any, index: Any, kind: Lanes) -> Any:
-    address = builder.gep(pointer, [index])
-    return builder.bitcast(address, context.get_value_type(kind).as_pointer())
+def address(context: Any, builder: Any, source: Any, value: Any, index: Any, kind: Lanes) -> Any:
+    """For intrinsics: where lanes start, in a ``source`` that is a pointer or a flattened array."""
+    if isinstance(source, types.Array):
+        assert source.layout == "C"
+        value = context.make_helper(builder, source, value).data
+    return builder.bitcast(builder.gep(value, [index]), context.get_value_type(kind).as_pointer())
+
+
+def loader(width: int) -> Any:
+    """Make a function that reads so many numbers, from ``source[index]`` on."""
+
+    def load(context: Any, source: Any, index: Any) -> Any:
+        kind = Lanes(source.dtype, width)
+
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            start = address(context, builder, source, arguments[0], arguments[1], kind)
+            return builder.load(start, align=1)
+
+        return kind(source, types.intp), generate
+
+    return intrinsic(load)
+
+
+def spreader(width: int) -> Any:
+    """Make a function that puts a number, as a float64, into so many lanes."""
+    kind = Lanes(types.float64, width)
+
+    def spread(context: Any, number: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            return _as_lanes(context, builder, arguments[0], types.float64, kind)
+
+        return kind(types.float64), generate
+
+    return intrinsic(spread)
+
+
+load, spread = loader(WIDTH), spreader(WIDTH)
 
 
 @intrinsic
-def load(context: Any, pointer: Any, index: Any) -> Any:
-    kind = Lanes(pointer.dtype)
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.load(_at(context, builder, arguments[0], arguments[1], kind), align=1)
-
-    return kind(pointer, types.intp), generate
-
-
-@intrinsic
-def store(context: Any, pointer: Any, index: Any, values: Any) -> Any:
-    kind = Lanes(pointer.dtype)
+def store(context: Any, target: Any, index: Any, values: Any) -> Any:
+    kind = Lanes(target.dtype, values.width if isinstance(values, Lanes) else WIDTH)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        lanes = _as_lanes(context, builder, arguments[2], values, kind)
-        builder.store(lanes, _at(context, builder, arguments[0], arguments[1], kind), align=1)
+        start = address(context, builder, target, arguments[0], arguments[1], kind)
+        builder.store(_as_lanes(context, builder, arguments[2], values, kind), start, align=1)
 
-    return types.void(pointer, types.intp, values), generate
+    return types.void(target, types.intp, values), generate
+
+
+@intrinsic
+def lane(context: Any, values: Any, position: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.extract_element(*arguments)
+
+    return values.dtype(values, types.intp), generate
 
 
 @intrinsic
@@ -165,8 +201,8 @@ def put(context: Any, pointer: Any, places: Any, values: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         lanes = _as_lanes(context, builder, arguments[2], values, Lanes(pointer.dtype))
         for lane in map(_INDEX, range(WIDTH)):
-            address = builder.gep(arguments[0], [builder.extract_element(arguments[1], lane)])
-            builder.store(builder.extract_element(lanes, lane), address)
+            place = builder.gep(arguments[0], [builder.extract_element(arguments[1], lane)])
+            builder.store(builder.extract_element(lanes, lane), place)
 
     return types.void(pointer, places, values), generate
 
@@ -193,6 +229,48 @@ def numbered(context: Any) -> Any:
 
 
 @intrinsic
+def as_floats(context: Any, integers: Any) -> Any:
+    kind = Lanes(types.float64, integers.width)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.sitofp(arguments[0], context.get_value_type(kind))
+
+    return kind(integers), generate
+
+
+def _calling(name: str) -> Callable[..., Any]:
+    """Generate a call to one of LLVM's own functions, on lanes of float64."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        vector = arguments[0].type
+        kind = ir.FunctionType(vector, [vector] * len(arguments))
+        symbol = f"llvm.{name}.v{vector.count}f64"
+        return builder.call(cgutils.get_or_insert_function(builder.module, kind, symbol), arguments)
+
+    return generate
+
+
+@intrinsic
+def magnitude(context: Any, values: Any) -> Any:
+    return values(values), _calling("fabs")
+
+
+@intrinsic
+def multiply_add(context: Any, first: Any, second: Any, added: Any) -> Any:
+    """``first * second + added``, rounded only once if the processor can do that."""
+    return added(added, added, added), _calling("fmuladd")
+
+
+@intrinsic
+def is_any(context: Any, condition: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        bits = builder.bitcast(arguments[0], ir.IntType(condition.width))
+        return builder.icmp_unsigned("!=", bits, bits.type(0))
+
+    return types.boolean(condition), generate
+
+
+@intrinsic
 def where(context: Any, condition: Any, if_true: Any, if_false: Any) -> Any:
     kind = _common(if_true, if_false)
     assert kind is not None
@@ -207,11 +285,13 @@ def where(context: Any, condition: Any, if_true: Any, if_false: Any) -> Any:
 
 @intrinsic
 def running_sum(context: Any, values: Any) -> Any:
+    assert values.width == WIDTH
+
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         lanes, zeros = arguments[0], ir.Constant(arguments[0].type, None)
         for step in 1, 2, 4:
             order = [WIDTH] * step + list(range(WIDTH - step))
-            lanes = _add(builder, lanes, _shuffled(builder, lanes, zeros, order))
+            lanes = _add(builder, lanes, shuffled(builder, lanes, zeros, order))
         return lanes
 
     return values(values), generate
@@ -222,7 +302,7 @@ def last(context: Any, values: Any) -> Any:
     """The last number, in every lane."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return _shuffled(builder, arguments[0], arguments[0], [WIDTH - 1] * WIDTH)
+        return shuffled(builder, arguments[0], arguments[0], [values.width - 1] * values.width)
 
     return values(values), generate
 
@@ -250,7 +330,7 @@ def append(context: Any, pointer: Any, index: Any, values: Any, is_chosen: Any) 
         for lane in map(_INDEX, range(WIDTH)):
             number = builder.extract_element(lanes, builder.extract_element(order, lane))
             packed = builder.insert_element(packed, number, lane)
-        builder.store(packed, _at(context, builder, array, at, values), align=1)
+        builder.store(packed, address(context, builder, pointer, array, at, values), align=1)
         return builder.add(at, builder.ctpop(bits))
 
     return types.intp(pointer, types.intp, values, is_chosen), generate
@@ -258,10 +338,12 @@ def append(context: Any, pointer: Any, index: Any, values: Any, is_chosen: Any) 
 
 def _reduction(combine: Callable[..., Any]) -> Any:
     def reduce(context: Any, values: Any) -> Any:
+        assert values.width == WIDTH
+
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
             lanes = arguments[0]
             for step in 4, 2, 1:
-                partners = _shuffled(builder, lanes, lanes, [i ^ step for i in range(WIDTH)])
+                partners = shuffled(builder, lanes, lanes, [i ^ step for i in range(WIDTH)])
                 lanes = combine(builder, lanes, partners)
             number = builder.extract_element(lanes, _INDEX(0))
             return context.cast(builder, number, values.dtype, signature.return_type)

@@ -10,7 +10,7 @@ from numba import uint64 as u64
 from dask_stability.errors import Unsupported
 from dask_stability.jit import compiled
 from dask_stability.kernels.features import Column
-from dask_stability.kernels.histogram.lanes import CELL
+from dask_stability.kernels.histogram.cells import CELL
 from dask_stability.kernels.histogram.release import IS_BEFORE_1_10
 from dask_stability.kernels.histogram.training import Members, Training
 from dask_stability.plan import Array

@@ -15,8 +15,8 @@ import numpy as np
 from numba import uint64 as u64
 
 from dask_stability.jit import borrowed, compiled, inlined
-from dask_stability.kernels.histogram import lanes
-from dask_stability.kernels.histogram.lanes import CELL, WIDTH, cell, lane, load, spread, store
+from dask_stability.jit.lanes import WIDTH, as_floats, lane, numbered, spread, store, where
+from dask_stability.kernels.histogram.cells import CELL, cell, load, running_totals
 from dask_stability.plan import Array
 
 SQUARED_ERROR, POISSON, BINOMIAL, MULTINOMIAL = range(4)
@@ -242,9 +242,9 @@ def _scan(
     """Move cells to one side, beginning with ``total``, and keep the best cut of each lane."""
     l2, not_zero, least = spread(problem.l2), spread(_NOT_ZERO), spread(_LEAST_HESSIAN)
     loss, most_rows = spread(node.gradient * node.value), node.count - problem.min_leaf
-    place, end = spread(first) + lanes.lane_numbers(), spread(first + n_cuts)
+    place, end = spread(first) + as_floats(numbered()), spread(first + n_cuts)
     while n_cuts > 0 and lane(total, 2) <= most_rows:
-        total, gradient, hessian, count = lanes.running_totals(pool, at, step, total)
+        total, gradient, hessian, count = running_totals(pool, at, step, total)
         far_gradient, far_hessian = spread(node.gradient) - gradient, spread(node.hessian) - hessian
         near = gradient * (gradient / (hessian + l2 + not_zero))
         far = far_gradient * (far_gradient / (far_hessian + l2 + not_zero))
@@ -252,8 +252,8 @@ def _scan(
         has_rows = (spread(problem.min_leaf) <= count) & (count <= spread(most_rows))
         is_allowed = has_rows & (least <= hessian) & (least <= far_hessian) & (place < end)
         is_better = is_allowed & (best < gain)
-        best = lanes.where(is_better, gain, best)
-        best_place = lanes.where(is_better, place, best_place)
+        best = where(is_better, gain, best)
+        best_place = where(is_better, place, best_place)
         at, n_cuts, place = at + WIDTH * step, n_cuts - WIDTH, place + spread(WIDTH)
     return best, best_place
 

@@ -5,21 +5,20 @@ prune nothing, as with many independent columns, that is still a fast brute forc
 the same bits whatever else is searched with it.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numba
 import numpy as np
-from llvmlite import binding, ir
-from numba.core import cgutils
-from numba.extending import intrinsic, models, register_model
+from llvmlite import binding
 
 from dask_stability.jit import compiled, inlined
+from dask_stability.jit.lanes import is_any, loader, magnitude, multiply_add, spreader, store, where
 from dask_stability.plan import Array
 
 _PROCESSOR = vars(numba.config)["CPU_FEATURES"] or binding.get_host_cpu_features().flatten()
 #: Points in a packet. More would not leave four running sums in registers. It affects only speed.
 _WIDTH = 16 if "+avx512f" in _PROCESSOR else 8
+_load, _spread = loader(_WIDTH), spreader(_WIDTH)
 _LEAF_SIZE = 32  # rows; testing a box costs as much as measuring several
 #: A split must part this many rows from the rest, or each of many categories makes a level.
 _LEAST_SIDE = 8
@@ -56,93 +55,6 @@ def nearest(matrix: Array, *, rows: Array, points: Array, depth: int, is_squared
     found = Listing(np.empty(shape, np.int32), np.empty(shape))
     _search(tree, values, *_boxes(tree, values), matrix, points, homes, order, is_squared, found)
     return found
-
-
-# Numba vectorises loops, but cannot keep a packet's running sums in registers. So a packet's
-# numbers get a type of their own. It stays in this file, or Numba's cache would miss its changes.
-
-
-class _LanesType(numba.types.Type):
-    pass
-
-
-_LANES, _VECTOR = _LanesType("Lanes"), ir.VectorType(ir.DoubleType(), _WIDTH)
-
-
-@register_model(_LanesType)
-class _LanesModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, kind: Any) -> None:
-        super().__init__(manager, kind, _VECTOR)
-
-
-def _operation(result: Any) -> Callable[[Any], Any]:
-    """Make a function for compiled code out of one that writes its instructions."""
-
-    def define(write: Any) -> Any:
-        def typed(context: Any, *arguments: Any) -> Any:
-            def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-                return write(builder, *cgutils.unpack_tuple(builder, values[0]))
-
-            return result(numba.types.StarArgTuple.from_types(arguments)), generate
-
-        return intrinsic(typed)
-
-    return define
-
-
-def _address(builder: Any, array: Any, row: Any) -> Any:
-    """Of a row of a contiguous array that has a column for each lane."""
-    data = builder.extract_value(array, 4)  # after the owner, the parent, the size and itemsize
-    return builder.gep(builder.bitcast(data, _VECTOR.as_pointer()), [row])
-
-
-def _call(builder: Any, name: str, *vectors: Any) -> Any:
-    kind = ir.FunctionType(_VECTOR, [_VECTOR] * len(vectors))
-    function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{_WIDTH}f64")
-    return builder.call(function, vectors)
-
-
-@_operation(_LANES)
-def _load(builder: Any, array: Any, row: Any) -> Any:
-    return builder.load(_address(builder, array, row), align=8)
-
-
-@_operation(_LANES)
-def _store(builder: Any, array: Any, row: Any, lanes: Any) -> Any:
-    builder.store(lanes, _address(builder, array, row), align=8)
-    return lanes
-
-
-@_operation(_LANES)
-def _spread(builder: Any, number: Any) -> Any:
-    first = builder.insert_element(_VECTOR(None), number, ir.IntType(32)(0))
-    return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), _WIDTH)(None))
-
-
-@_operation(_LANES)
-def _minus(builder: Any, a: Any, b: Any) -> Any:
-    return builder.fsub(a, b)
-
-
-@_operation(_LANES)
-def _plus_square(builder: Any, total: Any, gap: Any) -> Any:
-    return _call(builder, "fmuladd", gap, gap, total)
-
-
-@_operation(_LANES)
-def _plus_size(builder: Any, total: Any, gap: Any) -> Any:
-    return builder.fadd(total, _call(builder, "fabs", gap))
-
-
-@_operation(_LANES)
-def _where_less(builder: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
-    return builder.select(builder.fcmp_ordered("<", a, b), then, otherwise)
-
-
-@_operation(numba.types.boolean)
-def _any_less(builder: Any, a: Any, b: Any) -> Any:
-    bits = builder.bitcast(builder.fcmp_ordered("<", a, b), ir.IntType(_WIDTH))
-    return builder.icmp_unsigned("!=", bits, bits.type(0))
 
 
 @inlined
@@ -244,7 +156,7 @@ def _homes(tree: _Tree, matrix: Array, points: Array) -> Array:
 
 @inlined
 def _plus(total: Any, gap: Any, is_squared: bool) -> Any:
-    return _plus_square(total, gap) if is_squared else _plus_size(total, gap)
+    return multiply_add(gap, gap, total) if is_squared else total + magnitude(gap)
 
 
 @inlined
@@ -252,25 +164,25 @@ def _to_box(packet: Array, lows: Array, highs: Array, node: int, is_squared: boo
     """It is summed as a row's distance is, so even when rounded it exceeds none in the box."""
     total = _spread(0.0)
     for j in range(len(packet)):
-        own, low, high = _load(packet, j), _spread(lows[node, j]), _spread(highs[node, j])
-        closest = _where_less(own, low, low, own)
-        closest = _where_less(high, closest, high, closest)
-        total = _plus(total, _minus(own, closest), is_squared)
+        own, low, high = _load(packet, j * _WIDTH), _spread(lows[node, j]), _spread(highs[node, j])
+        closest = where(own < low, low, own)
+        closest = where(high < closest, high, closest)
+        total = _plus(total, own - closest, is_squared)
     return total
 
 
 @inlined
 def _insert(best: Array, whose: Array, distance: Any, row: int) -> None:
     """Put a row in its place in each lane's list, if it has one there."""
-    place, label = len(best) - 1, _spread(float(row))
-    here = _load(best, place)
-    while _any_less(distance, here):
-        kept = _where_less(distance, here, distance, here)
-        kept_label = _where_less(distance, here, label, _load(whose, place))
-        here = _load(best, place - 1)
-        _store(best, place, _where_less(distance, here, here, kept))
-        _store(whose, place, _where_less(distance, here, _load(whose, place - 1), kept_label))
-        place -= 1
+    at, label = (len(best) - 1) * _WIDTH, _spread(float(row))
+    here = _load(best, at)
+    while is_any(distance < here):
+        kept = where(distance < here, distance, here)
+        kept_label = where(distance < here, label, _load(whose, at))
+        here = _load(best, at - _WIDTH)
+        store(best, at, where(distance < here, here, kept))
+        store(whose, at, where(distance < here, _load(whose, at - _WIDTH), kept_label))
+        at -= _WIDTH
 
 
 @compiled
@@ -293,11 +205,11 @@ def _scan(
         )
         a = b = c = d = _spread(0.0)
         for j in range(len(packet)):
-            own = _load(packet, j)
-            a = _plus(a, _minus(own, _spread(values[first, j])), is_squared)
-            b = _plus(b, _minus(own, _spread(values[second, j])), is_squared)
-            c = _plus(c, _minus(own, _spread(values[third, j])), is_squared)
-            d = _plus(d, _minus(own, _spread(values[fourth, j])), is_squared)
+            own = _load(packet, j * _WIDTH)
+            a = _plus(a, own - _spread(values[first, j]), is_squared)
+            b = _plus(b, own - _spread(values[second, j]), is_squared)
+            c = _plus(c, own - _spread(values[third, j]), is_squared)
+            d = _plus(d, own - _spread(values[fourth, j]), is_squared)
         _insert(best, whose, a, rows[first])
         if first + 1 < end:
             _insert(best, whose, b, rows[second])
@@ -350,8 +262,8 @@ def _search(
     for first in range(0, len(order), _WIDTH):
         size = min(_WIDTH, len(order) - first)
         for place in range(depth + 1):
-            _store(best, place, _spread(np.inf if place else -1.0))
-            _store(whose, place, _spread(0.0))
+            store(best, place * _WIDTH, _spread(np.inf if place else -1.0))
+            store(whose, place * _WIDTH, _spread(0.0))
         stack[0] = 0
         for lane in range(_WIDTH):
             i = order[first + min(lane, size - 1)]
@@ -365,7 +277,8 @@ def _search(
             if last_visitor[node] == first:
                 continue
             last_visitor[node] = first
-            if not _any_less(_to_box(packet, lows, highs, node, is_squared), _load(best, depth)):
+            to_box = _to_box(packet, lows, highs, node, is_squared)
+            if not is_any(to_box < _load(best, depth * _WIDTH)):
                 continue
             left = tree.children[node]
             if left:
