@@ -60,4 +60,4 @@ def _for_python(function: F, **options: Any) -> F:
 
 def _for_compiled_code(function: F, **options: Any) -> F:
     """Unlike ``njit``, this compiles no wrapper for Python, nor a copy for each constant given."""
-    return cast(F, numba.extending.register_jitable(error_model="numpy", **options)(function))
+    return numba.extending.register_jitable(error_model="numpy", **options)(function)

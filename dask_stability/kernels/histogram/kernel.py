@@ -10,9 +10,12 @@ from dask_stability.errors import Unsupported
 from dask_stability.inputs.sample import Sample
 from dask_stability.kernels.base import Fitted, Kernel, require_defaults, unknown_value
 from dask_stability.kernels.features import Features
-from dask_stability.kernels.histogram import columns, growing
+from dask_stability.kernels.histogram import columns
 from dask_stability.kernels.histogram.binning import bin_table
+from dask_stability.kernels.histogram.boosting import boost
+from dask_stability.kernels.histogram.layout import MOST_LEAVES, Problem
 from dask_stability.kernels.histogram.release import IS_BEFORE_1_10
+from dask_stability.kernels.histogram.tallies import summed_blocks
 from dask_stability.kernels.histogram.training import Training
 from dask_stability.resampling.base import Draw
 
@@ -87,12 +90,12 @@ class HistogramKernel(Kernel):
         categorical, numbers = columns.by_kind(model, features)
         binned = bin_table(categorical, numbers, training, members, max_bins=model.max_bins)
         n_leaves = self._most_leaves(len(training.rows))
-        if n_leaves > growing.MOST_LEAVES or n_leaves * binned.starts[-1] > _MOST_POOL:
+        if n_leaves > MOST_LEAVES or n_leaves * binned.starts[-1] > _MOST_POOL:
             raise self.refusal("has too many leaves and columns")
         weights = np.ones(features.n_rows) if training.weights is None else training.weights
         judged_weight = weights[training.judged]
         n_searches = sizes[-1] * len(baseline) * (2 * n_leaves - 1)
-        problem = growing.Problem(
+        problem = Problem(
             *binned,
             target=training.target[members.rows[members.rows < features.n_rows]],
             weight=weights[members.rows[: len(members.copies)]].astype(np.float64),
@@ -113,9 +116,9 @@ class HistogramKernel(Kernel):
             tolerance=float(model.tol),
             scans_gaps_backwards=IS_BEFORE_1_10,
             sums_in_pairs=in_order and not IS_BEFORE_1_10,
-            blocks=growing.summed_blocks(model.max_bins + 1),
+            blocks=summed_blocks(model.max_bins + 1),
         )
-        stages = growing.boost(problem, baseline, list(map(int, sizes)))
+        stages = boost(problem, baseline, list(map(int, sizes)))
         if not np.isfinite(stages[-1]).all():
             raise self.refusal("overflows")
         points, classes = members.position[features.points], self.sample.classes

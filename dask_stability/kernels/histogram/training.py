@@ -5,13 +5,13 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 from scipy import special
-from sklearn.utils.class_weight import compute_class_weight
 
 from dask_stability.errors import Unsupported
 from dask_stability.inputs.sample import Sample
+from dask_stability.kernels.class_weights import balancing, looked_up
 from dask_stability.kernels.features import Features
-from dask_stability.kernels.histogram.growing import BINOMIAL, MULTINOMIAL, POISSON, SQUARED_ERROR
 from dask_stability.kernels.histogram.holdout import held_out
+from dask_stability.kernels.histogram.layout import BINOMIAL, MULTINOMIAL, POISSON, SQUARED_ERROR
 from dask_stability.plan import Array
 from dask_stability.resampling.base import Draw
 from dask_stability.resampling.seeds import legacy_stream
@@ -121,12 +121,8 @@ def _are_usable(weights: Array) -> bool:
 def _class_weights(model: Any, y: Array, n_classes: int) -> Array:
     """The model looks a class up by its position among those of the draw, and not by its label."""
     if model.class_weight == "balanced":
-        return len(y) / (n_classes * np.bincount(y))
-    classes = np.arange(n_classes)
-    try:
-        return compute_class_weight(model.class_weight, classes=classes, y=classes)
-    except ValueError:
-        raise Unsupported("class_weight does not fit a resample's classes") from None
+        return balancing(np.bincount(y), if_absent=0.0)
+    return looked_up(model.class_weight, np.arange(n_classes))
 
 
 def _split(model: Any, draw: Draw, strata: Array | None) -> tuple[Array, Array]:

@@ -7,6 +7,7 @@ from numba import uint32 as u32
 
 from dask_stability.jit import inlined, vectorised
 from dask_stability.kernels.logistic.arithmetic import exp_of_negative
+from dask_stability.kernels.xorshift import next_state
 from dask_stability.plan import Array
 
 LANES = 8  # rows are padded to a multiple of this, so that no loop has a remainder
@@ -19,14 +20,6 @@ class Memory(NamedTuple):
     sums: Array  # likewise: the sum of every row's latest gradient
     residuals: Array  # the latest of each row of the draw
     is_seen: Array
-
-
-@inlined
-def _next_state(state: int) -> int:
-    """Marsaglia's 32-bit xorshift."""
-    state ^= (state << 13) & 0xFFFFFFFF
-    state ^= state >> 17
-    return state ^ ((state << 5) & 0xFFFFFFFF)
 
 
 @inlined
@@ -79,7 +72,7 @@ def minimise(
         n_seen += was_seen
     for epoch in range(1, max_iter):
         for _ in range(len(places)):
-            state = _next_state(state)
+            state = next_state(state)
             i = u32(state & 0x7FFFFFFF) % u32(len(places))
             row = np.uint64(places[i])
             n_seen += not is_seen[i]

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn.linear_model import LogisticRegression
-from sklearn.utils.class_weight import compute_class_weight
 
 from dask_stability.errors import Unsupported
 from dask_stability.inputs.sample import Sample
 from dask_stability.kernels.base import unknown_value
+from dask_stability.kernels.class_weights import balancing, looked_up
 from dask_stability.plan import Array
 
 #: 1.10 names the penalty ``alpha``, and weighs rows in other ways than 1.9 did.
@@ -124,11 +124,7 @@ class ClassWeights:
         self.sample, self.given = sample, model.class_weight
         self.fixed = np.ones(len(sample.classes))
         if isinstance(self.given, dict):
-            classes = sample.classes
-            try:
-                self.fixed = compute_class_weight(self.given, classes=classes, y=classes)
-            except (TypeError, ValueError):
-                raise unknown_value(model, "class_weight") from None
+            self.fixed = looked_up(self.given, sample.classes)
         if not (self.fixed > 0).all() or (isinstance(self.given, str) and self.given != "balanced"):
             raise unknown_value(model, "class_weight")
 
@@ -139,8 +135,7 @@ class ClassWeights:
         weights = counts if self.sample.weights is None else counts * self.sample.weights
         totals = np.bincount(self.sample.target, weights, len(self.fixed))
         if self.given == "balanced":
-            shares = np.count_nonzero(totals) * totals
-            return np.divide(totals.sum(), shares, out=np.ones(len(totals)), where=totals > 0)
+            return balancing(totals, if_absent=1.0)
         if not totals.all():  # the estimator may then object to the dictionary
             raise Unsupported("a resample lacks a class that has a weight")
         return self.fixed

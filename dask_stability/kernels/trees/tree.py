@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
-from sklearn.utils.class_weight import compute_class_weight
 
 from dask_stability.errors import Unsupported
 from dask_stability.inputs.sample import Sample
 from dask_stability.kernels.base import Fitted, Kernel
+from dask_stability.kernels.class_weights import balancing, looked_up
 from dask_stability.kernels.features import Features, UsersFeatures
 from dask_stability.kernels.trees.cart.grower import Bags, Grower, criterion_of, require_fair
 from dask_stability.kernels.trees.cart.ranges import TREE_SIZE, is_one_of, require_within
@@ -158,16 +158,11 @@ class ClassWeight:
             sizes = np.bincount(target[rows], weights, len(classes))
         if not sizes[is_present].all():
             raise Unsupported("a class that is to be balanced has no weight")
-        found[is_present] = sizes.sum() / (is_present.sum() * sizes[is_present])
-        return found
+        return balancing(sizes, if_absent=0.0)
 
     def _from_dict(self, present: Array, key: bytes) -> Array:
         if key not in self._by_classes_present:
-            try:
-                found = compute_class_weight(self.setting, classes=present, y=present)
-            except (TypeError, ValueError):
-                raise Unsupported("class_weight does not fit the classes") from None
-            self._by_classes_present[key] = found
+            self._by_classes_present[key] = looked_up(self.setting, present)
         return self._by_classes_present[key]
 
 

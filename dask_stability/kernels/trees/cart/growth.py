@@ -12,6 +12,7 @@ from dask_stability.jit import Pointer, counting, inlined, lanes, moved
 from dask_stability.jit.lanes import WIDTH, filled, load, store, where
 from dask_stability.kernels.trees.cart import cuts, layout
 from dask_stability.kernels.trees.cart.layout import GINI, LEAF, SQUARED_ERROR, Nodes, Problem, Work
+from dask_stability.kernels.xorshift import next_state
 
 
 class _Node(NamedTuple):
@@ -45,13 +46,6 @@ class _Search(NamedTuple):
     n_constant: int  # columns now known to be so
     n_unsearched: int
     state: int  # of the random stream
-
-
-@inlined
-def _xorshift(state: int) -> int:
-    state ^= (state << 13) & 0xFFFFFFFF
-    state ^= state >> 17
-    return state ^ ((state << 5) & 0xFFFFFFFF)
 
 
 @inlined
@@ -137,7 +131,7 @@ def _search_once(
     while unsearched > n_known + n_new:
         if n_visited >= problem.max_features and n_visited > n_old + n_new:
             break
-        n_visited, state = n_visited + 1, _xorshift(state)
+        n_visited, state = n_visited + 1, next_state(state)
         choices = np.uint32(unsearched - n_new - n_old)
         pick = n_old + np.int64(np.uint32(np.uint32(state & 0x7FFFFFFF) % choices))
         if pick < n_known:
