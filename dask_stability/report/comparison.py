@@ -77,6 +77,7 @@ def _write_overview(
     if len(candidates_shown(audit)) == 1:
         which = "best scorer" if "score" in audit.data_vars else "first"
         text.append(f"The sections below describe the {which}.")
+        done["only"] = labels[candidates_shown(audit)[0]]
     section.text = " ".join(text)
     section.columns = list(columns)
     section.rows = [list(row) for row in zip(*columns.values(), strict=True)]
@@ -98,4 +99,7 @@ def _write_pair(at: int, section: Section, scores: xr.Dataset) -> Part:
         ]
         for name in names.in_order(scores)
     ]
-    return Part(section)
+    lead = names.in_order(scores)[0]
+    gap = names.in_words(names.difference(other.sel(score=lead)))
+    finding = f"The corrected difference in {names.NAMES[lead].in_a_sentence} is {gap}."
+    return Part(section, finding=finding, about=section.title)

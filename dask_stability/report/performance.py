@@ -110,6 +110,10 @@ def _write(
     section.notes = [" ".join(_notes(subject.audit, scores))]
     add_pictures(section, captions, sketches)
     done = {"scores": scores, "uses_outcomes": True} | dict.fromkeys(drawn, True)
+    if (scores["n_refits_used"] < subject.audit.sizes["refit"]).any():
+        done["undefined scores"] = True
+    if scores["lower"].notnull().any():
+        done["intervals"] = True
     return Part(section, finding=_finding(scores), about=subject.name, done=done)
 
 
@@ -120,7 +124,7 @@ def _finding(scores: xr.Dataset) -> str:
         return ""
     if scores["method"] == "oob":
         how = "out of bag"
-    value = names.corrected(score).replace("(", "(95% CI ")
+    value = names.in_words(names.corrected(score))
     return f"Corrected {how}, {names.NAMES[lead].in_a_sentence} is {value}."
 
 
@@ -133,13 +137,14 @@ def _notes(audit: xr.Dataset, scores: xr.Dataset) -> list[str]:
         notes.append(f"Risks are those of the class {scores['classes'].item()}.")
     elif views.holds_probabilities(audit):
         notes.append("The Brier score is summed over all classes.")
-    if "ici" in present:
+    if "observed_expected" in present:
         notes.append(
             "The intercept is fitted together with the slope, and calibration-in-the-large with "
             "the slope held at 1; both are ideally 0. O/E is the observed risk over the mean "
-            "predicted one, ideally 1. ICI is the mean distance between a risk and the calibration "
-            "curve."
+            "predicted one, ideally 1."
         )
+    if "ici" in present:
+        notes.append("ICI is the mean distance between a risk and the calibration curve.")
     if scores["lower"].isnull().any():
         notes.append("Where no interval is shown, these resamples cannot give one.")
     if data.has_own_weights(audit):

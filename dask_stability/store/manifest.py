@@ -1,6 +1,8 @@
 """The manifest: which run a store holds, and how far it has been asked to go."""
 
 import re
+import sys
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache
 from importlib.metadata import version
@@ -17,7 +19,16 @@ FORMAT_VERSION = 2
 #: Other tools replace the root's attributes as a matter of course, so there is a second copy.
 KEY, COPY, MARKER = "zarr.json", "records/manifest.json", "records/zarr.json"
 _ATTRIBUTE = "dask_stability"
+_OTHER_MODELS = {"sksurv": "scikit-survival", "imblearn": "imbalanced-learn"} | {
+    name: name for name in ("catboost", "lightgbm", "xgboost")
+}
 _MOST_DIFFERENCES = 4  # in one message
+
+
+def versions_of_models(modules: Iterable[str]) -> dict[str, str]:
+    """The versions of the other libraries of models among these modules."""
+    used = {module.partition(".")[0] for module in modules} & _OTHER_MODELS.keys()
+    return {_OTHER_MODELS[name]: sys.modules[name].__version__ for name in sorted(used)}
 
 
 @cache
@@ -76,7 +87,10 @@ class Manifest:
     revision: int = 0  # tells which copy is the later, if a kill comes between the two
 
     def take_remarks(self, plan: Plan) -> None:
+        """Facts that only describe a run are no reason for a store to leave format 1."""
         self.remarks = {name: said for name, said in (self.remarks | plan.remarks).items() if said}
+        if all(entry.format_version == 1 for entry in self.entries):
+            self.remarks.pop("facts", None)
 
     def with_stored_keys(self, plan: Plan) -> Plan:
         """The plan, with the keys that the records of a store begun in format 1 name."""
