@@ -145,3 +145,14 @@ def test_a_member_with_its_own_columns_has_their_fit_and_leverage(regression, mo
     Z = np.c_[X[:, columns], np.ones(80)] * np.sqrt(counts)[:, None]
     penalty = np.diag([1, 1, 1, 0]) * model.alpha * (1 if isinstance(model, Ridge) else 80)
     assert_allclose(found.leverage, np.diag(Z @ np.linalg.solve(Z.T @ Z + penalty, Z.T)))
+
+
+@pytest.mark.parametrize("n_columns", [2, 70])  # solved by columns, and by rows
+def test_a_column_that_varies_only_by_rounding_is_not_scaled_up(n_columns):
+    random = np.random.default_rng(0)
+    X = random.normal(size=(60, n_columns))
+    X[:, 1] = np.r_[0.6, np.where(random.random(59) < 0.3, 0.1 + 0.2, 0.3)]
+    rows = [np.arange(60) // 2 * 2, np.arange(1, 60)]
+    model = make_pipeline(StandardScaler(), Ridge())
+    fast, own = both_engines(model, X, X[:, 0] + random.normal(size=60), "linear", resamples=rows)
+    assert_allclose(fast["bootstrap"], own["bootstrap"], atol=1e-8)

@@ -391,3 +391,17 @@ def test_a_setting_that_the_estimator_rejects_has_no_kernel(regression, model, p
     assert case.fitted() is None
     with pytest.raises(Unsupported):
         case.parts()
+
+
+def test_rounding_never_chooses_between_a_one_hot_pair_at_a_point_that_has_neither():
+    random = np.random.default_rng(0)
+    is_first, y = random.random(40) < 0.5, random.choice([0.1, 0.2, 0.7], 40)
+    X = np.c_[is_first, random.integers(4, size=40), ~is_first] * 1.0
+    model, neither = DecisionTreeRegressor(max_depth=2), X * [0, 1, 0]
+    assert "opposite columns" in audit(model, X, y, X_eval=neither).attrs["engine_reason"]
+    assert audit(model, X, y).attrs["engine"] == "tree"
+    assert audit(model, X, (10 * y).round(), X_eval=neither).attrs["engine"] == "tree"
+    X[0] = neither[0]  # now only the resamples that lack this row have such a pair
+    fast, own = both_engines(model, X, y, "tree", 40)
+    lacks_it = (own["counts"][:, 0] == 0).values
+    assert lacks_it.any() and (fast["bootstrap"][lacks_it] == own["bootstrap"][lacks_it]).all()

@@ -149,8 +149,12 @@ class _Solver:
         else:
             X = design.X[rows][:, columns]
             if self.scales:
-                second = w @ X**2 / w.sum()
-                scale = 1 / scaler_variances(second - (w @ X / w.sum()) ** 2, second)
+                means, squares, shift = (
+                    w @ X / w.sum(),
+                    w @ X**2 / w.sum(),
+                    design.shift[:-1][columns],
+                )
+                scale = 1 / scaler_variances(means, squares, shift=shift, n_rows=w.sum())
             products = (X * scale) @ X.T
         rights = np.array([[design.y[rows], np.ones(len(rows))]])
         [factor], [solutions] = cholesky.solve(products[None], self.alpha / w, rights)

@@ -31,7 +31,8 @@ class Frame(NamedTuple):
             totals = products[:, -1, -1:]
             zeros[:, :-1] = means = products[:, -1, :-2] / totals
             squares = products.diagonal(axis1=1, axis2=2)[:, :-2] / totals
-            scales[:, :-1] = scaler_variances(squares - means**2, squares) ** -0.5
+            variances = scaler_variances(means, squares, shift=shift[..., :-1], n_rows=totals)
+            scales[:, :-1] = variances**-0.5
         return cls(zeros, scales)
 
 

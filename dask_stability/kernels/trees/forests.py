@@ -1,6 +1,7 @@
 """Random forests, and bagging of decision trees."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from math import inf
 from typing import Any
 
@@ -23,6 +24,7 @@ from dask_stability.kernels.trees.tree import (
     ClassWeight,
     EnsembleKernel,
     TreeKernel,
+    has_fractions,
     stream_starts,
 )
 from dask_stability.plan import Array
@@ -65,6 +67,15 @@ class ForestKernel(EnsembleKernel):
         setting = getattr(ensemble, "class_weight", None)
         self.balances_bags = setting == "balanced_subsample" and ensemble.bootstrap
         self.class_weight = ClassWeight(None if self.balances_bags else setting, sample)
+
+    @cached_property
+    def rounds_sums(self) -> bool:
+        """With a bootstrap, the forest's weights are chances, and its trees get whole counts."""
+        if self.balances_bags or self.member.class_weight.is_set:
+            return True
+        if self.model.bootstrap:
+            return has_fractions(self.sample.target)
+        return self.class_weight.is_set or self.member.rounds_sums
 
     def grower(self, features: Features) -> Grower:
         return self.member.grower(features)

@@ -32,7 +32,7 @@ class GradientBoostingKernel(EnsembleKernel):
     """``GradientBoostingRegressor`` and ``GradientBoostingClassifier``."""
 
     name = "gradient-boosting"
-    takes_gaps = False
+    takes_gaps, rounds_sums = False, True
     typical_gain = 20.0
 
     def __init__(self, model: Any, sample: Sample) -> None:

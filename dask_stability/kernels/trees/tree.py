@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from dask_stability.inputs.sample import Sample
 from dask_stability.kernels.base import Fitted, Kernel
 from dask_stability.kernels.class_weights import balancing, looked_up
 from dask_stability.kernels.features import Features, UsersFeatures
+from dask_stability.kernels.trees import mirrors
 from dask_stability.kernels.trees.cart.grower import Bags, Grower, criterion_of, require_fair
 from dask_stability.kernels.trees.cart.ranges import TREE_SIZE, is_one_of, require_within
 from dask_stability.plan import Array
@@ -35,6 +36,17 @@ class TreeFamilyKernel(Kernel):
     def follows(self, fitted: Any) -> bool:
         return _matches_installed_release()
 
+    @property
+    @abstractmethod
+    def rounds_sums(self) -> bool:
+        """Whether its trees add up outcomes or weights that are not whole numbers."""
+
+    def require_no_mirrors(self, features: Features, draw: Draw) -> None:
+        if self.rounds_sums and mirrors.part_at_some_point(features, draw.counts):
+            raise self.refusal(
+                "has opposite columns, and points at which rounding would choose one"
+            )
+
     @abstractmethod
     def grower(self, features: Features) -> Grower: ...
 
@@ -48,12 +60,14 @@ class TreeFamilyKernel(Kernel):
         grower, fits = self.grower(features), list[Fitted | None]()
         for draw in draws:
             try:
+                self.require_no_mirrors(features, draw)
                 fits.append(self.fit_one(grower, draw))
             except Unsupported:
                 fits.append(None)
         return fits
 
     def retrace(self, features: Features, draw: Draw, fitted: Any) -> Fitted | None:
+        self.require_no_mirrors(features, draw)
         return self.fit_one(self.grower(features), draw, fitted)
 
     def seed_of(self, draw: Draw) -> int:
@@ -81,6 +95,7 @@ class EnsembleKernel(TreeFamilyKernel):
 
     def stages(self, features: Features, draw: Draw, sizes: Sequence[int]) -> list[Fitted] | None:
         try:
+            self.require_no_mirrors(features, draw)
             return self.grow(self.grower(features), draw, sizes)
         except Unsupported:
             return None
@@ -99,6 +114,10 @@ class TreeKernel(TreeFamilyKernel):
         require_within(tree, _RANGES, "criterion", "random_state")
         self.criterion = criterion_of(tree, sample)
         self.class_weight = ClassWeight(getattr(tree, "class_weight", None), sample)
+
+    @cached_property
+    def rounds_sums(self) -> bool:
+        return self.class_weight.is_set or has_fractions(self.sample.target, self.sample.weights)
 
     def grower(self, features: Features) -> Grower:
         return Grower(self.model, self.criterion, features, self.sample)
@@ -127,6 +146,10 @@ class TreeKernel(TreeFamilyKernel):
         seeds, out = stream_starts(np.array([next_seed(self.seed_of(draw))])), grower.zeros()
         grower.add(problem, Bags(seeds, np.array([columns], np.int64)), out, fitted)
         return self.as_fitted(out)
+
+
+def has_fractions(*arrays: Array | None) -> bool:
+    return any(array is not None and bool((array % 1).any()) for array in arrays)
 
 
 def stream_starts(drawn: Array) -> Array:
