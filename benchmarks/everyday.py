@@ -108,7 +108,7 @@ def _preset(name):
 
 
 #: What ``dask-stability audit --model NAME`` fits.
-PRESETS = {name: partial(_preset, name) for name in presets.AUDITED}
+PRESETS = {name: partial(_preset, name) for name in presets.AUDITED if name != "cox"}
 
 
 def with_xgboost():

@@ -8,7 +8,12 @@ from typing import Any
 import numpy as np
 from joblib import parallel_config
 from sklearn.base import BaseEstimator
-from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
+from sklearn.ensemble import (
+    GradientBoostingClassifier,
+    GradientBoostingRegressor,
+    RandomForestClassifier,
+    RandomForestRegressor,
+)
 from sklearn.pipeline import Pipeline
 from sklearn.utils import get_tags
 
@@ -26,7 +31,11 @@ from dask_stability.resampling.bags import FORESTS
 from dask_stability.resampling.base import Draw, InnerCV
 from dask_stability.resampling.seeds import refit_seeds
 
-_TRIAL_MEMBERS = 3
+#: Boosting gets more trees than a forest, as its first few fit residuals that tie.
+_TRIAL_SIZES = dict.fromkeys(FORESTS, 3) | {
+    GradientBoostingClassifier: 10,
+    GradientBoostingRegressor: 10,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,12 +92,15 @@ class Refit(OwnFit):
         return InnerCV(self.clusters, has_copies=has_copies)
 
     def for_trials(self) -> "Refit":
-        """The members of a forest differ only in their seeds, so a few test a kernel as all do."""
-        forest = last_step(self.estimator)
-        if type(forest) not in FORESTS or forest.n_estimators <= _TRIAL_MEMBERS:
+        """An ensemble's trees are all grown alike, so a few test a kernel as well as all do."""
+        ensemble = last_step(self.estimator)
+        size = _TRIAL_SIZES.get(type(ensemble))
+        if size is None or ensemble.n_estimators <= size:
             return self
         small = fresh(self.estimator)
-        last_step(small).set_params(n_estimators=_TRIAL_MEMBERS, oob_score=False)
+        last_step(small).n_estimators = size
+        if type(ensemble) in FORESTS:
+            last_step(small).oob_score = False
         return replace(self, estimator=small)
 
     def _open_seeds(self, draw: Draw) -> dict[Path, int]:

@@ -64,6 +64,12 @@ class Column:
         return np.bincount(codes[: len(counts)], counts, len(values) + 1)
 
 
+class WholeColumn(Column):
+    """One that is known to have no gaps."""
+
+    has_gaps = False
+
+
 class Features:
     """The training rows, followed by any other points. It is given as columns or as a matrix.
 
@@ -116,7 +122,8 @@ class Features:
     def columns(self) -> Sequence[Column]:
         if not isinstance(matrix := self._content, np.ndarray):
             return matrix
-        return self.shared("columns", lambda: list(map(Column, matrix.T)))
+        kind = Column if self.has_gaps else WholeColumn
+        return self.shared("columns", lambda: list(map(kind, matrix.T)))
 
     @property
     def matrix(self) -> Array:

@@ -1,13 +1,14 @@
 """``SimpleImputer``, from the counts of each column's levels."""
 
-from functools import lru_cache, partial
+from collections.abc import Callable
+from functools import cached_property, lru_cache, partial
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from dask_stability.kernels.base import unknown_value
-from dask_stability.kernels.features import FLOAT, OBJECT, Column, Features
+from dask_stability.kernels.features import FLOAT, OBJECT, Column, Features, Levels, WholeColumn
 from dask_stability.kernels.preparation.base import Step, median
 from dask_stability.plan import Array
 
@@ -45,25 +46,23 @@ class Imputer(Step):
             return self._with_constant(column, is_among_text=is_among_text)
         if is_empty and column.categories is not None:
             raise self.refusal("is given a text column that has no values")
+        fill, (levels, _) = _filler(column), column.levels
         if is_empty:
-            return _with_gaps_as(column.values, column.categories, 0.0)
+            return fill(0.0)
         if imputer.strategy == "median":
-            return _with_gaps_as(column.values, None, median(column, totals))
+            return fill(median(column, totals))
         if imputer.strategy == "mean":
-            return _with_gaps_as(
-                column.values, None, totals[:-1] @ column.levels.values / totals[:-1].sum()
-            )
+            return fill(totals[:-1] @ levels / totals[:-1].sum())
         # Draws nearly always agree on the commonest value, and then share the filled column.
-        fill = partial(_with_gaps_as, column.values, column.categories)
         recent = column.shared("filled", lambda: lru_cache(maxsize=2)(fill))
-        return recent(column.levels.values[totals[:-1].argmax()])
+        return recent(levels[totals[:-1].argmax()])
 
     def _with_constant(self, column: Column, *, is_among_text: bool) -> Column:
         value: Any = self.transformer.fill_value
         if value is None:
             value = "missing_value" if is_among_text else 0
-        if column.categories is None and isinstance(value, Real):
-            return column.shared(self, lambda: _with_gaps_as(column.values, None, float(value)))
+        if column.categories is None and isinstance(value, Real) and np.isfinite(float(value)):
+            return column.shared(self, lambda: _filler(column)(float(value)))
         if column.categories is None or not all(
             isinstance(text, str) for text in (value, *column.categories[:1])
         ):
@@ -71,8 +70,30 @@ class Imputer(Step):
         return column.shared(self, lambda: _with_text(column, value))
 
 
-def _with_gaps_as(values: Array, categories: Array | None, value: float) -> Column:
-    return Column(np.where(np.isnan(values), value, values), categories)
+class _Filled(WholeColumn):
+    """Its levels follow from those of the column with gaps, so it needs no sorting."""
+
+    def __init__(
+        self, values: Array, levels: Levels, categories: Array | None, fill: float
+    ) -> None:
+        super().__init__(np.where(np.isnan(values), fill, values), categories)
+        self._with_gaps, self._fill = levels, fill
+
+    @cached_property
+    def levels(self) -> Levels:
+        values, codes = self._with_gaps
+        at = int(values.searchsorted(self._fill))
+        new_codes = np.arange(len(values) + 1)
+        if at == len(values) or values[at] != self._fill:
+            values = np.concatenate([values[:at], [self._fill], values[at:]])
+            new_codes[at:] += 1
+        new_codes[-1] = at
+        return Levels(values, new_codes.take(codes))
+
+
+def _filler(column: Column) -> Callable[[float], Column]:
+    """It does not refer to the column, so the column may keep it."""
+    return partial(_Filled, column.values, column.levels, column.categories)
 
 
 def _with_text(column: Column, text: str) -> Column:
