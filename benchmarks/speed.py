@@ -6,6 +6,7 @@ With words, only the rows whose names contain one are run. Rows against a peer n
 """
 
 import logging
+import os
 import statistics
 import sys
 import tempfile
@@ -74,12 +75,12 @@ def on_credit_data(build, exits):
     model, X, y = build()
     # The loop gives the published figures, which are not the default for a model that memorises.
     short, row = (
-        against_joblib(exits, model, X, y, n, method_of(model), out_of_bag=False) for n in (2, 200)
+        against_joblib(exits, model, X, y, n, method_of(model), out_of_bag=False) for n in (3, 200)
     )
     short.ours()  # compiles, or reads Numba's cache
     started = time.perf_counter()
     short.baselines[0]()
-    return row._replace(repeats=5 if time.perf_counter() - started < 0.25 else 1)
+    return row._replace(repeats=5 if time.perf_counter() - started < 0.3 else 1)
 
 
 def diamonds(encoded=True):
@@ -334,7 +335,9 @@ def results(words):
 
 def main(words):
     dask.config.set({"stability.progress": False})
-    warnings.simplefilter("ignore", FutureWarning)  # of scikit-learn's changing defaults
+    # Both sides warn of scikit-learn's changing defaults, and of a few fits that do not converge.
+    warnings.simplefilter("ignore")
+    os.environ["PYTHONWARNINGS"] = "ignore"
     warm = RandomForestRegressor(2), *make_regression(100, 2)
     dst.bootstrap_instability(*warm, n_bootstrap=4), joblib_audit(*warm, 4)
     print("| Work | Baseline (s) | dask_stability (s) | Ratio | Target | Agree |")

@@ -1,10 +1,14 @@
 """Time audits on many shapes of data against a serial loop, then every reducer, plot and report.
 
-python benchmarks/wide.py
+    python benchmarks/wide.py [WORD ...]
+
+With words, only the audits whose names contain one are run.
 """
 
+import sys
 import tempfile
 import time
+from itertools import chain
 
 import dask
 import numpy as np
@@ -12,8 +16,12 @@ import pandas as pd
 from matplotlib.figure import Figure
 from scipy import sparse
 from sklearn.base import clone
+from sklearn.compose import make_column_transformer
 from sklearn.ensemble import BaggingRegressor, RandomForestClassifier
+from sklearn.impute import SimpleImputer
 from sklearn.linear_model import Lasso, LogisticRegression, Ridge
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
 import dask_stability as dst
@@ -65,6 +73,33 @@ def audits():
     )
 
 
+def table(n_rows, n_numbers, n_categories):
+    """Numbers with gaps, a text column, and a binary outcome."""
+    numbers, score = data(n_rows, n_numbers, decimals=2)
+    X = pd.DataFrame(numbers).add_prefix("x").mask(random.random(numbers.shape) < 0.05)
+    return X.assign(site=random.integers(n_categories, size=n_rows).astype(str)), score > 0
+
+
+def pipelines():
+    shapes = {
+        "200 rows": ((200, 8, 4), 200),
+        "200,000 rows": ((200_000, 8, 4), 20),
+        "500 columns": ((2000, 500, 4), 40),
+        "1,000 categories": ((10_000, 8, 1000), 40),
+    }
+    for shape, (sizes, n_refits) in shapes.items():
+        X, y = table(*sizes)
+        numbers = make_pipeline(SimpleImputer(strategy="median"), StandardScaler())
+        branches = (numbers, list(X)[:-1]), (OneHotEncoder(handle_unknown="ignore"), ["site"])
+        for name, last in {
+            "logistic": LogisticRegression(),
+            "tree": DecisionTreeClassifier(max_depth=6),
+            "forest": RandomForestClassifier(10, min_samples_leaf=5),
+        }.items():
+            model = make_pipeline(make_column_transformer(*branches), last)
+            yield f"prepared {name}, {shape}", model, X, y, n_refits, {}
+
+
 def one_refit(model, X, y):
     rows = random.integers(len(y), size=len(y))
     clone(model).fit(X.iloc[rows] if hasattr(X, "iloc") else X[rows], y[rows]).predict(X)
@@ -76,10 +111,13 @@ def draw(plot, result):
     figure.draw_without_rendering()
 
 
-def main(folder):
+def main(folder, words):
     dst.bootstrap_instability(DecisionTreeClassifier(), *data(50, 3, 2), n_bootstrap=3)
     print("| Audit | Serial loop, from 2 refits (s) | dask_stability (s) | Ratio |")
-    for name, model, X, y, n_refits, options in audits():
+    for name, model, X, y, n_refits, options in chain(pipelines(), audits()):
+        if words and not any(word in name for word in words):
+            continue
+        dst.bootstrap_predictions(model, X[:150], y[:150], n_bootstrap=2)  # compiles
         serial = min(seconds(one_refit, model, X, y) for _ in range(2)) * (n_refits + 1)
         ours = seconds(
             dst.bootstrap_instability,
@@ -92,6 +130,8 @@ def main(folder):
         )
         print(f"| {name} | {serial:.1f} | {ours:.2f} | {serial / ours:.1f} |", flush=True)
 
+    if words:
+        return
     X, y = data(100_000, 7, 2)
     audit = dst.bootstrap_predictions(
         LogisticRegression(), X, y, prediction_method="predict_proba", store=f"{folder}/risks"
@@ -117,4 +157,4 @@ def main(folder):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, dask.config.set({"stability.progress": False}):
-        main(folder)
+        main(folder, sys.argv[1:])
