@@ -115,7 +115,7 @@ def test_categories_keep_their_order_and_unused_ones_are_dropped(risks):
         (SEX[:-1], "299 rows"),
         ([STAGE, SEX.where(X[:, 0] < 2)], r"'sex'\) has \d+ missing"),
         (TABLE[0], "looks continuous"),
-        ((60 + 10 * X[:, 0]).astype(int), "looks continuous"),
+        ((5000 + 1000 * X[:, 0]).astype(int), "looks continuous"),
         (["outcome", "sex"], "'sex' is not a coordinate"),
         (X, "as a DataFrame"),
         ([], "empty"),
