@@ -16,7 +16,7 @@ def both_engines(model, X, y, kernel, n=8, **options):
         audit(model, X, y, n, prediction_method=method, engine=e, **options)
         for e in ("auto", "sklearn")
     )
-    assert (fast.attrs["engine"], own.attrs["engine"]) == (kernel, "sklearn")
+    assert (fast.engine, own.engine) == (kernel, "sklearn"), (fast.engine, fast.engine_reason)
     return fast, own
 
 
