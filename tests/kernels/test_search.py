@@ -160,7 +160,7 @@ def test_what_cannot_be_followed_is_named(model, reason):
 @slow
 @pytest.mark.filterwarnings("ignore:One or more of the test scores")
 def test_a_drawn_candidate_that_fails_is_left_to_the_estimator():
-    params = {"min_samples_split": stats.randint(1, 12)}  # 1 is not allowed
+    params = {"min_samples_split": stats.randint(1, 18)}  # 1 is not allowed
     model = ms.RandomizedSearchCV(tree(), params, n_iter=2, cv=2)
     with pytest.warns(FitFailedWarning):
         assert_same(model, *patients(0), "search+tree", 16)
