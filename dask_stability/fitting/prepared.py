@@ -41,12 +41,10 @@ class PreparedFit(Fitter):
         *head, last = pipeline.steps
         self.last = replace(own, estimator=Pipeline([*((name, None) for name, _ in head), last]))
 
-    def _prepared(self, draw: Draw) -> Features:
+    def _admit(self, prepared: Features) -> None:
         """Rounding decides if a centred mean is zero, and to XGBoost a sparse zero is a gap."""
-        prepared = self.head.fit(self.features, draw.counts)
         if prepared.is_sparse and self._imputes_means:
             raise Unsupported("SimpleImputer puts means into a sparse table")
-        return prepared
 
     def check(self, draws: Sequence[Draw], fitted: Pipeline) -> None:
         """Compare each draw's table with the pipeline's own; ``fitted`` has the first draw."""
@@ -58,14 +56,14 @@ class PreparedFit(Fitter):
                     fitted.fit(take(sample.X, draw.rows))
                 except Exception:  # the refit's own task will report it
                     raise Unsupported("the pipeline failed on the first resample") from None
-            self._prepared(draw)
-            self.head.retrace(self.features, draw, fitted, is_handed_on=True)
+            self._admit(self.head.retrace(self.features, draw, fitted, is_handed_on=True))
 
     def fit(self, draws: Sequence[Draw]) -> Fits:
         accepted, predictions, models = [], [], []
         for draw in draws:
             try:
-                prepared = self._prepared(draw)
+                prepared = self.head.fit(self.features, draw.counts)
+                self._admit(prepared)
             except Unsupported:
                 continue
             [X], [points] = prepared.as_given(draw.rows), prepared.as_given(prepared.points)
