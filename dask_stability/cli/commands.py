@@ -1,8 +1,6 @@
 """What each command does, through the library's own entry points."""
 
-import json
 import textwrap
-from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -13,54 +11,31 @@ import pandas as pd
 import xarray as xr
 from dask.utils import format_bytes
 from sklearn.datasets import load_breast_cancer
-from sklearn.pipeline import make_pipeline
 
 import dask_stability as dst
 from dask_stability.audit.api import figures_of
 from dask_stability.cli import censored, presets
 from dask_stability.cli.overview import describe
+from dask_stability.cli.shared import (
+    check_report_path,
+    client,
+    echo_json,
+    echo_rows,
+    echo_table,
+    write_report,
+)
 from dask_stability.cli.table import TableFile, printable
 from dask_stability.errors import InputError
-from dask_stability.inputs import models
 from dask_stability.inputs.labels import as_class, conventional_event
 from dask_stability.reducers.intervals import as_thresholds
 from dask_stability.report.wording import figure_rows, finding, mape_note, number, with_error
 from dask_stability.results.stored import store_status
 
-_TASKS = "continuous", "categorical"
-
-
-def _client(address: str | None) -> AbstractContextManager[Any]:
-    if address is None:
-        return nullcontext()
-    from distributed import Client
-
-    return Client(address)
-
-
-def _check_report_path(path: str | None, *inputs: str) -> None:
-    """Find out before the run, not after it."""
-    if path is not None and not Path(path).resolve().parent.is_dir():
-        raise InputError(f"The folder for the report {path} does not exist.")
-    if path is not None and any(Path(path).resolve() == Path(given).resolve() for given in inputs):
-        raise InputError(f"The report would overwrite {path}. Choose another name.")
-
-
-def _write_report(result: Any, path: str | None, **options: Any) -> None:
-    if path is not None:
-        click.echo(f"Wrote {dst.write_report(result, path, **options)}", err=True)
-
-
-def _echo_rows(rows: list[list[str]]) -> None:
-    width = max(len(row[0]) for row in rows)
-    for name, value, *error in rows:
-        click.echo(f"  {name:<{width}}  {value}" + (f" ± {error[0]}" if any(error) else ""))
-
 
 def _echo_audit(result: xr.Dataset) -> None:
     summary = dst.summarize(result).compute()
     click.echo(finding(result, summary) + "\n")
-    _echo_rows(figure_rows(result, summary))
+    echo_rows(figure_rows(result, summary))
     note = f"{mape_note(result, summary)} Seed: {result.attrs['random_state']}."
     click.echo("\n" + textwrap.fill(note, 100))
 
@@ -127,15 +102,8 @@ def _echo_subgroups(subgroups: list[dict[str, Any]], title: str) -> None:
     for one in subgroups:
         figures = (with_error(one[name], one[f"{name}_standard_error"]) for name in shown)
         rows.append([printable(one["group"]), number(one["n_points"]), *map(" ± ".join, figures)])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     click.echo()
-    for row in rows:
-        click.echo("  " + "  ".join(map(str.ljust, row, widths)).rstrip())
-
-
-def _echo_json(document: dict[str, Any]) -> None:
-    # An undefined figure is null, as JSON has no NaN.
-    click.echo(json.dumps(json.loads(json.dumps(document), parse_constant=lambda _: None)))
+    echo_table(rows)
 
 
 def demo() -> None:
@@ -178,12 +146,14 @@ def audit(
     on_error: str,
     **file: Any,
 ) -> None:
-    _check_report_path(report, file["table"])
+    check_report_path(report, file["table"])
     censored.check_options(file["time"], horizon, task)
     if model in presets.AUDITED:
         presets.check_suits_time(model, has_time=horizon is not None)
     source = None if model in presets.AUDITED else presets.users_model(model, presets.AUDITED)
-    estimator, possible = (None, presets.AUDITED[model]) if source is None else _own(source)
+    estimator, possible = (
+        (None, presets.AUDITED[model]) if source is None else presets.with_tasks(source)
+    )
 
     def settle(y: pd.Series) -> tuple[str, bool, Any]:
         """The task, whether there are risks, and the event."""
@@ -211,7 +181,7 @@ def audit(
         y, event = censored.outcome(y, table.time, event=event, horizon=horizon), None
     if source is None:
         source = presets.audited_preset(model, task, X)
-    with _client(scheduler):
+    with client(scheduler):
         result = dst.bootstrap_predictions(
             *(source, X, y, None, task, n_bootstrap, seed),
             prediction_method="predict_proba" if has_risks else "predict",
@@ -226,83 +196,14 @@ def audit(
         subgroups = [] if table.by is None else _subgroups(result, table.by, threshold)
         if as_json:
             more = {"horizon": horizon, "subgroups": subgroups}
-            _echo_json(figures_of(result) | crossings | {k: v for k, v in more.items() if v})
+            echo_json(figures_of(result) | crossings | {k: v for k, v in more.items() if v})
         else:
             _echo_audit(result)
             if crossings:
                 _echo_crossings(crossings, horizon)
             if table.by is not None:
                 _echo_subgroups(subgroups, " by ".join(table.by))
-        _write_report(result, report, threshold=threshold, by=table.by)
-
-
-def _own(source: Any) -> tuple[Any, Any]:
-    """A user's estimator, and the tasks that it can do."""
-    estimator = models.make_model(source, {}).estimator
-    declared = models.declared_task(estimator)
-    return estimator, [declared] if declared else _TASKS
-
-
-def tune(
-    model: str,
-    task: str | None,
-    store: str | None,
-    seed: int | None,
-    scheduler: str | None,
-    report: str | None,
-    as_json: bool,
-    grid: tuple[str, ...],
-    cv: str,
-    n_estimators: int | None,
-    max_estimators: int,
-    tol: float,
-    **file: Any,
-) -> None:
-    _check_report_path(report, file["table"])
-    if is_preset := model in presets.TUNED:
-        possible = presets.TUNED[model]
-    else:
-        estimator, possible = _own(presets.users_model(model, presets.TUNED))
-    table = TableFile(**file).load(check_target=lambda y: presets.settle_task(task, possible, y))
-    X, y, groups = table.X, table.y, table.groups
-    task = presets.settle_task(task, possible, y)
-    click.echo(describe(table, task=task), err=True)
-    if is_preset:
-        estimator = possible[task]()
-        if steps := presets.preparation(model, X):  # blind to the outcome, so done once for all
-            X = make_pipeline(*steps).fit_transform(X)
-            X = X if table.id_name is None else pd.DataFrame(X, table.X.index)
-    ensemble = presets.as_ensemble(estimator, task, n_estimators, is_preset)
-    if seed is not None:
-        ensemble.set_params(random_state=seed)
-    search = dst.EnsembleSearchCV(
-        ensemble,
-        presets.parse_grid(grid, ensemble),
-        cv=int(cv) if cv.isdigit() else cv,
-        max_estimators=max_estimators,
-        tol=tol,
-        refit=False,
-        store=store,
-    )
-    with _client(scheduler):
-        search.fit(X, y, groups)
-    attrs = search.risk_.attrs
-    if as_json:
-        _echo_json(
-            {
-                "best_params": search.best_params_,
-                "risk": -search.best_score_,
-                "random_state": attrs["random_state"],
-            }
-        )
-    else:
-        click.echo(
-            f"Best of {search.risk_.sizes['candidate']} candidate(s), with an estimated "
-            f"{attrs['loss']} of {number(-search.best_score_)}:"
-        )
-        _echo_rows([[name, str(value)] for name, value in search.best_params_.items()])
-        click.echo(f"Seed: {attrs['random_state']}.")
-    _write_report(search, report)
+        write_report(result, report, threshold=threshold, by=table.by)
 
 
 def status(store: str, verify: bool) -> None:
@@ -323,7 +224,7 @@ def status(store: str, verify: bool) -> None:
             *(["", key] for key in found.damage[:20]),
         ]
     # A store may be a stranger's, so its text must not drive the terminal.
-    _echo_rows([[name, printable(text)] for name, text in rows])
+    echo_rows([[name, printable(text)] for name, text in rows])
     if found.damage:
         raise click.ClickException(
             "The store is damaged. Repeat the command that made it, to recompute those parts."
@@ -334,8 +235,8 @@ def report(
     store: str, output: str | None, partial: bool, class_label: str | None, threshold: float | None
 ) -> None:
     output = output or f"{Path(store).resolve().stem}.html"
-    _check_report_path(output)
+    check_report_path(output)
     result = dst.open_predictions(store, partial)
     classes = result["classes"].values.tolist() if "classes" in result.coords else []
     label = _class_named("--class-label", class_label, classes)
-    _write_report(result, output, class_label=label, threshold=threshold)
+    write_report(result, output, class_label=label, threshold=threshold)

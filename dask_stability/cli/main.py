@@ -7,6 +7,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from types import ModuleType
 from typing import Any
 
@@ -29,10 +30,9 @@ def _without_collecting() -> Iterator[None]:
             gc.enable()
 
 
-def _commands() -> ModuleType:
+def _commands(module: str = "commands") -> ModuleType:
     with _without_collecting():
-        from dask_stability.cli import commands
-    return commands
+        return import_module(f"dask_stability.cli.{module}")
 
 
 def _table_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -171,7 +171,7 @@ def audit(**options: Any) -> None:
 )
 def tune(**options: Any) -> None:
     """Choose an ensemble's settings and size on TABLE."""
-    _commands().tune(**options)
+    _commands("tune").tune(**options)
 
 
 @cli.command()

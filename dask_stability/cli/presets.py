@@ -18,6 +18,7 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from dask_stability.audit.data import task_of_outcome
 from dask_stability.cli.cells import GAP
 from dask_stability.errors import InputError
+from dask_stability.inputs import models
 
 
 def _both(regressor: Any, classifier: Any, **params: Any) -> dict[str, Any]:
@@ -197,6 +198,13 @@ def users_model(spec: str, presets: Any) -> Any:
     if not hasattr(module, name):
         raise InputError(f"--model: {source} defines no {name!r}.")
     return getattr(module, name)
+
+
+def with_tasks(source: Any) -> tuple[Any, Any]:
+    """A user's estimator, and the tasks that it can do."""
+    estimator = models.make_model(source, {}).estimator
+    declared = models.declared_task(estimator)
+    return estimator, [declared] if declared else ["continuous", "categorical"]
 
 
 def _run_file(path: str) -> Any:

@@ -1,0 +1,49 @@
+"""What the commands share: the cluster, the report's path, and printing."""
+
+import json
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import click
+
+import dask_stability as dst
+from dask_stability.errors import InputError
+
+
+def client(address: str | None) -> AbstractContextManager[Any]:
+    if address is None:
+        return nullcontext()
+    from distributed import Client
+
+    return Client(address)
+
+
+def check_report_path(path: str | None, *inputs: str) -> None:
+    """Find out before the run, not after it."""
+    if path is not None and not Path(path).resolve().parent.is_dir():
+        raise InputError(f"The folder for the report {path} does not exist.")
+    if path is not None and any(Path(path).resolve() == Path(given).resolve() for given in inputs):
+        raise InputError(f"The report would overwrite {path}. Choose another name.")
+
+
+def write_report(result: Any, path: str | None, **options: Any) -> None:
+    if path is not None:
+        click.echo(f"Wrote {dst.write_report(result, path, **options)}", err=True)
+
+
+def echo_rows(rows: list[list[str]]) -> None:
+    width = max(len(row[0]) for row in rows)
+    for name, value, *error in rows:
+        click.echo(f"  {name:<{width}}  {value}" + (f" ± {error[0]}" if any(error) else ""))
+
+
+def echo_table(rows: list[list[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        click.echo("  " + "  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def echo_json(document: dict[str, Any]) -> None:
+    # An undefined figure is null, as JSON has no NaN.
+    click.echo(json.dumps(json.loads(json.dumps(document), parse_constant=lambda _: None)))
