@@ -5,7 +5,7 @@ from typing import Any
 
 from dask_stability.engine.pool import CRASHED
 from dask_stability.engine.schedulers import Cost, Scheduler
-from dask_stability.engine.tasks import PilotTask
+from dask_stability.engine.tasks import Failure, PilotTask
 from dask_stability.errors import RefitError
 from dask_stability.plan import OWN_FIT, Pilot, Plan
 
@@ -13,19 +13,38 @@ from dask_stability.plan import OWN_FIT, Pilot, Plan
 Pilots = dict[int, tuple[Pilot, set[str]]]
 
 
-def run_pilots(plan: Plan, scheduler: Scheduler, engines: Mapping[int, str]) -> Pilots:
-    """Fit the candidates at these positions once each; each may choose up to its engine."""
+class PilotsFailedError(RefitError):
+    """Some candidates cannot be fitted, and nothing was written. A plan without them may run."""
+
+    def __init__(self, causes: dict[int, str]) -> None:
+        super().__init__(causes)
+        self.causes = causes  # by position in the plan
+
+
+def run_pilots(
+    plan: Plan, scheduler: Scheduler, engines: Mapping[int, str], *, tries_all: bool = False
+) -> Pilots:
+    """Fit the candidates at these positions once each; each may choose up to its engine.
+
+    The first failure is raised as it is, unless ``tries_all``.
+    """
     found: Pilots = {}
+    causes: dict[int, str] = {}
 
     def task(position: int, cores: int = 1) -> PilotTask:
         cell = plan.first_cell(position)
-        return PilotTask(cell=cell, engine=engines[position], cores=cores)
+        return PilotTask(
+            cell=cell, engine=engines[position], cores=cores, reports_failure=tries_all
+        )
 
     def deliver(task: PilotTask, result: Any) -> None:
         if result == CRASHED:
             title = plan.candidates[task.cell[0]].title
             raise RefitError(f"The first fit of {title} killed its worker, again and again.")
-        found[task.cell[0]] = result
+        if isinstance(result, Failure):
+            causes[task.cell[0]] = result.cause
+        else:
+            found[task.cell[0]] = result
 
     positions, job = list(engines), scheduler.workload.job
     if positions and scheduler.is_local:  # the first fit shows how the others are best run
@@ -40,4 +59,6 @@ def run_pilots(plan: Plan, scheduler: Scheduler, engines: Mapping[int, str]) -> 
             scheduler.run([first], deliver, Cost(may_crash=True))
     seconds = sum(pilot.own_seconds for pilot, _ in found.values()) * len(positions)
     scheduler.run(list(map(task, positions)), deliver, Cost(seconds=seconds))
+    if causes:
+        raise PilotsFailedError(causes)
     return {position: found[position] for position in engines}

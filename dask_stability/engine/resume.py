@@ -42,7 +42,7 @@ class Resumption:
             tensor=self.tensor, slots=self.slots, scheduler=scheduler, skip_failures=skip_failures
         )
 
-    def pilots(self, *, engine: str) -> Pilots:
+    def pilots(self, *, engine: str, tries_all: bool) -> Pilots:
         """Check the stored candidates and add the new; return the pilots still to be stored."""
         stored = {at: self.entries[s] for at, s in enumerate(self.slots) if s < len(self.entries)}
         if engine == OWN_FIT and any(entry.engine != OWN_FIT for entry in stored.values()):
@@ -60,7 +60,8 @@ class Resumption:
             if entry.engine != OWN_FIT and (self.upgrade or not entry.is_vetted)
         ]
         wanted = dict.fromkeys(lost + unseen, OWN_FIT) | {at: stored[at].engine for at in unvetted}
-        pilots = run_pilots(self.plan, self.scheduler, wanted | dict.fromkeys(new, engine))
+        wanted |= dict.fromkeys(new, engine)
+        pilots = run_pilots(self.plan, self.scheduler, wanted, tries_all=tries_all)
         for at in unvetted:
             if pilots[at][0].engine != stored[at].engine:
                 self._refuse(at, "its kernel does not match the estimator's own fit at every point")

@@ -1,6 +1,7 @@
 """One call's run: find what the store lacks, compute it, and hand back the finished tensor."""
 
 import uuid
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing, nullcontext, suppress
 from itertools import chain
@@ -20,12 +21,13 @@ from dask_stability.engine.tasks import RefitTask
 from dask_stability.engine.workload import Workload
 from dask_stability.errors import StoreError
 from dask_stability.fitting.job import Job
-from dask_stability.plan import Plan, Record
+from dask_stability.plan import Cell, Plan, Record
 from dask_stability.store import (
     Backend,
     Entry,
     Manifest,
     MemoryTensor,
+    Positions,
     Selection,
     Tensor,
     ZarrTensor,
@@ -56,10 +58,14 @@ class Run:
         engine: str,
         skip_failures: bool = False,
         advice_on_failure: str = "",
+        tries_all_pilots: bool = False,
     ) -> None:
         self.plan, self.job, self.backend, self.capacity = plan, job, backend, capacity
         self.engine = engine
         self.skip_failures, self.advice_on_failure = skip_failures, advice_on_failure
+        self.tries_all_pilots = tries_all_pilots
+        #: Spent by this call on each cell's refits. It is for display, and must steer nothing.
+        self.seconds = defaultdict[Cell, float](float)
         self._is_locked = False
         self._result: Selection | None = None
 
@@ -84,7 +90,8 @@ class Run:
 
     def _begin(self) -> tuple[Ledger, Pilots]:
         plan, slots = self.plan, list(range(len(self.plan.candidates)))
-        found = run_pilots(plan, self.scheduler, dict.fromkeys(slots, self.engine))
+        engines = dict.fromkeys(slots, self.engine)
+        found = run_pilots(plan, self.scheduler, engines, tries_all=self.tries_all_pilots)
         pilots = [pilot for pilot, _ in found.values()]
         manifest = Manifest(
             run_id=uuid.uuid4().hex,
@@ -117,17 +124,42 @@ class Run:
             skip_failures=self.skip_failures,
             capacity=self.capacity,
         )
-        return resumption.ledger, resumption.pilots(engine=self.engine)
+        return resumption.ledger, resumption.pilots(
+            engine=self.engine, tries_all=self.tries_all_pilots
+        )
 
     def complete(self, n_refits: int, only: Mapping[str, Sequence[int]] = {}) -> Selection:
         """Finish the first ``n_refits`` of every cell, and return them lazily.
 
         ``only`` keeps to some positions along the axes that it names.
         """
-        tensor, slots = self.tensor, self.ledger.slots
-        slots = [slots[position] for position in only.get("candidate", range(len(slots)))]
-        positions = tensor.layout.positions(slots, only)
-        tensor.ask_for(slots, n_refits)
+        self.fill(n_refits, only)
+        self._result = self.select(n_refits, only)
+        return self._result
+
+    def select(self, n_refits: int, only: Mapping[str, Sequence[int]]) -> Selection:
+        """Return finished refits lazily. In memory, cells that are not adjacent are copied."""
+        return self.tensor.select(self._positions(only), n_refits)
+
+    def failures(self, n_refits: int, candidate: int) -> list[str]:
+        """Why some of a candidate's first refits, which have ended, failed."""
+        blocks = self.tensor.blocks(self._positions({"candidate": [candidate]}), n_refits)
+        return [
+            cause
+            for block, length in blocks
+            for at, cause in self.tensor.records[block].failures.items()
+            if at < length
+        ]
+
+    def _positions(self, only: Mapping[str, Sequence[int]]) -> Positions:
+        slots = self.ledger.slots
+        chosen = [slots[position] for position in only.get("candidate", range(len(slots)))]
+        return self.tensor.layout.positions(chosen, only)
+
+    def fill(self, n_refits: int, only: Mapping[str, Sequence[int]]) -> None:
+        """As ``complete``, returning nothing."""
+        tensor, positions = self.tensor, self._positions(only)
+        tensor.ask_for(positions[0], n_refits)
         tasks = self.ledger.missing(positions, n_refits)
         has_work = bool(tasks or self._unsaved)
         self._save(n_new=sum(len(task.positions) for task in tasks), is_needed=has_work)
@@ -149,11 +181,15 @@ class Run:
             tensor.note_finished()
             if isinstance(tensor, ZarrTensor):
                 tensor.save(tensor.outdated_manifests())
-        self._result = tensor.select(positions, n_refits)
-        return self._result
 
     def _run(self, tasks: Sequence[RefitTask], progress: Progress) -> None:
-        BlockRunner(self.tensor, self.scheduler, progress, self.advice_on_failure).run(tasks)
+        BlockRunner(
+            tensor=self.tensor,
+            scheduler=self.scheduler,
+            progress=progress,
+            advice_on_failure=self.advice_on_failure,
+            seconds=self.seconds,
+        ).run(tasks)
         if isinstance(self.tensor, ZarrTensor):  # ask the store, not the tasks, what was done
             self.tensor.reload([task.block for task in tasks])
 

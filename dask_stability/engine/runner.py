@@ -1,5 +1,6 @@
 """See a list of blocks through to the end, whatever happens to the workers."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,7 +11,7 @@ from dask_stability.engine.progress import Progress
 from dask_stability.engine.schedulers import Cost, Scheduler
 from dask_stability.engine.tasks import BlockResult, RefitTask
 from dask_stability.errors import ClusterError, RefitError
-from dask_stability.plan import Record
+from dask_stability.plan import Cell, Record
 from dask_stability.store import Tensor
 
 
@@ -22,6 +23,7 @@ class BlockRunner:
     scheduler: Scheduler
     progress: Progress
     advice_on_failure: str
+    seconds: defaultdict[Cell, float]  # gains the time spent on fitting each cell of the job
 
     def run(self, tasks: Sequence[RefitTask]) -> None:
         # Preemption looks like a crash, so a task gets a second chance before it is suspected.
@@ -53,6 +55,7 @@ class BlockRunner:
 
     def _accept(self, task: RefitTask, result: BlockResult) -> None:
         record = result.record
+        self.seconds[task.cell] += result.seconds
         if result.n_done:
             if task.files:
                 self.tensor.records[task.block] = record

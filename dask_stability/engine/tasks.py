@@ -24,6 +24,13 @@ _LONGEST_CAUSE = 1000  # characters; a record keeps one for every refit that fai
 _KILLED = "it killed its worker (a crash, or too little memory), run alone"
 
 
+@dataclass(frozen=True)
+class Failure:
+    """Why a pilot failed."""
+
+    cause: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class PilotTask:
     """Fit one candidate once; return what that shows, and its warnings."""
@@ -31,8 +38,17 @@ class PilotTask:
     cell: Cell
     engine: str  # the best that it may choose
     cores: int = 1
+    reports_failure: bool = False  # by returning its cause, in place of raising
 
-    def __call__(self, workload: Workload) -> tuple[Pilot, set[str]]:
+    def __call__(self, workload: Workload) -> tuple[Pilot, set[str]] | Failure:
+        try:
+            return self._fit(workload)
+        except Exception as error:
+            if not self.reports_failure or isinstance(error, MemoryError):
+                raise
+            return Failure(cause_of(error, workload.job.redactor(self.cell)))
+
+    def _fit(self, workload: Workload) -> tuple[Pilot, set[str]]:
         with workload.fitting() as caught:
             job = workload.job
             own: set[str] = set()
@@ -42,7 +58,7 @@ class PilotTask:
                 cores=self.cores,
                 on_fitted=lambda: own.update(caught),
             )
-            return pilot, _redacted(own, job.redactor(self.cell))
+            return pilot, redacted(own, job.redactor(self.cell))
 
 
 @dataclass
@@ -54,6 +70,7 @@ class BlockResult:
     values: Mapping[str, Array] = field(default_factory=dict)
     failure: str | None = None  # why the refit at the next position ended the run
     error: BaseException | None = None
+    seconds: float = 0.0  # spent on fitting; never stored
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,7 +102,9 @@ class RefitTask:
             if n_kept:
                 for name, rows in self.files.read_block(self.block, self.done).items():
                     values[name][:n_kept] = rows
+        fitting_began = time.perf_counter()
         result = self._fit(workload, values)
+        result.seconds = time.perf_counter() - fitting_began
         count = result.record.count
         if not self.files:
             result.values = {name: rows[n_kept:count] for name, rows in values.items()}
@@ -108,14 +127,14 @@ class RefitTask:
                         _keep(self.fit_alone(job, position, engine), [position], values)
                     record.failures.pop(position, None)
                 except Exception as error:
-                    cause = _cause(error, redact)
+                    cause = cause_of(error, redact)
                     # Running out of memory says nothing about the resample, so it is never skipped.
                     if not self.skip_failures or isinstance(error, MemoryError):
                         return replace(result, failure=cause, error=_portable(error))
                     record.failures[position] = cause
                     for name, rows in values.items():
                         rows[position] = self.layout.fields[name].fill
-                for text in _redacted(caught, redact):
+                for text in redacted(caught, redact):
                     if position not in (warned := record.warnings.setdefault(text, [])):
                         warned.append(position)
                 caught.clear()
@@ -165,12 +184,12 @@ def _keep(fitted: Values, positions: list[int], values: dict[str, Array]) -> Non
         rows[positions] = value.astype(rows.dtype, copy=False)
 
 
-def _redacted(caught: set[str], redact: Redactor) -> set[str]:
+def redacted(caught: set[str], redact: Redactor) -> set[str]:
     split = [text.split(":", 2) for text in caught]
     return {f"{module}:{category}:{redact(message)}" for module, category, message in split}
 
 
-def _cause(error: Exception, redact: Redactor) -> str:
+def cause_of(error: Exception, redact: Redactor) -> str:
     kind = "" if isinstance(error, StabilityError) else f"{type(error).__name__}: "
     text = str(error) if str(error) == _KILLED else redact(str(error))
     return (kind + text)[:_LONGEST_CAUSE]

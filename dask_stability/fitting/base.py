@@ -14,8 +14,8 @@ from dask_stability.inputs.outcomes import Outcome
 from dask_stability.inputs.outcomes.base import check_finite
 from dask_stability.inputs.sample import Sample
 from dask_stability.inputs.tables import Table
-from dask_stability.kernels import Kernel, Trial, UsersFeatures
-from dask_stability.plan import Array
+from dask_stability.kernels import Features, Kernel, Trial, UsersFeatures
+from dask_stability.plan import Array, Cell
 from dask_stability.resampling.base import Draw, stacked
 
 if TYPE_CHECKING:
@@ -60,6 +60,14 @@ class OwnFit(Fitter):
         if not self.outcome.has_kernels:
             raise Unsupported("kernels give only predict and predict_proba")
         return kernels.find(self.kernel_model(), self.sample)
+
+    def features(self) -> Features:
+        """The table that a kernel is given; or else `Unsupported`."""
+        return UsersFeatures.of(self.sample)
+
+    def in_cell(self, cell: Cell) -> "OwnFit":
+        """This fitter, or one for the table that this cell of the plan has to itself."""
+        return self
 
     def apart_from(self, parameter: str) -> str | None:
         """A digest that is equal for fitters that differ only in this parameter, if any can."""
@@ -120,7 +128,7 @@ class KernelFit(Fitter):
 
     def fit(self, draws: Sequence[Draw]) -> Fits:
         seeded = self.own.seeded(draws) if self.kernel.is_seeded else draws
-        features = UsersFeatures.of(self.own.sample)
+        features = self.own.features()
         if self.stages:
             found = self.stages.fit(self.kernel, features, seeded)
         else:

@@ -14,7 +14,7 @@ from dask_stability.fitting.base import Fits, Fitter, KernelFit, OwnFit
 from dask_stability.fitting.recorders import Recorder
 from dask_stability.fitting.stages import Stages
 from dask_stability.inputs.sample import Sample
-from dask_stability.kernels import Kernel, Trial, UsersFeatures
+from dask_stability.kernels import Kernel, Trial
 from dask_stability.plan import ANY_ENGINE, ORIGINAL, OWN_FIT, PREPARED, Array, Cell, Field, Pilot
 from dask_stability.redaction import Redactor
 from dask_stability.resampling.base import Draw, Resampler
@@ -39,7 +39,7 @@ class Job:
     """A resampler gives draws, a fitter fits them, and recorders say what is kept."""
 
     resampler: Resampler
-    candidates: Sequence[OwnFit]  # they share one sample and one outcome
+    candidates: Sequence[OwnFit]  # they share their rows and one outcome
     recorders: Sequence[Recorder]
     also_given: Sequence[Any] = ()  # the user's objects, beside the estimators, that a fit calls
 
@@ -67,7 +67,7 @@ class Job:
         self, cell: Cell, refits: Sequence[int], engine: str, stages: Stages | None = None
     ) -> tuple[list[int], dict[str, Array]]:
         """Return the refits that the engine accepts, and their fields, a refit to a row."""
-        own = self.candidates[cell[0]]
+        own = self.candidates[cell[0]].in_cell(cell)
         fitter: Fitter = own
         if engine == PREPARED:
             fitter = self.sample.shared((PREPARED, cell[0]), own.prepared)
@@ -173,7 +173,7 @@ class Job:
     def _faithful_kernel(self, cell: Cell, engine: str, first: Draw, fits: Fits) -> Kernel:
         """The best kernel that fits this very model, judged on the data at hand."""
         own, found = self.candidates[cell[0]], self._kernels(cell[0])
-        features, tried = UsersFeatures.of(self.sample), own.for_trials()
+        features, tried = own.features(), own.for_trials()
         draws = tried.seeded([first, *self.resampler.draws(cell, self.resampler.trials[1:])])
 
         def trial(i: int) -> Trial:

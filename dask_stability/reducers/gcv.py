@@ -17,6 +17,10 @@ NO_SMOOTHER = (
     "linear smoother. Bag Ridge, Lasso, ElasticNet or LinearRegression, give the member a "
     "get_gcv_input method, or use ECV."
 )
+NO_WEIGHTS = (
+    "GCV and CGCV take all rows to count alike, so they have no form for sample_weight. Use "
+    "cv='auto', or folds."
+)
 _INTERPOLATES = (
     "A member's degrees of freedom reach the number of rows that it saw, so its residuals say "
     "nothing about its error. Regularise it more, draw more rows, or use ECV."
@@ -56,6 +60,8 @@ def _checked(search: xr.Dataset, method: str) -> tuple[xr.DataArray, xr.DataArra
     """Return the predictions, the degrees of freedom, and which candidates have fixed columns."""
     predictions = members.members_of(search, least=1)
     members.refuse_splits_and_groups(search, method)
+    if "sample_weight" in search.data_vars:
+        raise InputError(NO_WEIGHTS)
     df = require(search, "df", NO_SMOOTHER)
     if "adjustment" in search:
         return predictions, df, xr.DataArray(False)

@@ -46,6 +46,13 @@ def refuse_splits_and_groups(search: xr.Dataset, method: str) -> None:
         raise InputError(GROUPS_REFUSED.format(method))
 
 
+def weights_of(search: xr.Dataset) -> xr.DataArray:
+    """Each point's weight in a risk."""
+    if "sample_weight" in search.data_vars:
+        return search["sample_weight"]
+    return xr.DataArray(np.ones(search.sizes["point"]), dims="point")
+
+
 def as_sizes(n_estimators: Any, n_members: int, is_bounded: bool = False) -> Array:
     """The ensemble sizes asked for; by default, 1 to the number of members."""
     sizes = np.arange(1, n_members + 1) if n_estimators is None else np.atleast_1d(n_estimators)
@@ -72,6 +79,16 @@ def pair_moments(residuals: Array) -> Array:
         return np.array([squares, np.full_like(squares, np.nan)])
     products = residuals.sum(axis=0) ** 2 - squares
     return np.array([squares / n_members, products / (n_members * (n_members - 1))])
+
+
+def unseen_moments(residuals: Array, counts: Array, weights: Array) -> tuple[Array, Array]:
+    """The points that are out of bag twice, and `pair_moments` of the members that omit each."""
+    residuals *= counts == 0
+    n_unseen = (counts == 0).sum(axis=0)
+    used = (n_unseen >= 2) & (weights > 0)
+    n, squares = n_unseen[used], np.einsum("mi,mi->i", residuals, residuals)[used]
+    products = residuals.sum(axis=0)[used] ** 2 - squares
+    return used, np.array([squares / n, products / (n * (n - 1))])
 
 
 def prefix_errors(residuals: Array) -> Array:

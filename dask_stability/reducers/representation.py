@@ -1,6 +1,7 @@
 """Whether the rows that ECV uses, those out of bag twice, stand for all the rows."""
 
 from collections import Counter
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ _MARGIN = 2.0
 
 REMEDY = (
     "Search with cv='auto' or cv=5, which hold rows out, or leave more rows out of bag: more "
-    "members, bootstrap=True, a lower max_samples or no class_weight."
+    "members, bootstrap=True, a lower max_samples or milder weights."
 )
 
 
@@ -35,7 +36,7 @@ def objection(rarest: float, commonest: float, n_members: int) -> str | None:
     start = f"a row's chance of being out of bag for two of the {n_members} members is"
     if least < _LEAST_EVENNESS * most:
         return (
-            f"{start} {least:.0%} in one class and {most:.0%} in another, so the out-of-bag rows "
+            f"{start} {least:.0%} for some rows and {most:.0%} for others, so the out-of-bag rows "
             "that ECV uses do not represent the data."
         )
     if least < _LEAST_CHANCE:
@@ -43,13 +44,17 @@ def objection(rarest: float, commonest: float, n_members: int) -> str | None:
     return None
 
 
-def tally(counts: Array, labels: Array) -> dict[str, Any]:
-    """Count a band's rows and draws by class."""
-    names, codes = np.unique(labels, return_inverse=True)
-    rows, draws = np.bincount(codes), np.bincount(codes, counts.sum(axis=0))
+def tally(counts: Array, labels: Array, weights: Array) -> dict[str, Any]:
+    """Count a band's rows and draws by kind: a class, and weights within a factor of two."""
+    counted = weights > 0
+    names, classes = np.unique(labels[counted], return_inverse=True)
+    powers, levels = np.unique(np.frexp(weights[counted])[1], return_inverse=True)
+    kinds, codes = list(product(names.tolist(), powers.tolist())), classes * len(powers) + levels
+    rows = np.bincount(codes, minlength=len(kinds))
+    draws = np.bincount(codes, counts.sum(axis=0)[counted], len(kinds))
     return {
-        "rows": Counter(dict(zip(names.tolist(), rows.tolist(), strict=True))),
-        "draws": Counter(dict(zip(names.tolist(), draws.tolist(), strict=True))),
+        "rows": +Counter(dict(zip(kinds, rows.tolist(), strict=True))),
+        "draws": Counter(dict(zip(kinds, draws.tolist(), strict=True))),
         "repeats": np.count_nonzero(counts > 1),
     }
 
@@ -57,7 +62,9 @@ def tally(counts: Array, labels: Array) -> dict[str, Any]:
 def objection_from_tally(sums: Sums, n_members: int) -> str | None:
     """Judge by the draws that were made, giving them the benefit of the doubt."""
     slots = n_members * np.array(list(sums["rows"].values()))
-    draws = np.array([sums["draws"][name] for name in sums["rows"]])
+    draws = np.array([sums["draws"][kind] for kind in sums["rows"]])
+    if not sums["repeats"] and len({power for _, power in sums["rows"]}) > 1:
+        return objection((1 - draws / slots).min(), (1 - draws / slots).max(), n_members)
     if not sums["repeats"]:  # without replacement, scikit-learn treats all classes alike
         chance = 1 - draws.sum() / slots.sum()
         return objection(chance, chance, n_members)

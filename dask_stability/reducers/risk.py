@@ -16,6 +16,7 @@ _NO_ROWS = (
     "No row is out of bag for two members, so ECV has nothing to go on. Use bootstrap=True or "
     "max_samples below 1, more members, or cv=5."
 )
+_NO_WEIGHT = "No held-out row of a split has a sample_weight above 0. Use other folds."
 
 
 def holdout_risk(
@@ -53,21 +54,21 @@ def holdout_risk(
     predictions, sizes = members.members_and_sizes(search, n_estimators, kind == "prefix")
     if on == "validation":
         used = require(search, "held_out", "There are no validation rows. Pass cv=5 or a splitter.")
-        outcome = search["outcome"]
+        outcome, weights = search["outcome"], used * members.weights_of(search)
     else:
         advice = "There are no held-out rows. Pass X_test and y_test, or a splitter as cv."
         test = search.drop_dims("point")
         require(test, "test_predictions", advice)
         test = test.rename(test_point="point")
         predictions, outcome = test["test_predictions"], test["test_outcome"]
-        used = xr.DataArray(np.ones(test.sizes["point"], bool), dims="point")
+        weights = members.weights_of(test)
     groups, n_groups = members.point_groups(
         predictions.sizes["point"], aggregate, eta, random_state
     )
     contribute = partial(_held_out, kind, n_groups)
     finish = partial(_prefix_curve if kind == "prefix" else _line, sizes)
     result = members.reduce_residuals(
-        predictions, outcome, [used, groups], contribute, finish, sizes
+        predictions, outcome, [weights, groups], contribute, finish, sizes
     )
     if "split" in result.dims and not per_split:
         n_used = result["n_rows_used"].sum("split")
@@ -75,30 +76,35 @@ def holdout_risk(
     return members.as_curve(result, n_estimators)
 
 
-def _by_group(values: Array, groups: Array, n_groups: int) -> dict[str, Array]:
-    totals = np.array([np.bincount(groups, row, n_groups) for row in values])
-    return {"totals": totals, "n": np.bincount(groups, minlength=n_groups)}
+def _by_group(values: Array, weights: Array, groups: Array, n_groups: int) -> dict[str, Array]:
+    return {
+        "totals": np.array([np.bincount(groups, row * weights, n_groups) for row in values]),
+        "weight": np.bincount(groups, weights, n_groups),
+        "n": np.bincount(groups, minlength=n_groups),
+    }
 
 
-def _held_out(kind: str, n_groups: int, residuals: Array, used: Array, groups: Array) -> Any:
+def _held_out(kind: str, n_groups: int, residuals: Array, weights: Array, groups: Array) -> Any:
     per_point = members.prefix_errors if kind == "prefix" else members.pair_moments
-    return _by_group(per_point(residuals.compress(used, axis=1)), groups[used], n_groups)
+    used = weights > 0
+    errors = per_point(residuals.compress(used, axis=1))
+    return _by_group(errors, weights[used], groups[used], n_groups)
 
 
-def _medians(sums: Sums) -> Array:
-    if not sums["n"].any():
-        raise InputError(_NO_ROWS)
+def _medians(otherwise: str, sums: Sums) -> Array:
     filled = sums["n"] > 0
-    return np.asarray(np.median(sums["totals"][:, filled] / sums["n"][filled], axis=1))
+    if not filled.any():
+        raise InputError(otherwise)
+    return np.asarray(np.median(sums["totals"][:, filled] / sums["weight"][filled], axis=1))
 
 
-def _line(sizes: Array, sums: Sums) -> dict[str, Array]:
-    single, limit = _medians(sums)
+def _line(sizes: Array, sums: Sums, otherwise: str = _NO_WEIGHT) -> dict[str, Array]:
+    single, limit = _medians(otherwise, sums)
     return {"risk": members.on_line(single, limit, sizes)}
 
 
 def _prefix_curve(sizes: Array, sums: Sums) -> dict[str, Array]:
-    return {"risk": _medians(sums)[sizes - 1]}
+    return {"risk": _medians(_NO_WEIGHT, sums)[sizes - 1]}
 
 
 def ecv_risk(
@@ -168,12 +174,13 @@ def ecv_curve(
     groups, n_groups = members.point_groups(
         predictions.sizes["point"], aggregate, eta, random_state
     )
-    contribute, finish = (_per_point, _line) if form == "per_point" else (_pairs, _pairwise_line)
+    contribute: Any = _per_point if form == "per_point" else _pairs
+    finish: Any = partial(_line, otherwise=_NO_ROWS) if form == "per_point" else _pairwise_line
     labels = search["outcome"] if "classes" in predictions.coords else xr.zeros_like(groups)
     result = members.reduce_residuals(
         predictions,
         search["outcome"],
-        [search["counts"], groups, labels],
+        [search["counts"], members.weights_of(search), groups, labels],
         partial(_tallied, partial(contribute, n_groups)),
         partial(_judged, partial(finish, sizes), predictions.sizes["refit"], checks_rows),
         sizes,
@@ -181,8 +188,11 @@ def ecv_curve(
     return members.as_curve(result, n_estimators)
 
 
-def _tallied(contribute: Any, residuals: Array, counts: Array, groups: Array, labels: Array) -> Any:
-    return contribute(residuals, counts, groups) | representation.tally(counts, labels)
+def _tallied(
+    contribute: Any, residuals: Array, counts: Array, weights: Array, groups: Array, labels: Array
+) -> Any:
+    tally = representation.tally(counts, labels, weights)
+    return contribute(residuals, counts, weights, groups) | tally
 
 
 def _judged(finish: Any, n_members: int, checks_rows: bool, sums: Sums) -> Any:
@@ -192,33 +202,31 @@ def _judged(finish: Any, n_members: int, checks_rows: bool, sums: Sums) -> Any:
     return curve
 
 
-def _per_point(n_groups: int, residuals: Array, counts: Array, groups: Array) -> Any:
-    residuals *= counts == 0
-    n_unseen = (counts == 0).sum(axis=0)
-    used = n_unseen >= 2
-    n, squares = n_unseen[used], np.einsum("mi,mi->i", residuals, residuals)[used]
-    products = residuals.sum(axis=0)[used] ** 2 - squares
-    return _by_group(np.array([squares / n, products / (n * (n - 1))]), groups[used], n_groups)
+def _per_point(
+    n_groups: int, residuals: Array, counts: Array, weights: Array, groups: Array
+) -> Any:
+    used, moments = members.unseen_moments(residuals, counts, weights)
+    return _by_group(moments, weights[used], groups[used], n_groups)
 
 
-def _pairs(n_groups: int, residuals: Array, counts: Array, groups: Array) -> Any:
-    """For each pair, on the rows out of bag for both: their number, and the summed error."""
+def _pairs(n_groups: int, residuals: Array, counts: Array, weights: Array, groups: Array) -> Any:
+    """For each pair, on the rows out of bag for both: their weight, and the summed error."""
     shared, errors = np.zeros((2, n_groups, len(residuals), len(residuals)))
     for group in np.unique(groups):
-        unseen = (counts.compress(groups == group, axis=1) == 0).astype(np.float64)
-        masked = residuals.compress(groups == group, axis=1) * unseen
-        squares = masked**2 @ unseen.T
-        shared[group], errors[group] = (
-            unseen @ unseen.T,
-            (squares + squares.T) / 4 + masked @ masked.T / 2,
-        )
-    return {"shared": shared, "errors": errors, "n": (counts == 0).any(axis=0).sum()}
+        rows = groups == group
+        unseen = (counts.compress(rows, axis=1) == 0).astype(np.float64)
+        masked, weighted = residuals.compress(rows, axis=1) * unseen, unseen * weights[rows]
+        squares = masked**2 @ weighted.T
+        shared[group] = unseen @ weighted.T
+        errors[group] = (squares + squares.T) / 4 + (masked * weights[rows]) @ masked.T / 2
+    n_used = ((counts == 0).any(axis=0) & (weights > 0)).sum()
+    return {"shared": shared, "errors": errors, "n": n_used}
 
 
 def _pairwise_line(sizes: Array, sums: Sums) -> dict[str, Array]:
     shared = sums["shared"]
     means = np.ma.median(
-        np.ma.masked_array(sums["errors"] / np.maximum(shared, 1), shared == 0), axis=0
+        np.ma.masked_array(sums["errors"] / np.where(shared, shared, 1), shared == 0), axis=0
     )
     singles, pairs = means.diagonal(), means[np.triu_indices(len(means), 1)]
     if not pairs.count():

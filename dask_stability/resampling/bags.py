@@ -15,7 +15,7 @@ from sklearn.ensemble import (
     RandomForestRegressor,
 )
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
-from sklearn.utils.class_weight import compute_sample_weight
+from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.random import sample_without_replacement
 
 from dask_stability.errors import InputError
@@ -83,29 +83,34 @@ class EnsembleBags(Resampler):
         name: str,
         ensembles: Sequence[Any],
         training_rows: Sequence[Array],
-        shape: tuple[int, int],
+        n_rows: int,
+        n_columns: Sequence[Sequence[int]],
+        weights: Array | None,
         n_members: int,
     ) -> None:
+        """``n_columns`` is by candidate and split, as a pipeline's steps may change it."""
         self.name, self.ensembles, self.training_rows = name, ensembles, training_rows
-        self.n_rows, self.n_columns = shape
+        self.n_rows, self.n_columns, self.weights = n_rows, n_columns, weights
         roots = {ensemble.random_state for ensemble in ensembles}
         self.seeds = {root: member_seeds(root, max(n_members, N_TRIALS)) for root in roots}
 
     def draws(self, cell: Cell, refits: Sequence[int]) -> list[Draw]:
         ensemble, split = self.ensembles[cell[0]], cell[1] if len(cell) > 1 else 0
+        n_columns = self.n_columns[cell[0]][split]
         try:
-            return [self._draw(ensemble, split, refit) for refit in refits]
+            return [self._draw(ensemble, split, n_columns, refit) for refit in refits]
         except (TypeError, ValueError) as error:
             raise InputError(
                 f"max_samples={ensemble.max_samples!r} and max_features={ensemble.max_features!r} "
-                f"cannot be drawn from {len(self.training_rows[split])} rows of {self.n_columns} "
+                f"cannot be drawn from {len(self.training_rows[split])} rows of {n_columns} "
                 f"columns: {error}"
             ) from None
 
-    def _draw(self, ensemble: Any, split: int, refit: int) -> Draw:
+    def _draw(self, ensemble: Any, split: int, n_columns: int, refit: int) -> Draw:
         given, seed = self.training_rows[split], int(self.seeds[ensemble.random_state][refit])
-        bag = bag_of(ensemble, len(given), self.n_columns)
-        columns, positions = bag.draw(seed)
+        weights = self.weights[given] if self.weights is not None and draws_rows(ensemble) else None
+        bag = bag_of(ensemble, len(given), n_columns, weights)
+        columns, positions = bag.draw(seed, weights)
         return Draw(
             refit=refit,
             rows=given[positions],
@@ -119,6 +124,11 @@ class EnsembleBags(Resampler):
 
 def is_bagging(ensemble: Any) -> bool:
     return isinstance(ensemble, BaggingRegressor | BaggingClassifier)
+
+
+def draws_rows(ensemble: Any) -> bool:
+    """If so, the rows' weights are their chances. If not, each member is given the weights."""
+    return is_bagging(ensemble) or bool(ensemble.bootstrap)
 
 
 def shows_its_draws(ensemble: Any) -> bool:
@@ -151,19 +161,25 @@ def bag_of(ensemble: Any, n_rows: int, n_columns: int, weights: Array | None = N
     return Bag(n_rows, n_drawn, bool(ensemble.bootstrap), n_columns, *columns)
 
 
-def chances_left_out(ensemble: Any, y: Array) -> Array:
-    """Each row's chance of being out of bag for one member."""
+def chances_left_out(ensemble: Any, y: Array, weights: Array | None = None) -> Array:
+    """Each row's chance of being out of bag for one member.
+
+    Without replacement it takes no account of ``weights``, for which there is no formula.
+    """
     n_rows = len(y)
-    n_drawn = _n_drawn_rows(ensemble, n_rows, None)
     if not ensemble.bootstrap:
+        n_drawn = _n_drawn_rows(ensemble, n_rows, weights)
         return np.full(n_rows, max(1 - n_drawn / n_rows, 0) if is_bagging(ensemble) else 0)
     # A forest draws rows in proportion to their class weights. "balanced_subsample" alone weights
     # the rows after an even draw.
-    weights = np.ones(n_rows)
+    weights = np.ones(n_rows) if weights is None else weights
     if getattr(ensemble, "class_weight", None) not in (None, "balanced_subsample"):
-        weights = compute_sample_weight(ensemble.class_weight, y)
-        n_drawn = _n_drawn_rows(ensemble, n_rows, weights)
-    return np.asarray((1 - weights / weights.sum()) ** n_drawn)
+        classes, codes = np.unique(y, return_inverse=True)
+        of_classes = compute_class_weight(
+            ensemble.class_weight, classes=classes, y=y, sample_weight=weights
+        )
+        weights = weights * of_classes[codes]
+    return np.asarray((1 - weights / weights.sum()) ** _n_drawn_rows(ensemble, n_rows, weights))
 
 
 def draws_a_share(ensemble: Any) -> bool:

@@ -1,5 +1,6 @@
 """A search's finished members as the Dataset that users study."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import pandas as pd
@@ -10,11 +11,25 @@ from dask_stability.results.member_kinds import member_kind
 from dask_stability.store import Selection
 
 
+def kind_of_members(description: Mapping[str, str]) -> str:
+    """A step before the ensemble is judged as one inside each member would be."""
+    return member_kind(
+        {
+            f"estimator.{path}": text
+            for path, text in description.items()
+            if not text.endswith(".BaggingRegressor")
+        }
+    )
+
+
 def search_dataset(selection: Selection, index: pd.Index | None = None) -> xr.Dataset:
     coords: dict[str, Any] = {}
     if "leverage" in selection.variables:
-        kinds = [member_kind(entry.candidate.model) for entry in selection.entries]
+        kinds = [kind_of_members(entry.candidate.model) for entry in selection.entries]
         has_grid = selection.manifest.layout.has_grid
         coords["member_kind"] = ("candidate", kinds) if has_grid else kinds[0]
-    search = base_dataset(selection, variables=selection.variables, coords=coords, index=index)
+    variables: dict[str, Any] = dict(selection.variables)
+    if "sample_weight" in selection.known:
+        variables["sample_weight"] = tuple(selection.known["sample_weight"])
+    search = base_dataset(selection, variables=variables, coords=coords, index=index)
     return described(search.assign_attrs(cv=selection.manifest.attrs["cv"]))

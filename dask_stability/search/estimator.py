@@ -1,26 +1,33 @@
 """Tune an ensemble's settings and size, as a scikit-learn estimator."""
 
+import time
+from contextlib import suppress
 from copy import deepcopy
 from numbers import Real
 from typing import Any, Self
 
 import numpy as np
 import xarray as xr
-from scipy.stats import rankdata
-from sklearn.base import BaseEstimator, MetaEstimatorMixin
+from sklearn.base import BaseEstimator, MetaEstimatorMixin, is_classifier
 from sklearn.utils import get_tags
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted, check_X_y, validate_data
 
-from dask_stability.engine import reducing_scheduler
+from dask_stability.engine import open_store
 from dask_stability.errors import InputError, check_count
-from dask_stability.inputs import grid
 from dask_stability.inputs.lazy import computed_together
-from dask_stability.plan import Array
-from dask_stability.reducers.risk import holdout_risk
-from dask_stability.search.candidates import configured
-from dask_stability.search.predictions import ensemble_predictions
-from dask_stability.search.risk import estimated_risk
+from dask_stability.resampling.seeds import resolve_seed
+from dask_stability.search import candidates
+from dask_stability.search.data import Data
+from dask_stability.search.extrapolated import enough_members, extrapolated
+from dask_stability.search.failures import AllFailedError
+from dask_stability.search.planning import Request, Search
+from dask_stability.search.race import race
+from dask_stability.search.scorer import as_scorer, loss_name
+from dask_stability.search.standings import Standings
+from dask_stability.search.steps import taken_apart
+
+__all__ = ["EnsembleSearchCV", "enough_members"]
 
 
 def _refits(search: "EnsembleSearchCV") -> bool:
@@ -30,49 +37,82 @@ def _refits(search: "EnsembleSearchCV") -> bool:
 
 
 class EnsembleSearchCV(MetaEstimatorMixin, BaseEstimator):
-    """Choose an ensemble's settings and its size from a few fitted members per candidate.
+    """Choose an ensemble's settings and its size, in place of ``GridSearchCV``.
 
-    The candidate with the least estimated risk at ``max_estimators`` wins; ties go to the first.
-    Risk is mean squared error, or the Brier score for a classifier.
+    The candidate with the best score at ``max_estimators`` wins; ties go to the first. By default
+    the score is minus the risk: mean squared error, or the Brier score for a classifier. A few
+    members give that at every size. With ``scoring``, ensembles of each size are really fitted,
+    and candidates that are clearly behind are stopped early.
 
     Parameters
     ----------
-    estimator : Bagging, RandomForest or ExtraTrees estimator
-        Its ``n_estimators`` members are fitted per candidate, seeded by its ``random_state``.
-    param_grid : dict or list of dict, or None to choose the size alone
+    estimator : Bagging, RandomForest or ExtraTrees estimator, or a Pipeline that ends in one
+        The ensemble's ``random_state`` seeds the members. Without ``scoring``, its
+        ``n_estimators`` members are fitted per candidate. A pipeline's earlier steps are refitted
+        in each fold, or fitted once if there are no folds. They may not resample the rows.
+    param_grid : dict or list of dict, optional
+        As in ``GridSearchCV``, but without ``n_estimators``. With ``n_iter`` it may hold
+        distributions. None chooses the size alone.
     cv : {"auto", "ecv", "gcv", "cgcv"}, int or splitter
-        ``"auto"``, or None, is ECV if there are no ``groups`` and every candidate gives all rows
-        a fair and near-equal chance of being out of bag twice. Otherwise all candidates get five
-        folds: shuffled by the estimator's seed, stratified for classes, with groups kept whole,
-        and fewer if the data cannot fill five. A number of folds is not shuffled, as in
+        ``"auto"``, or None, uses out-of-bag rows (``"ecv"``) if they represent the data, there are
+        no ``groups``, and any steps give the same table without ``y`` as with it. Otherwise all
+        candidates get five folds: shuffled by the seed, stratified for classes, with groups kept
+        whole, and fewer if the data cannot fill five. A number of folds is not shuffled, as in
         scikit-learn. See `ecv_risk`, `gcv_risk`, `cgcv_risk` and `holdout_risk`.
+    scoring : str or callable, optional
+        One scikit-learn scorer: a name, the result of ``make_scorer``, or a function of
+        ``(estimator, X, y)``. That estimator is a stand-in, which gives the averaged members'
+        ``predict`` or ``predict_proba`` for that ``X`` alone. The GCV family takes no scorer.
+    n_iter : int, optional
+        Try this many cells drawn from ``param_grid``, as ``RandomizedSearchCV`` does.
+    random_state : int, optional
+        Seeds that draw, and the members too if the ensemble has no seed. By default it is the
+        members' seed, which a store keeps.
+    error_score : float or "raise"
+        The score of a candidate that cannot be fitted or scored. It ranks last, with a warning.
+        If all fail, the first one's error is raised.
     max_estimators : int, optional
-        The largest size that you would deploy. By default, the estimator's ``n_estimators``.
+        The largest size that you would deploy. By default, the ensemble's ``n_estimators``.
     tol : float
-        Choose the smallest size whose risk is within this share of that at ``max_estimators``.
+        Choose the smallest size whose score is within this share of that at ``max_estimators``.
     refit : bool
         Fit ``best_estimator_`` on all rows.
     engine : {"auto", "sklearn"}
+        ``"auto"`` uses a fast kernel where one matches the ensemble's own fit on these data.
     store : path, URL or Zarr store, optional
         Keeps the members' predictions, so that fitting again resumes or extends the search.
 
     Attributes
     ----------
     best_params_ : dict
-        The winning cell, and ``n_estimators``.
+        The winning cell and the chosen ``n_estimators``, as ``estimator.set_params`` takes them.
     best_score_ : float
-        Minus the estimated risk of ``best_params_``, so that higher is better.
+        The estimated score of ``best_params_``. Higher is better.
     best_index_ : int
+        The winner's position in ``cv_results_``.
     best_estimator_ : estimator
+        The winner, fitted on all rows.
+    refit_time_ : float
+        The seconds that this took.
+    scorer_ : callable or None
+        The scorer, if there is one.
     cv_ : str, int or splitter
         The method used: ``"ecv"``, ``"gcv"``, ``"cgcv"``, the number of folds, or the splitter.
     risk_ : xarray.DataArray
-        Along ``candidate`` and ``n_estimators``, from 1 to ``max_estimators``.
+        Minus the score, along ``candidate`` and ``n_estimators``: at every size up to
+        ``max_estimators``, or with ``scoring`` at those that were scored. It is NaN beyond the
+        size at which a candidate was stopped.
     cv_results_ : dict of arrays
-        ``params``, ``param_*``, ``mean_test_score`` (minus the risk at ``max_estimators``),
-        ``rank_test_score``, each candidate's chosen ``n_estimators``, and ``n_rows_used``, the
-        rows behind its score (summed over splits); with splits, also ``split<i>_test_score`` and
-        ``std_test_score``.
+        ``params`` and ``param_*``; ``status`` (``"finished"``, ``"stopped"`` or ``"failed"``);
+        ``mean_test_score`` and ``test_score_standard_error``, at the size ``n_estimators_scored``;
+        ``rank_test_score``; each candidate's chosen ``n_estimators``; ``n_rows_used``, summed over
+        splits; and ``mean_fit_time`` and ``std_fit_time``, the seconds per split that this call
+        spent on members. With splits, also ``split<i>_test_score`` and ``std_test_score``.
+
+    References
+    ----------
+    Du, Patil, Roeder and Kuchibhotla (2024). Extrapolated cross-validation for randomized
+    ensembles. Journal of Computational and Graphical Statistics.
 
     Examples
     --------
@@ -95,6 +135,10 @@ class EnsembleSearchCV(MetaEstimatorMixin, BaseEstimator):
         param_grid: Any = None,
         *,
         cv: Any = "auto",
+        scoring: Any = None,
+        n_iter: int | None = None,
+        random_state: Any = None,
+        error_score: float | str = np.nan,
         max_estimators: int | None = None,
         tol: float = 0.0,
         refit: bool = True,
@@ -104,63 +148,181 @@ class EnsembleSearchCV(MetaEstimatorMixin, BaseEstimator):
         self.estimator = estimator
         self.param_grid = param_grid
         self.cv = cv
+        self.scoring = scoring
+        self.n_iter = n_iter
+        self.random_state = random_state
+        self.error_score = error_score
         self.max_estimators = max_estimators
         self.tol = tol
         self.refit = refit
         self.engine = engine
         self.store = store
 
-    def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
-        """Run the search. ``groups`` are cluster labels, which folds keep whole."""
+    def fit(self, X: Any, y: Any, groups: Any = None, sample_weight: Any = None) -> Self:
+        """Run the search.
+
+        Parameters
+        ----------
+        X : array-like, DataFrame or sparse matrix
+            The predictors, a row per case.
+        y : array-like
+            The outcomes.
+        groups : array-like, optional
+            Cluster labels, which folds keep whole.
+        sample_weight : array-like, optional
+            Given to the ensemble's ``fit`` and to the score, but to no earlier step.
+
+        Returns
+        -------
+        EnsembleSearchCV
+            This search, fitted.
+        """
+        self._check_settings()
+        X, y, groups, sample_weight = computed_together(X, y, groups, sample_weight)
+        self.scorer_ = None
+        if self.scoring is not None:
+            self.scorer_ = as_scorer(self.scoring, has_weights=sample_weight is not None)
+        request = self._request(self._checked_data(X, y, groups, sample_weight))
+        standings = self._standings(request)
+        search, error_score = standings.search, self.error_score
+        if_failed = np.nan if isinstance(error_score, str) else float(error_score)
+        search.failures.warn([candidate.title for candidate in search.described], if_failed)
+
+        self.cv_ = request.cv
+        if isinstance(request.cv, str) and request.cv == "auto":
+            self.cv_ = "ecv" if search.held_out is None else len(search.held_out)
+        self.risk_, self.cv_results_ = standings.risk(), standings.table(if_failed)
+        if self.scoring is not None:
+            self.risk_.attrs |= {"loss": loss_name(self.scoring), "is_scored": 1}
+        self.best_index_ = best = int(standings.ranks.argmin())
+        winner, size = request.configured(best), standings.each[best].chosen_size
+        self.best_params_ = request.cells[best] | {
+            f"{taken_apart(winner).prefix}n_estimators": size
+        }
+        self.best_score_ = -float(self.risk_[best].sel(n_estimators=size))
+        if self.refit:
+            started = time.perf_counter()
+            weights = request.data.weights
+            self.best_estimator_ = candidates.fit_whole(winner, X, y, weights, size=size)
+            self.refit_time_ = time.perf_counter() - started
+        return self
+
+    def _check_settings(self) -> None:
         if not (isinstance(self.tol, Real) and float(self.tol) >= 0):
             raise InputError(f"tol must be a share of the risk, such as 0.01; got {self.tol!r}.")
         if self.max_estimators is not None:
             check_count("max_estimators", self.max_estimators, 1, 1_000_000)
-        X, y, groups = computed_together(X, y, groups)
-        validate_data(self, X, y, skip_check_array=True)
-        loose = {"accept_sparse": True, "dtype": None, "ensure_all_finite": False}
-        check_X_y(X, y, multi_output=True, ensure_min_samples=2, **loose)
-        cv = "auto" if self.cv is None else self.cv
-        options = {"param_grid": self.param_grid, "engine": self.engine, "store": self.store}
-        members = ensemble_predictions(self.estimator, X, y, cv=cv, groups=groups, **options)
-        is_automatic = isinstance(cv, str) and cv == "auto"
-        self.cv_ = members.sizes.get("split", "ecv") if is_automatic else cv
-        if "candidate" not in members.dims:
-            members = members.assign_coords(candidate=0)
-        sizes = np.arange(1, (self.max_estimators or self.estimator.n_estimators) + 1)
-        risk = (
-            estimated_risk(members, sizes)
-            .compute(scheduler=reducing_scheduler())
-            .assign_attrs(members.attrs)
-        )
-        self.risk_ = risk if "candidate" in risk.dims else risk.expand_dims("candidate")
+        if not isinstance(self.error_score, Real) and self.error_score != "raise":
+            raise InputError(f"error_score must be a number or 'raise'; got {self.error_score!r}.")
 
-        cells, curves = grid.expand(self.param_grid), self.risk_.values
-        chosen = enough_members(curves, self.tol)
-        self.best_index_ = best = int(curves[:, -1].argmin())
-        self.best_params_ = cells[best] | {"n_estimators": int(chosen[best])}
-        self.best_score_ = -float(curves[best, chosen[best] - 1])
-        self.cv_results_ = _table(cells, -curves[:, -1], chosen) | _split_scores(members, sizes[-1])
-        self.cv_results_["n_rows_used"] = np.atleast_1d(risk["n_rows_used"]).astype(np.int64)
-        if self.refit:
-            winner = configured(self.estimator, cells[best], X, members.attrs["random_state"])
-            self.best_estimator_ = winner.set_params(n_estimators=int(chosen[best])).fit(X, y)
-        return self
+    def _checked_data(self, X: Any, y: Any, groups: Any, sample_weight: Any) -> Data:
+        ensemble = candidates.ensemble_in(self.estimator)
+        validate_data(self, X, y, skip_check_array=True)
+        if ensemble is self.estimator:  # a pipeline's steps may take text, dates or documents
+            loose = {"accept_sparse": True, "dtype": None, "ensure_all_finite": False}
+            check_X_y(X, y, multi_output=True, ensure_min_samples=2, **loose)
+        return Data.checked(
+            X, y, has_classes=is_classifier(ensemble), groups=groups, sample_weight=sample_weight
+        )
+
+    def _request(self, data: Data) -> Request:
+        backend, stored_seed = open_store(self.store)
+        own = candidates.ensemble_in(self.estimator).random_state
+        given = None if self.random_state is None else resolve_seed(self.random_state, None)
+        seed = resolve_seed(given if own is None else own, stored_seed)
+        if self.n_iter is None:
+            cells = candidates.grid_cells(self.param_grid)
+        else:
+            of_cells = seed if given is None else given
+            cells = candidates.sampled_cells(self.param_grid, self.n_iter, of_cells)
+        return Request(
+            estimator=self.estimator,
+            cells=cells,
+            has_grid=self.param_grid is not None,
+            data=data,
+            cv="auto" if self.cv is None else self.cv,
+            has_scorer=self.scoring is not None,
+            seed=seed,
+            engine=self.engine,
+            backend=backend,
+            resumes=stored_seed is not None,
+        )
+
+    def _standings(self, request: Request) -> Standings:
+        def run(*, tolerates_failures: bool) -> Standings:
+            search = Search(request, tolerates_failures=tolerates_failures)
+            largest = int(self.max_estimators or request.n_members)
+            if self.scorer_ is None:
+                return extrapolated(search, max_estimators=largest, tol=self.tol)
+            return race(search, self.scorer_, max_estimators=largest, tol=self.tol)
+
+        if self.error_score == "raise":
+            return run(tolerates_failures=False)
+        with suppress(AllFailedError):
+            return run(tolerates_failures=True)
+        try:  # again, to give the error itself, with its type and traceback
+            return run(tolerates_failures=False)
+        except Exception as error:
+            error.add_note(f"All {len(request.cells)} candidates failed.")
+            raise
 
     @available_if(_refits)
     def predict(self, X: Any) -> Any:
-        """Predict with ``best_estimator_``."""
+        """Predict with ``best_estimator_``.
+
+        Parameters
+        ----------
+        X : array-like, DataFrame or sparse matrix
+            Rows with the columns that ``fit`` had.
+
+        Returns
+        -------
+        numpy.ndarray
+            A label or a number for each row.
+        """
         return self._best().predict(X)
 
     @available_if(lambda self: _refits(self) and hasattr(self.estimator, "predict_proba"))
     def predict_proba(self, X: Any) -> Any:
-        """Predict class probabilities with ``best_estimator_``."""
+        """Predict class probabilities with ``best_estimator_``.
+
+        Parameters
+        ----------
+        X : array-like, DataFrame or sparse matrix
+            Rows with the columns that ``fit`` had.
+
+        Returns
+        -------
+        numpy.ndarray
+            A row for each row of ``X``, and a column for each of ``classes_``.
+        """
         return self._best().predict_proba(X)
 
     @available_if(_refits)
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """``best_estimator_``'s own score: R² or accuracy."""
-        return float(self._best().score(X, y, sample_weight=sample_weight))
+        """Score ``best_estimator_``.
+
+        Parameters
+        ----------
+        X : array-like, DataFrame or sparse matrix
+            Rows with the columns that ``fit`` had.
+        y : array-like
+            Their outcomes.
+        sample_weight : array-like, optional
+            Their weights.
+
+        Returns
+        -------
+        float
+            By ``scoring``; without it, the estimator's own score, which is R² or accuracy.
+        """
+        best, options = (
+            self._best(),
+            {} if sample_weight is None else {"sample_weight": sample_weight},
+        )
+        if self.scorer_ is None:
+            return float(best.score(X, y, **options))
+        return float(self.scorer_(best, X, y, **options))
 
     @property
     def classes_(self) -> Any:
@@ -175,27 +337,3 @@ class EnsembleSearchCV(MetaEstimatorMixin, BaseEstimator):
         if tags.classifier_tags:
             tags.classifier_tags.multi_label = tags.target_tags.multi_output = False
         return tags
-
-
-def enough_members(curves: Array, tol: float) -> Array:
-    """For each curve over sizes 1, 2, ...: the first size within ``tol`` of the last."""
-    last = curves[:, -1:]
-    return np.asarray((curves <= last + tol * np.abs(last)).argmax(axis=1) + 1)
-
-
-def _table(cells: list[dict[str, Any]], scores: Array, sizes: Array) -> dict[str, Any]:
-    table: dict[str, Any] = {"params": cells}
-    for name in dict.fromkeys(name for cell in cells for name in cell):
-        values = np.fromiter((cell.get(name) for cell in cells), object)
-        table[f"param_{name}"] = np.ma.masked_array(values, [name not in cell for cell in cells])
-    ranks = rankdata(-scores, "min").astype(np.int32)
-    return table | {"mean_test_score": scores, "rank_test_score": ranks, "n_estimators": sizes}
-
-
-def _split_scores(members: xr.Dataset, size: int) -> dict[str, Array]:
-    if "split" not in members.dims:
-        return {}
-    risks = holdout_risk(members, size, per_split=True).compute(scheduler=reducing_scheduler())
-    scores = -np.atleast_2d(risks.values)
-    by_split = {f"split{number}_test_score": column for number, column in enumerate(scores.T)}
-    return by_split | {"std_test_score": scores.std(axis=1)}

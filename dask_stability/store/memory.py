@@ -33,9 +33,11 @@ class MemoryTensor(Tensor):
     def _source(self, name: str, positions: Positions, refits: Array) -> Array:
         values, per_refit = self.arrays[name], self.layout.fields[name].per_refit
         wanted: list[Any] = [*positions, refits] if per_refit else [positions[0]]
-        for axis, chosen in enumerate(wanted):
-            is_prefix = np.array_equal(chosen, np.arange(len(chosen)))  # which needs no copy
-            values = values[*[slice(None)] * axis, slice(len(chosen)) if is_prefix else chosen]
+        views = list(map(_as_slice, wanted))  # taken first, so that less is copied
+        values = values[*(view or slice(None) for view in views)]
+        for axis, (chosen, view) in enumerate(zip(wanted, views, strict=True)):
+            if view is None:
+                values = values[*[slice(None)] * axis, chosen]
         values = values if per_refit else values[:, 0]
         return values if self.layout.has_grid else values[0, ...]
 
@@ -45,3 +47,10 @@ class MemoryTensor(Tensor):
         places = zip(np.ndindex(*map(len, tiles)), da.core.slices_from_chunks(tiles), strict=True)
         graph = {(token, *at): np.asarray(values[where]) for at, where in places}
         return da.Array(graph, token, tiles, meta=np.empty((0,) * values.ndim, values.dtype))
+
+
+def _as_slice(chosen: Any) -> slice | None:
+    """Consecutive positions need no copy."""
+    first = int(chosen[0]) if len(chosen) else 0
+    is_run = np.array_equal(chosen, np.arange(first, first + len(chosen)))
+    return slice(first, first + len(chosen)) if is_run else None

@@ -1,0 +1,86 @@
+"""A search's tables, checked."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from sklearn.utils.multiclass import check_classification_targets
+
+from dask_stability.errors import InputError
+from dask_stability.inputs import tables
+from dask_stability.inputs.lazy import computed_together
+from dask_stability.inputs.outcomes import Numbers, Outcome, Probabilities
+from dask_stability.inputs.sample import Sample
+from dask_stability.inputs.tables import Table
+from dask_stability.plan import Array, KnownArray
+
+
+@dataclass(frozen=True, kw_only=True)
+class Data:
+    """The rows as the user gave them, before any step of a pipeline."""
+
+    sample: Sample
+    given_y: Table  # with any name and index, for a pipeline's steps and for scorers
+    outcome: Outcome
+    known: dict[str, KnownArray]
+    clusters: Array | None
+    weights: Array | None
+
+    @classmethod
+    def checked(
+        cls,
+        X: Any,
+        y: Any,
+        *,
+        has_classes: bool,
+        groups: Any = None,
+        sample_weight: Any = None,
+        X_test: Any = None,
+        y_test: Any = None,
+    ) -> Self:
+        X, y, groups, sample_weight = computed_together(X, y, groups, sample_weight)
+        X_test, y_test = computed_together(X_test, y_test)
+        X = tables.as_table("X", X)
+        given = tables.as_aligned("y", y, "X", X)
+        y = tables.plain_values("y", given)
+        outcome = _outcome(y, has_classes)
+        points, known = [X], outcome.known(y, name="y", field="outcome", dim="point")
+        if (X_test is None) != (y_test is None):
+            raise InputError("Pass both X_test and y_test, or neither.")
+        if X_test is not None:
+            points.append(tables.as_table("X_test", X_test))
+            tables.check_same_columns("X_test", points[1], "X", X)
+            y_test = tables.as_aligned("y_test", y_test, "X_test", points[1])
+            tables.check_same_columns("y_test", y_test, "y", given)
+            known |= outcome.known(y_test, name="y_test", field="test_outcome", dim="test_point")
+        if sample_weight is not None and np.all(np.asarray(sample_weight) == 0):
+            raise InputError("Every sample_weight is zero. At least one row must count.")
+        if (weights := tables.as_weights(sample_weight, "X", X)) is not None:
+            known["sample_weight"] = KnownArray(("point",), weights)
+        return cls(
+            sample=Sample(X, y, tuple(points), outcome.target, outcome.classes),
+            given_y=given,
+            outcome=outcome,
+            known=known,
+            clusters=tables.group_codes(groups, "X", X),
+            weights=weights,
+        )
+
+    def dealt(self, n_parts: int, seed: int) -> Array:
+        """Each row's part, from 0. Parts keep clusters whole, or else share out each class."""
+        random, n_rows = np.random.default_rng(seed), self.sample.n_rows
+        if self.clusters is not None:
+            return np.asarray(random.permutation(self.clusters.max() + 1)[self.clusters] % n_parts)
+        order = random.permutation(n_rows)
+        if self.sample.classes is not None:
+            order = order[self.sample.y[order].argsort(kind="stable")]
+        return np.asarray(order.argsort() % n_parts)
+
+
+def _outcome(y: Array, has_classes: bool) -> Outcome:
+    if not has_classes:
+        return Numbers(y, "predict", name="y")
+    check_classification_targets(y)
+    if y.ndim > 1:
+        raise InputError(f"A classifier's y must be one column of labels; got shape {y.shape}.")
+    return Probabilities(y, "predict_proba", name="y")
