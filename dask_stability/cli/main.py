@@ -153,7 +153,14 @@ def audit(**options: Any) -> None:
     "--cv", default="auto", show_default=True, help="auto, ecv, gcv, cgcv or a number of folds."
 )
 @click.option(
-    "--n-estimators", type=int, help="Members to fit per candidate [20, or your ensemble's]."
+    "--scoring",
+    metavar="NAME",
+    help="A scikit-learn scorer, such as neg_log_loss or roc_auc [squared error].",
+)
+@click.option(
+    "--n-estimators",
+    type=int,
+    help="Members to fit per candidate, without --scoring [20, or your ensemble's].",
 )
 @click.option(
     "--max-estimators",
@@ -167,7 +174,7 @@ def audit(**options: Any) -> None:
     type=float,
     default=0.01,
     show_default=True,
-    help="The share of risk to give up for fewer members.",
+    help="The share of the score to give up for fewer members.",
 )
 def tune(**options: Any) -> None:
     """Choose an ensemble's settings and size on TABLE."""

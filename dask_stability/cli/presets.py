@@ -1,6 +1,5 @@
 """The models that ``--model`` names: presets, or the user's own."""
 
-import ast
 import importlib
 import importlib.util
 import sys
@@ -148,40 +147,6 @@ def check_suits_time(name: str, has_time: bool) -> None:
 def audited_preset(name: str, task: str, X: pd.DataFrame) -> Any:
     steps, model = preparation(name, X), AUDITED[name][task]()
     return make_pipeline(*steps, model) if steps else model
-
-
-def as_ensemble(model: Any, task: str, n_estimators: int | None, is_preset: bool) -> Any:
-    """Bag a model that is not an ensemble already."""
-    is_ensemble = hasattr(model, "max_samples") and hasattr(model, "n_estimators")
-    if not is_ensemble:
-        model = _both(ensemble.BaggingRegressor, ensemble.BaggingClassifier)[task](model)
-    if n_estimators is None and is_ensemble and not is_preset:
-        return model
-    return model.set_params(n_estimators=20 if n_estimators is None else n_estimators)
-
-
-def parse_grid(specs: tuple[str, ...], model: Any) -> dict[str, list[Any]] | None:
-    """Read NAME=A,B. A name that the ensemble lacks is taken to be its member's."""
-    grid = {}
-    for spec in specs:
-        name, _, values = spec.partition("=")
-        if not values:
-            raise InputError(f"--grid takes NAME=A,B; got {spec!r}.")
-        nested = f"estimator__{name.strip()}"
-        name = (
-            nested
-            if name not in model.get_params() and nested in model.get_params()
-            else name.strip()
-        )
-        grid[name] = [_value(text.strip()) for text in values.split(",")]
-    return grid or None
-
-
-def _value(text: str) -> Any:
-    try:
-        return ast.literal_eval(text)
-    except (ValueError, SyntaxError):
-        return text
 
 
 def users_model(spec: str, presets: Any) -> Any:

@@ -1,17 +1,39 @@
 """The ``tune`` command."""
 
+import ast
+import warnings
 from typing import Any
 
 import click
+import numpy as np
 import pandas as pd
+from sklearn.ensemble import BaggingClassifier, BaggingRegressor
 from sklearn.pipeline import make_pipeline
 
 import dask_stability as dst
 from dask_stability.cli import presets
 from dask_stability.cli.overview import describe
-from dask_stability.cli.shared import check_report_path, client, echo_json, echo_rows, write_report
-from dask_stability.cli.table import TableFile
+from dask_stability.cli.shared import (
+    check_report_path,
+    client,
+    echo_json,
+    echo_rows,
+    echo_table,
+    write_report,
+)
+from dask_stability.cli.table import TableFile, printable
+from dask_stability.engine.tasks import cause_of
+from dask_stability.errors import InputError
+from dask_stability.redaction import Redactor
+from dask_stability.report.search import ranked_rows
 from dask_stability.report.wording import number
+from dask_stability.resampling.bags import with_one_member
+from dask_stability.search import candidates
+from dask_stability.search.scorer import as_scorer
+from dask_stability.search.steps import taken_apart
+
+_N_MEMBERS = 20  # enough for the slope of a risk curve
+_MOST_SHOWN = 30  # candidates; about a screen
 
 
 def tune(
@@ -24,53 +46,158 @@ def tune(
     as_json: bool,
     grid: tuple[str, ...],
     cv: str,
+    scoring: str | None,
     n_estimators: int | None,
     max_estimators: int,
     tol: float,
     **file: Any,
 ) -> None:
     check_report_path(report, file["table"])
+    if scoring is not None:
+        as_scorer(scoring, has_weights=False)
     if is_preset := model in presets.TUNED:
         possible = presets.TUNED[model]
     else:
         estimator, possible = presets.with_tasks(presets.users_model(model, presets.TUNED))
     table = TableFile(**file).load(check_target=lambda y: presets.settle_task(task, possible, y))
-    X, y, groups = table.X, table.y, table.groups
+    X, y = table.X, table.y
     task = presets.settle_task(task, possible, y)
     click.echo(describe(table, task=task), err=True)
-    if is_preset:
-        estimator = possible[task]()
-        if steps := presets.preparation(model, X):  # blind to the outcome, so done once for all
-            X = make_pipeline(*steps).fit_transform(X)
-            X = X if table.id_name is None else pd.DataFrame(X, table.X.index)
-    ensemble = presets.as_ensemble(estimator, task, n_estimators, is_preset)
-    if seed is not None:
-        ensemble.set_params(random_state=seed)
+    estimator = _as_ensemble(possible[task]() if is_preset else estimator, task, is_preset)
+    settings = {"n_estimators": n_estimators, "random_state": seed}
+    candidates.ensemble_in(estimator).set_params(
+        **{name: value for name, value in settings.items() if value is not None}
+    )
+    param_grid = _parse_grid(grid, estimator)
+    X = _prepared(model, X) if is_preset else _as_it_takes(estimator, param_grid, X, y)
+    if table.id_name is not None and not isinstance(X, pd.DataFrame):
+        X = pd.DataFrame(X, table.X.index)
     search = dst.EnsembleSearchCV(
-        ensemble,
-        presets.parse_grid(grid, ensemble),
+        estimator,
+        param_grid,
         cv=int(cv) if cv.isdigit() else cv,
+        scoring=scoring,
         max_estimators=max_estimators,
         tol=tol,
         refit=False,
         store=store,
     )
     with client(scheduler):
-        search.fit(X, y, groups)
-    attrs = search.risk_.attrs
-    if as_json:
-        echo_json(
-            {
-                "best_params": search.best_params_,
-                "risk": -search.best_score_,
-                "random_state": attrs["random_state"],
-            }
-        )
-    else:
-        click.echo(
-            f"Best of {search.risk_.sizes['candidate']} candidate(s), with an estimated "
-            f"{attrs['loss']} of {number(-search.best_score_)}:"
-        )
-        echo_rows([[name, str(value)] for name, value in search.best_params_.items()])
-        click.echo(f"Seed: {attrs['random_state']}.")
+        search.fit(X, y, table.groups)
+    (_echo_as_json if as_json else _echo_ranking)(search)
     write_report(search, report)
+
+
+def _as_ensemble(model: Any, task: str, is_preset: bool) -> Any:
+    """Bag a model that is no ensemble; and say so, if it is the user's."""
+    if candidates.is_ensemble(last := taken_apart(model).ensemble):
+        return model.set_params(n_estimators=_N_MEMBERS) if is_preset else model
+    if not is_preset:
+        notice = (
+            f"{type(last).__name__} is no Bagging, RandomForest or ExtraTrees ensemble, so a bag "
+            "of copies of your model is tuned, and n_estimators counts those copies."
+        )
+        if candidates.holds_an_ensemble(model):
+            notice = (
+                f"Warning: {notice} Each is an ensemble itself, which is slow and seldom meant."
+            )
+        click.echo(notice, err=True)
+    return (BaggingClassifier if task == "categorical" else BaggingRegressor)(model, _N_MEMBERS)
+
+
+def _prepared(name: str, X: pd.DataFrame) -> Any:
+    """These steps are never given the outcome, so they are done once for all."""
+    steps = presets.preparation(name, X)
+    return make_pipeline(*steps).fit_transform(X) if steps else X
+
+
+def _as_it_takes(estimator: Any, param_grid: Any, X: pd.DataFrame, y: pd.Series) -> Any:
+    """The table as it is, if one member can be fitted to it; else prepared as for a preset."""
+    if not presets.preparation("", X):
+        return X
+    prepared, causes = _prepared("", X), []
+    for cell in candidates.grid_cells(param_grid):  # one may fail for reasons of its own
+        for table in X, prepared:
+            if not (cause := _failure(estimator, cell, table, y)):
+                if table is prepared:
+                    click.echo(
+                        "Your model cannot be fitted to the table as it is, so text is one-hot "
+                        "encoded and missing numbers get the median.",
+                        err=True,
+                    )
+                return table
+            causes.append(cause)
+    raise InputError(
+        f"The model cannot be fitted to the table as it is ({causes[0]}), nor with its text "
+        f"encoded and its gaps filled ({causes[1]})."
+    )
+
+
+def _failure(estimator: Any, cell: dict[str, Any], X: Any, y: pd.Series) -> str | None:
+    trial = candidates.configured(estimator, cell, X, seed=0)
+    with_one_member(candidates.ensemble_in(trial))
+    try:
+        with warnings.catch_warnings(action="ignore"):  # the search gives them
+            candidates.fit_whole(trial, X, y, None, size=1)
+    except Exception as error:
+        return cause_of(error, Redactor(trial))
+    return None
+
+
+def _parse_grid(specs: tuple[str, ...], model: Any) -> dict[str, list[Any]] | None:
+    """Read NAME=A,B. A name that the model lacks is taken to be its ensemble's, or a member's."""
+    grid, known, prefix = {}, model.get_params(), taken_apart(model).prefix
+    for spec in specs:
+        name, _, values = (text.strip() for text in spec.partition("="))
+        if not values:
+            raise InputError(f"--grid takes NAME=A,B; got {spec!r}.")
+        spellings = name, f"{prefix}{name}", f"{prefix}estimator__{name}"
+        name = next((spelling for spelling in spellings if spelling in known), name)
+        grid[name] = [_value(text.strip()) for text in values.split(",")]
+    return grid or None
+
+
+def _value(text: str) -> Any:
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return text
+
+
+def _echo_ranking(search: Any) -> None:
+    attrs, n_candidates = search.risk_.attrs, search.risk_.sizes["candidate"]
+    name, value = search.scoring, search.best_score_
+    if name is None:
+        name, value = attrs["loss"], -value
+    click.echo(f"Best of {n_candidates} candidate(s), with an estimated {name} of {number(value)}:")
+    echo_rows([[name, printable(str(value))] for name, value in search.best_params_.items()])
+    click.echo()
+    echo_table([list(map(printable, row)) for row in ranked_rows(search)[: 1 + _MOST_SHOWN]])
+    if n_candidates > _MOST_SHOWN:
+        click.echo(f"  and {n_candidates - _MOST_SHOWN} more, which --json lists")
+    click.echo(f"\nSeed: {attrs['random_state']}.")
+
+
+def _echo_as_json(search: Any) -> None:
+    results = search.cv_results_
+    columns = {
+        "rank": "rank_test_score",
+        "status": "status",
+        "score": "mean_test_score",
+        "standard_error": "test_score_standard_error",
+        "n_estimators_scored": "n_estimators_scored",
+    }
+    ranked = [
+        {"params": results["params"][at]} | {k: results[v][at].item() for k, v in columns.items()}
+        for at in np.argsort(results["rank_test_score"], kind="stable")
+    ]
+    echo_json(
+        {
+            "best_params": search.best_params_,
+            "risk": -search.best_score_,
+            "score": search.best_score_,
+            "scoring": search.scoring,
+            "random_state": search.risk_.attrs["random_state"],
+            "candidates": ranked,
+        }
+    )

@@ -24,6 +24,11 @@ _KERNEL_PROCESS_SECONDS = 30.0  # even a kernel's threads queue for the GIL now 
 _QUICK_TASK_SECONDS = 0.6  # a first fit this quick may have spent its time on imports
 
 
+def local_cores(threads: int = 1) -> int:
+    """How many fits of so many threads this machine runs at once."""
+    return int(max(1, dask.config.get("num_workers", None) or CPU_COUNT // threads))
+
+
 class ThisMachine(Scheduler):
     """The calling thread, threads or processes: whichever should finish first."""
 
@@ -34,7 +39,7 @@ class ThisMachine(Scheduler):
         super().__init__(workload)
         # A daemon, such as a worker of multiprocessing.Pool, may have no children.
         self.may_use_processes = shared and not multiprocessing.current_process().daemon
-        self.cores = max(1, dask.config.get("num_workers", None) or CPU_COUNT // workload.threads)
+        self.cores = local_cores(workload.threads)
 
     def run(self, tasks: Sequence[Task], deliver: Deliver, cost: Cost) -> None:
         seconds, inputs = cost.seconds, self.inputs(cost)

@@ -4,10 +4,11 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import xarray as xr
 
 from dask_stability.plots.choice import plot_risk_curve, risk_of
 from dask_stability.report.sections import Section, picture, provenance
-from dask_stability.report.wording import number
+from dask_stability.report.wording import number, with_error
 
 _METHODS = {
     "ecv": "extrapolated cross-validation (ECV)",
@@ -18,34 +19,55 @@ _METHODS = {
 _MOST_ROWS = 50
 
 
+def ranked_rows(search: Any) -> list[list[str]]:
+    """A fitted search's candidates, best first, under a row of titles."""
+    results, risk = search.cv_results_, search.risk_
+    title, sign = risk.attrs["loss"], -1
+    if search.scoring is not None:
+        title, sign = search.scoring if isinstance(search.scoring, str) else "score", 1
+    rows, names = [["Rank", title, "At size", "Status", "Settings"]], _names(risk)
+    for at in np.argsort(results["rank_test_score"], kind="stable"):
+        score, size = sign * results["mean_test_score"][at], results["n_estimators_scored"][at]
+        error = results["test_score_standard_error"][at]
+        figure = " ± ".join(with_error(score, error)) if error > 0 else number(score)
+        scored = [figure, f"{size:,}"] if size else ["", ""]
+        rows.append(
+            [str(results["rank_test_score"][at]), *scored, results["status"][at], names[at]]
+        )
+    return rows
+
+
+def _names(risk: xr.DataArray) -> Any:
+    return risk["settings"].values.ravel() if "settings" in risk.coords else ["the given settings"]
+
+
 def search_sections(result: Any) -> tuple[list[str], list[Section]]:
     """Return the finding, and the sections that back it."""
-    risk = risk_of(result)
-    curves, sizes = risk.values, risk["n_estimators"].values
-    names = risk["settings"].values.ravel() if "settings" in risk.coords else ["the given settings"]
+    risk, is_fitted = risk_of(result), hasattr(result, "best_params_")
+    curves, sizes, names = risk.values, risk["n_estimators"].values, _names(risk)
     ranked = np.argsort(curves[:, -1], kind="stable")
     size, least = sizes[-1], curves[ranked[0], -1]
-    if hasattr(result, "best_params_"):
-        size, least = result.best_params_["n_estimators"], -result.best_score_
+    if is_fitted:
+        size, least = result.cv_results_["n_estimators"][result.best_index_], -result.best_score_
     finding = (
         f"The best ensemble has {names[ranked[0]]}. With {size:,} members, its estimated "
         f"{risk.attrs['loss']} is {number(least)}, against {number(curves[ranked[0], 0])} for "
         "one member."
     )
     shown = sorted({0, min(9, len(sizes) - 1), len(sizes) - 1})
-    table = Section(
-        "Candidates",
-        f"Estimated {risk.attrs['loss']}, best first. The winner's estimate is a little hopeful, "
-        "since it was chosen for being low.",
-        ["Settings", *(f"{sizes[i]:,} member{'s' * (i > 0)}" for i in shown)],
-        [[names[row], *map(number, curves[row, shown])] for row in ranked[:_MOST_ROWS]],
-    )
-    caption = "Risk falls as one over the number of members."
-    curve = Section(
-        "Risk at every size",
-        pictures=[
-            picture(caption, partial(plot_risk_curve, result if hasattr(result, "risk_") else risk))
-        ],
-    )
-    facts = {"Estimate": _METHODS[risk.attrs["cv"]], "Candidates": number(len(curves))}
+    titles = ["Settings", *(f"{sizes[i]:,} member{'s' * (i > 0)}" for i in shown)]
+    rows = [[names[row], *map(number, curves[row, shown])] for row in ranked]
+    order = f"Estimated {risk.attrs['loss']}, best first."
+    caption, method = "Risk falls as one over the number of members.", _METHODS[risk.attrs["cv"]]
+    if is_fitted and (result.scoring is not None or np.isnan(curves).any()):
+        titles, *rows = ranked_rows(result)
+        order = "Best first, with standard errors. A stopped candidate was clearly behind."
+    if risk.attrs.get("is_scored"):
+        caption = "Each size was scored on members that were really fitted."
+        method = "validation on out-of-bag rows" if risk.attrs["cv"] == "ecv" else method
+    caveat = "The winner's estimate is a little hopeful, since it was chosen for being the best."
+    table = Section("Candidates", f"{order} {caveat}", titles, rows[:_MOST_ROWS])
+    plot = partial(plot_risk_curve, result if is_fitted else risk)
+    curve = Section("Risk at every size", pictures=[picture(caption, plot)])
+    facts = {"Estimate": method, "Candidates": number(len(curves))}
     return [finding], [curve, table, *provenance(risk.attrs, facts)]

@@ -54,7 +54,8 @@ def averages(
         chosen = np.arange(pool)[:, None]
         if is_out_of_bag:
             columns, chosen = _first_unseen(arrays["counts"][band] == 0, columns, pool)
-        values = arrays["predictions"][band][chosen, columns]
+        flat = arrays["predictions"][band].reshape(-1, *trailing)  # far quicker to take from
+        values = flat.take(chosen * (len(flat) // n_members) + columns, axis=0)
         rows.append(start + columns)
         means.append([_mean(values, window) for window in windows])
     return np.concatenate(rows), np.concatenate(means, axis=1)

@@ -1,10 +1,12 @@
 """From the user's ensemble and grid to the estimators of a search."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from numbers import Integral
 from typing import Any
 
 import pandas as pd
+from joblib import parallel_config
 from scipy import sparse
 from sklearn import ensemble as ensembles
 from sklearn.base import is_classifier
@@ -13,6 +15,8 @@ from sklearn.model_selection import ParameterSampler
 from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import FunctionTransformer
 
+from dask_stability.engine.isolation import is_inside_a_fit
+from dask_stability.engine.local import local_cores
 from dask_stability.errors import InputError, check_count
 from dask_stability.fitting import smoother
 from dask_stability.inputs import grid
@@ -21,7 +25,7 @@ from dask_stability.inputs.tables import Table
 from dask_stability.plan import Array
 from dask_stability.redaction import Redactor
 from dask_stability.reducers.gcv import NO_SMOOTHER
-from dask_stability.resampling.bags import bag_of, member_of
+from dask_stability.resampling.bags import bag_of, is_bagging, member_of
 from dask_stability.search.steps import fit_steps, seed_steps, taken_apart
 
 _KINDS = (
@@ -122,7 +126,10 @@ def fit_whole(estimator: Any, X: Any, y: Any, weights: Array | None, *, size: in
         X = fit_steps(steps, X.copy() if hasattr(X, "copy") else X, y)
         keep_column_names(ensemble, X)
     options = {} if weights is None else {"sample_weight": weights}
-    ensemble.set_params(n_estimators=size).fit(X, y, **options)
+    # A forest's trees are the same in any number of threads. Its own n_jobs, if set, prevails.
+    is_threaded = not (is_bagging(ensemble) or is_inside_a_fit())
+    with parallel_config("threading", n_jobs=local_cores()) if is_threaded else nullcontext():
+        ensemble.set_params(n_estimators=size).fit(X, y, **options)
     return estimator
 
 

@@ -254,7 +254,7 @@ class EnsembleSearchCV(MetaEstimatorMixin, BaseEstimator):
             largest = int(self.max_estimators or request.n_members)
             if self.scorer_ is None:
                 return extrapolated(search, max_estimators=largest, tol=self.tol)
-            return race(search, self.scorer_, max_estimators=largest, tol=self.tol)
+            return race(search, self.scoring, max_estimators=largest, tol=self.tol)
 
         if self.error_score == "raise":
             return run(tolerates_failures=False)

@@ -1,6 +1,8 @@
 """Rank candidates by any score, from members that are really fitted, in rounds that double."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -20,8 +22,8 @@ _LEAST_JUDGED = 12
 _N_PARTS = 10
 #: Standard errors of a paired difference: Student's 97.5% point for ten parts.
 _CLEARLY = 2.26
-#: A candidate may yet gain this many times what its last doubling gained. For squared error it
-#: would be once; the log loss of deep trees settles more slowly.
+#: From size s to m, squared error gains (1 - s/m) times what it gained from s/2 to s. A candidate
+#: is credited with more than that, as the log loss of deep trees settles more slowly.
 _ALLOWANCE = 1.5
 #: The winner's score at a size is the mean of this many ensembles, so that no one's luck counts.
 _N_ENSEMBLES = 6
@@ -42,11 +44,13 @@ def rounds(largest: int) -> list[int]:
 class _Heat:
     """How a candidate did in one round."""
 
-    size: int
     split_scores: Array
-    without_each: Array
-    gain: float  # over ensembles of half the size
+    to_come: float  # the share of the members that are still to be fitted
+    may_gain: float  # from those
+    earlier: "_Heat | None"  # at half the size
     n_rows: int
+    #: The score without each part of the rows. It is costly, and not every round asks for it.
+    without_each: Callable[[], Array]
 
     @property
     def score(self) -> float:
@@ -54,9 +58,18 @@ class _Heat:
 
     def is_clearly_behind(self, leader: "_Heat") -> bool:
         """Never so where there is no standard error."""
-        error = jackknife.standard_error(leader.without_each - self.without_each)
-        hoped_for = self.score + _ALLOWANCE * max(self.gain, 0)
-        return bool(leader.score - hoped_for > _CLEARLY * error)
+        gap = leader.score - self.score - self.may_gain
+        if not gap > 0:
+            return False
+        behind = leader.without_each() - self.without_each()
+        if gap > _CLEARLY * jackknife.standard_error(behind):
+            return True
+        if not (self.earlier and leader.earlier):
+            return False
+        # The rows stay the same to the end, so only the luck of the members to come can close the
+        # gap. The last doubling shows how large that luck is.
+        change = behind - (leader.earlier.without_each() - self.earlier.without_each())
+        return bool(gap > _CLEARLY * jackknife.standard_error(change) * np.sqrt(self.to_come))
 
 
 @dataclass(kw_only=True)
@@ -98,9 +111,10 @@ class _Runner:
         """Score the first members at this size, and at each smaller one that is still unscored."""
         if size in self.heats:
             return
-        smaller, half = [s for s in rungs if s < size and s not in self.by_size], max(size // 2, 1)
-        windows = [Window(size), Window(half), Window(half, size - half), *map(Window, smaller)]
-        whole, first, second, *others = self._predicted(windows, pool=size)
+        smaller = [rung for rung in rungs if rung < size and rung not in self.by_size]
+        half = rungs[max(rungs.index(size) - 2, 0)]
+        windows = [Window(size), Window(half, size - half), *map(Window, smaller)]
+        whole, second_half, *others = self._predicted(windows, pool=size)
         scores = np.array(list(map(self.scorer, whole)))
         if not np.isfinite(scores).all():
             raise InputError(
@@ -109,12 +123,17 @@ class _Runner:
             )
         self.by_size |= dict(zip(smaller, map(self._score, others), strict=True))
         self.by_size[size] = float(scores.mean())
-        is_last = size == rungs[-1]
+        to_come, gained = 1 - size / rungs[-1], 0.0
+        if to_come:
+            gained = self.by_size[size] - (self.by_size[half] + self._score(second_half)) / 2
+        # The copies let go of the other windows' predictions.
+        kept = [Predicted(split.rows, split.values.copy()) for split in whole]
         self.heats[size] = _Heat(
-            size=size,
             split_scores=scores,
-            without_each=self.scorer.without_each(whole, scores, parts),
-            gain=0 if is_last else scores.mean() - (self._score(first) + self._score(second)) / 2,
+            to_come=to_come,
+            may_gain=_ALLOWANCE * max(gained, 0) * to_come,
+            earlier=self.heats.get(half),
+            without_each=cache(partial(self.scorer.without_each, kept, scores, parts)),
             n_rows=sum(len(split.rows) for split in whole),
         )
 
@@ -135,7 +154,7 @@ class _Runner:
         return Standing(
             scored_size=size,
             split_scores=heat.split_scores,
-            standard_error=float(jackknife.standard_error(heat.without_each)),
+            standard_error=float(jackknife.standard_error(heat.without_each())),
             curve=curve,
             chosen_size=settled_size(rungs, curve, tol) if size == rungs[-1] else size,
             n_rows_used=heat.n_rows,
@@ -201,7 +220,8 @@ def _run_rounds(
         heats = {at: runners[at].heats[size] for at in running}
         leader = max(heats, key=lambda at: heats[at].score)
         reached |= dict.fromkeys(running, size)
-        running = [at for at in running if not heats[at].is_clearly_behind(heats[leader])]
+        if size < rungs[-1]:
+            running = [at for at in running if not heats[at].is_clearly_behind(heats[leader])]
     with failures.charged_to(leader, runners[leader].scorer.function):
         runners[leader].steady(rungs)
     return reached if failures.sound == entered else {}

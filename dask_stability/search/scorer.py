@@ -59,21 +59,25 @@ def loss_name(scoring: Any) -> str:
 class Scorer:
     """Scores predictions at some of the data's rows."""
 
-    def __init__(self, function: Any, data: Data) -> None:
-        self.function, self.data = function, data
-        # make_scorer's only pass X on. Any other might change it, and then ask about the result.
-        self._leaves_x_alone = type(function) is type(get_scorer("r2"))
+    def __init__(self, scoring: Any, data: Data) -> None:
+        self.function = as_scorer(scoring, has_weights=data.weights is not None)
+        self.data, self._is_named = data, isinstance(scoring, str)
 
     def __call__(self, predicted: Predicted) -> float:
         (rows, values), sample, weights = predicted, self.data.sample, self.data.weights
-        X, y = take(sample.X, rows), take(self.data.given_y, rows)
+        if self._is_named:  # it only passes X on, and reads no index, so plain arrays will do
+            X = shown = rows[:, None]
+            y = sample.y[rows]
+        else:  # it might change its X, and then ask about the result
+            X, y = take(sample.X, rows), take(self.data.given_y, rows)
+            shown = X.copy()
         stand_in = (
             AveragedRegressor(X, values)
             if sample.classes is None
             else AveragedClassifier(X, values, sample.classes)
         )
         options = {} if weights is None else {"sample_weight": weights[rows]}
-        score = self.function(stand_in, X if self._leaves_x_alone else X.copy(), y, **options)
+        score = self.function(stand_in, shown, y, **options)
         if isinstance(score, np.ndarray) and score.size == 1:
             score = score.item()
         if not isinstance(score, Real):
@@ -85,7 +89,7 @@ class Scorer:
         found = np.full(parts.max() + 1, np.nan)
         with warnings.catch_warnings(action="ignore"):  # the whole score has given its own
             for part in range(len(found)):
-                with suppress(ValueError, ZeroDivisionError):  # as a class may be left with no row
+                with suppress(ValueError, ArithmeticError, LookupError):  # a class may have no row
                     found[part] = self._within(splits, scores, parts != part)
         return found
 
