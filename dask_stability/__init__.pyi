@@ -40,3 +40,7 @@ from .search.predictions import ensemble_predictions as ensemble_predictions
 
 __version__: str
 from .inputs.function_model import FunctionModel as FunctionModel
+from .audit.rebuild import rebuild_refit as rebuild_refit
+from .plots.features import plot_feature_stability as plot_feature_stability
+from .reducers.features import feature_stability as feature_stability
+from .reducers.trees import tree_stability as tree_stability

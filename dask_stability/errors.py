@@ -13,6 +13,10 @@ class InputError(StabilityError, ValueError):
     """An argument cannot be used; the message says which, and what to pass instead."""
 
 
+class RecordError(InputError):
+    """A model cannot give what ``record`` asks for. Skipping such refits would bias the audit."""
+
+
 class RefitError(StabilityError, RuntimeError):
     """A refit raised, predicted NaN or crashed its worker."""
 

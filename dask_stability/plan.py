@@ -12,12 +12,20 @@ Array = NDArray[Any]
 #: The index, in place of a refit's or a block's, of the fit on all rows.
 ORIGINAL = -1
 
+#: Starts the name of what is recorded of the fit on all rows.
+OF_ORIGINAL = "original_"
+
 #: Asks for the best engine that fits the very same model.
 ANY_ENGINE = "auto"
 #: The engine that calls the estimator's own ``fit``.
 OWN_FIT = "sklearn"
 #: The engine that does so for a pipeline's last step only.
 PREPARED = f"prepared+{OWN_FIT}"
+
+#: Among a fit's values, the one that has no fixed shape and so is no `Field`: a `Named`.
+NAMED = "<named>"
+#: What a fit gave under names that no layout could foresee, as text: by variable, then by name.
+Named = dict[str, dict[str, str]]
 
 #: A position along each of a plan's axes, the candidate's first.
 Cell = tuple[int, ...]
@@ -107,6 +115,7 @@ class Record:
     notes: list[dict[str, int]] = field(default_factory=list)
     failures: dict[int, str] = field(default_factory=dict)
     warnings: dict[str, list[int]] = field(default_factory=dict)
+    named: dict[int, Named] = field(default_factory=dict)
     checksums: dict[str, list[int]] = field(default_factory=dict)
 
     def head(self, count: int) -> "Record":
@@ -117,6 +126,7 @@ class Record:
             self.notes[:count],
             {i: cause for i, cause in self.failures.items() if i < count},
             {text: at for text, at in warned.items() if at},
+            {i: values for i, values in self.named.items() if i < count},
         )
 
 

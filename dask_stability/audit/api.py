@@ -7,6 +7,7 @@ from typing import Any
 import xarray as xr
 
 from dask_stability.audit.data import AuditData
+from dask_stability.audit.record import ToRecord
 from dask_stability.audit.request import AuditRequest
 from dask_stability.reducers.instability import summarize
 
@@ -31,6 +32,7 @@ def bootstrap_predictions(
     param_grid: Any = None,
     resamples: Any = None,
     inner_cv: str = "grouped",
+    record: Any = None,
     precision: float | None = None,
     on_error: str = "raise",
     engine: str = "auto",
@@ -86,6 +88,11 @@ def bootstrap_predictions(
     inner_cv : {"grouped", "naive"}
         ``"grouped"`` keeps all copies of a row or cluster in one fold of the model's own
         cross-validation. ``"naive"`` does not, which overstates a tuned model's instability.
+    record : str, dict or list, optional
+        What to keep of each fit beside its predictions: ``"coefficients"``, ``"importances"``,
+        ``"best_params"`` or ``"splits"``; a dict from names to functions that take the fitted
+        model and return numbers; or a list of these. The values, and the names of the model's
+        columns, go into the store. See `feature_stability` and `tree_stability`.
     precision : float, optional
         Stop once the standard errors of MAPE and of pairwise instability are within this share
         of their values. ``n_bootstrap`` is then the cap, and ``precision_reached`` is added.
@@ -139,6 +146,7 @@ def bootstrap_predictions(
         event=event,
         horizon=horizon,
         out_of_bag=out_of_bag,
+        record=ToRecord.check(record),
     ).run()
 
 

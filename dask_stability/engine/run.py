@@ -20,7 +20,7 @@ from dask_stability.engine.tasks import RefitTask
 from dask_stability.engine.workload import Workload
 from dask_stability.errors import StoreError
 from dask_stability.fitting.job import Job
-from dask_stability.plan import Plan, Record
+from dask_stability.plan import NAMED, Plan, Record
 from dask_stability.store import (
     Backend,
     Entry,
@@ -176,4 +176,6 @@ class Run:
             position, (pilot, caught) = self._unsaved.popitem()
             for block in self.tensor.originals([self.ledger.slots[position]]):
                 values = {name: pilot.values[name] for name in self.tensor.layout.fields_of(block)}
-                self.tensor.keep(block, values, Record(1, warnings={text: [0] for text in caught}))
+                named = dict(enumerate(pilot.values.get(NAMED, ())))
+                record = Record(1, warnings={text: [0] for text in caught}, named=named)
+                self.tensor.keep(block, values, record)

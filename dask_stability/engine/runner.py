@@ -9,7 +9,7 @@ from dask_stability.engine.pool import CRASHED
 from dask_stability.engine.progress import Progress
 from dask_stability.engine.schedulers import Cost, Scheduler
 from dask_stability.engine.tasks import BlockResult, RefitTask
-from dask_stability.errors import ClusterError, RefitError
+from dask_stability.errors import ClusterError, RecordError, RefitError
 from dask_stability.plan import Record
 from dask_stability.store import Tensor
 
@@ -63,6 +63,8 @@ class BlockRunner:
             kept = "Finished refits stay in the store. " if task.files else ""
             name = self._name(task, task.positions[result.n_done])
             failed = f"{name} failed: {result.failure.rstrip('.')}."
+            if isinstance(result.error, RecordError):
+                raise RecordError(f"{failed} {kept}".rstrip()) from result.error
             raise RefitError(f"{failed} {kept}{self.advice_on_failure}".rstrip()) from result.error
 
     def _name(self, task: RefitTask, position: int) -> str:

@@ -10,11 +10,11 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from dask_stability.engine.workload import Workload
-from dask_stability.errors import ClusterError, StabilityError
+from dask_stability.errors import ClusterError, RecordError, StabilityError
 from dask_stability.fitting.agreement import Values, reproduces
 from dask_stability.fitting.job import Job
 from dask_stability.fitting.stages import Stages
-from dask_stability.plan import OWN_FIT, PREPARED, Array, Block, Cell, Pilot, Record
+from dask_stability.plan import NAMED, OWN_FIT, PREPARED, Array, Block, Cell, Pilot, Record
 from dask_stability.redaction import Redactor
 from dask_stability.store import ChunkFiles, Layout
 
@@ -100,17 +100,18 @@ class RefitTask:
         record, job = self.done.head(self.done.count), workload.job
         result, redact = BlockResult(record), job.redactor(self.cell)
         with workload.fitting() as caught:
-            for position, engine in self._fit_runs(job, values, caught):
+            for position, engine in self._fit_runs(job, values, record, caught):
                 if workload.is_abandoned:
                     break
                 try:
                     if engine is not None:
-                        _keep(self.fit_alone(job, position, engine), [position], values)
+                        fitted = self.fit_alone(job, position, engine)
+                        _keep(job, fitted, [position], values, record)
                     record.failures.pop(position, None)
                 except Exception as error:
                     cause = _cause(error, redact)
-                    # Running out of memory says nothing about the resample, so it is never skipped.
-                    if not self.skip_failures or isinstance(error, MemoryError):
+                    # These two say nothing about the model's fit, so they are never skipped.
+                    if not self.skip_failures or isinstance(error, MemoryError | RecordError):
                         return replace(result, failure=cause, error=_portable(error))
                     record.failures[position] = cause
                     for name, rows in values.items():
@@ -126,7 +127,7 @@ class RefitTask:
         return result
 
     def _fit_runs(
-        self, job: Job, values: dict[str, Array], caught: set[str]
+        self, job: Job, values: dict[str, Array], record: Record, caught: set[str]
     ) -> Iterator[tuple[int, str | None]]:
         """Hand runs to the kernel; yield each position, and the engine that must still fit it.
 
@@ -143,7 +144,7 @@ class RefitTask:
                         self.cell, [first + at for at in run], self.engine, self.stages
                     )
                     if positions := [refit - first for refit in refits]:
-                        _keep(fitted, positions, values)
+                        _keep(job, fitted, positions, values, record)
                     if not caught:
                         engines = {**dict.fromkeys(run, OWN_FIT), **dict.fromkeys(positions)}
                 caught.clear()
@@ -157,12 +158,16 @@ class RefitTask:
         return fitted if accepted else self.fit_alone(job, position, OWN_FIT)
 
 
-def _keep(fitted: Values, positions: list[int], values: dict[str, Array]) -> None:
+def _keep(job: Job, fitted: Values, positions: list[int], values: dict[str, Array], record: Record) -> None:
     for name, rows in values.items():
-        value = fitted[name]
-        if value.shape[1:] != rows.shape[1:]:
-            raise ValueError(f"it gave shape {value.shape[1:]} where {rows.shape[1:]} was expected")
-        rows[positions] = value.astype(rows.dtype, copy=False)
+        shape = fitted[name].shape[1:] if name in fitted else None
+        if shape != rows.shape[1:]:
+            raise job.recorder_of(name).misshapen(name, shape, rows.shape[1:])
+        rows[positions] = fitted[name].astype(rows.dtype, copy=False)
+    for name in fitted.keys() - values.keys() - {NAMED}:
+        job.recorder_of(name).check_unkept(name)
+    each = zip(positions, fitted.get(NAMED, ()), strict=False)
+    record.named |= {position: named for position, named in each if named}
 
 
 def _redacted(caught: set[str], redact: Redactor) -> set[str]:
@@ -208,6 +213,8 @@ class ReplayTask:
         assert task.files is not None
         block = task.files.read_block(task.block, task.done)
         stored = {name: rows[[self.position]] for name, rows in block.items()}
+        if self.position in task.done.named:
+            stored[NAMED] = np.array([task.done.named[self.position]])
         with workload.fitting():
             try:
                 return reproduces(

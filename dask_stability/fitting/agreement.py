@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from dask_stability.plan import Array
+from dask_stability.insides.tuned import same_texts
+from dask_stability.plan import NAMED, Array
 
 Values = Mapping[str, Array]
 
@@ -18,13 +19,24 @@ def agree(first: Array, second: Array, share: float = _ROUNDING) -> bool:
     return is_alike and np.allclose(first, second, 1e-9, share * scale, equal_nan=True)
 
 
+def _named_agree(first: Array, second: Array, share: float) -> bool:
+    return all(
+        same_texts(one.get(variable, {}), other.get(variable, {}), share=share)
+        for one, other in zip(first, second, strict=True)
+        for variable in one | other
+    )
+
+
 def reproduces(
     expected: Values, fit: Callable[[], Values], share: float = _ROUNDING
 ) -> bool | None:
     """Whether ``fit()`` gives the expected values; None if it does not even give its own twice."""
 
     def are_same(first: Values, second: Values) -> bool:
-        return all(agree(first[name], second[name], share) for name in expected)
+        return all(
+            name in second and (_named_agree if name == NAMED else agree)(first[name], second[name], share)
+            for name in expected
+        )
 
     found = fit()
     if are_same(expected, found):

@@ -14,6 +14,7 @@ from dask_stability.inputs.outcomes import Outcome
 from dask_stability.inputs.outcomes.base import check_finite
 from dask_stability.inputs.sample import Sample
 from dask_stability.inputs.tables import Table
+from dask_stability.insides import Insides
 from dask_stability.kernels import Kernel, Trial, UsersFeatures
 from dask_stability.plan import Array
 from dask_stability.resampling.base import Draw, stacked
@@ -24,12 +25,13 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Fits:
-    """The fits of some draws. A kernel has no ``models``, but may give their ``leverage``."""
+    """The fits of some draws. A kernel has no ``models``, but may give the last two."""
 
     draws: Sequence[Draw]
     predictions: Array  # a fit to a row, at the points of every table in turn
     models: Sequence[Any] = ()
     leverage: Sequence[Array | None] = ()
+    insides: Sequence[Insides] = ()
 
 
 class Fitter(ABC):
@@ -46,6 +48,7 @@ class OwnFit(Fitter):
     sample: Sample
     outcome: Outcome
     threads: int = 1
+    position: int = 0  # among the job's candidates
 
     @abstractmethod
     def fit_model(self, draw: Draw) -> Any:
@@ -125,6 +128,8 @@ class KernelFit(Fitter):
             found = self.stages.fit(self.kernel, features, seeded)
         else:
             found = self.kernel.attempt(features, seeded, leverage=self.wants_leverage)
+        if wanted := self.own.sample.recorded:
+            found = [f if f and f.insides and f.insides.has(wanted) else None for f in found]
         accepted = [fitted for fitted in found if fitted]
         if not accepted:
             return Fits([], np.empty(0))
@@ -133,4 +138,7 @@ class KernelFit(Fitter):
         predictions = stacked(found if len(accepted) == len(found) else accepted, "predictions")
         check_finite(predictions)
         leverage = [fitted.leverage for fitted in accepted]
-        return Fits(draws, self.own.outcome.from_kernel(predictions), leverage=leverage)
+        insides = [fitted.insides for fitted in accepted if fitted.insides]
+        return Fits(
+            draws, self.own.outcome.from_kernel(predictions), leverage=leverage, insides=insides
+        )

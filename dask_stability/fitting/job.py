@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import dropwhile
 from typing import Any, NamedTuple
 
@@ -15,9 +15,13 @@ from dask_stability.fitting.recorders import Recorder
 from dask_stability.fitting.stages import Stages
 from dask_stability.inputs.sample import Sample
 from dask_stability.kernels import Kernel, Trial, UsersFeatures
-from dask_stability.plan import ANY_ENGINE, ORIGINAL, OWN_FIT, PREPARED, Array, Cell, Field, Pilot
+from dask_stability.kernels.fidelity_of_insides import check_insides
+from dask_stability.plan import ANY_ENGINE, NAMED, ORIGINAL, OWN_FIT, PREPARED, Array, Cell, Field, Pilot
 from dask_stability.redaction import Redactor
 from dask_stability.resampling.base import Draw, Resampler
+
+#: The fit on all rows and the first resample, which the check of predictions has nearly always made.
+_N_INSIDES_CHECKED = 2
 
 
 class _Choice(NamedTuple):
@@ -93,6 +97,9 @@ class Job:
         chosen = (recorder for recorder in self.recorders if recorder.per_refit == per_refit)
         return {name: v for recorder in chosen for name, v in recorder.read(fits, own).items()}
 
+    def recorder_of(self, field: str) -> Recorder:
+        return next(recorder for recorder in self.recorders if field in recorder.dims)
+
     def witness(self, cell: Cell) -> tuple[int, dict[str, Array]] | None:
         """Return the first refit that succeeds, and its fields.
 
@@ -130,7 +137,9 @@ class Job:
         own.check(fits.draws[0])
         # Only now, so that scikit-learn is the one to explain a bad parameter.
         choice = _Choice(OWN_FIT, reason=f"engine={OWN_FIT!r} was asked for")
-        if engine != OWN_FIT:
+        if any(recorder.needs_whole_models for recorder in self.recorders):
+            choice = _Choice(OWN_FIT, reason="record has a function, which needs the fitted model")
+        elif engine != OWN_FIT:
             choice = self._choose_engine(cell, engine, first[0], fits)
         dims = {name: d for recorder in self.recorders for name, d in recorder.dims.items()}
         return Pilot(
@@ -142,6 +151,7 @@ class Job:
             fields={
                 name: Field.of(rows[0], *dims[name], own.outcome.axis, per_refit=name in each)
                 for name, rows in (once | each).items()
+                if name != NAMED
             },
             values=once,
         )
@@ -176,6 +186,7 @@ class Job:
         features, tried = UsersFeatures.of(self.sample), own.for_trials()
         draws = tried.seeded([first, *self.resampler.draws(cell, self.resampler.trials[1:])])
 
+        @cache
         def trial(i: int) -> Trial:
             if i == 0 and tried is own:
                 return own.trial(fits.models[0], first, fits.predictions[0])
@@ -185,4 +196,7 @@ class Job:
         rivals = list(dropwhile(lambda kernel: engine not in (ANY_ENGINE, kernel.name), rivals))
         if not rivals:
             raise Unsupported(f"the run began with the engine {engine}")
-        return kernels.required(found, kernels.first_faithful(rivals, features, draws, trial).name)
+        faithful = kernels.first_faithful(rivals, features, draws, trial)
+        for i in range(_N_INSIDES_CHECKED if self.sample.recorded else 0):
+            check_insides(faithful, features, draws[i], trial(i).fitted)
+        return kernels.required(found, faithful.name)

@@ -12,6 +12,7 @@ from dask_stability.errors import Unsupported
 from dask_stability.fitting.base import Fits, Fitter
 from dask_stability.inputs.parts import fresh, parts
 from dask_stability.inputs.tables import take
+from dask_stability.insides.fitted import read
 from dask_stability.kernels import Features, UsersFeatures
 from dask_stability.kernels.base import require_defaults
 from dask_stability.kernels.preparation import Head
@@ -59,16 +60,17 @@ class PreparedFit(Fitter):
             self._admit(self.head.retrace(self.features, draw, fitted, is_handed_on=True))
 
     def fit(self, draws: Sequence[Draw]) -> Fits:
-        accepted, predictions, models = [], [], []
+        accepted, predictions, insides, wanted = [], [], [], self.own.sample.recorded
         for draw in draws:
             try:
-                prepared = self.head.fit(self.features, draw.counts)
+                prepared = self.head.named(self.features, draw)
                 self._admit(prepared)
             except Unsupported:
                 continue
             [X], [points] = prepared.as_given(draw.rows), prepared.as_given(prepared.points)
             model = self.last.fit_in_place(fresh(self.last.estimator), draw, X=X)
             accepted.append(draw)
-            models.append(model)
+            if wanted:
+                insides.append(read(model, wanted, names=prepared.names, points=points))
             predictions.append(self.own.outcome.predict(model, points))
-        return Fits(accepted, np.array(predictions), models)
+        return Fits(accepted, np.array(predictions), insides=insides)

@@ -12,12 +12,19 @@ from dask_stability.fitting.base import Fits, OwnFit
 from dask_stability.plan import Array
 from dask_stability.resampling.base import stacked
 
+Shape = tuple[int, ...]
+
 
 class Recorder(ABC):
     """Declares some fields, and reads them from a block of fits."""
 
-    per_refit: ClassVar[bool] = True  # or else once, from the fit on all rows
+    per_refit = True  # or else once, from the fit on all rows
     wants_leverage: ClassVar[bool] = False
+
+    @property
+    def needs_whole_models(self) -> bool:
+        """Whether it reads fitted estimators, which a kernel does not leave."""
+        return False
 
     @property
     @abstractmethod
@@ -27,6 +34,13 @@ class Recorder(ABC):
     @abstractmethod
     def read(self, fits: Fits, own: OwnFit) -> dict[str, Array]:
         """Return the fields, a fit to a row."""
+
+    def check_unkept(self, name: str) -> None:
+        """Refuse, if that loses something, a refit's field that the run has no room for."""
+
+    def misshapen(self, name: str, found: Shape | None, expected: Shape) -> Exception:
+        """The error for a refit whose field has another shape than the first fit's."""
+        return ValueError(f"it gave shape {found} where {expected} was expected")
 
 
 @dataclass(frozen=True)

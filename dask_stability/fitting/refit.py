@@ -25,6 +25,8 @@ from dask_stability.inputs.function_model import FunctionModel
 from dask_stability.inputs.models import Model, weight_keyword
 from dask_stability.inputs.parts import Path, assign, fresh
 from dask_stability.inputs.tables import Table, is_pandas, take
+from dask_stability.insides.names import names_after, names_of
+from dask_stability.insides.offered import column_sizes, open_steps
 from dask_stability.kernels import last_step
 from dask_stability.plan import ORIGINAL, Array
 from dask_stability.resampling.bags import FORESTS
@@ -132,6 +134,18 @@ class Refit(OwnFit):
     def apart_from(self, parameter: str) -> str:
         rest = describe(fresh(self.estimator).set_params(**{parameter: 1}))
         return digest([rest, self.model.open_seeds])
+
+    def offered_columns(self) -> dict[str, float]:
+        """What the final model might be given of all rows: each column's name and largest size."""
+        sample, rows = self.sample, np.arange(self.sample.n_rows)
+        model = fresh(self.estimator)
+        self._prepare(model, Draw(ORIGINAL, rows, np.ones_like(rows), ORIGINAL))
+        steps, table = open_steps(model), take(sample.X, rows)
+        y = self.outcome.for_fit(model, sample.y, rows)
+        for step in steps:
+            table = step.fit(table, y).transform(table)
+        names = names_after(steps, names_of(sample.X))
+        return dict(zip(names, column_sizes(table).tolist(), strict=False))
 
     def prepared(self) -> PreparedFit:
         return PreparedFit(self)

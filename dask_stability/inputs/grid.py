@@ -107,7 +107,7 @@ def coordinates(cells: Sequence[Candidate], taken: Collection[str]) -> dict[str,
         return {"candidate": names, "settings": ("candidate", names)}
     coords: dict[str, Any] = {"candidate": np.arange(len(cells))}
     for name in dict.fromkeys(name for cell in cells for name in cell.params):
-        values = [_literal(cell.params.get(name, "None")) for cell in cells]
+        values = [literal(cell.params.get(name, "None")) for cell in cells]
         coords[f"param_{name}" if name in {*taken, "candidate"} else name] = (
             "candidate",
             _column(values),
@@ -116,7 +116,8 @@ def coordinates(cells: Sequence[Candidate], taken: Collection[str]) -> dict[str,
     return coords
 
 
-def _literal(text: str) -> Any:
+def literal(text: str) -> Any:
+    """The number, word, truth or None that a shown value spells; or else the text itself."""
     try:
         value = float(text) if text == "inf" else ast.literal_eval(text)
     except (ValueError, SyntaxError, RecursionError):

@@ -48,8 +48,13 @@ def final_model(estimator: Any) -> Any:
     """The model at the end of any pipelines and searches."""
     if isinstance(estimator, Pipeline):
         return final_model(estimator.steps[-1][1])
-    only_scores = type(estimator).__module__ == "sksurv.metrics"  # its wrappers for searches
-    return final_model(estimator.estimator) if is_search(estimator) or only_scores else estimator
+    is_wrapper = is_search(estimator) or only_scores(estimator)
+    return final_model(estimator.estimator) if is_wrapper else estimator
+
+
+def only_scores(estimator: Any) -> bool:
+    """Whether it is one of scikit-survival's wrappers, which give a search another score."""
+    return type(estimator).__module__ == "sksurv.metrics"
 
 
 def is_search(estimator: Any) -> bool:

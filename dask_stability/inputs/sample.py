@@ -40,11 +40,13 @@ class Sample:
     classes: Array | None
     weights: Array | None = None
     horizon: float | None = None  # if y is censored, the time by which ``target`` counts the event
+    recorded: frozenset[str] = frozenset()  # what a kernel is to give of a fit's insides
     shared: Memo = field(default_factory=Memo, repr=False)  # by the fits of this process
 
     def __reduce__(self) -> tuple[Any, ...]:
         tables = self.X, self.y, self.points
-        return Sample, (*tables, self.target, self.classes, self.weights, self.horizon)
+        outcomes = self.target, self.classes, self.weights, self.horizon
+        return Sample, (*tables, *outcomes, self.recorded)
 
     @property
     def n_rows(self) -> int:

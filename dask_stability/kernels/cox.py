@@ -7,6 +7,7 @@ import numpy as np
 
 from dask_stability.inputs.follow_up import FollowUp
 from dask_stability.inputs.sample import Sample
+from dask_stability.insides import Insides
 from dask_stability.kernels.base import Fitted, Kernel, require_defaults
 from dask_stability.kernels.features import Features
 from dask_stability.plan import Array
@@ -52,7 +53,8 @@ class CoxKernel(Kernel):
         is_early = time[likelihood.starts] <= self.sample.horizon
         hazards = likelihood.n_events / likelihood.at_risk(counts[rows] * np.exp(scores))
         survival = np.exp(-hazards[is_early].sum()) ** np.exp(at_points)
-        return Fitted(np.column_stack([survival, 1 - survival]))
+        insides = Insides(names=features.names, coefficients=coef[None])
+        return Fitted(np.column_stack([survival, 1 - survival]), insides=insides)
 
     def _minimise(self, likelihood: "_PartialLikelihood") -> Array | None:
         """From zero; a step that raises the loss is replaced by going half a step back."""

@@ -13,6 +13,7 @@ from scipy import sparse
 from dask_stability.errors import Unsupported
 from dask_stability.inputs.sample import Memo, Sample
 from dask_stability.inputs.tables import Table, take
+from dask_stability.insides.names import names_of
 from dask_stability.plan import Array
 
 FLOAT, OBJECT = np.dtype(np.float64), np.dtype(object)
@@ -74,6 +75,9 @@ class Features:
     """The training rows, followed by any other points. It is given as columns or as a matrix.
 
     A kernel predicts at the rows ``points``. What it keeps in ``shared`` must not depend on them.
+
+    If a fit's insides are recorded, the columns have ``names``. Between the steps of a pipeline
+    these are only keys, which say where a column came from; see `preparation.Head.named`.
     """
 
     def __init__(
@@ -84,7 +88,9 @@ class Features:
         points: slice | Array,
         dtype: Any = FLOAT,
         n_entries: int | None = None,
+        names: tuple[Any, ...] = (),
     ) -> None:
+        self.names = names
         self._content, self.n_rows, self.points = content, n_rows, points
         self.dtype = dtype  # in which an estimator would get the table
         self.n_entries = n_entries  # if it would be sparse: those that the draw's rows would hold
@@ -92,12 +98,14 @@ class Features:
         self.shared = Memo()
 
     def changed_to(self, content: Array | Sequence[Column], **form: Any) -> "Features":
-        """Another table of the same rows."""
+        """Another table of the same rows. Unless it is given ``names``, it keeps these."""
+        form.setdefault("names", self.names)
         return Features(content, n_rows=self.n_rows, points=self.points, **form)
 
     def selection(self, positions: Sequence[int]) -> "Features":
         columns = self.columns
-        return self.changed_to([columns[j] for j in positions], dtype=self.dtype)
+        names = self.names and tuple(self.names[j] for j in positions)
+        return self.changed_to([columns[j] for j in positions], dtype=self.dtype, names=names)
 
     def predicting_at(self, rows: slice | Array) -> Self:
         """The same table, with some training rows as its points."""
@@ -190,6 +198,7 @@ class UsersFeatures(Features):
             n_rows=sample.n_rows,
             points=slice(sample.n_rows if others else 0, None),
             dtype=_common_dtype(_dtypes(X)),
+            names=names_of(X) if sample.recorded else (),
         )
 
     @classmethod

@@ -69,12 +69,12 @@ class PipelineKernel(Kernel):
 
     def _prepared(self, features: Features, draw: Draw) -> Features | None:
         try:
-            return self.head.fit(features, draw.counts)
+            return self.head.named(features, draw)
         except Unsupported:
             return None
 
     def stages(self, features: Features, draw: Draw, sizes: Sequence[int]) -> list[Fitted] | None:
-        prepared = self.head.fit(features, draw.counts)
+        prepared = self.head.named(features, draw)
         self.tail.admit(prepared)
         return self.tail.stages(prepared, self.for_tail(draw), sizes)
 

@@ -12,6 +12,7 @@ from dask_stability.plan import KnownArray
 from dask_stability.reducers.instability import instability, run_counts
 from dask_stability.reducers.out_of_bag import memorises
 from dask_stability.results.common import base_dataset, described
+from dask_stability.results.recorded import recorded
 from dask_stability.results.variables import DERIVED, OF_A_HORIZON
 from dask_stability.store import Selection
 
@@ -40,10 +41,14 @@ def audit_dataset(
         censored["horizon"] = (), attrs["horizon"]
         for name in OF_A_HORIZON.keys() & censored:
             coords[name] = *censored[name], {"description": OF_A_HORIZON[name]}
+    insides, own_axes = recorded(selection)
+    variables, coords = variables | insides, coords | own_axes
     facts = {"metric": kind.metric, "outcome": kind.__name__}
     audit = base_dataset(selection, variables=variables, coords=coords, index=index, facts=facts)
     about = selection.manifest.remarks.get("facts", {})
     audit.attrs |= {name: fact for name, fact in about.items() if fact not in (None, [])}
+    if "recorded" in attrs:
+        audit.attrs["recorded"] = attrs["recorded"]
     audit = audit.assign(run_counts(audit))
     if len(selection.refits) >= 2:
         figures = instability(audit, list(DERIVED))

@@ -30,7 +30,8 @@ def base_dataset(
     ``facts`` go on the predictions themselves, to outlive a selection of classes or variables.
     """
     manifest, known = selection.manifest, selection.known
-    coords, taken = {**coords, "refit": selection.refits}, RESERVED[manifest.kind]
+    coords = {**coords, "refit": selection.refits}
+    taken = RESERVED[manifest.kind] | set(variables)
     if "classes" in known:
         classes = known["classes"].values
         coords["classes"] = classes.astype(str) if classes.dtype.kind == "O" else classes

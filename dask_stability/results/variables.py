@@ -38,6 +38,18 @@ OF_A_HORIZON = {
     "had_event": "whether each row's follow-up ended in the event, however late",
     "design_weight": "each point's own weight; sample_weight is this times its censoring weight",
 }
+#: What ``record`` may add, each also for the original; and the dimensions that these bring.
+OF_A_RECORDING = {
+    "coefficients": "the final model's coefficient of each column that it was given",
+    "importances": "the final model's importance of each column that it was given",
+    "best_params": "the values that tuning chose",
+    "split_feature": "the column that each of the tree's first nodes tests",
+    "split_threshold": "the value up to which each of the tree's first nodes sends a row left",
+    "path": "a code for the columns that each point is tested on, in order",
+    "feature": "the name of a column",
+    "parameter": "the name of a tuned parameter",
+    "node": "the turns, left and right, that lead to a node",
+}
 _OF_A_SEARCH = {
     "predictions": "each member's predictions at the training rows",
     "test_predictions": "each member's predictions at the test rows",

@@ -90,7 +90,8 @@ class ChunkFiles:
         ):
             content = encoding.unseal(encoding.from_json(data)) or {}
             if content.pop("belongs_to", None) == self._identity(block, keys[block]):
-                content["failures"] = {int(at): cause for at, cause in content["failures"].items()}
+                for name in {"failures", "named"} & set(content):  # JSON's keys are text
+                    content[name] = {int(at): value for at, value in content[name].items()}
                 records[block] = Record(**content)
         return records
 

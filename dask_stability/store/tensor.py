@@ -12,7 +12,7 @@ import dask.array as da
 import numpy as np
 import xarray as xr
 
-from dask_stability.plan import ORIGINAL, Array, Block, Field, KnownArray, Record
+from dask_stability.plan import ORIGINAL, Array, Block, Field, KnownArray, Named, Record
 from dask_stability.store.chunks import ChunkFiles
 from dask_stability.store.layout import Positions
 from dask_stability.store.manifest import Entry, Manifest
@@ -28,7 +28,8 @@ def band_bytes(total: int) -> int:
 
 def point_bytes(fields: Iterable[Field]) -> int:
     """The most memory that one refit takes at one point, once class codes are labels again."""
-    return max(8 * prod(field.shape[1:]) for field in fields)
+    along_points = (field for field in fields if {"point", "test_point"} & set(field.dims))
+    return max(8 * prod(field.shape[1:]) for field in along_points)
 
 
 @dataclass
@@ -44,6 +45,7 @@ class Selection:
     notes: dict[int, dict[str, int]]  # by refit, failed ones too
     failures: dict[int, str]
     warnings: Counter[str]
+    named: list[dict[int, Named]]  # by candidate, then by refit or ORIGINAL
 
 
 class Tensor(ABC):
@@ -125,6 +127,7 @@ class Tensor(ABC):
         notes: dict[int, dict[str, int]] = {}
         failures: dict[int, str] = {}
         warned: Counter[str] = Counter()
+        named: dict[int, dict[int, Named]] = {candidate: {} for candidate in candidates}
         for block, length in self.blocks(positions, n_refits):
             start = block.number * self.layout.refits_per_chunk
             record = self.records.get(block, Record())
@@ -133,8 +136,10 @@ class Tensor(ABC):
             notes.update(enumerate(record.notes, start))
             failures.update({start + at: cause for at, cause in record.failures.items()})
             warned.update({text: len(at) for text, at in record.warnings.items()})
+            named[block.candidate] |= {start + at: values for at, values in record.named.items()}
         for block in self.originals(candidates):
             warned.update(self.records[block].warnings.keys())
+            named[block.candidate][ORIGINAL] = self.records[block].named.get(0, {})
         notes = {index: note for index, note in notes.items() if finished[index]}
         failures = {index: failures[index] for index in sorted(failures) if finished[index]}
         finished[list(failures)] = False
@@ -150,6 +155,7 @@ class Tensor(ABC):
             notes=notes,
             failures=failures,
             warnings=warned,
+            named=[named[candidate] for candidate in candidates],
         )
 
     def _at(self, positions: Positions, array: KnownArray) -> KnownArray:

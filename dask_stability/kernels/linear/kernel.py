@@ -8,6 +8,7 @@ import numpy as np
 from sklearn.linear_model import ElasticNet, LinearRegression, Ridge
 
 from dask_stability.inputs.sample import Sample
+from dask_stability.insides import Insides
 from dask_stability.kernels.base import Fitted, Kernel, require_defaults, unknown_value
 from dask_stability.kernels.features import Features
 from dask_stability.kernels.linear import cholesky
@@ -48,7 +49,7 @@ class LinearKernel(Kernel):
         self, features: Features, draws: Sequence[Draw], *, leverage: bool = False
     ) -> list[Fitted | None]:
         design = Design.of(features, self.sample)
-        solver = _Solver(self.model, has_scaler(self.estimator), design, features.points)
+        solver = _Solver(self.model, has_scaler(self.estimator), design, features)
         return solver.fit(draws, leverage=leverage)
 
 
@@ -65,9 +66,9 @@ def admit_linear(kernel: Kernel, features: Features) -> None:
 class _Solver:
     """One model on one table."""
 
-    def __init__(self, model: Any, scales: bool, design: Design, points: slice | Array) -> None:
+    def __init__(self, model: Any, scales: bool, design: Design, features: Features) -> None:
         self.model, self.scales, self.design = model, scales, design
-        self.points = points
+        self.points, self.names = features.points, features.names
         self.alpha = float(getattr(model, "alpha", 0.0))
 
     def fit(self, draws: Sequence[Draw], *, leverage: bool = False) -> list[Fitted | None]:
@@ -131,8 +132,12 @@ class _Solver:
             in_bag += weights[i, rows] / total * model.fit_intercept
             return _with_leverage(predictions[i], weights[i], rows, in_bag)
 
+        def without_leverage(i: int) -> Fitted:
+            return Fitted(predictions[i], None, Insides(self.names, coefs[i]) if self.names else None)
+
+        one_fit = with_leverage if leverage else without_leverage
         fits = [
-            None if is_unsolved else with_leverage(i) if leverage else Fitted(predictions[i])
+            None if is_unsolved else one_fit(i)
             for i, is_unsolved in enumerate(np.isnan(lines[:, -1]).tolist())
         ]
         return Stacked(fits, predictions)
@@ -166,7 +171,7 @@ class _Solver:
         points = design.every_row[self.points]
         predictions = points[:, columns] @ slopes + (intercept + design.shift[-1])
         if not leverage:
-            return Fitted(predictions)
+            return Fitted(predictions, insides=Insides(self.names, (slopes / np.sqrt(scale))[None]))
         diagonal = cholesky.squared_lengths(cholesky.invert(factor))
         diagonal -= solved[:, 1] ** 2 / solved[:, 1].sum()
         return _with_leverage(predictions, weights, rows, 1 - self.alpha / w * diagonal)

@@ -9,6 +9,8 @@ import numpy as np
 
 from dask_stability.errors import Unsupported
 from dask_stability.inputs.sample import Sample
+from dask_stability.insides import Insides
+from dask_stability.insides.tuned import rounded
 from dask_stability.kernels.base import Fitted, Kernel, require_defaults, unknown_value
 from dask_stability.kernels.features import Features
 from dask_stability.kernels.linear.descent import LEAST_TOL
@@ -39,6 +41,17 @@ _MOST_NUMBERS = 2**23
 class _Tuned(NamedTuple):
     line: Array  # the final model; see `Equations.lines`
     scores: Array  # those that the estimator keeps, for the check
+    scales: Array  # by which the model's columns are those of the design
+    choices: dict[str, float]
+
+
+def _as_fitted(tuned: _Tuned, design: Design, features: Features) -> Fitted:
+    insides = Insides(
+        names=features.names,
+        coefficients=(tuned.line[:-2] / tuned.scales[0, :-1])[None],
+        best_params={name: rounded(value) for name, value in tuned.choices.items()},
+    )
+    return Fitted(design.predict(tuned.line, features.points), insides=insides)
 
 
 class _TunedKernel(Kernel):
@@ -62,21 +75,22 @@ class _TunedKernel(Kernel):
         self, features: Features, draws: Sequence[Draw], *, leverage: bool = False
     ) -> list[Fitted | None]:
         design = Design.of(features, self.sample)
-        return [self._fit_one(design, draw, features.points) for draw in draws]
+        return [self._fit_one(design, draw, features) for draw in draws]
 
-    def _fit_one(self, design: Design, draw: Draw, points: slice | Array) -> Fitted | None:
+    def _fit_one(self, design: Design, draw: Draw, features: Features) -> Fitted | None:
         try:
-            return Fitted(design.predict(self._tune(design, draw).line, points))
+            return _as_fitted(self._tune(design, draw), design, features)
         except Unsupported:
             return None
 
     def retrace(self, features: Features, draw: Draw, fitted: Any) -> Fitted | None:
         design = Design.of(features, self.sample)
-        line, ours = self._tune(design, draw)
+        tuned = self._tune(design, draw)
+        ours = tuned.scores
         theirs = self._scores_of(fitted[-1] if hasattr(fitted, "steps") else fitted)
         if ours.size != theirs.size or not are_same_scores(ours, theirs.reshape(ours.shape)).all():
             raise self.refusal("scores its penalties otherwise than its kernel does")
-        return Fitted(design.predict(line, features.points))
+        return _as_fitted(tuned, design, features)
 
     def _equations(self, design: Design, whole: Array, parts: Array | None = None) -> Equations:
         """Those of the ``parts`` of a draw, or else of the ``whole``."""
@@ -165,7 +179,10 @@ class ElasticNetCVKernel(_TunedKernel):
         by_fold = np.array(errors)
         ratio, step = divmod(int(by_fold.mean(axis=1).argmin()), len(self.grid))
         [[line]] = self._paths(final, grids[ratio][step : step + 1], self.l1_ratios[ratio])
-        return _Tuned(line, by_fold.mT)
+        choices = {"alpha": grids[ratio][step]}
+        if hasattr(self.model, "l1_ratio"):
+            choices["l1_ratio"] = self.l1_ratios[ratio]
+        return _Tuned(line, by_fold.mT, final.scales, choices)
 
     def _grids(self, final: Equations) -> list[Array]:
         """For each L1 ratio. A grid of its own falls from the least penalty that keeps nothing."""
@@ -215,8 +232,9 @@ class RidgeCVKernel(_TunedKernel):
         ]
         means = np.column_stack(scores).mean(axis=1)
         best = int(means.argmax())
-        [[line]] = self._ridges(self._equations(design, whole), self.alphas[best : best + 1])
-        return _Tuned(line, means[best : best + 1])
+        final = self._equations(design, whole)
+        [[line]] = self._ridges(final, self.alphas[best : best + 1])
+        return _Tuned(line, means[best : best + 1], final.scales, {"alpha": self.alphas[best]})
 
     def _ridges(self, equations: Equations, alphas: Array) -> Array:
         coefs = [equations.ridge_in_any_units(alpha) for alpha in alphas.tolist()]
@@ -242,7 +260,8 @@ class RidgeCVKernel(_TunedKernel):
         else:
             raise self.refusal("cannot score a row that has no weight")
         best = int(scores.argmax())
-        return _Tuned(lines[best], scores[best : best + 1])
+        choices = {"alpha": self.alphas[best]}
+        return _Tuned(lines[best], scores[best : best + 1], equations.scales, choices)
 
     def _every_ridge(self, design: Design, equations: Equations, rows: Array) -> tuple[Array, ...]:
         """For each penalty: its line, and the rows' residuals and leverages per unit of weight."""

@@ -7,6 +7,7 @@ import numpy as np
 
 from dask_stability.errors import Unsupported
 from dask_stability.inputs.sample import Sample
+from dask_stability.insides import Insides
 from dask_stability.kernels.base import Fitted, Kernel, last_step, require_defaults
 from dask_stability.kernels.features import Features
 from dask_stability.kernels.logistic.problem import Bag, Table, bag_of, predict
@@ -92,11 +93,22 @@ class SolverKernel(Kernel):
         try:
             class_weights = self.class_weights(draw.counts)
             bag = self._bag(self._table(features), self._for_model(draw), class_weights)
-            coefs = self._coefficients(bag)
+            coefs, choices = self._solved(bag)
         except Unsupported:
             return None
         is_clear = predict(bag, coefs, features.points, out[None])
-        return Fitted(out) if is_clear and (self.solver.has_exact_zeros or coefs.any()) else None
+        if not (is_clear and (self.solver.has_exact_zeros or coefs.any())):
+            return None
+        if not self.sample.recorded:
+            return Fitted(out)
+        assert self.sample.classes is not None
+        insides = Insides(
+            names=features.names,
+            coefficients=coefs.reshape(-1, bag.width)[:, : features.n_columns],
+            classes=self.sample.classes[bag.classes],
+            best_params=choices,
+        )
+        return Fitted(out, insides=insides)
 
     def _table(self, features: Features) -> Table:
         sample, keeps_sparse = self.sample, self._keeps_sparse(features)
@@ -114,8 +126,9 @@ class SolverKernel(Kernel):
             table, draw, class_weights, intercept=self.intercept, standardises=self.standardises
         )
 
-    def _coefficients(self, bag: Bag) -> Array:
-        return self.solver.fit(bag, self.paths[0], whole=bag)
+    def _solved(self, bag: Bag) -> tuple[Array, dict[str, float] | None]:
+        """The coefficients, and any parameters that were chosen on the way."""
+        return self.solver.fit(bag, self.paths[0], whole=bag), None
 
 
 def _is_mostly_zeros(features: Features) -> bool:

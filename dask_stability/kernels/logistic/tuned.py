@@ -8,6 +8,7 @@ import numpy as np
 
 from dask_stability.errors import Unsupported
 from dask_stability.inputs.sample import Sample
+from dask_stability.insides.tuned import logistic_choices, rounded
 from dask_stability.kernels.base import Fitted
 from dask_stability.kernels.features import Features
 from dask_stability.kernels.logistic.kernel import SolverKernel
@@ -65,11 +66,15 @@ class TunedKernel(SolverKernel):
             scores.append(scorer(predictions, fold).reshape(found.shape[:2]))
         return np.array(coefs), np.array(scores)
 
-    def _coefficients(self, bag: Bag) -> Array:
+    def _solved(self, bag: Bag) -> tuple[Array, dict[str, float] | None]:
         coefs, scores = self._search(bag)
         strength, ratio = np.unravel_index(scores.sum(axis=0).argmax(), scores.shape[1:])
         start = coefs[:, strength, ratio].mean(axis=0)
-        return self.solver.fit(bag, [self.paths[ratio][strength]], whole=bag, start=start)
+        best = self.paths[ratio][strength]
+        inverse = 1 / best.strength if best.strength else np.inf
+        values = {"alpha": best.strength, "C": inverse, "l1_ratio": best.l1_ratio}
+        choices = {name: rounded(values[name]) for name in logistic_choices(self.model)}
+        return self.solver.fit(bag, [best], whole=bag, start=start), choices
 
     def retrace(self, features: Features, draw: Draw, fitted: Any) -> Fitted | None:
         """Wrong scores might pick the right penalty on a few draws, so they are compared too."""

@@ -4,6 +4,7 @@ Text is coded, and each column sorted, once. A median, a knot or the set of cate
 from how often the draw holds each level. A step is a class, and a line in ``compose._STEPS``.
 """
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,10 @@ from scipy import sparse
 from sklearn.pipeline import Pipeline
 
 from dask_stability.errors import Unsupported
+from dask_stability.inputs.parts import fresh
 from dask_stability.inputs.sample import Sample
+from dask_stability.insides import Names
+from dask_stability.insides.names import changes_columns, names_after
 from dask_stability.kernels.features import Features
 from dask_stability.kernels.preparation.compose import in_turn, steps_for
 from dask_stability.plan import Array
@@ -28,10 +32,39 @@ class Head:
     def __init__(self, pipeline: Pipeline, length: int, sample: Sample) -> None:
         if sample.weights is not None and sklearn.get_config()["enable_metadata_routing"]:
             raise Unsupported("metadata routing may give the weights to any step")
-        self.length, self.steps = length, steps_for([step for _, step in pipeline.steps[:length]])
+        self.transformers = [step for _, step in pipeline.steps[:length]]
+        self.length, self.steps = length, steps_for(self.transformers)
+        self._name_of: dict[Any, str] = {}  # by a column's key
 
     def fit(self, features: Features, counts: Array) -> Features:
         return in_turn(self.steps, features, counts.astype(np.float64))
+
+    def named(self, features: Features, draw: Draw) -> Features:
+        """As ``fit``, with the names that the transformers give, if the columns have any.
+
+        The transformers themselves are fitted, and asked, only when a column is new.
+        """
+        table = self.fit(features, draw.counts)
+        if not (features.names and self.steps):
+            return table
+        if not all(map(self._name_of.__contains__, table.names)):
+            names = self._own_names(features, draw)
+            if len(names) != len(table.names):
+                raise Unsupported("the pipeline names other columns than its kernel makes")
+            self._name_of.update(zip(table.names, names, strict=True))
+        table = copy.copy(table)
+        table.names = tuple(map(self._name_of.__getitem__, table.names))
+        return table
+
+    def _own_names(self, features: Features, draw: Draw) -> Names:
+        [table] = features.as_given(draw.rows)
+        steps = [fresh(step) for step in self.transformers if changes_columns(step)]
+        try:
+            for step in steps:
+                table = step.fit_transform(table)
+            return names_after(steps, features.names)
+        except Exception:  # the refit's own task will report it
+            raise Unsupported("the pipeline does not name its columns") from None
 
     def retrace(
         self, features: Features, draw: Draw, fitted: Pipeline, *, is_handed_on: bool = False
@@ -40,7 +73,7 @@ class Head:
 
         If it ``is_handed_on`` to an estimator's own ``fit``, its type must be the same too.
         """
-        ours, points = self.fit(features, draw.counts), features.points
+        ours, points = self.named(features, draw), features.points
         if ours.has_categories:
             raise Unsupported("text or categories reach the pipeline's last step")
         if not self.steps and not is_handed_on:

@@ -76,6 +76,8 @@ class SideBySide(Step):
         if (latest := self._latest) is None or latest[0] != (columns, is_sparse):
             latest = self._latest = (columns, is_sparse), features.changed_to(columns, dtype=dtype)
         table = latest[1].predicting_at(features.points)
+        if features.names:
+            table.names = tuple((at, key) for at, part in enumerate(parts) for key in part.names)
         # A dense part counts in full towards the density, but its zeros are not kept.
         table.n_entries = _n_stored(parts, counts) if is_sparse else None
         return table

@@ -43,12 +43,14 @@ class _Grouping(NamedTuple):
     groups: Array  # the number of each level, and last of a gap; or _UNKNOWN
     n_frequent: int  # infrequent categories share the next number
     has_infrequent: bool
+    frequent: list[Any]  # each one's value, or its place among those that the user listed
 
 
 class _Encoding(NamedTuple):
     columns: list[Column]
     is_unknown: Array  # for each level, and last a gap
     has_entry: Array  # in a sparse table
+    categories: list[Any]  # what tells each column from the others that this one may ever give
 
 
 class _Encoder(Step):
@@ -64,15 +66,17 @@ class _Encoder(Step):
 
     def fit(self, features: Features, counts: Array) -> Features:
         self.require_dense(features)
-        columns, n_entries = [], 0
+        columns, names, n_entries = [], [], 0
         for position, column in enumerate(features.columns):
             totals = column.totals(counts)
             encoding = self._recalled(position, column, totals)
             if self.objects_to_unknown and _meets_unknown(features, column, totals, encoding):
                 raise self.refusal("warns of, or refuses, a category that a resample lacks")
             columns += encoding.columns
+            if features.names:
+                names += [(features.names[position], each) for each in encoding.categories]
             n_entries += int(totals @ encoding.has_entry) if self.is_sparse else 0
-        return features.changed_to(columns, n_entries=n_entries if self.is_sparse else None)
+        return features.changed_to(columns, n_entries=n_entries if self.is_sparse else None, names=tuple(names))
 
     def _recalled(self, position: int, column: Column, totals: Array) -> _Encoding:
         """Unless some may be infrequent, it matters only which categories the draw has."""
@@ -95,7 +99,10 @@ class _Encoder(Step):
         n_frequent = len(levels) - int(np.count_nonzero(is_rare))
         groups = np.full(len(column.levels.values) + 1, _UNKNOWN)
         groups[levels[has_rows]] = np.where(is_rare, n_frequent, np.cumsum(~is_rare) - 1)[has_rows]
-        return _Grouping(groups, n_frequent, has_infrequent=n_frequent < len(levels))
+        frequent = np.flatnonzero(~is_rare)
+        if isinstance(self.transformer.categories, str):  # no column holds infinity: it is a gap
+            frequent = np.append(column.levels.values, np.inf)[levels[frequent]]
+        return _Grouping(groups, n_frequent, n_frequent < len(levels), frequent.tolist())
 
     def _categories(self, position: int, column: Column, totals: Array) -> Array:
         """The level of each category, in the encoder's order."""
@@ -153,7 +160,8 @@ class OneHot(_Encoder):
             groups[is_unknown] = grouping.n_frequent
         columns = _indicators(column, grouping)
         first = int(encoder.drop == "first" or (encoder.drop == "if_binary" and len(columns) == 2))
-        return _Encoding(columns[first:], is_unknown, has_entry=groups >= first)
+        categories = [*grouping.frequent, "infrequent"]
+        return _Encoding(columns[first:], is_unknown, groups >= first, categories[first : len(columns)])
 
 
 def _indicators(column: Column, grouping: _Grouping) -> list[Column]:
@@ -184,7 +192,7 @@ class Ordinal(_Encoder):
     def _encode(self, position: int, column: Column, totals: Array) -> _Encoding:
         encoder = self.transformer
         # A gap is no category here, and so is never infrequent.
-        groups, n_frequent, _ = self._grouping(position, column, totals[:-1], totals.sum())
+        groups, n_frequent, *_ = self._grouping(position, column, totals[:-1], totals.sum())
         numbers, is_unknown, special = groups.astype(np.float64), groups == _UNKNOWN, []
         if totals[-1]:
             numbers[-1], is_unknown[-1] = encoder.encoded_missing_value, False
@@ -194,4 +202,4 @@ class Ordinal(_Encoder):
             special.append(encoder.unknown_value)
         if any(0 <= value < n_frequent for value in special):
             raise self.refusal("would use one number for two things")
-        return _Encoding([Column(numbers[column.levels.codes])], is_unknown, has_entry=~is_unknown)
+        return _Encoding([Column(numbers[column.levels.codes])], is_unknown, ~is_unknown, [None])

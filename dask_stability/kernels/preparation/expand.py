@@ -40,11 +40,13 @@ class Polynomial(_Expansion):
                 product = columns[first].values * terms[*rest,].values
                 terms[first, *rest] = Column(product) if rest else columns[first]
         kept = [
-            column
-            for factors, column in terms.items()
+            factors
+            for factors in terms
             if (len(factors) >= lowest if factors else settings.include_bias)
         ]
-        return features.changed_to(kept)
+        keys = features.names
+        names = keys and tuple((self, *(keys[j] for j in factors)) for factors in kept)
+        return features.changed_to([terms[factors] for factors in kept], names=names)
 
 
 class Spline(_Expansion):
@@ -73,7 +75,8 @@ class Spline(_Expansion):
         out = np.empty((len(columns), len(bases[0]), len(columns[0])))
         for column, basis, rows in zip(columns, bases, out, strict=True):
             basis.take(column.levels.codes, axis=1, out=rows, mode="clip")
-        return features.changed_to(out.reshape(-1, out.shape[-1]).T)
+        names = tuple((key, i) for key in features.names for i in range(len(bases[0])))
+        return features.changed_to(out.reshape(-1, out.shape[-1]).T, names=names)
 
     def _knots(self, position: int, column: Column, counts: Array) -> Array:
         """The inner knots, continued at their end spacings for ``degree`` more each way."""

@@ -26,8 +26,8 @@ class Imputer(Step):
         self.require_dense(features)
         if self.averages or features.dtype != OBJECT:
             self.require_numbers(features)
-        filled, indicators = [], []
-        for column in features.columns:
+        filled, indicators, indicated = [], [], []
+        for position, column in enumerate(features.columns):
             if not column.has_gaps:
                 filled.append(column)
                 continue
@@ -35,8 +35,10 @@ class Imputer(Step):
             filled.append(self._filled(column, totals, is_among_text=features.dtype == OBJECT))
             if self.transformer.add_indicator and totals[-1]:
                 indicators.append(column.shared("gaps", partial(_indicator_of_gaps, column)))
+                indicated.append(position)
         dtype = FLOAT if self.averages else features.dtype
-        return features.changed_to(filled + indicators, dtype=dtype)
+        names = features.names and (*features.names, *((features.names[j], self) for j in indicated))
+        return features.changed_to(filled + indicators, dtype=dtype, names=names)
 
     def _filled(self, column: Column, totals: Array, *, is_among_text: bool) -> Column:
         imputer, is_empty = self.transformer, not totals[:-1].any()

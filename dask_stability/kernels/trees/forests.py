@@ -9,6 +9,7 @@ import numpy as np
 
 from dask_stability.errors import Unsupported
 from dask_stability.inputs.sample import Sample
+from dask_stability.insides import IMPORTANCES, Insides
 from dask_stability.kernels.base import Fitted
 from dask_stability.kernels.features import Features
 from dask_stability.kernels.trees.cart.grower import Bags, Grower, require_fair
@@ -103,6 +104,9 @@ class ForestKernel(EnsembleKernel):
         starts = stream_starts(_first_integers(own_seeds))
 
         out, fits, n_done = grower.zeros(), [], 0
+        importances = None
+        if IMPORTANCES in self.sample.recorded and not self.is_bagging:
+            importances = np.zeros(len(grower.every_column))
         never_left_out = np.arange(len(given) if self.model.oob_score else 0)
         step = max(1, _MOST_DRAWN // bag.n_drawn_rows) if fitted is None else 1
         for size in sizes:
@@ -114,12 +118,12 @@ class ForestKernel(EnsembleKernel):
                     never_left_out = _in_every(drawn, never_left_out)
                 else:
                     bags = Bags(starts[some], np.tile(grower.every_column, (some.stop - first, 1)))
-                grower.add(
-                    problem, bags, out, None if fitted is None else fitted.estimators_[first]
-                )
+                guide = None if fitted is None else fitted.estimators_[first]
+                grower.add(problem, bags, out, guide, importances=importances)
             if len(never_left_out):
                 raise self.refusal("has too few members to give each row an out-of-bag score")
-            fits.append(self.as_fitted(out / size))
+            shares = None if importances is None else importances / (importances.sum() or 1)
+            fits.append(self.as_fitted(out / size, Insides(grower.names, importances=shares)))
             n_done = size
         return fits
 

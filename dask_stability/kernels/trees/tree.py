@@ -10,6 +10,7 @@ from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
 from dask_stability.errors import Unsupported
 from dask_stability.inputs.sample import Sample
+from dask_stability.insides import IMPORTANCES, SPLITS, Insides
 from dask_stability.kernels.base import Fitted, Kernel
 from dask_stability.kernels.class_weights import balancing, looked_up
 from dask_stability.kernels.features import Features, UsersFeatures
@@ -75,8 +76,8 @@ class TreeFamilyKernel(Kernel):
             raise self.refusal("has a random_state that is not an integer")
         return int(draw.seed)
 
-    def as_fitted(self, out: Array) -> Fitted:
-        return Fitted(out[:, 0] if self.sample.classes is None else out)
+    def as_fitted(self, out: Array, insides: Insides | None = None) -> Fitted:
+        return Fitted(out[:, 0] if self.sample.classes is None else out, insides=insides)
 
 
 class EnsembleKernel(TreeFamilyKernel):
@@ -144,8 +145,15 @@ class TreeKernel(TreeFamilyKernel):
             weighs_samples=factors is not None or draw.given is not None,
         )
         seeds, out = stream_starts(np.array([next_seed(self.seed_of(draw))])), grower.zeros()
-        grower.add(problem, Bags(seeds, np.array([columns], np.int64)), out, fitted)
-        return self.as_fitted(out)
+        bags = Bags(seeds, np.array([columns], np.int64))
+        if not self.sample.recorded & {IMPORTANCES, SPLITS}:
+            grower.add(problem, bags, out, fitted)
+            return self.as_fitted(out)
+        if self.rounds_sums:  # predictions hardly mind which column is named, but these do
+            raise self.refusal("leaves it to rounding which of two equally good columns is split")
+        importances = np.zeros(len(grower.every_column))
+        tree = grower.last_tree(grower.add(problem, bags, out, fitted, importances=importances))
+        return self.as_fitted(out, Insides(grower.names, importances=importances, splits=tree))
 
 
 def has_fractions(*arrays: Array | None) -> bool:

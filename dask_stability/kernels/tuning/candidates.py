@@ -49,7 +49,7 @@ class Candidate:
     """One setting of a search whose seeds are marked."""
 
     def __init__(self, search: Any, params: Mapping[str, Any], sample: Sample) -> None:
-        self.estimator = with_params(search.estimator, params)
+        self.params, self.estimator = params, with_params(search.estimator, params)
         self.seed_sources: dict[Path, Path] = {}
         is_left_to_chance = False
         for path, seed in seeds(self.estimator).items():

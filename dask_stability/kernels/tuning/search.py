@@ -18,6 +18,7 @@ from dask_stability.errors import Unsupported
 from dask_stability.inputs.models import weight_keyword
 from dask_stability.inputs.sample import Memo, Sample
 from dask_stability.inputs.tables import is_pandas, take
+from dask_stability.insides import Insides
 from dask_stability.kernels.base import Fitted, Kernel, last_step, require_defaults, unknown_value
 from dask_stability.kernels.features import Features
 from dask_stability.kernels.tuning.candidates import (
@@ -135,7 +136,8 @@ class SearchKernel(Kernel):
         except Unsupported:
             return None
         winner = contest.lineup.entrants[_best(scores)]
-        return winner.kernel.attempt(features, [winner.candidate.seeded(draw)])[0]
+        [fitted] = winner.kernel.attempt(features, [winner.candidate.seeded(draw)])
+        return _with_choice(fitted, winner)
 
     def retrace(self, features: Features, draw: Draw, fitted: Any) -> Fitted | None:
         """Compare every score and the choice with ``fitted``'s, and retrace its final model."""
@@ -158,7 +160,7 @@ class SearchKernel(Kernel):
             if alone != ours[i, k] or not are_same_scores(np.array(guided), theirs[i])[k]:
                 raise mismatch
         winner = contest.lineup.entrants[fitted.best_index_]
-        return _retraced(winner, features, draw, fitted.best_estimator_)
+        return _with_choice(_retraced(winner, features, draw, fitted.best_estimator_), winner)
 
     def _scores_of_one(
         self, contest: "_Contest", i: int, features: Features, fold: Fold, model: Any
@@ -202,6 +204,14 @@ class _Contest:
 def _best(scores: Array) -> int:
     """The first of the highest means."""
     return int(scores.mean(axis=1).argmax())
+
+
+def _with_choice(fitted: Fitted | None, winner: Entrant) -> Fitted | None:
+    if fitted is None:
+        return None
+    insides = fitted.insides or Insides()
+    chosen = {**(insides.best_params or {}), **winner.candidate.params}
+    return fitted._replace(insides=insides._replace(best_params=chosen))
 
 
 def _retraced(entrant: Entrant, features: Features, draw: Draw, fitted: Any) -> Fitted | None:

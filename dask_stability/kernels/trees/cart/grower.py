@@ -9,6 +9,7 @@ import numpy as np
 
 from dask_stability.errors import Unsupported
 from dask_stability.inputs.sample import Sample
+from dask_stability.insides import Tree
 from dask_stability.jit.lanes import WIDTH
 from dask_stability.kernels.base import unknown_value
 from dask_stability.kernels.features import Features
@@ -75,7 +76,7 @@ class Grower:
         self.model, self.criterion, self.table = model, criterion, ranked(features)
         self.n_rows, n_all = features.n_rows, self.table.ranks.shape[1]
         self.points = np.arange(n_all)[features.points]
-        self.every_column = np.arange(features.n_columns)
+        self.names, self.every_column = features.names, np.arange(features.n_columns)
         self.n_outputs = 1
         if criterion != layout.SQUARED_ERROR:
             assert sample.classes is not None
@@ -132,6 +133,8 @@ class Grower:
             column=np.empty(most, np.int32),
             threshold=np.empty(most),
             value=np.empty(most * self.n_outputs),
+            loss=np.empty(most),
+            end=np.empty(most, np.int32),
             record=_NO_TABLE,
             guide=_NO_TABLE,
             n_guiding=0,
@@ -176,10 +179,12 @@ class Grower:
     def zeros(self) -> Array:
         return np.zeros((len(self.points), self.n_outputs))
 
-    def add(self, problem: Problem, bags: Bags, out: Array, fitted: Any = None) -> None:
+    def add(self, problem: Problem, bags: Bags, out: Array, fitted: Any = None, *, importances: Array | None = None) -> int:
         """Grow a tree on each bag, and add their predictions at the points to ``out``.
 
         With one bag, ``fitted`` may be scikit-learn's tree on it, which is then retraced.
+        Each tree's ``importances``, which sum to 1, are added to any that are given.
+        Return the number of nodes of the last tree, which stays in ``nodes``.
         """
         members = Members(
             n_trees=len(bags.seeds),
@@ -195,9 +200,24 @@ class Grower:
             points=self.points,
             n_points=len(self.points),
             out=out,
+            importances=_NO_NUMBERS if importances is None else importances,
+            keeps_importances=importances is not None,
         )
         nodes = self.following(fitted, bags.columns[0])
-        self.check(problem, nodes, add_members(problem, self.work, nodes, members))
+        n_nodes = add_members(problem, self.work, nodes, members)
+        self.check(problem, nodes, n_nodes)
+        return n_nodes
+
+    def last_tree(self, n_nodes: int) -> Tree:
+        """The one that ``add`` grew last, with importances."""
+        nodes, left = self.nodes, np.arange(1, n_nodes + 1)
+        return Tree(
+            column=nodes.column[:n_nodes].copy(),
+            threshold=nodes.threshold[:n_nodes].copy(),
+            left=left,
+            right=nodes.end[:n_nodes].take(left, mode="clip"),
+            leaves=self.work.leaf[self.points],
+        )
 
     def following(self, fitted: Any, columns: Array) -> Nodes:
         """Room for a tree that follows ``fitted``, if there is one."""

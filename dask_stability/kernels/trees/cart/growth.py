@@ -337,6 +337,7 @@ def grow(
         if cut.column != LEAF:
             n_left, n_others_left, nodes.threshold[number] = _split(problem, work, node, cut)
         nodes.column[number] = cut.column if n_left else LEAF
+        nodes.loss[number] = weight * impurity
         if n_left:
             left, right = _children(node, n_left, n_others_left, own.n_constant)
             _push(work, n_pending, right)

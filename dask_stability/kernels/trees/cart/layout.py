@@ -77,6 +77,8 @@ class Nodes(NamedTuple):
     column: Pointer  # or LEAF
     threshold: Pointer
     value: Pointer  # [node, output]
+    loss: Pointer  # the node's weight times its impurity
+    end: Pointer  # the node after its last descendant; set only where importances are kept
     record: Pointer  # [node, field], kept only with a guide
     guide: Pointer  # [node, field]: a fitted tree to follow
     n_guiding: int  # its nodes; 0 for none

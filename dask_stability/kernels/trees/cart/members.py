@@ -11,7 +11,7 @@ from dask_stability.jit import (
     moved,
 )
 from dask_stability.kernels.trees.cart import growth
-from dask_stability.kernels.trees.cart.layout import SQUARED_ERROR, Nodes, Problem, Work
+from dask_stability.kernels.trees.cart.layout import LEAF, SQUARED_ERROR, Nodes, Problem, Work
 
 
 class Members(NamedTuple):
@@ -30,6 +30,8 @@ class Members(NamedTuple):
     points: Pointer
     n_points: int
     out: Pointer  # [point, output]
+    importances: Pointer  # by column
+    keeps_importances: bool
 
 
 @inlined
@@ -50,6 +52,25 @@ def _fill_bag(problem: Problem, work: Work, members: Members, member: int) -> No
             work.weight[row] *= members.class_weight[member * problem.width + work.label[row]]
 
 
+@inlined
+def _gain(nodes: Nodes, node: int) -> float:
+    return nodes.loss[node] - nodes.loss[node + 1] - nodes.loss[nodes.end[node + 1]]
+
+
+@inlined
+def _add_importances(nodes: Nodes, n_nodes: int, importances: Pointer) -> None:
+    """Add each column's share of all that the tree's splits gain."""
+    total = 0.0
+    for node in range(n_nodes - 1, -1, -1):
+        nodes.end[node] = node + 1
+        if nodes.column[node] != LEAF:
+            nodes.end[node] = nodes.end[nodes.end[node + 1]]
+            total += _gain(nodes, node)
+    for node in range(n_nodes if total > 0 else 0):
+        if nodes.column[node] != LEAF:
+            importances[nodes.column[node]] += _gain(nodes, node) / total
+
+
 @compiled
 def add_members(held_problem: Problem, held_work: Work, held_nodes: Nodes, held: Members) -> int:
     """Return the number of nodes of the last tree, which stays in ``held_nodes``."""
@@ -68,6 +89,8 @@ def add_members(held_problem: Problem, held_work: Work, held_nodes: Nodes, held:
         n_nodes = growth.grow(
             problem, work, nodes, members.seeds[member], members.points, members.n_points
         )
+        if members.keeps_importances:
+            _add_importances(nodes, n_nodes, members.importances)
         for k in range(n_outputs):
             for i in range(members.n_points):
                 leaf = work.leaf[members.points[i]]

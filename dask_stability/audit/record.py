@@ -1,0 +1,113 @@
+"""From the argument ``record`` to recorders, and what a store must know of them."""
+
+import re
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self, cast
+
+from dask_stability.disclosure import public
+from dask_stability.errors import InputError
+from dask_stability.fitting.job import Job
+from dask_stability.inputs.sample import Memo
+from dask_stability.fitting.columns import FeatureAxis
+from dask_stability.fitting.recording import Recording
+from dask_stability.fitting.refit import Refit
+from dask_stability.insides import COEFFICIENTS, IMPORTANCES, KINDS
+from dask_stability.plan import OF_ORIGINAL, Plan
+from dask_stability.results.variables import OF_A_HORIZON, OF_A_RECORDING, RESERVED
+from dask_stability.store import Backend, Manifest
+
+_FORMS = (
+    f"record must be one of {', '.join(map(repr, KINDS))}, a dict from names to functions of the "
+    "fitted model, or a list of these"
+)
+#: A name is also a folder of the store, whose file system may not tell capitals from small letters.
+_NAME = re.compile(r"[A-Za-z]\w{0,63}", re.ASCII)
+_TAKEN = {*RESERVED["audit"], *OF_A_HORIZON, *OF_A_RECORDING, *KINDS, "records", "labels"}
+
+
+@dataclass(frozen=True)
+class ToRecord:
+    """What is kept of each fit, beside its predictions."""
+
+    kinds: frozenset[str]
+    functions: Mapping[str, Callable[[Any], Any]]
+
+    @classmethod
+    def check(cls, record: Any) -> Self:
+        kinds, functions = set[str](), dict[str, Callable[[Any], Any]]()
+        items = record if isinstance(record, list | tuple | set) else [record]
+        for item in [] if record is None else items:
+            if isinstance(item, str) and item in KINDS:
+                kinds.add(item)
+            elif isinstance(item, Mapping) and all(map(callable, item.values())):
+                for name, function in item.items():
+                    _check_name(name, functions)
+                    functions[name] = function
+            else:
+                got = repr(item) if isinstance(item, str) else f"a {type(item).__name__}"
+                if isinstance(item, Mapping):
+                    got = "a dict with a value that is no function"
+                raise InputError(f"{_FORMS}; got {got}.")
+        return cls(frozenset(kinds), functions)
+
+    def added_to(self, plan: Plan, job: Job, backend: Backend | None) -> tuple[Plan, Job]:
+        """The plan and the job of an audit that also records this."""
+        if not (self.kinds or self.functions):
+            return plan, job
+        sample = replace(job.sample, recorded=self.kinds, shared=Memo())
+        refits = [
+            replace(refit, sample=sample, position=position)
+            for position, refit in enumerate(job.candidates)
+        ]
+        features = None
+        if self.kinds & {COEFFICIENTS, IMPORTANCES}:
+            features = _feature_axis(cast(list[Refit], refits), backend)
+        recorders = [
+            Recording(functions=self.functions, features=features, per_refit=per_refit)
+            for per_refit in (False, True)
+        ]
+        job = replace(
+            job,
+            candidates=refits,
+            recorders=[*job.recorders, *recorders],
+            also_given=[*job.also_given, *self.functions.values()],
+        )
+        return self._described_in(plan, features), job
+
+    def _described_in(self, plan: Plan, features: FeatureAxis | None) -> Plan:
+        recorded, modules = sorted([*self.kinds, *self.functions]), set[str]()
+        inputs = {f"record[{name!r}]": public(f, modules) for name, f in self.functions.items()}
+        return replace(
+            plan,
+            inputs=plan.inputs | {"record": {"": ", ".join(recorded)}} | inputs,
+            attrs=plan.attrs | {"recorded": recorded, "features": features and list(features.names)},
+            modules=tuple(own | modules for own in plan.modules),
+        )
+
+
+def _feature_axis(refits: Sequence[Refit], backend: Backend | None) -> FeatureAxis:
+    """A stored run keeps its axis, for its arrays have room for no other."""
+    with warnings.catch_warnings(action="ignore"):  # the fit on all rows will give them
+        offered = [refit.offered_columns() for refit in refits]
+    stored = Manifest.read(backend) if backend else None
+    names = stored and stored.attrs.get("features")
+    return FeatureAxis(tuple(names or dict.fromkeys(n for own in offered for n in own)), offered)
+
+
+def _check_name(name: Any, earlier: Mapping[str, Any]) -> None:
+    if not (isinstance(name, str) and _NAME.fullmatch(name)):
+        raise InputError(
+            "A name in record must start with a letter, and have up to 64 ASCII letters, digits "
+            f"and underscores; got {name!r}."
+        )
+    others = {other.lower() for other in earlier}
+    is_an_axis = any(
+        re.fullmatch(rf"{one}_\d", another)
+        for other in others
+        for one, another in ((other, name.lower()), (name.lower(), other))
+    )
+    is_reserved = name.lower() in _TAKEN or name.lower().startswith((OF_ORIGINAL, "point_level"))
+    if is_reserved or is_an_axis or name.lower() in others:
+        raise InputError(f"The audit has another use for the name {name!r}. Rename it in record.")

@@ -1,0 +1,66 @@
+"""The columns that a model might select: those that reach it if its selectors keep everything."""
+
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from sklearn.base import OneToOneFeatureMixin
+from sklearn.compose import ColumnTransformer
+from sklearn.feature_selection import SelectorMixin
+from sklearn.pipeline import FeatureUnion, Pipeline
+
+from dask_stability.inputs.parts import fresh
+from dask_stability.inputs.tables import Table
+from dask_stability.insides.wrappers import wrapped_parameter
+from dask_stability.insides.names import changes_columns
+from dask_stability.plan import Array
+
+
+def open_steps(estimator: Any) -> list[Any]:
+    """Unfitted copies of the steps before the final model, without the selectors among the last."""
+    return _opened(_steps_before_model(fresh(estimator)))
+
+
+def _steps_before_model(estimator: Any) -> list[Any]:
+    if isinstance(estimator, Pipeline):
+        *head, last = (step for _, step in estimator.steps)
+        return [*filter(changes_columns, head), *_steps_before_model(last)]
+    parameter = wrapped_parameter(estimator)
+    return _steps_before_model(getattr(estimator, parameter)) if parameter else []
+
+
+def _opened(steps: list[Any]) -> list[Any]:
+    """A selector stays if a later step makes new columns, which might then be far too many."""
+    if not steps:
+        return []
+    *earlier, last = steps
+    if isinstance(last, SelectorMixin):
+        return _opened(earlier)
+    if isinstance(last, Pipeline):
+        return _opened([*earlier, *filter(changes_columns, (step for _, step in last.steps))])
+    if isinstance(last, OneToOneFeatureMixin):
+        return [*_opened(earlier), last]
+    if isinstance(last, ColumnTransformer):
+        last.transformers = [(name, _branch(part), at) for name, part, at in last.transformers]
+        last.remainder = _branch(last.remainder)
+    elif isinstance(last, FeatureUnion):
+        last.transformer_list = [(name, _branch(part)) for name, part in last.transformer_list]
+    return steps
+
+
+def _branch(transformer: Any) -> Any:
+    if isinstance(transformer, str):
+        return transformer
+    steps = _opened([transformer])
+    return Pipeline([(str(i), step) for i, step in enumerate(steps)]) if steps else "passthrough"
+
+
+def column_sizes(table: Table) -> Array:
+    """The largest size of each column's values; 1 for all, unless they are numbers."""
+    if sparse.issparse(table):
+        return np.asarray(abs(sparse.csr_array(table)).max(axis=0).toarray(), np.float64).ravel()
+    try:
+        values = np.asarray(table, np.float64).reshape(table.shape[0], -1)
+    except (TypeError, ValueError):
+        return np.ones(table.shape[1])
+    return np.asarray(np.fmax(np.fmax.reduce(values), -np.fmin.reduce(values)))

@@ -1,0 +1,114 @@
+"""What ``record`` kept of an audit's fits, as labelled variables."""
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import dask.array as da
+import numpy as np
+import xarray as xr
+
+from dask_stability.inputs.grid import literal
+from dask_stability.insides import BEST_PARAMS, COEFFICIENTS, IMPORTANCES, KINDS, SPLITS
+from dask_stability.insides.splits import NODES
+from dask_stability.plan import OF_ORIGINAL, ORIGINAL, Array
+from dask_stability.results.variables import OF_A_RECORDING
+from dask_stability.store import Selection
+
+
+def recorded(selection: Selection) -> tuple[dict[str, xr.Variable], dict[str, Any]]:
+    """Return the variables, each also for the original, and the coordinates of their own axes."""
+    result = _Recorded(selection)
+    kinds = selection.manifest.attrs.get("recorded", [])
+    if along_features := [kind for kind in kinds if kind in (COEFFICIENTS, IMPORTANCES)]:
+        result.add_features(along_features)
+    if BEST_PARAMS in kinds:
+        result.add_named(BEST_PARAMS, dim="parameter", parse=literal)
+    if SPLITS in kinds:
+        result.add_named("split_feature", dim="node", parse=str, labels=NODES, absent="")
+        result.add_fields("split_threshold", "path")
+    for name in (name for name in kinds if name not in KINDS):
+        if name in selection.variables:
+            result.add_fields(name)
+        else:
+            result.add_named(name, dim=f"{name}_0", parse=json.loads)
+    for name, variable in result.variables.items():
+        own_name = name.removeprefix(OF_ORIGINAL)
+        text = OF_A_RECORDING.get(own_name, "what the function of this name returned")
+        whose = "in each refit" if own_name == name else "in the fit on all rows"
+        variable.attrs = {"description": f"{text}, {whose}"}
+    return result.variables, result.coords
+
+
+class _Recorded:
+    """Joins a run's fields with the values that its records hold by name."""
+
+    def __init__(self, selection: Selection) -> None:
+        self.selection, self.fits = selection, [ORIGINAL, *selection.refits.tolist()]
+        self.variables: dict[str, xr.Variable] = {}
+        self.coords: dict[str, Any] = {}
+
+    def add_fields(self, *names: str) -> None:
+        for name in (*names, *(OF_ORIGINAL + name for name in names)):
+            self.variables[name] = self.selection.variables[name]
+
+    def add_named(
+        self,
+        name: str,
+        *,
+        dim: str,
+        parse: Callable[[str], Any],
+        labels: Sequence[str] | None = None,
+        absent: Any = np.nan,
+    ) -> None:
+        """The values are floats if all are numbers, and otherwise objects."""
+        labels = labels or self._labels([name])
+        values = self._table(name, labels, parse, absent=np.array(absent, object))
+        if all(type(value) in (int, float) for value in values.flat):
+            values = values.astype(np.float64)
+        self.coords[dim] = np.array(labels, object)
+        self.variables |= self._lazy(name, values, (dim,))
+
+    def add_features(self, kinds: list[str]) -> None:
+        """Columns that only some resamples have come after those of all rows."""
+        others = self._labels(kinds)
+        self.coords["feature"] = np.array([*self.selection.manifest.attrs["features"], *others], object)
+        for kind in kinds:
+            self.add_fields(kind)
+            if others:
+                self._append_features(kind, others)
+
+    def _append_features(self, kind: str, labels: list[str]) -> None:
+        field = self.selection.manifest.layout.fields[kind]
+        values = self._table(kind, labels, json.loads, absent=np.full(field.shape[1:], np.nan))
+        is_ever_made = ~np.isnan(values).all(axis=1, keepdims=True)
+        values = np.where(np.isnan(values) & is_ever_made, 0.0, values)
+        for name, more in self._lazy(kind, values, field.dims).items():
+            known = self.variables[name]
+            has_class = known.notnull().any("feature")
+            self.variables[name] = xr.Variable.concat([known, more.where(has_class)], "feature")
+
+    def _labels(self, names: Sequence[str]) -> list[str]:
+        """In the order in which they first come."""
+        each = (own.get(fit, {}) for own in self.selection.named for fit in self.fits)
+        return list(dict.fromkeys(k for named in each for n in names for k in named.get(n, ())))
+
+    def _table(
+        self, name: str, labels: Sequence[str], parse: Callable[[str], Any], *, absent: Array
+    ) -> Array:
+        """By candidate, fit and label; the first fit is the original."""
+        named, place_of = self.selection.named, {label: at for at, label in enumerate(labels)}
+        values = np.empty((len(named), len(self.fits), len(labels), *absent.shape), absent.dtype)
+        values[...] = absent
+        for of_candidate, rows in zip(named, values, strict=True):
+            for fit, row in zip(self.fits, rows, strict=True):
+                for label, text in of_candidate.get(fit, {}).get(name, {}).items():
+                    row[place_of[label]] = parse(text)
+        return values
+
+    def _lazy(self, name: str, values: Array, dims: tuple[str, ...]) -> dict[str, xr.Variable]:
+        data = da.from_array(values, chunks=(1, *[-1] * (values.ndim - 1)), name=False)
+        every = xr.Variable(("candidate", "refit", *dims), data)
+        if not self.selection.manifest.layout.has_grid:
+            every = every.isel(candidate=0)
+        return {name: every.isel(refit=slice(1, None)), OF_ORIGINAL + name: every.isel(refit=0)}
