@@ -1,6 +1,7 @@
 from . import ensemble_cv as ensemble_cv
 from .audit.api import bootstrap_instability as bootstrap_instability
 from .audit.api import bootstrap_predictions as bootstrap_predictions
+from .audit.curve import stability_curve as stability_curve
 from .audit.frontier import pareto_front as pareto_front
 from .audit.frontier import stability_frontier as stability_frontier
 from .errors import ClusterError as ClusterError
@@ -21,6 +22,7 @@ from .plots.clinical import plot_classification_instability as plot_classificati
 from .plots.clinical import plot_decision_curve_stability as plot_decision_curve_stability
 from .plots.corrected import plot_corrected_calibration as plot_corrected_calibration
 from .plots.corrected import plot_corrected_decision_curve as plot_corrected_decision_curve
+from .plots.curve import plot_stability_curve as plot_stability_curve
 from .reducers.clinical import calibration_stability as calibration_stability
 from .reducers.clinical import decision_curve_stability as decision_curve_stability
 from .reducers.corrected_curves import corrected_calibration as corrected_calibration
@@ -33,6 +35,7 @@ from .reducers.intervals import instability_interval as instability_interval
 from .reducers.performance import corrected_performance as corrected_performance
 from .reducers.risk import ecv_risk as ecv_risk
 from .reducers.risk import holdout_risk as holdout_risk
+from .reducers.sample_size import required_sample_size as required_sample_size
 from .report.page import write_report as write_report
 from .results.stored import open_predictions as open_predictions
 from .search.estimator import EnsembleSearchCV as EnsembleSearchCV

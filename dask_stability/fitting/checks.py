@@ -108,8 +108,8 @@ def check_ignores_labels(refit: "Refit", everyone: Draw) -> None:
     Code that pairs rows by position depends on the labels too, but needs the new ones. The right
     labels are those under which the order of the rows matters less.
     """
-    n_rows = len(everyone.rows)
-    half = np.random.default_rng(0).permutation(n_rows)[: (n_rows + 1) // 2]  # so some are unseen
+    n_rows, shuffled = len(everyone.counts), np.random.default_rng(0).permutation(everyone.rows)
+    half = shuffled[: (len(shuffled) + 1) // 2]  # so some are unseen
 
     def predictions(rows: Array, *, keeps_labels: bool) -> Array | None:
         draw = everyone._replace(rows=rows, counts=np.bincount(rows, minlength=n_rows))

@@ -28,4 +28,18 @@ SCHEMES = {
         True,
     ),
     "given": Scheme("the caller's own", "one of the given resamples", False),
+    "halves of rows": Scheme("pairs of disjoint sets of rows", "a subset of the rows", False),
+    "halves of clusters": Scheme(
+        "pairs of disjoint sets of whole clusters", "a subset of the clusters", False
+    ),
+    "halves of rows in strata": Scheme(
+        "pairs of disjoint sets of rows, each with the data's mix of strata",
+        "a subset of the rows within strata",
+        False,
+    ),
+    "halves of clusters in strata": Scheme(
+        "pairs of disjoint sets of whole clusters, each with the data's mix of strata",
+        "a subset of the clusters within strata",
+        False,
+    ),
 }

@@ -1,4 +1,4 @@
-"""Seeds: the run's, each refit's and each member's."""
+"""Seeds: the run's, each refit's, each pair's and each member's."""
 
 import secrets
 import threading
@@ -40,6 +40,11 @@ def refit_seeds(seed: int, index: int, count: int) -> list[int]:
         return []
     words = np.random.SeedSequence(seed, spawn_key=(index + 1,)).generate_state(count)
     return [int(word) >> 1 for word in words]
+
+
+def pair_stream(seed: int, size: int, pair: int) -> np.random.Generator:
+    """What deals one pair of halves. Its key is longer than a refit's, so the two never meet."""
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(size, pair)))
 
 
 def member_seeds(seed: int, count: int) -> Array:

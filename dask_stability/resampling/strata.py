@@ -29,6 +29,7 @@ class Strata:
                 f"within fewer than {_LEAST_MEAN_SIZE} understates instability. Merge strata; or, "
                 "for matched sets, pass them as groups."
             )
+        self.of_units = strata
         self.units = np.argsort(strata, kind="stable")
         self.sizes, self.starts = sizes[strata], (np.cumsum(sizes) - sizes)[strata]
 

@@ -23,12 +23,26 @@ def audit_dataset(
     kind = kind_for(attrs["task"], attrs["prediction_method"])
     variables: dict[str, Any] = dict(selection.variables)
     for name in kind.coded_fields:
-        variables[name] = _decoded(variables[name], selection.known["classes"].values)
+        variables[name] = decoded(variables[name], selection.known["classes"].values)
     variables.setdefault("original_labels", variables["original"].copy(deep=False))
     variables |= {name: attrs[name] for name in ("task", "prediction_method", "metric")}
     variables |= _resample_facts(selection)
     # These are coordinates so that they outlive any selection, and label what is derived.
     coords: dict[str, Any] = {"out_of_bag": _is_out_of_bag(selection, kind, out_of_bag)}
+    coords |= outcome_coordinates(selection)
+    facts = {"metric": kind.metric, "outcome": kind.__name__}
+    audit = base_dataset(selection, variables=variables, coords=coords, index=index, facts=facts)
+    audit.attrs |= facts_of_data(selection)
+    audit = audit.assign(run_counts(audit))
+    if len(selection.refits) >= 2:
+        figures = instability(audit, list(DERIVED))
+        audit = audit.assign({name: figures.variables[name] for name in DERIVED})
+    return described(audit)
+
+
+def outcome_coordinates(selection: Selection) -> dict[str, Any]:
+    """The outputs, event, weights and follow-up, as far as the run has them."""
+    attrs, coords = selection.manifest.attrs, dict[str, Any]()
     if attrs["outputs"]:
         coords["output"] = attrs["outputs"]
     if event := selection.manifest.remarks.get("event"):
@@ -40,15 +54,12 @@ def audit_dataset(
         censored["horizon"] = (), attrs["horizon"]
         for name in OF_A_HORIZON.keys() & censored:
             coords[name] = *censored[name], {"description": OF_A_HORIZON[name]}
-    facts = {"metric": kind.metric, "outcome": kind.__name__}
-    audit = base_dataset(selection, variables=variables, coords=coords, index=index, facts=facts)
+    return coords
+
+
+def facts_of_data(selection: Selection) -> dict[str, Any]:
     about = selection.manifest.remarks.get("facts", {})
-    audit.attrs |= {name: fact for name, fact in about.items() if fact not in (None, [])}
-    audit = audit.assign(run_counts(audit))
-    if len(selection.refits) >= 2:
-        figures = instability(audit, list(DERIVED))
-        audit = audit.assign({name: figures.variables[name] for name in DERIVED})
-    return described(audit)
+    return {name: fact for name, fact in about.items() if fact not in (None, [])}
 
 
 def check_out_of_bag(choice: Any, at_training_rows: bool) -> None:
@@ -84,7 +95,7 @@ def _weights(selection: Selection) -> KnownArray | None:
     return selection.known.get("sample_weight")
 
 
-def _decoded(codes: xr.Variable, classes: Any) -> xr.Variable:
+def decoded(codes: xr.Variable, classes: Any) -> xr.Variable:
     classes = classes.astype(object) if classes.dtype.kind == "U" else classes
     meta = np.empty((0,) * codes.ndim, classes.dtype)
     return xr.Variable(codes.dims, codes.data.map_blocks(classes.take, meta=meta))

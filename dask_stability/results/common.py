@@ -1,4 +1,4 @@
-"""What the Datasets of audits and searches share: coordinates, and an account of the run."""
+"""What the Datasets of audits, curves and searches share: coordinates, and an account of the run."""
 
 import warnings
 from collections.abc import Mapping
@@ -15,6 +15,7 @@ from dask_stability.results.variables import RESERVED, VARIABLES
 from dask_stability.store import Selection
 
 _OBSERVED = "outcome", "test_outcome", "held_out"
+_PREDICTIONS = {"bootstrap", "half_predictions", "predictions", "test_predictions"}
 
 
 def base_dataset(
@@ -41,7 +42,7 @@ def base_dataset(
         )
     observed = {name: tuple(known[name]) for name in _OBSERVED if name in known}
     dataset = xr.Dataset({**variables, **observed}, coords, _account(selection))
-    for name in {"bootstrap", "predictions", "test_predictions"} & set(variables):
+    for name in _PREDICTIONS & set(variables):
         dataset.variables[name].attrs = dict(facts)
     index = to_index(known, manifest.attrs["index"]) if index is None else index
     return dataset.assign_coords(point_coordinates(index, taken | set(coords)))
@@ -77,9 +78,12 @@ def _account(selection: Selection) -> dict[str, Any]:
 def warn_of_failures(result: xr.Dataset) -> None:
     """Leaving refits out conditions every figure on success, so it is never done quietly."""
     if failures := result.attrs["failures"]:
+        n_failed, n_kept = len(failures), result.sizes["refit"]
+        lost = f"{n_failed} of {n_failed + n_kept} refits failed and are left out"
+        if result.attrs["kind"] == "curve":
+            lost = f"{n_failed} refit(s) failed, and only the other {n_kept // 2} pairs are kept"
         warnings.warn(
-            f"{len(failures)} of {len(failures) + result.sizes['refit']} refits failed and are "
-            "left out, so the figures describe only those that succeeded. The first was "
+            f"{lost}, so the figures describe only those that succeeded. The first was "
             f"{failures[0]}",
             StabilityWarning,
             stacklevel=4,

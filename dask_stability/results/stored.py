@@ -11,6 +11,7 @@ import xarray as xr
 from dask_stability.errors import InputError, StabilityWarning, StoreError
 from dask_stability.results.audit import audit_dataset
 from dask_stability.results.common import warn_of_failures
+from dask_stability.results.curve import curve_dataset, paired
 from dask_stability.results.search import search_dataset
 from dask_stability.store import ZarrTensor, open_backend
 
@@ -22,7 +23,7 @@ def open_predictions(
     candidates: Sequence[int] | None = None,
     out_of_bag: bool | str = "auto",
 ) -> xr.Dataset:
-    """Open a stored audit or search, lazily. No code from the store is run.
+    """Open a stored audit, curve or search, lazily. No code from the store is run.
 
     It has what the calls so far have finished; an unfinished extension is left out, with a warning.
     Each chunk is checked against its completion record whenever it is read.
@@ -63,6 +64,10 @@ def open_predictions(
         raise StoreError(f"No refit in {name} has finished yet.")
     if tensor.manifest.kind == "audit":
         result = audit_dataset(selection, out_of_bag=out_of_bag)
+    elif tensor.manifest.kind == "curve":
+        if (n_pairs := len(paired(selection.refits)) // 2) < 2:
+            raise StoreError(f"A curve needs 2 pairs at every size, and {name} has {n_pairs}.")
+        result = curve_dataset(selection)
     else:
         result = search_dataset(selection)
     warn_of_failures(result)

@@ -49,12 +49,29 @@ _OF_A_SEARCH = {
     "adjustment": "what a member's own loss takes from each residual",
     "member_kind": "whether a linear member selects its columns, or learns its features",
 }
+_OF_A_CURVE = {
+    "train_size": "the rows in each half; with groups, their expected number",
+    "half_predictions": "each half's predictions; refits 2i and 2i + 1 are a pair",
+    "n_redeals": "deals discarded before each refit's pair, as a half held only one class",
+    "mape": "the mean absolute gap between the halves of a pair, over the square root of 2",
+    "pairwise": "the mean squared gap between the halves; for labels, how often they disagree",
+    "score": "a half's score at the rows in neither half, or at the evaluation points",
+    "score_standard_error": "the Monte Carlo error of the score",
+    **{name: DERIVED[name] for name in ("mape_standard_error", "pairwise_standard_error")},
+    **{name: _OF_AN_AUDIT[name] for name in ("event", "sample_weight", "n_failed_refits")},
+}
 #: By the kind of run.
-VARIABLES = {"audit": _SHARED | _OF_AN_AUDIT | DERIVED, "search": _SHARED | _OF_A_SEARCH}
+VARIABLES = {
+    "audit": _SHARED | _OF_AN_AUDIT | DERIVED,
+    "search": _SHARED | _OF_A_SEARCH,
+    "curve": _SHARED | _OF_A_CURVE,
+}
 
 _DIMENSIONS = "candidate", "split", "refit", "point", "test_point", "classes", "output"
 _OF_REDUCERS = "score", "threshold", "step", "group", "mean", "lower", "upper", "mape", "risk"
+_OF_A_SIZE = "size", "lower", "upper", "slope", "status", "message"
 RESERVED = {
     "audit": {*VARIABLES["audit"], *_DIMENSIONS, *_OF_REDUCERS, "method"},
     "search": {*VARIABLES["search"], *_DIMENSIONS, *_OF_REDUCERS, "n_estimators", "n_rows_used"},
+    "curve": {*VARIABLES["curve"], *_DIMENSIONS, *_OF_A_SIZE, "bootstrap", "pair", "figure"},
 }

@@ -1,0 +1,172 @@
+"""What an audit and a curve share: their arguments, the checks of those, and the plan."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import pandas as pd
+import sklearn
+import xarray as xr
+
+from dask_stability import settings
+from dask_stability.audit.data import AuditData
+from dask_stability.audit.outcome import settle_event, settle_outcome
+from dask_stability.disclosure import public
+from dask_stability.engine import Run
+from dask_stability.errors import InputError, check_option
+from dask_stability.fingerprint import describe, is_users
+from dask_stability.fitting import inner_cv
+from dask_stability.fitting.job import Job
+from dask_stability.fitting.refit import Refit
+from dask_stability.inputs import grid, models, outcomes
+from dask_stability.inputs.outcomes import Outcome
+from dask_stability.plan import Plan
+from dask_stability.resampling.base import Resampler
+from dask_stability.results.common import warn_of_failures
+from dask_stability.store import Backend
+
+_ON_FAILURE = "To count such refits and leave them out, pass on_error='skip'."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request(ABC):
+    """The arguments of a call that refits the user's whole model."""
+
+    kind: ClassVar[str]  # of the run
+
+    source: Any
+    data: AuditData
+    task: str | None
+    random_state: Any
+    method: str | Callable[[Any, Any], Any]
+    param_grid: Any
+    inner_cv: str
+    on_error: str
+    engine: str
+    store: Any
+    event: Any = None
+    horizon: Any = None
+
+    def run(self) -> xr.Dataset:
+        self._check_options()
+        cells, chosen = models.make_models(self.source, self.param_grid)
+        estimators = [model.estimator for model in chosen]
+        outcome = settle_outcome(
+            estimators, self.data, task=self.task, method=self.method, horizon=self.horizon
+        )
+        if self.inner_cv == "grouped" and self._has_related_rows():
+            inner_cv.warn_of_unreachable_splits(estimators, len(self.data.y))
+        result = self._complete(cells, chosen, outcome)
+        warn_of_failures(result)
+        return result
+
+    @abstractmethod
+    def _complete(
+        self, cells: list[dict[str, Any]], chosen: list[models.Model], outcome: Outcome
+    ) -> xr.Dataset:
+        """Make the refits that are missing, and return the result."""
+
+    def _has_related_rows(self) -> bool:
+        """Whether a draw may hold copies of a row, or several rows of a cluster."""
+        return True
+
+    def _check_options(self) -> None:
+        check_option("inner_cv", self.inner_cv, ("grouped", "naive"))
+        check_option("on_error", self.on_error, ("raise", "skip"))
+        check_option("engine", self.engine, ("auto", "sklearn"))
+        if self.horizon is not None and self.event is not None:
+            raise InputError("With a horizon, the event is the one in y_train. Leave event out.")
+
+    def _start(self, plan: Plan, job: Job, backend: Backend | None, capacity: int) -> Run:
+        return Run(
+            plan,
+            job,
+            backend,
+            capacity=capacity,
+            engine=self.engine,
+            skip_failures=self.on_error == "skip",
+            advice_on_failure=_ON_FAILURE,
+        )
+
+    def _plan_and_refits(
+        self,
+        cells: list[dict[str, Any]],
+        chosen: list[models.Model],
+        outcome: Outcome,
+        resampler: Resampler,
+        seed: int,
+    ) -> tuple[Plan, list[Refit]]:
+        sample, y, shared_modules = self.data.sample(outcome), self.data.y, set[str]()
+        described, modules = grid.candidates(cells, [model.estimator for model in chosen])
+        inputs = self._fingerprints(outcome, resampler, shared_modules)
+        refits = [
+            Refit(
+                estimator=model.estimator,
+                sample=sample,
+                outcome=outcome,
+                threads=settings.threads_per_refit(),
+                model=model,
+                seed=seed,
+                clusters=self.data.clusters,
+                keeps_copies_together=self.inner_cv == "grouped",
+                has_users_code=any(map(is_users, own_modules)),
+            )
+            for model, own_modules in zip(chosen, modules, strict=True)
+        ]
+        event = settle_event([model.estimator for model in chosen], outcome, self.event)
+        has_grid = self.param_grid is not None or isinstance(self.source, Mapping)
+        has_outputs = outcome.method == "predict" and outcome.horizon is None
+        has_names = has_outputs and isinstance(y, pd.DataFrame) and y.shape[1] > 1
+        plan = Plan(
+            kind=self.kind,
+            seed=seed,
+            inputs=inputs,
+            candidates=tuple(
+                replace(candidate, fixes=refit.fixes())
+                for candidate, refit in zip(described, refits, strict=True)
+            ),
+            has_grid=has_grid,
+            axes={},
+            known=self.data.known(outcome),
+            attrs={
+                "task": outcome.task,
+                "metric": outcome.metric,
+                "prediction_method": outcomes.method_name(outcome.method),
+                "model": grid.title(self.source) if has_grid else described[0].title,
+                "resampling": resampler.name,
+                "horizon": outcome.horizon,
+                "n_training_rows": sample.n_rows,
+                "index": self.data.points[1],
+                "outputs": [str(name) for name in y.columns] if has_names else None,
+            },
+            modules=tuple(own_modules | shared_modules for own_modules in modules),
+            remarks=self.data.remarks(sample, event)
+            | {"facts": self.data.facts(outcome) | {"inner_cv": self._inner_cv(refits)}},
+        )
+        return plan, refits
+
+    def _inner_cv(self, refits: list[Refit]) -> str | None:
+        """How the models' own cross-validation split the rows, if any has one."""
+        is_tuned = any(inner_cv.tuned_steps(refit.estimator) for refit in refits)
+        return self.inner_cv if is_tuned else None
+
+    def _fingerprints(
+        self, outcome: Outcome, resampler: Resampler, modules: set[str]
+    ) -> dict[str, dict[str, str]]:
+        """Describe what every candidate shares, adding to ``modules`` the code that it runs."""
+        inputs = {
+            "task": describe(outcome.task),
+            "prediction_method": public(outcome.method, modules),
+            "inner_cv": describe(self.inner_cv),
+            "scikit-learn's transform_output": describe(sklearn.get_config()["transform_output"]),
+        }
+        if outcome.horizon is not None:
+            inputs["horizon"] = describe(outcome.horizon)
+        if isinstance(self.source, Mapping):
+            inputs["the way that the models are given"] = describe("by name")
+        if self.param_grid is not None and models.is_estimator(self.source):
+            inputs["estimator"] = public(models.make_model(self.source, {}).estimator)
+        if self.store is not None:
+            inputs |= self.data.fingerprints()
+        return inputs

@@ -1,0 +1,113 @@
+"""Pairs of disjoint subsets of the rows, which are independent samples of their size."""
+
+from collections.abc import Sequence
+from copy import copy
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from dask_stability.errors import RefitError
+from dask_stability.plan import Array, Cell
+from dask_stability.resampling.base import N_TRIALS, Draw, Resampler, Stacked
+from dask_stability.resampling.seeds import pair_stream
+from dask_stability.resampling.strata import Strata
+
+_MOST_DEALS = 100  # of one pair. At any size that is allowed, most deals succeed
+
+
+class Half(NamedTuple):
+    """The key of a half's draw."""
+
+    size: int
+    refit: int
+    n_redeals: int  # deals of its pair that were discarded
+
+
+class Units:
+    """What is dealt: the rows, or whole clusters. ``codes`` are the rows' classes, if any."""
+
+    def __init__(
+        self, *, n_rows: int, clusters: Array | None, strata: Array | None, codes: Array | None
+    ) -> None:
+        self.n_rows, self.are_clusters = n_rows, clusters is not None
+        self.of_rows = np.arange(n_rows) if clusters is None else clusters
+        self.lengths = np.bincount(self.of_rows)
+        self.count = len(self.lengths)
+        self.strata = None if strata is None else Strata(strata, clusters).of_units
+        self._members = np.argsort(self.of_rows, kind="stable")
+        self._starts = np.cumsum(self.lengths) - self.lengths
+        if codes is not None and codes.ndim > 1:
+            codes = np.unique(codes, axis=0, return_inverse=True)[1].ravel()
+        self.codes = codes
+
+    def rows(self, units: Array) -> Array:
+        if not self.are_clusters:
+            return units
+        lengths = self.lengths[units]
+        shifts = np.repeat(self._starts[units] - (np.cumsum(lengths) - lengths), lengths)
+        return self._members[shifts + np.arange(len(shifts))]
+
+    def n_of_rarer_class(self) -> int | None:
+        """The units that hold anything but the class that fills the most units."""
+        if self.codes is None:
+            return None
+        ordered = self.codes[self._members]
+        least, most = (f.reduceat(ordered, self._starts) for f in (np.minimum, np.maximum))
+        return self.count - int(np.bincount(least[least == most], minlength=1).max())
+
+    def deal(self, size: int, random: np.random.Generator) -> list[Array]:
+        """The rows of two disjoint halves, in a random order. Each has ``size`` on average.
+
+        The number of clusters is set before they are drawn. Filling a half up to ``size`` rows
+        would favour large clusters.
+        """
+        n_each, remainder = divmod(size * self.count, self.n_rows)
+        n_each += int(random.integers(self.n_rows) < remainder)
+        n_each = min(n_each, self.count // 2)
+        if self.strata is None:
+            both = random.choice(self.count, 2 * n_each, replace=False)
+            return [self.rows(both[:n_each]), self.rows(both[n_each:])]
+        # Evenly spaced units, dealt in turn, give each half its share of every stratum.
+        shuffled = random.permutation(self.count)
+        by_stratum = shuffled[np.argsort(self.strata[shuffled], kind="stable")]
+        steps = random.integers(self.count) + self.count * np.arange(2 * n_each)
+        both = by_stratum[steps // (2 * n_each)]
+        return [self.rows(random.permutation(both[first::2])) for first in (0, 1)]
+
+    def has_one_class(self, rows: Array) -> bool:
+        return self.codes is not None and not np.ptp(self.codes[rows])
+
+
+class Halves(Resampler):
+    """Refits 2i and 2i + 1 of a size are a pair. A pair with a one-class half is dealt again."""
+
+    def __init__(self, *, units: Units, sizes: Sequence[int], seed: int) -> None:
+        self.units, self.sizes, self.seed = units, sizes, seed
+        self.name = f"halves of {'clusters' if units.are_clusters else 'rows'}"
+        if units.strata is not None:
+            self.name += " in strata"
+        self.trials = range(N_TRIALS)
+
+    def with_trials_from(self, refit: int) -> Self:
+        later = copy(self)
+        later.trials = range(refit, refit + N_TRIALS)
+        return later
+
+    def draws(self, cell: Cell, refits: Sequence[int]) -> list[Draw]:
+        size = self.sizes[cell[1]]
+        pairs = {pair: self._pair(size, pair) for pair in {refit // 2 for refit in refits}}
+        counts, draws = np.zeros((len(refits), self.units.n_rows), np.int64), []
+        for refit, own_counts in zip(refits, counts, strict=True):
+            halves, n_redeals = pairs[refit // 2]
+            rows = halves[refit % 2]
+            own_counts[rows] = 1
+            draws.append(Draw(refit, rows, own_counts, key=Half(size, refit, n_redeals)))
+        return Stacked(draws, counts)
+
+    def _pair(self, size: int, pair: int) -> tuple[list[Array], int]:
+        random = pair_stream(self.seed, size, pair)
+        for n_redeals in range(_MOST_DEALS):
+            halves = self.units.deal(size, random)
+            if not any(map(self.units.has_one_class, halves)):
+                return halves, n_redeals
+        raise RefitError(f"none of {_MOST_DEALS} deals gave both halves two classes")
