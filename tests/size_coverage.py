@@ -17,6 +17,7 @@ from sklearn.neighbors import KNeighborsClassifier
 from sklearn.tree import DecisionTreeClassifier
 
 import dask_stability as dst
+from dask_stability.reducers.sample_size import answer_for, computed, lines_of
 
 EFFECTS = np.array([1.0, -0.7, 0.5, 0.3, 0, 0, 0, 0, 0, 0])
 
@@ -52,7 +53,7 @@ class Case(NamedTuple):
     sample: Callable
     n_rows: int = 1000
     method: str = "predict_proba"
-    n_fresh: int = 200  # fits behind each true value
+    n_fresh: int = 600  # fits behind each true value
 
 
 CASES = {
@@ -65,10 +66,10 @@ CASES = {
     "logistic, 9% events": Case(LogisticRegression(), rare),
     "logistic, labels": Case(LogisticRegression(), binary, method="predict"),
     "logistic, C=0.05": Case(LogisticRegression(C=0.05), binary),
-    "tree, depth 3": Case(DecisionTreeClassifier(max_depth=3), binary, n_fresh=60),
-    "25 neighbours": Case(KNeighborsClassifier(25), binary, n_fresh=30),
-    "forest": Case(RandomForestClassifier(30, min_samples_leaf=5), binary, n_fresh=12),
-    "boosting": Case(HistGradientBoostingClassifier(max_iter=30, max_depth=3), binary, n_fresh=20),
+    "tree, depth 3": Case(DecisionTreeClassifier(max_depth=3), binary, n_fresh=300),
+    "25 neighbours": Case(KNeighborsClassifier(25), binary, n_fresh=60),
+    "forest": Case(RandomForestClassifier(30, min_samples_leaf=5), binary, n_fresh=60),
+    "boosting": Case(HistGradientBoostingClassifier(max_iter=30, max_depth=3), binary, n_fresh=100),
 }
 
 
@@ -91,3 +92,38 @@ def curve_of(case, seed, **options):
     return dst.stability_curve(
         case.model, X, y, groups=groups, prediction_method=case.method, random_state=seed, **options
     )
+
+
+#: The true sizes that are asked for, as multiples of the data. Halves reach 0.4.
+MULTIPLES = 0.25, 1, 4
+
+
+def judge(case, seeds):
+    """By seed and multiple: MAPE over the truth, size over the truth, and whether it is covered."""
+    sizes = np.array(MULTIPLES) * case.n_rows
+    truths = np.array([true_mape(case, int(size)) for size in sizes])
+    found = []
+    for seed in seeds:
+        [line] = lines_of(computed(curve_of(case, seed), "mape"))
+        answers = [answer_for(line, truth) for truth in truths]
+        size, lower, upper = np.array([answer[:3] for answer in answers]).T
+        covers = (lower <= sizes) & (sizes <= upper)
+        found.append([line.law.at(sizes).middle / truths, size / sizes, covers])
+    return np.moveaxis(found, 1, 0)
+
+
+def main(n_seeds):
+    warnings.simplefilter("ignore")
+    print(f"At {MULTIPLES} times the data, over {n_seeds} data sets")
+    for name, case in CASES.items():
+        mape, size, covers = judge(case, range(n_seeds))
+        print(
+            f"{name:22} MAPE/truth {mape.mean(0).round(2)} ± {mape.std(0).round(2)}",
+            f"size/truth {np.nanmedian(size, 0).round(2)} no size {np.isnan(size).mean(0)}",
+            f"covered {covers.mean(0).round(2)}",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]) if sys.argv[1:] else 100)

@@ -36,8 +36,8 @@ def redealt_share(curve: xr.Dataset) -> dict[int, float]:
     """By size, the share of deals that were discarded."""
     redeals = curve["n_redeals"]  # the same for every candidate, and for both halves
     per_pair = redeals.mean([dim for dim in redeals.dims if dim != "train_size"]).values
-    shares = per_pair / (1 + per_pair)
-    return dict(zip(curve["train_size"].values.tolist(), shares.tolist(), strict=True))
+    sizes, shares = np.atleast_1d(curve["train_size"].values, per_pair / (1 + per_pair))
+    return dict(zip(sizes.tolist(), shares.tolist(), strict=True))
 
 
 def _by_half(array: xr.DataArray) -> list[xr.DataArray]:

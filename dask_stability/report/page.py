@@ -10,6 +10,7 @@ from jinja2 import Environment, PackageLoader
 
 from dask_stability.errors import InputError
 from dask_stability.report.audit import audit_sections
+from dask_stability.report.curve import curve_sections
 from dask_stability.report.search import search_sections
 
 _INTERVAL = re.compile(r"\((\S+ to \S+|95% CI)\)")
@@ -22,18 +23,22 @@ def write_report(
     class_label: Any = None,
     threshold: float | None = None,
     by: Any = None,
+    mape: float | None = None,
 ) -> Path:
-    """Write one offline HTML page about an audit or a search, and return its path.
+    """Write one offline HTML page about an audit, a curve or a search, and return its path.
 
     For an audit, it is the internal validation and the stability analysis of a paper: the data,
     corrected scores with 95% intervals, corrected calibration and decision curves, instability,
     any subgroups, any models side by side, the least stable cases (by their index labels), how
     the run was made, and a methods paragraph. A section that cannot be given says why.
+    For a curve, it has the plots, a table by training size, and a methods paragraph.
 
     Parameters
     ----------
     result : xarray.Dataset or fitted EnsembleSearchCV
+        An audit, a curve, members' predictions or a search.
     path : path
+        Of the page. A file that is there is replaced.
     class_label : optional
         The event. By default the audit's own; failing that, both of two classes, or the least
         stable of more.
@@ -42,13 +47,37 @@ def write_report(
         observed risk to two significant digits; other predictions then get neither.
     by : array-like or str, optional
         Subgroups of an audit's points, as `summarize` takes them. They get a table.
+    mape : float, optional
+        For a curve, a target. The page then states the sample size that it needs.
+
+    Returns
+    -------
+    pathlib.Path
+
+    Examples
+    --------
+    >>> from tempfile import TemporaryDirectory
+    >>> from sklearn.datasets import load_diabetes
+    >>> from sklearn.linear_model import Ridge
+    >>> from dask_stability import stability_curve
+    >>> curve = stability_curve(Ridge(0.01), *load_diabetes(return_X_y=True), random_state=0)
+    >>> with TemporaryDirectory() as folder:
+    ...     write_report(curve, f"{folder}/curve.html", mape=5).name
+    'curve.html'
     """
     kind = result.attrs.get("kind") if isinstance(result, xr.Dataset) else None
+    if mape is not None and kind != "curve":
+        raise InputError("mape is a target for the result of stability_curve. Leave it out.")
     if kind == "audit":
         title = "Validation and stability" if "counts" in result else "Prediction stability"
         findings, sections = audit_sections(
             result, class_label=class_label, threshold=threshold, by=by
         )
+    elif kind == "curve":
+        of_audits = {"class_label": class_label, "threshold": threshold, "by": by}
+        if given := [name for name, value in of_audits.items() if value is not None]:
+            raise InputError(f"{given[0]} is for an audit, but this is a curve. Leave it out.")
+        title, (findings, sections) = "Stability and sample size", curve_sections(result, mape)
     elif kind == "search" or hasattr(result, "risk_"):
         if by is not None:
             raise InputError(
@@ -57,8 +86,8 @@ def write_report(
         title, (findings, sections) = "Ensemble search", search_sections(result)
     else:
         raise InputError(
-            "result must be an audit, members' predictions or a fitted EnsembleSearchCV; got "
-            f"{type(result).__name__}. For a frontier, pass open_predictions(store)."
+            "result must be an audit, a curve, members' predictions or a fitted EnsembleSearchCV; "
+            f"got {type(result).__name__}. For a frontier, pass open_predictions(store)."
         )
     environment = Environment(loader=PackageLoader("dask_stability.report", "."), autoescape=True)
     environment.filters["unbroken"] = _unbroken

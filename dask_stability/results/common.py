@@ -1,4 +1,4 @@
-"""What the Datasets of audits, curves and searches share: coordinates, and an account of the run."""
+"""What the Datasets of every kind of run share: coordinates, and an account of the run."""
 
 import warnings
 from collections.abc import Mapping

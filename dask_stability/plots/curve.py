@@ -1,0 +1,135 @@
+"""Instability, or the held-out score, against the size of the training data."""
+
+from itertools import cycle
+
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
+
+from dask_stability.errors import InputError, check_option
+from dask_stability.plots import style
+from dask_stability.reducers.sample_size import (
+    Line,
+    answer_for,
+    compares_labels,
+    computed,
+    lines_of,
+    predicted,
+)
+
+_SCORES = {"auc": "AUC", "r2": "R²", "brier": "Brier score", "accuracy": "accuracy"}
+_MARGIN = 1.25  # how far an extrapolation is drawn past the size that it must reach
+_N_STEPS = 100
+_MOST_BANDS = 3  # more would hide each other
+
+
+def plot_stability_curve(
+    curve: xr.Dataset, ax: Axes | None = None, *, metric: str = "mape", mape: float | None = None
+) -> Axes:
+    """Plot a figure against training size, with two Monte Carlo standard errors.
+
+    MAPE is on a log scale, where a straight line is a power law. It is extrapolated, dashed, to the
+    size of the data or to the target, within the 95% band that `required_sample_size` uses.
+
+    Parameters
+    ----------
+    curve : xarray.Dataset
+        From `stability_curve`. Each candidate and output gets a line.
+    ax : matplotlib.axes.Axes, optional
+        By default, a new figure.
+    metric : {"mape", "pairwise", "score"}
+        The figure to draw.
+    mape : float, optional
+        A target, drawn as a level line with a star at the size that it needs.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_diabetes
+    >>> from sklearn.linear_model import LinearRegression
+    >>> from dask_stability import stability_curve
+    >>> X, y = load_diabetes(return_X_y=True)
+    >>> curve = stability_curve(LinearRegression(), X, y, random_state=0)
+    >>> plot_stability_curve(curve, mape=5).get_ylabel()
+    'MAPE of the prediction'
+    """
+    check_option("metric", metric, ("mape", "pairwise", "score"))
+    if mape is not None and metric != "mape":
+        raise InputError(f"mape is a target for MAPE, but metric is {metric!r}. Leave one out.")
+    figures = computed(curve, metric)
+    lines = lines_of(figures)
+    needed = [np.nan if mape is None else answer_for(line, mape).size for line in lines]
+    ax, n_rows = style.axes(ax), curve.attrs["n_training_rows"]
+    is_extended = metric == "mape" and figures.sizes["train_size"] > 1
+    for line, colour, marker in zip(lines, cycle(style.SERIES), cycle("os^DvPX"), strict=False):
+        ax.errorbar(
+            line.curve["train_size"],
+            line.curve[metric],
+            2 * line.curve[f"{metric}_standard_error"],
+            color=colour,
+            marker=marker,
+            markersize=4.5,
+            label=style.legend_name(line.name or "Measured", 40),
+        )
+        if is_extended:
+            end = _MARGIN * np.nanmax([n_rows, *needed])
+            _extend(ax, line, end, colour, has_band=len(lines) <= _MOST_BANDS)
+    if is_extended:
+        ax.plot([], [], "--", color=style.GREY, label="Extrapolated")
+        if len(lines) <= _MOST_BANDS:
+            ax.fill_between([], [], [], color=style.GREY, alpha=0.15, lw=0, label="95% band")
+        ax.axvline(n_rows, color=style.GREY, ls=":", lw=1, label=f"The data: {n_rows:,} rows")
+    if mape is not None:
+        _mark_target(ax, mape, needed)
+    ax.set_xscale("log")
+    _plain_ticks(ax.xaxis, "{x:,.0f}")
+    if metric != "score" and (figures[metric] > 0).all():
+        ax.set_yscale("log")
+        _plain_ticks(ax.yaxis, "{x:,g}")
+    legend = "best" if is_extended or len(lines) > 1 else None
+    return style.finish(ax, "Training rows", _name(figures, metric), legend)
+
+
+def _extend(ax: Axes, line: Line, end: float, colour: str, *, has_band: bool) -> None:
+    law = line.law
+    steps = np.geomspace(law.sizes[0], min(end, law.furthest), _N_STEPS)
+    sizes = np.union1d(steps, law.sizes)
+    band, is_beyond = law.at(sizes), sizes >= law.sizes[-1]
+    ax.plot(sizes[is_beyond], band.middle[is_beyond], "--", color=colour)
+    if has_band:
+        ax.fill_between(sizes, band.lower, band.upper, color=colour, alpha=0.15, lw=0)
+
+
+def _mark_target(ax: Axes, mape: float, needed: list[float]) -> None:
+    ax.axhline(mape, color="black", lw=0.8, label=f"Target: {mape:g}")
+    if reached := [size for size in needed if not np.isnan(size)]:
+        label = f"Needed: {reached[0]:,.0f} rows" if len(needed) == 1 else "Rows needed"
+        ax.plot(reached, [mape] * len(reached), "k*", ms=11, zorder=4, label=label)
+
+
+def _plain_ticks(axis: Axis, pattern: str) -> None:
+    """On a log scale, ordinary numbers, and enough of them however short the range."""
+    low, high = axis.get_view_interval()
+    if high < 6 * low:
+        axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+    else:
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 500 * low else (1,)))
+    axis.set_major_formatter(pattern)
+    axis.set_minor_formatter(NullFormatter())
+
+
+def _name(figures: xr.Dataset, metric: str) -> str:
+    if metric == "score":
+        return f"Held-out {_SCORES[figures['score'].attrs['name']]}"
+    if metric == "mape":
+        return f"MAPE of the {predicted(figures)}"
+    return (
+        "Share of cases on which two fits disagree"
+        if compares_labels(figures)
+        else ("Mean squared gap between two fits")
+    )
