@@ -7,7 +7,6 @@ from typing import Any
 import xarray as xr
 
 from dask_stability.audit.data import AuditData
-from dask_stability.audit.record import ToRecord
 from dask_stability.audit.request import AuditRequest
 from dask_stability.reducers.instability import summarize
 
@@ -146,7 +145,7 @@ def bootstrap_predictions(
         event=event,
         horizon=horizon,
         out_of_bag=out_of_bag,
-        record=ToRecord.check(record),
+        record=record,
     ).run()
 
 

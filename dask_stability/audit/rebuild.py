@@ -1,28 +1,32 @@
 """One of an audit's refits, fitted again and checked against what the audit holds."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from numbers import Integral
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
+from dask_stability import settings
 from dask_stability.audit.data import AuditData
 from dask_stability.audit.request import AuditRequest
-from dask_stability.engine.isolation import isolated
-from dask_stability.errors import ClusterError, InputError, StabilityWarning
+from dask_stability.engine.isolation import isolated, repeat_warnings
+from dask_stability.errors import ClusterError, InputError, StabilityWarning, Unsupported
 from dask_stability.fitting import inner_cv
 from dask_stability.fitting.agreement import agree
 from dask_stability.fitting.job import Job
 from dask_stability.fitting.libraries import OnClassesPresent
-from dask_stability.inputs import grid, models
-from dask_stability.plan import OWN_FIT, Array
+from dask_stability.plan import OWN_FIT, Array, Plan
 from dask_stability.reducers.representative import representative_refit
 from dask_stability.reducers.views import holds_labels, predictions_of
+from dask_stability.resampling.given import GivenResamples
 
-#: Of the range of the predictions. Up to this, a kernel's gap from ``fit`` shows in no plot or table.
+#: Of the range of the predictions. A smaller gap between a kernel and ``fit`` shows in no plot.
 _UNNOTICEABLE = 1e-3
 
 
@@ -97,33 +101,32 @@ def rebuild_refit(
     data = AuditData.check(
         X, y, X_eval=X_eval, y_eval=None, groups=groups, weights=sample_weight, strata=strata
     )
-    job = AuditRequest(
-        source=_candidates_model(model, param_grid, audit),
+    horizon = audit["horizon"].item() if "horizon" in audit.coords else None
+    plan, job = AuditRequest(
+        source=model,
         data=data,
         task=audit["task"].item(),
-        n_bootstrap=max(number + 1, 2),
-        random_state=audit.attrs["random_state"],
+        n_bootstrap=number + 1,
+        random_state=int(audit.attrs["random_state"]),
         method=_method_of(audit, prediction_method),
-        param_grid=None,
+        param_grid=param_grid,
         inner_cv=audit.attrs.get("inner_cv", "grouped"),
         on_error="raise",
         engine=OWN_FIT,
         store=None,
         resamples=resamples,
-        event=audit["event"].item() if "event" in audit.coords and not _horizon(audit) else None,
-        horizon=_horizon(audit),
-    ).job()
+        event=audit["event"].item() if "event" in audit.coords and horizon is None else None,
+        horizon=horizon,
+    ).planned()
+    job = replace(job, candidates=[job.candidates[_position_of(audit, plan)]])
     _check_same_design(job, audit, number)
-    own = job.candidates[0]
-    fits = own.fit(job.resampler.draws((0,), [number]))
+    with isolated(settings.threads_per_refit()) as caught:
+        fits = job.candidates[0].fit(job.resampler.draws((0,), [number]))
+    repeat_warnings(Counter(caught))
     _check_predictions(fits.predictions[0], job, audit, number)
     [fitted] = fits.models
     inner_cv.give_back_splitters(fitted.model if isinstance(fitted, OnClassesPresent) else fitted)
     return fitted
-
-
-def _horizon(audit: xr.Dataset) -> float | None:
-    return audit["horizon"].item() if "horizon" in audit.coords else None
 
 
 def _one_candidate(audit: xr.Dataset) -> xr.Dataset:
@@ -149,18 +152,17 @@ def _number_of(refit: Any, audit: xr.Dataset) -> int:
     return int(refit)
 
 
-def _candidates_model(model: Any, param_grid: Any, audit: xr.Dataset) -> Any:
+def _position_of(audit: xr.Dataset, plan: Plan) -> int:
     """Candidates are found by their titles, as a store may hold them in another order."""
-    if param_grid is None and not isinstance(model, Mapping):
-        return model
-    cells, chosen = models.make_models(model, param_grid)
-    titles = [each.title for each in grid.candidates(cells, [m.estimator for m in chosen])[0]]
+    if not plan.has_grid:
+        return 0
+    titles = [candidate.title for candidate in plan.candidates]
     title = audit["settings"].item() if "settings" in audit.coords else None
     if title not in titles:
         raise InputError(f"The audit's candidate, {title}, is not among the models that are given.")
     position = audit["candidate"].item()  # which tells apart two lambdas, say
     is_in_place = isinstance(position, int) and titles[position : position + 1] == [title]
-    return chosen[position if is_in_place else titles.index(title)].estimator
+    return position if is_in_place else titles.index(title)
 
 
 def _method_of(audit: xr.Dataset, given: Any) -> Any:
@@ -205,7 +207,7 @@ def _check_predictions(found: Array, job: Job, audit: xr.Dataset, number: int) -
     gaps = np.abs(stored - found.astype(np.float64)).reshape(len(stored), -1).max(axis=1)
     if n_apart := np.count_nonzero(gaps > _UNNOTICEABLE * np.ptp(stored)):
         warnings.warn(
-            f"This is the estimator's own fit to the rows of refit {number}. The audit's refit came "
+            f"This is the estimator's own fit to the rows of refit {number}. The audit's came "
             f"from a kernel, which rounds otherwise, and differs at {n_apart:,} of {len(gaps):,} "
             "points. An audit with engine='sklearn' can be rebuilt exactly.",
             StabilityWarning,

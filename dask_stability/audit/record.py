@@ -8,11 +8,11 @@ from typing import Any, Self, cast
 
 from dask_stability.disclosure import public
 from dask_stability.errors import InputError
-from dask_stability.fitting.job import Job
-from dask_stability.inputs.sample import Memo
 from dask_stability.fitting.columns import FeatureAxis
+from dask_stability.fitting.job import Job
 from dask_stability.fitting.recording import Recording
 from dask_stability.fitting.refit import Refit
+from dask_stability.inputs.sample import Memo
 from dask_stability.insides import COEFFICIENTS, IMPORTANCES, KINDS
 from dask_stability.plan import OF_ORIGINAL, Plan
 from dask_stability.results.variables import OF_A_HORIZON, OF_A_RECORDING, RESERVED
@@ -82,7 +82,8 @@ class ToRecord:
         return replace(
             plan,
             inputs=plan.inputs | {"record": {"": ", ".join(recorded)}} | inputs,
-            attrs=plan.attrs | {"recorded": recorded, "features": features and list(features.names)},
+            attrs=plan.attrs
+            | {"recorded": recorded, "features": features and list(features.names)},
             modules=tuple(own | modules for own in plan.modules),
         )
 
@@ -93,7 +94,13 @@ def _feature_axis(refits: Sequence[Refit], backend: Backend | None) -> FeatureAx
         offered = [refit.offered_columns() for refit in refits]
     stored = Manifest.read(backend) if backend else None
     names = stored and stored.attrs.get("features")
-    return FeatureAxis(tuple(names or dict.fromkeys(n for own in offered for n in own)), offered)
+    outcome = refits[0].outcome
+    rows = "output" if outcome.method == "predict" else "coefficient_row"
+    return FeatureAxis(
+        names=tuple(names or dict.fromkeys(name for own in offered for name in own)),
+        offered=offered,
+        rows=rows if outcome.classes is None else "classes",
+    )
 
 
 def _check_name(name: Any, earlier: Mapping[str, Any]) -> None:

@@ -158,14 +158,17 @@ class RefitTask:
         return fitted if accepted else self.fit_alone(job, position, OWN_FIT)
 
 
-def _keep(job: Job, fitted: Values, positions: list[int], values: dict[str, Array], record: Record) -> None:
+def _keep(
+    job: Job, fitted: Values, positions: list[int], values: dict[str, Array], record: Record
+) -> None:
     for name, rows in values.items():
         shape = fitted[name].shape[1:] if name in fitted else None
         if shape != rows.shape[1:]:
             raise job.recorder_of(name).misshapen(name, shape, rows.shape[1:])
         rows[positions] = fitted[name].astype(rows.dtype, copy=False)
     for name in fitted.keys() - values.keys() - {NAMED}:
-        job.recorder_of(name).check_unkept(name)
+        if error := job.recorder_of(name).unexpected(name):
+            raise error
     each = zip(positions, fitted.get(NAMED, ()), strict=False)
     record.named |= {position: named for position, named in each if named}
 

@@ -34,7 +34,8 @@ def reproduces(
 
     def are_same(first: Values, second: Values) -> bool:
         return all(
-            name in second and (_named_agree if name == NAMED else agree)(first[name], second[name], share)
+            name in second
+            and (_named_agree if name == NAMED else agree)(first[name], second[name], share)
             for name in expected
         )
 

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -25,44 +24,41 @@ class FeatureAxis:
     names: Names
     #: By candidate: the columns made of all rows, each with the size of its largest value.
     offered: Sequence[Mapping[str, float]]
-
-    @cached_property
-    def _place_of(self) -> dict[str, int]:
-        return {name: place for place, name in enumerate(self.names)}
+    rows: str  # the dimension of a model's rows of coefficients, if it has several
 
     def aligned(
         self, kind: str, insides: Sequence[Insides], own: OwnFit
-    ) -> tuple[Array, dict[int, dict[str, Any]]]:
-        """A fit to a row; and by position, the values that are not zero and have no place.
+    ) -> tuple[Array, list[dict[str, Any]]]:
+        """A fit to a row; and for each fit, by name, the values that have no place on the axis.
 
         A column that a fit lacks has 0, or NaN if only other candidates are offered it.
         """
-        offered = self.offered[own.position]
-        absent = own.sample.shared(
-            ("absent columns", own.position),
-            lambda: np.array([0.0 if name in offered else np.nan for name in self.names]),
-        )
-        alike = defaultdict(list)
+        alike, rows, beyond = defaultdict(list), {}, {}
         for position, inside in enumerate(insides):
-            alike[inside.names].append(position)
-        out, beyond = None, defaultdict[int, dict[str, Any]](dict)
+            alike[inside.names or ()].append(position)
         for names, positions in alike.items():
-            assert names is not None
             values = np.array([_by_class(kind, insides[at], own) for at in positions])
             if kind == COEFFICIENTS:
+                offered = self.offered[own.position]
                 _clear_rounding(values, np.array([offered.get(name, 1.0) for name in names]))
-            if out is None:
-                out = np.empty((len(insides), values.shape[1], len(self.names)))
-            rows = np.where(np.isnan(values[..., :1]), np.nan, absent)
-            places = np.array([self._place_of.get(name, -1) for name in names])
-            rows[..., places[places >= 0]] = values[..., places >= 0]
-            out[positions] = rows
-            for column in np.flatnonzero(places < 0):
-                for at, of_column in zip(positions, values[..., column], strict=True):
-                    if np.nan_to_num(of_column).any():
-                        beyond[at][names[column]] = of_column.squeeze().tolist()
-        assert out is not None
-        return (out[:, 0] if out.shape[1] == 1 else out.swapaxes(1, 2)), beyond
+            others, widened = self._widened(values, names, own.position)
+            for at, of_fit in zip(positions, widened, strict=True):
+                rows[at], rest = of_fit[: len(self.names)], of_fit[len(self.names) :]
+                beyond[at] = dict(zip(others, rest.tolist(), strict=True))
+        order = range(len(insides))
+        return np.array([rows[at] for at in order]), [beyond[at] for at in order]
+
+    def _widened(self, values: Array, names: Names, candidate: int) -> tuple[list[str], Array]:
+        """The names that the axis lacks; and by fit, the values along it and then along those."""
+        offered = self.offered[candidate]
+        place_of = {
+            name: at for at, name in enumerate(dict.fromkeys([*self.names, *offered, *names]))
+        }
+        absent = np.array([0.0 if name in offered else np.nan for name in place_of])
+        widened = np.where(np.isnan(values[..., :1]), np.nan, absent)
+        widened[..., [place_of[name] for name in names]] = values
+        by_feature = widened[:, 0] if widened.shape[1] == 1 else widened.swapaxes(1, 2)
+        return list(place_of)[len(self.names) :], by_feature
 
 
 def _by_class(kind: str, inside: Insides, own: OwnFit) -> Array:

@@ -172,6 +172,7 @@ class KeepTogether:
 
     def __init__(self, step: Any, origins: Origins, seed: int) -> None:
         self.cv, self.origins, self.seed = step.cv, origins, seed
+        self.users_cv = None if isinstance(step.cv, _UpToTenFolds) else step.cv
         self.step = type(step).__name__
         inner = getattr(step, "estimator", None)
         self.shuffles = isinstance(step, TargetEncoder) and bool(step.shuffle)
@@ -249,3 +250,15 @@ def keep_copies_together(model: Any, steps: list[Path], origins: Origins, seed: 
             if step.scoring is None and isinstance(step, RidgeCV):
                 step.scoring = "neg_mean_squared_error"
         assign(model, (*path, "cv"), KeepTogether(step, origins, seed))
+
+
+def give_back_splitters(fitted: Any) -> None:
+    """Undo `keep_copies_together`, so that a fitted model can be pickled, or given new data."""
+    for _, part, params in list(parts(fitted)):
+        if isinstance(params.get("cv"), KeepTogether):
+            part.cv = part.cv.users_cv
+        if isinstance(part, _LeavesCopiesOut):
+            part.__class__ = type(part).__bases__[1]
+        for name, value in getattr(part, "__dict__", {}).items():
+            if name not in params:  # what it has learnt may hold fitted copies of its parts
+                give_back_splitters(value)

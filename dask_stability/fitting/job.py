@@ -16,11 +16,21 @@ from dask_stability.fitting.stages import Stages
 from dask_stability.inputs.sample import Sample
 from dask_stability.kernels import Kernel, Trial, UsersFeatures
 from dask_stability.kernels.fidelity_of_insides import check_insides
-from dask_stability.plan import ANY_ENGINE, NAMED, ORIGINAL, OWN_FIT, PREPARED, Array, Cell, Field, Pilot
+from dask_stability.plan import (
+    ANY_ENGINE,
+    NAMED,
+    ORIGINAL,
+    OWN_FIT,
+    PREPARED,
+    Array,
+    Cell,
+    Field,
+    Pilot,
+)
 from dask_stability.redaction import Redactor
 from dask_stability.resampling.base import Draw, Resampler
 
-#: The fit on all rows and the first resample, which the check of predictions has nearly always made.
+#: The fit on all rows and the first resample, which the check of predictions nearly always makes.
 _N_INSIDES_CHECKED = 2
 
 

@@ -35,8 +35,9 @@ class Recorder(ABC):
     def read(self, fits: Fits, own: OwnFit) -> dict[str, Array]:
         """Return the fields, a fit to a row."""
 
-    def check_unkept(self, name: str) -> None:
-        """Refuse, if that loses something, a refit's field that the run has no room for."""
+    def unexpected(self, name: str) -> Exception | None:
+        """The error for a refit's field that the run has no room for, unless it may be dropped."""
+        return None
 
     def misshapen(self, name: str, found: Shape | None, expected: Shape) -> Exception:
         """The error for a refit whose field has another shape than the first fit's."""

@@ -43,7 +43,7 @@ class Recording(Recorder):
     @cached_property
     def dims(self) -> Mapping[str, tuple[str, ...]]:
         dims: dict[str, tuple[str, ...]] = {
-            COEFFICIENTS: ("feature",),
+            COEFFICIENTS: ("feature", self.features.rows) if self.features else (),
             IMPORTANCES: ("feature",),
             "split_threshold": ("node",),
             "path": ("point",),
@@ -76,15 +76,16 @@ class Recording(Recorder):
         for kind in sorted(kinds & {COEFFICIENTS, IMPORTANCES}):
             assert self.features is not None
             fields[kind], beyond = self.features.aligned(kind, insides, own)
-            for position, values in beyond.items():
-                named[position][kind] = {name: json.dumps(v) for name, v in values.items()}
+            for of_fit, values in zip(named, beyond, strict=True):
+                if values:
+                    of_fit[kind] = {name: json.dumps(value) for name, value in values.items()}
         if BEST_PARAMS in kinds:
             for of_fit, inside in zip(named, insides, strict=True):
                 of_fit[BEST_PARAMS] = as_texts(inside.best_params or {})
         return fields | (_splits(insides, named) if SPLITS in kinds else {})
 
-    def check_unkept(self, name: str) -> None:
-        raise RecordError(
+    def unexpected(self, name: str) -> Exception:
+        return RecordError(
             f"The recorded {name!r} has no names here, but had them in the first fit. Return a "
             "dict or a Series from every fit."
         )

@@ -9,7 +9,6 @@ from sklearn.feature_selection import RFE
 from sklearn.pipeline import Pipeline
 
 from dask_stability.errors import RecordError
-from dask_stability.insides.wrappers import wrapped_model
 from dask_stability.inputs.tables import Table
 from dask_stability.insides.base import (
     BEST_PARAMS,
@@ -22,6 +21,7 @@ from dask_stability.insides.base import (
 )
 from dask_stability.insides.names import changes_columns, names_after
 from dask_stability.insides.tuned import tuned_values
+from dask_stability.insides.wrappers import wrapped_model
 from dask_stability.plan import Array
 
 _OTHERWISE = "For anything else, pass a function of the fitted model: record={'name': function}."

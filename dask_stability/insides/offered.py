@@ -7,12 +7,14 @@ from scipy import sparse
 from sklearn.base import OneToOneFeatureMixin
 from sklearn.compose import ColumnTransformer
 from sklearn.feature_selection import SelectorMixin
+from sklearn.model_selection import ParameterGrid, ParameterSampler
 from sklearn.pipeline import FeatureUnion, Pipeline
 
-from dask_stability.inputs.parts import fresh
+from dask_stability.inputs.grid import with_params
+from dask_stability.inputs.parts import fresh, is_search
 from dask_stability.inputs.tables import Table
-from dask_stability.insides.wrappers import wrapped_parameter
 from dask_stability.insides.names import changes_columns
+from dask_stability.insides.wrappers import wrapped_parameter
 from dask_stability.plan import Array
 
 
@@ -25,8 +27,18 @@ def _steps_before_model(estimator: Any) -> list[Any]:
     if isinstance(estimator, Pipeline):
         *head, last = (step for _, step in estimator.steps)
         return [*filter(changes_columns, head), *_steps_before_model(last)]
+    if is_search(estimator):  # whose own estimator may be a mere template
+        return _steps_before_model(_first_candidate(estimator))
     parameter = wrapped_parameter(estimator)
     return _steps_before_model(getattr(estimator, parameter)) if parameter else []
+
+
+def _first_candidate(search: Any) -> Any:
+    if hasattr(search, "param_grid"):
+        cells = ParameterGrid(search.param_grid)
+    else:
+        cells = ParameterSampler(search.param_distributions, n_iter=1, random_state=0)
+    return with_params(search.estimator, next(iter(cells)))
 
 
 def _opened(steps: list[Any]) -> list[Any]:

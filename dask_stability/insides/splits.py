@@ -22,7 +22,7 @@ _SPARE_BITS = np.uint64(11)  # a float holds the other 53, so xarray's ``where``
 
 
 def top_splits(tree: Tree, names: Names) -> tuple[dict[str, str], Array]:
-    """The column that each of ``NODES`` tests, and all their thresholds; NaN where there is none."""
+    """The column that each of ``NODES`` tests, and their thresholds; NaN where there is none."""
     columns, thresholds = {}, np.full(len(NODES), np.nan)
     waiting = [(0, 0)]  # a place in NODES, and the tree's node
     for place, node in waiting:

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 from sklearn import linear_model
-from sklearn.compose import ColumnTransformer, TransformedTargetRegressor
-from sklearn.feature_selection import RFE, RFECV, SelectFromModel
-from sklearn.model_selection import FixedThresholdClassifier, TunedThresholdClassifierCV
+from sklearn.compose import ColumnTransformer
+from sklearn.feature_selection import RFECV, SelectFromModel
+from sklearn.model_selection import TunedThresholdClassifierCV
 from sklearn.pipeline import FeatureUnion, Pipeline
 
 from dask_stability.disclosure import shown, spell
@@ -26,7 +26,7 @@ _CHOICES: dict[Any, tuple[str, ...]] = {
     RFECV: ("n_features_",),
     TunedThresholdClassifierCV: ("best_threshold_",),
 }
-#: A kernel's grid of penalties rounds otherwise than the estimator's, and equal values should tally.
+#: A kernel's penalties round otherwise than the estimator's, and equal values should tally.
 _DIGITS = 12
 _NEARLY_ZERO = 1e-12  # what rounding may leave of a zero
 
@@ -65,7 +65,7 @@ def _own_choices(model: Any) -> dict[str, Any]:
 
 
 def logistic_choices(model: Any) -> tuple[str, ...]:
-    """The penalty as this release of scikit-learn names it, and the L1 ratio if there is a choice."""
+    """The penalty as the installed release names it, and the L1 ratio if there is a choice."""
     strength = "alpha" if hasattr(model, "alphas") else "C"
     return (strength, "l1_ratio") if np.size(model.l1_ratios) > 1 else (strength,)
 

@@ -10,7 +10,12 @@ from matplotlib.axes import Axes
 from dask_stability.errors import InputError, check_count, check_option
 from dask_stability.plots import style
 from dask_stability.plots.sketch import Sketch
-from dask_stability.reducers.features import along_features, feature_stability, most_notable, selects
+from dask_stability.reducers.features import (
+    along_features,
+    feature_stability,
+    most_notable,
+    selects,
+)
 
 _LONGEST_NAME = 30  # characters, which leave the bars most of the width
 _UNITS = {"coefficients": "Coefficient", "importances": "Importance"}
@@ -68,7 +73,9 @@ def features(
 ) -> Sketch:
     stability = feature_stability(result, recorded=recorded)
     refits = along_features(result, recorded)[0]
-    stability["negative"] = (refits < 0).sum("refit").variable / stability["n_refits"]
+    stability["negative"] = (refits < 0).sum("refit").variable / refits.count(
+        "refit"
+    ).variable.clip(1)
     for dim in set(stability.dims) - {"feature"}:
         if stability.sizes[dim] > 1:
             raise InputError(

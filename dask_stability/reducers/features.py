@@ -81,7 +81,8 @@ def feature_stability(
         "stability_index": _stability_index(frequency, n_refits),
         "n_refits": n_counted.max("feature"),
     }
-    stability = xr.Dataset({name: figure.drop_attrs() for name, figure in figures.items()})
+    # Adding 0 gives each its own last task: dask.compute fails if one variable needs another.
+    stability = xr.Dataset({name: figure.drop_attrs() + 0 for name, figure in figures.items()})
     return stability.drop_vars("out_of_bag", errors="ignore").assign_attrs(
         recorded=refits.name, level=level
     )

@@ -72,7 +72,9 @@ class _Recorded:
     def add_features(self, kinds: list[str]) -> None:
         """Columns that only some resamples have come after those of all rows."""
         others = self._labels(kinds)
-        self.coords["feature"] = np.array([*self.selection.manifest.attrs["features"], *others], object)
+        self.coords["feature"] = np.array(
+            [*self.selection.manifest.attrs["features"], *others], object
+        )
         for kind in kinds:
             self.add_fields(kind)
             if others:
@@ -81,12 +83,13 @@ class _Recorded:
     def _append_features(self, kind: str, labels: list[str]) -> None:
         field = self.selection.manifest.layout.fields[kind]
         values = self._table(kind, labels, json.loads, absent=np.full(field.shape[1:], np.nan))
-        is_ever_made = ~np.isnan(values).all(axis=1, keepdims=True)
-        values = np.where(np.isnan(values) & is_ever_made, 0.0, values)
+        is_lacked = np.isnan(values) & ~np.isnan(values).all(axis=1, keepdims=True)
+        lacked = self._lazy(kind, is_lacked, field.dims)
         for name, more in self._lazy(kind, values, field.dims).items():
             known = self.variables[name]
-            has_class = known.notnull().any("feature")
-            self.variables[name] = xr.Variable.concat([known, more.where(has_class)], "feature")
+            has_class = known.notnull().any("feature") | more.notnull().any("feature")
+            more = more.where(~(lacked[name] & has_class), 0.0)
+            self.variables[name] = xr.Variable.concat([known, more], "feature")
 
     def _labels(self, names: Sequence[str]) -> list[str]:
         """In the order in which they first come."""

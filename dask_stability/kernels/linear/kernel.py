@@ -133,7 +133,9 @@ class _Solver:
             return _with_leverage(predictions[i], weights[i], rows, in_bag)
 
         def without_leverage(i: int) -> Fitted:
-            return Fitted(predictions[i], None, Insides(self.names, coefs[i]) if self.names else None)
+            return Fitted(
+                predictions[i], None, Insides(self.names, coefs[i]) if self.names else None
+            )
 
         one_fit = with_leverage if leverage else without_leverage
         fits = [

@@ -76,7 +76,9 @@ class _Encoder(Step):
             if features.names:
                 names += [(features.names[position], each) for each in encoding.categories]
             n_entries += int(totals @ encoding.has_entry) if self.is_sparse else 0
-        return features.changed_to(columns, n_entries=n_entries if self.is_sparse else None, names=tuple(names))
+        return features.changed_to(
+            columns, n_entries=n_entries if self.is_sparse else None, names=tuple(names)
+        )
 
     def _recalled(self, position: int, column: Column, totals: Array) -> _Encoding:
         """Unless some may be infrequent, it matters only which categories the draw has."""
@@ -161,7 +163,9 @@ class OneHot(_Encoder):
         columns = _indicators(column, grouping)
         first = int(encoder.drop == "first" or (encoder.drop == "if_binary" and len(columns) == 2))
         categories = [*grouping.frequent, "infrequent"]
-        return _Encoding(columns[first:], is_unknown, groups >= first, categories[first : len(columns)])
+        return _Encoding(
+            columns[first:], is_unknown, groups >= first, categories[first : len(columns)]
+        )
 
 
 def _indicators(column: Column, grouping: _Grouping) -> list[Column]:

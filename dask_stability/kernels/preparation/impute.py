@@ -37,7 +37,10 @@ class Imputer(Step):
                 indicators.append(column.shared("gaps", partial(_indicator_of_gaps, column)))
                 indicated.append(position)
         dtype = FLOAT if self.averages else features.dtype
-        names = features.names and (*features.names, *((features.names[j], self) for j in indicated))
+        names = features.names and (
+            *features.names,
+            *((features.names[j], self) for j in indicated),
+        )
         return features.changed_to(filled + indicators, dtype=dtype, names=names)
 
     def _filled(self, column: Column, totals: Array, *, is_among_text: bool) -> Column:

@@ -179,7 +179,15 @@ class Grower:
     def zeros(self) -> Array:
         return np.zeros((len(self.points), self.n_outputs))
 
-    def add(self, problem: Problem, bags: Bags, out: Array, fitted: Any = None, *, importances: Array | None = None) -> int:
+    def add(
+        self,
+        problem: Problem,
+        bags: Bags,
+        out: Array,
+        fitted: Any = None,
+        *,
+        importances: Array | None = None,
+    ) -> int:
         """Grow a tree on each bag, and add their predictions at the points to ``out``.
 
         With one bag, ``fitted`` may be scikit-learn's tree on it, which is then retraced.
