@@ -6,7 +6,10 @@ from typing import Any
 
 
 class StabilityError(Exception):
-    """Base class of the errors below."""
+    """The base class of every error that this library raises on its own account.
+
+    An error in the first fit, on all rows, is the estimator's own, and is not one of these.
+    """
 
 
 class InputError(StabilityError, ValueError):
@@ -14,23 +17,38 @@ class InputError(StabilityError, ValueError):
 
 
 class RefitError(StabilityError, RuntimeError):
-    """A refit raised, predicted NaN or crashed its worker."""
+    """A refit raised an error, predicted NaN or crashed its worker.
+
+    The message names the refit. In an audit, ``on_error="skip"`` leaves such refits out instead.
+    """
 
 
 class ClusterError(StabilityError, RuntimeError):
-    """The workers cannot finish the run."""
+    """The workers cannot finish the run, or would fit another model than this process does.
+
+    With a store, the finished refits are kept, and the same call resumes the run.
+    """
 
 
 class StoreError(StabilityError, OSError):
-    """A store cannot be read or written."""
+    """A store cannot be read or written.
+
+    For example, the disk is full, another process is writing to it, or its run is unfinished.
+    """
 
 
 class StoreMismatchError(StoreError, ValueError):
-    """A store holds a run with other inputs."""
+    """A store holds a run with other inputs than this call's.
+
+    The message names what differs. Restore that input, or pass a new store.
+    """
 
 
 class StoreDamagedError(StoreError):
-    """A stored file is missing or fails its checksum."""
+    """A stored file is missing or fails its checksum.
+
+    Repeat the call that made the store, which fits the damaged refits again.
+    """
 
 
 class Unsupported(Exception):

@@ -49,6 +49,7 @@ def bootstrap_predictions(
         from names to models audits each on the same resamples, along ``candidate``. For a
         procedure that is no estimator, see `FunctionModel`.
     X_train, y_train : array-like, pandas or sparse
+        The predictors and the outcome, with one row for each case.
     X_eval : array-like, optional
         Where to compare predictions. By default, at the training rows.
     task : {"continuous", "categorical"}, optional
@@ -105,6 +106,11 @@ def bootstrap_predictions(
         The scalar ``out_of_bag`` says which figures these are; ``bootstrap`` is always whole.
         After selecting refits or points, use `summarize`, which works these out afresh.
 
+    References
+    ----------
+    Riley and Collins (2023). Stability of clinical prediction models developed using statistical
+    or machine learning methods. Biometrical Journal 65, 2200302.
+
     Examples
     --------
     >>> from sklearn.datasets import load_diabetes
@@ -143,11 +149,32 @@ def bootstrap_predictions(
 
 
 def bootstrap_instability(*args: Any, **kwargs: Any) -> dict[str, Any]:
-    """Run `bootstrap_predictions` with the same arguments, and return its summary as numbers.
+    """Audit a model, and return only the summary of how far its predictions move.
 
-    The keys are the variables of `summarize`. With a grid or several outputs, each figure is a
-    list. ``out_of_bag`` and ``n_points_left_out`` appear only with out-of-bag figures,
-    ``n_failed_refits`` under ``on_error="skip"``, and ``precision_reached`` with ``precision``.
+    This runs `bootstrap_predictions`, with the same arguments, and computes `summarize`.
+
+    Returns
+    -------
+    dict
+        The variables of `summarize`, such as ``mape`` and ``pairwise_mean``, as Python numbers.
+        With a grid or several outputs, each figure is a list. ``out_of_bag`` and
+        ``n_points_left_out`` appear only with out-of-bag figures, ``n_failed_refits`` under
+        ``on_error="skip"``, and ``precision_reached`` with ``precision``.
+
+    References
+    ----------
+    Riley and Collins (2023). Stability of clinical prediction models developed using statistical
+    or machine learning methods. Biometrical Journal 65, 2200302.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_diabetes
+    >>> from sklearn.linear_model import Ridge
+    >>> import dask_stability as dst
+    >>> X, y = load_diabetes(return_X_y=True)
+    >>> figures = dst.bootstrap_instability(Ridge(0.1), X, y, n_bootstrap=20, random_state=0)
+    >>> round(figures["mape"], 1), round(figures["mape_standard_error"], 1)
+    (5.5, 0.3)
     """
     audit = bootstrap_predictions(*args, **kwargs)
     figures = figures_of(audit)
@@ -171,3 +198,10 @@ def figures_of(audit: xr.Dataset) -> dict[str, Any]:
 bootstrap_instability.__signature__ = inspect.signature(bootstrap_predictions).replace(  # type: ignore[attr-defined]
     return_annotation=dict[str, Any]
 )
+if bootstrap_predictions.__doc__ and bootstrap_instability.__doc__:  # python -OO strips them
+    # The two have one signature, so help() shows one description of it for both.
+    _text = bootstrap_predictions.__doc__
+    _parameters = _text[_text.index("Parameters\n") : _text.index("Returns\n")]
+    bootstrap_instability.__doc__ = bootstrap_instability.__doc__.replace(
+        "Returns\n", f"{_parameters}Returns\n"
+    )

@@ -20,6 +20,9 @@ from dask_stability.plan import Array
 class FunctionModel(BaseEstimator):
     """Any modelling procedure, as a function that fits and a function that predicts.
 
+    Use it to audit a model that is no scikit-learn estimator, such as one from statsmodels or
+    lifelines. It can be passed wherever an audit takes a model, or be a pipeline's last step.
+
     Parameters
     ----------
     fit : callable
@@ -29,11 +32,18 @@ class FunctionModel(BaseEstimator):
         a resample repeats rows, and ``groups`` says which are copies of one row or cluster.
     predict : callable
         ``predict(fitted, X)`` returns one number per row.
-    predicts : {"numbers", "risk"}
+    predicts : {"numbers", "risk"}, default "numbers"
         With ``"risk"``, those numbers are the probability of the event: of a binary outcome or,
         in an audit with a ``horizon``, by that time. They are then scored and drawn as risks.
     event : optional
         The label whose risk ``predict`` gives. It need not be named for 0/1, booleans or no/yes.
+
+    Attributes
+    ----------
+    fitted_ : object
+        What ``fit`` returned.
+    classes_ : numpy.ndarray
+        The two labels, if it predicts the risk of a binary outcome.
 
     Examples
     --------

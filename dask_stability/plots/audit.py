@@ -87,12 +87,53 @@ def plot_prediction_instability(
     n_bins: int = _N_BAND_BINS,
     class_label: Any = None,
 ) -> Axes:
-    """Each refit's prediction against the original's; a stable model hugs the diagonal.
+    """Plot each refit's prediction against the original model's.
 
-    Dots show up to ``max_points`` random points. The band is each point's own 95% interval, from
-    `instability_interval`, smoothed along the axis; a larger ``n_bins`` smooths less. An audit of
-    labels gets a table of where each original class goes. With out-of-bag figures, the refits
-    that left a point out are drawn against their centre.
+    The dots of a stable model hug the diagonal. The two lines around them are each point's 95%
+    range, from `instability_interval`, smoothed along the axis. If the audit's ``out_of_bag`` is
+    true, the refits that left a point out are drawn against their mean. An audit of labels gets a
+    table instead, of the classes that the refits give to each original class.
+
+    Parameters
+    ----------
+    result : xarray.Dataset
+        An audit. If it has several candidates or outputs, select one first.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw. By default, in a new figure.
+    max_points : int, default 400
+        The most points to draw as dots. The lines use every point.
+    random_state : int or None, default 0
+        The seed that picks those points.
+    band : bool, default True
+        Whether to draw the lines.
+    n_bins : int, default 25
+        How closely the lines follow the points; a larger number smooths less.
+    class_label : optional
+        The class whose probability is used. By default the audit's event, or else the second of
+        two classes.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn on.
+
+    References
+    ----------
+    Riley and Collins (2023). Stability of clinical prediction models developed using statistical
+    or machine learning methods. Biometrical Journal 65, 2200302.
+
+    Examples
+    --------
+    >>> import matplotlib.pyplot as plt
+    >>> from sklearn.datasets import load_diabetes
+    >>> from sklearn.linear_model import Ridge
+    >>> import dask_stability as dst
+    >>> X, y = load_diabetes(return_X_y=True)
+    >>> audit = dst.bootstrap_predictions(Ridge(0.1), X, y, n_bootstrap=20, random_state=0)
+    >>> ax = dst.plot_prediction_instability(audit)
+    >>> ax.get_xlabel(), ax.get_ylabel()
+    ('Original prediction', 'Refitted prediction')
+    >>> plt.close(ax.figure)
     """
     sketch = prediction_instability(
         result,
@@ -183,10 +224,46 @@ def _draw_label_moves(audit: xr.Dataset, ax: Axes, values: Array, base: Array) -
 def plot_mape_by_prediction(
     result: xr.Dataset, ax: Axes | None = None, n_bins: int = _N_MAPE_BINS, class_label: Any = None
 ) -> Axes:
-    """The mean and 90th percentile of each point's MAPE, in bins of the original prediction.
+    """Plot which predictions move most: low ones, middling ones or high ones.
 
-    MAPE is the mean absolute *prediction* error, a refit's distance from the original model. It
-    is in the units of the prediction, not a percentage.
+    Points are put in bins by their original prediction, and the plot shows the mean and the 90th
+    percentile of their MAPE in each bin. A point's MAPE is the mean absolute distance between a
+    refit's prediction and the original. It is in the units of the prediction, not a percentage.
+
+    Parameters
+    ----------
+    result : xarray.Dataset
+        An audit. If it has several candidates or outputs, select one first.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw. By default, in a new figure.
+    n_bins : int, default 20
+        The most bins, which hold about equally many points. Labels get one bin for each class.
+    class_label : optional
+        The class whose probability is used. By default the audit's event, or else the second of
+        two classes.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn on.
+
+    References
+    ----------
+    Riley and Collins (2023). Stability of clinical prediction models developed using statistical
+    or machine learning methods. Biometrical Journal 65, 2200302.
+
+    Examples
+    --------
+    >>> import matplotlib.pyplot as plt
+    >>> from sklearn.datasets import load_diabetes
+    >>> from sklearn.linear_model import Ridge
+    >>> import dask_stability as dst
+    >>> X, y = load_diabetes(return_X_y=True)
+    >>> audit = dst.bootstrap_predictions(Ridge(0.1), X, y, n_bootstrap=20, random_state=0)
+    >>> ax = dst.plot_mape_by_prediction(audit, n_bins=10)
+    >>> ax.get_ylabel()
+    'Mean absolute prediction error (MAPE)'
+    >>> plt.close(ax.figure)
     """
     return mape_by_prediction(result, class_label, n_bins=n_bins).plot(ax)
 
@@ -236,7 +313,36 @@ def _mape_label(audit: xr.Dataset) -> str:
 
 
 def plot_convergence(result: xr.Dataset, ax: Axes | None = None) -> Axes:
-    """MAPE from the first refits as their number grows, within two Monte Carlo standard errors."""
+    """Plot MAPE as refits are added, to show whether there were enough of them.
+
+    The band is two Monte Carlo standard errors on each side. If it is still too wide for your
+    purpose at the right edge, raise ``n_bootstrap``: four times the refits halve its width.
+
+    Parameters
+    ----------
+    result : xarray.Dataset
+        An audit. If it has several candidates or outputs, select one first.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw. By default, in a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn on.
+
+    Examples
+    --------
+    >>> import matplotlib.pyplot as plt
+    >>> from sklearn.datasets import load_diabetes
+    >>> from sklearn.linear_model import Ridge
+    >>> import dask_stability as dst
+    >>> X, y = load_diabetes(return_X_y=True)
+    >>> audit = dst.bootstrap_predictions(Ridge(0.1), X, y, n_bootstrap=20, random_state=0)
+    >>> ax = dst.plot_convergence(audit)
+    >>> ax.get_xlabel()
+    'Number of refits'
+    >>> plt.close(ax.figure)
+    """
     return convergence(result, instability(style.one_model(result), ["mape_per_refit"])).plot(ax)
 
 

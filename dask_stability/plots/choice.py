@@ -22,9 +22,40 @@ _INSTABILITY = {"pairwise": "Pairwise instability", "mape": "Mean absolute predi
 def plot_stability_frontier(
     result: Any, ax: Axes | None = None, annotate: bool = True, metric: str = "instability"
 ) -> Axes:
-    """Score against instability, with two standard errors. Frontier points are filled and joined.
+    """Plot each candidate's score against its instability; the best lie at the top left.
 
-    ``result`` is what `stability_frontier` returns, a dict of those by family, or its opened store.
+    The frontier is the candidates that no other beats on both counts. They are filled and joined,
+    and the rest are hollow. Bars are two Monte Carlo standard errors of instability on each side.
+
+    Parameters
+    ----------
+    result : DataFrame, dict of DataFrame or xarray.Dataset
+        What `stability_frontier` returns; a dict of such tables, by the name of each family of
+        models; or a frontier's store, opened with `open_predictions`.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw. By default, in a new figure.
+    annotate : bool, default True
+        Whether to write the settings beside the points of the frontier, where they fit.
+    metric : {"instability", "mape", "pairwise"}, default "instability"
+        The column to put on the horizontal axis. The default is the one that the frontier used.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn on.
+
+    Examples
+    --------
+    >>> import matplotlib.pyplot as plt
+    >>> from sklearn.datasets import load_diabetes
+    >>> from sklearn.linear_model import Ridge
+    >>> import dask_stability as dst
+    >>> X, y = load_diabetes(return_X_y=True)
+    >>> table = dst.stability_frontier(Ridge(), {"alpha": [0.1, 3]}, X, y, n_bootstrap=10)
+    >>> ax = dst.plot_stability_frontier(table, metric="mape")
+    >>> ax.get_xlabel()
+    'Mean absolute prediction error (MAPE), lower is steadier'
+    >>> plt.close(ax.figure)
     """
     table, attrs = _frontier_points(result)
     if metric not in table:
@@ -118,9 +149,42 @@ def risk_of(result: Any) -> xr.DataArray:
 
 
 def plot_risk_curve(result: Any, ax: Axes | None = None) -> Axes:
-    """Estimated risk against ensemble size, with the six best candidates named.
+    """Plot each candidate's estimated risk against the number of members in the ensemble.
 
-    ``result`` is a fitted `EnsembleSearchCV`, members' predictions, or any ``*_risk`` curve.
+    Risk here is the expected loss on new data, so lower is better. Once a curve is flat, more
+    members gain nothing. The six best candidates are named, and a star marks a search's choice.
+
+    Parameters
+    ----------
+    result : EnsembleSearchCV, xarray.Dataset or xarray.DataArray
+        A fitted search; what `ensemble_predictions` returns; or the curves of `ecv_risk`,
+        `gcv_risk`, `cgcv_risk` or `holdout_risk`.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw. By default, in a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn on.
+
+    References
+    ----------
+    Du, Patil, Roeder and Kuchibhotla (2024). Extrapolated cross-validation for randomized
+    ensembles. Journal of Computational and Graphical Statistics.
+
+    Examples
+    --------
+    >>> import matplotlib.pyplot as plt
+    >>> from sklearn.datasets import load_diabetes
+    >>> from sklearn.ensemble import BaggingRegressor
+    >>> from sklearn.linear_model import Ridge
+    >>> import dask_stability as dst
+    >>> X, y = load_diabetes(return_X_y=True)
+    >>> members = dst.ensemble_predictions(BaggingRegressor(Ridge(), random_state=0), X, y)
+    >>> ax = dst.plot_risk_curve(dst.ecv_risk(members, [1, 3, 10, 30, 100]))
+    >>> ax.get_xlabel()
+    'Number of members'
+    >>> plt.close(ax.figure)
     """
     risk, ax = risk_of(result), style.axes(ax)
     sizes = risk["n_estimators"].values

@@ -23,7 +23,48 @@ _MOST_DOTS = 20_000
 def plot_classification_instability(
     result: xr.Dataset, ax: Axes | None = None, threshold: float = 0.5, class_label: Any = None
 ) -> Axes:
-    """How often each point changes side of ``threshold``, against its original prediction."""
+    """Plot how often the refits reverse each point's decision, against its original prediction.
+
+    The heights are those of `classification_instability`. They peak at the threshold, and the
+    narrower the peak, the fewer decisions depend on the training sample.
+
+    Parameters
+    ----------
+    result : xarray.Dataset
+        An audit of numbers or probabilities, with one candidate and one output.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw. By default, in a new figure.
+    threshold : float, default 0.5
+        Predictions above it count as positive. For probabilities, any but 0.5 needs a known event.
+    class_label : optional
+        The class whose probability is used. By default the audit's event, or else the second of
+        two classes.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn on.
+
+    References
+    ----------
+    Riley and Collins (2023). Stability of clinical prediction models developed using statistical
+    or machine learning methods. Biometrical Journal 65, 2200302.
+
+    Examples
+    --------
+    >>> import matplotlib.pyplot as plt
+    >>> from sklearn.datasets import load_breast_cancer
+    >>> from sklearn.linear_model import LogisticRegression
+    >>> import dask_stability as dst
+    >>> X, y = load_breast_cancer(return_X_y=True)
+    >>> size, is_malignant = X[:, :1], y == 0
+    >>> options = {"n_bootstrap": 20, "random_state": 0, "prediction_method": "predict_proba"}
+    >>> audit = dst.bootstrap_predictions(LogisticRegression(), size, is_malignant, **options)
+    >>> ax = dst.plot_classification_instability(audit, threshold=0.2)
+    >>> ax.get_ylabel()
+    'Share of refits on the other side'
+    >>> plt.close(ax.figure)
+    """
     return crossings(result, class_label, threshold=threshold).plot(ax)
 
 
@@ -75,7 +116,44 @@ def _draw_curves(ax: Axes, x: Array, curves: xr.Dataset) -> None:
 def plot_calibration_stability(
     result: xr.Dataset, ax: Axes | None = None, class_label: Any = None
 ) -> Axes:
-    """The calibration curves of the original model and of the first 200 refits."""
+    """Plot the calibration curves of the original model and of the first 200 refits.
+
+    The curves are those of `calibration_stability`. Where they fan out, a model from another
+    training sample could be poorly calibrated, even if the original follows the diagonal.
+
+    Parameters
+    ----------
+    result : xarray.Dataset
+        An audit of numbers or probabilities, with its outcomes, one candidate and one output.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw. By default, in a new figure.
+    class_label : optional
+        The class whose probability is used. By default the audit's event, or else the second of
+        two classes.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn on.
+
+    References
+    ----------
+    Riley and Collins (2023). Stability of clinical prediction models developed using statistical
+    or machine learning methods. Biometrical Journal 65, 2200302.
+
+    Examples
+    --------
+    >>> import matplotlib.pyplot as plt
+    >>> from sklearn.datasets import load_diabetes
+    >>> from sklearn.linear_model import Ridge
+    >>> import dask_stability as dst
+    >>> X, y = load_diabetes(return_X_y=True)
+    >>> audit = dst.bootstrap_predictions(Ridge(0.1), X, y, n_bootstrap=20, random_state=0)
+    >>> ax = dst.plot_calibration_stability(audit)
+    >>> ax.get_xlabel(), ax.get_ylabel()
+    ('Prediction', 'Mean observed outcome')
+    >>> plt.close(ax.figure)
+    """
     return calibration(result, class_label).plot(ax)
 
 
@@ -103,9 +181,50 @@ def _draw_calibration(labels: tuple[str, str], ax: Axes, curves: xr.Dataset) -> 
 def plot_decision_curve_stability(
     result: xr.Dataset, ax: Axes | None = None, thresholds: Any = None, class_label: Any = None
 ) -> Axes:
-    """The net benefit of the original model and of the first 200 refits.
+    """Plot the decision curves of the original model and of the first 200 refits.
 
-    By default, thresholds run up to the 99th percentile of the original risks.
+    The curves are those of `decision_curve_stability`. A model is useful at the thresholds where
+    its net benefit is above that of treating all and that of treating none.
+
+    Parameters
+    ----------
+    result : xarray.Dataset
+        An audit of probabilities, with its outcomes and one candidate.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw. By default, in a new figure.
+    thresholds : sequence of float, optional
+        The risks at which to draw. By default, from 0 to the 99th percentile of the original
+        risks, but no further than 0.95.
+    class_label : optional
+        The class that is the event. By default the audit's event; if it has none, this is needed.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn on.
+
+    References
+    ----------
+    Vickers and Elkin (2006). Decision curve analysis: a novel method for evaluating prediction
+    models. Medical Decision Making 26, 565-574.
+
+    Riley and Collins (2023). Stability of clinical prediction models developed using statistical
+    or machine learning methods. Biometrical Journal 65, 2200302.
+
+    Examples
+    --------
+    >>> import matplotlib.pyplot as plt
+    >>> from sklearn.datasets import load_breast_cancer
+    >>> from sklearn.linear_model import LogisticRegression
+    >>> import dask_stability as dst
+    >>> X, y = load_breast_cancer(return_X_y=True)
+    >>> size, is_malignant = X[:, :1], y == 0
+    >>> options = {"n_bootstrap": 20, "random_state": 0, "prediction_method": "predict_proba"}
+    >>> audit = dst.bootstrap_predictions(LogisticRegression(), size, is_malignant, **options)
+    >>> ax = dst.plot_decision_curve_stability(audit)
+    >>> ax.get_ylabel()
+    'Net benefit'
+    >>> plt.close(ax.figure)
     """
     return decision_curves(result, class_label, thresholds=thresholds).plot(ax)
 

@@ -41,10 +41,52 @@ def plot_corrected_calibration(
     class_label: Any = None,
     by: Any = None,
 ) -> Axes:
-    """The curve of `corrected_calibration` and its band, over a histogram of the predictions.
+    """Plot the calibration curve to expect on new data, with its confidence band.
 
-    Up to six subgroups, or else six candidates, share the axes. A single curve has the apparent
-    one beside it. The histogram has every row, censored or not.
+    The curve is that of `corrected_calibration`. Where it lies below the diagonal, predictions
+    are too high. A histogram of the predictions at all rows, censored or not, shows where the
+    curve rests on few. A single curve is drawn with the apparent, uncorrected one beside it.
+
+    Parameters
+    ----------
+    result : xarray.Dataset
+        An audit of numbers or probabilities at its own training rows. Up to six candidates each
+        get a curve.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw. By default, in a new figure.
+    method : {"auto", "optimism", "oob", ".632", ".632+"}, default "auto"
+        How to correct, as in `corrected_performance`. ``"auto"`` makes the same choice as there.
+    level : float, default 0.95
+        The confidence level of the band.
+    class_label : optional
+        The class whose probability is used. By default the audit's event, or else the second of
+        two classes.
+    by : array-like, str, DataFrame, list or dict, optional
+        Up to six subgroups, as in `summarize`, which each get a curve. Select one candidate first.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn on.
+
+    References
+    ----------
+    Harrell, Lee and Mark (1996). Multivariable prognostic models: issues in developing models,
+    evaluating assumptions and adequacy, and measuring and reducing errors. Statistics in Medicine
+    15, 361-387.
+
+    Examples
+    --------
+    >>> import matplotlib.pyplot as plt
+    >>> from sklearn.datasets import load_diabetes
+    >>> from sklearn.linear_model import Ridge
+    >>> import dask_stability as dst
+    >>> X, y = load_diabetes(return_X_y=True)
+    >>> audit = dst.bootstrap_predictions(Ridge(0.1), X, y, n_bootstrap=20, random_state=0)
+    >>> ax = dst.plot_corrected_calibration(audit)
+    >>> ax.get_xlabel(), ax.get_ylabel()
+    ('Prediction', 'Mean observed outcome')
+    >>> plt.close(ax.figure)
     """
     return calibration(result, class_label, method=method, level=level, by=by).plot(ax)
 
@@ -89,10 +131,58 @@ def plot_corrected_decision_curve(
     class_label: Any = None,
     by: Any = None,
 ) -> Axes:
-    """The net benefit of `corrected_decision_curve` and its band, beside treating all or none.
+    """Plot the net benefit to expect on new data, with its confidence band.
 
-    By default, thresholds run up to the 99th percentile of the original risks. Up to six
-    subgroups, or else six candidates, share the axes. A single curve has the apparent one too.
+    The curve is that of `corrected_decision_curve`. A model is useful at the thresholds where it
+    lies above both treating all and treating none. A single curve is drawn with the apparent,
+    uncorrected one beside it.
+
+    Parameters
+    ----------
+    result : xarray.Dataset
+        An audit of probabilities at its own training rows. Up to six candidates each get a curve.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw. By default, in a new figure.
+    thresholds : sequence of float, optional
+        The risks at which to draw. By default, from 0 to the 99th percentile of the original
+        risks, but no further than 0.95.
+    method : {"auto", "optimism", "oob", ".632", ".632+"}, default "auto"
+        How to correct, as in `corrected_performance`. ``"auto"`` makes the same choice as there.
+    level : float, default 0.95
+        The confidence level of the band.
+    class_label : optional
+        The class that is the event. By default the audit's event; if it has none, this is needed.
+    by : array-like, str, DataFrame, list or dict, optional
+        Up to six subgroups, as in `summarize`, which each get a curve. Select one candidate first.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn on.
+
+    References
+    ----------
+    Vickers and Elkin (2006). Decision curve analysis: a novel method for evaluating prediction
+    models. Medical Decision Making 26, 565-574.
+
+    Harrell, Lee and Mark (1996). Multivariable prognostic models: issues in developing models,
+    evaluating assumptions and adequacy, and measuring and reducing errors. Statistics in Medicine
+    15, 361-387.
+
+    Examples
+    --------
+    >>> import matplotlib.pyplot as plt
+    >>> from sklearn.datasets import load_breast_cancer
+    >>> from sklearn.linear_model import LogisticRegression
+    >>> import dask_stability as dst
+    >>> X, y = load_breast_cancer(return_X_y=True)
+    >>> size, is_malignant = X[:, :1], y == 0
+    >>> options = {"n_bootstrap": 20, "random_state": 0, "prediction_method": "predict_proba"}
+    >>> audit = dst.bootstrap_predictions(LogisticRegression(), size, is_malignant, **options)
+    >>> ax = dst.plot_corrected_decision_curve(audit)
+    >>> ax.get_ylabel()
+    'Net benefit'
+    >>> plt.close(ax.figure)
     """
     options = {"thresholds": thresholds, "method": method, "level": level, "by": by}
     return decision_curve(result, class_label, **options).plot(ax)
@@ -249,4 +339,4 @@ def _draw_decision_curve(what: str, level: float, ax: Axes, curves: xr.Dataset) 
         ax.plot(x, series[0].curve["treat_all"], "-.", color=style.GREY, lw=1.2, label="Treat all")
     ax.plot(x, series[0].curve["treat_none"], "k--", lw=1, label="Treat none")
     clinical.fit_net_benefit(ax, _shown(curves).assign(treat_all=curves["treat_all"]))
-    return style.finish(ax, f"Threshold for the {what}", "Net benefit", "upper right")
+    return style.finish(ax, f"Threshold for the {what}", "Net benefit")

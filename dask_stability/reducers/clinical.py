@@ -18,20 +18,58 @@ from dask_stability.reducers.subgroups import Subgroups, by_subgroup, check_enou
 def calibration_stability(
     audit: xr.Dataset, *, class_label: Any = None, n_steps: int = 50, by: Any = None
 ) -> xr.Dataset:
-    """One smooth curve of the observed outcome against the prediction for each model, lazily.
+    """Fit a calibration curve to the original model and to every refit.
 
-    Each is a natural cubic spline with four knots: logistic, on the log odds, for probabilities,
-    and least squares otherwise. A curve is NaN outside the range that its model predicts. Rows
-    count by their ``sample_weight``, and masked predictions are left out.
+    A calibration curve gives the mean observed outcome at each predicted value, so that of a
+    well-calibrated model is the diagonal. Each is a natural cubic spline with four knots. For
+    probabilities it is a logistic fit on the log odds, and for numbers a least-squares fit.
+
+    Parameters
+    ----------
+    audit : xarray.Dataset
+        An audit of numbers or probabilities, with the outcomes at its points. Rows count by their
+        ``sample_weight``, and predictions that are masked with NaN are left out.
+    class_label : optional
+        The class whose probability is used. By default the audit's event, or else the second of
+        two classes.
+    n_steps : int, default 50
+        At how many predicted values to read each curve.
+    by : array-like, str, DataFrame, list or dict, optional
+        Subgroups of the points, as in `summarize`.
 
     Returns
     -------
     xarray.Dataset
-        ``predicted`` (``step``), evenly spaced over the central 99% of the original predictions;
-        and the mean outcome there, by ``original`` and by ``bootstrap`` (``refit``, ``step``).
-        Where ``out_of_bag`` is true, each refit's curve comes from the rows that it left out,
-        and ``original`` is the mean of those curves. ``classes`` names the class. ``by``, as in
-        `summarize`, gives curves for each ``group``, all at the same ``predicted``.
+        Lazy. ``predicted`` (``step``) is evenly spaced over the central 99% of the original
+        predictions. ``original`` (``step``) and ``bootstrap`` (``refit``, ``step``) are the curves
+        there, and are NaN outside the range that their model predicts. The coordinate ``classes``
+        names the class.
+
+        If the audit's ``out_of_bag`` is true, each refit's curve comes from the rows that it left
+        out, and ``original`` is the mean of those curves. With ``by``, the curves gain the
+        dimension ``group``, and all share the same ``predicted``.
+
+    See Also
+    --------
+    corrected_calibration : The original model's curve as it would be on new data.
+
+    References
+    ----------
+    Riley and Collins (2023). Stability of clinical prediction models developed using statistical
+    or machine learning methods. Biometrical Journal 65, 2200302.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_diabetes
+    >>> from sklearn.linear_model import Ridge
+    >>> import dask_stability as dst
+    >>> X, y = load_diabetes(return_X_y=True)
+    >>> audit = dst.bootstrap_predictions(Ridge(0.1), X, y, n_bootstrap=20, random_state=0)
+    >>> curves = dst.calibration_stability(audit, n_steps=3).compute()
+    >>> print(curves["predicted"].values.round(), curves["original"].values.round())
+    [ 55. 169. 283.] [ 65. 168. 296.]
+    >>> curves["bootstrap"].shape
+    (20, 3)
     """
     _, reference, event = views.numbers_of(audit, class_label)
     if event is None and "classes" in audit.coords:
@@ -79,19 +117,59 @@ def _central_range(n_steps: int, predicted: Array) -> Array:
 def decision_curve_stability(
     audit: xr.Dataset, thresholds: Any = None, *, class_label: Any = None, by: Any = None
 ) -> xr.Dataset:
-    """The net benefit of treating those whose risk is above a threshold, for each model, lazily.
+    """Compute a decision curve for the original model and for every refit.
 
-    Net benefit at threshold t is TP/n - (FP/n) t/(1 - t). ``thresholds`` defaults to 0.01 to 0.99.
-    The event must be known, from the audit or from ``class_label``. Rows count by their
-    ``sample_weight``, and masked predictions are left out.
+    A decision curve gives the net benefit of treating every row whose risk is above a threshold
+    ``t``. That is ``TP/n - (FP/n) * t / (1 - t)``, where ``TP`` counts the treated rows that have
+    the event, ``FP`` the treated rows that do not, and ``n`` all rows.
+
+    Parameters
+    ----------
+    audit : xarray.Dataset
+        An audit of probabilities, with the outcomes at its points. Rows count by their
+        ``sample_weight``, and predictions that are masked with NaN are left out.
+    thresholds : float or sequence of float, optional
+        Risks from 0 up to, but not including, 1. By default 0.01, 0.02 and so on to 0.99.
+    class_label : optional
+        The class that is the event. By default the audit's event; if it has none, this is needed.
+    by : array-like, str, DataFrame, list or dict, optional
+        Subgroups of the points, as in `summarize`.
 
     Returns
     -------
     xarray.Dataset
-        ``bootstrap`` (``refit``, ``threshold``), ``original``, ``treat_all`` and ``treat_none``.
-        Where ``out_of_bag`` is true, each refit's curve comes from the rows that it left out,
-        and ``original`` is the mean of those curves. ``classes`` names the event. ``by``, as in
-        `summarize`, gives all of these for each ``group``.
+        Lazy. ``bootstrap`` (``refit``, ``threshold``) and ``original`` (``threshold``) are the
+        models' curves. ``treat_all`` and ``treat_none`` are those of the two rules that need no
+        model. The coordinate ``classes`` names the event.
+
+        If the audit's ``out_of_bag`` is true, each refit's curve comes from the rows that it left
+        out, and ``original`` is the mean of those curves. With ``by``, all gain the dimension
+        ``group``.
+
+    See Also
+    --------
+    corrected_decision_curve : The original model's curve as it would be on new data.
+
+    References
+    ----------
+    Vickers and Elkin (2006). Decision curve analysis: a novel method for evaluating prediction
+    models. Medical Decision Making 26, 565-574.
+
+    Riley and Collins (2023). Stability of clinical prediction models developed using statistical
+    or machine learning methods. Biometrical Journal 65, 2200302.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_breast_cancer
+    >>> from sklearn.linear_model import LogisticRegression
+    >>> import dask_stability as dst
+    >>> X, y = load_breast_cancer(return_X_y=True)
+    >>> size, is_malignant = X[:, :1], y == 0
+    >>> options = {"n_bootstrap": 20, "random_state": 0, "prediction_method": "predict_proba"}
+    >>> audit = dst.bootstrap_predictions(LogisticRegression(), size, is_malignant, **options)
+    >>> curves = dst.decision_curve_stability(audit, [0.1, 0.3]).compute()
+    >>> print(curves["original"].values.round(2), curves["treat_all"].values.round(2))
+    [0.33 0.28] [0.3 0.1]
     """
     refits, reference, event = views.numbers_of(audit, class_label, needs_event="Net benefit")
     if event is None:

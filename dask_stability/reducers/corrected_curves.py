@@ -34,18 +34,56 @@ def corrected_calibration(
     by: Any = None,
     n_steps: int = 50,
 ) -> xr.Dataset:
-    """The original model's calibration curve, corrected for optimism, with a band; lazily.
+    """Estimate the original model's calibration curve on new data, with a confidence band.
 
-    The curves are those of `calibration_stability`. Each step is corrected as a score is by
-    `corrected_performance`, which describes the arguments, and ``"auto"`` makes the same choice.
+    The curve on the training rows, from `calibration_stability`, flatters the model. Here its
+    height at each predicted value is corrected as `corrected_performance` corrects a score. No
+    further model is fitted.
+
+    Parameters
+    ----------
+    audit : xarray.Dataset
+        An audit of numbers or probabilities at its own training rows (``X_eval=None``).
+    method : {"auto", "optimism", "oob", ".632", ".632+"}, default "auto"
+        How to correct, as in `corrected_performance`. ``"auto"`` makes the same choice as there.
+    level : float, default 0.95
+        The confidence level of the band.
+    class_label : optional
+        The class whose probability is used. By default the audit's event, or else the second of
+        two classes.
+    by : array-like, str, DataFrame, list or dict, optional
+        Subgroups of the points, as in `summarize`.
+    n_steps : int, default 50
+        At how many predicted values to read the curve.
 
     Returns
     -------
     xarray.Dataset
-        Along ``step``: ``predicted``; the mean outcome there, ``apparent`` and ``corrected``;
-        ``lower`` and ``upper``, a confidence interval at each step by itself; and
-        ``n_refits_used``, which leaves out refits whose predictions do not reach that step.
-        ``method`` is the one used, and ``classes`` names the class.
+        Lazy, along ``step``, any ``candidate``, and with ``by`` also ``group``.
+
+        - ``predicted``: where the curve is read.
+        - ``apparent``, ``corrected``: the mean outcome there, before and after the correction.
+        - ``lower``, ``upper``: a confidence interval for each step alone, not for the whole curve.
+        - ``n_refits_used``: the refits whose predictions reach that step.
+
+        The coordinate ``method`` is the correction used, and ``classes`` names the class.
+
+    References
+    ----------
+    Harrell, Lee and Mark (1996). Multivariable prognostic models: issues in developing models,
+    evaluating assumptions and adequacy, and measuring and reducing errors. Statistics in Medicine
+    15, 361-387.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_diabetes
+    >>> from sklearn.linear_model import Ridge
+    >>> import dask_stability as dst
+    >>> X, y = load_diabetes(return_X_y=True)
+    >>> audit = dst.bootstrap_predictions(Ridge(0.1), X, y, n_bootstrap=20, random_state=0)
+    >>> curve = dst.corrected_calibration(audit, n_steps=5).isel(step=2).compute()
+    >>> [round(curve[name].item()) for name in ("predicted", "lower", "corrected", "upper")]
+    [169, 157, 167, 177]
     """
     curve = calibration_curve(audit, class_label, n_steps)
     validation = Validation(_meaning(audit, class_label), [curve.score], method, level)
@@ -71,18 +109,60 @@ def corrected_decision_curve(
     class_label: Any = None,
     by: Any = None,
 ) -> xr.Dataset:
-    """The original model's net benefit, corrected for optimism, with a band; lazily.
+    """Estimate the original model's net benefit on new data, with a confidence band.
 
-    Net benefit and ``thresholds`` are those of `decision_curve_stability`. Each threshold is
-    corrected as a score is by `corrected_performance`, which describes the other arguments, and
-    ``"auto"`` makes the same choice.
+    Net benefit is defined in `decision_curve_stability`. On the training rows it flatters the
+    model, so at each threshold it is corrected as `corrected_performance` corrects a score. No
+    further model is fitted.
+
+    Parameters
+    ----------
+    audit : xarray.Dataset
+        An audit of probabilities at its own training rows (``X_eval=None``).
+    thresholds : float or sequence of float, optional
+        Risks from 0 up to, but not including, 1. By default 0.01, 0.02 and so on to 0.99.
+    method : {"auto", "optimism", "oob", ".632", ".632+"}, default "auto"
+        How to correct, as in `corrected_performance`. ``"auto"`` makes the same choice as there.
+    level : float, default 0.95
+        The confidence level of the band.
+    class_label : optional
+        The class that is the event. By default the audit's event; if it has none, this is needed.
+    by : array-like, str, DataFrame, list or dict, optional
+        Subgroups of the points, as in `summarize`.
 
     Returns
     -------
     xarray.Dataset
-        Along ``threshold``: ``apparent`` and ``corrected``; ``lower`` and ``upper``, a confidence
-        interval at each threshold by itself; ``n_refits_used``; ``treat_all`` and ``treat_none``.
-        ``method`` is the one used, and ``classes`` names the event.
+        Lazy, along ``threshold``, any ``candidate``, and with ``by`` also ``group``.
+
+        - ``apparent``, ``corrected``: net benefit before and after the correction.
+        - ``lower``, ``upper``: a confidence interval for each threshold alone.
+        - ``treat_all``, ``treat_none``: the net benefit of the two rules that need no model.
+        - ``n_refits_used``: the refits behind the correction.
+
+        The coordinate ``method`` is the correction used, and ``classes`` names the event.
+
+    References
+    ----------
+    Vickers and Elkin (2006). Decision curve analysis: a novel method for evaluating prediction
+    models. Medical Decision Making 26, 565-574.
+
+    Harrell, Lee and Mark (1996). Multivariable prognostic models: issues in developing models,
+    evaluating assumptions and adequacy, and measuring and reducing errors. Statistics in Medicine
+    15, 361-387.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_breast_cancer
+    >>> from sklearn.linear_model import LogisticRegression
+    >>> import dask_stability as dst
+    >>> X, y = load_breast_cancer(return_X_y=True)
+    >>> size, is_malignant = X[:, :1], y == 0
+    >>> options = {"n_bootstrap": 20, "random_state": 0, "prediction_method": "predict_proba"}
+    >>> audit = dst.bootstrap_predictions(LogisticRegression(), size, is_malignant, **options)
+    >>> curve = dst.corrected_decision_curve(audit, [0.3]).compute()
+    >>> [round(curve[name].item(), 2) for name in ("treat_all", "lower", "corrected", "upper")]
+    [0.1, 0.22, 0.28, 0.32]
     """
     curve = decision_curve(audit, thresholds, class_label, by)
     validation = Validation(_meaning(audit, class_label), [curve.score], method, level)

@@ -28,43 +28,60 @@ FIGURES = (
 
 
 def summarize(audit: xr.Dataset, by: Any = None) -> xr.Dataset:
-    """Summarise an audit, or any selection of its refits and points, lazily.
+    """Measure how far an audit's predictions move between refits.
 
-    Where the audit's ``out_of_bag`` is true, each point takes only the refits that left it out,
-    and their centre stands in for the original fit. The result carries that coordinate.
-    Predictions that are masked with NaN are left out too.
+    The main figure is MAPE, the mean absolute *prediction* error. It is the mean over refits and
+    points of ``|refit - original|``, in the units of the prediction. It does not use the outcome.
+
+    If the audit's ``out_of_bag`` is true, each point uses only the refits whose resample left it
+    out, and compares them with their own mean (for labels, their commonest class).
 
     Parameters
     ----------
     audit : xarray.Dataset
-        From `bootstrap_predictions` or `open_predictions`.
+        From `bootstrap_predictions` or `open_predictions`, or any selection of its refits and
+        points. Predictions that are masked with NaN are left out.
     by : array-like, str, DataFrame, list or dict, optional
         One subgroup label per point, or the name of a coordinate that holds them; or several of
-        these, whose combinations are the subgroups. The figures then gain a ``group`` dimension,
-        and ``n_points``. A pandas index must be that of the audit's points.
+        these, whose combinations are the subgroups. A pandas index must be that of the audit's
+        points.
 
     Returns
     -------
     xarray.Dataset
-        ``instability_mean``, ``instability_p90`` and ``instability_max``: the variance over refits
-        at a point (for labels, the share outside the commonest class), summarised over points.
-        ``mape``: the mean absolute difference between a refit and the original fit.
-        ``pairwise_mean``: the mean squared difference between two refits (for labels, how often
-        they disagree). ``mape_standard_error`` and ``pairwise_standard_error``: what another set
-        of resamples would change. ``n_points_left_out``: those with fewer than two refits.
-        ``n_fit_attempts``, ``n_resample_attempts``, ``n_rejected_resamples``, and
-        ``n_failed_refits`` if any were skipped.
-        Dimensions ``candidate`` and ``output`` are kept.
+        Lazy figures, each one number. They keep any ``candidate`` and ``output`` dimensions, and
+        ``by`` adds the dimension ``group``, with each subgroup's size in ``n_points``.
+
+        - ``mape``: as above; for labels, the share of predictions that differ from the original.
+        - ``pairwise_mean``: the mean squared difference between two refits; for labels, how often
+          they disagree.
+        - ``mape_standard_error``, ``pairwise_standard_error``: how much those two would change
+          with another set of resamples of the same data.
+        - ``instability_mean``, ``instability_p90``, ``instability_max``: the mean, 90th percentile
+          and maximum over points of the variance between refits; for labels, of the share of
+          refits outside the point's commonest class.
+        - ``n_points_left_out``: points that have fewer than two refits to compare.
+        - ``n_fit_attempts``, ``n_resample_attempts``, ``n_rejected_resamples``, and
+          ``n_failed_refits`` if any were skipped: counts of the run.
+
+        For probabilities, MAPE is averaged over the classes, and the squared figures are summed.
+
+    References
+    ----------
+    Riley and Collins (2023). Stability of clinical prediction models developed using statistical
+    or machine learning methods. Biometrical Journal 65, 2200302.
 
     Examples
     --------
-    >>> import xarray as xr
-    >>> audit = xr.Dataset({
-    ...     "bootstrap": (("refit", "point"), [[1.0, 5.0], [3.0, 5.0]]),
-    ...     "original": ("point", [2.0, 5.0]),
-    ... })
-    >>> float(summarize(audit)["mape"])
-    0.5
+    >>> from sklearn.datasets import load_diabetes
+    >>> from sklearn.linear_model import Ridge
+    >>> import dask_stability as dst
+    >>> X, y = load_diabetes(return_X_y=True)
+    >>> audit = dst.bootstrap_predictions(Ridge(0.1), X, y, n_bootstrap=20, random_state=0)
+    >>> print(dst.summarize(audit)["mape"].values.round(1))
+    5.5
+    >>> print(dst.summarize(audit, by=X[:, 1] > 0)["mape"].values.round(1))
+    [5.6 5.5]
     """
     return instability(audit, FIGURES, by).assign(run_counts(audit))
 

@@ -18,18 +18,46 @@ LEVEL = 0.95
 
 
 def instability_interval(audit: xr.Dataset, level: float = LEVEL, *, by: Any = None) -> xr.Dataset:
-    """The range that holds the middle ``level`` of the refits' predictions at each point, lazily.
+    """Find the range in which the refits' predictions lie at each point.
 
-    It shows how far a prediction moves, and is not a confidence interval for the true value.
-    Masked refits are left out, and a point with fewer than two others gets NaN.
+    The range runs from the ``(1 - level) / 2`` quantile over refits to the ``(1 + level) / 2``
+    quantile, interpolated linearly. It shows how far a prediction moves with the training sample.
+    It is not a confidence interval for the true value.
+
+    Parameters
+    ----------
+    audit : xarray.Dataset
+        An audit of numbers or probabilities. Predictions that are masked with NaN are left out.
+    level : float, default 0.95
+        The share of the refits that the range holds.
+    by : array-like, str, DataFrame, list or dict, optional
+        Subgroups of the points, as in `summarize`.
 
     Returns
     -------
     xarray.Dataset
-        ``lower``, ``upper`` (linearly interpolated quantiles) and ``original``, along ``point``
-        and any ``classes`` or ``output``. Where ``out_of_bag`` is true, all three come from the
-        refits that left the point out, and ``original`` is their mean. ``by``, as in
-        `summarize`, adds each ``group``'s ``mean_width``, and labels the points by ``point_group``.
+        Lazy ``lower``, ``upper`` and ``original``, along ``point`` and any ``candidate``,
+        ``classes`` or ``output``. A point with fewer than two refits gets NaN bounds.
+
+        If the audit's ``out_of_bag`` is true, all three come from the refits that left the point
+        out, and ``original`` is their mean. ``by`` adds ``mean_width`` along ``group``, and the
+        coordinate ``point_group``, which names each point's subgroup.
+
+    References
+    ----------
+    Riley and Collins (2023). Stability of clinical prediction models developed using statistical
+    or machine learning methods. Biometrical Journal 65, 2200302.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_diabetes
+    >>> from sklearn.linear_model import Ridge
+    >>> import dask_stability as dst
+    >>> X, y = load_diabetes(return_X_y=True)
+    >>> audit = dst.bootstrap_predictions(Ridge(0.1), X, y, n_bootstrap=20, random_state=0)
+    >>> first = dst.instability_interval(audit).isel(point=0).compute()
+    >>> [round(first[name].item()) for name in ("lower", "original", "upper")]
+    [185, 200, 210]
     """
     refits, reference = compared(audit)
     if holds_labels(audit):
@@ -84,20 +112,51 @@ def as_thresholds(thresholds: Any, *, are_risks: bool) -> Array:
 def classification_instability(
     audit: xr.Dataset, thresholds: Any = 0.5, *, class_label: Any = None, by: Any = None
 ) -> xr.Dataset:
-    """How often a refit puts a point on the other side of a threshold than the original does.
+    """Find how often a refit reverses the decision that the original model makes at a threshold.
 
-    A prediction counts as positive when it is above the threshold. A threshold other than 0.5 on
-    a probability needs to know the event. Where ``out_of_bag`` is true, the refits that left a
-    point out are compared with their mean. Masked refits are left out. The result is lazy.
+    At each point, this is the share of refits for which ``refit > threshold`` differs from
+    ``original > threshold``. If the audit's ``out_of_bag`` is true, only the refits that left the
+    point out count, and their mean takes the place of the original.
+
+    Parameters
+    ----------
+    audit : xarray.Dataset
+        An audit of numbers or probabilities. Predictions that are masked with NaN are left out.
+    thresholds : float or sequence of float, default 0.5
+        In the units of the prediction. For probabilities, any but 0.5 needs a known event.
+    class_label : optional
+        The class whose probability is used. By default the audit's event, or else the second of
+        two classes.
+    by : array-like, str, DataFrame, list or dict, optional
+        Subgroups of the points, as in `summarize`.
 
     Returns
     -------
     xarray.Dataset
-        ``classification_instability`` (``threshold``, ``point``), the share of refits that differ;
-        its ``mean`` over points, and that mean's Monte Carlo ``standard_error``. A single number
-        as ``thresholds`` gives no ``threshold`` dimension. ``classes`` names the class. ``by``,
-        as in `summarize`, gives the mean and its error for each ``group``, and labels the points
-        by ``point_group``.
+        Lazy. ``classification_instability`` (``threshold``, ``point``) is that share, ``mean``
+        (``threshold``) is its mean over points, and ``standard_error`` is the Monte Carlo error of
+        the mean. A single threshold gives no ``threshold`` dimension. The coordinate ``classes``
+        names the class.
+
+        With ``by``, the mean and its error gain the dimension ``group``, and the coordinate
+        ``point_group`` names each point's subgroup.
+
+    References
+    ----------
+    Riley and Collins (2023). Stability of clinical prediction models developed using statistical
+    or machine learning methods. Biometrical Journal 65, 2200302.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_breast_cancer
+    >>> from sklearn.linear_model import LogisticRegression
+    >>> import dask_stability as dst
+    >>> X, y = load_breast_cancer(return_X_y=True)
+    >>> size, is_malignant = X[:, :1], y == 0
+    >>> options = {"n_bootstrap": 20, "random_state": 0, "prediction_method": "predict_proba"}
+    >>> audit = dst.bootstrap_predictions(LogisticRegression(), size, is_malignant, **options)
+    >>> print(dst.classification_instability(audit, [0.2, 0.5])["mean"].values.round(2))
+    [0.01 0.01]
     """
     cuts = as_thresholds(thresholds, are_risks=holds_probabilities(audit))
     needs_event = "" if (cuts == 0.5).all() else "A threshold other than 0.5"

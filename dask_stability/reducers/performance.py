@@ -23,51 +23,81 @@ def corrected_performance(
     by: Any = None,
     reference: Any = None,
 ) -> xr.Dataset:
-    """Estimate, lazily and with no further fit, how the original model performs on new data.
+    """Estimate how well the original model scores on new data, with no further fit.
 
-    Rows count by their ``sample_weight``, and masked predictions are left out.
+    A model's *apparent* score, on its own training rows, flatters it. This corrects that score
+    from the refits that the audit holds, which is known as internal validation.
 
     Parameters
     ----------
     audit : xarray.Dataset
-        An audit at its own training rows (``X_eval=None``).
-    method : {"auto", "optimism", "oob", ".632", ".632+"}
-        ``"optimism"`` subtracts the mean gap between a refit's score on its own resample and on
-        all rows. ``"oob"`` scores refits on the rows that they did not see. ``".632"`` and
-        ``".632+"`` blend that with the apparent score (Efron and Tibshirani, 1997). ``"auto"``
-        is optimism where other estimates bear it out, and otherwise out-of-bag, for all scores and
-        candidates alike.
-    level : float
-        Of the confidence intervals.
+        An audit at its own training rows (``X_eval=None``). Rows count by their ``sample_weight``,
+        and predictions that are masked with NaN are left out.
+    method : {"auto", "optimism", "oob", ".632", ".632+"}, default "auto"
+        How to correct. One method serves all scores, candidates and subgroups.
+
+        - ``"optimism"`` subtracts the mean gap between a refit's score on its own resample and its
+          score on all rows. It flatters a model that memorises its rows.
+        - ``"oob"`` scores each refit out of bag, on the rows that its resample left out.
+        - ``".632"`` is 0.632 times the out-of-bag score plus 0.368 times the apparent one.
+        - ``".632+"`` gives the out-of-bag score more weight, the more the model overfits.
+        - ``"auto"`` is ``"optimism"`` where the other estimates bear it out, and else ``"oob"``.
+    level : float, default 0.95
+        The confidence level of the intervals.
     scores : str, callable, list or dict, optional
-        ``"auc"``, ``"brier"``, ``"calibration_intercept"``, ``"calibration_slope"``,
-        ``"calibration_in_the_large"``, ``"observed_expected"``, ``"ici"``, ``"log_loss"``,
-        ``"accuracy"``, ``"mse"``, ``"r2"``, or for a censored outcome Harrell's ``"concordance"``;
-        any scikit-learn scorer or its name; or any function of ``(y_true, y_pred)``. A function
-        gets risks, unless it is one of scikit-learn's metrics of labels. Its ``pos_label``, if it
-        has one, chooses the class; otherwise, where an event was declared, ``y_true`` is 1 for the
-        event and 0 for the rest.
+        By default, a few that suit the predictions. The built-in names are ``"auc"``, ``"brier"``,
+        ``"calibration_intercept"``, ``"calibration_slope"``, ``"calibration_in_the_large"``,
+        ``"observed_expected"``, ``"ici"``, ``"log_loss"``, ``"accuracy"``, ``"mse"``, ``"r2"``, and
+        for a censored outcome Harrell's ``"concordance"``.
+
+        Any scikit-learn scorer or its name also serves, or any function of ``(y_true, y_pred)``.
+        A function gets risks, unless it is one of scikit-learn's metrics of labels. If it has a
+        ``pos_label``, that chooses the class. Otherwise, where an event was declared, ``y_true``
+        is 1 for the event and 0 for the rest.
     class_label : optional
-        Score one class, coded 1, against the rest, coded 0. By default, the audit's event.
-    by : optional
-        Subgroups, as in `summarize`. The figures gain ``group``, and one method serves all. Each
-        needs 20 rows; and for risks, 5 with the event and 5 without.
+        Score this class, coded 1, against the rest, coded 0. By default, the audit's event.
+    by : array-like, str, DataFrame, list or dict, optional
+        Subgroups of the points, as in `summarize`. Each needs 20 rows; and for risks, 5 with the
+        event and 5 without.
     reference : optional
         The label of the ``candidate`` that the others are compared with. By default, the first.
 
     Returns
     -------
     xarray.Dataset
-        Along ``score``: ``apparent``, ``optimism``, ``corrected`` (their difference), its Monte
-        Carlo ``standard_error``, and ``n_refits_used``, which leaves out refits whose rows leave
-        the score undefined. ``method`` is the one used, and ``classes`` names any class that was
-        scored against the rest. All but ``"optimism"`` add ``n_never_out_of_bag``, the rows that
-        an out-of-bag score leaves out.
+        Lazy, along ``score``, any ``candidate`` or ``output``, and with ``by`` also ``group``.
 
-        ``lower`` and ``upper`` are a confidence interval for the original model's score on new
-        data; report these, not the standard error. With candidates, ``difference`` is each one's
-        corrected score minus the reference's, and ``difference_lower`` and ``difference_upper``
-        are its interval, from pairs of refits on the same resample.
+        - ``apparent``, ``optimism``, and ``corrected``, which is the first minus the second.
+        - ``lower``, ``upper``: a confidence interval for the score on new data. Report these.
+        - ``standard_error``: only the Monte Carlo error, which more refits would remove.
+        - ``n_refits_used``: the refits on whose rows the score is defined.
+        - ``n_never_out_of_bag``: rows that every resample drew, which an out-of-bag score leaves
+          out. It is absent if ``method="optimism"`` was asked for.
+        - ``difference``, ``difference_lower``, ``difference_upper``: with several candidates, each
+          one's corrected score minus that of ``reference``, and its confidence interval.
+
+        The coordinate ``method`` is the correction used, and ``classes`` names any class that was
+        scored against the rest.
+
+    References
+    ----------
+    Harrell, Lee and Mark (1996). Multivariable prognostic models: issues in developing models,
+    evaluating assumptions and adequacy, and measuring and reducing errors. Statistics in Medicine
+    15, 361-387.
+
+    Efron and Tibshirani (1997). Improvements on cross-validation: the .632+ bootstrap method.
+    Journal of the American Statistical Association 92, 548-560.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_diabetes
+    >>> from sklearn.linear_model import Ridge
+    >>> import dask_stability as dst
+    >>> X, y = load_diabetes(return_X_y=True)
+    >>> audit = dst.bootstrap_predictions(Ridge(0.1), X, y, random_state=0)
+    >>> r2 = dst.corrected_performance(audit).sel(score="r2").compute()
+    >>> [round(r2[name].item(), 2) for name in ("apparent", "lower", "corrected", "upper")]
+    [0.51, 0.44, 0.5, 0.56]
     """
     validation, names = validation_of_scores(
         audit, method, level=level, scores=scores, class_label=class_label, reference=reference
