@@ -8,12 +8,14 @@ from typing import Any, Self, cast
 
 from dask_stability.disclosure import public
 from dask_stability.errors import InputError
+from dask_stability.fitting.base import OwnFit
 from dask_stability.fitting.columns import FeatureAxis
 from dask_stability.fitting.job import Job
 from dask_stability.fitting.recording import Recording
 from dask_stability.fitting.refit import Refit
 from dask_stability.inputs.sample import Memo
 from dask_stability.insides import COEFFICIENTS, IMPORTANCES, KINDS
+from dask_stability.insides.names import prefixes_in
 from dask_stability.plan import OF_ORIGINAL, Plan
 from dask_stability.results.variables import OF_A_HORIZON, OF_A_RECORDING, RESERVED
 from dask_stability.store import Backend, Manifest
@@ -74,16 +76,22 @@ class ToRecord:
             recorders=[*job.recorders, *recorders],
             also_given=[*job.also_given, *self.functions.values()],
         )
-        return self._described_in(plan, features), job
+        return self._described_in(plan, features, refits), job
 
-    def _described_in(self, plan: Plan, features: FeatureAxis | None) -> Plan:
+    def _described_in(
+        self, plan: Plan, features: FeatureAxis | None, refits: Sequence[OwnFit]
+    ) -> Plan:
         recorded, modules = sorted([*self.kinds, *self.functions]), set[str]()
         inputs = {f"record[{name!r}]": public(f, modules) for name, f in self.functions.items()}
+        attrs = {
+            "recorded": recorded,
+            "features": features and list(features.names),
+            "feature_prefixes": sorted({p for r in refits for p in prefixes_in(r.estimator)}),
+        }
         return replace(
             plan,
             inputs=plan.inputs | {"record": {"": ", ".join(recorded)}} | inputs,
-            attrs=plan.attrs
-            | {"recorded": recorded, "features": features and list(features.names)},
+            attrs=plan.attrs | attrs,
             modules=tuple(own | modules for own in plan.modules),
         )
 

@@ -14,7 +14,7 @@ from sklearn.ensemble import (
     RandomForestClassifier,
     RandomForestRegressor,
 )
-from sklearn.pipeline import Pipeline
+from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.utils import get_tags
 
 from dask_stability.fingerprint import describe, digest
@@ -143,7 +143,7 @@ class Refit(OwnFit):
         steps, table = open_steps(model), take(sample.X, rows)
         y = self.outcome.for_fit(model, sample.y, rows)
         for step in steps:
-            table = step.fit(table, y).transform(table)
+            table = make_pipeline(step).fit_transform(table, y)  # which not every step has
         names = names_after(steps, names_of(sample.X))
         return dict(zip(names, column_sizes(table).tolist(), strict=False))
 

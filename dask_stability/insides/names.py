@@ -1,12 +1,15 @@
 """The names of a table's columns, as they pass through a pipeline's fitted steps."""
 
+import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import pandas as pd
+from sklearn.compose import ColumnTransformer
 
 from dask_stability.errors import RecordError
+from dask_stability.inputs.parts import parts
 from dask_stability.inputs.tables import Table
 from dask_stability.insides.base import Names
 
@@ -58,3 +61,21 @@ def names_after(steps: Iterable[Any], names: Names, *, next_step: Any = None) ->
             "FunctionTransformer takes feature_names_out='one-to-one'."
         )
     return distinct(current)
+
+
+def prefixes_in(estimator: Any) -> set[str]:
+    """What its column transformers put before a column's name."""
+    return {
+        f"{branch}__"
+        for _, part, _ in parts(estimator)
+        if isinstance(part, ColumnTransformer) and part.verbose_feature_names_out is True
+        for branch in (*(name for name, _, _ in part.transformers), "remainder")
+    }
+
+
+def for_readers(names: Collection[Any], prefixes: Sequence[str]) -> list[str]:
+    """The names without those prefixes, but for any that would then be mistaken for another."""
+    each = "|".join(map(re.escape, prefixes))
+    short = [re.sub(f"^(?:{each})(?=.)", "", str(name)) for name in names]
+    sizes = Counter(short)
+    return [own if sizes[own] == 1 else str(name) for name, own in zip(names, short, strict=True)]

@@ -8,6 +8,7 @@ import xarray as xr
 from matplotlib.axes import Axes
 
 from dask_stability.errors import InputError, check_count, check_option
+from dask_stability.insides.names import for_readers
 from dask_stability.plots import style
 from dask_stability.plots.sketch import Sketch
 from dask_stability.reducers.features import (
@@ -83,6 +84,8 @@ def features(
                 f"audit.isel({dim}=0)."
             )
         stability = stability.squeeze(dim)
+    names = for_readers(stability["feature"].values, result.attrs.get("feature_prefixes", []))
+    stability = stability.assign_coords(feature=names)
     return Sketch((stability,), partial(_draw, show, max_features))
 
 

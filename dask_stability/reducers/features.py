@@ -153,5 +153,4 @@ def most_notable(stability: xr.Dataset, *, by_selection: bool) -> xr.Dataset:
     stability = stability.isel(feature=stability["selection_frequency"].notnull().values)
     keys = [-abs(stability["lower"] + stability["upper"]), -abs(stability["original"])]
     keys += [-stability["selection_frequency"]] * by_selection
-    stability = stability.assign_coords(feature=stability["feature"])  # an array's are positions
     return stability.isel(feature=np.lexsort([key.values for key in keys]))

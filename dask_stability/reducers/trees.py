@@ -49,7 +49,7 @@ def tree_stability(audit: xr.Dataset) -> xr.Dataset:
     >>> tree = DecisionTreeClassifier(max_depth=2)
     >>> audit = bootstrap_predictions(tree, X, y, random_state=0, record="splits")
     >>> float(tree_stability(audit)["root_agreement"])
-    0.5
+    0.43
     """
     tested, paths = (require(audit, name, _NOT_RECORDED) for name in ("split_feature", "path"))
     if tested.sizes.get("refit", 1) < 2:

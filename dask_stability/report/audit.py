@@ -12,6 +12,7 @@ from dask_stability.report.classification import choose_threshold, classificatio
 from dask_stability.report.comparison import comparison_drafts
 from dask_stability.report.data import data_section
 from dask_stability.report.drafts import Draft, Part, attempt, finish, is_refusal, refused
+from dask_stability.report.inside import inside_drafts
 from dask_stability.report.methods import methods_section
 from dask_stability.report.performance import Validated, performance_draft, validate
 from dask_stability.report.scores import lead_of
@@ -71,6 +72,7 @@ def _drafts(audit: xr.Dataset, class_label: Any, given_threshold: Any, by: Any) 
             drafts.append(performance_draft(subject, validated))
         drafts.append(instability_draft(subject, own_summary))
         drafts += classification_drafts(subject, threshold)
+        drafts += inside_drafts(subject)
         if by is not None:
             overall = validated if is_refusal(validated) else validated.scores
             drafts.append(subgroups_draft(subject, by, class_label, overall))

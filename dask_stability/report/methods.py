@@ -18,6 +18,7 @@ from dask_stability.reducers.events import n_classes
 from dask_stability.reducers.instability import run_counts
 from dask_stability.report import data
 from dask_stability.report import scores as names
+from dask_stability.report.inside import inside_methods
 from dask_stability.report.sections import Section
 from dask_stability.report.subject import has_named_models
 from dask_stability.report.wording import counted, listed, time
@@ -36,6 +37,8 @@ _REFERENCES = {
     "Harrell et al., 1996": "Harrell FE, Lee KL, Mark DB (1996). Multivariable prognostic models: "
     "issues in developing models, evaluating assumptions and adequacy, and measuring and reducing "
     "errors. Statistics in Medicine 15, 361-387.",
+    "Nogueira et al., 2018": "Nogueira S, Sechidis K, Brown G (2018). On the stability of feature "
+    "selection algorithms. Journal of Machine Learning Research 18(174), 1-54.",
     "Riley and Collins, 2023": "Riley RD, Collins GS (2023). Stability of clinical prediction "
     "models developed using statistical or machine learning methods. Biometrical Journal 65, "
     "2200302.",
@@ -55,6 +58,7 @@ def methods_section(audit: xr.Dataset, done: Mapping[str, Any]) -> Section:
         *_instability(audit, done),
         *_classification(audit, done),
         *_curves_of_refits(audit, done),
+        *inside_methods(done),
         *_performance(audit, done),
         *_intervals(audit, done),
         *_curves(audit, done),

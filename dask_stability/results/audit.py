@@ -36,8 +36,9 @@ def audit_dataset(
     facts = {"metric": kind.metric, "outcome": kind.__name__}
     audit = base_dataset(selection, variables=variables, coords=coords, index=index, facts=facts)
     audit.attrs |= facts_of_data(selection)
-    if "recorded" in attrs:
-        audit.attrs["recorded"] = attrs["recorded"]
+    audit.attrs |= {
+        name: attrs[name] for name in ("recorded", "feature_prefixes") if attrs.get(name)
+    }
     audit = audit.assign(run_counts(audit))
     if len(selection.refits) >= 2:
         figures = instability(audit, list(DERIVED))

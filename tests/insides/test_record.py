@@ -127,6 +127,7 @@ def test_rounding_on_an_opposite_column_is_no_selection():
         assert dst.feature_stability(result)["selection_frequency"].values.tolist() == [1, 0]
 
 
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 def test_a_small_coefficient_of_a_large_column_stays(regression):
     X, y = regression
     result = audit(Lasso(0.1), X * [1e15, 1, 1, 1], y, record="coefficients", engine="sklearn")

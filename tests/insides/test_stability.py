@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 import xarray as xr
 from matplotlib.figure import Figure
+from sklearn.compose import make_column_transformer
 from sklearn.datasets import load_diabetes, load_wine
 from sklearn.linear_model import Lasso, LogisticRegression, Ridge
 from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
 import dask_stability as dst
@@ -62,7 +64,7 @@ def test_a_refit_that_lacks_a_class_does_not_count_for_it(regression):
 
 
 def test_selections_of_refits_and_features(regression):
-    result = audit(Lasso(0.4), *regression, record="coefficients")
+    result = audit(Lasso(0.6), *regression, record="coefficients")
     some = result["refit"] % 2 == 0
     expected = dst.feature_stability(result.isel(refit=some))
     xr.testing.assert_allclose(dst.feature_stability(result.where(some)), expected)
@@ -146,6 +148,18 @@ def test_the_plot_shows_the_figures():
     names = [label.get_text() for label in ax.get_yticklabels()]
     ranges = [segment[:, 0] for segment in ax.collections[0].get_segments()]
     np.testing.assert_allclose(ranges, found.loc[names, ["lower", "upper"]])
+
+
+def test_the_plot_leaves_out_only_the_prefixes_that_steps_added():
+    X, y = clinic()
+    X = X.assign(race___1=X["age"] > 0).fillna(0)
+    steps = make_column_transformer(
+        (StandardScaler(), ["age", "race___1"]), ("passthrough", ["age"])
+    )
+    result = audit(make_pipeline(steps, Ridge()), X, y, record="coefficients")
+    ax = dst.plot_feature_stability(result, Figure().add_subplot())
+    names = {label.get_text() for label in ax.get_yticklabels()}
+    assert names == {"standardscaler__age", "passthrough__age", "race___1"}
 
 
 def test_an_audit_that_recorded_something_else_is_refused(regression):
