@@ -1,0 +1,92 @@
+"""Lay each fit's coefficients or importances along one axis of features, by their names."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dask_stability.errors import RecordError
+from dask_stability.fitting.base import OwnFit
+from dask_stability.insides import COEFFICIENTS, Insides, Names
+from dask_stability.plan import Array
+
+#: Of a fit's largest. A lasso leaves about 1e-16 on the second of two opposite columns, as one-hot
+#: coding makes of a yes/no predictor, and that is no selection.
+_ROUNDING = 1e-11
+
+
+@dataclass(frozen=True)
+class FeatureAxis:
+    """The columns that a run has room for, and those that each candidate is offered."""
+
+    names: Names
+    #: By candidate: the columns made of all rows, each with the size of its largest value.
+    offered: Sequence[Mapping[str, float]]
+    rows: str  # the dimension of a model's rows of coefficients, if it has several
+
+    def aligned(
+        self, kind: str, insides: Sequence[Insides], own: OwnFit
+    ) -> tuple[Array, list[dict[str, Any]]]:
+        """A fit to a row; and for each fit, by name, the values that have no place on the axis.
+
+        A column that a fit lacks has 0, or NaN if only other candidates are offered it.
+        """
+        alike, rows, beyond = defaultdict(list), {}, {}
+        for position, inside in enumerate(insides):
+            alike[inside.names or ()].append(position)
+        for names, positions in alike.items():
+            values = np.array([_by_class(kind, insides[at], own) for at in positions])
+            if kind == COEFFICIENTS:
+                offered = self.offered[own.position]
+                _clear_rounding(values, np.array([offered.get(name, 1.0) for name in names]))
+            others, widened = self._widened(values, names, own.position)
+            for at, of_fit in zip(positions, widened, strict=True):
+                rows[at], rest = of_fit[: len(self.names)], of_fit[len(self.names) :]
+                beyond[at] = dict(zip(others, rest.tolist(), strict=True))
+        order = range(len(insides))
+        return np.array([rows[at] for at in order]), [beyond[at] for at in order]
+
+    def _widened(self, values: Array, names: Names, candidate: int) -> tuple[list[str], Array]:
+        """The names that the axis lacks; and by fit, the values along it and then along those."""
+        offered = self.offered[candidate]
+        place_of = {
+            name: at for at, name in enumerate(dict.fromkeys([*self.names, *offered, *names]))
+        }
+        absent = np.array([0.0 if name in offered else np.nan for name in place_of])
+        widened = np.where(np.isnan(values[..., :1]), np.nan, absent)
+        widened[..., [place_of[name] for name in names]] = values
+        by_feature = widened[:, 0] if widened.shape[1] == 1 else widened.swapaxes(1, 2)
+        return list(place_of)[len(self.names) :], by_feature
+
+
+def _by_class(kind: str, inside: Insides, own: OwnFit) -> Array:
+    """One row, or one for each class or output. A class that the fit lacks has NaN."""
+    if kind != COEFFICIENTS:
+        return np.asarray(inside.importances)[None]
+    assert inside.coefficients is not None
+    rows, classes = inside.coefficients, own.sample.classes
+    if classes is None or inside.classes is None:
+        return rows
+    if len(rows) != len(inside.classes) and (len(rows), len(inside.classes)) != (1, 2):
+        raise RecordError(
+            f"The model has {len(rows)} rows of coefficients for {len(inside.classes)} classes. "
+            "Pass a function of the fitted model: record={'name': function}."
+        )
+    if len(classes) == 2 and len(rows) == 1:
+        return rows
+    every = np.full((len(classes), rows.shape[1]), np.nan)
+    if len(rows) > 1:  # of two classes there is only their contrast, which is no class's own
+        every[[classes.tolist().index(label) for label in inside.classes.tolist()]] = rows
+    return every
+
+
+def _clear_rounding(values: Array, sizes: Array) -> None:
+    """Zero, in place, what is negligible both as a number and in its effect on a prediction."""
+    lengths = np.abs(values)
+    effects = lengths * sizes
+    values[
+        (lengths < _ROUNDING * lengths.max(axis=-1, keepdims=True))
+        & (effects <= _ROUNDING * effects.max(axis=-1, keepdims=True))
+    ] = 0
