@@ -105,6 +105,28 @@ def gcv_risk(search: xr.Dataset, n_estimators: Any = None, *, type: str = "full"
         By default, 1 to the number of fitted members, beyond which ``"union"`` cannot go.
     type : {"full", "union"}
         Use all rows, or those that any of the first M members drew.
+
+    Returns
+    -------
+    xarray.DataArray
+        Mean squared error, along ``n_estimators`` and any ``candidate``, with the
+        coordinate ``n_rows_used``.
+
+    References
+    ----------
+    Bellec, Du, Koriyama, Patil and Tan (2024). Corrected generalized cross-validation for finite
+    ensembles of penalized estimators. Journal of the Royal Statistical Society, Series B.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_diabetes
+    >>> from sklearn.ensemble import BaggingRegressor
+    >>> from sklearn.linear_model import Ridge
+    >>> from dask_stability import ensemble_predictions
+    >>> bagging = BaggingRegressor(Ridge(0.1), 10, max_samples=0.5, random_state=0)
+    >>> members = ensemble_predictions(bagging, *load_diabetes(return_X_y=True))
+    >>> gcv_risk(members, [1, 100]).round(-2).values
+    array([3100., 3000.])
     """
     return members.as_curve(gcv_curves(search, n_estimators, type), n_estimators)
 
@@ -167,6 +189,28 @@ def cgcv_risk(
         has leverage near 1, and else ``"full"``. That is refused if the degrees of freedom reach
         the distinct rows drawn or 0.85 of all rows, or if its curve rises. Members with
         ``get_gcv_input`` get ``"full"``.
+
+    Returns
+    -------
+    xarray.DataArray
+        Mean squared error, along ``n_estimators`` and any ``candidate``, with the
+        coordinate ``n_rows_used``.
+
+    References
+    ----------
+    Bellec, Du, Koriyama, Patil and Tan (2024). Corrected generalized cross-validation for finite
+    ensembles of penalized estimators. Journal of the Royal Statistical Society, Series B.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_diabetes
+    >>> from sklearn.ensemble import BaggingRegressor
+    >>> from sklearn.linear_model import Ridge
+    >>> from dask_stability import ensemble_predictions
+    >>> bagging = BaggingRegressor(Ridge(0.1), 10, max_samples=0.5, random_state=0)
+    >>> members = ensemble_predictions(bagging, *load_diabetes(return_X_y=True))
+    >>> cgcv_risk(members, [1, 100]).round(-2).values
+    array([3100., 3000.])
     """
     predictions, df, is_fixed = _checked(search, "CGCV")
     _, sizes = members.members_and_sizes(search, n_estimators)

@@ -32,6 +32,8 @@ def holdout_risk(
 ) -> xr.DataArray:
     """Mean squared error (Brier score for classes) on held-out rows, by ensemble size, lazily.
 
+    Validation rows are weighted by the search's ``sample_weight``, if it has one.
+
     Parameters
     ----------
     search : xarray.Dataset
@@ -45,8 +47,29 @@ def holdout_risk(
         unbiased beyond their number. ``"prefix"`` takes the first members, in order.
     per_split : bool
         Keep the ``split`` dimension, rather than average splits with equal weight.
-    aggregate, eta, random_state
-        As in `ecv_risk`.
+    aggregate : {"mean", "median_of_means"}
+        How the rows' errors are combined, as in `ecv_risk`.
+    eta : float, optional
+        Sets the number of groups for the median of means, as in `ecv_risk`.
+    random_state : int
+        Seeds those groups.
+
+    Returns
+    -------
+    xarray.DataArray
+        Mean squared error, or Brier score, along ``n_estimators`` and any ``candidate``, with the
+        coordinate ``n_rows_used``.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_diabetes
+    >>> from sklearn.ensemble import BaggingRegressor
+    >>> from sklearn.linear_model import Ridge
+    >>> from dask_stability import ensemble_predictions
+    >>> bagging = BaggingRegressor(Ridge(0.1), 10, max_samples=0.5, random_state=0)
+    >>> members = ensemble_predictions(bagging, *load_diabetes(return_X_y=True), cv=3)
+    >>> holdout_risk(members, [1, 100]).round(-2).values
+    array([3200., 3100.])
     """
     check_option("kind", kind, ("subsets", "prefix"))
     on = on or ("validation" if "held_out" in search else "test")
@@ -120,7 +143,8 @@ def ecv_risk(
 
     The risk of M members is R∞ + (R₁ - R∞)/M, so two out-of-bag figures give the whole curve.
     Computing it raises `InputError` where the counts show that the rows out of bag twice are few,
-    or are short of a class, as they are in a forest with strong class weights.
+    or are short of a class, as they are in a forest with strong class weights. Rows are weighted
+    by the search's ``sample_weight``, if it has one.
 
     Parameters
     ----------
@@ -144,6 +168,22 @@ def ecv_risk(
     xarray.DataArray
         Mean squared error, or Brier score, along ``n_estimators`` and any ``candidate``, with the
         coordinate ``n_rows_used``.
+
+    References
+    ----------
+    Du, Patil, Roeder and Kuchibhotla (2024). Extrapolated cross-validation for randomized
+    ensembles. Journal of Computational and Graphical Statistics.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_diabetes
+    >>> from sklearn.ensemble import BaggingRegressor
+    >>> from sklearn.linear_model import Ridge
+    >>> from dask_stability import ensemble_predictions
+    >>> bagging = BaggingRegressor(Ridge(0.1), 10, max_samples=0.5, random_state=0)
+    >>> members = ensemble_predictions(bagging, *load_diabetes(return_X_y=True))
+    >>> ecv_risk(members, [1, 100]).round(-2).values
+    array([3100., 3000.])
     """
     return ecv_curve(
         search,

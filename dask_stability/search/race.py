@@ -115,7 +115,7 @@ class _Runner:
         half = rungs[max(rungs.index(size) - 2, 0)]
         windows = [Window(size), Window(half, size - half), *map(Window, smaller)]
         whole, second_half, *others = self._predicted(windows, pool=size)
-        scores = np.array(list(map(self.scorer, whole)))
+        scores = np.array(list(map(self.scorer.checked, whole)))
         if not np.isfinite(scores).all():
             raise InputError(
                 f"scoring gave {scores[~np.isfinite(scores)][0]} for an ensemble of {size}. If a "
@@ -173,7 +173,7 @@ def race(search: Search, scoring: Any, *, max_estimators: int, tol: float) -> St
     data, failures, rungs = search.data, search.failures, ladder(max_estimators)
     chances = {at: _least_chance(search, at) for at in failures.sound}
     capacity = members_needed(max_estimators, min(chances.values()), data.sample.n_rows)
-    scorer, parts = Scorer(scoring, data), data.dealt(_N_PARTS, search.request.seed)
+    scorer, parts = Scorer(scoring, search.request), data.dealt(_N_PARTS, search.request.seed)
     with search.running(capacity) as members:
         runners = {
             at: _Runner(position=at, members=members, scorer=scorer, chance=chances[at])

@@ -4,17 +4,26 @@ import inspect
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
+from math import isclose
 from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn.metrics import get_scorer, get_scorer_names
+from sklearn.model_selection import GridSearchCV
 
-from dask_stability.errors import InputError
+from dask_stability.errors import InputError, Unsupported
 from dask_stability.inputs.tables import take
-from dask_stability.plan import Array
-from dask_stability.search.data import Data
+from dask_stability.kernels.tuning.folds import Fold
+from dask_stability.kernels.tuning.scoring import Scorer as KernelScorer
+from dask_stability.plan import OWN_FIT, Array
+from dask_stability.resampling.base import Draw
+from dask_stability.search.candidates import ensemble_in
+from dask_stability.search.planning import Request
 from dask_stability.search.stand_in import AveragedClassifier, AveragedRegressor
+
+_ROUNDING = 1e-10  # relative; far above that of a long sum, and far below any real difference
 
 
 class Predicted(NamedTuple):
@@ -57,13 +66,45 @@ def loss_name(scoring: Any) -> str:
 
 
 class Scorer:
-    """Scores predictions at some of the data's rows."""
+    """Scores predictions at some of the data's rows.
 
-    def __init__(self, scoring: Any, data: Data) -> None:
-        self.function = as_scorer(scoring, has_weights=data.weights is not None)
-        self.data, self._is_named = data, isinstance(scoring, str)
+    A race scores far more often than it reports, and scikit-learn's checks of its inputs would
+    take a quarter of the time. So the commonest named scorers have a kernel, which is used for as
+    long as it has given just what the scorer did.
+    """
+
+    def __init__(self, scoring: Any, request: Request) -> None:
+        self.data, self._is_named = request.data, isinstance(scoring, str)
+        self.function = as_scorer(scoring, has_weights=self.data.weights is not None)
+        self._kernel: KernelScorer | None = None
+        if request.engine != OWN_FIT and self.data.sample.y.ndim == 1:
+            with suppress(Unsupported):
+                self._kernel = KernelScorer(
+                    GridSearchCV(ensemble_in(request.estimator), {}, scoring=scoring),
+                    replace(self.data.sample, weights=self.data.weights),
+                )
+        everyone = np.arange(self.data.sample.n_rows)
+        self._training = Draw(0, everyone, np.ones_like(everyone), None)  # it knows every class
 
     def __call__(self, predicted: Predicted) -> float:
+        quick = self._by_kernel(predicted)
+        return self._by_scorer(predicted) if quick is None else quick
+
+    def checked(self, predicted: Predicted) -> float:
+        """The scorer's own figure, against which its kernel is tested."""
+        score, quick = self._by_scorer(predicted), self._by_kernel(predicted)
+        if quick is not None and not isclose(quick, score, rel_tol=_ROUNDING):
+            self._kernel = None
+        return score
+
+    def _by_kernel(self, predicted: Predicted) -> float | None:
+        if self._kernel is not None:
+            with suppress(Unsupported):
+                fold = Fold(self._training, predicted.rows)
+                return float(self._kernel(predicted.values[None], fold, has_margins=False)[0])
+        return None
+
+    def _by_scorer(self, predicted: Predicted) -> float:
         (rows, values), sample, weights = predicted, self.data.sample, self.data.weights
         if self._is_named:  # it only passes X on, and reads no index, so plain arrays will do
             X = shown = rows[:, None]
