@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 import xarray as xr
 from numpy.testing import assert_allclose
+from scipy.stats import randint
 from sklearn.base import clone
 from sklearn.compose import make_column_transformer
 from sklearn.ensemble import BaggingRegressor, RandomForestClassifier, RandomForestRegressor
@@ -22,15 +23,43 @@ from tests.helpers import Probe, fits, task_names
 GRID = {"max_depth": [1, 6], "max_features": [0.5, 1.0]}
 
 
+def as_for_any_bootstrap(search):
+    """A forest's own fit fails these: a weight is a chance of being drawn, and not a copy."""
+    names = [f"check_sample_weight_equivalence_on_{kind}_data" for kind in ("dense", "sparse")]
+    return dict.fromkeys(names, "weights are chances")
+
+
 @parametrize_with_checks(
     [
         dst.EnsembleSearchCV(
             RandomForestRegressor(8, random_state=0), {"max_depth": [5, 6]}, engine="sklearn"
         ),
         dst.EnsembleSearchCV(RandomForestClassifier(8, random_state=0)),
-    ]
+    ],
+    expected_failed_checks=as_for_any_bootstrap,
 )
 def test_scikit_learns_checks(estimator, check):
+    check(estimator)
+
+
+@pytest.mark.slow
+@parametrize_with_checks(
+    [
+        dst.EnsembleSearchCV(
+            RandomForestClassifier(4),
+            {"max_depth": randint(4, 7)},
+            scoring="accuracy",
+            n_iter=2,
+            random_state=0,
+            error_score=-1.0,
+        ),
+        dst.EnsembleSearchCV(
+            RandomForestRegressor(4, random_state=0), scoring="r2", error_score="raise", tol=0.01
+        ),
+    ],
+    expected_failed_checks=as_for_any_bootstrap,
+)
+def test_scikit_learns_checks_with_a_scorer(estimator, check):
     check(estimator)
 
 
