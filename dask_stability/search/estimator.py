@@ -218,7 +218,8 @@ class EnsembleSearchCV(MetaEstimatorMixin, BaseEstimator):
     def _checked_data(self, X: Any, y: Any, groups: Any, sample_weight: Any) -> Data:
         ensemble = candidates.ensemble_in(self.estimator)
         validate_data(self, X, y, skip_check_array=True)
-        if ensemble is self.estimator:  # a pipeline's steps may take text, dates or documents
+        is_matrix = isinstance(X, np.ndarray) and X.ndim == 2
+        if is_matrix or ensemble is self.estimator:  # steps may take dates, records or documents
             loose = {"accept_sparse": True, "dtype": None, "ensure_all_finite": False}
             check_X_y(X, y, multi_output=True, ensure_min_samples=2, **loose)
         return Data.checked(

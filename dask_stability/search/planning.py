@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -21,7 +21,7 @@ from dask_stability.fitting.member import Member
 from dask_stability.inputs import grid, tables
 from dask_stability.inputs.index import from_index
 from dask_stability.inputs.parts import fresh
-from dask_stability.inputs.sample import Sample
+from dask_stability.inputs.sample import Memo, Sample
 from dask_stability.plan import Array, KnownArray, Plan
 from dask_stability.reducers.gcv import refuse_learned_features
 from dask_stability.resampling.bags import EnsembleBags, with_one_member
@@ -216,6 +216,9 @@ class Search:
         )
 
     def _job(self, positions: list[int], smoothers: str | None, capacity: int) -> Job:
+        # A sample keeps kernels by position in the job, so no earlier job's may be used again.
+        samples = {id(sample): sample for at in positions for sample in self._samples[at]}
+        unused = {key: replace(sample, shared=Memo()) for key, sample in samples.items()}
         return Job(
             resampler=EnsembleBags(
                 name=self._resampling,
@@ -226,7 +229,9 @@ class Search:
                 weights=self.data.weights,
                 n_members=capacity,
             ),
-            candidates=list(map(self._fitter, positions)),
+            candidates=[
+                self._fitter(at, [unused[id(s)] for s in self._samples[at]]) for at in positions
+            ],
             recorders=[
                 recorders.Predictions({"predictions": "point", "test_predictions": "test_point"}),
                 recorders.Counts("uint16"),
@@ -234,8 +239,8 @@ class Search:
             ],
         )
 
-    def _fitter(self, position: int) -> Member:
-        ensemble, (first, *later) = self.ensembles[position], self._samples[position]
+    def _fitter(self, position: int, samples: list[Sample]) -> Member:
+        ensemble, (first, *later) = self.ensembles[position], samples
         shared: dict[str, Any] = {
             "outcome": self.data.outcome,
             "weights": self.data.weights,

@@ -22,6 +22,9 @@ _LEAST_JUDGED = 12
 _N_PARTS = 10
 #: Standard errors of a paired difference: Student's 97.5% point for ten parts.
 _CLEARLY = 2.26
+#: The 90% point. A gap that one row makes is one standard error, and must never stop a candidate:
+#: a single member may yet lift that row's probability from 0, and change the log loss by far.
+_PROBABLY = 1.38
 #: From size s to m, squared error gains (1 - s/m) times what it gained from s/2 to s. A candidate
 #: is credited with more than that, as the log loss of deep trees settles more slowly.
 _ALLOWANCE = 1.5
@@ -62,9 +65,10 @@ class _Heat:
         if not gap > 0:
             return False
         behind = leader.without_each() - self.without_each()
-        if gap > _CLEARLY * jackknife.standard_error(behind):
+        error = jackknife.standard_error(behind)
+        if gap > _CLEARLY * error:
             return True
-        if not (self.earlier and leader.earlier):
+        if not (self.earlier and leader.earlier and gap > _PROBABLY * error):
             return False
         # The rows stay the same to the end, so only the luck of the members to come can close the
         # gap. The last doubling shows how large that luck is.

@@ -131,6 +131,7 @@ def test_a_bad_cell_does_not_end_a_grid(regression, tmp_path, scoring):
         assert results["status"].tolist() == ["failed", "failed", "finished", "finished"]
         assert results["rank_test_score"].tolist() == [3, 3, 2, 1]
         assert search.best_params_ == expected.best_params_
+        assert search.risk_.attrs["engine"] == "linear"
     with pytest.raises(ValueError, match="n_components"):
         search.set_params(error_score="raise").fit(*regression)
     with pytest.raises(ValueError, match=r"(?s)n_components.*All 2 candidates failed"):

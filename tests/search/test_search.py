@@ -25,6 +25,8 @@ GRID = {"max_depth": [1, 6], "max_features": [0.5, 1.0]}
 
 def as_for_any_bootstrap(search):
     """A forest's own fit fails these: a weight is a chance of being drawn, and not a copy."""
+    if not search.estimator.bootstrap:
+        return {}
     names = [f"check_sample_weight_equivalence_on_{kind}_data" for kind in ("dense", "sparse")]
     return dict.fromkeys(names, "weights are chances")
 
@@ -54,7 +56,9 @@ def test_scikit_learns_checks(estimator, check):
             error_score=-1.0,
         ),
         dst.EnsembleSearchCV(
-            RandomForestRegressor(4, random_state=0), scoring="r2", error_score="raise", tol=0.01
+            RandomForestRegressor(2, bootstrap=False, random_state=0),
+            scoring="neg_mean_absolute_error",
+            error_score="raise",
         ),
     ],
     expected_failed_checks=as_for_any_bootstrap,
