@@ -109,7 +109,33 @@ class _Runner:
         return [[Predicted(rows, means[i]) for rows, means in splits] for i in range(len(windows))]
 
     def _score(self, splits: list[Predicted]) -> float:
-        return float(np.mean(list(map(self.scorer, splits))))
+        """Of a smaller ensemble than the largest; NaN if it has none."""
+        try:
+            return float(np.mean(list(map(self.scorer, splits))))
+        except ValueError:
+            return np.nan
+
+    def _checked(self, splits: list[Predicted]) -> Array:
+        scores = np.array(list(map(self.scorer.checked, splits)))
+        if not np.isfinite(scores).all():
+            raise InputError(
+                f"scoring gave {scores[~np.isfinite(scores)][0]}. If a fold lacks a class, use "
+                "fewer folds or stratified ones."
+            )
+        return scores
+
+    def _split_scores(self, splits: list[Predicted], *, is_last: bool) -> Array:
+        """A small ensemble may predict what a score forbids, as 0 for a Poisson deviance.
+
+        It then goes on unjudged, unless its mean prediction has no score either.
+        """
+        try:
+            return self._checked(splits)
+        except ValueError:
+            if is_last:
+                raise
+        self._checked([Predicted(rows, 0 * v + v.mean(axis=0)) for rows, v in splits])
+        return np.full(len(splits), np.nan)
 
     def run(self, size: int, rungs: list[int], parts: Array) -> None:
         """Score the first members at this size, and at each smaller one that is still unscored."""
@@ -119,12 +145,7 @@ class _Runner:
         half = rungs[max(rungs.index(size) - 2, 0)]
         windows = [Window(size), Window(half, size - half), *map(Window, smaller)]
         whole, second_half, *others = self._predicted(windows, pool=size)
-        scores = np.array(list(map(self.scorer.checked, whole)))
-        if not np.isfinite(scores).all():
-            raise InputError(
-                f"scoring gave {scores[~np.isfinite(scores)][0]} for an ensemble of {size}. If a "
-                "fold lacks a class, use fewer folds or stratified ones."
-            )
+        scores = self._split_scores(whole, is_last=size == rungs[-1])
         self.by_size |= dict(zip(smaller, map(self._score, others), strict=True))
         self.by_size[size] = float(scores.mean())
         to_come, gained = 1 - size / rungs[-1], 0.0
@@ -222,7 +243,7 @@ def _run_rounds(
         if failures.sound != entered:
             return {}
         heats = {at: runners[at].heats[size] for at in running}
-        leader = max(heats, key=lambda at: heats[at].score)
+        leader = max(heats, key=lambda at: np.nan_to_num(heats[at].score, nan=-np.inf))
         reached |= dict.fromkeys(running, size)
         if size < rungs[-1]:
             running = [at for at in running if not heats[at].is_clearly_behind(heats[leader])]

@@ -25,6 +25,7 @@ boosting = GradientBoostingRegressor(n_estimators=2)
 """
 
 
+@pytest.mark.slow
 def test_the_ranked_table_and_its_json_agree(run):
     command = *TUNE, "--model", "forest", "--grid", "min_samples_leaf=30,0,5", "--scoring", "r2"
     with pytest.warns(UserWarning, match="1 of 3 candidates failed"):

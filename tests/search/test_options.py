@@ -138,6 +138,7 @@ def test_a_bad_cell_does_not_end_a_grid(regression, tmp_path, scoring):
         dst.EnsembleSearchCV(model, grid[:2], scoring=scoring).fit(*regression)
 
 
+@pytest.mark.slow
 def test_a_leader_that_fails_late_stops_nobody(regression):
     X, y = regression[0], (10 * regression[1]).round()
     bagging = BaggingRegressor(Probe(), 70, random_state=0)

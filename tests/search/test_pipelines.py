@@ -55,6 +55,7 @@ def encoding(encoder, **options):
     return make_column_transformer((encoder, ["town"]), remainder="passthrough", **options)
 
 
+@pytest.mark.slow
 def test_selection_on_noise_scores_no_better_than_chance():
     random = np.random.default_rng(0)
     X, y = random.normal(size=(120, 500)), np.arange(120) % 2

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
 from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
-from sklearn.metrics import f1_score, log_loss, make_scorer, mean_absolute_error
+from sklearn.metrics import f1_score, get_scorer, log_loss, make_scorer, mean_absolute_error
 from sklearn.model_selection import GridSearchCV
 
 import dask_stability as dst
@@ -134,8 +134,6 @@ def test_the_race_keeps_deep_trees_that_start_badly():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["neg_log_loss", "roc_auc", "f1", "balanced_accuracy"])
 def test_a_named_score_is_the_same_as_through_a_function(name):
-    from sklearn.metrics import get_scorer
-
     def function(estimator, X, y, sample_weight):
         return get_scorer(name)(estimator, X, y, sample_weight=sample_weight)
 
@@ -149,6 +147,15 @@ def test_a_named_score_is_the_same_as_through_a_function(name):
     pd.testing.assert_frame_equal(timeless(named), timeless(other))
     assert_allclose(named.risk_, other.risk_)
     assert_array_equal(named.risk_["n_estimators"], [1, 2, 3, 4, 6, 8, 12, 17, 24])
+
+
+def test_a_score_that_only_small_ensembles_lack_fails_nobody(regression):
+    X, counts = regression[0], np.random.default_rng(0).poisson(0.7, 80)
+    forest, grid = RandomForestRegressor(random_state=0), {"min_samples_leaf": [1, 20]}
+    search = dst.EnsembleSearchCV(forest, grid, scoring="neg_mean_poisson_deviance", tol=0.5)
+    search.fit(X, counts)
+    assert search.risk_[0].sel(n_estimators=12).isnull()
+    assert np.isfinite(search.cv_results_["mean_test_score"]).all()
 
 
 def changes_x(estimator, X, y):
