@@ -57,7 +57,7 @@ def test_scikit_learns_checks(estimator, check):
         ),
         dst.EnsembleSearchCV(
             RandomForestRegressor(2, bootstrap=False, random_state=0),
-            scoring="neg_mean_absolute_error",
+            scoring="r2",
             error_score="raise",
         ),
     ],
