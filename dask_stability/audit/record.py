@@ -14,8 +14,8 @@ from dask_stability.fitting.job import Job
 from dask_stability.fitting.recording import Recording
 from dask_stability.fitting.refit import Refit
 from dask_stability.inputs.sample import Memo
-from dask_stability.insides import COEFFICIENTS, IMPORTANCES, KINDS
-from dask_stability.insides.names import prefixes_in
+from dask_stability.insides import BEST_PARAMS, COEFFICIENTS, IMPORTANCES, KINDS
+from dask_stability.insides.names import prefixes_in, refuse_shifting_codes
 from dask_stability.plan import OF_ORIGINAL, Plan
 from dask_stability.results.variables import OF_A_HORIZON, OF_A_RECORDING, RESERVED
 from dask_stability.store import Backend, Manifest
@@ -63,6 +63,8 @@ class ToRecord:
             replace(refit, sample=sample, position=position)
             for position, refit in enumerate(job.candidates)
         ]
+        for refit in refits if self.kinds - {BEST_PARAMS} else ():
+            refuse_shifting_codes(refit.estimator)
         features = None
         if self.kinds & {COEFFICIENTS, IMPORTANCES}:
             features = _feature_axis(cast(list[Refit], refits), backend)

@@ -13,7 +13,7 @@ from dask_stability.insides import COEFFICIENTS, Insides, Names
 from dask_stability.plan import Array
 
 #: Of a fit's largest. A lasso leaves about 1e-16 on the second of two opposite columns, as one-hot
-#: coding makes of a yes/no predictor, and that is no selection.
+#: coding makes of a yes/no predictor; so does a split that gains nothing. That is no selection.
 _ROUNDING = 1e-11
 
 
@@ -38,9 +38,8 @@ class FeatureAxis:
             alike[inside.names or ()].append(position)
         for names, positions in alike.items():
             values = np.array([_by_class(kind, insides[at], own) for at in positions])
-            if kind == COEFFICIENTS:
-                offered = self.offered[own.position]
-                _clear_rounding(values, np.array([offered.get(name, 1.0) for name in names]))
+            sizes = self.offered[own.position] if kind == COEFFICIENTS else {}
+            _clear_rounding(values, np.array([sizes.get(name, 1.0) for name in names]))
             others, widened = self._widened(values, names, own.position)
             for at, of_fit in zip(positions, widened, strict=True):
                 rows[at], rest = of_fit[: len(self.names)], of_fit[len(self.names) :]
@@ -67,6 +66,11 @@ def _by_class(kind: str, inside: Insides, own: OwnFit) -> Array:
         return np.asarray(inside.importances)[None]
     assert inside.coefficients is not None
     rows, classes = inside.coefficients, own.sample.classes
+    if len(rows) > 1 and own.sample.horizon is not None:
+        raise RecordError(
+            f"The model has {len(rows)} sets of coefficients, as for a path of penalties. Give it "
+            "one, or pass a function of the fitted model: record={'name': function}."
+        )
     if classes is None or inside.classes is None:
         return rows
     if len(rows) != len(inside.classes) and (len(rows), len(inside.classes)) != (1, 2):

@@ -144,7 +144,7 @@ class Refit(OwnFit):
         y = self.outcome.for_fit(model, sample.y, rows)
         for step in steps:
             table = make_pipeline(step).fit_transform(table, y)  # which not every step has
-        names = names_after(steps, names_of(sample.X))
+        names = names_after(steps, names_of(sample.X), next_step=table)
         return dict(zip(names, column_sizes(table).tolist(), strict=False))
 
     def prepared(self) -> PreparedFit:

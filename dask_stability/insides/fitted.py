@@ -7,6 +7,7 @@ import numpy as np
 from scipy import sparse
 from sklearn.feature_selection import RFE
 from sklearn.pipeline import Pipeline
+from sklearn.utils import check_array
 
 from dask_stability.errors import RecordError
 from dask_stability.inputs.tables import Table
@@ -117,10 +118,11 @@ def _tree(steps: list[Any], model: Any, points: Table) -> Tree:
     for step in steps:
         points = step.transform(points)
     tree = model.tree_
+    points = check_array(points, dtype=np.float32, accept_sparse="csr", ensure_all_finite=False)
     return Tree(
         column=tree.feature,
         threshold=tree.threshold,
         left=tree.children_left,
         right=tree.children_right,
-        leaves=model.apply(points),
+        leaves=tree.apply(points),
     )

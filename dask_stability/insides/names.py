@@ -1,17 +1,23 @@
 """The names of a table's columns, as they pass through a pipeline's fitted steps."""
 
+import copy
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from sklearn.compose import ColumnTransformer
+from sklearn.pipeline import Pipeline
+from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder
 
 from dask_stability.errors import RecordError
 from dask_stability.inputs.parts import parts
 from dask_stability.inputs.tables import Table
 from dask_stability.insides.base import Names
+
+_SEEN = "feature_names_in_"  # where a fitted step keeps the names of a DataFrame's columns
 
 
 def names_of(X: Table) -> Names:
@@ -36,31 +42,72 @@ def changes_columns(step: Any) -> bool:
     return hasattr(step, "transform") and not hasattr(step, "fit_resample")
 
 
+def in_a_row(steps: Iterable[Any]) -> list[Any]:
+    """The steps that change columns, with those of any pipelines among them in their places."""
+    each = (
+        in_a_row(inner for _, inner in step.steps) if isinstance(step, Pipeline) else [step]
+        for step in steps
+    )
+    return [step for some in each for step in some if changes_columns(step)]
+
+
 def names_after(steps: Iterable[Any], names: Names, *, next_step: Any = None) -> Names:
     """Ask each fitted step what it calls its columns.
 
     One that does not say is no obstacle if it hands a DataFrame on, whose names the next one keeps.
+    After the last comes ``next_step``: the fitted model, or else the table itself.
     """
-    current: Any = names
-    silent = None
-    for step in filter(changes_columns, steps):
-        current = getattr(step, "feature_names_in_", current)
-        if current is None:
-            continue
+    row = in_a_row(steps)
+    for step, following in zip(row, [*row[1:], next_step], strict=False):
         try:
-            current = step.get_feature_names_out(list(current))
-        except AttributeError as error:
-            current, silent = None, (step, error)
-    current = getattr(next_step, "feature_names_in_", current)
-    if current is None:
-        assert silent is not None
-        step, cause = silent
-        raise RecordError(
-            f"record aligns columns by name, but {type(step).__name__} does not name those that it "
-            f"makes ({str(cause).rstrip('.')}). Give it a get_feature_names_out method; a "
-            "FunctionTransformer takes feature_names_out='one-to-one'."
-        )
-    return distinct(current)
+            names = distinct(_told(step, names).get_feature_names_out(list(names)))
+        except RecordError:
+            raise
+        except (AttributeError, ValueError) as error:
+            if isinstance(error, AttributeError) and (seen := _seen_by(following)) is not None:
+                names = distinct(seen)
+                continue
+            raise RecordError(
+                f"record aligns columns by name, but {type(step).__name__} does not name those "
+                f"that it makes ({str(error).splitlines()[0].rstrip('.')}). A class of your own "
+                "needs get_feature_names_out, a FunctionTransformer needs "
+                "feature_names_out='one-to-one', and set_output must be on all steps or none."
+            ) from None
+    return names
+
+
+def _seen_by(step: Any) -> Any:
+    """The names of the DataFrame that it was given. Other libraries make up names for an array."""
+    if isinstance(step, pd.DataFrame):
+        return step.columns
+    return getattr(step, _SEEN, None) if type(step).__module__.startswith("sklearn.") else None
+
+
+def _told(step: Any, names: Names) -> Any:
+    """The step, set to accept these names where an earlier one only numbered its columns."""
+    if tuple(getattr(step, _SEEN, names)) == names:
+        return step
+    step = copy.copy(step)
+    setattr(step, _SEEN, np.array(names, object))
+    return step
+
+
+def refuse_shifting_codes(estimator: Any) -> None:
+    """An ordinal code is a category's place among those that a resample has, and so is no name."""
+    for _, part, _ in parts(estimator):
+        has_codes = False
+        for _, step in part.steps if isinstance(part, Pipeline) else ():
+            inside = [each for _, each, _ in parts(step)]
+            if has_codes and any(isinstance(each, OneHotEncoder) for each in inside):
+                raise RecordError(
+                    "record aligns columns by name, but a OneHotEncoder would name its columns "
+                    "after an OrdinalEncoder's codes, which shift when a resample lacks a "
+                    "category. Drop the OrdinalEncoder, or list its categories."
+                )
+            has_codes |= any(
+                isinstance(each, OrdinalEncoder) and isinstance(each.categories, str)
+                for each in inside
+            )
 
 
 def prefixes_in(estimator: Any) -> set[str]:

@@ -7,26 +7,27 @@ from scipy import sparse
 from sklearn.base import OneToOneFeatureMixin
 from sklearn.compose import ColumnTransformer
 from sklearn.feature_selection import SelectorMixin
+from sklearn.impute import SimpleImputer
 from sklearn.model_selection import ParameterGrid, ParameterSampler
 from sklearn.pipeline import FeatureUnion, Pipeline
 
 from dask_stability.inputs.grid import with_params
 from dask_stability.inputs.parts import fresh, is_search
 from dask_stability.inputs.tables import Table
-from dask_stability.insides.names import changes_columns
+from dask_stability.insides.names import in_a_row
 from dask_stability.insides.wrappers import wrapped_parameter
 from dask_stability.plan import Array
 
 
 def open_steps(estimator: Any) -> list[Any]:
     """Unfitted copies of the steps before the final model, without the selectors among the last."""
-    return _opened(_steps_before_model(fresh(estimator)))
+    return _opened(in_a_row(_steps_before_model(fresh(estimator))))
 
 
 def _steps_before_model(estimator: Any) -> list[Any]:
     if isinstance(estimator, Pipeline):
         *head, last = (step for _, step in estimator.steps)
-        return [*filter(changes_columns, head), *_steps_before_model(last)]
+        return [*head, *_steps_before_model(last)]
     if is_search(estimator):  # whose own estimator may be a mere template
         return _steps_before_model(_first_candidate(estimator))
     parameter = wrapped_parameter(estimator)
@@ -48,9 +49,8 @@ def _opened(steps: list[Any]) -> list[Any]:
     *earlier, last = steps
     if isinstance(last, SelectorMixin):
         return _opened(earlier)
-    if isinstance(last, Pipeline):
-        return _opened([*earlier, *filter(changes_columns, (step for _, step in last.steps))])
-    if isinstance(last, OneToOneFeatureMixin):
+    says_so = getattr(last, "feature_names_out", None) == "one-to-one"
+    if isinstance(last, OneToOneFeatureMixin | SimpleImputer) or says_so:
         return [*_opened(earlier), last]
     if isinstance(last, ColumnTransformer):
         last.transformers = [(name, _branch(part), at) for name, part, at in last.transformers]
@@ -63,7 +63,7 @@ def _opened(steps: list[Any]) -> list[Any]:
 def _branch(transformer: Any) -> Any:
     if isinstance(transformer, str):
         return transformer
-    steps = _opened([transformer])
+    steps = _opened(in_a_row([transformer]))
     return Pipeline([(str(i), step) for i, step in enumerate(steps)]) if steps else "passthrough"
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from dask_stability.errors import InputError
 from dask_stability.reducers.instability import FIGURES, instability, run_counts
 from dask_stability.reducers.performance import corrected_performance
 from dask_stability.reducers.views import is_out_of_bag
@@ -35,6 +36,8 @@ def audit_sections(
     audit: xr.Dataset, *, class_label: Any, threshold: float | None, by: Any
 ) -> tuple[list[str], list[Section]]:
     """Return the findings, and the sections that back them."""
+    if {"refit", "point"} & set(audit["task"].dims):
+        raise InputError("For a report, select refits and points with isel or sel, not with where.")
     described = audit.isel(output=slice(_MOST_OUTPUTS), missing_dims="ignore")
     parts = finish(described, _drafts(described, class_label, threshold, by))
     findings = _findings(parts)

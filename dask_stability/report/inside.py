@@ -31,10 +31,11 @@ def inside_drafts(subject: Subject) -> list[Draft]:
     audit = subject.audit
     drafts = [_predictors(subject, kind) for kind in (COEFFICIENTS, IMPORTANCES) if kind in audit]
     if BEST_PARAMS in audit:
-        needs = audit[BEST_PARAMS], audit[OF_ORIGINAL + BEST_PARAMS]
+        tuned = audit if "parameter" in audit.dims else audit.expand_dims("parameter")
+        needs = tuned[BEST_PARAMS].transpose("refit", ...), tuned[OF_ORIGINAL + BEST_PARAMS]
         drafts.append(Draft(subject.title("Tuned parameters"), needs, _write_parameters))
     if "split_feature" in audit:
-        roots = audit["split_feature"].isel(node=0).data
+        roots = audit["split_feature"].isel(node=0, missing_dims="ignore").data
         write = partial(_write_tree, subject)
         drafts.append(
             Draft(subject.title("Splits"), [attempt(tree_stability, audit), roots], write)

@@ -79,17 +79,23 @@ class _Recorded:
             self.add_fields(kind)
             if others:
                 self._append_features(kind, others)
+            if others or len(self.selection.entries) > 1:
+                self._fill_lacked(kind)
 
     def _append_features(self, kind: str, labels: list[str]) -> None:
         field = self.selection.manifest.layout.fields[kind]
         values = self._table(kind, labels, json.loads, absent=np.full(field.shape[1:], np.nan))
-        is_lacked = np.isnan(values) & ~np.isnan(values).all(axis=1, keepdims=True)
-        lacked = self._lazy(kind, is_lacked, field.dims)
         for name, more in self._lazy(kind, values, field.dims).items():
-            known = self.variables[name]
-            has_class = known.notnull().any("feature") | more.notnull().any("feature")
-            more = more.where(~(lacked[name] & has_class), 0.0)
-            self.variables[name] = xr.Variable.concat([known, more], "feature")
+            self.variables[name] = xr.Variable.concat([self.variables[name], more], "feature")
+
+    def _fill_lacked(self, kind: str) -> None:
+        """A column that any fit of a candidate has is 0 in those of its fits that lack it."""
+        refits, original = self.variables[kind], self.variables[OF_ORIGINAL + kind]
+        is_ever_made = refits.notnull().any("refit") | original.notnull()
+        for name in kind, OF_ORIGINAL + kind:
+            values = self.variables[name]
+            has_class = values.notnull().any("feature")
+            self.variables[name] = values.where(values.notnull() | ~is_ever_made | ~has_class, 0.0)
 
     def _labels(self, names: Sequence[str]) -> list[str]:
         """In the order in which they first come."""

@@ -11,6 +11,7 @@ from sklearn.decomposition import PCA
 from sklearn.ensemble import GradientBoostingRegressor, RandomForestClassifier
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.feature_selection import RFE, SelectFromModel, SelectKBest, f_regression
+from sklearn.impute import SimpleImputer
 from sklearn.linear_model import (
     ElasticNetCV,
     HuberRegressor,
@@ -27,6 +28,7 @@ from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import (
     FunctionTransformer,
     OneHotEncoder,
+    OrdinalEncoder,
     PolynomialFeatures,
     SplineTransformer,
     StandardScaler,
@@ -113,6 +115,63 @@ def test_a_selector_leaves_every_column_on_the_axis(regression, model, inner):
     assert result["feature"].values.tolist() == ["x0", "x1", "x2", "x3"]
     expected = [inner(each)[0] for each in plain_loop(model, *regression)]
     np.testing.assert_allclose(result["coefficients"], expected)
+
+
+@pytest.mark.parametrize("as_frame", [True, False])
+@pytest.mark.parametrize(
+    "later",
+    [
+        StandardScaler(with_std=False).set_output(transform="pandas"),
+        SimpleImputer(),
+        FunctionTransformer(feature_names_out="one-to-one"),
+    ],
+)
+def test_a_step_after_a_selector_changes_no_name(regression, later, as_frame):
+    X, y = regression[0][:, ::-1], regression[1]
+    X = pd.DataFrame(X, columns=list("abcd")) if as_frame else X
+    selector, options = SelectKBest(f_regression, k=2), {"n": 4, "record": "coefficients"}
+    found = audit(
+        make_pipeline(selector, later, StandardScaler(with_std=False), Ridge()), X, y, **options
+    )
+    expected = audit(make_pipeline(selector, Ridge()), X, y, **options)
+    xr.testing.assert_allclose(found["coefficients"], expected["coefficients"])
+
+
+def test_a_step_that_only_returns_a_dataframe_names_its_columns(regression):
+    X = pd.DataFrame(regression[0], columns=list("abcd"))
+    step = FunctionTransformer(lambda X: X.assign(ab=X["a"] * X["b"]))
+    result = audit(make_pipeline(step, Ridge()), X, regression[1], 2, record="coefficients")
+    assert result["feature"].values.tolist() == ["a", "b", "c", "d", "ab"]
+
+
+@slow
+def test_other_libraries_keep_the_tables_names(regression):
+    from lightgbm import LGBMRegressor
+    from sksurv.tree import SurvivalTree
+    from sksurv.util import Surv
+    from xgboost import XGBRegressor
+
+    X, y = regression
+    spaced = pd.DataFrame(X, columns=["a (cm)", "b c", "d", "e"])
+    for model, table, names in [
+        (LGBMRegressor(n_estimators=3, verbose=-1), spaced, list(spaced)),
+        (XGBRegressor(n_estimators=3), pd.DataFrame(X), ["x0", "x1", "x2", "x3"]),
+    ]:
+        found = audit(model, table, y, 2, record="importances")["original_importances"]
+        assert found["feature"].values.tolist() == names
+        np.testing.assert_allclose(found, model.fit(table, y).feature_importances_)
+    times, tree = Surv.from_arrays(X[:, 3] < 1, np.exp(y)), SurvivalTree(max_depth=2)
+    result = audit(tree, X, times, 2, record="splits", horizon=1.0)
+    assert result["original_split_feature"][0] == f"x{tree.fit(X, times).tree_.feature[0]}"
+
+
+def test_another_candidate_changes_no_value():
+    X, y = clinic()
+    rare, every = (make_pipeline(preparation(**how), Ridge()) for how in ({"min_frequency": 4}, {}))
+    alone = audit(rare, X, y, record="coefficients")["coefficients"]
+    beside = audit({"every": every, "rare": rare}, X, y, record="coefficients")["coefficients"]
+    assert 0 < alone.sel(feature="onehotencoder__town_Combe").astype(bool).sum() < 12
+    np.testing.assert_array_equal(beside.sel(candidate="rare", feature=alone["feature"]), alone)
 
 
 def test_rounding_on_an_opposite_column_is_no_selection():
@@ -363,6 +422,7 @@ def test_workers_record_what_the_driver_does(client, tmp_path):
         (Lasso(0.4), {"a": lambda m: {"b": 1} if m.coef_[2] else 1}, "'a' has n"),
         (Lasso(0.4), {"a": lambda m: 1 if m.coef_[2] else {"b": 1}}, "'a' has n"),
         (make_pipeline(FunctionTransformer(np.tanh), Ridge()), "coefficients", "one-to-one"),
+        (make_pipeline(OrdinalEncoder(), OneHotEncoder(), Ridge()), "coefficients", "codes"),
     ],
 )
 def test_bad_input_is_refused_and_never_skipped(regression, model, record, cause):

@@ -94,4 +94,5 @@ class Equations:
             if np.all(np.abs(values[~is_kept]) + noise < _SURELY_DROPPED * values[-1]):
                 kept = vectors[:, is_kept]
                 coefs[i] = kept @ (self.scatters[i, -1, :-1] @ kept / values[is_kept])
+                coefs[i] *= self.scatters[i].diagonal()[:-1] != 0  # a constant gets none at all
         return coefs
