@@ -116,7 +116,7 @@ def main(n_seeds):
     warnings.simplefilter("ignore")
     print(f"At {MULTIPLES} times the data, over {n_seeds} data sets")
     for name, case in CASES.items():
-        mape, size, covers = judge(case, range(n_seeds))
+        mape, size, covers = judge(case, range(1000, 1000 + n_seeds))
         print(
             f"{name:22} MAPE/truth {mape.mean(0).round(2)} ± {mape.std(0).round(2)}",
             f"size/truth {np.nanmedian(size, 0).round(2)} no size {np.isnan(size).mean(0)}",

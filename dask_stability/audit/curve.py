@@ -69,8 +69,8 @@ def stability_curve(
         As in an audit, the default compares a classifier's labels. For a MAPE of risks, pass
         ``"predict_proba"``.
     X_eval : array-like, optional
-        Where to compare predictions, in place of the rows in neither half. These must be other
-        rows than those of ``X``.
+        Where to compare predictions, in place of the rows in neither half. They should be new
+        rows; ``X`` itself counts as None.
     y_eval : array-like, optional
         The outcomes at ``X_eval``, without which there is no score.
     groups : array-like, optional
@@ -94,7 +94,8 @@ def stability_curve(
     random_state : int, optional
         None adopts the store's seed, or else draws one and records it in ``attrs``.
     on_error : {"raise", "skip"}
-        ``"skip"`` leaves out the pair of a refit that fails, at every size, and warns.
+        ``"skip"`` leaves out the pair of a refit that fails, at every size, warns, and counts it
+        in ``n_failed_pairs``.
     engine : {"auto", "sklearn"}
         ``"auto"`` uses a fast kernel that fits the same model at every size.
     store : path, URL or Zarr store, optional
@@ -122,7 +123,7 @@ def stability_curve(
     >>> X, y = load_diabetes(return_X_y=True)
     >>> curve = stability_curve(LinearRegression(), X, y, [40, 80, 160], random_state=0)
     >>> curve["mape"].values.round()
-    array([26., 16., 11.])
+    array([26., 17., 11.])
     """
     return CurveRequest(
         source=model,

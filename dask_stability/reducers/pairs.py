@@ -6,6 +6,7 @@ import numpy as np
 import xarray as xr
 
 from dask_stability.errors import InputError
+from dask_stability.inputs.outcomes import Numbers
 from dask_stability.plan import Array
 from dask_stability.reducers import views
 from dask_stability.reducers.bands import map_refits
@@ -58,9 +59,11 @@ def _meaning(halves: xr.Dataset) -> Meaning | None:
     """What the predictions mean to a score, or None if they can have none."""
     if "outcome" not in halves:
         return None
+    if "classes" not in halves.coords:
+        return Meaning(Numbers, is_weighted="sample_weight" in halves.coords)
     try:
         return Meaning.of(halves, None)
-    except InputError:  # such as the margins of several classes
+    except InputError:  # margins or rankings, of which nothing says what class they are about
         return None
 
 

@@ -33,7 +33,7 @@ class PowerLaw:
     sizes: Array  # rising
     mape: Array
     errors: Array  # Monte Carlo
-    n_units: int  # the data's rows, its groups, or those of either that have the rarer outcome
+    n_units: float  # of the data, on which its MAPE rests
 
     @cached_property
     def _positive(self) -> Array:
@@ -81,7 +81,7 @@ class PowerLaw:
         monte_carlo = np.interp(logs, tried, self.errors / self._positive)
         of_level = _Z * np.sqrt(monte_carlo**2 + 1 / self.n_units)
         of_slope = _Z * np.hypot(self.slope_error, _BEND)
-        steepest = max(min(self.slope, 0) - of_slope, min(self.slope, STEEPEST))
+        steepest = max(slope - of_slope, min(self.slope, STEEPEST) - _Z * self.slope_error)
         flattest = np.clip(self.slope + of_slope, STEEPEST, 0)
         below, above = (np.hypot(of_level, (end - slope) * beyond) for end in (steepest, flattest))
         return Band(np.exp(middle), np.exp(middle - below), np.exp(middle + above))
@@ -102,4 +102,5 @@ def _last_crossing(sizes: Array, mape: Array, target: float) -> float:
     last = too_high[-1]
     if last == len(sizes) - 1:
         return np.inf
-    return float(np.ceil(np.interp(target, mape[[last + 1, last]], sizes[[last + 1, last]]) - 1e-6))
+    ends = [last + 1, last]
+    return float(np.round(np.interp(target, mape[ends], sizes[ends])))

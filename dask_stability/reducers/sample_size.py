@@ -1,6 +1,7 @@
 """How many training rows a target MAPE needs."""
 
 import warnings
+from collections.abc import Hashable
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -34,17 +35,27 @@ class Line(NamedTuple):
 
     @property
     def law(self) -> PowerLaw:
-        curve, attrs = self.curve, self.curve.attrs
-        if curve.sizes["train_size"] < 2:
+        if self.curve.sizes["train_size"] < 2:
             raise InputError("A sample size is read from at least 2 sizes, but the curve has 1.")
         return PowerLaw(
-            sizes=curve["train_size"].values,
-            mape=curve["mape"].values,
-            errors=curve["mape_standard_error"].values,
-            n_units=attrs.get(
-                "n_of_rarer_outcome", attrs.get("n_groups", attrs["n_training_rows"])
-            ),
+            sizes=self.curve["train_size"].values,
+            mape=self.curve["mape"].values,
+            errors=self.curve["mape_standard_error"].values,
+            n_units=self._n_units(),
         )
+
+    def _n_units(self) -> float:
+        """The scarcest thing that the data has. Numbers count as two even classes would."""
+        attrs = self.curve.attrs
+        n_rows = attrs["n_training_rows"]
+        counts = [
+            n_rows / 2,
+            attrs.get("n_groups", n_rows),
+            attrs.get("n_of_rarer_outcome", n_rows),
+        ]
+        if compares_labels(self.curve):  # only the rows whose class changes add to MAPE
+            counts.append(max(n_rows * float(self.curve["mape"][-1]), 1))
+        return float(min(counts))
 
 
 def required_sample_size(curve: xr.Dataset, mape: float) -> xr.Dataset:
@@ -128,13 +139,16 @@ def lines_of(figures: xr.Dataset) -> list[Line]:
     dims = [dim for dim in next(iter(figures.values())).dims if dim != "train_size"]
     lines = []
     for position in np.ndindex(*(figures.sizes[dim] for dim in dims)):
-        one = figures.isel(dict(zip(dims, position, strict=True)))
-        names = (
-            str(one["settings"].item()) if dim == "candidate" else f"{dim} {one[dim].item()}"
-            for dim in dims
-        )
-        lines.append(Line(", ".join(names), one))
+        at = dict(zip(dims, position, strict=True))
+        name = ", ".join(_label(figures, dim, i) for dim, i in at.items())
+        lines.append(Line(name, figures.isel(at)))
     return lines
+
+
+def _label(figures: xr.Dataset, dim: Hashable, position: int) -> str:
+    if dim == "candidate":
+        return str(figures["settings"].values[position])
+    return f"{dim} {figures[dim].values[position]}"
 
 
 def compares_labels(curve: xr.Dataset) -> bool:

@@ -187,10 +187,10 @@ def _lost_pairs(curve: xr.Dataset) -> list[str]:
             fault = "no event by the horizon, or nothing but such events,"
         shares = listed(f"{percent(share)} at {size:,} rows" for size, share in redealt.items())
         sentences.append(f"Pairs in which a subset had {fault} were drawn again ({shares}).")
-    if n_failed := len(curve.attrs["failures"]):
+    if n_failed := int(curve["n_failed_pairs"]):
         sentences.append(
-            f"Further pairs were left out at every size because {counted(n_failed, 'fit')} failed, "
-            "so the results describe only samples on which fitting succeeds."
+            f"Because a fit failed, the run lost a further {counted(n_failed, 'pair')} at every "
+            "size, so the results describe only samples on which fitting succeeds."
         )
     return sentences
 

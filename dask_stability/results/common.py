@@ -81,7 +81,8 @@ def warn_of_failures(result: xr.Dataset) -> None:
         n_failed, n_kept = len(failures), result.sizes["refit"]
         lost = f"{n_failed} of {n_failed + n_kept} refits failed and are left out"
         if result.attrs["kind"] == "curve":
-            lost = f"{n_failed} refit(s) failed, and only the other {n_kept // 2} pairs are kept"
+            n_failed = int(result["n_failed_pairs"])
+            lost = f"{n_failed} of {n_failed + n_kept // 2} pairs had a failure and are left out"
         warnings.warn(
             f"{lost}, so the figures describe only those that succeeded. The first was "
             f"{failures[0]}",

@@ -27,7 +27,8 @@ def paired(refits: Array) -> Array:
 def curve_dataset(selection: Selection, index: pd.Index | None = None) -> xr.Dataset:
     attrs = selection.manifest.attrs
     kind = kind_for(attrs["task"], attrs["prediction_method"])
-    variables: dict[str, Any] = {**selection.variables, "n_failed_refits": len(selection.failures)}
+    variables: dict[str, Any] = dict(selection.variables)
+    variables["n_failed_pairs"] = len({refit // 2 for refit in selection.failures})
     if "bootstrap" in kind.coded_fields:
         classes = selection.known["classes"].values
         variables["half_predictions"] = decoded(variables["half_predictions"], classes)

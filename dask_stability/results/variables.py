@@ -53,12 +53,13 @@ _OF_A_CURVE = {
     "train_size": "the rows in each half; with groups, their expected number",
     "half_predictions": "each half's predictions; refits 2i and 2i + 1 are a pair",
     "n_redeals": "deals discarded before each refit's pair, as a half held only one class",
+    "n_failed_pairs": "pairs in which a fit failed at some size, which are left out at all",
     "mape": "the mean absolute gap between the halves of a pair, over the square root of 2",
     "pairwise": "the mean squared gap between the halves; for labels, how often they disagree",
     "score": "a half's score at the rows in neither half, or at the evaluation points",
     "score_standard_error": "the Monte Carlo error of the score",
     **{name: DERIVED[name] for name in ("mape_standard_error", "pairwise_standard_error")},
-    **{name: _OF_AN_AUDIT[name] for name in ("event", "sample_weight", "n_failed_refits")},
+    **{name: _OF_AN_AUDIT[name] for name in ("event", "sample_weight")},
 }
 #: By the kind of run.
 VARIABLES = {

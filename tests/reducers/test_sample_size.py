@@ -1,0 +1,115 @@
+"""Sizes are read from curves whose law is known, and are plotted and reported as they are."""
+
+import numpy as np
+import pytest
+import xarray as xr
+from matplotlib.figure import Figure
+from sklearn.linear_model import Ridge
+from sklearn.naive_bayes import GaussianNB
+
+import dask_stability as dst
+
+SIZES = np.array([50, 100, 200, 400])
+
+
+def curve_with(mape, error=0.02, metric="numeric_prediction", **facts):
+    mape = np.asarray(mape, float)
+    variables = {"mape": ("train_size", mape), "mape_standard_error": ("train_size", error * mape)}
+    attrs = {"kind": "curve", "metric": metric, "n_training_rows": 1000, **facts}
+    return xr.Dataset(variables, {"train_size": SIZES}, attrs)
+
+
+@pytest.mark.parametrize("slope", [-0.5, -0.25])
+@pytest.mark.parametrize(
+    ("size", "status"), [(70, "interpolated"), (400, "interpolated"), (5000, "extrapolated")]
+)
+def test_a_power_law_is_inverted(slope, size, status):
+    found = dst.required_sample_size(curve_with(SIZES**slope), mape=size**slope)
+    assert found["size"] == pytest.approx(size, abs=1)
+    assert found["lower"] < size < found["upper"]
+    assert found["slope"] == pytest.approx(slope)
+    assert found["status"] == status
+
+
+def test_the_slope_comes_from_the_largest_sizes_and_is_never_steeper_than_a_half():
+    assert dst.required_sample_size(curve_with([99, 4, 2, 1]), mape=0.5)["size"] == 1600
+    assert dst.required_sample_size(curve_with([99, 4, 2, 1]), mape=0.5)["slope"] == pytest.approx(
+        -1
+    )
+
+
+def test_the_target_must_hold_from_that_size_on():
+    assert 200 < dst.required_sample_size(curve_with([0, 3, 4, 1]), mape=3.5)["size"] < 400
+    met = dst.required_sample_size(curve_with([1, 2, 3, 4]), mape=9)
+    assert (met["size"], met["lower"], met["status"]) == (50, 0, "already met")
+    assert "rises" in met["message"].item()
+    assert dst.required_sample_size(curve_with([0, 0, 0, 0]), mape=1)["status"] == "already met"
+
+
+@pytest.mark.parametrize(
+    ("mape", "error", "status", "words"),
+    [
+        (SIZES**-0.5, 0.02, "too far", "more than 8,000 rows"),
+        (SIZES**-0.05, 0.001, "too flat", "by only 3%"),
+        ([1, 1, 1, 1], 0.02, "too flat", "does not fall"),
+        (0.011 * (SIZES / 400) ** -0.2, 0.3, "too flat", "more pairs"),
+        ([1, 2, 3, 4], 0.02, "too flat", "rises"),
+    ],
+)
+def test_no_size_is_given_out_of_reach(mape, error, status, words):
+    with pytest.warns(dst.StabilityWarning, match=words):
+        found = dst.required_sample_size(curve_with(mape, error), mape=0.01)
+    assert np.isnan(found["size"]) and found["upper"] == np.inf and found["status"] == status
+
+
+def test_more_pairs_cannot_remove_the_error_of_the_data():
+    def width(**facts):
+        found = dst.required_sample_size(curve_with(SIZES**-0.5, 0, **facts), mape=200**-0.5)
+        return float(np.log(found["upper"] / found["lower"]))
+
+    assert width() == pytest.approx(4 * 1.96 / 500**0.5, rel=0.05)
+    assert width(n_groups=125) == pytest.approx(2 * width(), rel=0.05)
+
+
+@pytest.mark.parametrize("target", [0, -1, np.nan, np.inf, "0.1", None, True, 2])
+def test_a_bad_target_is_refused(target):
+    with pytest.raises(dst.InputError, match=r"positive number|not a percentage"):
+        dst.required_sample_size(curve_with(SIZES**-0.5, metric="probability_vector"), mape=target)
+
+
+def test_one_size_is_no_curve_and_labels_are_called_labels():
+    labels = curve_with(SIZES**-0.5, metric="class_label")
+    assert "predicted class" in dst.required_sample_size(labels, mape=0.1)["message"].item()
+    with pytest.raises(dst.InputError, match="at least 2 sizes"):
+        dst.required_sample_size(labels.sel(train_size=50), mape=0.1)
+
+
+def test_the_plot_shows_the_figures_and_the_size():
+    curve = curve_with(SIZES**-0.5)
+    ax = dst.plot_stability_curve(curve, Figure().add_subplot(), mape=0.025)
+    np.testing.assert_allclose(ax.containers[0].lines[0].get_xydata().T, [SIZES, curve["mape"]])
+    [star] = (line for line in ax.lines if line.get_marker() == "*")
+    np.testing.assert_allclose(star.get_xydata(), [[1600, 0.025]])
+
+
+def test_a_page_states_each_models_size_and_keeps_names_as_text(regression, tmp_path):
+    models = {"<b>$ridge^": Ridge(), "stiff": Ridge(5)}
+    groups = np.arange(80) // 2
+    curve = dst.stability_curve(models, *regression, [10, 30], groups=groups, random_state=0)
+    needed = dst.required_sample_size(curve, mape=0.3)
+    page = dst.write_report(curve, tmp_path / "page.html", mape=0.3).read_text("utf-8")
+    assert needed["size"].dims == ("candidate",)
+    assert all(message in page for message in needed["message"].values)
+    assert "<b>" not in page and page.count("<img") == 2
+    assert "At 10 and 30 rows, each model was fitted" in page and "clusters (40 in all)" in page
+    with pytest.raises(dst.InputError, match="threshold is for an audit"):
+        dst.write_report(curve, tmp_path / "page.html", threshold=0.5)
+
+
+@pytest.mark.slow
+def test_a_page_of_labels_at_one_size_claims_no_more(binary, tmp_path):
+    X, y = binary
+    curve = dst.stability_curve(GaussianNB(), X, y, [30], X_eval=X[:5] + 1, n_pairs=2)
+    page = dst.write_report(curve, tmp_path / "page.html").read_text("utf-8")
+    assert "predicted classes, not risks" in page and "5 evaluation points" in page
+    assert "xtrapolated" not in page and "Performance" not in page
