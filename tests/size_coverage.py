@@ -1,6 +1,6 @@
 """How well curves, and the sizes read from them, match the truth from fresh samples.
 
-``python -m tests.size_coverage`` prints the table in docs/sample-size.md, in about ten minutes.
+``python -m tests.size_coverage`` prints the table in docs/sample-size.md, in several minutes.
 """
 
 import sys

@@ -14,7 +14,7 @@ from dask_stability.engine import open_store
 from dask_stability.errors import RefitError, check_count
 from dask_stability.fingerprint import describe
 from dask_stability.fitting import recorders
-from dask_stability.fitting.curve import CurveJob, Redeals
+from dask_stability.fitting.curve import CurveJob, HeldOut, Redeals
 from dask_stability.fitting.refit import Refit
 from dask_stability.inputs import models
 from dask_stability.inputs.outcomes import Outcome
@@ -109,8 +109,9 @@ def stability_curve(
         ``pairwise``, their mean squared gap; and ``score``, whose ``attrs["name"]`` is ``"auc"``,
         ``"r2"``, ``"accuracy"`` or, for the risks of several classes, ``"brier"``. For labels, a
         gap is 1 where they differ. ``half_predictions`` and ``counts`` hold each refit's
-        predictions and rows; refits 2i and 2i + 1 are a pair. A pair with a one-class half is
-        dealt again and counted in ``n_redeals``, with a warning if that is common.
+        predictions and rows; refits 2i and 2i + 1 are a pair, and ``held_out`` marks the rows in
+        neither. A pair with a one-class half is dealt again and counted in ``n_redeals``, with a
+        warning if that is common.
 
     See Also
     --------
@@ -181,7 +182,7 @@ class CurveRequest(Request):
     def _job(self, halves: Halves, refits: list[Refit]) -> CurveJob:
         kept = [recorders.Predictions({"half_predictions": "point"}), Redeals()]
         if refits[0].sample.predicts_at_training_rows:
-            kept.append(recorders.Counts("uint8"))
+            kept += recorders.Counts("uint8"), HeldOut()
         return CurveJob(
             resampler=halves, candidates=refits, recorders=kept, also_given=[self.method]
         )

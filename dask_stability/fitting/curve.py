@@ -30,6 +30,17 @@ class Redeals(Recorder):
         return {"n_redeals": np.array([key.n_redeals for key in keys], np.int32)}
 
 
+class HeldOut(Recorder):
+    """The rows in neither half of each half's pair."""
+
+    @property
+    def dims(self) -> Mapping[str, tuple[str, ...]]:
+        return {"held_out": ("point",)}
+
+    def read(self, fits: Fits, own: OwnFit) -> dict[str, Array]:
+        return {"held_out": np.array([cast(Half, draw.key).held_out for draw in fits.draws])}
+
+
 @dataclass(frozen=True, kw_only=True)
 class CurveJob(Job):
     """Gives each candidate one engine, which has passed its check at every size."""

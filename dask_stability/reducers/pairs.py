@@ -1,4 +1,4 @@
-"""A curve's figures, from one pair of halves at a time."""
+"""A curve's figures. Each is a mean over pairs of halves, which gives its Monte Carlo error."""
 
 from functools import partial
 
@@ -9,28 +9,23 @@ from dask_stability.errors import InputError
 from dask_stability.inputs.outcomes import Numbers
 from dask_stability.plan import Array
 from dask_stability.reducers import views
-from dask_stability.reducers.bands import map_refits
+from dask_stability.reducers.bands import Sums, map_refits, reduce_points
 from dask_stability.reducers.scored import Meaning, Sample, Scored
 from dask_stability.reducers.scores import Score, measured, menu_for
+
+_OF_GAPS = "mape", "mape_standard_error", "pairwise", "pairwise_standard_error"
 
 
 def figures_of_pairs(curve: xr.Dataset) -> xr.Dataset:
     """Return ``mape``, ``pairwise`` and any ``score``, with their standard errors, lazily."""
     # Under an audit's name, the predictions can be put to the views of one.
     halves = curve.rename(half_predictions="bootstrap")
-    pairs = _by_half(halves["bootstrap"])
-    held_out = _held_out(halves)
+    everywhere = xr.DataArray(np.ones(halves.sizes["point"], bool), dims="point")
+    arrays = [halves["bootstrap"], halves.get("held_out", everywhere)]
     gaps = partial(_gaps, views.holds_labels(halves))
-    by_pair = map_refits([*pairs, held_out], gaps, {"figure": 2})
-    figures = _mean("mape", by_pair.isel(figure=0)) | _mean("pairwise", by_pair.isel(figure=1))
-    if (meaning := _meaning(halves)) is not None:
-        menu = menu_for(meaning)
-        arrays = [*pairs, held_out, views.outcome_of(halves), views.weights_of(halves)]
-        scores = map_refits(arrays, partial(_score, meaning, menu.lead), {})
-        figures |= _mean("score", scores)
-        [name] = (name for name, score in menu.scores.items() if score is menu.lead)
-        figures["score"].attrs = {"name": name}
-    return xr.Dataset(figures)
+    figures = reduce_points(arrays, gaps, _of_gaps, dict.fromkeys(_OF_GAPS, {}))
+    meaning = _meaning(halves)
+    return figures if meaning is None else figures.assign(_scores(halves, arrays, meaning))
 
 
 def redealt_share(curve: xr.Dataset) -> dict[int, float]:
@@ -41,18 +36,25 @@ def redealt_share(curve: xr.Dataset) -> dict[int, float]:
     return dict(zip(sizes.tolist(), shares.tolist(), strict=True))
 
 
-def _by_half(array: xr.DataArray) -> list[xr.DataArray]:
-    """The first halves and the second, each with one ``refit`` for a pair."""
-    bare = xr.DataArray(array.variable)
-    return [bare.isel(refit=slice(first, None, 2)) for first in (0, 1)]
+def _gaps(are_labels: bool, values: Array, held_out: Array) -> dict[str, Array]:
+    """As in an audit, the absolute gap is a mean over classes, and the squared gap a sum."""
+    first, second = values[::2], values[1::2]
+    gaps = (first != second).astype(np.float64) if are_labels else np.abs(first - second)
+    gaps = gaps.reshape(*first.shape[:2], -1)
+    counts = np.broadcast_to(held_out, values.shape[:2])[::2]
+    gaps *= counts[..., None]
+    return {
+        "absolute": gaps.sum(axis=(1, 2)) / gaps.shape[-1],
+        "squared": np.einsum("ipc,ipc->i", gaps, gaps),
+        "n_points": counts.sum(axis=1),
+    }
 
 
-def _held_out(halves: xr.Dataset) -> xr.DataArray:
-    """The points at which each pair is compared."""
-    if "counts" not in halves:
-        return xr.DataArray(np.ones(halves.sizes["point"], bool), dims="point")
-    first, second = _by_half(halves["counts"])
-    return (first + second) == 0
+def _of_gaps(sums: Sums) -> dict[str, Array]:
+    # The gap between two independent fits has twice the variance of either.
+    mape = _mean_and_error(sums["absolute"] / sums["n_points"] / np.sqrt(2))
+    pairwise = _mean_and_error(sums["squared"] / sums["n_points"])
+    return dict(zip(_OF_GAPS, (*mape, *pairwise), strict=True))
 
 
 def _meaning(halves: xr.Dataset) -> Meaning | None:
@@ -67,50 +69,45 @@ def _meaning(halves: xr.Dataset) -> Meaning | None:
         return None
 
 
-def _gaps(are_labels: bool, first: Array, second: Array, held_out: Array) -> tuple[float, float]:
-    """As in an audit, the absolute gap is a mean over classes, and the squared gap a sum."""
-    first, second = first.compress(held_out, axis=0), second.compress(held_out, axis=0)
-    gaps = (first != second).astype(np.float64) if are_labels else np.abs(first - second)
-    # The gap between two independent fits has twice the variance of either.
-    return gaps.mean() / np.sqrt(2), np.square(gaps).sum() / len(gaps)
-
-
-def _score(
-    meaning: Meaning,
-    score: Score,
-    first: Array,
-    second: Array,
-    held_out: Array,
-    y: Array,
-    weights: Array,
-) -> float:
-    """The mean of the two halves' scores. A row that is censored too soon has no weight."""
-    at = np.flatnonzero(held_out & (weights > 0))
-    y, weights = y.take(at), weights.take(at)
-    y = y if meaning.classes is None else meaning.codes(y)
-    scores = []
-    for values in first.take(at, axis=0), second.take(at, axis=0):
-        values = meaning.codes(values) if meaning.has_labels else values
-        scores.append(measured([score], Sample.of_all(Scored(meaning, y, values, weights))))
-    return float(np.mean(scores))
-
-
-def _mean(name: str, by_pair: xr.DataArray) -> dict[str, xr.Variable]:
-    """A mean over the pairs that define it, and its standard error."""
-    mean, error = xr.apply_ufunc(
-        _mean_and_error,
-        by_pair.variable.chunk({"refit": -1}),
+def _scores(
+    halves: xr.Dataset, arrays: list[xr.DataArray], meaning: Meaning
+) -> dict[str, xr.Variable]:
+    menu, y = menu_for(meaning), views.outcome_of(halves)
+    if meaning.classes is not None:
+        y = y.copy(data=meaning.codes(y.values))
+    each = partial(_score, meaning, menu.lead)
+    by_refit = map_refits([*arrays, y, views.weights_of(halves)], each, {})
+    score, error = xr.apply_ufunc(
+        _of_scores,
+        by_refit.variable.chunk({"refit": -1}),
         input_core_dims=[["refit"]],
         output_core_dims=[[], []],
         dask="parallelized",
         output_dtypes=[np.float64, np.float64],
     )
-    return {name: mean, f"{name}_standard_error": error}
+    score.attrs = {"name": next(name for name, one in menu.scores.items() if one is menu.lead)}
+    return {"score": score, "score_standard_error": error}
 
 
-def _mean_and_error(values: Array) -> tuple[Array, Array]:
-    count = np.sum(~np.isnan(values), axis=-1)
+def _score(
+    meaning: Meaning, score: Score, values: Array, held_out: Array, y: Array, weights: Array
+) -> float:
+    """One half's score. A row that is censored too soon has no weight."""
+    at = np.flatnonzero(held_out & (weights > 0))
+    values = values.take(at, axis=0)
+    values = meaning.codes(values) if meaning.has_labels else values
+    rows = Scored(meaning, y.take(at), values, weights.take(at))
+    return float(measured([score], Sample.of_all(rows))[0])
+
+
+def _of_scores(by_refit: Array) -> tuple[Array, Array]:
+    return _mean_and_error((by_refit[..., ::2] + by_refit[..., 1::2]) / 2)
+
+
+def _mean_and_error(by_pair: Array) -> tuple[Array, Array]:
+    """Over the pairs that define a figure: held-out rows of one class have no AUC."""
+    count = np.sum(~np.isnan(by_pair), axis=-1)
     with np.errstate(invalid="ignore", divide="ignore"):
-        mean = np.nansum(values, axis=-1) / count
-        squares = np.nansum((values - mean[..., None]) ** 2, axis=-1)
+        mean = np.nansum(by_pair, axis=-1) / count
+        squares = np.nansum((by_pair - mean[..., None]) ** 2, axis=-1)
         return mean, np.sqrt(squares / (count * (count - 1)))

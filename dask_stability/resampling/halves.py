@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from copy import copy
+from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -15,12 +16,20 @@ from dask_stability.resampling.strata import Strata
 _MOST_DEALS = 100  # of one pair. At any size that is allowed, most deals succeed
 
 
-class Half(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class Half:
     """The key of a half's draw."""
 
     size: int
     refit: int
     n_redeals: int  # deals of its pair that were discarded
+    held_out: Array = field(compare=False)  # by row, whether it is in neither half
+
+
+class _Pair(NamedTuple):
+    halves: list[Array]
+    held_out: Array
+    n_redeals: int
 
 
 class Units:
@@ -98,16 +107,19 @@ class Halves(Resampler):
         pairs = {pair: self._pair(size, pair) for pair in {refit // 2 for refit in refits}}
         counts, draws = np.zeros((len(refits), self.units.n_rows), np.int64), []
         for refit, own_counts in zip(refits, counts, strict=True):
-            halves, n_redeals = pairs[refit // 2]
+            halves, held_out, n_redeals = pairs[refit // 2]
             rows = halves[refit % 2]
             own_counts[rows] = 1
-            draws.append(Draw(refit, rows, own_counts, key=Half(size, refit, n_redeals)))
+            key = Half(size=size, refit=refit, n_redeals=n_redeals, held_out=held_out)
+            draws.append(Draw(refit, rows, own_counts, key))
         return Stacked(draws, counts)
 
-    def _pair(self, size: int, pair: int) -> tuple[list[Array], int]:
+    def _pair(self, size: int, pair: int) -> _Pair:
         random = pair_stream(self.seed, size, pair)
         for n_redeals in range(_MOST_DEALS):
             halves = self.units.deal(size, random)
             if not any(map(self.units.has_one_class, halves)):
-                return halves, n_redeals
+                held_out = np.ones(self.units.n_rows, bool)
+                held_out[np.concatenate(halves)] = False
+                return _Pair(halves, held_out, n_redeals)
         raise RefitError(f"none of {_MOST_DEALS} deals gave both halves two classes")

@@ -52,6 +52,7 @@ _OF_A_SEARCH = {
 _OF_A_CURVE = {
     "train_size": "the rows in each half; with groups, their expected number",
     "half_predictions": "each half's predictions; refits 2i and 2i + 1 are a pair",
+    "held_out": "the rows in neither half of each refit's pair",
     "n_redeals": "deals discarded before each refit's pair, as a half held only one class",
     "n_failed_pairs": "pairs in which a fit failed at some size, which are left out at all",
     "mape": "the mean absolute gap between the halves of a pair, over the square root of 2",
@@ -74,5 +75,5 @@ _OF_A_SIZE = "size", "lower", "upper", "slope", "status", "message"
 RESERVED = {
     "audit": {*VARIABLES["audit"], *_DIMENSIONS, *_OF_REDUCERS, "method"},
     "search": {*VARIABLES["search"], *_DIMENSIONS, *_OF_REDUCERS, "n_estimators", "n_rows_used"},
-    "curve": {*VARIABLES["curve"], *_DIMENSIONS, *_OF_A_SIZE, "bootstrap", "pair", "figure"},
+    "curve": {*VARIABLES["curve"], *_DIMENSIONS, *_OF_A_SIZE, "bootstrap"},
 }

@@ -27,6 +27,7 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 import dask_stability as dst
 from dask_stability.kernels.linear.kernel import LinearKernel
 from dask_stability.plan import Block
+from dask_stability.reducers.pairs import figures_of_pairs
 from dask_stability.reducers.sample_size import computed, lines_of
 from dask_stability.resampling.halves import Halves, Units
 from dask_stability.results.stored import store_status
@@ -228,6 +229,12 @@ def test_figures_are_lazy(binary, tmp_path):
     curve(GaussianNB(), *binary, store=tmp_path / "run")
     with no_compute():
         assert all(dst.open_predictions(tmp_path / "run")[name].chunks for name in FIGURES)
+
+
+def test_figures_do_not_depend_on_tiles(binary):
+    result = curve(GaussianNB(), *binary, prediction_method="predict_proba")
+    tiled = result.assign(result[["half_predictions", "held_out"]].chunk(refit=3, point=50))
+    xr.testing.assert_allclose(figures_of_pairs(tiled)[list(FIGURES)], result[list(FIGURES)])
 
 
 class Fussy(RegressorMixin, BaseEstimator):
