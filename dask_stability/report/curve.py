@@ -18,7 +18,7 @@ from dask_stability.reducers.sample_size import (
     lines_of,
     predicted,
 )
-from dask_stability.report.methods import _software
+from dask_stability.report.methods import software
 from dask_stability.report.scores import NAMES
 from dask_stability.report.sections import Section, picture, provenance
 from dask_stability.report.subject import has_named_models
@@ -149,7 +149,7 @@ def _methods(curve: xr.Dataset, target: float | None) -> list[str]:
         *_lost_pairs(curve),
         *_measures(curve),
         *(_extrapolation(curve, target) if _has_slope(curve) else []),
-        *_software(curve),
+        *software(curve),
     ]
 
 

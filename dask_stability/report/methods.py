@@ -66,7 +66,7 @@ def methods_section(audit: xr.Dataset, done: Mapping[str, Any]) -> Section:
         *_scope(done),
         *_weights(audit, done),
         *_censoring(audit, done),
-        *_software(audit),
+        *software(audit),
     ]
     text = " ".join(sentences)
     cited = [reference for citation, reference in _REFERENCES.items() if citation in text]
@@ -326,7 +326,7 @@ def _censoring(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def _software(audit: xr.Dataset) -> list[str]:
+def software(audit: xr.Dataset) -> list[str]:
     versions = dict(entry.split(" ", 1) for entry in audit.attrs["versions"].split(", "))
     ours = versions["dask-stability"]
     used = [f"{name} {number}" for name, number in versions.items() if name not in _PLUMBING]
