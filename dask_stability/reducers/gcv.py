@@ -54,7 +54,7 @@ def refuse_learned_features(kinds: Any) -> Array:
 
 def _checked(search: xr.Dataset, method: str) -> tuple[xr.DataArray, xr.DataArray, xr.DataArray]:
     """Return the predictions, the degrees of freedom, and which candidates have fixed columns."""
-    predictions = members.members_of(search)
+    predictions = members.members_of(search, least=1)
     members.refuse_splits_and_groups(search, method)
     df = require(search, "df", NO_SMOOTHER)
     if "adjustment" in search:
@@ -107,7 +107,7 @@ def gcv_curves(search: xr.Dataset, n_estimators: Any, type: str) -> xr.Dataset:
     """GCV's ``risk``, beside the ``training_error`` that it scales."""
     check_option("type", type, ("full", "union"))
     predictions, df, is_fixed = _checked(search, "GCV")
-    sizes = members.as_sizes(n_estimators, predictions.sizes["refit"], type == "union")
+    _, sizes = members.members_and_sizes(search, n_estimators, type == "union")
     return members.reduce_residuals(
         predictions,
         search["outcome"],
@@ -163,7 +163,7 @@ def cgcv_risk(
         ``get_gcv_input`` get ``"full"``.
     """
     predictions, df, is_fixed = _checked(search, "CGCV")
-    sizes = members.as_sizes(n_estimators, predictions.sizes["refit"])
+    _, sizes = members.members_and_sizes(search, n_estimators)
     contribute: Any
     if "adjustment" in search:
         check_option("type", type or "full", ("full", "ovlp"))
@@ -255,7 +255,9 @@ def _hook_curve(sizes: Array, sums: Sums) -> dict[str, Array]:
     if sums["undefined"]:
         raise InputError(_INTERPOLATES)
     _warn_if_close(sums["df"][0], sums["distinct"])
-    if "overlaps" in sums:
+    if len(sums.get("overlaps", ())) == 1:
+        single, limit = (sums["products"] / sums["overlaps"]).item(), np.nan
+    elif "overlaps" in sums:
         means = np.ma.masked_array(sums["products"], sums["overlaps"] == 0) / sums["overlaps"]
         pairs = means[np.triu_indices(len(means), 1)]
         if not pairs.count():

@@ -28,6 +28,15 @@ def members_of(search: xr.Dataset, least: int = 2) -> xr.DataArray:
     return predictions
 
 
+def members_and_sizes(
+    search: xr.Dataset, n_estimators: Any, is_bounded: bool = False
+) -> tuple[xr.DataArray, Array]:
+    """The predictions, and the sizes asked for. One member gives the risk of size 1 alone."""
+    predictions = members_of(search, least=1)
+    sizes = as_sizes(n_estimators, predictions.sizes["refit"], is_bounded)
+    return (predictions if sizes.max() == 1 else members_of(search)), sizes
+
+
 def refuse_splits_and_groups(search: xr.Dataset, method: str) -> None:
     if "held_out" in search:
         raise InputError(
@@ -52,13 +61,15 @@ def as_sizes(n_estimators: Any, n_members: int, is_bounded: bool = False) -> Arr
 
 def on_line(single: float, limit: float, sizes: Array) -> Array:
     """The risk of exchangeable members, given that of one and of infinitely many."""
-    return np.asarray(limit + (single - limit) / sizes)
+    return np.where(sizes == 1, single, limit + (single - limit) / sizes)
 
 
 def pair_moments(residuals: Array) -> Array:
     """Per point: the mean squared residual, and the mean product of two members' residuals."""
     n_members = len(residuals)
     squares = np.einsum("mi,mi->i", residuals, residuals)
+    if n_members == 1:  # there is no pair
+        return np.array([squares, np.full_like(squares, np.nan)])
     products = residuals.sum(axis=0) ** 2 - squares
     return np.array([squares / n_members, products / (n_members * (n_members - 1))])
 

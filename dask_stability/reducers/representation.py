@@ -24,6 +24,8 @@ REMEDY = (
 
 def objection(rarest: float, commonest: float, n_members: int) -> str | None:
     """Why ECV would mislead, given the extremes of a row's chance that one member omits it."""
+    if n_members < 2:
+        return "ECV needs at least 2 members, to tell their spread from their shared error."
     least, most = (
         1 - (1 - chance) ** (n_members - 1) * (1 + (n_members - 1) * chance)
         for chance in (rarest, commonest)

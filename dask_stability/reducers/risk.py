@@ -50,7 +50,7 @@ def holdout_risk(
     check_option("kind", kind, ("subsets", "prefix"))
     on = on or ("validation" if "held_out" in search else "test")
     check_option("on", on, ("validation", "test"))
-    predictions = members.members_of(search, 1 if kind == "prefix" else 2)
+    predictions, sizes = members.members_and_sizes(search, n_estimators, kind == "prefix")
     if on == "validation":
         used = require(search, "held_out", "There are no validation rows. Pass cv=5 or a splitter.")
         outcome = search["outcome"]
@@ -61,7 +61,6 @@ def holdout_risk(
         test = test.rename(test_point="point")
         predictions, outcome = test["test_predictions"], test["test_outcome"]
         used = xr.DataArray(np.ones(test.sizes["point"], bool), dims="point")
-    sizes = members.as_sizes(n_estimators, predictions.sizes["refit"], kind == "prefix")
     groups, n_groups = members.point_groups(
         predictions.sizes["point"], aggregate, eta, random_state
     )

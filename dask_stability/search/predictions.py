@@ -92,7 +92,7 @@ def ensemble_predictions(
     """
     candidates.check_ensemble(ensemble)
     check_option("engine", engine, ("auto", "sklearn"))
-    n_members = check_count("n_estimators, the number of members,", ensemble.n_estimators, 2)
+    n_members = check_count("n_estimators, the number of members,", ensemble.n_estimators, 1)
     if isinstance(cv, str):
         check_option("cv, unless it is a number of folds or a splitter,", cv, ("auto", *ESTIMATES))
         if groups is not None and cv != "auto":

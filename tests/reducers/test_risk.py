@@ -269,7 +269,11 @@ def test_the_hook_serves_hubers_loss(bootstrap):
             lambda m: dst.ecv_risk(m, form="pairwise"),
             "No row is out",
         ),
-        (bagged(None, 1), {}, None, "members.*at least 2"),
+        (bagged(None, 0), {}, None, "members.*at least 1"),
+        (bagged(None, 1), {"cv": "ecv"}, None, "at least 2 members"),
+        (bagged(None, 1), {}, lambda m: dst.ecv_risk(m, 1), "At least 2 members"),
+        (bagged(Ridge(), 1), {}, lambda m: dst.gcv_risk(m, [1, 2]), "At least 2 members"),
+        (bagged(Ridge(), 1), {}, lambda m: dst.cgcv_risk(m, np.inf), "At least 2 members"),
         (bagged(HuberRegressor()), {"cv": "gcv"}, None, "not a linear smoother"),
         (bagged(None), {}, dst.cgcv_risk, "not a linear smoother"),
         (bagged(LinearRegression(), max_samples=4), {}, dst.cgcv_risk, "degrees of freedom reach"),
@@ -295,6 +299,24 @@ def test_the_hook_serves_hubers_loss(bootstrap):
 def test_bad_input_names_its_cause(regression, model, options, estimate, message):
     with pytest.raises(dst.InputError, match=message):
         estimate(dst.ensemble_predictions(model, *regression, **options)).compute()
+
+
+def test_one_member_gives_the_risk_of_size_one(regression):
+    X, y = regression
+    model = bagged(Ridge(3.0), 1, bootstrap=False)
+    members = dst.ensemble_predictions(model, X, y, X_test=X, y_test=y)
+    centred = X - X.mean(axis=0)
+    hat = 1 / len(y) + centred @ np.linalg.solve(centred.T @ centred + 3 * np.eye(4), centred.T)
+    residuals = y - hat @ y
+    gcv = np.mean(residuals**2) / (1 - hat.trace() / len(y)) ** 2
+    for type in "full", "union":
+        assert_allclose(dst.gcv_risk(members, type=type), [gcv])
+    for type in "full", "ovlp":
+        assert_allclose(dst.cgcv_risk(members, 1, type=type), gcv)
+    assert_allclose(dst.cgcv_risk(members), np.mean((residuals / (1 - hat.diagonal())) ** 2))
+    assert_allclose(dst.holdout_risk(members), np.mean(residuals**2))
+    hooked = dst.ensemble_predictions(bagged(Huber(), 1, bootstrap=False), X, y)
+    assert_allclose(dst.cgcv_risk(hooked, type="ovlp"), dst.cgcv_risk(hooked))
 
 
 def test_a_stored_search_gives_the_same_risks(regression, tmp_path):
