@@ -9,11 +9,19 @@ from sklearn.ensemble import BaggingRegressor
 from sklearn.utils.validation import check_is_fitted
 
 from dask_stability.ensemble_cv.fitted import fitted_dataset, member_predictions
+from dask_stability.ensemble_cv.parameters import documented
 from dask_stability.errors import InputError, check_count, check_option
 from dask_stability.plan import Array
 from dask_stability.reducers import gcv
 from dask_stability.reducers.members import as_sizes
 from dask_stability.reducers.risk import ecv_curve, extrapolate, holdout_risk
+
+_GCV_PARAMETERS = """
+M : int, optional
+    The largest size. By default, the fitted size.
+**kwargs_est : dict
+    With ``M0``, the estimate is made from only that many members, unless ``type`` is "union".
+"""
 
 
 def aggregation(kwargs_est: dict[str, Any]) -> dict[str, Any]:
@@ -36,12 +44,84 @@ def refuse_median(kwargs_est: dict[str, Any]) -> None:
 
 
 class Ensemble(BaggingRegressor):
-    """`sklearn.ensemble.BaggingRegressor`, with risk estimates at every size."""
+    """A bagging regressor that estimates its own risk at every ensemble size.
 
+    It is fitted and used as `sklearn.ensemble.BaggingRegressor` is. Risk means mean squared error.
+
+    Parameters
+    ----------
+    estimator : estimator, optional
+        The member. By default, a decision tree.
+    n_estimators : int, default 10
+        How many members are fitted.
+    max_samples : int or float, optional
+        The number, or share, of rows that each member draws. By default, as many as there are.
+    max_features : int or float, default 1.0
+        The number, or share, of columns that each member draws.
+    bootstrap : bool, default True
+        Whether rows are drawn with replacement.
+    bootstrap_features : bool, default False
+        Whether columns are drawn with replacement.
+    oob_score : bool, default False
+        Whether ``fit`` also works out the out-of-bag R².
+    warm_start : bool, default False
+        Whether ``fit`` keeps the members that it has, and adds to them.
+    n_jobs : int, optional
+        How many members are fitted at once, by joblib.
+    random_state : int, optional
+        Seeds the draws and the members.
+    verbose : int, default 0
+        How much ``fit`` and ``predict`` print.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_diabetes
+    >>> from sklearn.linear_model import Ridge
+    >>> X, y = load_diabetes(return_X_y=True)
+    >>> ensemble = Ensemble(Ridge(), n_estimators=5, random_state=0).fit(X, y)
+    >>> ensemble.compute_ecv_estimate(X, y, M_test=100).shape
+    (100,)
+    """
+
+    @documented("""
+        X : array-like of shape (n_rows, n_features)
+            The rows at which to predict.
+        M : int, default -1
+            How many members to ask, from the first. -1 means all.
+    """)
     def predict_individual(self, X: Any, M: int = -1, n_jobs: int = -1, verbose: Any = 0) -> Array:
-        """Return the first ``M`` members' predictions, one column each."""
+        """Predict with each member on its own.
+
+        Parameters
+        ----------
+        $parameters
+
+        Returns
+        -------
+        ndarray of shape (n_rows, M) or (n_rows, n_outputs, M)
+            The last axis runs over the members.
+
+        Examples
+        --------
+        >>> from sklearn.datasets import load_diabetes
+        >>> from sklearn.linear_model import Ridge
+        >>> X, y = load_diabetes(return_X_y=True)
+        >>> ensemble = Ensemble(Ridge(), n_estimators=5, random_state=0).fit(X, y)
+        >>> ensemble.predict_individual(X).shape
+        (442, 5)
+        """
         return np.moveaxis(member_predictions(self, X, self._count(None if M < 0 else M)), 0, -1)
 
+    @documented("""
+        X : array-like of shape (n_rows, n_features)
+            The rows on which the ensemble is judged.
+        Y : array-like of shape (n_rows,) or (n_rows, n_outputs)
+            Their outcomes.
+        M_test : int or array-like, optional
+            The sizes; a whole number means all up to it, from that many members. By default, all.
+        avg : bool, default True
+            Whether a size's risk is the mean over all subsets of members, or that of the first.
+    """)
     def compute_risk(
         self,
         X: Any,
@@ -53,7 +133,26 @@ class Ensemble(BaggingRegressor):
         verbose: Any = 0,
         **kwargs_est: Any,
     ) -> Any:
-        """The risk on ``X`` and ``Y`` by size: over all subsets, or of the first members."""
+        """Measure the mean squared error on the given rows, at each ensemble size.
+
+        Parameters
+        ----------
+        $parameters
+
+        Returns
+        -------
+        ndarray or pandas.DataFrame
+            The risk at each size. The table has the columns ``M`` and ``risk``.
+
+        Examples
+        --------
+        >>> from sklearn.datasets import load_diabetes
+        >>> from sklearn.linear_model import Ridge
+        >>> X, y = load_diabetes(return_X_y=True)
+        >>> ensemble = Ensemble(Ridge(), n_estimators=5, random_state=0).fit(X, y)
+        >>> ensemble.compute_risk(X, y, return_df=True).shape
+        (5, 2)
+        """
         sizes = self._sizes(M_test)
         count = self._count(None if np.ndim(M_test) else M_test)
         kind = "subsets" if avg and count > 1 else "prefix"
@@ -61,6 +160,12 @@ class Ensemble(BaggingRegressor):
         curve = holdout_risk(members, sizes, kind=kind, **aggregation(kwargs_est))
         return _returned(sizes, return_df, risk=curve)
 
+    @documented("""
+        M_test : int or array-like, optional
+            The sizes; a whole number means every size up to it. By default, 1 to the fitted size.
+        M0 : int, optional
+            How many members the estimate is made from. By default, all.
+    """)
     def compute_ecv_estimate(
         self,
         X_train: Any,
@@ -72,7 +177,30 @@ class Ensemble(BaggingRegressor):
         verbose: Any = 0,
         **kwargs_est: Any,
     ) -> Any:
-        """The published ECV estimate by size, from the first ``M0`` members."""
+        """Estimate the risk at each size from the out-of-bag errors of pairs of members.
+
+        Parameters
+        ----------
+        $parameters
+
+        Returns
+        -------
+        ndarray or pandas.DataFrame
+            The estimate at each size. The table has the columns ``M`` and ``estimate``.
+
+        References
+        ----------
+        $ecv_paper
+
+        Examples
+        --------
+        >>> from sklearn.datasets import load_diabetes
+        >>> from sklearn.linear_model import Ridge
+        >>> X, y = load_diabetes(return_X_y=True)
+        >>> ensemble = Ensemble(Ridge(), n_estimators=5, random_state=0).fit(X, y)
+        >>> ensemble.compute_ecv_estimate(X, y, M_test=[1, 10, 100]).shape
+        (3,)
+        """
         members, sizes = (
             fitted_dataset(self, X_train, Y_train, self._count(M0), "ecv"),
             self._sizes(M_test),
@@ -82,6 +210,7 @@ class Ensemble(BaggingRegressor):
         )
         return _returned(sizes, return_df, estimate=curve)
 
+    @documented(_GCV_PARAMETERS)
     def compute_gcv_estimate(
         self,
         X_train: Any,
@@ -93,15 +222,39 @@ class Ensemble(BaggingRegressor):
         verbose: Any = 0,
         **kwargs_est: Any,
     ) -> Any:
-        """The GCV estimate at sizes 1 to ``M``; ``type`` is "full" or "union".
+        """Estimate the risk of linear members at sizes 1 to ``M``, by plain GCV.
 
-        With ``M0=``, "full" uses only that many members, as `compute_cgcv_estimate` does.
+        For one member that saw every row, this is the usual GCV of a single model.
+
+        Parameters
+        ----------
+        $parameters
+
+        Returns
+        -------
+        ndarray or pandas.DataFrame
+            The estimate at each size. The table has the columns ``M`` and ``estimate``, which is
+            the training error ``err_train`` divided by ``deno``.
+
+        References
+        ----------
+        $cgcv_paper
+
+        Examples
+        --------
+        >>> from sklearn.datasets import load_diabetes
+        >>> from sklearn.linear_model import Ridge
+        >>> X, y = load_diabetes(return_X_y=True)
+        >>> single = Ensemble(Ridge(0.1), n_estimators=1, bootstrap=False).fit(X, y)
+        >>> single.compute_gcv_estimate(X, y).round()
+        array([3007.])
         """
         members = self._smoothers(
             X_train, Y_train, M, {**kwargs_est, "M0": None} if type == "union" else kwargs_est
         )
         return _returned(self._sizes(M), return_df, **_gcv_columns(members, self._sizes(M), type))
 
+    @documented(_GCV_PARAMETERS)
     def compute_cgcv_estimate(
         self,
         X_train: Any,
@@ -113,7 +266,31 @@ class Ensemble(BaggingRegressor):
         verbose: Any = 0,
         **kwargs_est: Any,
     ) -> Any:
-        """Corrected GCV at sizes 1 to ``M``; ``type`` is "full", "ovlp" or "leverage"."""
+        """Estimate the risk of linear members at sizes 1 to ``M``, by corrected GCV.
+
+        Parameters
+        ----------
+        $parameters
+
+        Returns
+        -------
+        ndarray or pandas.DataFrame
+            The estimate at each size. The table has the columns of `compute_gcv_estimate`, and
+            ``C``, the correction that was taken off plain GCV.
+
+        References
+        ----------
+        $cgcv_paper
+
+        Examples
+        --------
+        >>> from sklearn.datasets import load_diabetes
+        >>> from sklearn.linear_model import Ridge
+        >>> X, y = load_diabetes(return_X_y=True)
+        >>> ensemble = Ensemble(Ridge(), n_estimators=5, random_state=0).fit(X, y)
+        >>> list(ensemble.compute_cgcv_estimate(X, y, return_df=True))
+        ['M', 'estimate', 'err_train', 'deno', 'C']
+        """
         members = self._smoothers(X_train, Y_train, M, kwargs_est)
         sizes = self._sizes(M)
         columns, corrected = (
@@ -123,8 +300,33 @@ class Ensemble(BaggingRegressor):
         columns |= {"estimate": corrected, "C": columns["estimate"] - corrected.data}
         return _returned(sizes, return_df, **columns)
 
+    @documented("""
+        risk : array-like
+            The risk at sizes 1, 2 and so on; at least two of them.
+        M_test : int or array-like, optional
+            The sizes; a whole number means every size up to it. By default, 1 to the fitted size.
+    """)
     def extrapolate(self, risk: Any, M_test: Any = None) -> Array:
-        """Extend a risk curve, known at sizes 1, 2, ..., to ``M_test``."""
+        """Extend a risk curve to larger sizes, along the line in 1/M that fits it.
+
+        Parameters
+        ----------
+        $parameters
+
+        Returns
+        -------
+        ndarray
+            The risk at each size: as given where it is known, and on the line beyond.
+
+        References
+        ----------
+        $ecv_paper
+
+        Examples
+        --------
+        >>> Ensemble().extrapolate([8.0, 6.0], M_test=4).round(2)
+        array([8.  , 6.  , 5.33, 5.  ])
+        """
         return extrapolate(np.asarray(risk, np.float64), self._sizes(M_test))
 
     def _smoothers(self, X: Any, Y: Any, M: int | None, kwargs_est: dict[str, Any]) -> xr.Dataset:

@@ -12,7 +12,21 @@ _random = np.random  # these two functions are defined by the global stream
 
 
 def reset_random_seeds(seed: int) -> None:
-    """Seed NumPy's global generator."""
+    """Seed NumPy's global generator, from which `generate_data` draws.
+
+    Parameters
+    ----------
+    seed : int
+        The same seed gives the same data.
+
+    Examples
+    --------
+    >>> reset_random_seeds(0)
+    >>> first = generate_data(5, 2)[2]
+    >>> reset_random_seeds(0)
+    >>> bool((generate_data(5, 2)[2] == first).all())
+    True
+    """
     _random.seed(seed)
 
 
@@ -27,22 +41,56 @@ def generate_data(
     n_test: int = 1000,
     sigma_quad: float = 1.0,
 ) -> tuple[Array, Array, Array, Array, Array, Array, float, float]:
-    """Draw a training and a test set with AR(1) features.
+    """Draw a training set and a test set for regression, with correlated features.
 
     Parameters
     ----------
-    coef : {"random", "sorted", "uniform", "sparse-<s>", "eig-<k>"} or array
+    n : int
+        The number of training rows.
+    p : int
+        The number of features. Each has mean 0 and variance 1.
+    coef : {"random", "sorted", "uniform", "sparse-<s>", "eig-<k>"} or array-like
+        The coefficients: a random vector of length 1; the same, largest first; all equal; only
+        the first s non-zero; the mean of the covariance's top k eigenvectors; or your own.
     func : {"linear", "quad", "tanh"}
-    rho_ar1 : float, or one per block of columns
-    sigma : float
+        The outcome's mean: the linear signal, that plus a term in the squared features, or its
+        hyperbolic tangent.
+    rho_ar1 : float or sequence of float, default 0
+        The correlation of neighbouring features, which decays as in an AR(1) series. Several
+        values make as many independent blocks of features.
+    sigma : float, default 1
         The scale of the noise.
-    df : float
+    df : float, default inf
         If finite, features and noise follow Student's t with this many degrees of freedom.
+    n_test : int, default 1000
+        The number of test rows.
+    sigma_quad : float, default 1
+        The weight of the squared term, with ``func="quad"``.
 
     Returns
     -------
-    Sigma, beta, X, y, X_test, y_test, the linear signal's variance and the noise's variance.
-    Each y is one column.
+    Sigma : ndarray of shape (p, p)
+        The covariance of the features.
+    beta : ndarray of shape (p,)
+        The coefficients.
+    X : ndarray of shape (n, p)
+        The training features.
+    y : ndarray of shape (n, 1)
+        The training outcomes.
+    X_test : ndarray of shape (n_test, p)
+        The test features.
+    y_test : ndarray of shape (n_test, 1)
+        The test outcomes.
+    rho2 : float
+        The variance of the linear signal.
+    sigma2 : float
+        The variance of the noise.
+
+    Examples
+    --------
+    >>> _, beta, X, y, X_test, y_test, _, noise = generate_data(100, 4, "uniform", sigma=0.5)
+    >>> X.shape, beta.tolist(), noise
+    ((100, 4), [0.5, 0.5, 0.5, 0.5], 0.25)
     """
     check_option("func", func, ("linear", "quad", "tanh"))
     if not (df > 2 and 0 <= sigma < np.inf):

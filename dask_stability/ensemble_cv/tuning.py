@@ -8,18 +8,18 @@ from sklearn.model_selection import KFold, ShuffleSplit
 
 from dask_stability.ensemble_cv.estimator import Ensemble, aggregation, refuse_median
 from dask_stability.ensemble_cv.grids import Grid, Params
+from dask_stability.ensemble_cv.parameters import documented
 from dask_stability.errors import InputError, check_count
 from dask_stability.plan import Array
 from dask_stability.reducers.gcv import cgcv_risk, gcv_risk
 from dask_stability.reducers.members import on_line
 from dask_stability.reducers.risk import ecv_curve, extrapolate, holdout_risk, smallest_size
 from dask_stability.resampling.seeds import SEED_LIMIT
-from dask_stability.search.estimator import enough_members
 
 
 def _sizes(M: int, M_max: float) -> Array:
     if M_max == np.inf:
-        return np.append(np.arange(1, check_count("M", M, 2) + 1), np.inf)
+        return np.append(np.arange(1, check_count("M", M, 1) + 1), np.inf)
     return np.arange(1, check_count("M_max", int(M_max), 1, 1_000_000) + 1)
 
 
@@ -27,7 +27,7 @@ def _fit(
     grid: Grid, X: Any, Y: Any, M: int, M0: int, X_test: Any, Y_test: Any, **options: Any
 ) -> tuple[xr.Dataset, Array | None]:
     """Return the first M0 members and the test risks; only those need all M members."""
-    M0 = min(check_count("M0", M0, 2), M)
+    M0 = min(check_count("M0", M0, 1 if M == 1 else 2), M)
     members = grid.fit(X, Y, M0 if X_test is None else M, X_test=X_test, y_test=Y_test, **options)
     test = None if X_test is None else _rows(holdout_risk(members, on="test"))
     return members.isel(refit=slice(M0)), test
@@ -44,6 +44,9 @@ def _ecv(members: xr.Dataset, sizes: Array, kwargs_est: Params | None) -> Array:
 
 
 def _gcv(members: xr.Dataset, sizes: Array, corrected: bool, type: str) -> Array:
+    if members.sizes["refit"] == 1:  # which says nothing of larger ensembles
+        single = _rows((cgcv_risk if corrected else gcv_risk)(members, type=type))
+        return np.where(sizes == 1, single, np.nan)
     if corrected or type != "union":
         return _rows((cgcv_risk if corrected else gcv_risk)(members, sizes, type=type))
     return np.array([extrapolate(curve, sizes) for curve in _rows(gcv_risk(members, type=type))])
@@ -54,6 +57,10 @@ def _refuse_unknown(kwargs: Params) -> None:
         raise InputError(f"Unknown parameter {sorted(unknown)[0]!r}.")
 
 
+@documented("""
+    **kwargs : dict
+        Only ``verbose`` is accepted, and it is ignored.
+""")
 def ECV(
     X_train: Any,
     Y_train: Any,
@@ -76,10 +83,41 @@ def ECV(
     store: Any = None,
     **kwargs: Any,
 ) -> tuple[Any, Params]:
-    """Tune by the published ECV. The best has the least risk at ``M_max``.
+    """Tune a bagged ensemble by extrapolated cross-validation.
 
-    ``best_n_estimators_extrapolate`` is the least size within ``delta`` of that risk, and
-    ``best_n_estimators`` is the same size capped at ``M``.
+    The out-of-bag errors of ``M0`` members give the risk at every size. The best cell has the
+    least risk at ``M_max``.
+
+    Parameters
+    ----------
+    $parameters
+
+    Returns
+    -------
+    results : ndarray, pair of ndarray, or pandas.DataFrame
+        The estimated mean squared error, with a row for each cell of the grids and a column for
+        each size. With test rows, it is paired with the test risks. With ``return_df``, one table
+        holds the settings, ``risk_val-<size>`` and ``risk_test-<size>``.
+    info : dict
+        The best cell's ``best_params_regr``, ``best_params_ensemble`` and ``best_params_index``.
+        ``best_n_estimators_extrapolate`` is the least size whose risk is within ``delta`` of that
+        at ``M_max``, and ``best_n_estimators`` is the same size capped at ``M``. Their risks are
+        ``best_score_extrapolate`` and ``best_score``.
+
+    References
+    ----------
+    $ecv_paper
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_diabetes
+    >>> from sklearn.linear_model import Ridge
+    >>> X, y = load_diabetes(return_X_y=True)
+    >>> risks, info = ECV(X, y, Ridge, {"alpha": [0.1, 10.0]}, M=10, M0=10)
+    >>> risks.shape  # sizes 1 to 10, and inf
+    (2, 11)
+    >>> info["best_params_regr"]
+    {'alpha': 0.1}
     """
     _refuse_unknown(kwargs)
     if not delta >= 0:
@@ -99,6 +137,10 @@ def ECV(
     return grid.results(sizes, curves[:, :-1], test, return_df), info
 
 
+@documented("""
+    **kwargs : dict
+        Only ``verbose`` is accepted, and it is ignored.
+""")
 def GCV(
     X_train: Any,
     Y_train: Any,
@@ -122,7 +164,42 @@ def GCV(
     store: Any = None,
     **kwargs: Any,
 ) -> tuple[Any, Params]:
-    """Tune by corrected or plain GCV. The best has the least risk at ``M_max``."""
+    """Tune a bagged linear model by generalised cross-validation, corrected or plain.
+
+    The risk comes from the training residuals and the members' degrees of freedom, so no row is
+    held out. The best cell has the least risk at ``M_max``.
+
+    ``M=1`` tunes a single model. Its risk at larger sizes is unknown and given as NaN, so the
+    best cell is then the one with the least risk at size 1.
+
+    Parameters
+    ----------
+    $parameters
+
+    Returns
+    -------
+    results : ndarray, pair of ndarray, or pandas.DataFrame
+        The estimated mean squared error, with a row for each cell of the grids and a column for
+        each size. With test rows, it is paired with the test risks. With ``return_df``, one table
+        holds the settings, ``risk_val-<size>`` and ``risk_test-<size>``.
+    info : dict
+        The best cell's ``best_params_regr``, ``best_params_ensemble`` and ``best_params_index``;
+        its best size up to ``M``, ``best_n_estimators``; and the risk there, ``best_score``.
+
+    References
+    ----------
+    $cgcv_paper
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_diabetes
+    >>> from sklearn.linear_model import Ridge
+    >>> X, y = load_diabetes(return_X_y=True)
+    >>> all_rows = {"max_samples": 1.0, "bootstrap": False}
+    >>> risks, info = GCV(X, y, Ridge, {"alpha": [0.1, 10.0]}, all_rows, M=1)
+    >>> info["best_params_regr"]
+    {'alpha': 0.1}
+    """
     _refuse_unknown(kwargs)
     refuse_median(kwargs_est or {})
     grid, sizes = (
@@ -133,7 +210,7 @@ def GCV(
         grid, X_train, Y_train, M, M0, X_test, Y_test, cv="gcv", engine=engine, store=store
     )
     val = _gcv(members, sizes, corrected, type)
-    best = int(val[:, -1].argmin())
+    best = int(val[:, 0 if M == 1 else -1].argmin())
     size = int(val[best, sizes <= M].argmin()) + 1
     return grid.results(sizes, val, test, return_df), grid.best(best, size, val[best, size - 1])
 
@@ -151,7 +228,7 @@ def _validate(
     assert val is not None
     curves = val.mean(axis=2)
     best = int(curves[:, -1].argmin())
-    size = int(enough_members(curves, 0)[best])
+    size = int((curves[best] <= curves[best, -1]).argmax()) + 1
     results = grid.results(
         np.arange(1, M + 1), curves, None if test is None else test.mean(axis=2), return_df
     )
@@ -162,6 +239,10 @@ def _validate(
     )
 
 
+@documented("""
+    **kwargs : dict
+        Passed to `sklearn.model_selection.ShuffleSplit`: ``test_size``, ``random_state``.
+""")
 def splitCV(
     X_train: Any,
     Y_train: Any,
@@ -182,7 +263,35 @@ def splitCV(
     verbose: Any = 0,
     **kwargs: Any,
 ) -> tuple[Any, Params]:
-    """Tune on one validation split; other keywords go to `ShuffleSplit`."""
+    """Tune a bagged ensemble on one validation split.
+
+    The best cell has the least validation risk with all ``M`` members.
+
+    Parameters
+    ----------
+    $parameters
+
+    Returns
+    -------
+    results : ndarray, pair of ndarray, or pandas.DataFrame
+        The estimated mean squared error, with a row for each cell of the grids and a column for
+        each size. With test rows, it is paired with the test risks. With ``return_df``, one table
+        holds the settings, ``risk_val-<size>`` and ``risk_test-<size>``.
+    info : dict
+        The best cell's ``best_params_regr``, ``best_params_ensemble`` and ``best_params_index``;
+        the least size that does as well as ``M``, ``best_n_estimators``; the risk there,
+        ``best_score``; and ``split_params``, with the rows on each side of the split.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_diabetes
+    >>> from sklearn.linear_model import Ridge
+    >>> X, y = load_diabetes(return_X_y=True)
+    >>> grid = {"alpha": [0.1, 10.0]}
+    >>> risks, info = splitCV(X, y, Ridge, grid, M=5, test_size=0.25, random_state=0)
+    >>> info["best_params_regr"]
+    {'alpha': 0.1}
+    """
     grid = Grid.of(regr, grid_regr, grid_ensemble, kwargs_regr, kwargs_ensemble)
     splitter = ShuffleSplit(1, **kwargs)
     described = {"test_size": splitter.test_size, "random_state": splitter.random_state}
@@ -196,6 +305,10 @@ def splitCV(
     }
 
 
+@documented("""
+    **kwargs : dict
+        Passed to `sklearn.model_selection.KFold`: ``n_splits``, ``shuffle``, ``random_state``.
+""")
 def KFoldCV(
     X_train: Any,
     Y_train: Any,
@@ -216,7 +329,35 @@ def KFoldCV(
     verbose: Any = 0,
     **kwargs: Any,
 ) -> tuple[Any, Params]:
-    """Tune by K-fold cross-validation; other keywords go to `KFold`."""
+    """Tune a bagged ensemble by K-fold cross-validation.
+
+    The best cell has the least mean validation risk with all ``M`` members.
+
+    Parameters
+    ----------
+    $parameters
+
+    Returns
+    -------
+    results : ndarray, pair of ndarray, or pandas.DataFrame
+        The estimated mean squared error, with a row for each cell of the grids and a column for
+        each size. With test rows, it is paired with the test risks. With ``return_df``, one table
+        holds the settings, ``risk_val-<size>`` and ``risk_test-<size>``.
+    info : dict
+        The best cell's ``best_params_regr``, ``best_params_ensemble`` and ``best_params_index``;
+        the least size that does as well as ``M``, ``best_n_estimators``; the risk there,
+        ``best_score``; and ``split_params``. ``val_score`` and ``test_score`` hold the risks by
+        cell, size and fold.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_diabetes
+    >>> from sklearn.linear_model import Ridge
+    >>> X, y = load_diabetes(return_X_y=True)
+    >>> risks, info = KFoldCV(X, y, Ridge, {"alpha": [0.1, 10.0]}, M=5, n_splits=3)
+    >>> info["val_score"].shape
+    (2, 5, 3)
+    """
     grid, folds = (
         Grid.of(regr, grid_regr, grid_ensemble, kwargs_regr, kwargs_ensemble),
         KFold(**kwargs),
@@ -247,6 +388,7 @@ def _with_ensemble(
     return ensemble, val[0] if test is None else (val[0], test[0])
 
 
+@documented()
 def comp_empirical_ecv(
     X_train: Any,
     Y_train: Any,
@@ -267,7 +409,33 @@ def comp_empirical_ecv(
     store: Any = None,
     **kwargs_est: Any,
 ) -> tuple[Ensemble, Any]:
-    """Return a fitted ensemble and its ECV curve, paired with any test risks."""
+    """Fit one ensemble, and estimate its risk by extrapolated cross-validation.
+
+    Parameters
+    ----------
+    $parameters
+
+    Returns
+    -------
+    ensemble : Ensemble
+        The fitted ensemble of ``M`` members.
+    risks : ndarray or pair of ndarray
+        The estimated mean squared error at each size. With test rows, it is paired with the test
+        risk at sizes 1 to ``M``.
+
+    References
+    ----------
+    $ecv_paper
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_diabetes
+    >>> from sklearn.linear_model import Ridge
+    >>> X, y = load_diabetes(return_X_y=True)
+    >>> ensemble, risks = comp_empirical_ecv(X, y, Ridge, M=10, M0=10, M_max=100)
+    >>> len(ensemble.estimators_), risks.shape
+    (10, (100,))
+    """
     held_out = (X_val, Y_val) if X_test is None else (X_test, Y_test)
     grid = _single(regr, kwargs_regr, kwargs_ensemble, store)
     members, test = _fit(grid, X_train, Y_train, M, M0, *held_out, engine=engine, store=store)
@@ -276,6 +444,7 @@ def comp_empirical_ecv(
     )
 
 
+@documented()
 def comp_empirical_gcv(
     X_train: Any,
     Y_train: Any,
@@ -296,7 +465,33 @@ def comp_empirical_gcv(
     store: Any = None,
     **kwargs_est: Any,
 ) -> tuple[Ensemble, Any]:
-    """Return a fitted ensemble and its GCV curve, paired with any test risks."""
+    """Fit one ensemble of linear models, and estimate its risk by corrected or plain GCV.
+
+    Parameters
+    ----------
+    $parameters
+
+    Returns
+    -------
+    ensemble : Ensemble
+        The fitted ensemble of ``M`` members.
+    risks : ndarray or pair of ndarray
+        The estimated mean squared error at each size. With test rows, it is paired with the test
+        risk at sizes 1 to ``M``.
+
+    References
+    ----------
+    $cgcv_paper
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_diabetes
+    >>> from sklearn.linear_model import Ridge
+    >>> X, y = load_diabetes(return_X_y=True)
+    >>> ensemble, risks = comp_empirical_gcv(X, y, Ridge, M=5, M0=5, M_max=100)
+    >>> len(ensemble.estimators_), risks.shape
+    (5, (100,))
+    """
     refuse_median(kwargs_est)
     grid = _single(regr, kwargs_regr, kwargs_ensemble, store)
     members, test = _fit(

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 from sklearn.datasets import make_regression
 from sklearn.linear_model import Ridge
-from sklearn.model_selection import train_test_split
+from sklearn.model_selection import cross_val_score, train_test_split
 from sklearn.tree import DecisionTreeRegressor
 
 import dask_stability as dst
@@ -159,6 +159,8 @@ def test_generated_data_has_its_stated_variances():
     "call",
     [
         lambda: ec.ECV(X, y, Ridge),
+        lambda: ec.ECV(X, y, Ridge, {"alpha": [1]}, M=1),
+        lambda: ec.GCV(X, y, Ridge, {"alpha": [1e3]}, M=5, M0=1),
         lambda: ec.ECV(X, y, Ridge, {"alpha": [1]}, M00=3),
         lambda: ec.GCV(X, y, Ridge, {"alpha": [1e3]}, M=2, corrected=False, type="ovlp"),
         lambda: ec.generate_data(5, 2, sigma=np.inf),
@@ -167,3 +169,51 @@ def test_generated_data_has_its_stated_variances():
 def test_bad_input_is_refused(call):
     with pytest.raises(dst.InputError):
         call()
+
+
+def ridge_gcv(X, y, alpha):
+    """The textbook GCV of one ridge fit, from its hat matrix. The intercept has no penalty."""
+    centred, n_rows = X - X.mean(axis=0), len(y)
+    inverse = np.linalg.inv(centred.T @ centred + alpha * np.eye(X.shape[1]))
+    hat = 1 / n_rows + centred @ inverse @ centred.T
+    return np.mean((y - hat @ y) ** 2) / (1 - hat.trace() / n_rows) ** 2
+
+
+@pytest.mark.parametrize(
+    ("corrected", "type"), [(True, "full"), (True, "ovlp"), (False, "full"), (False, "union")]
+)
+def test_one_member_tunes_a_single_model_by_textbook_gcv(regression, corrected, type):
+    X, y, X_test, y_test = (
+        part[rows] for rows in (slice(20), slice(20, 80)) for part in regression
+    )
+    alphas, all_rows = [100.0, 0.5, 10.0], {"max_samples": 1.0, "bootstrap": False}
+    options = {"corrected": corrected, "type": type, "X_test": X_test, "Y_test": y_test}
+    table, info = ec.GCV(
+        X, y, Ridge, {"alpha": alphas}, all_rows, M=1, M0=1, return_df=True, **options
+    )
+    expected = [ridge_gcv(X, y, alpha) for alpha in alphas]
+    errors = [Ridge(alpha).fit(X, y).predict(X_test) - y_test for alpha in alphas]
+    assert_allclose(table["risk_val-1"], expected)
+    assert_allclose(table["risk_test-1"], np.mean(np.square(errors), axis=1))
+    assert table["risk_val-inf"].isna().all()
+    assert (
+        (info["best_params_index"], info["best_n_estimators"]) == (np.argmin(expected), 1) == (1, 1)
+    )
+    assert info["best_score"] == pytest.approx(min(expected))
+
+
+def test_one_fitted_member_has_the_gcv_of_the_rows_that_it_drew(regression):
+    X, y = regression
+    model = ec.Ensemble(Ridge(3.0), 1, max_samples=0.5, bootstrap=False, random_state=0).fit(X, y)
+    [rows] = model.estimators_samples_
+    assert_allclose(
+        model.compute_gcv_estimate(X, y, M0=1, type="union"), [ridge_gcv(X[rows], y[rows], 3.0)]
+    )
+    assert_allclose(model.compute_risk(X, y), [np.mean((model.predict(X) - y) ** 2)])
+
+
+def test_one_member_is_cross_validated_as_a_single_model(regression):
+    risks, info = ec.KFoldCV(*regression, Ridge, {"alpha": [3.0]}, {"bootstrap": False}, M=1)
+    scores = cross_val_score(Ridge(3.0), *regression, scoring="neg_mean_squared_error")
+    assert_allclose(risks, [[-scores.mean()]])
+    assert info["best_n_estimators"] == 1
