@@ -20,7 +20,7 @@ NAME = "<name>"
 
 
 def expand(param_grid: Any) -> list[dict[str, Any]]:
-    """Return the cells in scikit-learn's order; None is one cell that sets nothing."""
+    """Return the cells in scikit-learn's order; None, or ``[{}]``, is one that sets nothing."""
     from sklearn.model_selection import ParameterGrid
 
     if param_grid is None:
@@ -32,7 +32,7 @@ def expand(param_grid: Any) -> list[dict[str, Any]]:
         raise InputError(
             f"param_grid must map names to non-empty lists of values. {cause}"
         ) from None
-    if not any(grid.param_grid):
+    if not len(param_grid):
         raise InputError("param_grid is empty. Name at least one parameter.")
     n_cells = sum(prod(map(len, part.values())) for part in grid.param_grid)  # len() may overflow
     check_count("The number of cells in param_grid", n_cells, 1, 100_000)

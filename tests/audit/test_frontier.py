@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -13,7 +15,7 @@ from sklearn.pipeline import Pipeline
 from sklearn.tree import DecisionTreeRegressor
 
 import dask_stability as dst
-from tests.helpers import patients
+from tests.helpers import patients, resample
 
 
 def test_candidates_share_resamples_without_a_seed(regression):
@@ -99,3 +101,55 @@ def test_a_count_and_a_share_stay_apart(regression):
     grid = {"max_features": [1, 1.0]}
     table = dst.stability_frontier(DecisionTreeRegressor(), grid, *regression, n_bootstrap=3)
     assert list(map(repr, table["max_features"])) == ["1", "1.0"]
+
+
+@pytest.mark.parametrize("grid", [{}, None, [{}]])
+def test_an_empty_grid_is_the_model_as_it_is(regression, grid, tmp_path):
+    X, y = regression
+    table = dst.stability_frontier(
+        estimator_factory=lambda: Ridge(7.0),
+        param_grid=grid,
+        X=X[:60],
+        y=y[:60],
+        X_eval=X[60:],
+        y_eval=y[60:],
+        n_bootstrap=4,
+        random_state=0,
+        store=tmp_path,
+    )
+    draws = [resample(index, 60) for index in range(4)]
+    refits = [Ridge(7.0).fit(X[rows], y[rows]).predict(X[60:]) for rows in draws]
+    [point] = table["points"]
+    assert (point["params"], point["on_frontier"]) == ({}, True)
+    assert_allclose(point["score"], Ridge(7.0).fit(X[:60], y[:60]).score(X[60:], y[60:]))
+    assert_allclose(point["instability"], 2 * np.var(refits, axis=0, ddof=1).mean())
+    assert_allclose(dst.open_predictions(tmp_path)["bootstrap"].sel(candidate=0), refits)
+
+
+def test_the_table_answers_to_stable_carts_keys(regression):
+    grid = {"max_depth": [1, 2, 30]}
+    table = dst.stability_frontier(
+        DecisionTreeRegressor(), grid, *regression, n_bootstrap=6, random_state=0
+    )
+    assert (table["n_fits"], table["task"], table["score_name"]) == (3 * 7, "continuous", "r2")
+    assert [point["params"]["max_depth"] for point in table["points"]] == [1, 2, 30]
+    best_first = table[table["on_frontier"]].sort_values("score", ascending=False)
+    assert [point["score"] for point in table["frontier"]] == best_first["score"].tolist()
+    assert pickle.loads(pickle.dumps(table))["n_fits"] == 21
+    for other, key in (table, "fits"), (table.head(1), "n_fits"):
+        with pytest.raises(KeyError):
+            other[key]
+
+
+def test_joined_tables_keep_the_name_of_their_metric(regression):
+    options = {"n_bootstrap": 3, "random_state": 0, "instability_metric": "mape"}
+    grids = {"alpha": [1, 9]}, {}
+    joined = pd.concat(dst.stability_frontier(Ridge(), g, *regression, **options) for g in grids)
+    assert joined.attrs["instability_metric"] == "mape"
+
+
+def test_missing_and_doubled_arguments_are_named(regression):
+    with pytest.raises(dst.InputError, match="X and y are required"):
+        dst.stability_frontier(Ridge(), *regression)
+    with pytest.raises(dst.InputError, match="Pass one"):
+        dst.stability_frontier(Ridge(), {}, *regression, estimator_factory=Ridge)
