@@ -3,6 +3,7 @@
 import os
 import time
 import warnings
+from collections.abc import Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -82,9 +83,8 @@ def task_names():
     names = []
 
     def recording(graph, keys, **options):
-        names.extend(
-            key[0].split("-")[0] for key in graph.__dask_graph__() if isinstance(key, tuple)
-        )
+        tasks = graph if isinstance(graph, Mapping) else graph.__dask_graph__()
+        names.extend(key[0].split("-")[0] for key in tasks if isinstance(key, tuple))
         return dask.get(graph, keys, **options)
 
     with dask.config.set(scheduler=recording):
