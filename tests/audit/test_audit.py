@@ -169,7 +169,10 @@ def test_a_plain_object_with_a_callable_sees_y_as_given(regression):
 def test_scikit_learns_config_reaches_the_workers(regression, client):
     model = make_pipeline(StandardScaler(), FunctionTransformer(lambda X: X[["x0"]]), Ridge())
     with config_context(transform_output="pandas"):
-        assert audit(model, *regression).sizes["refit"] == 12
+        found = audit(model, *regression)["bootstrap"][11]
+    (X, y), rows = regression, resample(11, 80)
+    own = make_pipeline(StandardScaler(), Ridge()).fit(X[rows, :1], y[rows])
+    assert_allclose(found, own.predict(X[:, :1]))
 
 
 COUNTER = itertools.count()

@@ -1,6 +1,7 @@
 """A model's own cross-validation never sees copies of a row, or of a cluster, on both sides."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from sklearn import model_selection as ms
@@ -8,10 +9,11 @@ from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, clone
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.ensemble import BaggingRegressor, HistGradientBoostingRegressor, StackingClassifier
 from sklearn.feature_selection import RFECV, SequentialFeatureSelector
-from sklearn.linear_model import LassoCV, Ridge, RidgeClassifierCV, RidgeCV
+from sklearn.linear_model import LassoCV, Ridge, RidgeClassifier, RidgeClassifierCV, RidgeCV
 from sklearn.neighbors import KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler, TargetEncoder
+from sklearn.tree import DecisionTreeRegressor
 
 import dask_stability as dst
 from tests.helpers import audit, resample
@@ -109,21 +111,113 @@ def test_ridges_leave_one_out_leaves_out_every_copy(regression):
     assert_allclose(audit(make_pipeline(RidgeCV(alphas)), X, y, 2)["bootstrap"][0], expected)
 
 
-@pytest.mark.parametrize("groups", [None, np.arange(80) // 4])
+with_and_without_clusters = pytest.mark.parametrize("size", [1, 4], ids=["rows", "clusters"])
+
+
+def first_refit(model, X, y, size, read):
+    """What ``read`` finds in the first refit, and that refit's rows, for clusters of ``size``."""
+
+    def in_first_refit(model, X, read):
+        result = audit(
+            model,
+            X,
+            y,
+            2,
+            groups=None if size == 1 else np.arange(len(y)) // size,
+            prediction_method=lambda fitted, X: np.tile(read(fitted), (len(X), 1)),
+        )
+        return result["bootstrap"].values[0, 0]
+
+    rows = in_first_refit(Spy(), np.arange(len(y))[:, None], lambda spy: spy.seen_)
+    return in_first_refit(model, X, read), rows.astype(int)
+
+
+def folds_of_units(splitter, units, in_order):
+    """Split the distinct units, and send each row where its unit went."""
+    return [
+        tuple(np.flatnonzero(np.isin(units, in_order[side])) for side in sides)
+        for sides in splitter.split(in_order)
+    ]
+
+
+@with_and_without_clusters
 @pytest.mark.parametrize(
-    "model",
+    ("splitter", "folds_by_hand"),
     [
-        RidgeClassifierCV(),
-        search(RidgeCV(), cv=ms.GroupKFold(3)),
-        search(Ridge(), cv=ms.PredefinedSplit(np.arange(80) // 40)),
-        search(Ridge(), cv=ms.TimeSeriesSplit(2)),
-        make_pipeline(TargetEncoder(), Ridge()),
+        (ms.GroupKFold(3), lambda rows, units: ms.GroupKFold(3).split(rows, groups=units)),
+        (
+            ms.PredefinedSplit(np.arange(80) // 40),
+            lambda rows, units: ms.PredefinedSplit(rows // 40).split(),
+        ),
+        (
+            ms.TimeSeriesSplit(2),
+            lambda rows, units: folds_of_units(ms.TimeSeriesSplit(2), units, np.unique(units)),
+        ),
     ],
+    ids=["groups", "predefined", "time"],
 )
-def test_other_splitters_run_and_repeat(regression, model, groups):
-    X, y = regression[0].round(), regression[1] > 0
-    first, second = (audit(model, X, y * 1, 3, groups=groups)["bootstrap"] for _ in "ab")
-    assert_allclose(first, second)
+def test_other_splitters_make_the_folds_that_one_would_by_hand(
+    regression, splitter, folds_by_hand, size
+):
+    def scores(fitted):
+        return [fitted.cv_results_[f"split{k}_test_score"][0] for k in range(fitted.n_splits_)]
+
+    X, y = regression
+    found, rows = first_refit(search(Ridge(), cv=splitter), X, y, size, scores)
+    folds = list(folds_by_hand(rows, rows // size))
+    assert_allclose(found, ms.cross_val_score(Ridge(), X[rows], y[rows], cv=folds))
+
+
+@with_and_without_clusters
+def test_ridge_in_a_search_leaves_out_the_copies_in_its_own_fold(regression, size):
+    def best_alpha(rows):
+        units = rows // size
+        splitter = ms.LeaveOneOut() if size == 1 else ms.KFold(min(10, len(set(units))))
+        folds = folds_of_units(splitter, units, pd.unique(units))
+
+        def error(alpha):
+            squares = (
+                ms.cross_val_predict(Ridge(alpha), X[rows], y[rows], cv=folds) - y[rows]
+            ) ** 2
+            return squares.sum() if size == 1 else sum(squares[test].mean() for _, test in folds)
+
+        return min(alphas, key=error)
+
+    X, y = regression[0][:, 1:], regression[1]  # a weak signal, for which leaks move the penalty
+    alphas, chosen = np.logspace(0, 3, 7), []
+
+    def note(fitted, X, y):
+        chosen.append(fitted.alpha_)
+        return 0.0
+
+    model = search(RidgeCV(alphas), cv=ms.GroupKFold(3), scoring=note)
+    found, rows = first_refit(model, X, y, size, lambda fitted: chosen[-3:])
+    outer = ms.GroupKFold(3).split(rows, groups=rows // size)
+    assert_allclose(found, [best_alpha(rows[train]) for train, _ in outer])
+
+
+@with_and_without_clusters
+def test_a_ridge_classifier_is_scored_on_rows_that_it_never_saw(regression, size):
+    X, y = regression[0], np.sign(regression[1])
+    found, rows = first_refit(RidgeClassifierCV([3.0]), X, y, size, lambda m: m.best_score_)
+    units = rows // size
+    if size == 1:  # scikit-learn's squared error, summed over copies and averaged over rows
+        folds = folds_of_units(ms.LeaveOneOut(), units, pd.unique(units))
+        errors = ms.cross_val_predict(Ridge(3.0), X[rows], y[rows], cv=folds) - y[rows]
+        assert_allclose(found, -np.sum(errors**2) / len(folds))
+    else:
+        folds = folds_of_units(ms.KFold(10), units, pd.unique(units))
+        accuracy = ms.cross_val_score(RidgeClassifier(3.0), X[rows], y[rows], cv=folds)
+        assert_allclose(found, accuracy.mean())
+
+
+@with_and_without_clusters
+def test_a_target_encoder_learns_nothing_from_an_id(regression, size):
+    """An id that its training folds never saw is given their mean: five codes, one a fold."""
+    ids, y = np.arange(80)[:, None] // size, regression[1]
+    model = make_pipeline(TargetEncoder(), DecisionTreeRegressor())
+    found, _ = first_refit(model, ids, y, size, lambda fitted: fitted[-1].get_n_leaves())
+    assert found == 5
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from sklearn.preprocessing import StandardScaler, TargetEncoder
 from sklearn.tree import DecisionTreeRegressor
 
 import dask_stability as dst
-from tests.helpers import audit
+from tests.helpers import audit, resample
 
 random = np.random.default_rng(0)
 X = random.normal(size=(200, 4))
@@ -28,6 +28,17 @@ FRAME, SERIES = pd.DataFrame(X, columns=list("abcd")), pd.Series(Y, name="y")
 
 def refits(model, X=X, y=Y, **options):
     return audit(model, X, y, 6, **options)["bootstrap"].values
+
+
+def assert_follows_the_seed(model, X, **options):
+    """On fixed resamples, a refit changes with ``random_state`` and not with the global state."""
+    draws, found = [resample(index, len(Y)) for index in range(2)], []
+    for global_seed, seed in (1, 0), (2, 0), (1, 1):
+        np.random.seed(global_seed)  # noqa: NPY002
+        result = audit(model, X, Y, resamples=draws, random_state=seed, **options)
+        found.append(np.vstack([result["original"], result["bootstrap"]]))
+    assert_array_equal(found[0], found[1])
+    assert not np.allclose(found[0], found[2])
 
 
 class OnATable(RegressorMixin, BaseEstimator):
@@ -214,15 +225,13 @@ def test_a_chain_with_no_cv_gets_none():
 @pytest.mark.parametrize("step", [TargetEncoder(), SelectKBest(mutual_info_regression, k=2)])
 def test_steps_that_use_the_global_generator_follow_the_seed(step, inner_cv):
     codes = np.random.default_rng(2).integers(9, size=(200, 8))
-    model = make_pipeline(step, Ridge())
-    first, second = (audit(model, codes, Y, 3, inner_cv=inner_cv) for _ in range(2))
-    assert first.equals(second)
+    assert_follows_the_seed(make_pipeline(step, Ridge()), codes, inner_cv=inner_cv)
 
 
 def test_so_do_the_folds_that_a_search_gives_a_target_encoder():
     search = GridSearchCV(make_pipeline(TargetEncoder(), Ridge()), {"targetencoder__cv": [3, 5]})
     codes = np.random.default_rng(2).integers(9, size=(200, 2))
-    assert audit(search, codes, Y, 2).equals(audit(search, codes, Y, 2))
+    assert_follows_the_seed(search, codes)
 
 
 def test_the_original_is_tuned_as_its_refits_are():

@@ -58,7 +58,9 @@ def test_the_band_is_each_points_own_interval_over_the_whole_range():
 
 def test_identical_refits_have_no_band(binary):
     result = risk_audit(GaussianNB(), *binary, resamples=[np.arange(80)] * 5)
-    for line in drawn(dst.plot_prediction_instability, result)[0].lines[:2]:
+    lower, upper, *_ = drawn(dst.plot_prediction_instability, result)[0].lines
+    for line in lower, upper:
+        assert np.ptp(line.get_xdata()) > 0.5
         assert_allclose(*line.get_data())
 
 

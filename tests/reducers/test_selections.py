@@ -31,7 +31,9 @@ def test_subgroups_given_as_labelled_arrays_must_line_up(regression):
 
 def test_labels_stay_labels_without_the_other_variables():
     result = audit(GaussianNB(), X, 10.0 * Y)
-    assert dst.summarize(result[["bootstrap", "original"]])["mape"] == dst.summarize(result)["mape"]
+    changed = np.mean(result["bootstrap"].values != result["original"].values)
+    assert changed > 0
+    assert_allclose(dst.summarize(result[["bootstrap", "original"]])["mape"], changed)
 
 
 def test_the_risks_of_selected_classes_add_up():

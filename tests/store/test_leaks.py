@@ -64,7 +64,9 @@ def published(store):
 
 
 def files(store, pattern="*.json"):
-    return "".join(path.read_text() for path in store.rglob(pattern))
+    paths = list(store.rglob(pattern))
+    assert paths, "where there is no file, no secret can be found"
+    return "".join(path.read_text() for path in paths)
 
 
 @pytest.mark.parametrize("value", SECRETS.values(), ids=SECRETS)

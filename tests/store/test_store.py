@@ -313,4 +313,6 @@ def test_a_factorys_fresh_seeds_stay_out_of_the_fingerprint(regression, store):
         audit(lambda: DecisionTreeRegressor(random_state=next(seeds)), *regression, store=store)
         for _ in "ab"
     )
-    xr.testing.assert_identical(first, second)
+    unseeded = audit(DecisionTreeRegressor(), *regression)
+    for result in first, second:
+        xr.testing.assert_equal(result["bootstrap"], unseeded["bootstrap"])
