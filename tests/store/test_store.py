@@ -1,5 +1,6 @@
 """The same call resumes, extends or mends a store; any other call is refused."""
 
+import io
 import json
 import os
 import shutil
@@ -20,6 +21,7 @@ from sklearn.tree import DecisionTreeRegressor
 
 import dask_stability as dst
 from dask_stability.engine import sizing
+from dask_stability.fingerprint import describe_data
 from dask_stability.results.stored import store_status
 from dask_stability.store import tensor
 from tests.helpers import Probe, audit, contents, fits, per_task, task_names
@@ -170,6 +172,13 @@ def test_equal_data_in_another_layout_is_the_same_run(regression, store):
     xr.testing.assert_equal(
         audit(Ridge(), by_column, y.tolist(), X_eval=by_column.copy(), store=store), first
     )
+
+
+def test_text_has_one_fingerprint_on_every_release_of_pandas():
+    """It is read as objects by pandas 2, and as ``str`` by pandas 3. Stores hold this digest."""
+    table = pd.read_csv(io.StringIO("site,age\nnorth,61\n,47\nsüd,\n"))
+    for form in table, table.astype({"site": object}):
+        assert describe_data(form)["values"] == "c95b87df63fc3ad621b1b448eba7f4f0"
 
 
 def flip(path):
