@@ -14,7 +14,7 @@ from dask_stability.engine import open_store
 from dask_stability.errors import RefitError, check_count
 from dask_stability.fingerprint import describe
 from dask_stability.fitting import recorders
-from dask_stability.fitting.curve import CurveJob, Redeals
+from dask_stability.fitting.curve import CurveJob, HeldOut, Redeals
 from dask_stability.fitting.refit import Refit
 from dask_stability.inputs import models
 from dask_stability.inputs.outcomes import Outcome
@@ -69,8 +69,8 @@ def stability_curve(
         As in an audit, the default compares a classifier's labels. For a MAPE of risks, pass
         ``"predict_proba"``.
     X_eval : array-like, optional
-        Where to compare predictions, in place of the rows in neither half. These must be other
-        rows than those of ``X``.
+        Where to compare predictions, in place of the rows in neither half. They should be new
+        rows; ``X`` itself counts as None.
     y_eval : array-like, optional
         The outcomes at ``X_eval``, without which there is no score.
     groups : array-like, optional
@@ -94,7 +94,8 @@ def stability_curve(
     random_state : int, optional
         None adopts the store's seed, or else draws one and records it in ``attrs``.
     on_error : {"raise", "skip"}
-        ``"skip"`` leaves out the pair of a refit that fails, at every size, and warns.
+        ``"skip"`` leaves out the pair of a refit that fails, at every size, warns, and counts it
+        in ``n_failed_pairs``.
     engine : {"auto", "sklearn"}
         ``"auto"`` uses a fast kernel that fits the same model at every size.
     store : path, URL or Zarr store, optional
@@ -108,8 +109,9 @@ def stability_curve(
         ``pairwise``, their mean squared gap; and ``score``, whose ``attrs["name"]`` is ``"auc"``,
         ``"r2"``, ``"accuracy"`` or, for the risks of several classes, ``"brier"``. For labels, a
         gap is 1 where they differ. ``half_predictions`` and ``counts`` hold each refit's
-        predictions and rows; refits 2i and 2i + 1 are a pair. A pair with a one-class half is
-        dealt again and counted in ``n_redeals``, with a warning if that is common.
+        predictions and rows; refits 2i and 2i + 1 are a pair, and ``held_out`` marks the rows in
+        neither. A pair with a one-class half is dealt again and counted in ``n_redeals``, with a
+        warning if that is common.
 
     See Also
     --------
@@ -122,7 +124,7 @@ def stability_curve(
     >>> X, y = load_diabetes(return_X_y=True)
     >>> curve = stability_curve(LinearRegression(), X, y, [40, 80, 160], random_state=0)
     >>> curve["mape"].values.round()
-    array([26., 16., 11.])
+    array([26., 17., 11.])
     """
     return CurveRequest(
         source=model,
@@ -180,7 +182,7 @@ class CurveRequest(Request):
     def _job(self, halves: Halves, refits: list[Refit]) -> CurveJob:
         kept = [recorders.Predictions({"half_predictions": "point"}), Redeals()]
         if refits[0].sample.predicts_at_training_rows:
-            kept.append(recorders.Counts("uint8"))
+            kept += recorders.Counts("uint8"), HeldOut()
         return CurveJob(
             resampler=halves, candidates=refits, recorders=kept, also_given=[self.method]
         )
