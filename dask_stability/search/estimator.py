@@ -19,15 +19,13 @@ from dask_stability.inputs.lazy import computed_together
 from dask_stability.resampling.seeds import resolve_seed
 from dask_stability.search import candidates
 from dask_stability.search.data import Data
-from dask_stability.search.extrapolated import enough_members, extrapolated
+from dask_stability.search.extrapolated import extrapolated
 from dask_stability.search.failures import AllFailedError
 from dask_stability.search.planning import Request, Search
 from dask_stability.search.race import race
 from dask_stability.search.scorer import as_scorer, loss_name
 from dask_stability.search.standings import Standings
 from dask_stability.search.steps import taken_apart
-
-__all__ = ["EnsembleSearchCV", "enough_members"]
 
 
 def _refits(search: "EnsembleSearchCV") -> bool:

@@ -76,12 +76,12 @@ def _standings(figures: dict[str, xr.DataArray], tol: float) -> dict[int, Standi
             n_rows_used=int(n_rows[row]),
         )
         for row, (at, size) in enumerate(
-            zip(risk["candidate"].values, enough_members(curves, tol), strict=True)
+            zip(risk["candidate"].values, _enough_members(curves, tol), strict=True)
         )
     }
 
 
-def enough_members(curves: Array, tol: float) -> Array:
+def _enough_members(curves: Array, tol: float) -> Array:
     """For each curve over sizes 1, 2, ...: the first size within ``tol`` of the last."""
     last = curves[:, -1:]
     return np.asarray((curves <= last + tol * np.abs(last)).argmax(axis=1) + 1)
