@@ -32,9 +32,9 @@ def typed(column: pd.Series, notation: Notation, *, is_categorical: bool) -> pd.
     if is_numeric_dtype(column):
         numbers = column.astype(np.float64)
         if is_categorical and numbers.nunique() < column.nunique():  # too long for a float
-            return column.astype("str")
+            return _as_text(column)
         if is_categorical:
-            return numbers.map("{:.17g}".format, na_action="ignore").astype("str")
+            return _as_text(numbers.map("{:.17g}".format, na_action="ignore"))
         if len(rows := numbers.index[np.isinf(numbers)]):
             text = f"is infinite in data row {rows[0]}. If that means missing, pass --na-values"
             raise _doubt(column, f"{text} {numbers[rows[0]]}.")
@@ -47,7 +47,12 @@ def typed(column: pd.Series, notation: Notation, *, is_categorical: bool) -> pd.
         notation.refuse_other_marks(cells, is_number)
         _refuse_flawed_numbers(cells, is_number)
         _refuse_two_spellings(cells.drop_duplicates())
-    return column.astype("str")
+    return _as_text(column)
+
+
+def _as_text(column: pd.Series) -> pd.Series:
+    """Gaps stay gaps, where pandas 2 would spell them "nan" or "None"."""
+    return column.astype("str").where(column.notna())
 
 
 def refuse_row_ids(values: pd.Series, *, is_named: bool, needs_labels: bool) -> None:

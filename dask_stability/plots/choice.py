@@ -206,7 +206,7 @@ def plot_risk_curve(result: Any, ax: Axes | None = None) -> Axes:
             risk.values[ranked[0], ~finite][0], color=style.GREY, ls=":", label="Limit of the best"
         )
     if hasattr(result, "best_params_"):
-        size = result.best_params_["n_estimators"]
+        size = result.cv_results_["n_estimators"][result.best_index_]
         ax.plot(size, -result.best_score_, "k*", ms=11, zorder=4, label=f"Chosen: {size:,} members")
     ax.set_xscale("log")
     ax.xaxis.set_major_locator(

@@ -97,11 +97,15 @@ def _finished(tensor: ZarrTensor, chosen: list[int], *, is_everyone: bool) -> tu
     n_refits, most = min(sizes[slot] for slot in finished), max(sizes[slot] for slot in finished)
     if is_everyone and n_refits < most:
         longest = [slot for slot in finished if sizes[slot] == most]
-        raise StoreError(
+        uneven = (
             f"The cells of the grid in {name} have from {n_refits} to {most} refits. Pass "
             f"candidates={longest} for those with {most}, or candidates=range({len(entries)}) for "
             f"the first {n_refits} of all."
         )
+        if not tensor.manifest.remarks.get("raced"):
+            raise StoreError(uneven)
+        message = f"A race stopped some candidates, so this has the members that all have. {uneven}"
+        warnings.warn(message, StabilityWarning, stacklevel=3)
     if any(entries[slot].n_asked > sizes[slot] for slot in chosen):
         warnings.warn(
             f"An extension of the run in {name} is unfinished, so this has only the {n_refits} "

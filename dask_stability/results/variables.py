@@ -53,6 +53,7 @@ OF_A_RECORDING = {
 _OF_A_SEARCH = {
     "predictions": "each member's predictions at the training rows",
     "test_predictions": "each member's predictions at the test rows",
+    "sample_weight": "each training row's weight in the members' draws and in risks",
     "test_outcome": "the observed outcomes at the test rows",
     "held_out": "the rows that each split keeps for validation",
     "df": "each member's degrees of freedom",

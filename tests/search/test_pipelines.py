@@ -125,6 +125,11 @@ def test_functions_that_look_alike_get_their_own_tables(regression):
     assert dst.EnsembleSearchCV(model, grid).fit(*regression).best_index_ == 1
 
 
+def test_the_plot_marks_the_size_chosen_for_a_pipeline(regression):
+    search = dst.EnsembleSearchCV(ending_in(forest(), PCA())).fit(*regression)
+    assert "Chosen: 4 members" in dst.plot_risk_curve(search).get_legend_handles_labels()[1]
+
+
 def test_documents_and_a_grid_of_ensembles():
     texts, y = ["good fine", "bad poor", "fine day", "poor day"] * 10, [1.0, 0, 1, 0] * 10
     grid = {"model": [forest(max_depth=1, max_features=1), BaggingRegressor()]}

@@ -111,7 +111,9 @@ def test_a_race_resumes_to_the_same_results(regression, tmp_path):
         pd.testing.assert_frame_equal(timeless(search.fit(*regression)), expected)
     assert search.cv_results_["mean_fit_time"].all()
     assert dst.open_predictions(tmp_path, candidates=[search.best_index_]).sizes["refit"] > 130
-    assert dst.open_predictions(tmp_path, candidates=range(3)).sizes["refit"] < 50
+    with pytest.warns(dst.StabilityWarning, match="A race stopped some"):
+        opened = dst.open_predictions(tmp_path)
+    assert opened.sizes["candidate"] == 3 and opened.sizes["refit"] < 50
 
 
 @pytest.mark.slow
