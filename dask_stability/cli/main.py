@@ -30,7 +30,7 @@ def _without_collecting() -> Iterator[None]:
             gc.enable()
 
 
-def _commands(module: str = "commands") -> ModuleType:
+def _commands(module: str) -> ModuleType:
     with _without_collecting():
         return import_module(f"dask_stability.cli.{module}")
 
@@ -90,6 +90,47 @@ def _table_options(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
+def _model_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Those of the commands that refit a whole model, the table's among them."""
+    options: list[Any] = [
+        click.option(
+            "--model",
+            required=True,
+            help="logistic, cox, ridge, lasso, tree, forest, boosting, module:factory or "
+            "file.py:factory.",
+        ),
+        _table_options,
+        click.option(
+            "--event", metavar="CLASS", help="The class that risks and net benefit are about."
+        ),
+        click.option(
+            "--time",
+            metavar="COL",
+            help="Each row's follow-up; --target then says if it ended in the event.",
+        ),
+        click.option("--horizon", type=float, help="With --time: the risk of the event by then."),
+        click.option(
+            "--strata", multiple=True, metavar="COLS", help="Columns whose groups keep their sizes."
+        ),
+        click.option(
+            "--on-error",
+            type=click.Choice(["raise", "skip"]),
+            default="raise",
+            help="Whether a failed refit ends the run, or is counted and left out.",
+        ),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+_mape_option = click.option(
+    "--mape",
+    type=click.FloatRange(0, min_open=True),
+    help="Find the rows for this MAPE, such as 0.02 for two percentage points of risk.",
+)
+
+
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(__version__)
 def cli() -> None:
@@ -100,43 +141,39 @@ def cli() -> None:
 def demo() -> None:
     """Audit a breast cancer model; write demo.zarr and demo.html here."""
     with _without_collecting():  # it goes on importing to the end, and its data are few
-        _commands().demo()
+        _commands("audit").demo()
 
 
 @cli.command()
-@click.option(
-    "--model",
-    required=True,
-    help="logistic, cox, ridge, lasso, tree, forest, boosting, module:factory or file.py:factory.",
-)
-@_table_options
+@_model_options
 @click.option("--n-bootstrap", type=int, default=200, show_default=True, help="How many refits.")
-@click.option("--event", metavar="CLASS", help="The class that risks and net benefit are about.")
-@click.option(
-    "--time",
-    metavar="COL",
-    help="Each row's follow-up; --target then says if it ended in the event.",
-)
-@click.option("--horizon", type=float, help="With --time: audit the risk of the event by then.")
 @click.option(
     "--by",
     multiple=True,
     metavar="COLS",
     help="Also give figures by subgroup; several columns are crossed.",
 )
-@click.option(
-    "--strata", multiple=True, metavar="COLS", help="Columns whose groups keep their sizes."
-)
 @click.option("--threshold", type=float, help="A decision threshold, such as 0.1 for a 10% risk.")
 @click.option(
-    "--on-error",
-    type=click.Choice(["raise", "skip"]),
-    default="raise",
-    help="Whether a failed refit ends the run, or is counted and left out.",
+    "--record/--no-record",
+    default=True,
+    help="Whether a preset keeps each refit's coefficients, importances or splits [it does].",
 )
 def audit(**options: Any) -> None:
     """Audit a model's predictions on TABLE (CSV, TSV, .xlsx, Stata or Parquet)."""
-    _commands().audit(**options)
+    _commands("audit").audit(**options)
+
+
+@cli.command()
+@_model_options
+@_mape_option
+@click.option("--sizes", metavar="A,B", help="Rows to train on [four, up to 0.4 of the table].")
+@click.option(
+    "--n-pairs", type=int, default=50, show_default=True, help="Pairs of fits at each size."
+)
+def size(**options: Any) -> None:
+    """Find how many rows like those of TABLE would steady a model."""
+    _commands("size").size(**options)
 
 
 @cli.command()
@@ -188,7 +225,7 @@ def tune(**options: Any) -> None:
 )
 def status(store: str, verify: bool) -> None:
     """Show the progress, failures and size of STORE."""
-    _commands().status(store, verify)
+    _commands("stores").status(store, verify)
 
 
 @cli.command()
@@ -199,9 +236,10 @@ def status(store: str, verify: bool) -> None:
 @click.option("--partial", is_flag=True, help="Report on an unfinished run.")
 @click.option("--class-label", help="The event [the store's].")
 @click.option("--threshold", type=float, help="The decision threshold to plot.")
+@_mape_option
 def report(**options: Any) -> None:
     """Write an HTML page about STORE."""
-    _commands().report(**options)
+    _commands("stores").report(**options)
 
 
 def _one_line(text: Any) -> str:

@@ -74,8 +74,10 @@ class BlockRunner:
         name = f"Refit {task.refit_at(position)}"
         if task.layout.has_grid:
             name += f" of {self.tensor.manifest.entries[task.block.candidate].candidate.title}"
-        places = zip(task.layout.axes, task.block.cell[1:], strict=True)
-        return name + "".join(f" on {axis} {at}" for axis, at in places)
+        for axis, at in zip(task.layout.axes, task.block.cell[1:], strict=True):
+            labels = self.tensor.known.get(axis)
+            name += f" on {axis} {at if labels is None else labels.values[at]}"
+        return name
 
     def _run_singly(self, task: RefitTask) -> None:
         """Grow a block one refit at a time, with nothing else running, to find the culprit."""

@@ -1,0 +1,63 @@
+"""What the presets record of each refit, and the few lines that are printed about it."""
+
+import click
+import xarray as xr
+
+import dask_stability as dst
+from dask_stability.cli.shared import echo_rows, echo_table
+from dask_stability.cli.table import printable
+from dask_stability.errors import InputError
+from dask_stability.insides.names import for_readers
+from dask_stability.reducers.features import most_notable
+from dask_stability.report.wording import number
+from dask_stability.store import Manifest, open_backend
+
+#: Histogram boosting has nothing to show, and nothing is known of the user's own model.
+_RECORDED = {
+    "logistic": ["coefficients"],
+    "cox": ["coefficients"],
+    "ridge": ["coefficients"],
+    "lasso": ["best_params", "coefficients"],
+    "tree": ["importances", "splits"],
+    "forest": ["importances"],
+}
+_MOST_SHOWN = 10  # predictors; the report has more
+
+
+def to_record(model: str, store: str | None, *, is_wanted: bool) -> list[str]:
+    """A run that began with nothing recorded goes on so."""
+    stored = Manifest.read(open_backend(store)) if store else None
+    if stored and "recorded" not in stored.attrs:
+        return []
+    if stored and not is_wanted:
+        raise InputError(
+            f"{store} holds recorded values already. Leave out --no-record, or use a new store."
+        )
+    return _RECORDED.get(model, []) if is_wanted else []
+
+
+def echo_recorded(result: xr.Dataset) -> None:
+    """Only a lasso's selection and a tree's splits are printed. The rest is left to the report."""
+    if "split_feature" in result:
+        figures = dst.tree_stability(result).compute()
+        click.echo("\nHow far the refits agree on their splits:")
+        names = {str(name): str(name).replace("_", " ").capitalize() for name in figures}
+        echo_rows([[shown, number(figures[name])] for name, shown in names.items()])
+    elif "best_params" in result:
+        _echo_selection(result)
+
+
+def _echo_selection(result: xr.Dataset) -> None:
+    stability = dst.feature_stability(result).compute()
+    names = for_readers(stability["feature"].values, result.attrs.get("feature_prefixes", []))
+    ordered = most_notable(stability.assign_coords(feature=names), by_selection=True)
+    click.echo(
+        f"\nA refit selects {number(stability['mean_selected'])} of {len(names):,} columns on "
+        f"average; the stability index is {number(stability['stability_index'])}."
+    )
+    shown = ordered.isel(feature=slice(_MOST_SHOWN)).to_dataframe()
+    rows = [
+        [printable(row.Index), f"{row.selection_frequency:.1%}", number(row.original)]
+        for row in shown.itertuples()
+    ]
+    echo_table([["Predictor", "Selected", "Original"], *rows])

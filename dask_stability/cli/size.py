@@ -1,0 +1,81 @@
+"""The ``size`` command."""
+
+import textwrap
+import warnings
+from typing import Any
+
+import click
+import xarray as xr
+
+import dask_stability as dst
+from dask_stability.cli.shared import client, echo_json, echo_table, write_report
+from dask_stability.cli.study import read_study
+from dask_stability.errors import InputError, StabilityWarning
+from dask_stability.reducers.sample_size import predicted
+from dask_stability.report.scores import NAMES
+from dask_stability.report.wording import number, with_error
+
+_FIGURES = "mape", "pairwise", "score"
+
+
+def size(
+    *,
+    scheduler: str | None,
+    as_json: bool,
+    sizes: str | None,
+    n_pairs: int,
+    mape: float | None,
+    **options: Any,
+) -> None:
+    wanted = _parse_sizes(sizes)
+    study = read_study(**options)
+    if mape is not None and mape >= 1 and study.options["task"] != "continuous":
+        raise InputError(f"--mape is a share here. For {mape:g}%, pass {mape / 100:g}.")
+    with client(scheduler):
+        curve = dst.stability_curve(
+            study.model, study.table.X, study.y, wanted, n_pairs=n_pairs, **study.options
+        )
+        names = [n for name in _FIGURES if name in curve for n in (name, f"{name}_standard_error")]
+        figures = curve[names].compute()
+        with warnings.catch_warnings(action="ignore", category=StabilityWarning):  # it is printed
+            needed = None if mape is None else dst.required_sample_size(curve, mape=mape)
+        (_echo_as_json if as_json else _echo_curve)(figures, needed)
+        write_report(curve, options["report"], mape=mape)
+
+
+def _parse_sizes(text: str | None) -> list[int] | None:
+    if text is None:
+        return None
+    try:
+        return [int(part) for part in text.split(",")]
+    except ValueError:
+        raise InputError(
+            f"--sizes takes numbers of rows, as in 100,200,400; got {text!r}."
+        ) from None
+
+
+def _echo_curve(figures: xr.Dataset, needed: xr.Dataset | None) -> None:
+    titles = {"mape": "MAPE"}
+    if "score" in figures:
+        titles["score"] = f"Held-out {NAMES[figures['score'].attrs['name']].short}"
+    rows = [["Training rows", *titles.values()]]
+    for n_rows in figures["train_size"].values:
+        at = figures.sel(train_size=n_rows)
+        each = (with_error(at[name], at[f"{name}_standard_error"]) for name in titles)
+        rows.append([number(n_rows), *map(" ± ".join, each)])
+    click.echo(f"How far the {predicted(figures)} moves with another sample of each size:\n")
+    echo_table(rows)
+    answer = "Pass --mape for the rows that a target needs."
+    if needed is not None:
+        answer = needed["message"].item()
+    click.echo("\n" + textwrap.fill(f"{answer} Seed: {figures.attrs['random_state']}.", 100))
+
+
+def _echo_as_json(figures: xr.Dataset, needed: xr.Dataset | None) -> None:
+    document = {str(name): figures[name].values.tolist() for name in ("train_size", *figures)}
+    document["random_state"] = figures.attrs["random_state"]
+    if "score" in figures:
+        document["score_name"] = figures["score"].attrs["name"]
+    if needed is not None:
+        document["required"] = {str(name): value.item() for name, value in needed.items()}
+    echo_json(document)

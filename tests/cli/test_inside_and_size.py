@@ -1,0 +1,82 @@
+"""What the presets record, and the ``size`` command."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+
+import dask_stability as dst
+from dask_stability.cli import presets
+from tests.cli import test_cli
+from tests.insides.helpers import assert_recorded, by_name, plain_loop
+
+pytestmark = pytest.mark.usefixtures("serial")
+run, table = test_cli.run, test_cli.table
+TABLE = "clean.csv", "--target", "größe", "--seed", 0
+AUDIT = "audit", *TABLE, "--n-bootstrap", 6, "--store", "s"
+
+
+@pytest.mark.parametrize(
+    ("model", "recorded"),
+    [
+        ("ridge", ["coefficients"]),
+        ("lasso", ["best_params", "coefficients"]),
+        ("tree", ["importances", "splits"]),
+        pytest.param("forest", ["importances"], marks=pytest.mark.slow),
+        pytest.param("boosting", None, marks=pytest.mark.slow),
+    ],
+)
+def test_a_preset_records_what_it_can(run, table, model, recorded):
+    code, out, _ = run(*AUDIT, "--model", model)
+    found = dst.open_predictions("s")
+    assert code == 0 and found.attrs.get("recorded") == recorded
+    if model == "ridge":
+        X = table.drop(columns="größe")
+        loop = plain_loop(presets.audited_preset(model, "continuous", X), X, table["größe"], 6)
+        assert_recorded(found["coefficients"], by_name(loop, "coef_"))
+    if model == "lasso":
+        share = (found["coefficients"].sel(feature="onehotencoder__site_Köln") != 0).mean()
+        assert re.search(rf"site_Köln +{float(share):.1%}", out)
+    if model == "tree":
+        shown = re.search(r"Path agreement +([\d.]+)", out)[1]
+        assert float(shown) == pytest.approx(float(dst.tree_stability(found).path_agreement), 0.01)
+
+
+def test_a_store_that_began_with_nothing_recorded_resumes_so(run, table):
+    assert run(*AUDIT, "--model", "ridge", "--no-record")[0] == 0
+    assert run(*AUDIT, "--model", "ridge", "--n-bootstrap", 9)[0] == 0
+    found = dst.open_predictions("s")
+    assert found.sizes["refit"] == 9 and "coefficients" not in found
+    run(*AUDIT, "--model", "ridge", "--store", "other")
+    code, _, error = run(*AUDIT, "--model", "ridge", "--store", "other", "--no-record")
+    assert code == 1 and "holds recorded values already" in error
+
+
+def test_size_gives_the_librarys_curve_and_answer(run, table, tmp_path):
+    command = "size", *TABLE, "--model", "ridge", "--sizes", "16,24,32", "--n-pairs", 20
+    code, out, _ = run(*command, "--mape", 0.3, "--json", "--store", "s")
+    X = table.drop(columns="größe")
+    model = presets.audited_preset("ridge", "continuous", X)
+    curve = dst.stability_curve(model, X, table["größe"], [16, 24, 32], n_pairs=20, random_state=0)
+    found, needed = json.loads(out), dst.required_sample_size(curve, mape=0.3)
+    assert code == 0 and found["train_size"] == [16, 24, 32]
+    np.testing.assert_allclose([found["mape"], found["score"]], curve[["mape", "score"]].to_array())
+    assert found["required"]["size"] == needed["size"] > 16
+    out = run(*command, "--mape", 0.3, "--store", "s", "--report", "page.html")[1]
+    assert needed["message"].item() in " ".join(out.split())
+    assert run("report", "s", "--mape", 0.3)[0] == 0
+    assert (tmp_path / "s.html").read_bytes() == (tmp_path / "page.html").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (("--sizes", "10;20"), "as in 100,200,400"),
+        (("--sizes", "20,60"), "disjoint"),
+        (("--mape", 0), "--mape"),
+    ],
+)
+def test_size_names_what_is_wrong(run, table, options, cause):
+    code, _, error = run("size", *TABLE, "--model", "ridge", *options)
+    assert code != 0 and cause in error
