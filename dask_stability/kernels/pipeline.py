@@ -1,6 +1,6 @@
 """A pipeline: its steps prepare a table for each draw, and the last step's kernel fits that."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -61,10 +61,9 @@ class PipelineKernel(Kernel):
     ) -> list[Fitted | None]:
         fits: list[Fitted | None] = []
         pairs = ((self._prepared(features, draw), self.for_tail(draw)) for draw in draws)
-        # Draws that are given the very same table share what the tail works out from it.
-        for _, group in groupby(pairs, key=lambda pair: pair[0] and pair[0].shared):
-            (table, *_), alike = zip(*group, strict=True)
-            fits += self.tail.attempt(table, alike) if table else [None] * len(alike)
+        for _, group in groupby(pairs, key=lambda pair: _identity(pair[0])):
+            tables, alike = zip(*group, strict=True)
+            fits += self.tail.attempt(tables[0], alike) if tables[0] else [None] * len(alike)
         return fits
 
     def _prepared(self, features: Features, draw: Draw) -> Features | None:
@@ -93,3 +92,11 @@ class PipelineKernel(Kernel):
         if not self.is_seeded:
             return draw
         return draw.for_part(self.model, "steps", len(self.estimator) - 1, 1)
+
+
+def _identity(table: Features | None) -> Hashable:
+    """Equal for the very same table, whose draws the tail may then fit together.
+
+    Draws of one sparse table may hold different numbers of entries, which a tail may go by.
+    """
+    return None if table is None else (table.shared, table.n_entries)

@@ -101,13 +101,3 @@ def _typical(column: Column, n_rows: int) -> float:
 
 def has_scaler(estimator: Any) -> bool:
     return isinstance(estimator, Pipeline) and len(estimator) > 1
-
-
-def scaler_variances(means: Array, squares: Array, *, shift: Array, n_rows: Array) -> Array:
-    """What ``StandardScaler`` divides by, squared, from shifted columns' two moments.
-
-    It leaves alone a column that is constant as far as its rounding, or ours, can tell.
-    """
-    variances = squares - means**2
-    its_rounding = (n_rows * np.finfo(np.float64).eps * (means + shift)) ** 2
-    return np.where(variances > np.maximum(its_rounding, 1e-10 * squares), variances, 1.0)

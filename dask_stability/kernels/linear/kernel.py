@@ -13,9 +13,10 @@ from dask_stability.kernels.base import Fitted, Kernel, require_defaults, unknow
 from dask_stability.kernels.features import Features
 from dask_stability.kernels.linear import cholesky
 from dask_stability.kernels.linear.descent import LEAST_TOL
-from dask_stability.kernels.linear.design import Design, has_scaler, scaler_variances
+from dask_stability.kernels.linear.design import Design, has_scaler
 from dask_stability.kernels.linear.normal_equations import Equations, Frame
 from dask_stability.kernels.products import count_true
+from dask_stability.kernels.variances import is_blurred, scaler_variances
 from dask_stability.plan import Array
 from dask_stability.resampling.base import Draw, Stacked
 
@@ -156,11 +157,10 @@ class _Solver:
         else:
             X = design.X[rows][:, columns]
             if self.scales:
-                means, squares, shift = (
-                    w @ X / w.sum(),
-                    w @ X**2 / w.sum(),
-                    design.shift[:-1][columns],
-                )
+                means, squares = w @ X / w.sum(), w @ X**2 / w.sum()
+                if is_blurred(means, squares).any():
+                    return None
+                shift = design.shift[:-1][columns]
                 scale = 1 / scaler_variances(means, squares, shift=shift, n_rows=w.sum())
             products = (X * scale) @ X.T
         rights = np.array([[design.y[rows], np.ones(len(rows))]])

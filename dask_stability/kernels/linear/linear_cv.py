@@ -98,7 +98,10 @@ class _TunedKernel(Kernel):
         if not (parts[:, -1, -1] > 0).all():
             raise self.refusal("has a fold with no weight")
         frame = Frame.of(whole, design.shift, has_scaler=has_scaler(self.estimator))
-        return Equations(parts, frame, fit_intercept=self.model.fit_intercept)
+        equations = Equations(parts, frame, fit_intercept=self.model.fit_intercept)
+        if equations.is_blurred.any():
+            raise self.refusal("is given only rows that lie far out in some column")
+        return equations
 
     def _products(self, design: Design, draw: Draw, pairs: Sequence[Split]) -> tuple[Array, ...]:
         """The cross-products of the draw, of each fold's training rows, and of its test rows."""

@@ -6,7 +6,7 @@ import numpy as np
 
 from dask_stability.kernels.linear import cholesky
 from dask_stability.kernels.linear.descent import descend
-from dask_stability.kernels.linear.design import scaler_variances
+from dask_stability.kernels.variances import is_blurred, scaler_variances
 from dask_stability.plan import Array
 
 #: ``LinearRegression`` drops the directions whose eigenvalues are below 1e-12 of the largest.
@@ -43,6 +43,8 @@ class Equations:
         self.totals, self.scales, sums = products[:, -1, -1], frame.scales, products[:, -1, :-1]
         means = sums / self.totals[:, None]
         self.scatters = products[:, :-1, :-1] - sums[:, :, None] * means[:, None]
+        squares = products.diagonal(axis1=1, axis2=2)[:, :-2] / self.totals[:, None]
+        self.is_blurred = is_blurred(means[:, :-1], squares).any(axis=1)  # for each fit
         self.origins = means  # through which each fit passes
         if not fit_intercept:
             self.origins = np.broadcast_to(frame.zeros, means.shape)
@@ -52,10 +54,14 @@ class Equations:
             self.scatters *= self.scales[:, :, None] * self.scales[:, None]
 
     def lines(self, coefs: Array) -> Array:
-        """Each fit's rows of coefficients, as multipliers of the design's columns, y and 1."""
+        """Each fit's rows of coefficients, as multipliers of the design's columns, y and 1.
+
+        The last is NaN for a fit that is not to be trusted.
+        """
         lines = np.zeros((*coefs.shape[:2], coefs.shape[2] + 2))
         slopes = np.multiply(coefs, self.scales[:, None, :-1], out=lines[..., :-2])
         lines[..., -1] = self.origins[:, -1:] - (slopes * self.origins[:, None, :-1]).sum(axis=-1)
+        lines[self.is_blurred, :, -1] = np.nan
         return lines
 
     def elastic_net(self, model: Any, alphas: Array, l1_ratio: float) -> Array:

@@ -112,7 +112,7 @@ class SolverKernel(Kernel):
 
     def _table(self, features: Features) -> Table:
         sample, keeps_sparse = self.sample, self._keeps_sparse(features)
-        key = "logistic table", sample.weights is None
+        key = "logistic table", keeps_sparse, sample.weights is None
         return features.shared(key, lambda: Table(features, sample, keeps_sparse=keeps_sparse))
 
     def _for_model(self, draw: Draw) -> Draw:

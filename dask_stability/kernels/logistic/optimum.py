@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from dask_stability.kernels.base import Fitted, Kernel, last_step, require_defau
 from dask_stability.kernels.features import Features, UsersFeatures
 from dask_stability.kernels.logistic.settings import SAFE_ITERATIONS, limits_of, penalty_of
 from dask_stability.kernels.products import cross_products
+from dask_stability.kernels.variances import is_blurred, scaler_variances
 from dask_stability.plan import Array
 from dask_stability.resampling.base import Draw, Stacked, stacked
 
@@ -26,8 +27,20 @@ _LAST_MOVE = 1e-2
 #: With fewer of either outcome among a predictor's carriers, some resamples all but separate
 #: them. Where the estimator then stops is far from the optimum, and trials may miss those.
 _LEAST_CARRIERS = 10
-_CONSTANT = 1e-10  # a variance this small, beside the second moment, is rounding
 _STRIP = 512  # rows that stay in the cache while each draw passes over them
+
+
+class _Standardised(NamedTuple):
+    """A table with a column to a row, after a row of ones.
+
+    Each column is less its typical value, so that few draws' moments lose digits to an outlier.
+    """
+
+    spreads: Array  # by which the columns were divided
+    shifts: Array  # the typical values, in those units
+    every_row: Array
+    training: Array
+    squares: Array  # of the training rows, without the ones
 
 
 class _Solver:
@@ -36,12 +49,11 @@ class _Solver:
     def __init__(self, model: Any, sample: Sample, features: Features, *, scales: bool) -> None:
         self.model, self.scales, self.given = model, scales, sample.weights
         self.strength, self.y = penalty_of(model).strength, np.asarray(sample.target, np.float64)
-        self.spread, self.Z, self.squares, self.every_row = features.shared(
-            "logistic", lambda: _standardised(features)
-        )
+        self.table = features.shared("logistic", lambda: _standardised(features))
+        self.Z = self.table.training
 
     def fit(self, draws: Sequence[Draw], at: slice | Array) -> list[Fitted | None]:
-        points = self.every_row[:, at]
+        points = self.table.every_row[:, at]
         if draws[0].columns is not None:
             return [None] * len(draws)
         weights = stacked(draws, "counts").astype(np.float64)
@@ -54,13 +66,17 @@ class _Solver:
         return Stacked(fits, probabilities)
 
     def _unit_variances(self, weights: Array) -> Array:
-        """The variance, in standardised columns, of one unit of what the model is given."""
+        """The variance, in standardised columns, of one unit of what the model is given.
+
+        It is NaN where rounding hides it.
+        """
         if not self.scales:
-            return np.tile(self.spread**-2.0, (len(weights), 1))
+            return np.tile(self.table.spreads**-2.0, (len(weights), 1))
         sums = np.matvec(self.Z, weights)
-        second = np.matvec(self.squares, weights) / sums[:, :1]
-        variances = second - (sums[:, 1:] / sums[:, :1]) ** 2
-        return np.where(variances > _CONSTANT * second, variances, 1.0)
+        totals = sums[:, :1]
+        means, squares = sums[:, 1:] / totals, np.matvec(self.table.squares, weights) / totals
+        variances = scaler_variances(means, squares, shift=self.table.shifts, n_rows=totals)
+        return np.where(is_blurred(means, squares), np.nan, variances)
 
     def _penalties(self, weights: Array) -> Array:
         """The penalty on each standardised coefficient; the intercept has none."""
@@ -89,7 +105,8 @@ class _Solver:
         Hessians are updated by BFGS; the true one is computed if steps are slow and it would pay.
         """
         penalties, totals = self._penalties(weights), weights.sum(axis=1)
-        found, left = np.full(penalties.shape, np.nan), np.arange(len(weights))
+        found = np.full(penalties.shape, np.nan)
+        left = np.flatnonzero(np.isfinite(penalties).all(axis=1))  # the draws still being solved
         coefs, inverses = coef.repeat(len(left), axis=0), inverse.repeat(len(left), axis=0)
         moves, before, width = np.zeros_like(coefs), np.zeros_like(coefs), len(self.Z)
         decrements, ages = np.full(len(left), np.inf), np.zeros(len(left))
@@ -165,19 +182,17 @@ def _typical_values(features: Features) -> Array:
     return np.median(features.matrix[: features.n_rows : features.n_rows // 1000 + 1], axis=0)
 
 
-def _standardised(features: Features) -> tuple[Array, Array, Array, Array]:
-    """Return the columns' spreads, then training rows, their squares, and every row.
-
-    Those have a column to a row, after a row of ones. Each is less its typical value, so that no
-    draw's moments lose digits to an outlier.
-    """
+def _standardised(features: Features) -> _Standardised:
     every_row = np.ones((1 + features.n_columns, len(features.matrix)))
-    np.subtract(features.matrix.T, _typical_values(features)[:, None], out=every_row[1:])
+    typical = _typical_values(features)
+    np.subtract(features.matrix.T, typical[:, None], out=every_row[1:])
     spread = every_row[1:, : features.n_rows].std(axis=1)
     spread[spread == 0] = 1
     every_row[1:] /= spread[:, None]
     Z = np.ascontiguousarray(every_row[:, : features.n_rows])
-    return spread, Z, Z[1:] ** 2, every_row
+    return _Standardised(
+        spreads=spread, shifts=typical / spread, every_row=every_row, training=Z, squares=Z[1:] ** 2
+    )
 
 
 def _has_rare_predictor(features: Features, sample: Sample) -> bool:

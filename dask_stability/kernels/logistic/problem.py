@@ -6,16 +6,18 @@ import numpy as np
 
 from dask_stability.errors import Unsupported
 from dask_stability.inputs.sample import Sample
-from dask_stability.jit import vectorised
+from dask_stability.jit import inlined, vectorised
 from dask_stability.kernels.features import Features
 from dask_stability.kernels.logistic.arithmetic import exp_of_negative
 from dask_stability.kernels.logistic.loss import Problem, SparsePart
+from dask_stability.kernels.variances import is_constant
 from dask_stability.plan import Array
 from dask_stability.resampling.base import Draw
 
-_EPSILON = float(np.finfo(np.float64).eps)
 _LINE = 8  # numbers in a cache line. Columns that start on one are read a fifth faster.
 _NEAR_TIE = 1e-12  # between log odds this close, the estimator's rounding picks the label
+
+_is_constant = inlined(is_constant)
 
 
 class Table:
@@ -148,9 +150,9 @@ def _gather(
         mean = out[j, 0] + total / n
         for i in range(len(rows)):
             squares += copies[i] * (out[j, i] - mean) ** 2
-        is_constant = squares / n <= (n * _EPSILON * mean) ** 2  # as far as rounding can tell
+        variance = squares / n
         centres[j] = mean
-        factors[j] = factor = 1.0 if is_constant else 1 / np.sqrt(squares / n)
+        factors[j] = factor = 1.0 if _is_constant(variance, mean, n) else 1 / np.sqrt(variance)
         for i in range(len(rows)):
             out[j, i] = (out[j, i] - mean) * factor
     return centres, factors

@@ -6,6 +6,7 @@ import numpy as np
 
 from dask_stability.kernels.features import Features
 from dask_stability.kernels.preparation.base import Step, median, quantiles
+from dask_stability.kernels.variances import is_constant
 from dask_stability.plan import Array
 
 _EPSILON = np.finfo(np.float64).eps
@@ -54,10 +55,9 @@ class Standard(_Scaler):
         means = sums(training) / sizes
         centred = matrix - means
         variances = sums(np.square(centred[: features.n_rows])) / sizes
-        is_constant = variances <= (sizes * _EPSILON * means) ** 2  # as far as rounding can tell
         out = centred if self.transformer.with_mean else matrix.copy(order="K")
         if self.transformer.with_std:
-            out /= np.where(is_constant, 1.0, np.sqrt(variances))
+            out /= np.where(is_constant(variances, means, sizes), 1.0, np.sqrt(variances))
         return np.asarray(out)
 
 
