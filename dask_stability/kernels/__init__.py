@@ -12,8 +12,9 @@ from sklearn.pipeline import Pipeline
 from dask_stability.errors import ClusterError, Unsupported
 from dask_stability.inputs.sample import Sample
 from dask_stability.kernels.base import Fitted, Kernel, last_step
-from dask_stability.kernels.features import Features, UsersFeatures
+from dask_stability.kernels.features import Features
 from dask_stability.kernels.fidelity import Trial, first_faithful
+from dask_stability.kernels.users_features import UsersFeatures
 
 __all__ = [
     "Features",

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
+import sklearn
 from sklearn.pipeline import Pipeline
 from sklearn.utils import get_tags
 
@@ -40,8 +41,9 @@ class Kernel(ABC):
     takes_gaps = takes_float32 = takes_categories = False
     #: The parameter whose smaller values are early stages of the same fit; see ``stages``.
     size_parameter: str | None = None
-    #: These two decide only where and in what batches refits run.
-    typical_gain, holds_gil = 12.0, False
+    # These three decide only where and in what batches refits run.
+    typical_gain = 12.0  # how many times faster than the estimator's own fit
+    holds_gil = False
     needs_runs = False  # whether it holds the GIL for most of a call that has only one draw
 
     def __init__(self, estimator: Any, sample: Sample) -> None:
@@ -51,6 +53,11 @@ class Kernel(ABC):
     @cached_property
     def _takes_sparse(self) -> bool:
         return bool(get_tags(self.estimator).input_tags.sparse)
+
+    @property
+    def has_scaler(self) -> bool:
+        """For a kernel that ``takes_scaler``: whether it was given one."""
+        return self.estimator is not self.model
 
     @cached_property
     def size(self) -> int:
@@ -106,6 +113,12 @@ class Kernel(ABC):
         """
         return self.fit(features, [draw])[0]
 
+    def require_applies(self, features: Features, fitted: Any) -> None:
+        """Raise `Unsupported` unless ``fitted`` may be retraced on this table."""
+        if not self.follows(fitted):
+            raise self.refusal("stops short, or is fitted otherwise than its kernel assumes")
+        self.admit(features)
+
     def refusal(self, reason: str) -> Unsupported:
         return Unsupported(f"{type(self.model).__name__} {reason}")
 
@@ -127,6 +140,11 @@ def require_defaults(estimator: Any, *known: str) -> None:
             continue
         if describe(value) != describe(defaults[name]):
             raise unknown_value(estimator, name)
+
+
+def require_no_routing(sample: Sample) -> None:
+    if sample.weights is not None and sklearn.get_config()["enable_metadata_routing"]:
+        raise Unsupported("metadata routing may give the weights to any step")
 
 
 def unknown_value(estimator: Any, name: str) -> Unsupported:

@@ -17,6 +17,7 @@ from dask_stability.resampling.base import Draw
 _MOST_CONDITION = 1e9
 _MOST_RAW_CONDITION = 1e14  # in the user's units, where SciPy comes near to warning
 _MOST_SCORE = 300.0  # the estimator does not centre, and its squared hazards would overflow
+_ROUNDING = 1e-13  # of the loss, relative to it
 
 
 class CoxKernel(Kernel):
@@ -66,7 +67,7 @@ class CoxKernel(Kernel):
             new_loss = likelihood.loss(coef - step)
             if not np.isfinite(new_loss):
                 return None
-            if new_loss > loss * (1 + 1e-13):  # by more than rounding
+            if new_loss > loss * (1 + _ROUNDING):
                 coef = (previous + coef) / 2
                 loss = likelihood.loss(coef)
                 continue
@@ -90,7 +91,7 @@ class _PartialLikelihood:
         # in equal parts; by Breslow's they all stay.
         self.time_of_term = at = np.repeat(np.arange(len(self.starts)), self.n_events)
         places = np.arange(len(at)) - (np.cumsum(self.n_events) - self.n_events)[at]
-        self.share_gone = places / self.n_events[at] * (model.ties == "efron")
+        self.share_gone = places / self.n_events[at] if model.ties == "efron" else np.zeros(len(at))
 
     def at_risk(self, values: Array) -> Array:
         """The sum over the rows still followed at each distinct time."""

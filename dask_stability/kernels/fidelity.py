@@ -76,10 +76,12 @@ class _Comparison:
         return [*range(resamples[0]), next(accepted, resamples[0])]
 
     def _is_twin(self, kernel: Kernel) -> bool:
+        """Whether it stops just where the estimator does, on its first draws."""
         n_rough = min(self.first_draws(kernel)[-1] + _ROUGH_DRAWS - 1, len(self.draws))
         return self._is_within(_SAME_STOP, kernel, self.first_draws(kernel), n_for_spread=n_rough)
 
     def is_close(self, kernel: Kernel, twin: Kernel | None) -> bool:
+        """Whether it is near enough on every draw. A ``twin`` stands in for the estimator."""
         every = range(len(self.draws))
         return self._is_within(_MOST_ERROR, kernel, every, n_for_spread=len(every), twin=twin)
 
@@ -92,6 +94,10 @@ class _Comparison:
         n_for_spread: int,
         twin: Kernel | None = None,
     ) -> bool:
+        """Whether each point's mean error on the ``chosen`` draws is within a share of its spread.
+
+        If not, the reason is kept in ``refusals``.
+        """
         try:
             total = None
             for i in chosen:
@@ -128,9 +134,10 @@ class _Comparison:
 
     def _retraced(self, kernel: Kernel, i: int) -> Array | None:
         fitted = self.own(i).fitted
-        if not kernel.follows(fitted):
-            raise kernel.refusal("stops short, or is fitted otherwise than its kernel assumes")
-        kernel.admit(self.features)
+        kernel.require_applies(self.features, fitted)
+        is_plain_fit = type(kernel).retrace is Kernel.retrace
+        if is_plain_fit and (known := self.predictions(kernel, i)) is not None:
+            return known
         found = kernel.retrace(self.features, self.draws[i], fitted)
         return found.predictions if found else None
 

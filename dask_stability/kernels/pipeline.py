@@ -22,7 +22,9 @@ def in_pipeline(kind: type[Kernel], pipeline: Pipeline, sample: Sample) -> Kerne
     if takes_two and len(pipeline) == 2:
         return kind(pipeline, sample)
     tail = pipeline[-2:] if takes_two else pipeline[-1]
-    return PipelineKernel(pipeline, sample, tail=kind(tail, sample), n_in_tail=1 + takes_two)
+    return PipelineKernel(
+        pipeline, sample, tail=kind(tail, sample), n_in_tail=2 if takes_two else 1
+    )
 
 
 def _ends_in_scaler(pipeline: Pipeline) -> bool:
@@ -39,7 +41,7 @@ class PipelineKernel(Kernel):
         super().__init__(pipeline, sample)
         self.tail, self.n_head = tail, len(pipeline) - n_in_tail
         self.head = Head(pipeline, self.n_head, sample)
-        self.name, self.size_parameter = f"prepared+{tail.name}", None
+        self.name = f"prepared+{tail.name}"
         if tail.size_parameter:
             self.size_parameter = f"{pipeline.steps[-1][0]}__{tail.size_parameter}"
         self.is_seeded = tail.is_seeded
@@ -89,6 +91,7 @@ class PipelineKernel(Kernel):
         return fitted[-1] if len(fitted) == self.n_head + 1 else fitted[self.n_head :]
 
     def for_tail(self, draw: Draw) -> Draw:
+        """The draw with the last step's seeds, which lie at ``steps[-1][1]``."""
         if not self.is_seeded:
             return draw
         return draw.for_part(self.model, "steps", len(self.estimator) - 1, 1)

@@ -9,19 +9,18 @@ MOST_NARROW_COLUMNS = 64  # beyond, BLAS is as fast, and a product outweighs the
 _LEAST_SHARE = 0.25  # with fewer of the rows in a draw, picking them out pays
 _STRIP = 1024  # rows that stay in the cache while each set of weights passes over them
 
-Four = tuple[float, float, float, float]
+_Four = tuple[float, float, float, float]
 
 
 def cross_products(table: Array, weights: Array) -> Array:
     """``table.T @ diag(w) @ table`` for each row of ``weights``; fastest if Fortran-ordered."""
     n_rows, width = table.shape
     out = np.zeros((len(weights), width, width))
-    is_narrow = np.full(len(weights), width <= MOST_NARROW_COLUMNS)
     is_drawn = weights != 0  # NumPy counts and finds booleans many times faster than floats
-    is_narrow &= count_true(is_drawn) > _LEAST_SHARE * n_rows
-    if is_narrow.any():
-        _add_products(np.ascontiguousarray(table.T), weights, np.flatnonzero(is_narrow), out)
-    for i in np.flatnonzero(~is_narrow):
+    is_by_loop = (count_true(is_drawn) > _LEAST_SHARE * n_rows) & (width <= MOST_NARROW_COLUMNS)
+    if is_by_loop.any():
+        _add_products(np.ascontiguousarray(table.T), weights, np.flatnonzero(is_by_loop), out)
+    for i in np.flatnonzero(~is_by_loop):
         rows = np.flatnonzero(is_drawn[i])
         scaled = rows_of(table, rows)
         scaled *= np.sqrt(weights[i, rows, None])
@@ -34,15 +33,9 @@ def cross_products_of_few(table: Array, weights: Array) -> Array:
     width = table.shape[1]
     if width > MOST_NARROW_COLUMNS:
         return cross_products(table, weights)
-    out, strip = np.zeros((len(weights), width, width)), np.empty((width, _STRIP))
-    _add_picked(
-        np.ascontiguousarray(table.T),
-        weights,
-        np.empty(_STRIP, np.uint64),
-        strip,
-        np.empty(_STRIP),
-        out,
-    )
+    out = np.zeros((len(weights), width, width))
+    rows, strip, of_strip = np.empty(_STRIP, np.uint64), np.empty((width, _STRIP)), np.empty(_STRIP)
+    _add_picked(np.ascontiguousarray(table.T), weights, rows, strip, of_strip, out)
     return out
 
 
@@ -52,11 +45,13 @@ def rows_of(table: Array, rows: Array) -> Array:
 
 
 def count_true(rows: Array) -> Array:
+    """In each row of booleans; faster than ``sum``."""
     return np.bitwise_count(np.packbits(rows, axis=1)).sum(axis=1)
 
 
 @inlined
-def _plus(sums: Four, a: float, b: Four) -> Four:
+def plus_four(sums: _Four, a: float, b: _Four) -> _Four:
+    """Add ``a`` times each of four numbers to four sums."""
     return sums[0] + a * b[0], sums[1] + a * b[1], sums[2] + a * b[2], sums[3] + a * b[3]
 
 
@@ -74,10 +69,10 @@ def _add_products(columns: Array, weights: Array, chosen: Array, out: Array) -> 
                     for r in range(np.uint64(start), np.uint64(min(start + _STRIP, n_rows))):
                         w = weights[i, r]
                         b = columns[k, r], columns[k1, r], columns[k2, r], columns[k3, r]
-                        s0 = _plus(s0, w * columns[j, r], b)
-                        s1 = _plus(s1, w * columns[j1, r], b)
-                        s2 = _plus(s2, w * columns[j2, r], b)
-                        s3 = _plus(s3, w * columns[j3, r], b)
+                        s0 = plus_four(s0, w * columns[j, r], b)
+                        s1 = plus_four(s1, w * columns[j1, r], b)
+                        s2 = plus_four(s2, w * columns[j2, r], b)
+                        s3 = plus_four(s3, w * columns[j3, r], b)
                     for row, sums in zip(range(j, last + 1), (s0, s1, s2, s3)):  # noqa: B905
                         for column in range(k, min(k + 4, row + 1)):
                             out[i, row, column] += sums[column - k]

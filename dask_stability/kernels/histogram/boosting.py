@@ -7,6 +7,7 @@ from dask_stability.kernels.histogram.cells import CELL
 from dask_stability.kernels.histogram.growing import add_leaves, grow
 from dask_stability.kernels.histogram.layout import MARGIN, NODE, Problem, Work
 from dask_stability.kernels.histogram.losses import differentiate, fill_cells, mean_loss
+from dask_stability.kernels.memory import aligned
 from dask_stability.plan import Array
 
 
@@ -47,12 +48,12 @@ def boost(problem: Problem, baseline: Array, sizes: list[int]) -> list[Array]:
     """The raw predictions, ``[tree of a round, row]``, after each of some rising ``sizes``."""
     n_rows, n_bag, n_leaves = problem.bins.shape[1], len(problem.copies), problem.max_leaves
     work = Work(
-        pool=_aligned((n_leaves + 1) * problem.starts[-1] + 2 * MARGIN),
+        pool=aligned(((n_leaves + 1) * problem.starts[-1] + 2 * MARGIN,), zeroed=True),
         vacant=np.empty(n_leaves, np.int64),
         gradient=np.empty((len(baseline), n_bag)),
         hessian=np.empty((len(baseline), n_bag)),
         odds=np.empty(len(baseline)),
-        cells=_aligned(n_bag * CELL),
+        cells=aligned((n_bag * CELL,), zeroed=True),
         rows=np.empty(2 * n_bag, np.uint32),
         seats=np.empty(n_rows - n_bag, np.uint16),
         nodes=np.empty(2 * n_leaves - 1, NODE),
@@ -69,9 +70,3 @@ def boost(problem: Problem, baseline: Array, sizes: list[int]) -> list[Array]:
             )
         stages.append(raw.copy())
     return stages
-
-
-def _aligned(size: int) -> Array:
-    """Zeros, placed so that no cell lies across two lines of the cache."""
-    array = np.zeros(size + CELL)
-    return array[-(array.ctypes.data // array.itemsize) % CELL :][:size]

@@ -9,9 +9,10 @@ import pandas as pd
 
 from dask_stability.errors import Unsupported
 from dask_stability.kernels.base import unknown_value
-from dask_stability.kernels.features import Column, Features, UsersFeatures
+from dask_stability.kernels.features import Column, Features
 from dask_stability.kernels.histogram.release import IS_BEFORE_1_10
 from dask_stability.kernels.histogram.training import own_seeds
+from dask_stability.kernels.users_features import UsersFeatures
 from dask_stability.plan import Array
 from dask_stability.resampling.base import Draw
 

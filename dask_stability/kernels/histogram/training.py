@@ -73,7 +73,9 @@ class Training:
         rows = np.append(bag, np.flatnonzero(is_needed & (counts == 0)))
         position = np.empty(len(counts), np.int64)
         position[rows] = np.arange(len(rows))
-        return Members(rows, np.ones(len(bag)) if in_order else counts[bag] * 1.0, position)
+        return Members(
+            rows, np.ones(len(bag)) if in_order else counts[bag].astype(np.float64), position
+        )
 
     def stream(self) -> np.random.RandomState:
         return legacy_stream(own_seeds(self.draw)[0])

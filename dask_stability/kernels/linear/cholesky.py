@@ -33,16 +33,18 @@ def _solve_in_place(
     potrf: Any, pocon: Any, potrs: Any, matrices: Array, rights: Array, is_doubtful: Array
 ) -> Array:
     """Return each matrix's reciprocal condition number: 0 if singular, and 1 if not in doubt."""
+    # LAPACK takes every argument by its address, so each number is an array.
     size, n_rights, status = np.full(1, rights.shape[2]), np.full(1, rights.shape[1]), np.full(1, 0)
     lower, n = np.full(1, ord("L")).ctypes, size.ctypes
     norm, work, rconds = np.empty(1), np.empty((2, 3 * size[0])), np.empty(len(matrices))
     for i in range(len(matrices)):
         matrix, norm[0], rconds[i] = matrices[i].ctypes, 0.0, 1.0
-        for j in range(size[0] * is_doubtful[i]):
-            total = 0.0
-            for value in matrices[i, j]:
-                total += abs(value)
-            norm[0] = max(norm[0], total)
+        if is_doubtful[i]:  # the estimate of the condition needs the 1-norm
+            for j in range(size[0]):
+                total = 0.0
+                for value in matrices[i, j]:
+                    total += abs(value)
+                norm[0] = max(norm[0], total)
         potrf(lower, n, matrix, n, status.ctypes)
         if status[0]:
             rconds[i] = 0.0
@@ -67,7 +69,8 @@ def solve(grams: Array, penalty: float | Array, rights: Array) -> tuple[Array, A
     diagonals += penalty
     is_doubtful = ~(np.min(penalty) > _LEAST_RCOND * diagonals.sum(axis=1))
     routines = _routine("dpotrf", 5), _routine("dpocon", 9), _routine("dpotrs", 8)
-    solved[~(_solve_each()(*routines, matrices, solved, is_doubtful) > _LEAST_RCOND)] = np.nan
+    rconds = _solve_each()(*routines, matrices, solved, is_doubtful)
+    solved[~(rconds > _LEAST_RCOND)] = np.nan
     return matrices.mT, solved
 
 

@@ -8,6 +8,7 @@ the fit or shows which columns can be dropped for good (gap-safe screening).
 import numpy as np
 
 from dask_stability.jit import borrowed, compiled, inlined
+from dask_stability.kernels.duality import duality_gap
 from dask_stability.plan import Array
 
 LEAST_TOL = 1e-12  # below, rounding decides whether coordinate descent is said to converge
@@ -18,25 +19,8 @@ _Arrays = tuple[Array, Array, Array, Array, Array, Array, Array]
 
 
 @inlined
-def _gap(scatter: Array, coef: Array, pull: Array, l1: float, l2: float) -> tuple[float, float]:
-    """Return the duality gap, and what the residuals are divided by to be dual feasible."""
-    with_y, fitted_part, absolute, squares, largest, pulls = scatter[-1, -1], 0.0, 0.0, 0.0, l1, 0.0
-    for j in range(len(coef)):
-        with_y -= coef[j] * scatter[-1, j]
-        fitted_part += coef[j] * pull[j]
-        absolute += abs(coef[j])
-        squares += coef[j] * coef[j]
-        pulls += pull[j] * pull[j]
-        largest = max(largest, abs(pull[j] - l2 * coef[j]))
-    residual = with_y - fitted_part
-    if l1 == 0:  # ridge has a dual of its own
-        return residual + l2 * squares / 2 - with_y + pulls / (2 * l2), largest
-    share, smooth = l1 / largest, residual + l2 * squares
-    return (1 + share * share) * smooth / 2 + l1 * absolute - share * with_y, largest
-
-
-@inlined
 def _move(scatter: Array, coef: Array, pull: Array, j: int, value: float) -> float:
+    """Set one coefficient, and return how far it moved."""
     change, coef[j] = value - coef[j], value
     if change:
         for k in range(len(coef)):
@@ -59,7 +43,7 @@ def _follow_paths(held: _Arrays, tol: float, max_iter: int) -> None:
                 is_kept[j] = scatter[j, j] > 0
             for sweep in range(max_iter + 1):
                 if largest == 0 or moved / largest <= tol or sweep == max_iter:
-                    gap, divisor = _gap(scatter, coef, pull, l1, l2)
+                    gap, divisor = duality_gap(coef, scatter[-1], pull, scatter[-1, -1], l1, l2)
                     if gap <= tol * scatter[-1, -1]:
                         for j in range(width):
                             out[i, step, j] = coef[j]

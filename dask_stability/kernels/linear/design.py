@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from sklearn.pipeline import Pipeline
 
 from dask_stability.inputs.sample import Sample
 from dask_stability.kernels.features import Column, Features
@@ -15,13 +14,17 @@ from dask_stability.kernels.products import MOST_NARROW_COLUMNS, cross_products,
 from dask_stability.plan import Array
 from dask_stability.resampling.base import Draw, stacked
 
-_CACHE_BYTES = 64 * 2**20
+_CACHE_BYTES = 64 * 2**20  # of recent draws' cross-products, which a grid's next cell may want
 _ENTRY_BYTES = 300  # what Python spends on a key, an array and their place in the cache
 _N_FOR_TYPICAL = 250  # rows, evenly spaced
 
 
 class Design:
-    """Columns shifted by a typical value, so that no draw's moments lose digits to an outlier."""
+    """Columns shifted by a typical value, so that no draw's moments lose digits to an outlier.
+
+    ``table`` holds the training rows' columns, then y, then a column of ones. ``X`` and ``y`` are
+    parts of it, and ``every_row`` is ``X`` followed by any other points.
+    """
 
     def __init__(self, features: Features, sample: Sample) -> None:
         assert sample.target is not None
@@ -97,7 +100,3 @@ def _typical(column: Column, n_rows: int) -> float:
         return float(np.partition(some, len(some) // 2)[len(some) // 2])
 
     return column.shared("design shift", middle)
-
-
-def has_scaler(estimator: Any) -> bool:
-    return isinstance(estimator, Pipeline) and len(estimator) > 1

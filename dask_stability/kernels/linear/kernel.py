@@ -13,7 +13,7 @@ from dask_stability.kernels.base import Fitted, Kernel, require_defaults, unknow
 from dask_stability.kernels.features import Features
 from dask_stability.kernels.linear import cholesky
 from dask_stability.kernels.linear.descent import LEAST_TOL
-from dask_stability.kernels.linear.design import Design, has_scaler
+from dask_stability.kernels.linear.design import Design
 from dask_stability.kernels.linear.normal_equations import Equations, Frame
 from dask_stability.kernels.products import count_true
 from dask_stability.kernels.variances import is_blurred, scaler_variances
@@ -22,7 +22,7 @@ from dask_stability.resampling.base import Draw, Stacked
 
 _KNOWN = "fit_intercept", "copy_X", "n_jobs"
 _PENALISED = "alpha", "l1_ratio", "max_iter", "tol", "random_state", "precompute"
-_MOST_ROW_PRODUCTS = 2**25
+_MOST_ROW_PRODUCTS = 2**25  # that are kept for all draws: 256 MB
 #: Beyond this width, descent on a sparse table's few entries beats dense cross-products.
 _MOST_SPARSE_COLUMNS = 200
 
@@ -36,9 +36,8 @@ class LinearKernel(Kernel):
     def __init__(self, estimator: Any, sample: Sample) -> None:
         super().__init__(estimator, sample)
         model = self.model
-        require_defaults(
-            model, *_KNOWN, *(() if isinstance(model, LinearRegression) else _PENALISED)
-        )
+        known = _KNOWN if isinstance(model, LinearRegression) else _KNOWN + _PENALISED
+        require_defaults(model, *known)
         if not isinstance(getattr(model, "alpha", 0), Real):
             raise unknown_value(model, "alpha")
 
@@ -50,7 +49,7 @@ class LinearKernel(Kernel):
         self, features: Features, draws: Sequence[Draw], *, leverage: bool = False
     ) -> list[Fitted | None]:
         design = Design.of(features, self.sample)
-        solver = _Solver(self.model, has_scaler(self.estimator), design, features)
+        solver = _Solver(self.model, design, features, has_scaler=self.has_scaler)
         return solver.fit(draws, leverage=leverage)
 
 
@@ -58,7 +57,8 @@ def admit_linear(kernel: Kernel, features: Features) -> None:
     """Refuse a table on which cross-products are slower than ``fit``, or give another model."""
     if features.n_columns > features.n_rows and not isinstance(kernel.model, Ridge):
         raise kernel.refusal("is given more columns than rows")
-    if features.is_sparse and not hasattr(kernel.model, "selection"):  # of coordinates
+    uses_descent = hasattr(kernel.model, "selection")  # which is the order of the coordinates
+    if features.is_sparse and not uses_descent:
         raise kernel.refusal("has a solver that stops early on a sparse table")
     if features.is_sparse and features.n_columns > _MOST_SPARSE_COLUMNS:
         raise kernel.refusal("is given a wide sparse table")
@@ -67,8 +67,8 @@ def admit_linear(kernel: Kernel, features: Features) -> None:
 class _Solver:
     """One model on one table."""
 
-    def __init__(self, model: Any, scales: bool, design: Design, features: Features) -> None:
-        self.model, self.scales, self.design = model, scales, design
+    def __init__(self, model: Any, design: Design, features: Features, *, has_scaler: bool) -> None:
+        self.model, self.has_scaler, self.design = model, has_scaler, design
         self.points, self.names = features.points, features.names
         self.alpha = float(getattr(model, "alpha", 0.0))
 
@@ -111,7 +111,7 @@ class _Solver:
             chosen = np.array([np.r_[draw.columns, -2, -1] for draw in draws])
             shift = np.append(shift, 0.0)[chosen[:, :-1]]
         products = design.products(draws, weights)
-        frame = Frame.of(products, shift, has_scaler=self.scales)
+        frame = Frame.of(products, shift, has_scaler=self.has_scaler)
         equations = Equations(products, frame, fit_intercept=model.fit_intercept)
         coefs, factors = self._coefs(equations, leverage)
         lines = equations.lines(coefs)[:, 0]
@@ -134,9 +134,8 @@ class _Solver:
             return _with_leverage(predictions[i], weights[i], rows, in_bag)
 
         def without_leverage(i: int) -> Fitted:
-            return Fitted(
-                predictions[i], None, Insides(self.names, coefs[i]) if self.names else None
-            )
+            insides = Insides(names=self.names, coefficients=coefs[i]) if self.names else None
+            return Fitted(predictions[i], insides=insides)
 
         one_fit = with_leverage if leverage else without_leverage
         fits = [
@@ -152,11 +151,11 @@ class _Solver:
         w = weights[rows]
         columns = slice(None) if draw.columns is None else draw.columns
         X, scale = None, np.ones(1)
-        if draw.columns is None and not self.scales and len(weights) ** 2 <= _MOST_ROW_PRODUCTS:
+        if draw.columns is None and not self.has_scaler and len(weights) ** 2 <= _MOST_ROW_PRODUCTS:
             products = design.row_products.take(rows, axis=0).take(rows, axis=1)
         else:
             X = design.X[rows][:, columns]
-            if self.scales:
+            if self.has_scaler:
                 means, squares = w @ X / w.sum(), w @ X**2 / w.sum()
                 if is_blurred(means, squares).any():
                     return None
@@ -173,7 +172,8 @@ class _Solver:
         points = design.every_row[self.points]
         predictions = points[:, columns] @ slopes + (intercept + design.shift[-1])
         if not leverage:
-            return Fitted(predictions, insides=Insides(self.names, (slopes / np.sqrt(scale))[None]))
+            insides = Insides(names=self.names, coefficients=(slopes / np.sqrt(scale))[None])
+            return Fitted(predictions, insides=insides)
         diagonal = cholesky.squared_lengths(cholesky.invert(factor))
         diagonal -= solved[:, 1] ** 2 / solved[:, 1].sum()
         return _with_leverage(predictions, weights, rows, 1 - self.alpha / w * diagonal)

@@ -11,10 +11,10 @@ from dask_stability.errors import Unsupported
 from dask_stability.inputs.sample import Sample
 from dask_stability.insides import Insides
 from dask_stability.insides.tuned import rounded
-from dask_stability.kernels.base import Fitted, Kernel, require_defaults, unknown_value
+from dask_stability.kernels.base import Fitted, Kernel, last_step, require_defaults, unknown_value
 from dask_stability.kernels.features import Features
 from dask_stability.kernels.linear.descent import LEAST_TOL
-from dask_stability.kernels.linear.design import Design, has_scaler
+from dask_stability.kernels.linear.design import Design
 from dask_stability.kernels.linear.kernel import admit_linear
 from dask_stability.kernels.linear.normal_equations import LEAST_EIGENVALUE, Equations, Frame
 from dask_stability.kernels.products import cross_products, cross_products_of_few, rows_of
@@ -87,7 +87,7 @@ class _TunedKernel(Kernel):
         design = Design.of(features, self.sample)
         tuned = self._tune(design, draw)
         ours = tuned.scores
-        theirs = self._scores_of(fitted[-1] if hasattr(fitted, "steps") else fitted)
+        theirs = self._scores_of(last_step(fitted))
         if ours.size != theirs.size or not are_same_scores(ours, theirs.reshape(ours.shape)).all():
             raise self.refusal("scores its penalties otherwise than its kernel does")
         return _as_fitted(tuned, design, features)
@@ -97,7 +97,7 @@ class _TunedKernel(Kernel):
         parts = whole if parts is None else parts
         if not (parts[:, -1, -1] > 0).all():
             raise self.refusal("has a fold with no weight")
-        frame = Frame.of(whole, design.shift, has_scaler=has_scaler(self.estimator))
+        frame = Frame.of(whole, design.shift, has_scaler=self.has_scaler)
         equations = Equations(parts, frame, fit_intercept=self.model.fit_intercept)
         if equations.is_blurred.any():
             raise self.refusal("is given only rows that lie far out in some column")
@@ -175,7 +175,7 @@ class ElasticNetCVKernel(_TunedKernel):
         grids, errors = self._grids(final), []
         for l1_ratio, alphas in zip(self.l1_ratios, grids, strict=True):
             to_errors = self._paths(inner, alphas, l1_ratio)
-            to_errors[..., -2] = -1
+            to_errors[..., -2] = -1  # a line less y gives the errors
             # A product for each line, so that penalties with the same coefficients tie exactly.
             squares = np.vecdot(np.matvec(tests[:, None], to_errors), to_errors)
             errors.append(squares / tests[:, -1, -1:])
@@ -185,7 +185,7 @@ class ElasticNetCVKernel(_TunedKernel):
         choices = {"alpha": grids[ratio][step]}
         if hasattr(self.model, "l1_ratio"):
             choices["l1_ratio"] = self.l1_ratios[ratio]
-        return _Tuned(line, by_fold.mT, final.scales, choices)
+        return _Tuned(line=line, scores=by_fold.mT, scales=final.scales, choices=choices)
 
     def _grids(self, final: Equations) -> list[Array]:
         """For each L1 ratio. A grid of its own falls from the least penalty that keeps nothing."""
@@ -237,7 +237,10 @@ class RidgeCVKernel(_TunedKernel):
         best = int(means.argmax())
         final = self._equations(design, whole)
         [[line]] = self._ridges(final, self.alphas[best : best + 1])
-        return _Tuned(line, means[best : best + 1], final.scales, {"alpha": self.alphas[best]})
+        choices = {"alpha": self.alphas[best]}
+        return _Tuned(
+            line=line, scores=means[best : best + 1], scales=final.scales, choices=choices
+        )
 
     def _ridges(self, equations: Equations, alphas: Array) -> Array:
         coefs = [equations.ridge_in_any_units(alpha) for alpha in alphas.tolist()]
@@ -246,11 +249,11 @@ class RidgeCVKernel(_TunedKernel):
     def _by_leaving_one_out(self, design: Design, draw: Draw) -> _Tuned:
         weights, rows = design.weights([draw]), np.flatnonzero(draw.counts)
         equations = self._equations(design, design.products([draw], weights))
-        lines, residuals, reach = self._every_ridge(design, equations, rows)
+        lines, residuals, unit_leverages = self._every_ridge(design, equations, rows)
         if is_together := keeps_copies_together(None, draw):
             require_traceable(None, draw)
         weights = weights[0, rows]
-        remainders = 1 - reach * (weights if is_together else weights / draw.counts[rows])
+        remainders = 1 - unit_leverages * (weights if is_together else weights / draw.counts[rows])
         if remainders.min() < _LEAST_LEFT_OUT:
             raise self.refusal("all but passes through some row")
         errors = residuals / remainders
@@ -264,7 +267,12 @@ class RidgeCVKernel(_TunedKernel):
             raise self.refusal("cannot score a row that has no weight")
         best = int(scores.argmax())
         choices = {"alpha": self.alphas[best]}
-        return _Tuned(lines[best], scores[best : best + 1], equations.scales, choices)
+        return _Tuned(
+            line=lines[best],
+            scores=scores[best : best + 1],
+            scales=equations.scales,
+            choices=choices,
+        )
 
     def _every_ridge(self, design: Design, equations: Equations, rows: Array) -> tuple[Array, ...]:
         """For each penalty: its line, and the rows' residuals and leverages per unit of weight."""
@@ -280,5 +288,5 @@ class RidgeCVKernel(_TunedKernel):
         turn = np.column_stack([turn, np.zeros(len(turn)), -turn @ origin[:-1]])
         rotated = turn @ rows_of(design.table, rows).T
         residuals = design.y[rows] - origin[-1] - along @ rotated
-        reach = inverses @ np.square(rotated, out=rotated)
-        return lines, residuals, reach + self.model.fit_intercept / equations.totals[0]
+        unit_leverages = inverses @ np.square(rotated, out=rotated)
+        return lines, residuals, unit_leverages + self.model.fit_intercept / equations.totals[0]

@@ -66,11 +66,10 @@ class Equations:
 
     def elastic_net(self, model: Any, alphas: Array, l1_ratio: float) -> Array:
         """A row of coefficients for each penalty, stopping as ``model`` would; NaN if it warns."""
-        penalties, limits = (
-            self.totals[:, None] * alphas,
-            {"tol": model.tol, "max_iter": model.max_iter},
+        penalties = self.totals[:, None] * alphas
+        return descend(
+            self.scatters, penalties, l1_ratio=l1_ratio, tol=model.tol, max_iter=model.max_iter
         )
-        return descend(self.scatters, penalties, l1_ratio=l1_ratio, **limits)
 
     def ridge(self, alpha: float) -> tuple[Array, Array]:
         """The Cholesky factors, and a row of coefficients each, which is NaN if in doubt."""

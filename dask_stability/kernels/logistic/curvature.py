@@ -2,12 +2,11 @@
 
 import numpy as np
 
-from dask_stability.jit import inlined, subroutine
+from dask_stability.jit import subroutine
 from dask_stability.kernels.logistic.arithmetic import exp_of_negative
 from dask_stability.kernels.logistic.loss import Problem
+from dask_stability.kernels.products import plus_four
 from dask_stability.plan import Array
-
-Four = tuple[float, float, float, float]
 
 
 @subroutine
@@ -17,11 +16,6 @@ def binomial_curvatures(problem: Problem, factor: float, out: Array) -> None:
     for r in range(len(out)):
         small = exp_of_negative(-abs(scores[0, r]))
         out[r] = factor * weights[r] * small / ((1 + small) * (1 + small))
-
-
-@inlined
-def _plus(sums: Four, a: float, b: Four) -> Four:
-    return sums[0] + a * b[0], sums[1] + a * b[1], sums[2] + a * b[2], sums[3] + a * b[3]
 
 
 @subroutine
@@ -37,10 +31,10 @@ def products(columns: Array, chosen: Array, weights: Array) -> Array:
             s0 = s1 = s2 = s3 = 0.0, 0.0, 0.0, 0.0
             for r in range(np.uint64(len(weights))):
                 b = columns[k0, r], columns[k1, r], columns[k2, r], columns[k3, r]
-                s0 = _plus(s0, weights[r] * columns[j0, r], b)
-                s1 = _plus(s1, weights[r] * columns[j1, r], b)
-                s2 = _plus(s2, weights[r] * columns[j2, r], b)
-                s3 = _plus(s3, weights[r] * columns[j3, r], b)
+                s0 = plus_four(s0, weights[r] * columns[j0, r], b)
+                s1 = plus_four(s1, weights[r] * columns[j1, r], b)
+                s2 = plus_four(s2, weights[r] * columns[j2, r], b)
+                s3 = plus_four(s3, weights[r] * columns[j3, r], b)
             sums = s0, s1, s2, s3
             for row in range(j, min(j + 3, last) + 1):
                 for column in range(k, min(k + 3, row) + 1):

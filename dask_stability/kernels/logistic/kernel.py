@@ -22,7 +22,7 @@ _FEW_COLUMNS = 100  # with no more, the estimator's other work outweighs what it
 
 
 class SolverKernel(Kernel):
-    """It is named after the solver."""
+    """Takes the steps of the estimator's solver, after which it is named."""
 
     takes_bags = takes_scaler = True
     common: tuple[str, ...] = (
@@ -39,7 +39,7 @@ class SolverKernel(Kernel):
         penalties = [penalty for path in self.paths for penalty in path]
         self.solver = solver_for(self.model, penalties, n_classes=len(sample.classes))
         self.class_weights = ClassWeights(self.model, sample)
-        self.intercept, self.standardises = intercept_of(self.model), estimator is not self.model
+        self.intercept = intercept_of(self.model)
         self.name, self.is_seeded = f"logistic-{self.solver.name}", self.solver.is_seeded
         self.typical_gain = self.solver.typical_gain
 
@@ -52,7 +52,7 @@ class SolverKernel(Kernel):
 
     def admit(self, features: Features) -> None:
         assert self.sample.classes is not None
-        if features.is_sparse and self.standardises:
+        if features.is_sparse and self.has_scaler:
             raise self.refusal("is given a sparse table")
         if not self._keeps_sparse(features):
             super().admit(features)
@@ -61,14 +61,12 @@ class SolverKernel(Kernel):
         elif features.has_categories or features.has_gaps or features.is_float32:
             raise self.refusal("is given text, missing values or float32")
         n_classes = len(self.sample.classes)
-        if (
-            features.n_columns * (1 if n_classes == 2 else n_classes)
-            > self.solver.most_coefficients
-        ):
+        n_scores = 1 if n_classes == 2 else n_classes
+        if features.n_columns * n_scores > self.solver.most_coefficients:
             raise self.refusal("is given too many columns")
         if not features.n_columns:
             raise self.refusal("is given no columns")
-        if self.solver.skips_zeros and not self.standardises and _is_mostly_zeros(features):
+        if self.solver.skips_zeros and not self.has_scaler and _is_mostly_zeros(features):
             raise self.refusal("is given a table that is mostly zeros")
 
     def follows(self, fitted: Any) -> bool:
@@ -117,13 +115,13 @@ class SolverKernel(Kernel):
 
     def _for_model(self, draw: Draw) -> Draw:
         """Behind a scaler alone, a draw still has the seeds of the whole pipeline."""
-        if self.is_seeded and self.standardises and draw.seed is None:
+        if self.is_seeded and self.has_scaler and draw.seed is None:
             return draw.for_part(self.model, "steps", 1, 1)
         return draw
 
     def _bag(self, table: Table, draw: Draw, class_weights: Array) -> Bag:
         return bag_of(
-            table, draw, class_weights, intercept=self.intercept, standardises=self.standardises
+            table, draw, class_weights, intercept=self.intercept, standardises=self.has_scaler
         )
 
     def _solved(self, bag: Bag) -> tuple[Array, dict[str, float] | None]:

@@ -151,7 +151,7 @@ def minimise(
         order[j], goal[j] = j, 0.0
     loss = evaluate(problem, None, None, coef, gradient)
     margin, at_first, inner_tol, n_idle, n_sweeps = np.inf, 0.0, 1.0, 0, 0
-    stream = _Stream(seed, seed[:0], int(np.int64(0)))
+    stream = _Stream(seed, seed[:0], int(np.int64(0)))  # a literal 0 would compile helpers twice
     for iteration in range(max_iter):
         scale(gradient, C, gradient)
         place, n_active, worst, violations = 0, size, 0.0, 0.0
@@ -163,7 +163,9 @@ def minimise(
                 continue
             violation = _violation(coef[j], gradient[j])
             place, worst, violations = place + 1, max(worst, violation), violations + violation
-        at_first, margin = at_first if iteration else violations, worst / n_copies
+        if iteration == 0:
+            at_first = violations
+        margin = worst / n_copies
         if violations <= tol * at_first or n_idle >= _MOST_IDLE_STEPS:
             return iteration
         binomial_curvatures(problem, C, curvatures)

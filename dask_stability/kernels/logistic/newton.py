@@ -7,6 +7,7 @@ the rest to coordinate descent, which stops at a duality gap.
 import numpy as np
 
 from dask_stability.jit import inlined, subroutine, vectorised
+from dask_stability.kernels.duality import duality_gap
 from dask_stability.kernels.logistic.arithmetic import add, dot, scale
 from dask_stability.kernels.logistic.curvature import binomial_curvatures, products
 from dask_stability.kernels.logistic.loss import Problem, evaluate, to_penalised_mean
@@ -68,23 +69,6 @@ def _eliminate(matrix: Array, slopes: Array, count: int) -> bool:
     return True
 
 
-@inlined
-def _gap(
-    coef: Array, targets: Array, pulls: Array, norm: float, l1: float, l2: float
-) -> tuple[float, float]:
-    """The duality gap of an elastic net, and what makes its residuals dual feasible."""
-    with_y, squares, absolute, divisor = norm - dot(coef, targets), dot(coef, coef), 0.0, l1
-    smooth, excess = with_y - dot(coef, pulls) + l2 * squares, 0.0
-    for j in range(len(coef)):
-        absolute += abs(coef[j])
-        excess += pulls[j] * pulls[j]
-        divisor = max(divisor, abs(pulls[j] - l2 * coef[j]))
-    if l1 == 0:  # ridge has a dual of its own
-        return smooth - l2 * squares / 2 - with_y + excess / (2 * l2), divisor
-    share = l1 / divisor
-    return (1 + share * share) * smooth / 2 + l1 * absolute - share * with_y, divisor
-
-
 @subroutine
 def _descend(
     matrix: Array, slopes: Array, coef: Array, norm: float, l1: float, l2: float, tol: float
@@ -104,7 +88,7 @@ def _descend(
     is_due = True
     for n_sweeps in range(_MOST_SWEEPS):
         if is_due:
-            gap, divisor = _gap(coef, targets, pulls, norm, l1, l2)
+            gap, divisor = duality_gap(coef, targets, pulls, norm, l1, l2)
             if n_sweeps and gap <= tol * norm:
                 return n_sweeps
             radius = np.sqrt(2 * (abs(gap) + 4 * _EPSILON * norm)) / l1

@@ -9,17 +9,22 @@ import numpy as np
 from dask_stability.inputs.sample import Sample
 from dask_stability.jit import inlined, vectorised
 from dask_stability.kernels.base import Fitted, Kernel, last_step, require_defaults, unknown_value
-from dask_stability.kernels.features import Features, UsersFeatures
+from dask_stability.kernels.features import Features
 from dask_stability.kernels.logistic.settings import SAFE_ITERATIONS, limits_of, penalty_of
 from dask_stability.kernels.products import cross_products
+from dask_stability.kernels.users_features import UsersFeatures
 from dask_stability.kernels.variances import is_blurred, scaler_variances
 from dask_stability.plan import Array
 from dask_stability.resampling.base import Draw, Stacked, stacked
 
 _KNOWN = "C", "alpha", "penalty", "solver", "tol", "max_iter", "random_state", "n_jobs"
 _SOLVERS = "auto", "lbfgs", "newton-cg", "newton-cholesky"
-_MOST_COLUMNS = 500
-_MOST_STEPS = 50
+_MOST_COLUMNS = 500  # each draw holds an inverse Hessian, and updates it at every step
+_MOST_STEPS = 50  # far more than a draw needs, unless it has no optimum
+_LEAST_EIGENVALUE = 1e-10  # of the largest; with less, an inverse Hessian is mostly rounding
+#: The true Hessian is computed if a step shrinks the decrement by less than the first factor, and
+#: it has been a step for every so many columns since the last, which is about what one costs.
+_FAST_SHRINKAGE, _COLUMNS_PER_STEP = 20, 8
 #: The last step's squared length, per coefficient, in units of its sampling variance.
 _CLOSE_ENOUGH = 1e-6
 #: No standardised coefficient may still move this far. Under separation, one never stops.
@@ -46,8 +51,8 @@ class _Standardised(NamedTuple):
 class _Solver:
     """One model on one table."""
 
-    def __init__(self, model: Any, sample: Sample, features: Features, *, scales: bool) -> None:
-        self.model, self.scales, self.given = model, scales, sample.weights
+    def __init__(self, model: Any, sample: Sample, features: Features, *, has_scaler: bool) -> None:
+        self.model, self.has_scaler, self.given = model, has_scaler, sample.weights
         self.strength, self.y = penalty_of(model).strength, np.asarray(sample.target, np.float64)
         self.table = features.shared("logistic", lambda: _standardised(features))
         self.Z = self.table.training
@@ -70,7 +75,7 @@ class _Solver:
 
         It is NaN where rounding hides it.
         """
-        if not self.scales:
+        if not self.has_scaler:
             return np.tile(self.table.spreads**-2.0, (len(weights), 1))
         sums = np.matvec(self.Z, weights)
         totals = sums[:, :1]
@@ -96,7 +101,7 @@ class _Solver:
         risks = _expit(np.vecmat(coefs, self.Z))
         hessians = cross_products(self.Z.T, weights * risks * (1 - risks))
         values, vectors = np.linalg.eigh(hessians + penalties[:, None] * np.eye(len(self.Z)))
-        values[values[:, 0] <= 1e-10 * values[:, -1]] = np.nan
+        values[values[:, 0] <= _LEAST_EIGENVALUE * values[:, -1]] = np.nan
         return np.asarray((vectors / values[:, None]) @ vectors.mT)
 
     def _solve(self, weights: Array, coef: Array, inverse: Array) -> Array:
@@ -113,9 +118,11 @@ class _Solver:
         for _ in range(_MOST_STEPS):
             gradients = _gradients(self.Z, self.y, weights, left, coefs) + penalties[left] * coefs
             ages += 1
-            is_slow = np.vecdot(gradients, np.matvec(inverses, gradients)) > decrements / 20
+            is_slow = (
+                np.vecdot(gradients, np.matvec(inverses, gradients)) > decrements / _FAST_SHRINKAGE
+            )
             inverses = _bfgs(inverses, moves, gradients - before)
-            if (stale := is_slow & (ages > width / 8)).any():
+            if (stale := is_slow & (ages > width / _COLUMNS_PER_STEP)).any():
                 at, ages[stale] = left[stale], 0
                 inverses[stale] = self._inverse_hessians(weights[at], coefs[stale], penalties[at])
             steps = np.matvec(inverses, gradients)
@@ -149,7 +156,8 @@ class OptimumKernel(Kernel):
             raise unknown_value(self.model, "solver")
         if getattr(self.model, "penalty", None) not in (None, "l2", "deprecated"):
             raise unknown_value(self.model, "penalty")
-        self.strength, (_, self.max_iter) = penalty_of(self.model).strength, limits_of(self.model)
+        self.strength = penalty_of(self.model).strength
+        _, self.max_iter = limits_of(self.model)
 
     def admit(self, features: Features) -> None:
         super().admit(features)
@@ -170,9 +178,8 @@ class OptimumKernel(Kernel):
     def fit(
         self, features: Features, draws: Sequence[Draw], *, leverage: bool = False
     ) -> list[Fitted | None]:
-        scales = self.estimator is not self.model
         solver = features.shared(
-            self, lambda: _Solver(self.model, self.sample, features, scales=scales)
+            self, lambda: _Solver(self.model, self.sample, features, has_scaler=self.has_scaler)
         )
         return solver.fit(draws, features.points)
 
@@ -208,9 +215,8 @@ def _bfgs(inverses: Array, moves: Array, changes: Array) -> Array:
     """Update inverse Hessians, but for those whose move shows no curvature."""
     curvatures, mapped = np.vecdot(moves, changes)[:, None], np.matvec(inverses, changes)
     curvatures[~(curvatures > 0)] = np.inf
-    half = (
-        (1 + np.vecdot(changes, mapped)[:, None] / curvatures) / 2 * moves - mapped
-    ) / curvatures
+    stretches = 1 + np.vecdot(changes, mapped)[:, None] / curvatures
+    half = (stretches / 2 * moves - mapped) / curvatures  # the update is this and its transpose
     update = half[:, :, None] * moves[:, None]
     return np.asarray(inverses + update + update.mT)
 
@@ -219,9 +225,9 @@ def _bfgs(inverses: Array, moves: Array, changes: Array) -> Array:
 def _risk(score: float) -> float:
     """The logistic function to within 1e-14, as arithmetic: a call to ``exp`` prevents SIMD."""
     small, power = -min(max(score, -40.0), 40.0) / 128, 1.0  # beyond 40, a risk rounds to 0 or 1
-    for term in range(9, 0, -1):
+    for term in range(9, 0, -1):  # the series of exp, at 1/128 of the score
         power = 1 + power * small * (1 / term)
-    for _ in range(7):
+    for _ in range(7):  # raises that to the power 128
         power *= power
     return 1 / (1 + power)
 

@@ -10,11 +10,12 @@ from dask_stability.jit import inlined, vectorised
 from dask_stability.kernels.features import Features
 from dask_stability.kernels.logistic.arithmetic import exp_of_negative
 from dask_stability.kernels.logistic.loss import Problem, SparsePart
+from dask_stability.kernels.memory import CACHE_LINE, aligned
 from dask_stability.kernels.variances import is_constant
 from dask_stability.plan import Array
 from dask_stability.resampling.base import Draw
 
-_LINE = 8  # numbers in a cache line. Columns that start on one are read a fifth faster.
+_LINE = CACHE_LINE // 8  # numbers in one. Columns that start on a line are read a fifth faster.
 _NEAR_TIE = 1e-12  # between log odds this close, the estimator's rounding picks the label
 
 _is_constant = inlined(is_constant)
@@ -68,38 +69,54 @@ def bag_of(
     table: Table, draw: Draw, class_weights: Array, *, intercept: float, standardises: bool = False
 ) -> Bag:
     """Raise `Unsupported` unless the draw has two classes, and each of its classes has weight."""
-    counts, outcomes = _read_only(draw.counts, np.int64), (table.codes, table.weights)
-    rows, copies, classes, labels, weights, total = _weigh(counts, *outcomes, class_weights)
+    counts = _read_only(draw.counts, np.int64)
+    rows, copies, classes, labels, weights, total = _weigh(
+        counts, table.codes, table.weights, class_weights
+    )
     # An ensemble's member is given every row, and so every class, if only with a weight of 0.
     if len(classes) < (2 if draw.given is None else table.n_classes):
         raise Unsupported("a resample gives a class no weight")
-    n_dense, n_scores = len(table.columns) + (intercept != 0), len(classes) - (len(classes) == 2)
-    room = _aligned(n_dense + 2 * n_scores, len(rows))
+    n_dense = len(table.columns) + (intercept != 0)
+    n_scores = 1 if len(classes) == 2 else len(classes)
+    room = aligned((n_dense + 2 * n_scores, len(rows)))
     columns, scores, residuals = room[:n_dense], room[n_dense:-n_scores], room[-n_scores:]
     centres, factors = _gather(table.columns, rows, copies, intercept, standardises, columns)
-    problem = Problem(columns, labels, weights, total, table.n_columns, scores, residuals)
+    problem = Problem(
+        columns=columns,
+        labels=labels,
+        weights=weights,
+        total=total,
+        n_predictors=table.n_columns,
+        scores=scores,
+        residuals=residuals,
+    )
     sparse = None
     if table.compressed is not None:
         part = table.compressed[rows]
         sparse = SparsePart(
             part.indptr.astype(np.uint64), part.indices.astype(np.uint32), part.data
         )
-    return Bag(table, draw, copies, classes, centres, factors, intercept, problem, sparse)
-
-
-def _aligned(n_columns: int, n_rows: int) -> Array:
-    size = n_columns * n_rows
-    room = np.empty(size + _LINE)
-    skip = -room.ctypes.data // room.itemsize % _LINE
-    return room[skip : skip + size].reshape(n_columns, n_rows)
+    return Bag(
+        table=table,
+        draw=draw,
+        copies=copies,
+        classes=classes,
+        centres=centres,
+        factors=factors,
+        intercept=intercept,
+        problem=problem,
+        sparse=sparse,
+    )
 
 
 @vectorised
 def _weigh(
     counts: Array, codes: Array, given: Array, class_weights: Array
 ) -> tuple[Array, Array, Array, Array, Array, float]:
-    """Return the rows that weigh, and their copies; the classes, or none if one has no weight;
-    and the rows' labels, weights and total weight.
+    """Return a draw's rows, copies, classes, labels, weights and total weight.
+
+    The rows are those that have weight, padded to whole cache lines. No classes are returned if a
+    drawn class has no weight, or a weight is negative.
     """
     rows, n_kept = np.empty(len(counts) + _LINE, np.int64), 0
     classes, places = np.empty(len(class_weights), np.int64), np.empty(len(class_weights), np.int64)
@@ -108,13 +125,13 @@ def _weigh(
     is_sound = True
     for r in range(len(counts)):
         is_drawn, has_weight = counts[r] > 0, counts[r] * given[r] > 0
-        places[codes[r]] |= is_drawn + 2 * has_weight
+        places[codes[r]] |= is_drawn + 2 * has_weight  # for now, two flags of the class
         rows[n_kept] = r  # written either way: a branch would guess wrong
         n_kept += has_weight
         is_sound &= given[r] >= 0
     n_classes = 0
     for k in range(len(places)):
-        is_sound &= places[k] != 1
+        is_sound &= places[k] != 1  # drawn, but with no weight
         is_held, places[k], classes[n_classes] = places[k] > 0, n_classes, k
         n_classes += is_held
     size, total = (n_kept + _LINE - 1) // _LINE * _LINE, 0.0

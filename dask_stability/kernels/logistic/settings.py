@@ -37,12 +37,13 @@ class Penalty(NamedTuple):
 
 def _strength(model: Any, name: str, value: Any) -> float:
     """From a C or an alpha. A search may try values that the estimator rejects."""
-    is_inverse = name.startswith("C")
-    if not isinstance(value, Real) or not (
-        float(value) > 0 if is_inverse else 0 <= float(value) < np.inf
-    ):
-        raise unknown_value(model, name)
-    return 1 / float(value) if is_inverse else float(value)
+    if isinstance(value, Real):
+        number, is_inverse = float(value), name.startswith("C")
+        if is_inverse and number > 0:
+            return 1 / number
+        if not is_inverse and 0 <= number < np.inf:
+            return number
+    raise unknown_value(model, name)
 
 
 def _l1_ratio(model: Any, name: str, value: Any) -> float:
@@ -81,7 +82,8 @@ def paths_of(model: Any) -> list[list[Penalty]]:
     name = _spelling(model, old="Cs", new="alphas")
     values = getattr(model, name)
     if isinstance(values, Integral):
-        values = np.logspace(*((-4, 4) if name == "Cs" else (4, -4)), max(0, int(values)))
+        first, last = (-4, 4) if name == "Cs" else (4, -4)  # the estimator's grid, strongest first
+        values = np.logspace(first, last, max(0, int(values)))
     ratios: Any = [None] if isinstance(model.l1_ratios, str | None) else model.l1_ratios
     for given, parameter in (values, name), (ratios, "l1_ratios"):
         if np.ndim(given) != 1 or not len(given):
@@ -113,7 +115,9 @@ def intercept_of(model: Any) -> float:
         raise unknown_value(model, "fit_intercept")
     if isinstance(model.intercept_scaling, Real) and not float(model.intercept_scaling) > 0:
         raise unknown_value(model, "intercept_scaling")
-    return float(model.fit_intercept * (model.intercept_scaling if is_scaled else 1))
+    if not model.fit_intercept:
+        return 0.0
+    return float(model.intercept_scaling) if is_scaled else 1.0
 
 
 class ClassWeights:

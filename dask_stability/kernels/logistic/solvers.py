@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from math import ceil
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,8 @@ class Solver(ABC):
     typical_gain = 12.0
 
     def __init__(self, model: Any, kind: str) -> None:
-        self.kind, (self.tol, self.max_iter) = kind, limits_of(model)
+        self.kind = kind
+        self.tol, self.max_iter = limits_of(model)
 
     @abstractmethod
     def path(
@@ -84,16 +86,18 @@ class Newton(Solver):
         if descends and n_copies < problem.n_predictors:
             raise Unsupported("with more columns than rows, the solver may be another")
         for penalty in penalties:
+            free, n_intercepts = self._free(bag, is_penalised=penalty.strength > 0)
             yield newton.minimise(
-                problem,
-                room_for(problem),
-                coef,
-                *self._free(bag, is_penalised=penalty.strength > 0),
-                penalty.l1 / problem.total,
-                penalty.l2 / problem.total,
-                n_copies if descends else None,
-                self.tol,
-                self.max_iter,
+                problem=problem,
+                work=room_for(problem),
+                coef=coef,
+                free=free,
+                n_intercepts=n_intercepts,
+                l1=penalty.l1 / problem.total,
+                l2=penalty.l2 / problem.total,
+                n_copies=n_copies if descends else None,
+                tol=self.tol,
+                max_iter=self.max_iter,
             )
 
     @staticmethod
@@ -125,11 +129,12 @@ class Liblinear(Solver):
         if any(penalty.l1_ratio for penalty in penalties):
             seeds = legacy_stream(draw.seed).randint(SEED_LIMIT, size=len(penalties))
         for penalty, seed in zip(penalties, seeds.reshape(-1, 1), strict=True):
-            limits, coef[:] = (1 / penalty.strength, tol, self.max_iter), 0
+            C = 1 / penalty.strength
+            coef[:] = 0
             if penalty.l1_ratio:
-                yield liblinear_l1.minimise(problem, coef, *limits, n_copies, seed)
+                yield liblinear_l1.minimise(problem, coef, C, tol, self.max_iter, n_copies, seed)
             else:
-                yield liblinear_l2.minimise(problem, coef, *limits)
+                yield liblinear_l2.minimise(problem, coef, C, tol, self.max_iter)
 
 
 class Saga(Solver):
@@ -142,7 +147,7 @@ class Saga(Solver):
         problem, draw, n = bag.problem, bag.draw, len(bag.draw.rows)
         if bag.table.is_sparse or draw.given is not None or bag.copies.sum() != n:
             raise Unsupported("the solver treats sparse tables, and rows without weight, otherwise")
-        table = np.zeros((len(bag.copies), -(-bag.width // saga.LANES) * saga.LANES))
+        table = np.zeros((len(bag.copies), ceil(bag.width / saga.LANES) * saga.LANES))
         table[:, : bag.width] = problem.columns.T
         weights = problem.weights / np.maximum(bag.copies, 1)
         places = (np.cumsum(draw.counts > 0) - 1)[draw.rows]
@@ -153,14 +158,26 @@ class Saga(Solver):
             total, longest = n, _squared_lengths(whole).max()
         coefs, sums = np.zeros((2, len(problem.scores), table.shape[1]))
         coefs[:, : bag.width] = coef.reshape(-1, bag.width)
-        memory = saga.Memory(coefs, sums, np.zeros((n, len(coefs))), np.zeros(n, bool))
+        memory = saga.Memory(
+            coefs=coefs, sums=sums, residuals=np.zeros((n, len(coefs))), is_seen=np.zeros(n, bool)
+        )
         seeds = legacy_stream(draw.seed).randint(1, SEED_LIMIT, size=len(penalties))
         for penalty, seed in zip(penalties, seeds.tolist(), strict=True):
             l1, l2 = penalty.l1 / total, penalty.l2 / total
             n_epochs = saga.minimise(
-                *(table, problem.labels, weights, places, memory, problem.n_predictors),
-                *(self._step(longest, n, l1, l2), l1, l2, self.kind == "saga"),
-                *(seed, self.tol, self.max_iter),
+                table=table,
+                labels=problem.labels,
+                weights=weights,
+                places=places,
+                memory=memory,
+                n_predictors=problem.n_predictors,
+                step=self._step(longest, n, l1, l2),
+                l1=l1,
+                l2=l2,
+                is_saga=self.kind == "saga",
+                seed=seed,
+                tol=self.tol,
+                max_iter=self.max_iter,
             )
             coef[:] = coefs[:, : bag.width].ravel()
             yield n_epochs if np.isfinite(coef).all() else -1

@@ -14,7 +14,7 @@ import sklearn
 
 from dask_stability.inputs.sample import Sample
 from dask_stability.kernels.base import Fitted, Kernel, require_defaults, unknown_value
-from dask_stability.kernels.features import Features, UsersFeatures
+from dask_stability.kernels.features import Features
 from dask_stability.kernels.neighbours import ties
 from dask_stability.kernels.neighbours.search import Listing, nearest
 from dask_stability.kernels.neighbours.votes import (
@@ -25,6 +25,7 @@ from dask_stability.kernels.neighbours.votes import (
     Ballot,
     vote,
 )
+from dask_stability.kernels.users_features import UsersFeatures
 from dask_stability.plan import Array
 from dask_stability.resampling.base import Draw
 

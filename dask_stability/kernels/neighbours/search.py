@@ -13,6 +13,7 @@ from llvmlite import binding
 
 from dask_stability.jit import compiled, inlined
 from dask_stability.jit.lanes import is_any, loader, magnitude, multiply_add, spreader, store, where
+from dask_stability.kernels.memory import CACHE_LINE
 from dask_stability.plan import Array
 
 _PROCESSOR = vars(numba.config)["CPU_FEATURES"] or binding.get_host_cpu_features().flatten()
@@ -198,11 +199,9 @@ def _scan(
 ) -> None:
     """Measure a leaf's rows four at a time, as one sum alone would wait on its own last step."""
     for first in range(start, end, 4):
-        second, third, fourth = (
-            min(first + 1, end - 1),
-            min(first + 2, end - 1),
-            min(first + 3, end - 1),
-        )
+        second = min(first + 1, end - 1)
+        third = min(first + 2, end - 1)
+        fourth = min(first + 3, end - 1)
         a = b = c = d = _spread(0.0)
         for j in range(len(packet)):
             own = _load(packet, j * _WIDTH)
@@ -234,9 +233,9 @@ def _write(best: Array, whose: Array, lane: int, found: Listing, i: int) -> None
 
 @inlined
 def _packed(n_rows: int) -> Array:
-    """A column for each lane. It starts on a line of the cache, or each load would span two."""
-    room = np.empty(n_rows * _WIDTH + 8)
-    start = -np.int64(room.ctypes.data) % 64 // 8
+    """A column for each lane. This is `memory.aligned` for compiled code."""
+    room = np.empty(n_rows * _WIDTH + CACHE_LINE // 8)
+    start = -np.int64(room.ctypes.data) % CACHE_LINE // 8
     return room[start : start + n_rows * _WIDTH].reshape((n_rows, _WIDTH))
 
 

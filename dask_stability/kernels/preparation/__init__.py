@@ -8,7 +8,6 @@ import copy
 from typing import Any
 
 import numpy as np
-import sklearn
 from scipy import sparse
 from sklearn.pipeline import Pipeline
 
@@ -17,6 +16,7 @@ from dask_stability.inputs.parts import fresh
 from dask_stability.inputs.sample import Sample
 from dask_stability.insides import Names
 from dask_stability.insides.names import changes_columns, names_after
+from dask_stability.kernels.base import require_no_routing
 from dask_stability.kernels.features import Features
 from dask_stability.kernels.preparation.compose import in_turn, steps_for
 from dask_stability.plan import Array
@@ -30,8 +30,7 @@ class Head:
     """The first ``length`` steps of a pipeline."""
 
     def __init__(self, pipeline: Pipeline, length: int, sample: Sample) -> None:
-        if sample.weights is not None and sklearn.get_config()["enable_metadata_routing"]:
-            raise Unsupported("metadata routing may give the weights to any step")
+        require_no_routing(sample)
         self.transformers = [step for _, step in pipeline.steps[:length]]
         self.length, self.steps = length, steps_for(self.transformers)
         self._name_of: dict[Any, str] = {}  # by a column's key
@@ -82,7 +81,7 @@ class Head:
         matrix = None if ours.is_too_sparse else ours.matrix.copy(order="K")
         for rows in [points] if covers_all else [np.flatnonzero(draw.counts), points]:
             theirs = [self._transformed(fitted, table) for table in features.as_given(rows)]
-            [own] = Features.as_given(ours, rows)
+            [own] = Features.as_given(ours, rows)  # as numbers, even if it is the user's table
             if is_handed_on and (type(theirs[0]) is not type(own) or theirs[0].dtype != own.dtype):
                 raise Unsupported("the pipeline's last step is given a DataFrame, or objects")
             whole = _checked(own, theirs)
@@ -107,8 +106,8 @@ def _checked(ours: Any, theirs: list[Any]) -> Any:
         whole = sparse.vstack(theirs, format="csr")
         if ours.shape != whole.shape or (ours.indptr != whole.indptr).any():
             raise mismatch
-        is_same = (ours.indices == whole.sorted_indices().indices).all()
-        is_same = is_same and _is_close(ours.data, whole.sorted_indices().data)
+        in_order = whole.sorted_indices()
+        is_same = (ours.indices == in_order.indices).all() and _is_close(ours.data, in_order.data)
     else:
         whole = np.vstack([np.asarray(table, np.float64) for table in theirs])
         is_same = ours.shape == whole.shape and _is_close(ours.astype(np.float64), whole)

@@ -1,7 +1,7 @@
 """Steps made of steps: in a row, or side by side on some columns each."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -11,9 +11,10 @@ from sklearn.impute import SimpleImputer
 from sklearn.pipeline import Pipeline
 
 from dask_stability.errors import Unsupported
-from dask_stability.kernels.features import Column, Features, UsersFeatures
+from dask_stability.kernels.features import Column, Features
 from dask_stability.kernels.preparation import encode, expand, impute, scale
 from dask_stability.kernels.preparation.base import Step
+from dask_stability.kernels.users_features import UsersFeatures
 from dask_stability.plan import Array
 
 
@@ -35,6 +36,8 @@ def in_turn(steps: Sequence[Step], features: Features, counts: Array) -> Feature
 
 
 class Chain(Step):
+    """A ``Pipeline`` within the pipeline."""
+
     known = "steps", "memory"
 
     def __init__(self, transformer: Any) -> None:
@@ -45,7 +48,15 @@ class Chain(Step):
         return in_turn(self.steps, features, counts)
 
 
+class _Joined(NamedTuple):
+    columns: list[Column]
+    is_sparse: bool
+    table: Features
+
+
 class SideBySide(Step):
+    """``ColumnTransformer``."""
+
     known = "transformers", "remainder", "sparse_threshold", "n_jobs", "verbose_feature_names_out"
 
     def __init__(self, transformer: Any) -> None:
@@ -53,7 +64,7 @@ class SideBySide(Step):
         self.selections = [selection for _, _, selection in transformer.transformers]
         parts = [*(part for _, part, _ in transformer.transformers), transformer.remainder]
         self.branches = [None if part == "drop" else steps_for([part]) for part in parts]
-        self._latest: tuple[tuple[list[Column], bool], Features] | None = None
+        self._latest: _Joined | None = None
 
     def fit(self, features: Features, counts: Array) -> Features:
         self.require_dense(features)
@@ -73,9 +84,11 @@ class SideBySide(Step):
         )
         dtype = np.result_type(*{part.dtype for part in parts})
         # With no gaps and no rare category, every draw has the same columns: keep their table.
-        if (latest := self._latest) is None or latest[0] != (columns, is_sparse):
-            latest = self._latest = (columns, is_sparse), features.changed_to(columns, dtype=dtype)
-        table = latest[1].predicting_at(features.points)
+        latest = self._latest  # read once, as another thread may replace it
+        if latest is None or latest.columns != columns or latest.is_sparse != is_sparse:
+            joined = features.changed_to(columns, dtype=dtype)
+            latest = self._latest = _Joined(columns, is_sparse, joined)
+        table = latest.table.predicting_at(features.points)
         if features.names:
             table.names = tuple((at, key) for at, part in enumerate(parts) for key in part.names)
         # A dense part counts in full towards the density, but its zeros are not kept.

@@ -161,10 +161,15 @@ class OneHot(_Encoder):
         if encoder.handle_unknown == "infrequent_if_exist" and grouping.has_infrequent:
             groups[is_unknown] = grouping.n_frequent
         columns = _indicators(column, grouping)
-        first = int(encoder.drop == "first" or (encoder.drop == "if_binary" and len(columns) == 2))
+        n_dropped = int(
+            encoder.drop == "first" or (encoder.drop == "if_binary" and len(columns) == 2)
+        )
         categories = [*grouping.frequent, "infrequent"]
         return _Encoding(
-            columns[first:], is_unknown, groups >= first, categories[first : len(columns)]
+            columns=columns[n_dropped:],
+            is_unknown=is_unknown,
+            has_entry=groups >= n_dropped,
+            categories=categories[n_dropped : len(columns)],
         )
 
 
@@ -196,7 +201,8 @@ class Ordinal(_Encoder):
     def _encode(self, position: int, column: Column, totals: Array) -> _Encoding:
         encoder = self.transformer
         # A gap is no category here, and so is never infrequent.
-        groups, n_frequent, *_ = self._grouping(position, column, totals[:-1], totals.sum())
+        grouping = self._grouping(position, column, totals[:-1], totals.sum())
+        groups, n_frequent = grouping.groups, grouping.n_frequent
         numbers, is_unknown, special = groups.astype(np.float64), groups == _UNKNOWN, []
         if totals[-1]:
             numbers[-1], is_unknown[-1] = encoder.encoded_missing_value, False
@@ -206,4 +212,9 @@ class Ordinal(_Encoder):
             special.append(encoder.unknown_value)
         if any(0 <= value < n_frequent for value in special):
             raise self.refusal("would use one number for two things")
-        return _Encoding([Column(numbers[column.levels.codes])], is_unknown, ~is_unknown, [None])
+        return _Encoding(
+            columns=[Column(numbers[column.levels.codes])],
+            is_unknown=is_unknown,
+            has_entry=~is_unknown,
+            categories=[None],
+        )

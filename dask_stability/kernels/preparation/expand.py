@@ -37,7 +37,7 @@ class Polynomial(_Expansion):
         terms: dict[tuple[int, ...], Column] = {(): Column(np.ones(len(columns[0])))}
         for size in range(1, int(highest) + 1):
             for first, *rest in choose(range(len(columns)), size):
-                product = columns[first].values * terms[*rest,].values
+                product = columns[first].values * terms[tuple(rest)].values
                 terms[first, *rest] = Column(product) if rest else columns[first]
         kept = [
             factors
@@ -45,7 +45,7 @@ class Polynomial(_Expansion):
             if (len(factors) >= lowest if factors else settings.include_bias)
         ]
         keys = features.names
-        names = keys and tuple((self, *(keys[j] for j in factors)) for factors in kept)
+        names = tuple((self, *(keys[j] for j in factors)) for factors in kept) if keys else ()
         return features.changed_to([terms[factors] for factors in kept], names=names)
 
 
@@ -58,9 +58,8 @@ class Spline(_Expansion):
             raise unknown_value(transformer, "extrapolation")
         if not isinstance(transformer.n_knots, Integral):
             raise unknown_value(transformer, "n_knots")
-        if not isinstance(transformer.degree, Integral) or transformer.degree < (
-            2 if transformer.extrapolation == "linear" else 1
-        ):
+        least_degree = 2 if transformer.extrapolation == "linear" else 1
+        if not isinstance(transformer.degree, Integral) or int(transformer.degree) < least_degree:
             raise unknown_value(transformer, "degree")
         self.shares = 100 * np.linspace(0, 1, transformer.n_knots) / 100  # rounded as percentiles
         self.reach = np.arange(1, int(transformer.degree) + 1)

@@ -37,10 +37,9 @@ class Imputer(Step):
                 indicators.append(column.shared("gaps", partial(_indicator_of_gaps, column)))
                 indicated.append(position)
         dtype = FLOAT if self.averages else features.dtype
-        names = features.names and (
-            *features.names,
-            *((features.names[j], self) for j in indicated),
-        )
+        names = features.names
+        if names:
+            names += tuple((names[j], self) for j in indicated)
         return features.changed_to(filled + indicators, dtype=dtype, names=names)
 
     def _filled(self, column: Column, totals: Array, *, is_among_text: bool) -> Column:
@@ -51,7 +50,7 @@ class Imputer(Step):
             return self._with_constant(column, is_among_text=is_among_text)
         if is_empty and column.categories is not None:
             raise self.refusal("is given a text column that has no values")
-        fill, (levels, _) = _filler(column), column.levels
+        fill, levels = _filler(column), column.levels.values
         if is_empty:
             return fill(0.0)
         if imputer.strategy == "median":

@@ -21,8 +21,8 @@ from dask_stability.kernels.trees.cart.ranges import (
     is_share,
     require_within,
 )
+from dask_stability.kernels.trees.class_weight import ClassWeight
 from dask_stability.kernels.trees.tree import (
-    ClassWeight,
     EnsembleKernel,
     TreeKernel,
     has_fractions,
@@ -98,10 +98,7 @@ class ForestKernel(EnsembleKernel):
             weighs_samples=True,
         )
         seeds = member_seeds(self.seed_of(draw), sizes[-1])
-        own_seeds = _first_integers(seeds) if self.is_bagging else seeds
-        if fitted is not None and [m.random_state for m in fitted.estimators_] != list(own_seeds):
-            raise self.refusal("seeds its members otherwise than its kernel assumes")
-        starts = stream_starts(_first_integers(own_seeds))
+        starts = self._stream_starts(seeds, fitted)
 
         out, fits, n_done = grower.zeros(), [], 0
         importances = None
@@ -127,6 +124,15 @@ class ForestKernel(EnsembleKernel):
             n_done = size
         return fits
 
+    def _stream_starts(self, seeds: Array, fitted: Any) -> Array:
+        """Of each tree. Bagging draws a tree's ``random_state`` from the member's seed."""
+        states = _first_integers(seeds) if self.is_bagging else seeds
+        if fitted is not None and [tree.random_state for tree in fitted.estimators_] != list(
+            states
+        ):
+            raise self.refusal("seeds its members otherwise than its kernel assumes")
+        return stream_starts(_first_integers(states))
+
     def _weights(self, given: Array) -> Array | None:
         """Those of the given rows. With a bootstrap they are chances, not the trees' weights."""
         weights = None if self.sample.weights is None else self.sample.weights[given]
@@ -141,6 +147,7 @@ class ForestKernel(EnsembleKernel):
     def _bag(self, n_given: int, n_columns: int, weights: Array | None) -> Bag:
         """Refuse where scikit-learn would warn or fail."""
         bag = bag_of(self.model, n_given, n_columns, weights)
+        # Below this, scikit-learn warns that a share gives too few rows.
         is_too_few = draws_a_share(self.model) and bag.n_drawn_rows < max(10, n_given ** (1 / 3))
         is_too_many = bag.n_drawn_rows > n_given and not bag.replace_rows
         if is_too_few or is_too_many or bag.n_drawn_columns > n_columns:

@@ -12,7 +12,7 @@ from dask_stability.kernels.base import Fitted
 from dask_stability.kernels.features import Features
 from dask_stability.kernels.trees.cart.boosting import Boosting, Trees, add_trees
 from dask_stability.kernels.trees.cart.grower import Grower, require_fair
-from dask_stability.kernels.trees.cart.layout import PURE, SQUARED_ERROR
+from dask_stability.kernels.trees.cart.layout import SQUARED_ERROR
 from dask_stability.kernels.trees.cart.ranges import TREE_SIZE, is_count, is_share, require_within
 from dask_stability.kernels.trees.tree import EnsembleKernel, stream_starts
 from dask_stability.plan import Array
@@ -25,6 +25,7 @@ _RANGES = {
     "learning_rate": lambda v: is_count(v) or is_share(v, most=inf),
     "subsample": lambda v: is_share(v) or (is_count(v) and v == 1),
 }
+_EPSILON = float(np.finfo(np.float64).eps)
 _MOST_FRACTIONS = 2**17  # at once: 1 MB, which stays in the processor's cache
 
 
@@ -61,7 +62,8 @@ class GradientBoostingKernel(EnsembleKernel):
         for size in sizes:
             for first in range(n_done, size, step):
                 trees = self._draw_stages(stream, fit, first, min(step, size - first))
-                for some, guide in [(trees, None)] if fitted is None else _each(trees, fit, fitted):
+                batches = [(trees, None)] if fitted is None else _each(trees, fit, fitted)
+                for some, guide in batches:
                     nodes = grower.following(guide, grower.every_column)
                     n_nodes = add_trees(problem, grower.work, nodes, fit, some)
                     if n_nodes == 0:
@@ -112,7 +114,7 @@ class GradientBoostingKernel(EnsembleKernel):
     def _prior_scores(self, class_weights: Array) -> list[float]:
         if np.count_nonzero(class_weights) < 2:
             raise self.refusal("is given fewer than two classes that have weight")
-        shares = np.clip(class_weights / class_weights.sum(), PURE, 1 - PURE)
+        shares = np.clip(class_weights / class_weights.sum(), _EPSILON, 1 - _EPSILON)
         if len(shares) == 2:
             return [logit(shares[1])]
         return list(np.log(shares) - np.log(shares).mean())
@@ -120,7 +122,7 @@ class GradientBoostingKernel(EnsembleKernel):
     def _require_weight_out_of_bag(self, weights: Array, n_left_out: int) -> None:
         """scikit-learn scores the rows that a stage leaves out, and fails if none has weight."""
         chance = np.mean(weights == 0) ** n_left_out  # at most
-        if chance > PURE:
+        if chance > _EPSILON:
             raise self.refusal("may leave only rows with no weight out of a subsample")
 
     def _draw_stages(

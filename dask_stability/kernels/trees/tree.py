@@ -12,11 +12,12 @@ from dask_stability.errors import Unsupported
 from dask_stability.inputs.sample import Sample
 from dask_stability.insides import IMPORTANCES, SPLITS, Insides
 from dask_stability.kernels.base import Fitted, Kernel
-from dask_stability.kernels.class_weights import balancing, looked_up
-from dask_stability.kernels.features import Features, UsersFeatures
+from dask_stability.kernels.features import Features
 from dask_stability.kernels.trees import mirrors
 from dask_stability.kernels.trees.cart.grower import Bags, Grower, criterion_of, require_fair
 from dask_stability.kernels.trees.cart.ranges import TREE_SIZE, is_one_of, require_within
+from dask_stability.kernels.trees.class_weight import ClassWeight
+from dask_stability.kernels.users_features import UsersFeatures
 from dask_stability.plan import Array
 from dask_stability.resampling.bags import next_seed
 from dask_stability.resampling.base import Draw
@@ -58,7 +59,8 @@ class TreeFamilyKernel(Kernel):
     def fit(
         self, features: Features, draws: Sequence[Draw], *, leverage: bool = False
     ) -> list[Fitted | None]:
-        grower, fits = self.grower(features), list[Fitted | None]()
+        grower = self.grower(features)
+        fits: list[Fitted | None] = []
         for draw in draws:
             try:
                 self.require_no_mirrors(features, draw)
@@ -165,38 +167,6 @@ def stream_starts(drawn: Array) -> Array:
     return np.maximum(drawn, 1, dtype=np.int64)
 
 
-class ClassWeight:
-    """A ``class_weight``, which scikit-learn works out from the rows that it is given."""
-
-    def __init__(self, setting: Any, sample: Sample) -> None:
-        self.setting, self.sample, self.is_set = setting, sample, setting is not None
-        self._by_classes_present: dict[bytes, Array] = {}
-
-    def require_no_labels(self) -> None:
-        if isinstance(self.setting, dict):
-            raise Unsupported("class_weight names labels, which bagging recodes for its members")
-
-    def of_classes(self, rows: Array, weights: Array | None = None) -> Array:
-        """Each class's weight, if a fit is given these rows, and balances these weights of them."""
-        target, classes = self.sample.target, self.sample.classes
-        assert target is not None and classes is not None
-        sizes = np.bincount(target[rows], minlength=len(classes))
-        is_present, found = sizes > 0, np.zeros(len(classes))
-        if isinstance(self.setting, dict):
-            found[is_present] = self._from_dict(classes[is_present], is_present.tobytes())
-            return found
-        if weights is not None:
-            sizes = np.bincount(target[rows], weights, len(classes))
-        if not sizes[is_present].all():
-            raise Unsupported("a class that is to be balanced has no weight")
-        return balancing(sizes, if_absent=0.0)
-
-    def _from_dict(self, present: Array, key: bytes) -> Array:
-        if key not in self._by_classes_present:
-            self._by_classes_present[key] = looked_up(self.setting, present)
-        return self._by_classes_present[key]
-
-
 @cache
 def _matches_installed_release() -> bool:
     """The order in which columns are visited is no promise of scikit-learn's, so check it."""
@@ -208,7 +178,7 @@ def _matches_installed_release() -> bool:
         (DecisionTreeClassifier(max_features=4, random_state=2), np.arange(3)),
     ):
         sample = Sample(X, y, (points,), y, classes)
-        draw = Draw(0, np.arange(64), everyone, None, tree.random_state)
+        draw = Draw(refit=0, rows=np.arange(64), counts=everyone, key=None, seed=tree.random_state)
         [ours] = TreeKernel(tree, sample).fit(UsersFeatures(sample), [draw])
         predict = getattr(tree.fit(X, y), "predict" if classes is None else "predict_proba")
         if ours is None or not np.allclose(ours.predictions, predict(points)):

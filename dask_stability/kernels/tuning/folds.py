@@ -95,10 +95,10 @@ def _split_rows(
             found = splits.split_together(
                 splitter, rows, inner_cv.units(rows), y, has_clusters=has_clusters, split=_quietly
             )
+        elif hasattr(splitter, "split"):
+            found = _quietly(splitter, len(rows), y, None)
         else:
-            found = (
-                _quietly(splitter, len(rows), y, None) if hasattr(splitter, "split") else splitter
-            )
+            found = splitter  # a list of splits
         pairs = [(rows[np.asarray(train)], rows[np.asarray(test)]) for train, test in found]
     except (ValueError, TypeError, IndexError):
         pairs = []
@@ -117,6 +117,7 @@ def _splitter(cv: Any, draw: Draw, *, stratifies: bool) -> Any:
 
 
 def _quietly(splitter: Any, n: int, y: Array | None, groups: Array | None) -> Iterable[Split]:
+    """Split, or refuse where the splitter would warn."""
     if isinstance(splitter, _WARY) and y is not None:
         sizes = np.bincount(y) if y.dtype.kind == "i" else np.unique_counts(y).counts
         n_splits = splitter.get_n_splits() // getattr(splitter, "n_repeats", 1)
@@ -136,6 +137,7 @@ def require_traceable(splitter: Any, draw: Draw) -> None:
     if not names_rows and draw.counts.max() == 1:
         return  # any fold without copies is split in the same way
     for other in rivals:
+        # Is there a renaming of the other fold's rows that gives this one?
         ours = np.empty_like(draw.counts)
         ours[other] = rows
         if np.array_equal(ours[other], rows):

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import sklearn
 from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.model_selection import (
     GridSearchCV,
@@ -19,7 +18,14 @@ from dask_stability.inputs.models import weight_keyword
 from dask_stability.inputs.sample import Memo, Sample
 from dask_stability.inputs.tables import is_pandas, take
 from dask_stability.insides import Insides
-from dask_stability.kernels.base import Fitted, Kernel, last_step, require_defaults, unknown_value
+from dask_stability.kernels.base import (
+    Fitted,
+    Kernel,
+    last_step,
+    require_defaults,
+    require_no_routing,
+    unknown_value,
+)
 from dask_stability.kernels.features import Features
 from dask_stability.kernels.tuning.candidates import (
     Candidate,
@@ -48,8 +54,7 @@ class SearchKernel(Kernel):
         super().__init__(search, sample)
         require_defaults(search, *_KNOWN)
         require_known_splitter(search)
-        if sample.weights is not None and sklearn.get_config()["enable_metadata_routing"]:
-            raise Unsupported("metadata routing may give the weights to any step")
+        require_no_routing(sample)
         # Weights that are addressed to a pipeline's step do not reach the scorer.
         self.weighs_scores = weight_keyword(search) == "sample_weight"
         self.marked = with_seeds_marked(search)
@@ -89,7 +94,9 @@ class SearchKernel(Kernel):
         return list(found.values())[1:]
 
     def _contest_of(self, candidates: Sequence[Candidate]) -> "_Contest":
-        entrants = [Entrant(one, one.kernels[: self.rank + 1][-1]) for one in candidates]
+        entrants = [
+            Entrant(one, one.kernels[min(self.rank, len(one.kernels) - 1)]) for one in candidates
+        ]
         scorers = [self._scorer(one.estimator) for one in candidates]
         return _Contest(Lineup(entrants), scorers, is_weighted=self.weighs_scores)
 
@@ -169,7 +176,8 @@ class SearchKernel(Kernel):
         entrant, rows, weights = contest.lineup.entrants[i], fold.train.rows, self.sample.weights
         [X], y = features.as_given(rows), take(self.sample.y, rows)
         X, y = (part.reset_index(drop=True) if is_pandas(part) else part for part in (X, y))
-        model.fit(X, y, **{} if weights is None else {weight_keyword(model): weights[rows]})
+        options = {} if weights is None else {weight_keyword(model): weights[rows]}
+        model.fit(X, y, **options)
         at_test = features.predicting_at(fold.test)
         [alone] = entrant.kernel.attempt(at_test, [entrant.candidate.seeded(fold.train)])
         guided = _retraced(entrant, at_test, fold.train, model)
@@ -216,7 +224,5 @@ def _with_choice(fitted: Fitted | None, winner: Entrant) -> Fitted | None:
 
 def _retraced(entrant: Entrant, features: Features, draw: Draw, fitted: Any) -> Fitted | None:
     kernel = entrant.kernel
-    if not kernel.follows(fitted):
-        raise kernel.refusal("stops short, or is fitted otherwise than its kernel assumes")
-    kernel.admit(features)
+    kernel.require_applies(features, fitted)
     return kernel.retrace(features, entrant.candidate.seeded(draw), fitted)

@@ -4,14 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dask_stability.jit import (
-    Pointer,
-    as_pointers,
-    compiled,
-    counting,
-    inlined,
-    moved,
-)
+from dask_stability.jit import Pointer, as_pointers, compiled, counting, inlined, moved
 from dask_stability.kernels.trees.cart import growth
 from dask_stability.kernels.trees.cart.layout import Nodes, Problem, Work
 
@@ -71,11 +64,8 @@ def _find_residuals(problem: Problem, work: Work, fit: Boosting) -> None:
     n_in_bag = growth.list_bag(problem, work)
     for i in range(n_in_bag):
         row = work.rows[i]
-        target, scores, residuals = (
-            fit.target[row],
-            moved(fit.scores, row),
-            moved(fit.residuals, row),
-        )
+        target = fit.target[row]
+        scores, residuals = moved(fit.scores, row), moved(fit.residuals, row)
         if fit.n_scores == 1:
             odds_against = np.exp(min(-scores[0], 700.0))  # a little more would overflow
             residuals[0] = (target * odds_against - (1 - target)) / (1 + odds_against)
@@ -112,11 +102,8 @@ def add_trees(
     held_problem: Problem, held_work: Work, held_nodes: Nodes, held_fit: Boosting, held: Trees
 ) -> int:
     """Return the number of nodes of the last tree, which stays in ``held_nodes``."""
-    problem, work, nodes = (
-        as_pointers(held_problem),
-        as_pointers(held_work),
-        as_pointers(held_nodes),
-    )
+    problem = as_pointers(held_problem)
+    work, nodes = as_pointers(held_work), as_pointers(held_nodes)
     fit, trees = as_pointers(held_fit), as_pointers(held)
     n_nodes, fractions = 0, trees.fractions
     for tree in counting(trees.n_trees, 1):

@@ -8,14 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dask_stability.jit import (
-    Pointer,
-    count_bits,
-    counting,
-    inlined,
-    lanes,
-    moved,
-)
+from dask_stability.jit import Pointer, count_bits, counting, inlined, lanes, moved
 from dask_stability.jit.lanes import WIDTH, filled, load, store, where
 from dask_stability.kernels.trees.cart.layout import ENTROPY, SQUARED_ERROR, Problem, Work
 from dask_stability.kernels.trees.cart.ranking import SAME_VALUE

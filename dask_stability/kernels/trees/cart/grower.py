@@ -13,6 +13,7 @@ from dask_stability.insides import Tree
 from dask_stability.jit.lanes import WIDTH
 from dask_stability.kernels.base import unknown_value
 from dask_stability.kernels.features import Features
+from dask_stability.kernels.memory import aligned
 from dask_stability.kernels.trees.cart import growth, guide, layout
 from dask_stability.kernels.trees.cart.layout import Nodes, Problem, Work
 from dask_stability.kernels.trees.cart.members import Members, add_members
@@ -29,7 +30,6 @@ _MOST_SUMS = 2**24  # rows times classes; each takes 32 bytes of work
 #: Of a mean to a standard deviation, and of one weight to another. Beyond these, sums lose so many
 #: digits that rounding shapes the splits.
 _FARTHEST_MEAN, _WIDEST_WEIGHTS = 1e5, 1e10
-_CACHE_LINE = 64  # bytes
 _NO_NUMBERS, _NO_POSITIONS, _NO_TABLE = np.empty(0), np.empty(0, np.int64), np.empty((0, 0))
 _NONE_DRAWN = np.empty((0, 0), np.int64)
 
@@ -94,9 +94,9 @@ class Grower:
         weight, samples, outcome = np.zeros((3, n_all + WIDTH))
         most_rows = max(n_all, len(self.points)) + 2 * WIDTH  # points may repeat
         label, leaf, rows, others, spare = np.zeros((5, most_rows), np.int32)
-        integers = _aligned(5, self.stride, np.int32)
+        integers = aligned((5, self.stride), np.int32)
         node_rows, node_ranks, node_bins, node_channels, cut_ranks = integers
-        sums = _aligned(2 * n_channels + 1, self.stride, np.float64)
+        sums = aligned((2 * n_channels + 1, self.stride))
         sums[self.width : n_channels] = 0
         marks, before = np.empty((2, self.table.most_levels // 64 + 2 * WIDTH), np.int64)
         order, earlier_order, constants = np.empty((3, len(self.every_column) + WIDTH), np.int32)
@@ -235,14 +235,6 @@ class Grower:
         """Raise `Unsupported` if the last tree followed a guide where it should not have."""
         if nodes.n_guiding and not guide.is_within_rounding(problem, self.work, nodes, n_nodes):
             raise Unsupported("a fitted tree differs from its kernel's by more than rounding")
-
-
-def _aligned(n_arrays: int, length: int, dtype: Any) -> Array:
-    """Lanes that straddle two lines of the processor's cache are slow to load and store."""
-    n_bytes = n_arrays * length * np.dtype(dtype).itemsize
-    room = np.empty(n_bytes + _CACHE_LINE, np.uint8)
-    start = -room.ctypes.data % _CACHE_LINE
-    return room[start : start + n_bytes].view(dtype).reshape(n_arrays, length)
 
 
 @lru_cache(maxsize=2)

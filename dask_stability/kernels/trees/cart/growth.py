@@ -146,7 +146,7 @@ def _search_once(
             continue
         unsearched -= 1
         order[pick + n_new], order[unsearched] = order[unsearched], column
-        turn = 2 * (problem.n_columns - unsearched)
+        turn = 2 * (problem.n_columns - unsearched)  # the odd turn after it has gaps on the left
         if size > 2 or turn == 2:  # two rows part in only one way
             best = cuts.search_column(problem, work, column, node, span, turn, is_careful, best)
     merit, turn, rank = cuts.overall(best)
@@ -304,7 +304,8 @@ def grow(
     Those rows get their ``leaf``, and so do the wanted ones, which go down the tree as it grows.
     With a guide, its choices are taken and ours only recorded.
     """
-    root = _Node(0, list_bag(problem, work), 0, _list_others(work, wanted, n_wanted), 0, 0)
+    n_in_bag, n_others = list_bag(problem, work), _list_others(work, wanted, n_wanted)
+    root = _Node(start=0, size=n_in_bag, first_other=0, n_others=n_others, depth=0, n_constant=0)
     _push(work, 0, root)
     n_pending, number = min(root.size, 1), 0
     while n_pending:

@@ -2,14 +2,7 @@
 
 from typing import NamedTuple
 
-from dask_stability.jit import (
-    Pointer,
-    as_pointers,
-    compiled,
-    counting,
-    inlined,
-    moved,
-)
+from dask_stability.jit import Pointer, as_pointers, compiled, counting, inlined, moved
 from dask_stability.kernels.trees.cart import growth
 from dask_stability.kernels.trees.cart.layout import LEAF, SQUARED_ERROR, Nodes, Problem, Work
 
@@ -74,11 +67,8 @@ def _add_importances(nodes: Nodes, n_nodes: int, importances: Pointer) -> None:
 @compiled
 def add_members(held_problem: Problem, held_work: Work, held_nodes: Nodes, held: Members) -> int:
     """Return the number of nodes of the last tree, which stays in ``held_nodes``."""
-    problem, work, nodes = (
-        as_pointers(held_problem),
-        as_pointers(held_work),
-        as_pointers(held_nodes),
-    )
+    problem = as_pointers(held_problem)
+    work, nodes = as_pointers(held_work), as_pointers(held_nodes)
     members, n_nodes = as_pointers(held), 0
     n_outputs = 1 if problem.criterion == SQUARED_ERROR else problem.width
     for member in counting(members.n_trees, 1):
