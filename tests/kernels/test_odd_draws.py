@@ -20,7 +20,7 @@ def scaled(model):
 @pytest.mark.parametrize(
     ("model", "kernel", "distance"),
     [
-        (Lasso(0.01), "linear", 1e8),
+        (Lasso(0.01), "linear", 3e7),
         (scaled(Ridge()), "linear", 1e6),
         (scaled(RidgeCV()), "linear-cv", 1e6),
         (scaled(LassoCV(alphas=5)), "linear-cv", 1e6),
