@@ -40,6 +40,7 @@ from sklearn.tree import DecisionTreeRegressor
 
 import dask_stability as dst
 from dask_stability import ensemble_cv
+from dask_stability.cli.inside import _RECORDED as RECORDED
 
 
 class Row(NamedTuple):
@@ -72,11 +73,12 @@ def method_of(model):
     return "predict_proba" if is_classifier(model) else "predict"
 
 
-def on_credit_data(build, exits):
+def on_credit_data(build, exits, **options):
     model, X, y = build()
     # The loop gives the published figures, which are not the default for a model that memorises.
     short, row = (
-        against_joblib(exits, model, X, y, n, method_of(model), out_of_bag=False) for n in (3, 200)
+        against_joblib(exits, model, X, y, n, method_of(model), out_of_bag=False, **options)
+        for n in (3, 200)
     )
     short.ours()  # compiles, or reads Numba's cache
     started = time.perf_counter()
@@ -114,8 +116,9 @@ def logistic(exits):
     return against_joblib(exits, model, X, y, 200, "predict_proba")
 
 
-def linear(model, exits):
-    return against_joblib(exits, model, *make_regression(5000, 30, noise=20, random_state=0), 1000)
+def linear(model, exits, **options):
+    X, y = make_regression(5000, 30, noise=20, random_state=0)
+    return against_joblib(exits, model, X, y, 1000, **options)
 
 
 def second_core(model, exits):
@@ -283,6 +286,22 @@ ROWS = [
     ("scaler + logistic, 40,000 x 7, 200 refits", logistic, 5, None),
     ("ridge, 5,000 x 30, 1,000 refits", partial(linear, Ridge()), 5, None),
     ("lasso, 5,000 x 30, 1,000 refits", partial(linear, Lasso(0.5)), 5, None),
+    (
+        "recording: that lasso's coefficients",
+        partial(linear, Lasso(0.5), record="coefficients"),
+        5,
+        None,
+    ),
+    *[
+        (
+            f"recording: preset {name}",
+            partial(on_credit_data, everyday.PRESETS[name], record=kinds),
+            4,
+            None,
+        )
+        for name, kinds in RECORDED.items()
+        if name in everyday.PRESETS
+    ],
     ("Cox regression, gbsg, 200 refits", cox, 10, "sksurv"),
     ("two cores: bare ridge", partial(second_core, Ridge()), 1.7, None),
     ("two cores: bare lasso", partial(second_core, Lasso(0.5)), 1.7, None),
