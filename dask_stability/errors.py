@@ -1,7 +1,7 @@
 """The errors and warnings that the library raises on its own account."""
 
 from collections.abc import Collection
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 
@@ -76,3 +76,9 @@ def check_count(name: str, value: Any, minimum: int, maximum: int = 10_000_000) 
     if int(value) > maximum:
         raise InputError(f"{name} may be at most {maximum:,}; got {int(value):,}.")
     return int(value)
+
+
+def check_level(level: Any) -> None:
+    """Refuse the level of an interval unless it is a share, strictly between 0 and 1."""
+    if not (isinstance(level, Real) and 0 < float(level) < 1):
+        raise InputError(f"level must lie between 0 and 1, such as 0.95; got {level!r}.")

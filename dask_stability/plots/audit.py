@@ -1,5 +1,6 @@
 """How far predictions move, and whether there were enough refits to tell."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -24,9 +25,11 @@ from dask_stability.reducers.views import (
 )
 
 _MOST_VALUES = 2_000_000  # that a plot brings into memory
-_MOST_DOTS = 40_000
+_MOST_DOTS = 40_000  # more would take longer to draw, and show no more
 _LEAST_NEIGHBOURS = 15  # fewer would let single points bend a band
-_N_NODES = 60
+_N_NODES = 60  # at which a band is fitted: so many evenly spaced by value, and as many by rank
+_MOST_TICKS = 30  # names of classes that fit along an axis
+_MOST_NUMBERED = 12  # classes, whose cells of a table still have room for a number
 _N_POINTS, _N_BAND_BINS, _N_MAPE_BINS = 400, 25, 20  # defaults, which a report has too
 
 
@@ -35,7 +38,9 @@ def _sampled(
 ) -> tuple[Array, Array]:
     """The first refits at some random points, lazily."""
     count = min(refits.sizes["point"], n_points)
-    points = np.sort(np.random.default_rng(seed).choice(refits.sizes["point"], count, False))
+    points = np.sort(
+        np.random.default_rng(seed).choice(refits.sizes["point"], count, replace=False)
+    )
     first = refits.variable.isel(refit=slice(max(2, n_values // count)))
     if first.chunks is not None and len(first.chunksizes["point"]) > 1:
         first = first.copy(data=read_again(first.data))  # or tiles would wait for other reducers
@@ -48,7 +53,7 @@ def _smoothed(x: Array, bounds: Array, n_bins: int) -> tuple[Array, Array]:
 
     Each node gets a straight line through its neighbours, about two bins' worth of them.
     """
-    order = np.argsort(x)[: np.sum(x == x)]
+    order = np.argsort(x)[: np.sum(~np.isnan(x))]
     x, offsets = x[order], bounds[:, order] - x[order]
     nodes = np.unique(x)
     if len(nodes) <= check_count("n_bins", n_bins, 1):
@@ -63,8 +68,9 @@ def _smoothed(x: Array, bounds: Array, n_bins: int) -> tuple[Array, Array]:
         near = np.flatnonzero(np.abs(x - node) <= reach)
         along = (x[near] - node) / (reach or 1)
         root = (1 - np.abs(along) ** 3) ** 1.5  # of the tricube weight
-        line = np.linalg.lstsq(np.transpose([root, root * along]), (root * offsets[:, near]).T)
-        fitted.append(line[0][0])
+        design, targets = np.transpose([root, root * along]), (root * offsets[:, near]).T
+        intercepts, _ = np.linalg.lstsq(design, targets)[0]
+        fitted.append(intercepts)
     return nodes, nodes + np.transpose(fitted)
 
 
@@ -177,9 +183,9 @@ def _draw_predictions(
     interval: xr.DataArray | None,
 ) -> Axes:
     x = np.broadcast_to(base, dots.shape)
-    alpha = style.faintness(max(np.sum(dots == dots), 1), 300)
-    ax.scatter(x, dots, 7, style.BLUE, alpha=alpha, lw=0, rasterized=True)
-    ax.scatter([], [], 12, style.BLUE, lw=0, label="One refit at one point")
+    alpha = style.faintness(max(np.sum(~np.isnan(dots)), 1), 300)
+    ax.scatter(x, dots, s=7, c=style.BLUE, alpha=alpha, lw=0, rasterized=True)
+    ax.scatter([], [], s=12, c=style.BLUE, lw=0, label="One refit at one point")
     if interval is not None:
         *bounds, centres = interval.sel(variable=["lower", "upper", "original"]).values
         centres[np.isnan(bounds[0])] = np.nan
@@ -199,7 +205,7 @@ def _draw_predictions(
 def _name_ticks(axis: Any, classes: Any) -> None:
     names = [style.shorten(name, 14) for name in classes]
     slant = axis.axis_name == "x" and sum(map(len, names)) > 40
-    step = -(-len(names) // 30)
+    step = math.ceil(len(names) / _MOST_TICKS)
     turned = {"rotation": 45, "ha": "right"} if slant else {}
     axis.set_ticks(range(0, len(names), step), names[::step], **style.PLAIN, **turned)
 
@@ -207,12 +213,13 @@ def _name_ticks(axis: Any, classes: Any) -> None:
 def _draw_label_moves(audit: xr.Dataset, ax: Axes, values: Array, base: Array) -> Axes:
     codes, classes = pd.factorize(np.append(base, values), sort=True)
     codes, n = codes.reshape(-1, len(base)), len(classes)
-    pairs = (codes[1:] * n + codes[0])[(codes[1:] >= 0) & (codes[0] >= 0)]
+    original, refitted = codes[0], codes[1:]  # -1 where masked
+    pairs = (refitted * n + original)[(refitted >= 0) & (original >= 0)]
     moves = np.bincount(pairs, minlength=n * n).reshape(n, n)
     shares = 100 * moves / np.maximum(moves.sum(axis=0), 1)
     image = ax.imshow(shares, "Blues", vmin=0, vmax=100, origin="lower", aspect="auto")
     ax.figure.colorbar(image, ax=ax, label=f"Share of {style.refitted(audit)} (%)")
-    for (row, column), share in np.ndenumerate(shares if n <= 12 else []):
+    for (row, column), share in np.ndenumerate(shares if n <= _MOST_NUMBERED else []):
         colour = "white" if share > 55 else "black"
         text = f"{share:.0f}" if share >= 0.5 else ""
         ax.text(column, row, text, ha="center", va="center", color=colour, size="small")
@@ -282,23 +289,18 @@ def mape_by_prediction(
 def _draw_mape(
     audit: xr.Dataset, event: Any, n_bins: int, ax: Axes, mape: Array, base: Array
 ) -> Axes:
-    mape, base, is_labels = mape[mape == mape], base[mape == mape], holds_labels(audit)
+    has_mape, is_labels = ~np.isnan(mape), holds_labels(audit)
+    mape, base = mape[has_mape], base[has_mape]
     if is_labels:
         base, classes = pd.factorize(base.astype(audit["original"].dtype), sort=True)
         _name_ticks(ax.xaxis, classes)
     bins = _bins(base, len(classes) if is_labels else n_bins)
-    x, line = [base[rows].mean() for rows in bins], "" if is_labels else "-"
+    x = [base[rows].mean() for rows in bins]
+    means = [mape[rows].mean() for rows in bins]
     upper = [np.quantile(mape[rows], 0.9) for rows in bins]
-    ax.plot(x, upper, "^" + line, color=style.ORANGE, ms=5, clip_on=False, label="90th percentile")
-    ax.plot(
-        x,
-        [mape[rows].mean() for rows in bins],
-        "o" + line,
-        color=style.BLUE,
-        ms=5,
-        clip_on=False,
-        label="Mean",
-    )
+    look: dict[str, Any] = {"ls": "" if is_labels else "-", "ms": 5, "clip_on": False}
+    ax.plot(x, upper, marker="^", color=style.ORANGE, label="90th percentile", **look)
+    ax.plot(x, means, marker="o", color=style.BLUE, label="Mean", **look)
     ax.axhline(mape.mean(), color=style.GREY, ls="--", lw=1, label=f"All points: {mape.mean():.3g}")
     ax.set_ylim(bottom=0)
     if is_labels:
@@ -352,7 +354,7 @@ def convergence(audit: xr.Dataset, figures: xr.Dataset) -> Sketch:
 
 
 def _draw_convergence(audit: xr.Dataset, ax: Axes, each: Array) -> Axes:
-    each = each[each == each]
+    each = each[~np.isnan(each)]
     running = pd.Series(each, np.arange(1, len(each) + 1)).expanding()
     shown = np.unique(np.linspace(min(5, len(each) - 1), len(each), 500).astype(int))
     mean, error = running.mean().loc[shown], running.std().loc[shown] / np.sqrt(shown)

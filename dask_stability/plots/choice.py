@@ -16,6 +16,7 @@ from dask_stability.errors import InputError
 from dask_stability.plots import style
 from dask_stability.search.risk import estimated_risk
 
+_WIDEST_LINEAR = 50  # a ratio of instabilities, beyond which the steadiest would merge at 0
 _INSTABILITY = {"pairwise": "Pairwise instability", "mape": "Mean absolute prediction error (MAPE)"}
 
 
@@ -62,46 +63,41 @@ def plot_stability_frontier(
         raise InputError(f"metric must be 'instability', 'mape' or 'pairwise'; got {metric!r}.")
     front, ax = pareto_front(table, instability_key=metric), style.axes(ax)
     ax.plot(front[metric], front["score"], color=style.GREY, lw=1, zorder=1, label="Frontier")
-    families = table.groupby("family", sort=False)
-    for (family, rows), colour, marker in zip(
-        families, cycle(style.SERIES), cycle("os^DvPX"), strict=False
-    ):
-        errors = 2 * rows[f"{metric}_standard_error"]
-        ax.errorbar(
-            rows[metric], rows["score"], xerr=errors, fmt="none", color=colour, lw=1, zorder=2
-        )
-        faces = np.where(rows.index.isin(front.index), colour, "white")
-        ax.scatter(
-            rows[metric], rows["score"], 40, faces, marker=marker, edgecolors=colour, zorder=3
-        )
-        ax.scatter([], [], 40, colour, marker=marker, label=style.shorten(family, 32).lstrip("_"))
-    if table[metric].min() > 0 and table[metric].max() > 50 * table[metric].min():
+    _draw_families(ax, table, front, metric)
+    least, most = table[metric].min(), table[metric].max()
+    if least > 0 and most > _WIDEST_LINEAR * least:
         ax.set_xscale("log")
     ax.margins(0.1)
     if annotate:
         _annotate(ax, front, metric)
-    name = _INSTABILITY[
-        attrs.get("instability_metric", "pairwise") if metric == "instability" else metric
-    ]
+    measure = attrs.get("instability_metric", "pairwise") if metric == "instability" else metric
     score = attrs.get("score_name", "score")
-    return style.finish(ax, f"{name}, lower is steadier", f"Validation {score}")
+    return style.finish(ax, f"{_INSTABILITY[measure]}, lower is steadier", f"Validation {score}")
 
 
 def _frontier_points(result: Any) -> tuple[pd.DataFrame, Mapping[Any, Any]]:
+    """One table with a ``family`` column, and what says which score and instability it holds."""
     if isinstance(result, xr.Dataset) and "score" in result.data_vars:
         result = frontier_table(result)
     if isinstance(result, pd.DataFrame):
-        return result.reset_index(drop=True).assign(
-            family=lambda t: t.get("family", "Candidates")
-        ), result.attrs
-    if not (
-        isinstance(result, Mapping)
-        and result
-        and all(isinstance(t, pd.DataFrame) for t in result.values())
-    ):
+        table = result.reset_index(drop=True)
+        return table.assign(family=table.get("family", "Candidates")), result.attrs
+    given = result.values() if isinstance(result, Mapping) else []
+    if not given or not all(isinstance(table, pd.DataFrame) for table in given):
         raise InputError("This plot needs scores: pass what stability_frontier returns.")
     tables = [table.assign(family=str(name)) for name, table in result.items()]
     return pd.concat(tables, ignore_index=True), tables[0].attrs
+
+
+def _draw_families(ax: Axes, table: pd.DataFrame, front: pd.DataFrame, metric: str) -> None:
+    looks = zip(cycle(style.SERIES), cycle("os^DvPX"), strict=False)
+    for family, rows in table.groupby("family", sort=False):
+        colour, marker = next(looks)
+        x, y, errors = rows[metric], rows["score"], 2 * rows[f"{metric}_standard_error"]
+        ax.errorbar(x, y, xerr=errors, fmt="none", color=colour, lw=1, zorder=2)
+        faces = np.where(rows.index.isin(front.index), colour, "white")
+        ax.scatter(x, y, s=40, c=faces, marker=marker, edgecolors=colour, zorder=3)
+        ax.scatter([], [], s=40, c=colour, marker=marker, label=style.legend_name(family, 32))
 
 
 def _annotate(ax: Axes, front: pd.DataFrame, metric: str) -> None:
@@ -115,7 +111,7 @@ def _annotate(ax: Axes, front: pd.DataFrame, metric: str) -> None:
             previous, is_top = y, previous == np.inf
             is_right = (ax.transScale + ax.transLimits).transform((x, y))[0] > 0.6
             ax.annotate(
-                _brief(settings, 44),
+                style.shorten(_brief(settings), 44),
                 (x, y),
                 (-4 if is_right else 5, 6 if is_right or is_top else -11),
                 textcoords="offset points",
@@ -125,9 +121,9 @@ def _annotate(ax: Axes, front: pd.DataFrame, metric: str) -> None:
             )
 
 
-def _brief(settings: str, width: int) -> str:
+def _brief(settings: str) -> str:
     """Drop the step names that scikit-learn puts before nested parameters."""
-    return style.shorten(re.sub(r"\b\w+__(?=\w+=)|\bestimator=", "", settings), width)
+    return re.sub(r"\b\w+__(?=\w+=)|\bestimator=", "", settings)
 
 
 def risk_of(result: Any) -> xr.DataArray:
@@ -194,13 +190,13 @@ def plot_risk_curve(result: Any, ax: Axes | None = None) -> Axes:
     )
     ranked = np.argsort(risk.values[:, -1], kind="stable")
     for index, colour, dashes in zip(ranked, style.SERIES, cycle(["-", "--", "-."]), strict=False):
-        label = _brief(names[index], 48).lstrip("_")
+        label = style.legend_name(_brief(names[index]), 48)
         ax.plot(
             sizes[finite], risk.values[index, finite], dashes, color=colour, label=label, zorder=3
         )
     if len(others := ranked[len(style.SERIES) :]):
-        ax.plot(sizes[finite], risk.values[others][:, finite].T, color="#C8C8C8", lw=0.8)
-        ax.plot([], [], color="#C8C8C8", label=f"{len(others)} more")
+        ax.plot(sizes[finite], risk.values[others][:, finite].T, color=style.PALE_GREY, lw=0.8)
+        ax.plot([], [], color=style.PALE_GREY, label=f"{len(others)} more")
     if not finite.all():
         ax.axhline(
             risk.values[ranked[0], ~finite][0], color=style.GREY, ls=":", label="Limit of the best"

@@ -14,8 +14,15 @@ from dask_stability.plots import style
 from dask_stability.plots.sketch import Sketch
 from dask_stability.reducers import clinical
 from dask_stability.reducers.intervals import classification_instability
-from dask_stability.reducers.views import CENTRE, is_out_of_bag, numbers_of, with_centre
+from dask_stability.reducers.views import (
+    CENTRE,
+    is_censored,
+    is_out_of_bag,
+    numbers_of,
+    with_centre,
+)
 
+# More curves or dots than these would take longer to draw, and show no more.
 _MOST_CURVES = 200
 _MOST_DOTS = 20_000
 
@@ -81,11 +88,12 @@ def crossings(result: xr.Dataset, class_label: Any, *, threshold: float) -> Sket
 def _draw_crossings(
     audit: xr.Dataset, event: Any, threshold: float, ax: Axes, shares: Array, base: Array
 ) -> Axes:
-    shares, base = shares[shares == shares], base[shares == shares]
+    has_share = ~np.isnan(shares)
+    shares, base = shares[has_share], base[has_share]
     shown = np.random.default_rng(0).permutation(len(base))[:_MOST_DOTS]
     alpha = style.faintness(len(shown), 200)
-    ax.scatter(base[shown], shares[shown], 14, style.BLUE, alpha=alpha, lw=0, rasterized=True)
-    ax.scatter([], [], 14, style.BLUE, lw=0, label=f"One point (mean {shares.mean():.3g})")
+    ax.scatter(base[shown], shares[shown], s=14, c=style.BLUE, alpha=alpha, lw=0, rasterized=True)
+    ax.scatter([], [], s=14, c=style.BLUE, lw=0, label=f"One point (mean {shares.mean():.3g})")
     ax.axvline(threshold, color="black", ls="--", lw=1, label=f"Threshold {threshold:.3g}")
     ax.set_ylim(-0.02, 1.02)
     y_label = f"Share of {style.refitted(audit)} on the other side"
@@ -168,7 +176,7 @@ def calibration_labels(audit: xr.Dataset, event: Any) -> tuple[str, str]:
     if event is None:
         return "Prediction", "Mean observed outcome"
     what = style.quantity(audit, event)
-    return f"Predicted {what}", f"Observed {what if 'horizon' in audit.coords else 'share'}"
+    return f"Predicted {what}", f"Observed {what if is_censored(audit) else 'share'}"
 
 
 def _draw_calibration(labels: tuple[str, str], ax: Axes, curves: xr.Dataset) -> Axes:

@@ -17,7 +17,7 @@ from dask_stability.reducers.subgroups import Subgroups
 
 _LEVEL = 0.95
 N_STEPS = 100  # enough for a subgroup that covers only part of the axis
-_MOST_BINS = 50
+_MOST_BINS = 50  # of a histogram, whose bars are then still wider than their edges
 _HISTOGRAM = "Histogram of predictions"
 _HISTOGRAM_HEIGHT = 0.14  # as a share of the axes
 _DASHES = "-", (0, (6, 1.5)), (0, (4, 1, 1, 1))  # so that series differ in print too
@@ -88,22 +88,11 @@ def plot_corrected_calibration(
     ('Prediction', 'Mean observed outcome')
     >>> plt.close(ax.figure)
     """
-    return calibration(result, class_label, method=method, level=level, by=by).plot(ax)
-
-
-def calibration(
-    result: xr.Dataset,
-    class_label: Any,
-    *,
-    method: str = "auto",
-    level: float = _LEVEL,
-    by: Any = None,
-) -> Sketch:
     audit, codes = _comparable(result, by)
     curves = corrected_calibration(
         audit, method, level=level, class_label=class_label, n_steps=N_STEPS, by=by
     )
-    return calibration_from(audit, curves, class_label, level=level, codes=codes)
+    return calibration_from(audit, curves, class_label, level=level, codes=codes).plot(ax)
 
 
 def calibration_from(
@@ -184,19 +173,6 @@ def plot_corrected_decision_curve(
     'Net benefit'
     >>> plt.close(ax.figure)
     """
-    options = {"thresholds": thresholds, "method": method, "level": level, "by": by}
-    return decision_curve(result, class_label, **options).plot(ax)
-
-
-def decision_curve(
-    result: xr.Dataset,
-    class_label: Any,
-    *,
-    thresholds: Any = None,
-    method: str = "auto",
-    level: float = _LEVEL,
-    by: Any = None,
-) -> Sketch:
     audit = _comparable(result, by)[0]
     event = views.numbers_of(audit, class_label).event
     if thresholds is None and event is not None:
@@ -205,7 +181,7 @@ def decision_curve(
     curves = corrected_decision_curve(
         audit, thresholds, method, level=level, class_label=class_label, by=by
     )
-    return decision_curve_from(audit, curves, class_label, level=level)
+    return decision_curve_from(audit, curves, class_label, level=level).plot(ax)
 
 
 def decision_curve_from(
@@ -252,8 +228,9 @@ def _series(curves: xr.Dataset) -> list[_Series]:
 
 def _shown(curves: xr.Dataset) -> xr.Dataset:
     """Among several curves, the apparent ones would only crowd the plot."""
-    is_single = not {"group", "candidate"} & set(curves.dims)
-    return curves[["corrected", "lower", "upper"] + ["apparent"] * is_single]
+    names = ["corrected", "lower", "upper"]
+    has_several = "group" in curves.dims or "candidate" in curves.dims
+    return curves[names if has_several else [*names, "apparent"]]
 
 
 def _draw_bands(ax: Axes, along: str, series: list[_Series], level: float) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 
-from dask_stability.errors import InputError, check_count, check_option
+from dask_stability.errors import check_count, check_option
 from dask_stability.insides.names import for_readers
 from dask_stability.plots import style
 from dask_stability.plots.sketch import Sketch
@@ -74,16 +74,9 @@ def features(
 ) -> Sketch:
     stability = feature_stability(result, recorded=recorded)
     refits = along_features(result, recorded)[0]
-    stability["negative"] = (refits < 0).sum("refit").variable / refits.count(
-        "refit"
-    ).variable.clip(1)
-    for dim in set(stability.dims) - {"feature"}:
-        if stability.sizes[dim] > 1:
-            raise InputError(
-                f"The audit has {stability.sizes[dim]} values along {dim!r}. Choose one, as in "
-                f"audit.isel({dim}=0)."
-            )
-        stability = stability.squeeze(dim)
+    n_negative, n_counted = (refits < 0).sum("refit"), refits.count("refit")
+    stability["negative"] = n_negative.variable / n_counted.variable.clip(min=1)
+    stability = style.only_one_along(stability, set(stability.dims) - {"feature"})
     names = for_readers(stability["feature"].values, result.attrs.get("feature_prefixes", []))
     stability = stability.assign_coords(feature=names)
     return Sketch((stability,), partial(_draw, show, max_features))
@@ -98,7 +91,9 @@ def _draw(show: str, max_features: int, ax: Axes, stability: xr.Dataset) -> Axes
     names = [style.shorten(name, _LONGEST_NAME) for name in shown["feature"].values]
     ax.set_yticks(rows, names, fontsize="small", **style.PLAIN)
     ax.set_ylim(len(rows) - 0.4, -0.6)
-    left_out = f"The first {len(rows)} of {n_features:,} predictors" * (len(rows) < n_features)
+    left_out = (
+        f"The first {len(rows)} of {n_features:,} predictors" if len(rows) < n_features else ""
+    )
     style.finish(ax, label, left_out, legend=None)
     options: dict[str, Any] = {"ncols": 3, "frameon": False, "columnspacing": 1.2}
     ax.legend(loc="lower right", bbox_to_anchor=(1, 1), fontsize="small", **options)
@@ -108,17 +103,17 @@ def _draw(show: str, max_features: int, ax: Axes, stability: xr.Dataset) -> Axes
 def _draw_selection(ax: Axes, rows: Any, shown: xr.Dataset) -> str:
     negative = shown["negative"].values
     positive = shown["selection_frequency"].values - negative
-    ax.barh(rows, positive, 0.7, color=style.BLUE, label="Positive")
+    ax.barh(rows, positive, height=0.7, color=style.BLUE, label="Positive")
     if negative.any():
-        ax.barh(rows, negative, 0.7, left=positive, color=style.ORANGE, label="Negative")
+        ax.barh(rows, negative, height=0.7, left=positive, color=style.ORANGE, label="Negative")
     in_original = rows[shown["original"].values != 0]
-    ax.scatter([1.03] * len(in_original), in_original, 14, "black", label="In the original")
+    ax.scatter([1.03] * len(in_original), in_original, s=14, c="black", label="In the original")
     ax.set_xlim(0, 1.06)
     return "Share of refits that select it"
 
 
 def _draw_ranges(ax: Axes, rows: Any, shown: xr.Dataset) -> str:
-    ax.hlines(rows, shown["lower"], shown["upper"], style.SKY, lw=5, label="95% of refits")
-    ax.scatter(shown["original"], rows, 14, "black", zorder=3, label="Original")
+    ax.hlines(rows, shown["lower"], shown["upper"], colors=style.SKY, lw=5, label="95% of refits")
+    ax.scatter(shown["original"], rows, s=14, c="black", zorder=3, label="Original")
     ax.axvline(0, color=style.GREY, lw=0.8)
     return _UNITS.get(shown.attrs["recorded"], shown.attrs["recorded"])

@@ -1,12 +1,13 @@
 """What the plots share: colours, axes, and users' words kept as plain text."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import xarray as xr
 from matplotlib.axes import Axes
 
 from dask_stability.errors import InputError
-from dask_stability.reducers.views import is_out_of_bag, predictions_of
+from dask_stability.reducers.views import is_censored, is_out_of_bag, predictions_of
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 BLUE, ORANGE, GREEN, RED, SKY, PINK = (
@@ -18,7 +19,7 @@ BLUE, ORANGE, GREEN, RED, SKY, PINK = (
     "#CC79A7",
 )
 SERIES = BLUE, ORANGE, GREEN, RED, PINK, SKY
-GREY = "#767676"
+GREY, PALE_GREY = "#767676", "#C8C8C8"
 #: Without these, Matplotlib reads a "$" in a class or column name as mathematics.
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
 
@@ -58,7 +59,7 @@ def quantity(audit: xr.Dataset, event: Any) -> str:
     """Name what is predicted; ``event`` is None unless that is a class's probability."""
     if event is None:
         return "prediction"
-    if "horizon" not in audit.coords:
+    if not is_censored(audit):
         return f"probability of class {shorten(event, 24)}"
     return f"{'risk' if event else 'chance of no event'} by {float(audit['horizon']):g}"
 
@@ -76,16 +77,22 @@ def refitted(audit: xr.Dataset) -> str:
 
 def one_model(audit: xr.Dataset, keep: str | None = None) -> xr.Dataset:
     """An audit plot shows one candidate and one output, unless it can ``keep`` that dimension."""
-    for dim in ({"candidate", "output"} - {keep}) & set(predictions_of(audit)[0].dims):
-        if audit.sizes[dim] > 1:
-            first = audit[dim].values.tolist()[0]
+    dims = {"candidate", "output"} & set(predictions_of(audit)[0].dims)
+    return only_one_along(audit, dims - {keep})
+
+
+def only_one_along(result: xr.Dataset, dims: Iterable[Any]) -> xr.Dataset:
+    """Drop these dimensions, or ask the user to choose where one has several values."""
+    for dim in sorted(dims):
+        if result.sizes[dim] > 1:
+            first = result[dim].values.tolist()[0]
             choice = f"sel({dim}={first!r})" if isinstance(first, str) else f"isel({dim}=0)"
             raise InputError(
-                f"The audit has {audit.sizes[dim]} values along {dim!r}. Choose one, as in "
+                f"The audit has {result.sizes[dim]} values along {dim!r}. Choose one, as in "
                 f"audit.{choice}."
             )
-        audit = audit.squeeze(dim)
-    return audit
+        result = result.squeeze(dim)
+    return result
 
 
 def faintness(n_marks: int, solid: float) -> float:

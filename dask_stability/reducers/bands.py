@@ -17,7 +17,7 @@ import xarray as xr
 from dask_stability.errors import InputError
 from dask_stability.plan import Array
 
-_BAND_BYTES = 32 * 2**20
+_BAND_BYTES = 32 * 2**20  # of an array in memory, so that a band's temporaries stay small
 _FAN_IN = 8  # the most sums that one task adds
 #: How the names of the tasks that each reduce one band of points begin.
 BAND_SUMS = "band-sums"
@@ -41,17 +41,25 @@ def require(dataset: Any, name: str, otherwise: str) -> xr.DataArray:
     return dataset[name]
 
 
+def check_two_refits(array: xr.DataArray) -> None:
+    """Refuse a selection with no two refits to compare."""
+    if (n_refits := array.sizes.get("refit", 1)) < 2:
+        raise InputError(f"At least 2 refits are needed; got {n_refits}.")
+
+
 def unique_name(name: str) -> str:
     return f"{name}-{uuid.uuid4().hex}"
 
 
 def _boxed(value: Any, ndim: int) -> Array:
+    """Any object as an array of one element, which Dask can pass on as a chunk."""
     box = np.empty((1,) * ndim, object)
     box.flat[0] = value
     return box
 
 
 def _without_loops(blocks: Sequence[Array], n_loops: Sequence[int]) -> list[Array]:
+    """Drop the looped dimensions, which lead each block and have a length of 1 there."""
     arrays = map(np.asarray, blocks)  # Dask hands over a selected scalar bare
     return [array.reshape(array.shape[n:]) for array, n in zip(arrays, n_loops, strict=True)]
 
@@ -75,22 +83,21 @@ def _operands(
 ) -> tuple[list[Any], list[int]]:
     """Return arguments for ``blockwise``, and how many looped dimensions lead each array."""
     operands: list[Any] = []
-    n_loops, lengths = [], None
+    n_loops, band_lengths = [], None  # the first array that lies along the bands sets them
     for array in arrays:
         own = [dim for dim in loops if dim in array.dims]
         variable = array.variable.transpose(*own, *(dim for dim in core if dim in array.dims))
         data = variable.data
         if not isinstance(data, da.Array):
             step = max(1, _BAND_BYTES * variable.sizes.get(along, 1) // max(variable.nbytes, 1))
-            chunks = [(lengths or step) if dim == along else -1 for dim in variable.dims]
+            chunks = [(band_lengths or step) if dim == along else -1 for dim in variable.dims]
             data = da.from_array(data, tuple(chunks), name=False)
-        wanted: dict[int, Any] = dict.fromkeys(range(len(own)), 1)
+        wanted: dict[int, Any] = {axis: (1,) * data.shape[axis] for axis in range(len(own))}
         if along in variable.dims:
             axis = variable.dims.index(along)
-            wanted[axis] = lengths = lengths or data.chunks[axis]
-        if any(
-            data.chunks[i] != (c if c != 1 else (1,) * data.shape[i]) for i, c in wanted.items()
-        ):
+            band_lengths = band_lengths or data.chunks[axis]
+            wanted[axis] = band_lengths
+        if any(data.chunks[axis] != lengths for axis, lengths in wanted.items()):
             data = data.rechunk(wanted)
         operands += [data, variable.dims]
         n_loops.append(len(own))
@@ -177,7 +184,10 @@ def _each_refit(
 
 
 def _joined(tiles: Any, leading: tuple[int, ...], axis: int = 0) -> Array:
-    """Index the leading axes of tiles, and join them; a level of lists stands for each other."""
+    """Take one position on the leading axes of each tile, and join what is left.
+
+    ``tiles`` are in nested lists, with one level for each axis that is left.
+    """
     if not isinstance(tiles, list):
         index: Any = *leading, ...
         return np.asarray(tiles)[index]
@@ -206,23 +216,24 @@ def map_refits(
     arrays: Sequence[xr.DataArray],
     function: Callable[..., Any],
     sizes: Mapping[str, int],
-    core: Sequence[str] = ("refit", "point", "classes", "step"),
 ) -> xr.DataArray:
     """Apply ``function`` to each refit's whole row, or to the one row of the original fit."""
     first = arrays[0]
     if "refit" not in first.dims:
-        return map_refits([first.expand_dims("refit"), *arrays[1:]], function, sizes).squeeze(
-            "refit"
-        )
+        as_one_refit = [first.expand_dims("refit"), *arrays[1:]]
+        return map_refits(as_one_refit, function, sizes).squeeze("refit")
+    core = "refit", "point", "classes", "step"
     loops = [dim for dim in first.dims if dim not in core]
     operands, n_loops = _operands(arrays, core, loops, "refit")
     by_refit = ["refit" in array.dims for array in arrays]
+    # The operands alternate: an array, then its dimensions.
     for position in np.flatnonzero(by_refit):
         # Chunks shared with a reducer that runs the other way would all be held at once.
         if len(operands[2 * position].chunks[n_loops[position]]) > 1:
             operands[2 * position] = read_again(operands[2 * position])
     kept = [*loops, "refit"]
-    for at in range(1, len(operands), 2):  # or Dask repeats an array that has fewer tiles
+    # Each array's other dimensions get names of its own, or Dask repeats one that has fewer tiles.
+    for at in range(1, len(operands), 2):
         operands[at] = tuple(dim if dim in kept else f"{dim} {at}" for dim in operands[at])
     axes = {f"new {dim}": size for dim, size in sizes.items()}
     each = partial(_each_refit, function, n_loops, by_refit)

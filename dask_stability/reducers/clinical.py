@@ -177,10 +177,7 @@ def decision_curve_stability(
     cuts = as_thresholds(
         np.arange(1, 100) / 100 if thresholds is None else thresholds, are_risks=True
     )
-    y, n_points = views.outcome_of(audit, event), refits.sizes["point"]
-    groups = (
-        Subgroups.all_in_one(n_points) if by is None else Subgroups.of(audit, by, n_sums=len(cuts))
-    )
+    y, groups = views.outcome_of(audit, event), Subgroups.of(audit, by, n_sums=len(cuts))
     weights = views.weights_of(audit) if by is None else groups.weights_for_curves(audit, event)
     grouped, each = {"group": len(groups.labels)}, {"threshold": len(cuts)}
     shapes = dict.fromkeys(("original", "treat_all", "treat_none"), grouped | each)

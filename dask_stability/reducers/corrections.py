@@ -18,7 +18,9 @@ _MOST_SHIFT = 0.05
 #: A bootstrap resample has a mean count of 1, and leaves out this share of the rows.
 ORDINARY_DRAW = np.array([1, np.exp(-1)])
 _DRAW_SLACK = 0.06  # for few rows, or clusters of unequal size
-_ROUNDING = 1e-12
+_ROUNDING = 1e-12  # so that methods which agree are not told apart by their last bits
+#: Efron's weights: the shares of the rows that a resample holds and leaves out, as he rounds them.
+_SEEN, _UNSEEN = 0.632, 0.368
 
 
 class Correction(NamedTuple):
@@ -52,7 +54,7 @@ class Evidence:
     is_pooled: Array
     bounds: Array  # the least that each score can be, then the most
 
-    def choose(self, lead: int, is_loss: bool, bagged: Array, draw: Array | None) -> str:
+    def choose(self, lead: int, *, is_loss: bool, bagged: Array, draw: Array | None) -> str:
         """Optimism only if the lead score bears it out for all, and the resamples are ordinary.
 
         ``bagged`` holds the lead score of each row's out-of-bag mean prediction, then how far
@@ -60,15 +62,16 @@ class Evidence:
         """
         if not is_ordinary(draw):
             return "oob"
-        hopeful, wary, unseen = (
+        by_optimism, by_632_plus, by_oob = (
             _unbounded(method, self).corrected[..., lead] for method in ("optimism", ".632+", "oob")
         )
-        hope = wary - hopeful if is_loss else hopeful - wary
-        is_modest = hope <= _MOST_HOPE * over_refits(self.out_of_bag)[1][..., lead] + _ROUNDING
+        hope = by_632_plus - by_optimism if is_loss else by_optimism - by_632_plus
+        _, spread, _ = over_refits(self.out_of_bag)
+        is_modest = hope <= _MOST_HOPE * spread[..., lead] + _ROUNDING
         # With many predictors a refit is far worse than the original, so .632+ is too low as well.
         # But if bagging changes nothing, the out-of-bag mean is a leave-one-out prediction.
         left_out, shift = bagged[..., 0], bagged[..., 1]
-        is_nearer = np.abs(hopeful - left_out) < np.abs(unseen - left_out)
+        is_nearer = np.abs(by_optimism - left_out) < np.abs(by_oob - left_out)
         return "optimism" if (is_modest | ((shift < _MOST_SHIFT) & is_nearer)).all() else "oob"
 
 
@@ -108,10 +111,10 @@ def _blend(method: str, evidence: Evidence, out_of_bag: Array) -> Array:
     if method == "oob":
         return out_of_bag
     apparent = evidence.apparent
-    plain = 0.368 * apparent + 0.632 * out_of_bag
+    plain = _UNSEEN * apparent + _SEEN * out_of_bag
     if method == ".632":
         return plain
     # How far overfitting has gone, from none (0) to a model that has learnt nothing (1).
     room = evidence.uninformed - apparent
     rate = np.clip((out_of_bag - apparent) / np.where(room == 0, np.inf, room), 0, 1)
-    return np.asarray(plain + rate * room * (0.368 * 0.632 * rate) / (1 - 0.368 * rate))
+    return np.asarray(plain + rate * room * (_UNSEEN * _SEEN * rate) / (1 - _UNSEEN * rate))

@@ -14,8 +14,10 @@ from dask_stability.plan import Array
 #: compile of two seconds within a few.
 MANY_ROWS = 20_000
 _FIRST_ROWS = 256  # which nearly always show that the classes overlap, if they do
-_KNOTS = 0.05, 0.35, 0.65, 0.95
-_NEWTON_STEPS = 8
+_KNOTS = 0.05, 0.35, 0.65, 0.95  # quantiles of the predictions: Harrell's choice for four knots
+_NEWTON_STEPS = 8  # for an offset, before a slower search that cannot fail takes over
+_MOST_STEPS, _MOST_HALVINGS = 100, 30  # a logistic fit that has a maximum needs far fewer
+_SINGULAR = 1e14  # a Hessian's condition number, at which a step is mostly rounding
 _LAST_STEP = 1e-6  # Newton's method then errs by about its square
 _WELL_CONDITIONED = 1e6  # the normal equations then keep ten digits
 _ROUNDING = 1e-15  # a risk this near 1 is lost to rounding, so its mirror near 0 is too
@@ -92,6 +94,7 @@ def logistic_fit(basis: Array, y: Array, weights: Array, guess: Array, ridge: fl
 
     arrays = (np.require(array, np.float64, ["C", "W"]) for array in (basis, y, weights))
     likelihood_at = partial(likelihood, *arrays)
+    # A guess that is worse than a risk of a half for all would save nothing.
     coef = _newton(likelihood_at, guess, ridge, most_loss=len(y) * np.log(2))
     return _newton(likelihood_at, zero, ridge) if np.isnan(coef[0]) else coef
 
@@ -116,15 +119,17 @@ def _newton(
     penalty = ridge * np.eye(len(coef))
     loss, descent, hessian = likelihood_at(coef)
     loss += ridge * (coef @ coef) / 2
-    for _ in range(100 if loss <= most_loss else 0):
+    if not loss <= most_loss:
+        return np.full(len(coef), np.nan)
+    for _ in range(_MOST_STEPS):
         # On so small a matrix, the checks in numpy.linalg cost ten times what LAPACK does.
         eigenvalues = lapack.dsyev(hessian + penalty, compute_v=False)[0]
-        if not eigenvalues[-1] < 1e14 * eigenvalues[0]:
+        if not eigenvalues[-1] < _SINGULAR * eigenvalues[0]:
             break
         step = lapack.dgesv(hessian + penalty, descent - ridge * coef)[2]
-        if np.abs(step).max() < 1e-6 * (1 + np.abs(coef).max()):
+        if np.abs(step).max() < _LAST_STEP * (1 + np.abs(coef).max()):
             return np.asarray(coef + step)
-        for _ in range(30):  # halve a step that overshoots
+        for _ in range(_MOST_HALVINGS):  # halve a step that overshoots
             moved = coef + step
             trial, descent, hessian = likelihood_at(moved)
             trial += ridge * (moved @ moved) / 2
@@ -166,16 +171,10 @@ class SmoothCurve:
 
 
 def smooth_curve(
-    predicted: Array,
-    y: Array,
-    weights: Array,
-    at: Array,
-    *,
-    least_risk: float | None,
-    extends: bool = False,
+    predicted: Array, y: Array, weights: Array, at: Array, *, least_risk: float | None
 ) -> Array:
     """The mean outcome at given predictions, by `fit_curve`."""
-    return fit_curve(predicted, y, weights, least_risk=least_risk).at(at, extends=extends)
+    return fit_curve(predicted, y, weights, least_risk=least_risk).at(at)
 
 
 def fit_curve(

@@ -1,13 +1,11 @@
 """How steadily the refits select each predictor, and give it the same sign."""
 
-from numbers import Real
-
 import numpy as np
 import xarray as xr
 
-from dask_stability.errors import InputError
+from dask_stability.errors import InputError, check_level
 from dask_stability.plan import OF_ORIGINAL, Array
-from dask_stability.reducers.bands import require
+from dask_stability.reducers.bands import check_two_refits, require
 
 _BY_DEFAULT = "coefficients", "importances"
 _MOST_SELECTED = 0.9  # of the predictors, on average, by a model that is said to select
@@ -62,8 +60,7 @@ def feature_stability(
     >>> feature_stability(audit)["selection_frequency"].sel(feature=["age", "bmi"]).values
     array([0., 1.])
     """
-    if not (isinstance(level, Real) and 0 < level < 1):
-        raise InputError(f"level must lie between 0 and 1, such as 0.95; got {level!r}.")
+    check_level(level)
     refits, original = along_features(audit, recorded)
     is_counted = refits.notnull()
     n_counted = is_counted.sum("refit")
@@ -99,8 +96,7 @@ def along_features(audit: xr.Dataset, recorded: str | None) -> tuple[xr.DataArra
     refits, original = (require(audit, each, advice) for each in (name, OF_ORIGINAL + name))
     if "feature" not in refits.dims:
         refits, original = (_with_features(array, name) for array in (refits, original))
-    if refits.sizes.get("refit", 1) < 2:
-        raise InputError(f"At least 2 refits are needed; got {refits.sizes.get('refit', 1)}.")
+    check_two_refits(refits)
     if "refit" in original.dims:  # as Dataset.where leaves it
         original = original.max("refit")
     is_offered = refits.notnull().any("refit") | original.notnull()
@@ -152,5 +148,6 @@ def most_notable(stability: xr.Dataset, *, by_selection: bool) -> xr.Dataset:
     """One model's computed figures, its own predictors only, with the largest first."""
     stability = stability.isel(feature=stability["selection_frequency"].notnull().values)
     keys = [-abs(stability["lower"] + stability["upper"]), -abs(stability["original"])]
-    keys += [-stability["selection_frequency"]] * by_selection
+    if by_selection:
+        keys.append(-stability["selection_frequency"])  # the last key sorts first
     return stability.isel(feature=np.lexsort([key.values for key in keys]))

@@ -130,12 +130,15 @@ def instability(audit: xr.Dataset, names: Sequence[str], by: Any = None) -> xr.D
 def _contribute(
     spread: Any, n_groups: int, values: Array, groups: Array, original: Array | None = None
 ) -> dict[str, Any]:
+    """One band's figures by point, and its sums by subgroup and refit, as `spread.py` has them."""
+    # The compiled passes take each subgroup as a run of adjacent points.
     order: Any = slice(None) if n_groups == 1 else np.argsort(groups, kind="stable")
     starts = np.flatnonzero(np.diff(groups[order], prepend=-1))
     edges = np.append(starts, len(groups))
     ordered, sums = spread(values[:, order], None if original is None else original[order], edges)
     per_point, by_refit = np.empty_like(ordered), np.zeros((3, n_groups, len(values)))
-    per_point[:, order], by_refit[:, groups[order][starts]] = ordered, sums
+    per_point[:, order] = ordered
+    by_refit[:, groups[order][starts]] = sums  # a band may lack some subgroups
     return {"per_point": [per_point], "by_refit": by_refit}
 
 
@@ -168,7 +171,8 @@ def _finish(groups: Array | None, sums: Sums) -> dict[str, Any]:
     if groups is None:
         figures = _figures(per_point, sums["by_refit"][:, 0])
     else:
-        parts = np.split(per_point[:, np.argsort(groups)], np.cumsum(np.bincount(groups))[:-1], 1)
+        ends = np.cumsum(np.bincount(groups))
+        parts = np.split(per_point[:, np.argsort(groups)], ends[:-1], axis=1)
         each = [_figures(part, sums["by_refit"][:, i]) for i, part in enumerate(parts)]
         figures = {name: [one[name] for one in each] for name in FIGURES}
     return figures | dict(zip(PER_POINT, per_point, strict=True))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from dask_stability.errors import InputError
+from dask_stability.errors import InputError, check_level
 from dask_stability.plan import Array
 from dask_stability.reducers.bands import Sums, reduce_points
 from dask_stability.reducers.instability import jackknife_error
@@ -62,8 +62,7 @@ def instability_interval(audit: xr.Dataset, level: float = LEVEL, *, by: Any = N
     refits, reference = compared(audit)
     if holds_labels(audit):
         numbers_of(audit)  # explains that labels have no quantiles
-    if not 0 < level < 1:
-        raise InputError(f"level must lie between 0 and 1, such as 0.95; got {level!r}.")
+    check_level(level)
     sizes: dict[str, int] = {
         dim: refits.sizes[dim] for dim in ("point", "classes") if dim in refits.dims
     }
@@ -162,11 +161,7 @@ def classification_instability(
     needs_event = "" if (cuts == 0.5).all() else "A threshold other than 0.5"
     refits, reference, _ = numbers_of(audit, class_label, needs_event=needs_event)
     each = {"threshold": len(cuts)}
-    groups = (
-        Subgroups.all_in_one(refits.sizes["point"])
-        if by is None
-        else Subgroups.of(audit, by, n_sums=len(cuts))
-    )
+    groups = Subgroups.of(audit, by, n_sums=len(cuts))
     shapes = dict.fromkeys(("mean", "standard_error"), {"group": len(groups.labels)} | each)
     result = reduce_points(
         [refits, reference, xr.DataArray(groups.codes, dims="point")],

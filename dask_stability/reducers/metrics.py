@@ -11,18 +11,16 @@ from typing import Any
 
 import numpy as np
 from sklearn import metrics
-from sklearn.base import BaseEstimator
 from sklearn.exceptions import UndefinedMetricWarning
-from sklearn.utils.metaestimators import available_if
 
 from dask_stability.errors import InputError
-from dask_stability.inputs.outcomes import Numbers
-from dask_stability.plan import Array
-from dask_stability.reducers.events import Source, as_class
+from dask_stability.inputs.labels import as_class
+from dask_stability.reducers.events import Source
 from dask_stability.reducers.scored import Meaning, Sample, Scored
 from dask_stability.reducers.scores import UNBOUNDED, Menu, Score
+from dask_stability.reducers.stand_in import CodedOutcomes, StandIn
 
-#: Any other function gets risks.
+#: The metrics that get predicted labels. Any other function gets risks.
 _OF_LABELS = (
     *(metrics.accuracy_score, metrics.balanced_accuracy_score, metrics.cohen_kappa_score),
     *(metrics.f1_score, metrics.fbeta_score, metrics.precision_score, metrics.recall_score),
@@ -111,6 +109,48 @@ def _for_coded_outcomes(name: str, function: Any, meaning: Meaning, is_scorer: b
     return function
 
 
+def _check_takes_weights(name: str, function: Any, meaning: Meaning, is_scorer: bool) -> None:
+    arguments = ["estimator", "X", "y"] if is_scorer else ["y_true", "y_pred"]
+    if _can_take(function, *arguments, sample_weight=None):
+        return
+    if meaning.is_censored:
+        raise InputError(
+            f"The score {name!r} takes no sample_weight, without which it would be biased "
+            "by censoring. Give it a sample_weight argument, and weigh the rows by that."
+        )
+    raise InputError(
+        f"The audit has sample_weight, but the score {name!r} takes none. Give it a "
+        "sample_weight argument, or score audit.drop_vars('sample_weight')."
+    )
+
+
+def _coding_and_column(
+    function: Any, meaning: Meaning, *, must_code: bool, is_known: bool
+) -> tuple[bool, int | None]:
+    """Whether a function of ``(y_true, y_pred)`` gets outcomes of 0 and 1, and whose risk it gets.
+
+    Unless they ``must_code``, outcomes are coded only where the event ``is_known`` and the function
+    names no class of its own.
+    """
+    assert meaning.classes is not None
+    classes = meaning.classes.tolist()
+    positive, is_sklearns = _pos_label(function), _is_sklearns(function)
+    if is_sklearns:
+        names_labels = bool(_named_labels(function))
+        is_coded = must_code or (is_known and not names_labels)
+        if not names_labels and (is_coded or len(classes) > 2 or positive not in classes):
+            positive = None  # its default, which it does not use or will itself refuse
+    else:  # under the user's own labels, the risk is understood to be that of the last
+        is_plain = meaning.source == Source.CONVENTION and meaning.event == len(classes) - 1
+        is_coded = must_code or (is_known and not is_plain and positive is None)
+    if positive is not None:
+        labels = [0, 1] if is_coded else classes
+        return is_coded, labels.index(as_class("pos_label", positive, labels))
+    if is_coded or (is_sklearns and meaning.event is not None):
+        return is_coded, 1  # the greater label, as scikit-learn takes it
+    return is_coded, meaning.event
+
+
 @dataclass(frozen=True)
 class _Metric:
     """A scorer or function, and how outcomes and predictions are put to it."""
@@ -125,17 +165,8 @@ class _Metric:
     def of(cls, name: str, score: Any, meaning: Meaning) -> "_Metric":
         function = metrics.get_scorer(score)
         is_scorer = not _can_take(function, "y_true", "y_pred")
-        arguments = ["estimator", "X", "y"] if is_scorer else ["y_true", "y_pred"]
-        if meaning.is_weighted and not _can_take(function, *arguments, sample_weight=None):
-            if meaning.is_censored:
-                raise InputError(
-                    f"The score {name!r} takes no sample_weight, without which it would be biased "
-                    "by censoring. Give it a sample_weight argument, and weigh the rows by that."
-                )
-            raise InputError(
-                f"The audit has sample_weight, but the score {name!r} takes none. Give it a "
-                "sample_weight argument, or score audit.drop_vars('sample_weight')."
-            )
+        if meaning.is_weighted:
+            _check_takes_weights(name, function, meaning, is_scorer)
         if meaning.classes is None:
             return cls(function, is_scorer)
         is_one_of_many = meaning.event is not None and meaning.n_classes > 2
@@ -144,25 +175,15 @@ class _Metric:
         if must_code:
             function = _for_coded_outcomes(name, function, meaning, is_scorer)
         if is_scorer:  # an object may hold a pos_label, which is one of the user's own labels
-            return cls(function, True, is_coded=must_code or (is_known and isinstance(score, str)))
-        classes, inner = meaning.classes.tolist(), _unwrapped(function)
-        positive, is_sklearns = _pos_label(function), _is_sklearns(function)
-        if is_sklearns:
-            names_labels = bool(_named_labels(function))
-            is_coded = must_code or (is_known and not names_labels)
-            if not names_labels and (is_coded or len(classes) > 2 or positive not in classes):
-                positive = None  # its default, which it does not use or will itself refuse
-        else:  # under the user's own labels, the risk is understood to be that of the last
-            is_plain = meaning.source == Source.CONVENTION and meaning.event == len(classes) - 1
-            is_coded = must_code or (is_known and not is_plain and positive is None)
-        column = meaning.event
-        if positive is not None:
-            own = [0, 1] if is_coded else classes
-            column = own.index(as_class("pos_label", positive, own))
-        elif is_coded or (is_sklearns and column is not None):
-            column = 1  # the greater label, as scikit-learn takes it
-        takes_labels = meaning.has_labels or inner in _OF_LABELS
-        return cls(function, False, takes_labels, is_coded, column)
+            is_coded = must_code or (is_known and isinstance(score, str))
+            return cls(function, is_scorer=True, is_coded=is_coded)
+        is_coded, column = _coding_and_column(
+            function, meaning, must_code=must_code, is_known=is_known
+        )
+        takes_labels = meaning.has_labels or _unwrapped(function) in _OF_LABELS
+        return cls(
+            function, is_scorer=False, takes_labels=takes_labels, is_coded=is_coded, column=column
+        )
 
     @property
     def bounds(self) -> tuple[float, float]:
@@ -180,7 +201,7 @@ class _Metric:
         return (-high, -low) if "greater_is_better=False" in shown else (low, high)
 
     def _call(self, rows: Scored) -> float:
-        model = _StandIn(rows, self.is_coded)
+        model = StandIn(rows, self.is_coded)
         repeated: Any = slice(None)
         if rows.copies is not None:
             repeated = np.repeat(np.arange(len(rows.y)), rows.copies)
@@ -192,7 +213,9 @@ class _Metric:
             predicted = model.predict(repeated)
         else:
             predicted = model.rising_with(self.column)[repeated]
-        return float(self.function(y.view(_Coded) if self.is_coded else y, predicted, **weights))
+        if self.is_coded:
+            y = y.view(CodedOutcomes)
+        return float(self.function(y, predicted, **weights))
 
     def of_sample(self, sample: Sample) -> float:
         return self.measure(sample.rows)
@@ -211,6 +234,7 @@ class _Metric:
             return np.nan
 
     def uninformed(self, sample: Sample) -> float:
+        """The mean score when outcomes are dealt to the predictions at random."""
         rows, random, found = sample.whole, np.random.default_rng(0), []
         for _ in range(_N_SHUFFLES):
             order = random.permutation(len(rows.y))
@@ -236,63 +260,3 @@ def _unless_warned(compute: Callable[[], float], category: type[Warning]) -> flo
         warnings.showwarning = note  # type: ignore[assignment]
         value = compute()
     return np.nan if caught else value
-
-
-class _Coded(np.ndarray[Any, Any]):
-    """Outcomes coded 0 and 1. Compared with a text label, a plain array is silently all False."""
-
-    def _checked(self, other: Any) -> Array:
-        if isinstance(other, str):
-            raise InputError(
-                f"The score compares outcomes with {other!r}, but they are coded: 1 for the event "
-                "and 0 otherwise. Compare with 1, or give the function a pos_label argument."
-            )
-        return self.view(np.ndarray)
-
-    def __eq__(self, other: Any) -> Any:
-        return self._checked(other) == other
-
-    def __ne__(self, other: Any) -> Any:
-        return self._checked(other) != other
-
-
-class _StandIn(BaseEstimator):
-    """To a scorer, a fitted model whose features are the positions of rows."""
-
-    def __init__(self, rows: Scored, is_coded: bool) -> None:
-        self.rows, self.is_coded = rows, is_coded
-        if rows.meaning.classes is not None:
-            self.classes_ = np.array([0, 1]) if is_coded else rows.meaning.classes
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.estimator_type = "classifier" if hasattr(self, "classes_") else "regressor"
-        return tags
-
-    def named(self, values: Array) -> Array:
-        """Class positions under the labels that the score expects; numbers as they are."""
-        if self.is_coded:
-            return np.asarray(values == self.rows.meaning.event, np.int64)
-        return self.classes_[values.astype(np.int64)] if hasattr(self, "classes_") else values
-
-    def rising_with(self, column: int | None) -> Array:
-        if column is None:
-            return self.rows.values
-        if not self.is_coded:
-            return self.rows.rising_with(column)
-        has_risks = self.rows.meaning.has_risks
-        return self.rows.risk if column else has_risks - self.rows.risk
-
-    def predict(self, at: Any) -> Array:
-        values = self.rows.labels if hasattr(self, "classes_") else self.rows.values
-        return self.named(values)[at]
-
-    @available_if(lambda self: self.rows.meaning.has_risks)
-    def predict_proba(self, at: Any) -> Array:
-        return np.column_stack([self.rising_with(i) for i in range(len(self.classes_))])[at]
-
-    @available_if(
-        lambda self: hasattr(self, "classes_") and self.rows.meaning.kind.metric == Numbers.metric
-    )
-    def decision_function(self, at: Any) -> Array:
-        return self.rising_with(1)[at]

@@ -58,6 +58,7 @@ def _row_by_row(
     y: Array,
     weights: Array,
 ) -> dict[str, Any]:
+    """Weighted sums of each row's mean out-of-bag loss, and of each refit's influence on that."""
     is_masked = np.isnan(values if values.ndim == 2 else values[..., 0])
     is_unseen = (counts == 0) & ~is_masked
     unseen = is_unseen.astype(np.float64)
@@ -81,6 +82,11 @@ def _row_by_row(
 
 
 def _bagged(values: Array, counts: Array, y: Array, weights: Array, original: Array) -> Any:
+    """Each row's out-of-bag mean prediction, and two sums over rows that `Evidence.choose` needs.
+
+    ``shift`` is the squared gap between the mean refit and the original, less its sampling
+    variance. ``variance`` is that between refits.
+    """
     unseen, gaps = (counts == 0).astype(np.float64), values - original
     n_unseen = unseen.sum(axis=0)
     by_class = np.moveaxis(gaps.reshape(*unseen.shape, -1), 2, 0)

@@ -188,8 +188,10 @@ class Menu:
 
 
 def menu_for(meaning: Meaning) -> Menu:
-    known = _OF_ALL_CLASSES if meaning.event is None else _OF_AN_EVENT
-    known = _OF_NUMBERS if meaning.classes is None else known
+    if meaning.classes is None:
+        known = _OF_NUMBERS
+    else:
+        known = _OF_ALL_CLASSES if meaning.event is None else _OF_AN_EVENT
     offered = *meaning.kind.scores, "accuracy", *(_MORE_OF_RISKS if meaning.has_risks else ())
     scores = {name: known[name] for name in offered if name in known}
     defaults = tuple(name for name in meaning.kind.scores if name in known)

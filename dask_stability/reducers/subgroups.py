@@ -35,9 +35,12 @@ class Subgroups:
     def of(cls, audit: xr.Dataset, by: Any, *, n_sums: int = 1) -> Self:
         """One column's values are the labels; several give labels such as "sex=F, stage=2".
 
-        ``n_sums`` is how many numbers the reducer keeps for each subgroup and refit.
+        With no ``by``, all points are in one. ``n_sums`` is how many numbers the reducer keeps
+        for each subgroup and refit.
         """
         refits = views.predictions_of(audit)[0]
+        if by is None:
+            return cls(np.zeros(refits.sizes["point"], np.int64), np.array(["all"]), "")
         points = refits.get_index("point")
         columns = [_lined_up(audit, column, points) for column in _columns(audit, by, len(points))]
         if len(columns) == 1:
@@ -49,11 +52,6 @@ class Subgroups:
                 f"by has {len(labels):,} groups, too many for this many refits. Merge some."
             )
         return cls(codes, labels, name)
-
-    @classmethod
-    def all_in_one(cls, n_points: int) -> Self:
-        """For a reducer that always works by subgroup, when there is no ``by``."""
-        return cls(np.zeros(n_points, np.int64), np.array(["all"]), "")
 
     def label(self, result: xr.Dataset) -> xr.Dataset:
         """Name the ``group`` dimension of a result, and add ``n_points``."""
@@ -159,7 +157,7 @@ def _read_apart(audit: xr.Dataset) -> xr.Dataset:
 
 def _with_own_censoring(part: xr.Dataset) -> xr.Dataset:
     """Censoring often differs by subgroup, whose event rate must be its own Kaplan-Meier risk."""
-    if "horizon" not in part.coords:
+    if not views.is_censored(part):
         return part
     advice = "a censored audit must keep its coordinates follow_up, had_event and design_weight."
     time, had_event, own = (

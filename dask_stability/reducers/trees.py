@@ -9,7 +9,7 @@ import xarray as xr
 
 from dask_stability.errors import InputError
 from dask_stability.plan import Array
-from dask_stability.reducers.bands import reduce_points, require
+from dask_stability.reducers.bands import check_two_refits, reduce_points, require
 
 _NOT_RECORDED = "This needs an audit of a decision tree that was run with record='splits'."
 _MOST_PAIRS = 2**22  # of trees, compared at once: 32 MB
@@ -52,8 +52,7 @@ def tree_stability(audit: xr.Dataset) -> xr.Dataset:
     0.43
     """
     tested, paths = (require(audit, name, _NOT_RECORDED) for name in ("split_feature", "path"))
-    if tested.sizes.get("refit", 1) < 2:
-        raise InputError(f"At least 2 refits are needed; got {tested.sizes.get('refit', 1)}.")
+    check_two_refits(tested)
     if "point" in tested.dims or "node" in paths.dims:
         raise InputError("Select refits and points with isel or sel; where() mixes the two up.")
     tested = tested if "node" in tested.dims else tested.expand_dims("node")

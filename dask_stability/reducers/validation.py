@@ -3,13 +3,12 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from numbers import Real
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from dask_stability.errors import InputError, check_option
+from dask_stability.errors import InputError, check_level, check_option
 from dask_stability.plan import Array
 from dask_stability.reducers import pooling, views
 from dask_stability.reducers.bands import map_refits, reduce_points, require
@@ -19,7 +18,10 @@ from dask_stability.reducers.scores import Score, measured, menu_for
 from dask_stability.reducers.subgroups import by_subgroup, check_enough_for_a_curve
 from dask_stability.reducers.uncertainty import Confidence, clusters_of, draw_of
 
+_METHOD_TYPE = "U8"  # text with room for the longest name of a method
 _DIFFERENCES = "difference", "difference_lower", "difference_upper"
+#: Where each of a refit's three scores lies, along the dimension ``of``.
+_ON_RESAMPLE, _ON_ALL_ROWS, _OUT_OF_BAG = range(3)
 _KEEP_CENSORING = (
     "Scores of a censored outcome need the coordinates sample_weight, design_weight, follow_up "
     "and had_event. Keep them all."
@@ -38,8 +40,7 @@ class Validation:
 
     def __post_init__(self) -> None:
         check_option("method", self.method, METHODS)
-        if not (isinstance(self.level, Real) and 0 < self.level < 1):
-            raise InputError(f"level must lie between 0 and 1, such as 0.95; got {self.level!r}.")
+        check_level(self.level)
 
     def of(self, audit: xr.Dataset, by: Any, steps: xr.DataArray | None = None) -> xr.Dataset:
         """Validate on all rows, or in subgroups. A calibration curve is read at ``steps``.
@@ -48,13 +49,14 @@ class Validation:
         """
         lead = menu_for(self.meaning).lead if self.method == "auto" else None
         scores = list(self.scores) if by is None else []
-        scores += [] if lead is None or lead in scores else [lead]
+        if lead is not None and lead not in scores:
+            scores.append(lead)
         shared = draw_of(audit, _counts_of(audit))
         gathered = self._gather(audit, scores, steps, lead) if scores else {}
-        shared["method"] = xr.DataArray(np.array(self.method, "U8"))
+        shared["method"] = xr.DataArray(np.array(self.method, _METHOD_TYPE))
         if lead is not None:
             choose = partial(_choose, scores, lead)
-            [shared["method"]] = _at_once(choose, gathered | shared, [], ["U8"])
+            [shared["method"]] = _at_once(choose, gathered | shared, dims=[], dtypes=[_METHOD_TYPE])
         if by is None:
             result = self._figures(audit, scores, gathered | shared)
         else:
@@ -82,7 +84,8 @@ class Validation:
         refits, original, y = _what_is_scored(audit, meaning)
         counts, weights = _counts_of(audit), views.weights_of(audit)
         rows = {"y": y, "weights": weights} | _censoring_of(audit, meaning)
-        rows |= {} if steps is None else {"steps": steps}
+        if steps is not None:
+            rows["steps"] = steps
         width = sum(score.width for score in scores)
         each_refit = partial(_of_refit, meaning, scores, method, list(rows))
         by_refit = map_refits(
@@ -207,9 +210,10 @@ def _of_refit(
     if not (is_usable := whole.usable()).all():
         whole, counts = whole.rows(is_usable), counts[is_usable]
     if method in ("auto", "optimism"):
-        found[0] = measured(scores, Sample(whole, np.fmax(counts, 0)))  # a masked count is NaN
-        found[1] = measured(scores, Sample(whole, counts >= 0))
-    found[2] = measured(scores, Sample(whole, counts == 0))
+        # A masked count is NaN, which puts its row in none of the samples.
+        found[_ON_RESAMPLE] = measured(scores, Sample(whole, np.fmax(counts, 0)))
+        found[_ON_ALL_ROWS] = measured(scores, Sample(whole, counts >= 0))
+    found[_OUT_OF_BAG] = measured(scores, Sample(whole, counts == 0))
     return found
 
 
@@ -241,9 +245,9 @@ def _evidence(scores: Sequence[Score], gathered: Mapping[str, Array]) -> Evidenc
     return Evidence(
         apparent=of_original[..., 0, :],
         uninformed=of_original[..., 1, :],
-        on_resample=by_refit[..., 0, :],
-        on_all_rows=by_refit[..., 1, :],
-        out_of_bag=by_refit[..., 2, :],
+        on_resample=by_refit[..., _ON_RESAMPLE, :],
+        on_all_rows=by_refit[..., _ON_ALL_ROWS, :],
+        out_of_bag=by_refit[..., _OUT_OF_BAG, :],
         pooled=gathered["pooled"].repeat(widths, axis=-1) if "pooled" in gathered else None,
         is_pooled=np.repeat([score.per_row is not None for score in scores], widths),
         bounds=np.repeat([score.bounds for score in scores], widths, axis=0).T,
@@ -253,8 +257,10 @@ def _evidence(scores: Sequence[Score], gathered: Mapping[str, Array]) -> Evidenc
 def _choose(scores: Sequence[Score], lead: Score, gathered: Mapping[str, Array]) -> Array:
     place = sum(score.width for score in scores[: scores.index(lead)])
     evidence = _evidence(scores, gathered)
-    method = evidence.choose(place, lead.is_loss, gathered["bagged"], gathered.get("draw"))
-    return np.array(method, "U8")
+    method = evidence.choose(
+        place, is_loss=lead.is_loss, bagged=gathered["bagged"], draw=gathered.get("draw")
+    )
+    return np.array(method, _METHOD_TYPE)
 
 
 def _finish(

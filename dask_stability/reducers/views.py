@@ -10,7 +10,7 @@ import xarray as xr
 from dask_stability.errors import InputError
 from dask_stability.inputs.outcomes import OUTCOMES, Labels, Numbers, Outcome, Probabilities
 from dask_stability.plan import Array
-from dask_stability.reducers.bands import across_refits, require
+from dask_stability.reducers.bands import across_refits, check_two_refits, require
 from dask_stability.reducers.events import event_of
 from dask_stability.reducers.out_of_bag import centre
 
@@ -18,6 +18,7 @@ _NO_AUDIT = (
     "This needs an audit, as bootstrap_predictions returns, with 'bootstrap' and 'original'."
 )
 
+#: The variable that `with_centre` adds.
 CENTRE = "centre of the refits"
 
 NO_WEIGHTS = (
@@ -40,8 +41,9 @@ def kind_of(audit: xr.Dataset) -> type[Outcome]:
     refits = require(audit, "bootstrap", _NO_AUDIT)
     metric = refits.attrs.get("metric", audit["metric"].values.flat[0] if "metric" in audit else "")
     named = [kind for kind in OUTCOMES if kind.__name__ == refits.attrs.get("outcome")]
-    alike = [kind for kind in OUTCOMES if kind.metric == metric]
-    return (*named, *alike, Numbers if refits.dtype.kind == "f" else Labels)[0]
+    if found := named or [kind for kind in OUTCOMES if kind.metric == metric]:
+        return found[0]
+    return Numbers if refits.dtype.kind == "f" else Labels
 
 
 def holds_labels(audit: xr.Dataset) -> bool:
@@ -50,6 +52,10 @@ def holds_labels(audit: xr.Dataset) -> bool:
 
 def holds_probabilities(audit: xr.Dataset) -> bool:
     return issubclass(kind_of(audit), Probabilities)
+
+
+def is_censored(audit: xr.Dataset) -> bool:
+    return "horizon" in audit.coords
 
 
 def is_out_of_bag(result: xr.Dataset | xr.DataArray) -> bool:
@@ -79,8 +85,7 @@ def _first_present(values: Array) -> Array:
 def predictions_of(audit: xr.Dataset) -> tuple[xr.DataArray, xr.DataArray]:
     """Return the refits' predictions and the original's as they are held, both along ``point``."""
     refits, original = (require(audit, name, _NO_AUDIT) for name in ("bootstrap", "original"))
-    if refits.sizes.get("refit", 1) < 2:
-        raise InputError(f"At least 2 refits are needed; got {refits.sizes.get('refit', 1)}.")
+    check_two_refits(refits)
     return refits if "point" in refits.dims else refits.expand_dims("point"), along_points(original)
 
 
@@ -164,7 +169,7 @@ def weights_of(audit: xr.Dataset) -> xr.DataArray:
 
 def design_weights_of(audit: xr.Dataset) -> xr.DataArray:
     """Return the weight of each point in a figure that needs no outcome, and so no censoring."""
-    return along_points(audit["design_weight"]) if "horizon" in audit.coords else weights_of(audit)
+    return along_points(audit["design_weight"]) if is_censored(audit) else weights_of(audit)
 
 
 def least_risk(audit: xr.Dataset) -> float:

@@ -8,14 +8,14 @@ import xarray as xr
 from dask_stability.errors import InputError
 from dask_stability.reducers.instability import FIGURES, instability, run_counts
 from dask_stability.reducers.performance import corrected_performance
-from dask_stability.reducers.views import is_out_of_bag
+from dask_stability.reducers.views import is_censored, is_out_of_bag
 from dask_stability.report.classification import choose_threshold, classification_drafts
 from dask_stability.report.comparison import comparison_drafts
 from dask_stability.report.data import data_section
 from dask_stability.report.drafts import Draft, Part, attempt, finish, is_refusal, refused
 from dask_stability.report.inside import inside_drafts
 from dask_stability.report.methods import methods_section
-from dask_stability.report.performance import Validated, performance_draft, validate
+from dask_stability.report.performance import performance_draft, validate
 from dask_stability.report.scores import lead_of
 from dask_stability.report.sections import Section, provenance
 from dask_stability.report.stability import instability_draft, least_stable_draft
@@ -29,7 +29,7 @@ from dask_stability.report.subject import (
 from dask_stability.report.wording import listed, number
 from dask_stability.resampling import SCHEMES
 
-_MOST_OUTPUTS = 8
+_MOST_OUTPUTS = 8  # each has a page's worth of plots
 
 
 def audit_sections(
@@ -59,14 +59,15 @@ def _drafts(audit: xr.Dataset, class_label: Any, given_threshold: Any, by: Any) 
     shown = audit.isel(positions)
     summary = instability(audit, [*FIGURES, "mape_per_point", "mape_per_refit"])
     if shown.sizes == audit.sizes:
-        validated = attempt(validate, audit, class_label, "auto")
+        validated = attempt(validate, audit, class_label, method="auto")
         scores = validated if is_refusal(validated) else validated.scores
-        in_full = None if is_refusal(validated) else validated
-        drafts = comparison_drafts(audit, summary[list(FIGURES)], scores, in_full)
-    else:
-        scores = attempt(_lead_scores, audit, class_label)
-        validated = scores if is_refusal(scores) else _validate_like(scores, shown, class_label)
-        drafts = comparison_drafts(audit, summary[list(FIGURES)], scores, None)
+        of_all = None if is_refusal(validated) else validated
+    else:  # those shown take the method that all the candidates call for
+        scores = validated = attempt(_lead_scores, audit, class_label)
+        if not is_refusal(scores):
+            validated = attempt(validate, shown, class_label, method=scores["method"].item())
+        of_all = None
+    drafts = comparison_drafts(audit, summary[list(FIGURES)], scores, of_all)
     if is_refusal(validated):
         drafts.append(refused("Performance", validated))
     for subject in subjects(shown, events):
@@ -89,17 +90,13 @@ def _lead_scores(audit: xr.Dataset, class_label: Any) -> xr.Dataset:
     return corrected_performance(audit, scores=lead, class_label=class_label).compute()
 
 
-def _validate_like(scores: xr.Dataset, shown: xr.Dataset, class_label: Any) -> Validated:
-    return attempt(validate, shown, class_label, scores["method"].item())
-
-
 def _findings(parts: list[Part]) -> list[str]:
     """A paragraph for each model."""
     by_model: dict[str, list[str]] = {}
     for part in parts:
         if part.finding:
             by_model.setdefault(part.about, []).append(part.finding)
-    return [f"{name}: " * bool(name) + " ".join(said) for name, said in by_model.items()]
+    return [(f"{name}: " if name else "") + " ".join(said) for name, said in by_model.items()]
 
 
 def _facts(audit: xr.Dataset) -> dict[str, Any]:
@@ -111,7 +108,7 @@ def _facts(audit: xr.Dataset) -> dict[str, Any]:
     }
     if has_named_models(audit):
         facts["Model"] = listed(np.atleast_1d(audit["settings"].values))
-    if "horizon" in audit.coords:
+    if is_censored(audit):
         facts["Predictions"] = "the risk of the event by the horizon"
     if "counts" in audit:
         facts["Refits that count at a row"] = (

@@ -15,7 +15,7 @@ from dask_stability.report import data
 from dask_stability.report.drafts import Draft, Part, attempt
 from dask_stability.report.sections import Section, picture
 from dask_stability.report.subject import Events, Subject
-from dask_stability.report.wording import number, percent, risk_of
+from dask_stability.report.wording import how_many, number, percent, risk_of
 
 #: A decision counts as doubtful when more than these shares of the refits reverse it.
 _DOUBTFUL = 0.05, 0.25
@@ -37,7 +37,7 @@ def choose_threshold(audit: xr.Dataset, events: Events, given: Any) -> Threshold
     event, risk, source = events.labels[0], np.nan, ""
     if "outcome" in audit and not views.lacks_weights(audit):
         risk = data.observed_risk(audit, event)
-        source = "Kaplan-Meier risk" if data.is_censored(audit) else "prevalence"
+        source = "Kaplan-Meier risk" if views.is_censored(audit) else "prevalence"
         source = f"the {'weighted' if data.has_own_weights(audit) else 'observed'} {source}"
     if not 0 < risk < 1:
         risk = float(views.one_class(audit, event)["original"].mean())
@@ -52,12 +52,13 @@ def choose_threshold(audit: xr.Dataset, events: Events, given: Any) -> Threshold
 def classification_drafts(subject: Subject, threshold: Threshold | None) -> list[Draft]:
     if threshold is None:
         return []
+    # At a half, or at the event's own risk, the other class would give the same decisions.
     is_mirrored = bool(threshold.source) or np.all(threshold.value == 0.5)
     labels = subject.events.labels[:1] if is_mirrored else subject.events.labels
     named = f"class {labels[0]}" if len(labels) == 1 else "each class in turn"
     return [
         Draft(
-            subject.title("Classification" + f" as {event}" * (len(labels) > 1)),
+            subject.title(f"Classification as {event}" if len(labels) > 1 else "Classification"),
             [attempt(clinical.crossings, subject.audit, event, threshold=threshold.value)],
             partial(_write, subject.audit, event, threshold, named),
         )
@@ -74,7 +75,8 @@ def _write(
     sketch: Sketch,
 ) -> Part:
     shares, predictions = sketch.needs
-    shares, predictions = shares[shares == shares], predictions[shares == shares]
+    has_share = ~np.isnan(shares)
+    shares, predictions = shares[has_share], predictions[has_share]
     why = "as you asked"
     if threshold.source:
         why = (
@@ -104,6 +106,5 @@ def _write(
 def _cells(shares: Array) -> list[str]:
     if not len(shares):
         return ["0", "", *[""] * len(_DOUBTFUL)]
-    doubtful = (shares > least for least in _DOUBTFUL)
-    counts = [f"{holds.sum():,} ({percent(holds.mean())})" for holds in doubtful]
+    counts = [how_many(shares > least) for least in _DOUBTFUL]
     return [number(len(shares)), percent(shares.mean()), *counts]

@@ -6,7 +6,6 @@ from typing import Any
 import xarray as xr
 
 from dask_stability.plots.choice import plot_stability_frontier
-from dask_stability.reducers.views import is_out_of_bag
 from dask_stability.report import scores as names
 from dask_stability.report import wording
 from dask_stability.report.drafts import Draft, Part, add_pictures, selected
@@ -30,15 +29,14 @@ def comparison_drafts(
     drafts, labels = [], audit["settings"].values
     topic = "Models side by side" if has_named_models(audit) else "Candidates"
     for output, name in outputs_of(audit):
-        one, suffix, of_output = (
-            audit.isel(output),
-            f": {name}" * bool(name),
-            selected(scores, output),
-        )
+        one, of_output = audit.isel(output), selected(scores, output)
+        suffix = f": {name}" if name else ""
         sketches = validated.sketches(one, output) if validated else {}
         needs = [summary.isel(output), of_output, *sketches.values()]
         drafts.append(Draft(topic + suffix, needs, partial(_write_overview, one, list(sketches))))
-        for at in range(1, len(labels) if validated else 1):
+        if not validated:
+            continue
+        for at in range(1, len(labels)):
             title = f"{labels[at]} against {labels[0]}{suffix}"
             drafts.append(Draft(title, [of_output], partial(_write_pair, at)))
     return drafts
@@ -70,7 +68,7 @@ def _write_overview(
     mapes, errors = zip(
         *map(with_error, summary["mape"].values, summary["mape_standard_error"].values), strict=True
     )
-    columns["Out-of-bag MAPE" if is_out_of_bag(audit) else "MAPE"] = list(mapes)
+    columns[wording.mape_heading(audit)] = list(mapes)
     columns["Its Monte Carlo error"] = list(errors)
     pairwise = f"Pairwise instability{of_what}".rstrip(",")
     columns[pairwise] = [*map(number, summary["pairwise_mean"].values)]
@@ -79,8 +77,7 @@ def _write_overview(
         text.append(f"The sections below describe the {which}.")
         done["only"] = labels[candidates_shown(audit)[0]]
     section.text = " ".join(text)
-    section.columns = list(columns)
-    section.rows = [list(row) for row in zip(*columns.values(), strict=True)]
+    section.set_table(columns)
     add_pictures(section, captions, sketches)
     return Part(section, done=done)
 

@@ -11,13 +11,9 @@ from dask_stability.plan import Array
 from dask_stability.reducers import views
 from dask_stability.reducers.events import Source, event_of, n_classes
 from dask_stability.report.sections import Section
-from dask_stability.report.wording import counted, number, percent, time
+from dask_stability.report.wording import counted, how_many, number, percent, time
 
 _MOST_CLASSES = 12  # that are counted one by one
-
-
-def is_censored(audit: xr.Dataset) -> bool:
-    return "horizon" in audit.coords
 
 
 def covers_training_rows(audit: xr.Dataset) -> bool:
@@ -27,14 +23,14 @@ def covers_training_rows(audit: xr.Dataset) -> bool:
 
 def has_own_weights(audit: xr.Dataset) -> bool:
     """Whether the points have weights of the user's, apart from any for censoring."""
-    if is_censored(audit):
+    if views.is_censored(audit):
         return "design_weight" in audit.coords and bool((audit["design_weight"] != 1).any())
     return "sample_weight" in audit.variables
 
 
 def observed_risk(audit: xr.Dataset, event: Any) -> float:
     """The weighted share of the event; for a censored outcome, by Kaplan-Meier."""
-    if not is_censored(audit):
+    if not views.is_censored(audit):
         return _mean(audit["outcome"].values == event, views.weights_of(audit).values)
     follow_up, own = _follow_up(audit)
     horizon = float(audit["horizon"])
@@ -70,7 +66,9 @@ def data_section(audit: xr.Dataset, class_label: Any) -> Section:
         text = "The model was fitted to these rows, and its predictions are compared at them."
         return Section("Data", text, rows=_rows(about, {"Rows": n_rows}, observed, training))
     n_points = number(audit.sizes["point"])
-    points = {"Evaluation points": n_points + ", of the training rows" * ("counts" in audit)}
+    if "counts" in audit:
+        n_points += ", of the training rows"
+    points = {"Evaluation points": n_points}
     text = "The model was fitted to the training rows, and its predictions are compared at the "
     text += "evaluation points."
     if observed:
@@ -84,7 +82,7 @@ def _rows(*facts: dict[str, str]) -> list[list[Any]]:
 
 
 def _about_outcome(audit: xr.Dataset, event: Any) -> dict[str, str]:
-    if is_censored(audit):
+    if views.is_censored(audit):
         kind = "time to an event, with censoring"
     elif "classes" in audit.coords:
         kind = "binary" if n_classes(audit) == 2 else f"{n_classes(audit):,} classes"
@@ -94,7 +92,7 @@ def _about_outcome(audit: xr.Dataset, event: Any) -> dict[str, str]:
     if "output" in audit.coords and names:  # of which some may be selected
         names = np.atleast_1d(audit["output"].values).tolist()
     facts = {"Outcome": f"{', '.join(names)} ({kind})" if names else kind}
-    if is_censored(audit):
+    if views.is_censored(audit):
         facts["Horizon"] = f"{time(audit['horizon'])}, in the units of the times"
     elif event is not None:
         facts["Event"] = f"class {event}"
@@ -128,7 +126,7 @@ def _observed(audit: xr.Dataset, event: Any) -> dict[str, str]:
     """The outcomes at the points. Counts are of rows; only what says so is weighted."""
     if "outcome" not in audit or "output" in audit.dims:
         return {}
-    if is_censored(audit):
+    if views.is_censored(audit):
         return _observed_follow_up(audit)
     y = audit["outcome"].values
     can_weigh = has_own_weights(audit) and not views.lacks_weights(audit)
@@ -151,7 +149,7 @@ def _observed_follow_up(audit: xr.Dataset) -> dict[str, str]:
     follow_up, weights = _follow_up(audit)
     horizon, median = float(audit["horizon"]), follow_up.median(weights)
     median_text = number(median) if median < np.inf else "not reached"
-    weighted = ", weighted" * has_own_weights(audit)
+    weighted = ", weighted" if has_own_weights(audit) else ""
     return {
         "Events by the horizon": how_many(follow_up.happened_by(horizon)),
         "Censored before the horizon": how_many(~follow_up.had_event & (follow_up.time < horizon)),
@@ -159,7 +157,3 @@ def _observed_follow_up(audit: xr.Dataset) -> dict[str, str]:
         "Risk by the horizon": f"{percent(observed_risk(audit, 1))} (Kaplan-Meier{weighted})",
         "Median follow-up": f"{median_text} (reverse Kaplan-Meier{weighted})",
     }
-
-
-def how_many(holds: Array) -> str:
-    return f"{holds.sum():,} ({percent(holds.mean())})"

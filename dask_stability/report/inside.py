@@ -15,6 +15,7 @@ from dask_stability.plots import features as plots
 from dask_stability.plots.sketch import Sketch
 from dask_stability.reducers.features import most_notable, selects
 from dask_stability.reducers.trees import tree_stability
+from dask_stability.reducers.views import is_censored
 from dask_stability.report.drafts import Draft, Part, add_pictures, attempt
 from dask_stability.report.sections import Section
 from dask_stability.report.subject import Subject
@@ -49,7 +50,9 @@ def inside_drafts(subject: Subject) -> list[Draft]:
 def _share(value: Any) -> str:
     """Nearly all and nearly none do not read as all and none."""
     text = f"{float(value):.0%}"
-    return {"0%": "<1%", "100%": ">99%"}.get(text, text) if 0 < value < 1 else text
+    if text == "0%" and value > 0:
+        return "<1%"
+    return ">99%" if text == "100%" and value < 1 else text
 
 
 def _predictors(subject: Subject, kind: str) -> Draft:
@@ -58,7 +61,7 @@ def _predictors(subject: Subject, kind: str) -> Draft:
         classes, event = audit["classes"].values.tolist(), subject.events.labels[0]
         audit = audit.isel(classes=classes.index(event) if event in classes else 0)
         about = f" They are those of the class {audit['classes'].item()}."
-    elif kind == COEFFICIENTS and audit.sizes.get("classes") == 2 and "horizon" not in audit.coords:
+    elif kind == COEFFICIENTS and audit.sizes.get("classes") == 2 and not is_censored(audit):
         about = f" A positive one favours the class {max(audit['classes'].values.tolist())}."
     sketch = attempt(plots.features, audit, show="auto", max_features=_MOST_PLOTTED, recorded=kind)
     write = partial(_write_predictors, subject, kind, about)
@@ -82,8 +85,7 @@ def _write_predictors(
     }
     if kind == IMPORTANCES:
         del columns["Same sign"]
-    section.columns = list(columns)
-    section.rows = [list(row) for row in zip(*columns.values(), strict=True)]
+    section.set_table(columns)
     section.text = (
         f"The final model's {kind}, for the columns as it gets them, after any scaling or coding."
         f"{about} A column is selected where its value is not zero. The range holds 95% of the "
@@ -105,11 +107,22 @@ def _write_predictors(
     return Part(section, finding=finding, about=subject.name, done=done)
 
 
+def _as_text(value: Any) -> str:
+    return number(value) if isinstance(value, float) else str(value)
+
+
 def _commonest(values: Any) -> str:
-    shares = pd.Series([number(v) if isinstance(v, float) else str(v) for v in values])
-    shares = shares.value_counts(normalize=True)
+    """As in "gini (70%), entropy (30%)"."""
+    shares = pd.Series([_as_text(value) for value in values]).value_counts(normalize=True)
     said = [f"{value} ({_share(share)})" for value, share in shares[:_MOST_CHOICES].items()]
-    return ", ".join(said) + ", and others" * (len(shares) > _MOST_CHOICES)
+    if len(shares) > _MOST_CHOICES:
+        said.append("and others")
+    return ", ".join(said)
+
+
+def _is_tuned(value: Any) -> bool:
+    """A parameter that a fit did not tune is NaN. None is a value that tuning may choose."""
+    return bool(value == value)
 
 
 def _write_parameters(section: Section, refits: xr.DataArray, original: xr.DataArray) -> Part:
@@ -118,15 +131,14 @@ def _write_parameters(section: Section, refits: xr.DataArray, original: xr.DataA
     for name, own, values in zip(
         original["parameter"].values, original.values, refits.values.T, strict=True
     ):
-        chosen = [value for value in values if value == value]  # NaN where it was not tuned
+        chosen = [value for value in values if _is_tuned(value)]
         if not chosen:
             continue
-        said = _commonest(value if value == value else "not tuned" for value in values)
+        said = _commonest(value if _is_tuned(value) else "not tuned" for value in values)
         if len(set(chosen)) > _FEW_VALUES and all(isinstance(v, int | float) for v in chosen):
             low, middle, high = map(number, np.percentile(chosen, [2.5, 50, 97.5]))
             said = f"median {middle}; 95% from {low} to {high}"
-        own = "not tuned" if own != own else number(own) if isinstance(own, float) else str(own)
-        section.rows.append([name, own, said])
+        section.rows.append([name, _as_text(own) if _is_tuned(own) else "not tuned", said])
     return Part(section, done={BEST_PARAMS: True})
 
 

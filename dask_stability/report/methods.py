@@ -45,7 +45,7 @@ _REFERENCES = {
     "Vickers and Elkin, 2006": "Vickers AJ, Elkin EB (2006). Decision curve analysis: a novel "
     "method for evaluating prediction models. Medical Decision Making 26, 565-574.",
 }
-_PLUMBING = "numpy", "scipy", "pandas"
+_PLUMBING = "numpy", "scipy", "pandas"  # their versions are left to the table of the run
 _LONGEST_TITLE = 100  # characters; a pipeline's is code, and is left to the table of the run
 _MOST_NAMES = 10  # of models, in a sentence
 
@@ -97,7 +97,7 @@ def _model(audit: xr.Dataset) -> str:
 
 def _fitting(audit: xr.Dataset) -> list[str]:
     attrs, n_refits = audit.attrs, audit.sizes["refit"]
-    scheme, same = attrs["resampling"], "the same " * _has_several(audit)
+    scheme, same = attrs["resampling"], "the same " if _has_several(audit) else ""
     resamples = f"{same}{n_refits:,} resamples of them that the analyst supplied"
     if SCHEMES[scheme].is_bootstrap:
         units = "rows"
@@ -128,11 +128,11 @@ def _lost_resamples(audit: xr.Dataset) -> list[str]:
     counts, sentences = run_counts(audit), []
     if n_redrawn := counts["n_rejected_resamples"]:
         fault = "only one class"
-        if data.is_censored(audit):
+        if views.is_censored(audit):
             fault = "no event by the horizon, or nothing but such events,"
         sentences.append(f"{_were(n_redrawn, 'draw', f'with {fault}')} discarded and made again.")
     if n_failed := counts.get("n_failed_refits"):
-        whose = " for all models" * _has_several(audit)
+        whose = " for all models" if _has_several(audit) else ""
         sentences.append(
             f"A further {_were(n_failed, 'resample', 'on which a fit failed')} left out{whose}, so "
             "the results describe only samples on which fitting succeeds."
@@ -161,7 +161,7 @@ def _tuning(audit: xr.Dataset) -> list[str]:
 
 
 def _prediction(audit: xr.Dataset) -> str:
-    if data.is_censored(audit):
+    if views.is_censored(audit):
         return f"predicted risk of the event by time {time(audit['horizon'])}"
     if views.holds_probabilities(audit):
         return "predicted probability"
@@ -202,7 +202,7 @@ def _classification(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
         return []
     value, source = done["threshold"]
     what, which = _prediction(audit), f"{value:g} ({source}, rounded)" if source else f"{value:g}"
-    if views.holds_probabilities(audit) and not data.is_censored(audit):
+    if views.holds_probabilities(audit) and not views.is_censored(audit):
         what += f" of {done['classified_as']}"
     refits, reference = "refits", "the original model"
     if views.is_out_of_bag(audit):
@@ -224,7 +224,7 @@ def _performance(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
     if (scores := done.get("scores")) is None:
         return []
     in_full = {name: names.NAMES[name].in_full for name in names.in_order(scores)}
-    if data.is_censored(audit) and "calibration_slope" in in_full:
+    if views.is_censored(audit) and "calibration_slope" in in_full:
         in_full["calibration_slope"] += " (by logistic regression at the horizon)"
     if "concordance" in in_full:
         in_full["concordance"] += " (of that risk, over all follow-up, with no censoring weights)"
@@ -315,9 +315,9 @@ def _weights(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
 
 
 def _censoring(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
-    if not (data.is_censored(audit) and done.get("uses_outcomes")):
+    if not (views.is_censored(audit) and done.get("uses_outcomes")):
         return []
-    again = ", and once for each subgroup," * ("subgroup scores" in done)
+    again = ", and once for each subgroup," if "subgroup scores" in done else ""
     return [
         "Outcomes at the horizon were weighted by the inverse probability of remaining uncensored "
         f"(Graf et al., 1999), which was estimated by Kaplan-Meier once{again} and held fixed over "

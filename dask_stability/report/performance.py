@@ -131,7 +131,7 @@ def _finding(scores: xr.Dataset) -> str:
 def _notes(audit: xr.Dataset, scores: xr.Dataset) -> list[str]:
     """How to read the table, as far as a reader could go wrong."""
     present, notes = names.in_order(scores), []
-    if data.is_censored(audit):
+    if views.is_censored(audit):
         notes.append("Harrell's C covers all follow-up; the other scores are at the horizon.")
     elif "classes" in scores.coords and views.holds_probabilities(audit):
         notes.append(f"Risks are those of the class {scores['classes'].item()}.")

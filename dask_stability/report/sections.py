@@ -2,7 +2,7 @@
 
 import base64
 import io
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 
 from dask_stability.report.wording import number
 
+_MOST_FAILURES = 20  # that are listed; the rest mostly repeat their causes
 _COMPRESSION = 3  # zlib's usual 6 is slower, for pictures only a tenth smaller
 
 
@@ -26,6 +27,11 @@ class Section:
     pictures: list[tuple[str, str]] = field(default_factory=list)  # PNG in base 64, and a caption
     notes: list[str] = field(default_factory=list)  # paragraphs, in smaller print
 
+    def set_table(self, columns: Mapping[str, Sequence[Any]]) -> None:
+        """Fill the table from its columns, by heading."""
+        self.columns = list(columns)
+        self.rows = [list(row) for row in zip(*columns.values(), strict=True)]
+
 
 def picture(caption: str, draw: Callable[[Axes], Any]) -> tuple[str, str]:
     figure, data = Figure(figsize=(5.6, 4.1), dpi=150, layout="constrained"), io.BytesIO()
@@ -37,18 +43,23 @@ def picture(caption: str, draw: Callable[[Axes], Any]) -> tuple[str, str]:
 
 def provenance(attrs: Mapping[Any, Any], extra: Mapping[str, Any]) -> list[Section]:
     """Failures and warnings, then how the run was made."""
-    failures, warned = attrs["failures"], attrs["warnings"]
-    problems = Section("Failures and warnings", "No fit failed, and none gave a warning.")
-    if failures or warned:
-        problems.text = (
-            f"{len(failures):,} refits failed and are left out of every figure."
-            if failures
-            else "No fit failed."
-        )
-        problems.rows = [["Failure", text] for text in failures[:20]] + [
-            ["Warning", text] for text in warned
-        ]
     engine = attrs["engine"].replace("sklearn", "the estimator's own fit")
     facts = {"Model": attrs["model"], "Training rows": number(attrs["n_training_rows"]), **extra}
     facts |= {"Seed": attrs["random_state"], "Engine": engine, "Versions": attrs["versions"]}
-    return [problems, Section("How the run was made", rows=[list(fact) for fact in facts.items()])]
+    how = Section("How the run was made", rows=[list(fact) for fact in facts.items()])
+    return [_problems(attrs["failures"], attrs["warnings"]), how]
+
+
+def _problems(failures: Sequence[str], warned: Sequence[str]) -> Section:
+    section = Section("Failures and warnings")
+    if not failures:
+        section.text = "No fit failed." if warned else "No fit failed, and none gave a warning."
+    elif len(failures) == 1:
+        section.text = "1 refit failed and is left out of every figure."
+    else:
+        section.text = f"{len(failures):,} refits failed and are left out of every figure."
+    if len(failures) > _MOST_FAILURES:
+        section.text += f" The first {_MOST_FAILURES} are listed."
+    section.rows = [["Failure", text] for text in failures[:_MOST_FAILURES]]
+    section.rows += [["Warning", text] for text in warned]
+    return section

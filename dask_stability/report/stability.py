@@ -16,7 +16,7 @@ from dask_stability.report.sections import Section
 from dask_stability.report.subject import Subject, has_curves
 from dask_stability.report.wording import number
 
-_N_CASES = 10
+_N_CASES = 10  # few enough for a reader to look each one up
 
 
 def instability_draft(subject: Subject, summary: xr.Dataset) -> Draft:
@@ -35,7 +35,7 @@ def _sketches(subject: Subject, summary: xr.Dataset) -> list[tuple[str, Any]]:
     has_risks, first = views.holds_probabilities(audit), events[:1]
     found = drawn("A stable model keeps to the diagonal.", plots.prediction_instability, first)
     found += drawn("Which predictions move most.", plots.mape_by_prediction, first)
-    noise = " Each has its own rows, which widens the spread." * views.is_out_of_bag(audit)
+    noise = " Each has its own rows, which widens the spread." if views.is_out_of_bag(audit) else ""
     if "outcome" in audit and has_curves(audit):
         caption = "Whether predictions match outcomes, refit by refit." + noise
         found += drawn(caption, clinical.calibration, first)
@@ -67,7 +67,8 @@ def least_stable_draft(subject: Subject, summary: xr.Dataset) -> Draft:
 
 def _write_least_stable(subject: Subject, section: Section, mape: Any) -> Part:
     audit = subject.audit
-    worst = np.argsort(-mape, kind="stable")[: min(_N_CASES, np.sum(mape == mape))]
+    n_cases = min(_N_CASES, np.sum(~np.isnan(mape)))
+    worst = np.argsort(-mape, kind="stable")[:n_cases]  # NaN goes last
     if not len(worst):
         section.text = "No row has two refits that count."
         return Part(section)

@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from dask_stability.reducers import views
 from dask_stability.reducers.instability import summarize
 from dask_stability.reducers.performance import corrected_performance
 from dask_stability.reducers.subgroups import Subgroups
-from dask_stability.reducers.views import is_out_of_bag
 from dask_stability.report import data
 from dask_stability.report import scores as names
 from dask_stability.report.drafts import Draft, Part, attempt, compute_all, is_refusal
 from dask_stability.report.sections import Section
 from dask_stability.report.subject import Subject
-from dask_stability.report.wording import counted, number
+from dask_stability.report.wording import counted, how_many, mape_heading, number
 
 _MOST_GROUPS = 30  # each takes a reading of its own to score
 #: Beside the lead score, those that the table has room for.
@@ -40,14 +40,14 @@ def _write(
     members = [groups.codes == code for code in range(len(labels))]
     columns = {
         f"By {groups.name}" if groups.name else "Subgroup": labels,
-        "Size": [number(m.sum()) for m in members],
+        "Size": [number(rows.sum()) for rows in members],
     }
     if "outcome" in audit and (event := data.known_event(audit, class_label)) is not None:
         happened = audit["outcome"].values == event
-        heading = "Events by the horizon" if data.is_censored(audit) else "Events"
-        columns[heading] = [data.how_many(happened[rows]) for rows in members]
+        heading = "Events by the horizon" if views.is_censored(audit) else "Events"
+        columns[heading] = [how_many(happened[rows]) for rows in members]
     mapes = [number(mape) for mape in summary["mape"].values[: len(labels)]]
-    columns["Out-of-bag MAPE" if is_out_of_bag(audit) else "MAPE"] = mapes
+    columns[mape_heading(audit)] = mapes
     section.text = "The same refits are read at each subgroup's points."
     done = {"subgroups": counted(len(groups.labels), "subgroup")}
     if groups.name:
@@ -68,8 +68,7 @@ def _write(
             done["subgroup scores"] = "given"
     if len(groups.labels) > len(labels):
         section.text += f" Only the first {len(labels)} of {len(groups.labels):,} are shown."
-    section.columns = list(columns)
-    section.rows = [list(row) for row in zip(*columns.values(), strict=True)]
+    section.set_table(columns)
     return Part(section, done=done)
 
 

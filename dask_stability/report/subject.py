@@ -41,7 +41,7 @@ def choose_events(audit: xr.Dataset, class_label: Any) -> Events:
             views.numbers_of(audit, class_label)  # refuses it
         return Events([class_label])
     event = event_of(audit, class_label)
-    if "horizon" in audit.coords and event.label != 1:
+    if views.is_censored(audit) and event.label != 1:
         raise InputError(
             "The report of a censored outcome is about the risk of the event, which is class 1. "
             "Leave class_label out, and keep that class."

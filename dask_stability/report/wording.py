@@ -6,7 +6,13 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from dask_stability.reducers.views import holds_labels, holds_probabilities, is_out_of_bag
+from dask_stability.plan import Array
+from dask_stability.reducers.views import (
+    holds_labels,
+    holds_probabilities,
+    is_censored,
+    is_out_of_bag,
+)
 from dask_stability.resampling import SCHEMES
 
 
@@ -76,6 +82,15 @@ def percent(share: Any) -> str:
     return f"{value:#.2g}%" if 0 < value < 1 else f"{value:.1f}%"
 
 
+def how_many(holds: Array) -> str:
+    """As in "12 (4.0%)", of an array of booleans."""
+    return f"{holds.sum():,} ({percent(holds.mean())})"
+
+
+def mape_heading(audit: xr.Dataset) -> str:
+    return "Out-of-bag MAPE" if is_out_of_bag(audit) else "MAPE"
+
+
 def counted(count: Any, thing: str, things: str = "") -> str:
     return f"{int(count):,} {thing if count == 1 else things or thing + 's'}"
 
@@ -87,7 +102,7 @@ def listed(items: Iterable[Any]) -> str:
 
 def risk_of(audit: xr.Dataset, event: Any) -> str:
     """Name the number that is predicted; ``event`` is None unless it is a probability."""
-    if "horizon" in audit.coords:
+    if is_censored(audit):
         return f"risk of the event by time {time(audit['horizon'])}"
     return "prediction" if event is None else f"probability of class {event}"
 
@@ -104,10 +119,8 @@ def finding(audit: xr.Dataset, summary: xr.Dataset) -> str:
     """The main result, in one sentence that says what was measured."""
     scale = 100 if holds_labels(audit) or holds_probabilities(audit) else 1
     mape, error = with_error(scale * summary["mape"], scale * summary["mape_standard_error"])
-    refit, reference = (
-        f"a refit on {SCHEMES[audit.attrs['resampling']].one_of_them}",
-        "the original model",
-    )
+    refit = f"a refit on {SCHEMES[audit.attrs['resampling']].one_of_them}"
+    reference = "the original model"
     if is_out_of_bag(audit):
         refit = f"at the rows that it did not see, {refit}"
         reference = f"the {'majority' if holds_labels(audit) else 'mean'} of such refits"
@@ -142,10 +155,9 @@ def figure_rows(audit: xr.Dataset, summary: xr.Dataset) -> list[list[str]]:
     else:
         pairs = f"squared gap{of_what} between two refits"
         spread = f"Variance{of_what} at a point"
-    mape = "Out-of-bag MAPE" if is_out_of_bag(audit) else "MAPE"
     pairwise = with_error(summary["pairwise_mean"], summary["pairwise_standard_error"])
     return [
-        [mape, *with_error(summary["mape"], summary["mape_standard_error"])],
+        [mape_heading(audit), *with_error(summary["mape"], summary["mape_standard_error"])],
         [f"Pairwise instability ({pairs})", *pairwise],
         [f"{spread}: mean", number(summary["instability_mean"]), ""],
         [f"{spread}: 90th percentile", number(summary["instability_p90"]), ""],

@@ -9,7 +9,7 @@ from sklearn import metrics
 import dask_stability as dst
 from dask_stability.inputs.follow_up import FollowUp
 from dask_stability.reducers.concordance import harrells_concordance
-from dask_stability.reducers.curves import smooth_curve
+from dask_stability.reducers.curves import fit_curve
 from dask_stability.reducers.scored import exit_order
 from tests.audit.test_censored import cohort, kaplan_meier_risk
 from tests.helpers import audit, no_compute
@@ -76,7 +76,7 @@ def test_the_mean_risk_is_of_all_rows_and_the_outcome_is_kaplan_meiers(result):
         assert np.average(expit(logit(risk) + offset), weights=OWN[at]) == pytest.approx(observed)
     risk, rows = result["original"].values[:, 1], result[["outcome", "sample_weight"]]
     y, weights = rows["outcome"].values, rows["sample_weight"].values
-    curve = smooth_curve(risk, y, weights, risk, least_risk=1 / 400, extends=True)
+    curve = fit_curve(risk, y, weights, least_risk=1 / 400).at(risk, extends=True)
     found = dst.corrected_performance(result, scores="ici")["apparent"]
     assert_allclose(found, np.average(np.abs(curve - risk), weights=OWN))
 
