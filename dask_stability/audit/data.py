@@ -15,7 +15,7 @@ from dask_stability.inputs import tables
 from dask_stability.inputs.index import from_index
 from dask_stability.inputs.labels import as_class
 from dask_stability.inputs.lazy import computed_together
-from dask_stability.inputs.outcomes import Outcome
+from dask_stability.inputs.outcomes import Outcome, RiskAtHorizon
 from dask_stability.inputs.sample import Sample
 from dask_stability.inputs.tables import Table
 from dask_stability.plan import Array, KnownArray
@@ -138,7 +138,19 @@ class AuditData:
             "n_weighted_rows": None
             if self.weights is None
             else int(np.count_nonzero(self.weights)),
-        }
+        } | self._event_status(outcome)
+
+    def _event_status(self, outcome: Outcome) -> dict[str, str]:
+        """The column and value that mean the event, where a censored outcome codes it as 1.
+
+        Booleans are passed over, as they may have been made from any status.
+        """
+        if not (isinstance(outcome, RiskAtHorizon) and isinstance(self.y, pd.DataFrame)):
+            return {}
+        for name, column in self.y.items():
+            if column.dtype.kind in "iuf" and np.array_equal(column, outcome.follow_up.had_event):
+                return {"event_status": f"{name} = 1"}
+        return {}
 
     def _strata_fix(self, outcome: Outcome) -> bool:
         """Whether each stratum has one class, as in a case-control sample."""

@@ -248,6 +248,7 @@ def frontier_table(audit: xr.Dataset, metric: str = "pairwise") -> pd.DataFrame:
     shown += ["mape", "mape_standard_error", "pairwise", "pairwise_standard_error"]
     table = table[shown + (["n_failed_refits"] if "n_failed_refits" in table else [])]
     table.attrs = {"instability_metric": metric, "random_state": audit.attrs["random_state"]}
+    table.attrs["score_name"] = audit.attrs.get("score_name", "score")
     return table
 
 

@@ -146,10 +146,13 @@ class Request(ABC):
                 "outputs": [str(name) for name in y.columns] if has_names else None,
             },
             modules=tuple(own_modules | shared_modules for own_modules in modules),
-            remarks=self.data.remarks(sample, event)
-            | {"facts": self.data.facts(outcome) | {"inner_cv": self._inner_cv(refits)}},
+            remarks=self.data.remarks(sample, event) | {"facts": self._facts(outcome, refits)},
         )
         return plan, refits
+
+    def _facts(self, outcome: Outcome, refits: list[Refit]) -> dict[str, Any]:
+        """What a report says of the run, which no number depends on."""
+        return self.data.facts(outcome) | {"inner_cv": self._inner_cv(refits)}
 
     def _inner_cv(self, refits: list[Refit]) -> str | None:
         """How the models' own cross-validation split the rows, if any has one."""

@@ -110,6 +110,12 @@ class AuditRequest(Request):
         also_given = self.method, self.scoring and self.scoring.scorer
         return Job(resampler=resampler, candidates=refits, recorders=kept, also_given=also_given)
 
+    def _facts(self, outcome: Outcome, refits: list[Refit]) -> dict[str, Any]:
+        facts = super()._facts(outcome, refits)
+        if self.scoring and isinstance(self.scoring.scorer, str):
+            facts["score_name"] = self.scoring.scorer
+        return facts
+
     def _fingerprints(
         self, outcome: Outcome, resampler: Resampler, modules: set[str]
     ) -> dict[str, dict[str, str]]:

@@ -58,7 +58,7 @@ def plot_stability_frontier(
     'Mean absolute prediction error (MAPE), lower is steadier'
     >>> plt.close(ax.figure)
     """
-    table, attrs = _frontier_points(result)
+    table, attrs = _frontier_points(result, metric)
     if metric not in table:
         raise InputError(f"metric must be 'instability', 'mape' or 'pairwise'; got {metric!r}.")
     front, ax = pareto_front(table, instability_key=metric), style.axes(ax)
@@ -75,7 +75,7 @@ def plot_stability_frontier(
     return style.finish(ax, f"{_INSTABILITY[measure]}, lower is steadier", f"Validation {score}")
 
 
-def _frontier_points(result: Any) -> tuple[pd.DataFrame, Mapping[Any, Any]]:
+def _frontier_points(result: Any, metric: str) -> tuple[pd.DataFrame, Mapping[Any, Any]]:
     """One table with a ``family`` column, and what says which score and instability it holds."""
     if isinstance(result, xr.Dataset) and "score" in result.data_vars:
         result = frontier_table(result)
@@ -86,7 +86,24 @@ def _frontier_points(result: Any) -> tuple[pd.DataFrame, Mapping[Any, Any]]:
     if not given or not all(isinstance(table, pd.DataFrame) for table in given):
         raise InputError("This plot needs scores: pass what stability_frontier returns.")
     tables = [table.assign(family=str(name)) for name, table in result.items()]
+    _refuse_other_units(tables, metric)
     return pd.concat(tables, ignore_index=True), tables[0].attrs
+
+
+def _refuse_other_units(tables: list[pd.DataFrame], metric: str) -> None:
+    """Tables that share the axes must not be known to measure different things."""
+    scores = {table.attrs.get("score_name", "score") for table in tables} - {"score"}
+    if len(scores) > 1:
+        raise InputError(
+            f"These frontiers have different scores, {sorted(scores)}, which cannot share an "
+            "axis. Make them with the same scoring."
+        )
+    measures = {table.attrs.get("instability_metric") for table in tables} - {None}
+    if metric == "instability" and len(measures) > 1:
+        raise InputError(
+            "These frontiers differ in instability_metric. Pass metric='mape' or "
+            "metric='pairwise', which all of them hold."
+        )
 
 
 def _draw_families(ax: Axes, table: pd.DataFrame, front: pd.DataFrame, metric: str) -> None:

@@ -61,7 +61,14 @@ def _write_overview(
         text.append(_PAIRED)
         done["reference"] = labels[0]
     if "score" in audit.data_vars:
-        columns["Score"] = [*map(number, audit["score"].values)]
+        score_name = audit.attrs.get("score_name")
+        heading = f"Score ({score_name})" if score_name else "Score"
+        columns[heading] = [*map(number, audit["score"].values)]
+        text.append(
+            "A score is that of the fit on all training rows, at the evaluation points; higher is "
+            "better."
+        )
+        done["score name"] = score_name
         if "output" not in audit.coords:
             caption = "Filled points are beaten by no other on both counts."
             section.pictures = [picture(caption, partial(plot_stability_frontier, audit))]

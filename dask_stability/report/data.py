@@ -93,6 +93,8 @@ def _about_outcome(audit: xr.Dataset, event: Any) -> dict[str, str]:
         names = np.atleast_1d(audit["output"].values).tolist()
     facts = {"Outcome": f"{', '.join(names)} ({kind})" if names else kind}
     if views.is_censored(audit):
+        if "event_status" in audit.attrs:
+            facts["Event"] = f"{audit.attrs['event_status']}; all other rows are censored"
         facts["Horizon"] = f"{time(audit['horizon'])}, in the units of the times"
     elif event is not None:
         facts["Event"] = f"class {event}"

@@ -298,9 +298,17 @@ def _subgroups(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
 
 
 def _scope(done: Mapping[str, Any]) -> list[str]:
-    if "only" not in done:
-        return []
-    return [f"The candidates were compared in brief, and only {done['only']} was examined in full."]
+    sentences = []
+    if score_name := done.get("score name"):
+        sentences.append(
+            "Each candidate's fit to all training rows was scored at the evaluation points by "
+            f"{score_name}, as scikit-learn defines it."
+        )
+    if "only" in done:
+        sentences.append(
+            f"The candidates were compared in brief, and only {done['only']} was examined in full."
+        )
+    return sentences
 
 
 def _weights(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:

@@ -25,9 +25,13 @@ def mape_note(audit: xr.Dataset, summary: xr.Dataset) -> str:
         "errors show what another set of resamples of the same data would change."
     )
     if is_out_of_bag(audit):
+        # The reason for them is not known here: they may have been asked for, or another model's.
+        left_out, new = "it", "a new case"
+        if audit.attrs["resampling"].startswith("clusters"):
+            left_out, new = "its whole cluster", "a case from a new cluster"
         note += (
-            " These are out-of-bag figures: at each row, only the refits that left it out count, "
-            "as a model that memorises its rows treats them unlike new cases."
+            f" These are out-of-bag figures: at each row, only the refits that left {left_out} out "
+            f"count, so that it stands for {new}."
         )
     if n_left_out := int(summary["n_points_left_out"]):
         note += f" Rows left out for having fewer than two such refits: {n_left_out:,}."

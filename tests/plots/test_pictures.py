@@ -41,7 +41,8 @@ def test_audit_plots_draw_the_reducers_numbers(binary):
     assert_allclose(benefit, dst.decision_curve_stability(result, **options)["original"])
     dots = drawn(dst.plot_classification_instability, result)[0].collections[0].get_offsets()
     assert dots[:, 1].mean() == pytest.approx(float(dst.classification_instability(result)["mean"]))
-    assert "Original model" in drawn(dst.plot_calibration_stability, result)[1]
+    curve = drawn(dst.plot_calibration_stability, result)[1]["Original model"]
+    assert_allclose(curve, dst.calibration_stability(result, n_steps=100)["original"])
 
 
 def test_the_band_is_each_points_own_interval_over_the_whole_range():
@@ -98,6 +99,19 @@ def test_plots_for_choosing(regression):
     assert HOSTILE in [text.get_text() for text in ax.get_legend().get_texts()]
     search = dst.EnsembleSearchCV(RandomForestRegressor(5), {"max_depth": [1, 4]}).fit(*regression)
     assert_allclose(drawn(dst.plot_risk_curve, search)[1]["max_depth=4"], search.risk_[1])
+
+
+def test_frontiers_in_other_units_do_not_share_an_axis(regression):
+    def frontier(**options):
+        return dst.stability_frontier(Ridge(), {}, *regression, n_bootstrap=3, **options)
+
+    usual, by_mape = frontier(), frontier(instability_metric="mape")
+    with pytest.raises(dst.InputError, match="different scores"):
+        dst.plot_stability_frontier({"a": usual, "b": frontier(scoring="neg_max_error")})
+    with pytest.raises(dst.InputError, match="metric='mape'"):
+        dst.plot_stability_frontier({"a": usual, "b": by_mape})
+    ax, _ = drawn(dst.plot_stability_frontier, {"a": usual, "b": by_mape}, metric="mape")
+    assert "MAPE" in ax.get_xlabel()
 
 
 def test_a_plot_says_which_choice_is_missing(regression):

@@ -145,6 +145,7 @@ def test_what_does_not_apply_says_what_is_missing(binary):
         (lambda: dst.decision_curve_stability(wine), "class_label"),
         (lambda: dst.classification_instability(wine, 10, class_label=0), "0.1 for 10%"),
         (lambda: dst.instability_interval(audit(GaussianNB(), X, y, 3)), "predict_proba"),
+        (lambda: dst.instability_interval(wine, "95%"), "such as 0.95"),
         (lambda: dst.summarize(wine, by=[1, 2]), "by has 2 rows"),
         (lambda: dst.corrected_performance(wine, scores="auc"), "scores may name"),
     ]:

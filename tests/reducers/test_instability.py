@@ -70,6 +70,7 @@ def test_a_large_offset_costs_no_digits():
     assert dst.summarize(dataset)["instability_mean"] == 1
 
 
+@pytest.mark.slow
 def test_variance_of_a_mean_has_its_closed_form_and_errors_match_repetition(regression):
     X, y = regression
     runs = [

@@ -21,7 +21,9 @@ X, Y = patients(0)
 TREE = DecisionTreeClassifier()
 
 
-@pytest.mark.parametrize("model", [TREE, RandomForestClassifier(100)])
+@pytest.mark.parametrize(
+    "model", [TREE, pytest.param(RandomForestClassifier(100), marks=pytest.mark.slow)]
+)
 def test_instability_is_that_of_fresh_samples(model):
     points = patients(99)[0]
     fresh = np.array(
@@ -106,7 +108,9 @@ def test_figures_match_brute_force(kind, out_of_bag, chunk, seed):
     assert found["n_points_left_out"] == 20 - len(expected)
 
 
-@pytest.mark.parametrize("method", ["predict", "predict_proba"])
+@pytest.mark.parametrize(
+    "method", [pytest.param("predict", marks=pytest.mark.slow), "predict_proba"]
+)
 def test_standard_errors_match_repetition(method):
     runs = [
         dst.bootstrap_instability(

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from sklearn.datasets import load_wine
 from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
 from sklearn.linear_model import LogisticRegression, Ridge
-from sklearn.metrics import get_scorer, make_scorer, recall_score
+from sklearn.metrics import get_scorer, make_scorer, recall_score, roc_auc_score
 from sklearn.model_selection import FixedThresholdClassifier
 from sklearn.naive_bayes import GaussianNB
 
@@ -76,7 +76,9 @@ def test_scorers_see_the_users_own_labels(method):
 )
 def test_labels_are_never_guessed(model, method, score):
     result = audit(model, X, (Y > 0) * 1, 3, prediction_method=method)
-    assert np.isfinite(dst.corrected_performance(result, scores="auc")["corrected"])
+    risks = LogisticRegression().fit(X, Y > 0).predict_proba(X)[:, 1]
+    auc = dst.corrected_performance(result, scores="auc")["apparent"]
+    assert_allclose(auc, roc_auc_score(Y > 0, risks))
     with pytest.raises(dst.InputError, match="labels"):
         dst.corrected_performance(result, scores=score).compute()
 

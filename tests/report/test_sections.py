@@ -5,15 +5,17 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
+from matplotlib.figure import Figure
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.naive_bayes import GaussianNB
 from sklearn.tree import DecisionTreeClassifier
 
 import dask_stability as dst
 from dask_stability.inputs.follow_up import FollowUp
-from dask_stability.report import drafts
+from dask_stability.report import comparison, drafts
 from dask_stability.report.data import data_section
 from dask_stability.report.performance import validate
+from dask_stability.report.sections import provenance
 from dask_stability.report.wording import with_interval
 from tests.audit.test_censored import by_smoking, cohort, kaplan_meier_risk
 from tests.helpers import audit, patients, risk_audit
@@ -112,6 +114,46 @@ def test_a_censored_outcome_is_described_by_its_follow_up(tmp_path):
     assert dict(early.rows)["Risk by the horizon"].startswith("undefined")
     with pytest.raises(dst.InputError, match="risk of the event"):
         report(result, tmp_path, class_label=0)
+
+
+def test_the_status_that_is_the_event_is_named_where_it_is_known():
+    X, y = cohort()
+    coded = audit(by_smoking(4), X, y.astype({"died": int}), 2, horizon=4)
+    assert dict(data_section(coded, None).rows)["Event"].startswith("died = 1;")
+    assert "Event" not in dict(data_section(audit(by_smoking(4), X, y, 2, horizon=4), None).rows)
+
+
+def test_a_frontier_names_its_score(regression, tmp_path, monkeypatch):
+    name, store, axes = "neg_mean_absolute_error", tmp_path / "store", []
+    table = dst.stability_frontier(
+        Ridge(), {"alpha": [1, 99]}, *regression, n_bootstrap=3, scoring=name, store=store
+    )
+
+    def keep_axes(caption, draw):
+        axes.append(draw(Figure().add_subplot()))
+        return "", caption
+
+    monkeypatch.setattr(comparison, "picture", keep_axes)
+    page = report(dst.open_predictions(store), tmp_path)
+    assert page["Candidates"].header[1] == f"Score ({name})"
+    assert shows(page["Candidates"].rows["alpha=99"][0], table["score"][1])
+    assert f"evaluation points by {name}" in page["Methods"].text
+    assert axes[0].get_ylabel() == f"Validation {name}"
+
+
+def test_out_of_bag_figures_of_clusters_blame_no_memory(tmp_path):
+    options = {"groups": np.arange(200) // 20, "out_of_bag": True, "engine": "sklearn"}
+    text = report(audit(LogisticRegression(), X, Y, 8, **options), tmp_path)["Instability"].text
+    assert "left its whole cluster out" in text and "memoris" not in text
+
+
+@pytest.mark.parametrize(
+    ("n_failed", "ending"), [(1, "is left out of every figure."), (21, "The first 20 are listed.")]
+)
+def test_failures_are_counted_even_where_not_all_are_listed(risks, n_failed, ending):
+    problems, _ = provenance(risks.attrs | {"failures": ["no luck"] * n_failed}, {})
+    assert problems.text.startswith(f"{n_failed} refit") and problems.text.endswith(ending)
+    assert len(problems.rows) == min(n_failed, 20)
 
 
 def test_median_follow_up_may_be_exactly_reached_or_never():
