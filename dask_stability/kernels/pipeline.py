@@ -1,6 +1,6 @@
 """A pipeline: its steps prepare a table for each draw, and the last step's kernel fits that."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -22,7 +22,9 @@ def in_pipeline(kind: type[Kernel], pipeline: Pipeline, sample: Sample) -> Kerne
     if takes_two and len(pipeline) == 2:
         return kind(pipeline, sample)
     tail = pipeline[-2:] if takes_two else pipeline[-1]
-    return PipelineKernel(pipeline, sample, tail=kind(tail, sample), n_in_tail=1 + takes_two)
+    return PipelineKernel(
+        pipeline, sample, tail=kind(tail, sample), n_in_tail=2 if takes_two else 1
+    )
 
 
 def _ends_in_scaler(pipeline: Pipeline) -> bool:
@@ -39,7 +41,7 @@ class PipelineKernel(Kernel):
         super().__init__(pipeline, sample)
         self.tail, self.n_head = tail, len(pipeline) - n_in_tail
         self.head = Head(pipeline, self.n_head, sample)
-        self.name, self.size_parameter = f"prepared+{tail.name}", None
+        self.name = f"prepared+{tail.name}"
         if tail.size_parameter:
             self.size_parameter = f"{pipeline.steps[-1][0]}__{tail.size_parameter}"
         self.is_seeded = tail.is_seeded
@@ -61,10 +63,9 @@ class PipelineKernel(Kernel):
     ) -> list[Fitted | None]:
         fits: list[Fitted | None] = []
         pairs = ((self._prepared(features, draw), self.for_tail(draw)) for draw in draws)
-        # Draws that are given the very same table share what the tail works out from it.
-        for _, group in groupby(pairs, key=lambda pair: pair[0] and pair[0].shared):
-            (table, *_), alike = zip(*group, strict=True)
-            fits += self.tail.attempt(table, alike) if table else [None] * len(alike)
+        for _, group in groupby(pairs, key=lambda pair: _identity(pair[0])):
+            tables, alike = zip(*group, strict=True)
+            fits += self.tail.attempt(tables[0], alike) if tables[0] else [None] * len(alike)
         return fits
 
     def _prepared(self, features: Features, draw: Draw) -> Features | None:
@@ -90,6 +91,15 @@ class PipelineKernel(Kernel):
         return fitted[-1] if len(fitted) == self.n_head + 1 else fitted[self.n_head :]
 
     def for_tail(self, draw: Draw) -> Draw:
+        """The draw with the last step's seeds, which lie at ``steps[-1][1]``."""
         if not self.is_seeded:
             return draw
         return draw.for_part(self.model, "steps", len(self.estimator) - 1, 1)
+
+
+def _identity(table: Features | None) -> Hashable:
+    """Equal for the very same table, whose draws the tail may then fit together.
+
+    Draws of one sparse table may hold different numbers of entries, which a tail may go by.
+    """
+    return None if table is None else (table.shared, table.n_entries)
