@@ -53,6 +53,7 @@ def write_report(
     Returns
     -------
     pathlib.Path
+        Of the page.
 
     Examples
     --------
