@@ -12,6 +12,7 @@ from scipy import sparse
 from dask_stability.errors import InputError
 from dask_stability.fingerprint import describe_data
 from dask_stability.inputs import tables
+from dask_stability.inputs.follow_up import EVENT_STATUS
 from dask_stability.inputs.index import from_index
 from dask_stability.inputs.labels import as_class
 from dask_stability.inputs.lazy import computed_together
@@ -143,10 +144,12 @@ class AuditData:
     def _event_status(self, outcome: Outcome) -> dict[str, str]:
         """The column and value that mean the event, where a censored outcome codes it as 1.
 
-        Booleans are passed over, as they may have been made from any status.
+        Booleans may have been made from any status, which is known only if their maker says.
         """
         if not (isinstance(outcome, RiskAtHorizon) and isinstance(self.y, pd.DataFrame)):
             return {}
+        if EVENT_STATUS in self.y.attrs:
+            return {"event_status": self.y.attrs[EVENT_STATUS]}
         for name, column in self.y.items():
             if column.dtype.kind in "iuf" and np.array_equal(column, outcome.follow_up.had_event):
                 return {"event_status": f"{name} = 1"}

@@ -8,7 +8,7 @@ import pandas as pd
 from pandas.api.types import is_numeric_dtype
 
 from dask_stability.errors import InputError
-from dask_stability.inputs.follow_up import FollowUp, as_horizon
+from dask_stability.inputs.follow_up import EVENT_STATUS, FollowUp, as_horizon
 from dask_stability.inputs.labels import conventional_event
 
 _MOST_STATUSES = 10  # more than this are no ways for follow-up to end
@@ -67,4 +67,5 @@ def outcome(status: pd.Series, time: pd.Series, *, event: Any, horizon: float) -
     """The event and the time, as an audit takes them."""
     y = pd.concat([(status == event).astype(bool), time], axis=1)
     FollowUp.read("the table", y).check_horizon(f"column {time.name!r}", horizon)
+    y.attrs[EVENT_STATUS] = f"{status.name} = {event}"
     return y

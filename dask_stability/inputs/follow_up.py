@@ -15,6 +15,8 @@ from dask_stability.plan import Array
 #: often cut off there. Beyond this ratio to the rows that last longer, they count as free of the
 #: event, which is as unbiased and much less noisy.
 _MOST_ENDING_THERE = 0.1
+#: Whoever recodes a status as booleans may say, under this key of ``y.attrs``, what was the event.
+EVENT_STATUS = "dask_stability.event_status"
 _FORMS = "a scikit-survival array, or a DataFrame of two columns: the event (0 or 1) and the time"
 _ROUNDING = 1e-10  # of a product of many shares, which may be exactly a half
 

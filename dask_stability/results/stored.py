@@ -31,6 +31,7 @@ def open_predictions(
     Parameters
     ----------
     store : path, URL or Zarr store
+        What was passed as ``store`` when the run was made.
     partial : bool
         Open an unfinished run, even one that is still going, with the refits that every
         candidate has finished. Candidates that have finished none are left out.
@@ -40,6 +41,23 @@ def open_predictions(
     out_of_bag : bool or "auto"
         For an audit, as in `bootstrap_predictions`. ``"auto"`` reads a few thousand points of the
         first 50 refits at once.
+
+    Returns
+    -------
+    xarray.Dataset
+        The lazy result of the call that made the store, such as `bootstrap_predictions`.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_diabetes
+    >>> from sklearn.linear_model import Ridge
+    >>> from zarr.storage import MemoryStore
+    >>> from dask_stability import bootstrap_predictions
+    >>> X, y = load_diabetes(return_X_y=True)
+    >>> store = MemoryStore()
+    >>> _ = bootstrap_predictions(Ridge(), X, y, n_bootstrap=10, store=store)
+    >>> open_predictions(store)["bootstrap"].shape
+    (10, 442)
     """
     tensor = ZarrTensor.open(open_backend(store))
     name, entries = tensor.backend.name, tensor.manifest.entries

@@ -46,6 +46,7 @@ def test_a_time_and_an_event_make_the_librarys_censored_audit(run, fates, event)
     expected = audit(MODEL, X, y, 4, horizon=4)
     assert json.loads(out)["mape"] == pytest.approx(float(dst.summarize(expected)["mape"]))
     assert_array_equal(dst.open_predictions("s")["sample_weight"], expected["sample_weight"])
+    assert dst.open_predictions("s").attrs["event_status"] == f"fate = {fates[1]}"
 
 
 @pytest.mark.parametrize(
