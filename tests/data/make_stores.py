@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 from sklearn.ensemble import BaggingRegressor
 from sklearn.linear_model import Ridge
+from sklearn.model_selection import GridSearchCV
 from sklearn.tree import DecisionTreeClassifier
 
 import dask_stability as dst
@@ -25,9 +26,19 @@ def values(result):
     return {str(name): np.asarray(variable).tolist() for name, variable in result.variables.items()}
 
 
+def error(search):
+    return search.best_score_
+
+
+def by_name(search):
+    """Its name differs between fits, so it is kept in the records and not in an array."""
+    return {f"alpha={search.best_params_['alpha']}": search.best_estimator_.intercept_}
+
+
 if __name__ == "__main__":
     X = pd.DataFrame(np.random.default_rng(0).normal(size=(12, 2)), list("abcdéfghijkl"))
     y, labels = X[0] + X[1] ** 2, np.where(X[0] > 0, "up", "down")
+    longer = np.random.default_rng(1).normal(size=(30, 2))  # a curve needs more rows
     bagging, tree = BaggingRegressor(Ridge(), 3, random_state=0), DecisionTreeClassifier()
     runs = {
         "numbers": lambda **kw: audit(Ridge(), X, y, 5, **kw),
@@ -50,6 +61,26 @@ if __name__ == "__main__":
             sample_weight=1 + X[1] ** 2,
             event="down",
             **kw,
+        ),
+        "recorded": lambda **kw: audit(
+            GridSearchCV(Ridge(), {"alpha": [0.1, 10.0]}, cv=2),
+            X,
+            y,
+            5,
+            record=["coefficients", "best_params", {"error": error, "by_name": by_name}],
+            **kw,
+        ),
+        "splits": lambda **kw: audit(
+            tree,
+            X,
+            labels,
+            3,
+            record=["importances", "splits"],
+            param_grid={"max_depth": [1, 2]},
+            **kw,
+        ),
+        "curve": lambda **kw: dst.stability_curve(
+            Ridge(), longer, longer[:, 0] ** 2, [6, 10], n_pairs=3, random_state=0, **kw
         ),
         "search": lambda **kw: dst.ensemble_predictions(
             bagging, X, y, X_test=X[:3], y_test=y[:3], **kw

@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose
 
 import dask_stability as dst
 from dask_stability import kernels
+from dask_stability.errors import Unsupported
 from dask_stability.results.stored import store_status
 from dask_stability.store.manifest import FORMAT_VERSION
 from tests.data import released_calls
@@ -19,10 +20,15 @@ from tests.data.make_stores import values
 from tests.helpers import contents
 
 KINDS = "numbers", "labels", "grid", "search", "folds"
+SINCE_FORMAT_2 = "weighted", "recorded", "splits", "curve"
 
 
 @pytest.mark.parametrize(
-    ("version", "name"), [*product(range(1, FORMAT_VERSION + 1), KINDS), (2, "weighted")]
+    ("version", "name"),
+    [
+        *product(range(1, FORMAT_VERSION + 1), KINDS),
+        *product(range(2, FORMAT_VERSION + 1), SINCE_FORMAT_2),
+    ],
 )
 def test_stores_of_every_format_open(version, name, tmp_path):
     shutil.unpack_archive(Path(__file__).parents[1] / f"data/format-{version}.zip", tmp_path)
@@ -66,7 +72,11 @@ def test_refits_that_a_fix_would_change_are_never_mixed(released, monkeypatch):
     before = contents(released)
     with pytest.raises(dst.StoreMismatchError, match="five folds to a chain"):
         released_calls.CALLS["chain"](7, store=released / "chain")
-    monkeypatch.setattr(kernels.Kernel, "retrace", lambda *_: None)
+
+    def none_is_faithful(*_):
+        raise Unsupported("it differs")
+
+    monkeypatch.setattr(kernels, "first_faithful", none_is_faithful)
     with pytest.raises(dst.StoreMismatchError, match="at every point"):
         released_calls.CALLS["weighted"](7, store=released / "weighted")
     assert contents(released) == before
