@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
+from itertools import product
 from typing import Any
 
 import dask.array as da
@@ -79,7 +80,8 @@ class _Recorded:
             self.add_fields(kind)
             if others:
                 self._append_features(kind, others)
-            if others or len(self.selection.entries) > 1:
+            # The axis of a grid has every candidate's columns, however few are selected.
+            if others or self.selection.manifest.layout.has_grid:
                 self._fill_lacked(kind)
 
     def _append_features(self, kind: str, labels: list[str]) -> None:
@@ -98,9 +100,11 @@ class _Recorded:
             self.variables[name] = values.where(values.notnull() | ~is_ever_made | ~has_class, 0.0)
 
     def _labels(self, names: Sequence[str]) -> list[str]:
-        """In the order in which they first come."""
-        each = (own.get(fit, {}) for own in self.selection.named for fit in self.fits)
-        return list(dict.fromkeys(k for named in each for n in names for k in named.get(n, ())))
+        """The names under which any fit gave these variables, in the order of first coming."""
+        labels: dict[str, str] = {}
+        for of_candidate, fit, name in product(self.selection.named, self.fits, names):
+            labels |= of_candidate.get(fit, {}).get(name, {})
+        return list(labels)
 
     def _table(
         self, name: str, labels: Sequence[str], parse: Callable[[str], Any], *, absent: Array

@@ -4,8 +4,10 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
+from numbers import Integral
 from typing import Any
 
+import numpy as np
 import xarray as xr
 
 from dask_stability.errors import InputError, StabilityWarning, StoreError
@@ -61,11 +63,7 @@ def open_predictions(
     """
     tensor = ZarrTensor.open(open_backend(store))
     name, entries = tensor.backend.name, tensor.manifest.entries
-    chosen = list(range(len(entries)) if candidates is None else candidates)
-    if not chosen or not set(chosen) <= set(range(len(entries))):
-        raise InputError(
-            f"candidates must lie between 0 and {len(entries) - 1}; got {candidates!r}."
-        )
+    chosen = _chosen_slots(candidates, len(entries))
     if partial:
         n_refits = tensor.n_refits
         begun = [
@@ -93,12 +91,26 @@ def open_predictions(
     return result.assign_coords(candidate=begun) if is_numbered else result
 
 
+def _chosen_slots(candidates: Any, n_stored: int) -> list[int]:
+    if candidates is None:
+        return list(range(n_stored))
+    chosen = list(candidates) if np.iterable(candidates) else []
+    # A mask would pass for the positions 0 and 1.
+    are_positions = all(isinstance(at, Integral) and not isinstance(at, bool) for at in chosen)
+    if not (chosen and are_positions and set(chosen) <= set(range(n_stored))):
+        raise InputError(
+            f"candidates must be a list of positions that lie between 0 and {n_stored - 1}; got "
+            f"{candidates!r}."
+        )
+    return [int(at) for at in chosen]
+
+
 def _has_original(tensor: ZarrTensor, slot: int) -> bool:
     return all(block in tensor.records for block in tensor.originals([slot]))
 
 
 def _finished(tensor: ZarrTensor, chosen: list[int], *, is_everyone: bool) -> tuple[list[int], int]:
-    """The candidates to open and their number of refits, which is never less without a word."""
+    """The candidates to open and their number of refits. Leaving any out warns, or is refused."""
     name, entries, sizes = tensor.backend.name, tensor.manifest.entries, tensor.finished_sizes()
     finished = [slot for slot in chosen if sizes[slot] or not is_everyone] or chosen
     if not any(sizes[slot] for slot in finished):  # name one that has not ended, if there is one

@@ -16,7 +16,7 @@ from sklearn.linear_model import Ridge
 from sklearn.model_selection import GridSearchCV, KFold
 from sklearn.neighbors import KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import FunctionTransformer, StandardScaler
+from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
 from sklearn.tree import DecisionTreeRegressor
 
 import dask_stability as dst
@@ -83,6 +83,27 @@ def test_a_grid_grows_in_any_order(regression, store):
     assert dst.open_predictions(store, candidates=[1]).sizes["refit"] == 9
     with pytest.raises(dst.StoreMismatchError, match="fit_intercept"):
         audit(Ridge(fit_intercept=False), *regression, param_grid={"alpha": [2]}, store=store)
+
+
+def test_one_cell_of_a_grid_has_0_for_a_column_that_its_refit_lacks(store):
+    """On all rows, only the first cell has a column for "c". Some refits of the second do too."""
+    X = pd.DataFrame({"site": list("a" * 20 + "b" * 15 + "c" * 5)})
+    y = np.random.default_rng(0).normal(size=40)
+    model = make_pipeline(OneHotEncoder(handle_unknown="infrequent_if_exist"), Ridge())
+    grid = {"onehotencoder__min_frequency": [1, 6]}
+    whole = audit(model, X, y, 8, record="coefficients", param_grid=grid, store=store)
+    is_lacked = whole["counts"][1, :, 35:].sum("point").values < 6
+    assert 0 < is_lacked.sum() < 8
+    for result in whole.isel(candidate=[1]), dst.open_predictions(store, candidates=[1]):
+        assert_array_equal(result["coefficients"].sel(feature="site_c")[0] == 0, is_lacked)
+        assert result["original_coefficients"].sel(feature="site_c").values.tolist() == [0]
+
+
+@pytest.mark.parametrize("candidates", [[], [2], [-1], [False, True], np.ones(2, bool), [1.0], 1])
+def test_candidates_are_positions_in_the_store(regression, store, candidates):
+    audit(Ridge(), *regression, 2, param_grid={"alpha": [1, 5]}, store=store)
+    with pytest.raises(dst.InputError, match="positions that lie between 0 and 1"):
+        dst.open_predictions(store, candidates=candidates)
 
 
 def test_any_slice_of_small_chunks_reads_right(regression, store, monkeypatch):
@@ -287,7 +308,7 @@ def test_every_kind_of_location_resumes(regression, tmp_path, monkeypatch, make)
 def test_a_read_only_store_can_be_repeated_but_not_extended(regression, store):
     audit(Ridge(), *regression, store=store)
     locked = zarr.storage.LocalStore(store, read_only=True)
-    assert audit(Ridge(), *regression, store=locked).sizes["refit"] == 12
+    xr.testing.assert_equal(audit(Ridge(), *regression, store=locked), audit(Ridge(), *regression))
     with pytest.raises(dst.StoreError, match="read-only"):
         audit(Ridge(), *regression, 20, store=locked)
 
