@@ -50,10 +50,10 @@ class _Holds(Enum):
     OPTION = auto()
     NAMES = auto()  # of steps, columns or metrics, in lists of any depth
     SETTINGS = auto()  # a mapping from classes, steps or methods to options
-    GRID = auto()
-    GRID_VALUES = auto()
-    GRID_VALUE = auto()
-    CELL = auto()
+    GRID = auto()  # a search's param_grid
+    GRID_VALUES = auto()  # its list for one parameter
+    GRID_VALUE = auto()  # one item of that list
+    CELL = auto()  # a candidate's mapping from parameters to values
 
 
 #: The parameters of libraries that hold something other than an option.
@@ -110,7 +110,8 @@ class _Tree:
             parent = path.rpartition(".")[0]
             while parent and parent not in description:  # a key may hold dots
                 parent = parent.rpartition(".")[0]
-            self.children[parent][path[len(parent) + bool(parent) :]] = path
+            name = path.removeprefix(f"{parent}.") if parent else path
+            self.children[parent][name] = path
 
     def visit(self, path: str, holds: _Holds) -> None:
         text, children = self.entries[path], self.children.get(path, {})
@@ -124,7 +125,7 @@ class _Tree:
 
     def _hidden(self, path: str) -> str:
         paths = [path]
-        for each in paths:
+        for each in paths:  # grows, to everything beneath the path
             paths += self.children.get(each, {}).values()
         content = {each[len(path) :]: self.entries[each] for each in paths}
         is_unknown = self.is_format_1 and any(
@@ -193,7 +194,9 @@ def _spelled(value: Any, description: Mapping[str, str], path: str) -> str:
         return "{" + ", ".join(pairs) + "}"
     if isinstance(value, list | tuple):
         items = ", ".join(map(part, parts))
-        return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
+        if isinstance(value, list):
+            return f"[{items}]"
+        return f"({items},)" if len(value) == 1 else f"({items})"
     changed = [name for name in sorted(parts) if _is_set(value, name, parts[name])]
     return f"{text.rpartition('.')[2]}({', '.join(f'{name}={part(name)}' for name in changed)})"
 

@@ -41,7 +41,9 @@ _SECRET_NAME = re.compile(
     re.IGNORECASE,
 )
 _URL_SECRET = re.compile(r"(?<=://)[^/\s]*@|(?<=[?&])[\w-]+=[^&\s'\"]*")
-_IRRELEVANT = "n_jobs", "verbose"
+_IRRELEVANT = "n_jobs", "verbose"  # parameters that change no fit
+_LONGEST_SCALAR = 200  # characters; a longer one is described by its digest
+#: Stands for the text under a secret's name.
 CREDENTIAL = "'<hidden>'"
 #: Their state holds caches, or changes with the version of Python or pandas.
 SPELLED_BY_REPR = (
@@ -176,7 +178,7 @@ class _Walk:
             self.entries[path] = CREDENTIAL
         elif text := scalar(value):
             text = without_secrets(text)
-            self.entries[path] = text if len(text) <= 200 else digest(text)
+            self.entries[path] = text if len(text) <= _LONGEST_SCALAR else digest(text)
         elif id(value) in self.ancestors:
             self.entries[path] = "cycle"
         else:
@@ -240,7 +242,7 @@ def numbers_in(function: Any, seen: tuple[Any, ...] = ()) -> list[str]:
 
 
 def _is_fitted(estimator: Any) -> bool:
-    return any(name[-1] == "_" != name[0] for name in vars(estimator))
+    return any(name.endswith("_") and not name.startswith("_") for name in vars(estimator))
 
 
 def _state(value: Any) -> Mapping[str, Any]:

@@ -22,10 +22,11 @@ OWN_FIT = "sklearn"
 #: The engine that does so for a pipeline's last step only.
 PREPARED = f"prepared+{OWN_FIT}"
 
-#: Among a fit's values, the one that has no fixed shape and so is no `Field`: a `Named`.
-NAMED = "<named>"
-#: What a fit gave under names that no layout could foresee, as text: by variable, then by name.
+#: Values whose names differ from fit to fit, such as tuned parameters, fit no `Field`. They are
+#: kept as text in the block's `Record`: by variable, then by name.
 Named = dict[str, dict[str, str]]
+#: The key, beside those of the fields, under which some fits' values hold a `Named` for each.
+NAMED = "<named>"
 
 #: A position along each of a plan's axes, the candidate's first.
 Cell = tuple[int, ...]
@@ -107,26 +108,42 @@ class Block(NamedTuple):
         return self.cell[0]
 
 
+class CaughtWarning(NamedTuple):
+    """A warning that a fit gave. Tasks and records hold it as its ``text``."""
+
+    module: str  # of its category
+    category: str
+    message: str
+
+    @classmethod
+    def parse(cls, text: str) -> "CaughtWarning":
+        return cls(*text.split(":", 2))
+
+    @property
+    def text(self) -> str:
+        return ":".join(self)
+
+
 @dataclass
 class Record:
     """What became of the first ``count`` refits of a block. Positions count from its start."""
 
     count: int = 0
-    notes: list[dict[str, int]] = field(default_factory=list)
-    failures: dict[int, str] = field(default_factory=dict)
-    warnings: dict[str, list[int]] = field(default_factory=dict)
-    named: dict[int, Named] = field(default_factory=dict)
-    checksums: dict[str, list[int]] = field(default_factory=dict)
+    notes: list[dict[str, int]] = field(default_factory=list)  # the resampler's, on each draw
+    failures: dict[int, str] = field(default_factory=dict)  # the cause, by position
+    warnings: dict[str, list[int]] = field(default_factory=dict)  # the positions that gave each
+    named: dict[int, Named] = field(default_factory=dict)  # by position
+    checksums: dict[str, list[int]] = field(default_factory=dict)  # by field, one for each chunk
 
     def head(self, count: int) -> "Record":
-        """The same record, cut to its first ``count`` refits."""
+        """The same record, cut to its first ``count`` refits. The checksums no longer apply."""
         warned = {text: [i for i in at if i < count] for text, at in self.warnings.items()}
         return Record(
-            count,
-            self.notes[:count],
-            {i: cause for i, cause in self.failures.items() if i < count},
-            {text: at for text, at in warned.items() if at},
-            {i: values for i, values in self.named.items() if i < count},
+            count=count,
+            notes=self.notes[:count],
+            failures={i: cause for i, cause in self.failures.items() if i < count},
+            warnings={text: at for text, at in warned.items() if at},
+            named={i: values for i, values in self.named.items() if i < count},
         )
 
 
@@ -137,8 +154,9 @@ class Pilot:
     engine: str
     reason: str  # why the model is fitted by its own ``fit``, if it is
     fields: dict[str, Field]
-    values: dict[str, Array]  # of the original's fields, each as a stack of one
-    # The rest size and place tasks, and never touch a result.
-    own_seconds: float
+    values: dict[str, Array]  # the original's fields and NAMED, each as a stack of one
+    # These three size and place tasks, and never touch a result.
+    own_seconds: float  # of the estimator's own fit
     seconds: float  # to expect of one refit
     holds_gil: bool
+    warnings: frozenset[str] = frozenset()  # of this fit, and not of those that check it

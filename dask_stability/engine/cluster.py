@@ -82,7 +82,8 @@ def _fetch(ended: Any, fetched: Any) -> None:
 
     while (future := ended.get()) is not None:
         try:
-            fetched.put((future, future.result()[1]))
+            _, result = future.result()
+            fetched.put((future, result))
         except KilledWorker:
             fetched.put((future, CRASHED))
         except FutureCancelledError as error:
@@ -97,7 +98,7 @@ def _fetch(ended: Any, fetched: Any) -> None:
 class _Watch:
     """Says so when a cluster has no workers, rather than wait in silence."""
 
-    _FIRST_NOTICE, _LATER_NOTICES = 5.0, 300.0
+    _FIRST_NOTICE, _LATER_NOTICES = 5.0, 300.0  # seconds; a batch queue may take hours
 
     def __init__(self, client: Any) -> None:
         self.client, self.threads = client, 0

@@ -16,9 +16,12 @@ from typing import Any
 from joblib import parallel_config
 from threadpoolctl import ThreadpoolController
 
+from dask_stability.plan import CaughtWarning
+
 #: Freed memory that a fitting process may keep for its next refit.
 _KEPT_BYTES = 2**27
-MOST_WARNINGS = 20
+MOST_WARNINGS = 20  # distinct ones that a run repeats, or that its result lists
+_LONGEST_WARNING = 2000  # characters; a record keeps each distinct one
 _per_thread = threading.local()
 
 
@@ -39,7 +42,8 @@ def _thread_pools(n_modules: int) -> ThreadpoolController:
 def _collect(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:
     caught = getattr(_per_thread, "caught", None)
     if caught is not None:
-        caught.add(f"{category.__module__}:{category.__name__}:{str(message)[:2000]}")
+        shortened = str(message)[:_LONGEST_WARNING]
+        caught.add(CaughtWarning(category.__module__, category.__name__, shortened).text)
     else:  # from a thread that is not fitting
         print(f"{category.__name__}: {message}", file=sys.stderr)
 
@@ -47,7 +51,8 @@ def _collect(message: Warning | str, category: type[Warning], *_: Any, **__: Any
 def _set_heap(*, trim_above: int, map_above: int) -> None:
     """glibc's ``mallopt`` is the only way to change these in a running process."""
     if platform.libc_ver()[0] == "glibc":
-        mallopt, trim_option, map_option = ctypes.CDLL(None).mallopt, -1, -3
+        mallopt = ctypes.CDLL(None).mallopt
+        trim_option, map_option = -1, -3  # M_TRIM_THRESHOLD and M_MMAP_THRESHOLD
         mallopt(trim_option, trim_above)
         mallopt(map_option, map_above)
 
@@ -89,7 +94,8 @@ def isolated(threads: int) -> Iterator[set[str]]:
             warnings.simplefilter("ignore", ResourceWarning)
             warnings.showwarning = _collect
         shared.users += 1
-    outer, _per_thread.caught = getattr(_per_thread, "caught", None), set()
+    outer = getattr(_per_thread, "caught", None)  # a fit may itself start a run
+    _per_thread.caught = set()
     backend = "sequential" if threads == 1 else "threading"
     try:
         with pools.select(user_api="openmp").limit(limits=threads), parallel_config(backend):
@@ -105,7 +111,7 @@ def isolated(threads: int) -> Iterator[set[str]]:
 def repeat_warnings(counts: Counter[str]) -> None:
     """Issue each caught warning once, in its own category, with the number of fits that gave it."""
     for text, count in merge_warnings(counts).most_common(MOST_WARNINGS):
-        module, name, message = text.split(":", 2)
+        module, name, message = CaughtWarning.parse(text)
         category = getattr(sys.modules.get(module), name, None)  # never imported on a store's word
         if not (isinstance(category, type) and issubclass(category, Warning)):
             category, message = UserWarning, f"{name}: {message}"
@@ -115,8 +121,9 @@ def repeat_warnings(counts: Counter[str]) -> None:
 
 def merge_warnings(counts: Counter[str]) -> Counter[str]:
     """Count warnings that differ only in their numbers as one."""
-    first: dict[str, str] = {}
+    first_like: dict[str, str] = {}
     merged: Counter[str] = Counter()
     for text, count in sorted(counts.items()):
-        merged[first.setdefault(re.sub(r"\d[\d.e+-]*", "", text), text)] += count
+        without_numbers = re.sub(r"\d[\d.e+-]*", "", text)
+        merged[first_like.setdefault(without_numbers, text)] += count
     return merged

@@ -11,7 +11,7 @@ from dask_stability.store import Positions, Tensor
 
 #: One task checks this many bytes, or this many blocks: some tens of milliseconds of reading.
 _VERIFY_BYTES, _VERIFY_BLOCKS = 32 * 2**20, 256
-_BYTES_PER_SECOND = 1e9
+_BYTES_PER_SECOND = 1e9  # about the pace of reading a chunk and checking its sum
 _LONGEST_VERIFY_SECONDS = 10  # as far as a scheduler is told; reading never needs processes
 
 
@@ -49,6 +49,7 @@ class Ledger:
         self.scheduler.run(tasks, forget, Cost(seconds=seconds, holds_gil=False, fits=False))
 
     def task(self, block: Block, length: int) -> RefitTask:
+        """The task that would bring a block to this length. It may have nothing to do."""
         entry = self.tensor.manifest.entries[block.candidate]
         done = self.tensor.records.get(block, Record())
         # Failures that an earlier call skipped are tried again by a call that does not skip.
@@ -70,6 +71,7 @@ class Ledger:
         """The tasks that would finish the first refits of these cells."""
         blocks = list(self.tensor.blocks(positions, n_refits))
         self.verify([block for block, _ in blocks])
-        tasks = [task for block in blocks if (task := self.task(*block)).positions]
+        every = (self.task(block, length) for block, length in blocks)
+        tasks = [task for task in every if task.positions]
         self.to_retry -= {task.block for task in tasks}
         return tasks

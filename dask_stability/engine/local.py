@@ -52,8 +52,10 @@ class ThisMachine(Scheduler):
             tasks, seconds = tasks[1:], (time.perf_counter() - started) * (len(tasks) - 1)
         if tasks and (cost.may_crash or self._deserves_processes(seconds, cost.holds_gil)):
             tasks = self._run_in_processes(tasks, deliver)
-        if len(tasks) <= 1 or seconds < (_START_SECONDS if cost.holds_gil else _THREAD_SECONDS):
-            ThisMachine._spent += seconds if cost.holds_gil and tasks else 0
+        worth_threads = _START_SECONDS if cost.holds_gil else _THREAD_SECONDS
+        if len(tasks) <= 1 or seconds < worth_threads:
+            if cost.holds_gil and tasks:
+                ThisMachine._spent += seconds
             compute(tasks, inputs, deliver, scheduler="synchronous")
         else:
             self._run_in_threads(tasks, inputs, deliver)

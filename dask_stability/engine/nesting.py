@@ -23,6 +23,7 @@ class NestedTask:
 
 
 def nested(tasks: Sequence[RefitTask], job: Job) -> Sequence[RefitTask | NestedTask]:
+    """The same work, with the tasks of a family's cells that share their draws as one."""
     engines = {task.cell[0]: task.engine for task in tasks}
     if len(engines) == 1:
         return tasks
@@ -32,5 +33,9 @@ def nested(tasks: Sequence[RefitTask], job: Job) -> Sequence[RefitTask | NestedT
         groups[family_of[task.cell[0]], task.cell[1:], task.block.number].append(task)
     block_bytes = tasks[0].layout.refits_per_chunk * job.bytes_per_kernel_fit
     step = max(1, _MOST_BYTES // block_bytes)
-    parts = (g[start : start + step] for g in groups.values() for start in range(0, len(g), step))
+    parts = (
+        group[start : start + step]
+        for group in groups.values()
+        for start in range(0, len(group), step)
+    )
     return [part[0] if len(part) == 1 else NestedTask(part) for part in parts]

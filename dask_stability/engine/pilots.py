@@ -5,12 +5,12 @@ from typing import Any
 
 from dask_stability.engine.pool import CRASHED
 from dask_stability.engine.schedulers import Cost, Scheduler
-from dask_stability.engine.tasks import Failure, PilotTask
+from dask_stability.engine.tasks import FailedPilot, PilotTask
 from dask_stability.errors import RefitError
 from dask_stability.plan import OWN_FIT, Pilot, Plan
 
-#: By position in the plan: a candidate's pilot, and the warnings that it gave.
-Pilots = dict[int, tuple[Pilot, set[str]]]
+#: By the candidate's position in the plan.
+Pilots = dict[int, Pilot]
 
 
 class PilotsFailedError(RefitError):
@@ -26,29 +26,28 @@ def run_pilots(
 ) -> Pilots:
     """Fit the candidates at these positions once each; each may choose up to its engine.
 
-    The first failure is raised as it is, unless ``tries_all``.
+    The first failure is raised as it is. With ``tries_all``, the others are still fitted, and
+    `PilotsFailedError` then names every candidate that failed.
     """
     found: Pilots = {}
     causes: dict[int, str] = {}
 
-    def task(position: int, cores: int = 1) -> PilotTask:
+    def task(position: int, *, cores: int = 1) -> PilotTask:
         cell = plan.first_cell(position)
-        return PilotTask(
-            cell=cell, engine=engines[position], cores=cores, reports_failure=tries_all
-        )
+        return PilotTask(cell=cell, engine=engines[position], cores=cores, skip_failures=tries_all)
 
     def deliver(task: PilotTask, result: Any) -> None:
         if result == CRASHED:
             title = plan.candidates[task.cell[0]].title
             raise RefitError(f"The first fit of {title} killed its worker, again and again.")
-        if isinstance(result, Failure):
+        if isinstance(result, FailedPilot):
             causes[task.cell[0]] = result.cause
         else:
             found[task.cell[0]] = result
 
     positions, job = list(engines), scheduler.workload.job
     if positions and scheduler.is_local:  # the first fit shows how the others are best run
-        first = task(positions.pop(0), scheduler.cores)
+        first = task(positions.pop(0), cores=scheduler.cores)
         # Large data will go to processes, so the driver is spared the copies that a fit makes.
         in_driver = not job.sample.is_large or (
             first.engine != OWN_FIT and job.may_have_kernel(first.cell[0])
@@ -57,7 +56,7 @@ def run_pilots(
             deliver(first, first(scheduler.workload))
         else:
             scheduler.run([first], deliver, Cost(may_crash=True))
-    seconds = sum(pilot.own_seconds for pilot, _ in found.values()) * len(positions)
+    seconds = sum(pilot.own_seconds for pilot in found.values()) * len(positions)
     scheduler.run(list(map(task, positions)), deliver, Cost(seconds=seconds))
     if causes:
         raise PilotsFailedError(causes)

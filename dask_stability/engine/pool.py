@@ -47,10 +47,8 @@ class _Spool(NamedTuple):
             spans.append(slice(file.tell(), file.tell() + len(frame)))
             file.write(frame)
         file.flush()
-        is_named = isinstance(file.name, str)
-        return cls(
-            parcel.token, file.name if is_named else f"/proc/{os.getpid()}/fd/{file.name}", spans
-        )
+        path = file.name if isinstance(file.name, str) else f"/proc/{os.getpid()}/fd/{file.name}"
+        return cls(token=parcel.token, path=path, spans=spans)
 
     def read(self) -> Parcel:
         with open(self.path, "rb") as file:
@@ -110,9 +108,10 @@ class Pool:
     def lend(self, size: int, spool: _Spool) -> Iterator[Callable[[Any], Any]]:
         """Yield a function that runs a task in a free worker, or returns CRASHED."""
         with self.in_use:
-            if (now := (os.getcwd(), list(sys.path), dict(os.environ))) != self.surroundings:
+            surroundings = os.getcwd(), list(sys.path), dict(os.environ)
+            if surroundings != self.surroundings:  # a process keeps those that it began with
                 self.stop()
-            self.surroundings, workers = now, self.workers
+            self.surroundings, workers = surroundings, self.workers
             workers += [_new_worker() for _ in range(size - len(workers))]
             idle: queue.SimpleQueue[int] = queue.SimpleQueue()
             for slot in range(size):

@@ -9,7 +9,7 @@ from dask_stability import settings
 from dask_stability.engine.isolation import is_inside_a_fit
 
 _QUIET_SECONDS = 2.0  # runs shorter than this show nothing
-_LOG_SECONDS = 30.0
+_LOG_SECONDS = 30.0  # between the lines of a log
 
 
 def notice(text: str) -> None:
@@ -20,7 +20,7 @@ def notice(text: str) -> None:
 class Progress:
     """Counts refits. The time left rests on this call's pace, not on resumed work."""
 
-    def __init__(self, total: int, done: int) -> None:
+    def __init__(self, *, total: int, done: int) -> None:
         self.total, self.done, self.resumed = total, done, done
         self.started = time.monotonic()
         self.next_line = _QUIET_SECONDS

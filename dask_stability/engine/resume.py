@@ -12,12 +12,18 @@ from dask_stability.engine.tasks import ReplayTask, RetryTask
 from dask_stability.errors import StabilityWarning, StoreMismatchError
 from dask_stability.fingerprint import UNSEEN, is_users
 from dask_stability.fitting.agreement import Values, reproduces
-from dask_stability.plan import OWN_FIT, Block, Plan, Record
+from dask_stability.plan import OWN_FIT, Block, Pilot, Plan, Record
 from dask_stability.store import Backend, Entry, Manifest, ZarrTensor
+
+#: The cause of a crash has these words, also where the rest of it is withheld.
+_KILLED_WORDS = "killed its worker"
 
 
 class Resumption:
-    """A fingerprint sees neither into code nor into a new scikit-learn, so stored fits replay."""
+    """A fingerprint sees neither into code nor into a new scikit-learn, so stored fits replay.
+
+    ``at`` is a candidate's position in the plan, and ``slots[at]`` is its position in the store.
+    """
 
     def __init__(
         self,
@@ -35,8 +41,9 @@ class Resumption:
         self.tensor, self.entries = ZarrTensor(backend, manifest, plan.known), manifest.entries
         manifest.take_descriptions(plan)  # after the tensor has noted what the store holds
         self.capacity = capacity  # the job has no resamples beyond it
-        self.upgrade = manifest.version_change()
+        self.upgrade = manifest.version_change()  # in words; empty if there was none
         slot_of = {entry.candidate.key: slot for slot, entry in enumerate(self.entries)}
+        # New candidates take the next slots.
         self.slots = [slot_of.setdefault(c.key, len(slot_of)) for c in plan.candidates]
         self.ledger = Ledger(
             tensor=self.tensor, slots=self.slots, scheduler=scheduler, skip_failures=skip_failures
@@ -53,7 +60,9 @@ class Resumption:
         lost = self._without_original(stored)
         new = [at for at in range(len(self.slots)) if at not in stored]
         self._check_something_replays(list(stored), new)
+        # These may have changed where no fingerprint looks.
         unseen = [at for at in stored if self.upgrade or self.plan.modules[at]]
+        # These have a kernel that today's check has not compared with today's scikit-learn.
         unvetted = [
             at
             for at, entry in stored.items()
@@ -63,15 +72,15 @@ class Resumption:
         wanted |= dict.fromkeys(new, engine)
         pilots = run_pilots(self.plan, self.scheduler, wanted, tries_all=tries_all)
         for at in unvetted:
-            if pilots[at][0].engine != stored[at].engine:
+            if pilots[at].engine != stored[at].engine:
                 self._refuse(at, "its kernel does not match the estimator's own fit at every point")
         self._replay_refits(unseen)
         for at in unseen:
             if at not in lost:
-                self._replay_original(at, pilots)
+                self._replay_original(at, pilots[at])
         for at in lost + new:
-            sizing.check_fields(self.tensor.layout.fields, pilots[at][0])
-        self.entries += [Entry.of(self.plan.candidates[at], pilots[at][0]) for at in new]
+            sizing.check_fields(self.tensor.layout.fields, pilots[at])
+        self.entries += [Entry.of(self.plan.candidates[at], pilots[at]) for at in new]
         self.tensor.manifest.note_version()
         if self.ledger.skip_failures:
             self._retry_failures(unseen)
@@ -89,11 +98,8 @@ class Resumption:
         has_frozen = UNSEEN in unchecked and any(
             name.endswith(".FrozenEstimator") for name in names
         )
-        if (
-            has_frozen
-            or any(name.startswith(prefixes) for name in names)
-            or (self.upgrade and not stored)
-        ):
+        shares_code = any(name.startswith(prefixes) for name in names)
+        if has_frozen or shares_code or (self.upgrade and not stored):
             raise StoreMismatchError(
                 f"Nothing shows that the new cells would be fitted as those in {self.name} were, "
                 "as the call names none of those that share their code. Add one to param_grid, "
@@ -112,7 +118,8 @@ class Resumption:
                 if candidate.fixes != entry.candidate.fixes:
                     entry.candidate = candidate
                     records.pop(block, None)
-                lost += [at] * (block not in records)
+                if block not in records:
+                    lost.append(at)
         return lost
 
     def _refuse(self, at: int, reason: str) -> NoReturn:
@@ -122,11 +129,13 @@ class Resumption:
         )
 
     def _judge(self, at: int, what: str, is_same: bool | str | None) -> None:
+        """Act on a replay. Neither True nor False means that the fit varies, or crashed."""
         title = self.plan.candidates[at].title
         if self.upgrade and is_same is not True:
             self._refuse(at, f"{self.upgrade}, and {what} does not come out as it was stored")
         if is_same is False:
-            earlier = ", or an earlier release fitted it otherwise" * self._is_from_format_1(at)
+            is_old = self.entries[self.slots[at]].format_version == 1
+            earlier = ", or an earlier release fitted it otherwise" if is_old else ""
             raise StoreMismatchError(
                 f"The estimator has changed: {what} of {title} no longer gives what was stored. "
                 f"Its code or its scorer's differs, or a value that they read{earlier}. Restore "
@@ -140,16 +149,13 @@ class Resumption:
                 stacklevel=1,
             )
 
-    def _is_from_format_1(self, at: int) -> bool:
-        return self.entries[self.slots[at]].format_version == 1
-
-    def _replay_original(self, at: int, pilots: Pilots) -> None:
-        waiting = [pilots[at][0].values]
+    def _replay_original(self, at: int, pilot: Pilot) -> None:
+        waiting = [pilot.values]  # the pilot is the first fit; a second is made only on a mismatch
 
         def fit() -> Values:
             if waiting:
                 return waiting.pop()
-            return run_pilots(self.plan, self.scheduler, {at: OWN_FIT})[at][0].values
+            return run_pilots(self.plan, self.scheduler, {at: OWN_FIT})[at].values
 
         for block in self.tensor.originals([self.slots[at]]):
             stored = self.tensor.files.read_block(block, self.tensor.records[block])
@@ -162,17 +168,17 @@ class Resumption:
             for block, length in reversed(self._recorded(at)):
                 self.ledger.verify([block])
                 record = self.tensor.records.get(block, Record())
-                if good := [
-                    i for i in range(min(record.count, length)) if i not in record.failures
-                ]:
-                    tasks.append(ReplayTask(self.ledger.task(block, record.count), good[-1]))
+                succeeded = set(range(min(record.count, length))) - record.failures.keys()
+                if succeeded:
+                    tasks.append(ReplayTask(self.ledger.task(block, record.count), max(succeeded)))
                     break
 
         def judge(replay: ReplayTask, is_same: Any) -> None:
             task = replay.task
             self._judge(task.cell[0], f"refit {task.refit_at(replay.position)}", is_same)
 
-        self.scheduler.run(tasks, judge, Cost(seconds=self._seconds(tasks) * (len(tasks) > 1)))
+        seconds = self._seconds(tasks) if len(tasks) > 1 else 0.0  # one is not worth a process
+        self.scheduler.run(tasks, judge, Cost(seconds=seconds))
 
     def _retry_failures(self, positions: Sequence[int]) -> None:
         """Code may have been mended where it failed, and nowhere else."""
@@ -189,7 +195,9 @@ class Resumption:
             if succeeds is True:
                 self.ledger.to_retry.add(retry.task.block)
 
-        may_crash = any("killed its worker" in t.task.done.failures[t.position] for t in tasks)
+        may_crash = any(
+            _KILLED_WORDS in retry.task.done.failures[retry.position] for retry in tasks
+        )
         self.scheduler.run(tasks, note, Cost(seconds=self._seconds(tasks), may_crash=may_crash))
 
     def _recorded(self, at: int) -> list[tuple[Block, int]]:

@@ -37,6 +37,10 @@ from dask_stability.store.manifest import library_versions, versions_of_models
 
 _ROUNDS = 3  # of writing a block, before it is clear that the store does not keep it
 
+#: By the name of an axis, the positions to keep to. An axis that it does not name is taken whole.
+Only = Mapping[str, Sequence[int]]
+_EVERY_CELL: Only = {}
+
 
 def open_store(store: Any) -> tuple[Backend | None, int | None]:
     """Return where ``store`` is, and the seed of the run there, if any. Nothing is written."""
@@ -46,7 +50,17 @@ def open_store(store: Any) -> tuple[Backend | None, int | None]:
 
 
 class Run:
-    """A plan bound to its store and scheduler. ``complete`` may be called again and again."""
+    """A plan bound to its store and scheduler, for the length of a ``with`` block.
+
+    Entering it fits the pilots. Then `fill` fits the refits that are missing, `select` reads
+    them, and `complete` does both. Each may be called again and again, for up to ``capacity``
+    refits. They name a candidate by its position in the plan, and their ``only`` keeps to some
+    positions along the axes that it names.
+
+    A failed refit raises `RefitError`, which ends with ``advice_on_failure``; with
+    ``skip_failures`` it is recorded, and `failures` tells of it. A failed pilot raises its own
+    error; with ``tries_all_pilots``, `PilotsFailedError` names all that fail.
+    """
 
     def __init__(
         self,
@@ -67,7 +81,7 @@ class Run:
         #: Spent by this call on each cell's refits. It is for display, and must steer nothing.
         self.seconds = defaultdict[Cell, float](float)
         self._is_locked = False
-        self._result: Selection | None = None
+        self._completed: Selection | None = None  # its warnings are issued on leaving
 
     def __enter__(self) -> Self:
         with ExitStack() as exits:
@@ -85,14 +99,15 @@ class Run:
 
     def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
         self._exits.close()
-        if kind is None and self._result:
-            repeat_warnings(self._result.warnings)
+        if kind is None and self._completed:
+            repeat_warnings(self._completed.warnings)
 
     def _begin(self) -> tuple[Ledger, Pilots]:
+        """Return the ledger of a new run, and the pilots whose originals are yet to be kept."""
         plan, slots = self.plan, list(range(len(self.plan.candidates)))
         engines = dict.fromkeys(slots, self.engine)
         found = run_pilots(plan, self.scheduler, engines, tries_all=self.tries_all_pilots)
-        pilots = [pilot for pilot, _ in found.values()]
+        pilots = list(found.values())
         manifest = Manifest(
             run_id=uuid.uuid4().hex,
             kind=plan.kind,
@@ -128,46 +143,23 @@ class Run:
             engine=self.engine, tries_all=self.tries_all_pilots
         )
 
-    def complete(self, n_refits: int, only: Mapping[str, Sequence[int]] = {}) -> Selection:
-        """Finish the first ``n_refits`` of every cell, and return them lazily.
-
-        ``only`` keeps to some positions along the axes that it names.
-        """
+    def complete(self, n_refits: int, only: Only = _EVERY_CELL) -> Selection:
+        """Finish the first ``n_refits`` of the cells, and return them as the run's result."""
         self.fill(n_refits, only)
-        self._result = self.select(n_refits, only)
-        return self._result
+        self._completed = self.select(n_refits, only)
+        return self._completed
 
-    def select(self, n_refits: int, only: Mapping[str, Sequence[int]]) -> Selection:
-        """Return finished refits lazily. In memory, cells that are not adjacent are copied."""
-        return self.tensor.select(self._positions(only), n_refits)
-
-    def failures(self, n_refits: int, candidate: int) -> list[str]:
-        """Why some of a candidate's first refits, which have ended, failed."""
-        blocks = self.tensor.blocks(self._positions({"candidate": [candidate]}), n_refits)
-        return [
-            cause
-            for block, length in blocks
-            for at, cause in self.tensor.records[block].failures.items()
-            if at < length
-        ]
-
-    def _positions(self, only: Mapping[str, Sequence[int]]) -> Positions:
-        slots = self.ledger.slots
-        chosen = [slots[position] for position in only.get("candidate", range(len(slots)))]
-        return self.tensor.layout.positions(chosen, only)
-
-    def fill(self, n_refits: int, only: Mapping[str, Sequence[int]]) -> None:
-        """As ``complete``, returning nothing."""
+    def fill(self, n_refits: int, only: Only) -> None:
+        """Fit those of the cells' first ``n_refits`` that are missing."""
         tensor, positions = self.tensor, self._positions(only)
         tensor.ask_for(positions[0], n_refits)
         tasks = self.ledger.missing(positions, n_refits)
+        n_missing = sum(len(task.positions) for task in tasks)
         has_work = bool(tasks or self._unsaved)
-        self._save(n_new=sum(len(task.positions) for task in tasks), is_needed=has_work)
+        self._save(n_new=n_missing, is_needed=has_work)
         self._keep_originals()
         total = n_refits * prod(map(len, positions))
-        with closing(
-            Progress(total, total - sum(len(task.positions) for task in tasks))
-        ) as progress:
+        with closing(Progress(total=total, done=total - n_missing)) as progress:
             for _ in range(_ROUNDS):
                 if tasks:
                     self._run(tasks, progress)
@@ -181,6 +173,26 @@ class Run:
             tensor.note_finished()
             if isinstance(tensor, ZarrTensor):
                 tensor.save(tensor.outdated_manifests())
+
+    def select(self, n_refits: int, only: Only) -> Selection:
+        """Return filled refits lazily. In memory, cells that are not adjacent are copied."""
+        return self.tensor.select(self._positions(only), n_refits)
+
+    def failures(self, n_refits: int, candidate: int) -> list[str]:
+        """The cause of each failure among a candidate's first ``n_refits``, once filled."""
+        blocks = self.tensor.blocks(self._positions({"candidate": [candidate]}), n_refits)
+        return [
+            cause
+            for block, length in blocks
+            for position, cause in self.tensor.records[block].failures.items()
+            if position < length
+        ]
+
+    def _positions(self, only: Only) -> Positions:
+        """The chosen cells, with each candidate's slot in place of its position in the plan."""
+        slots = self.ledger.slots
+        chosen = [slots[position] for position in only.get("candidate", range(len(slots)))]
+        return self.tensor.layout.positions(chosen, only)
 
     def _run(self, tasks: Sequence[RefitTask], progress: Progress) -> None:
         BlockRunner(
@@ -208,10 +220,11 @@ class Run:
                 tensor.save(outdated)
 
     def _keep_originals(self) -> None:
+        """An original is a block of one fit, its pilot's. A search has none."""
         while self._unsaved:
-            position, (pilot, caught) = self._unsaved.popitem()
+            position, pilot = self._unsaved.popitem()
             for block in self.tensor.originals([self.ledger.slots[position]]):
                 values = {name: pilot.values[name] for name in self.tensor.layout.fields_of(block)}
                 named = dict(enumerate(pilot.values.get(NAMED, ())))
-                record = Record(1, warnings={text: [0] for text in caught}, named=named)
-                self.tensor.keep(block, values, record)
+                warned = {text: [0] for text in pilot.warnings}
+                self.tensor.keep(block, values, Record(count=1, warnings=warned, named=named))

@@ -27,7 +27,8 @@ class BlockRunner:
 
     def run(self, tasks: Sequence[RefitTask]) -> None:
         # Preemption looks like a crash, so a task gets a second chance before it is suspected.
-        for task in self._attempt(self._attempt(tasks, is_first=True)):
+        crashed = self._attempt(tasks, is_first=True)
+        for task in self._attempt(crashed):
             self._run_singly(task)
 
     def _attempt(self, tasks: Sequence[RefitTask], *, is_first: bool = False) -> list[RefitTask]:
@@ -35,11 +36,12 @@ class BlockRunner:
         crashed: list[RefitTask] = []
 
         def deliver(task: RefitTask | NestedTask, result: Any) -> None:
+            is_nested = isinstance(task, NestedTask)
             parts = task.tasks if isinstance(task, NestedTask) else [task]
             if result == CRASHED:
                 crashed.extend(parts)
                 return
-            for part, own in zip(parts, result if len(parts) > 1 else [result], strict=True):
+            for part, own in zip(parts, result if is_nested else [result], strict=True):
                 self._accept(part, own)
 
         if tasks:
@@ -65,13 +67,14 @@ class BlockRunner:
         if result.failure is not None:
             kept = "Finished refits stay in the store. " if task.files else ""
             name = self._name(task, task.positions[result.n_done])
-            failed = f"{name} failed: {result.failure.rstrip('.')}."
+            failed = f"Refit {name} failed: {result.failure.rstrip('.')}."
             if isinstance(result.error, RecordError):
                 raise RecordError(f"{failed} {kept}".rstrip()) from result.error
             raise RefitError(f"{failed} {kept}{self.advice_on_failure}".rstrip()) from result.error
 
     def _name(self, task: RefitTask, position: int) -> str:
-        name = f"Refit {task.refit_at(position)}"
+        """A refit's number, and its cell."""
+        name = str(task.refit_at(position))
         if task.layout.has_grid:
             name += f" of {self.tensor.manifest.entries[task.block.candidate].candidate.title}"
         for axis, at in zip(task.layout.axes, task.block.cell[1:], strict=True):
@@ -88,6 +91,6 @@ class BlockRunner:
                 blamed = replace(single, crashes=frozenset([position]))
                 if self._attempt([blamed]):
                     raise ClusterError(
-                        f"Workers die on {self._name(task, position).lower()} before fitting "
+                        f"Workers die on refit {self._name(task, position)} before fitting "
                         "anything. Check their memory limit and their logs."
                     )

@@ -70,6 +70,7 @@ def compute(tasks: Sequence[Task], shared: Any, deliver: Deliver, **options: Any
         if isinstance(key, tuple):
             arrived(*result)
 
+    # Dask's five hooks are start, start_state, pretask, posttask and finish.
     callbacks = [(None, None, None, after_task, None), *Callback.active]
     node, wave = as_node(shared), max(WAVE, 32 * CPU_COUNT)
     for start in range(0, len(tasks), wave):

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from math import ceil, prod
+from math import prod
 
 from dask.utils import format_bytes
 
@@ -10,15 +10,18 @@ from dask_stability import settings
 from dask_stability.errors import InputError, StoreError
 from dask_stability.plan import Field, Pilot, Plan
 from dask_stability.store import Backend, Layout
-from dask_stability.store.tensor import band_bytes, point_bytes
+from dask_stability.store.tensor import band_bytes, even_part, point_bytes
 
-_TASK_SECONDS = 0.25, 1.0  # scheduling and writing cost about 10 ms a task
-_SHORTEST_TASK_SECONDS = 0.02
 _SURELY_FITS_BYTES = 2**27  # less is not worth importing distributed to ask about
-_TASK_BYTES = 32 * 2**20
-_CHUNK_BYTES = 2**20
-_MOST_REFITS_PER_TASK = 1024
+#: The least and the most that a task aims at; scheduling and writing cost about 10 ms a task.
+_TASK_SECONDS = 0.25, 1.0
+_SHORTEST_TASK_SECONDS = 0.02  # not even an idle core is worth a shorter one
+_TASKS_PER_CORE = 4  # so that no core is idle for long at the end
+_TASK_BYTES = 32 * 2**20  # of values that a task holds until it writes them
+_MOST_REFITS_PER_TASK = 1024  # its record has a note on each
+_FEWEST_TO_EVEN_OUT = 20  # refits; a smaller run is a trial, and keeps long blocks for an extension
 _MOST_PADDING_BYTES = 2**18  # a chunk is written whole, however few of its refits are wanted
+_CHUNK_BYTES = 2**20  # smaller files cost more to open than to read
 
 
 def check_room(n_bytes: int, backend: Backend | None) -> None:
@@ -71,30 +74,19 @@ def check_fields(fields: dict[str, Field], pilot: Pilot) -> None:
 
 
 def choose_layout(plan: Plan, pilots: Sequence[Pilot], n_refits: int, cores: int) -> Layout:
-    """Cheap refits share a task; a column of chunks, all refits deep, stays easy to hold."""
+    """Choose the run's fields, and the shape of their chunks."""
     fields = common_fields(pilots)
     per_refit = [field for field in fields.values() if field.per_refit]
-    refit_bytes = sum(field.nbytes for field in per_refit)
-    if (length := settings.refits_per_task()) is not None:
-        length = min(length, max(n_refits, _MOST_PADDING_BYTES // refit_bytes))
-    else:
-        seconds = max(*(pilot.seconds for pilot in pilots), 1e-6)
-        n_cells = len(pilots) * prod(plan.axes.values())
-        balanced = n_refits * n_cells / (4 * cores)  # leaves no core idle for long at the end
-        aim = min(max(balanced * seconds / 8, _TASK_SECONDS[0]), _TASK_SECONDS[1])
-        length = int(min(aim / seconds, max(balanced, _SHORTEST_TASK_SECONDS / seconds)))
-        fits_in_memory = _TASK_BYTES // refit_bytes
-        length = max(1, min(length, fits_in_memory, _MOST_REFITS_PER_TASK))
-        if n_refits >= 20:  # equal blocks; a small trial run keeps long ones for its extension
-            length = ceil(n_refits / ceil(n_refits / length))
-    width = point_bytes(per_refit)
-    band = band_bytes(n_refits * max(field.nbytes for field in per_refit))
-    column = width * max(n_refits, length)
-    points = max(
-        1, min(band // column, max(_CHUNK_BYTES // (width * length), band // (4 * column)))
+    length = _block_length(
+        n_refits=n_refits,
+        n_cells=len(pilots) * prod(plan.axes.values()),
+        seconds=max(*(pilot.seconds for pilot in pilots), 1e-6),
+        refit_bytes=sum(field.nbytes for field in per_refit),
+        cores=cores,
     )
+    most_points = _chunk_width(per_refit, n_refits=n_refits, block_length=length)
     points_per_chunk = {
-        name: ceil(field.shape[0] / ceil(field.shape[0] / points))
+        name: even_part(field.shape[0], most=most_points)
         for name, field in fields.items()
         if field.shape
     }
@@ -105,3 +97,29 @@ def choose_layout(plan: Plan, pilots: Sequence[Pilot], n_refits: int, cores: int
         refits_per_chunk=length,
         points_per_chunk=points_per_chunk,
     )
+
+
+def _block_length(
+    *, n_refits: int, n_cells: int, seconds: float, refit_bytes: int, cores: int
+) -> int:
+    """How many refits, of so many seconds and bytes each, share a task."""
+    if (asked := settings.refits_per_task()) is not None:
+        return min(asked, max(n_refits, _MOST_PADDING_BYTES // refit_bytes))
+    balanced = n_refits * n_cells / (_TASKS_PER_CORE * cores)
+    # Only a run with work for many such rounds of tasks aims above the least.
+    aim = min(max(balanced * seconds / 8, _TASK_SECONDS[0]), _TASK_SECONDS[1])
+    by_time = int(min(aim / seconds, max(balanced, _SHORTEST_TASK_SECONDS / seconds)))
+    length = max(1, min(by_time, _TASK_BYTES // refit_bytes, _MOST_REFITS_PER_TASK))
+    return even_part(n_refits, most=length) if n_refits >= _FEWEST_TO_EVEN_OUT else length
+
+
+def _chunk_width(per_refit: Sequence[Field], *, n_refits: int, block_length: int) -> int:
+    """The most points in a chunk. A column of chunks, all refits deep, must fit in a band.
+
+    It takes a quarter of one, so that the run may grow, unless chunks would then be small.
+    """
+    band = band_bytes(n_refits * max(field.nbytes for field in per_refit))
+    bytes_in_chunk = point_bytes(per_refit) * block_length
+    bytes_in_column = point_bytes(per_refit) * max(n_refits, block_length)
+    wanted = max(_CHUNK_BYTES // bytes_in_chunk, band // (4 * bytes_in_column))
+    return max(1, min(wanted, band // bytes_in_column))

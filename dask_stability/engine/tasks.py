@@ -14,7 +14,17 @@ from dask_stability.errors import ClusterError, RecordError, StabilityError
 from dask_stability.fitting.agreement import Values, reproduces
 from dask_stability.fitting.job import Job
 from dask_stability.fitting.stages import Stages
-from dask_stability.plan import NAMED, OWN_FIT, PREPARED, Array, Block, Cell, Pilot, Record
+from dask_stability.plan import (
+    NAMED,
+    OWN_FIT,
+    PREPARED,
+    Array,
+    Block,
+    CaughtWarning,
+    Cell,
+    Pilot,
+    Record,
+)
 from dask_stability.redaction import Redactor
 from dask_stability.store import ChunkFiles, Layout
 
@@ -22,43 +32,45 @@ from dask_stability.store import ChunkFiles, Layout
 _DURABLE_SECONDS = 1.0
 _LONGEST_CAUSE = 1000  # characters; a record keeps one for every refit that failed
 _KILLED = "it killed its worker (a crash, or too little memory), run alone"
+#: These say nothing about whether the model can be fitted.
+_NEVER_SKIPPED = MemoryError, RecordError
 
 
 @dataclass(frozen=True)
-class Failure:
-    """Why a pilot failed."""
+class FailedPilot:
+    """What a task returns in place of a `Pilot`, where failures are skipped."""
 
     cause: str
 
 
 @dataclass(frozen=True, kw_only=True)
 class PilotTask:
-    """Fit one candidate once; return what that shows, and its warnings."""
+    """Fit one candidate once, and return what that shows."""
 
     cell: Cell
     engine: str  # the best that it may choose
     cores: int = 1
-    reports_failure: bool = False  # by returning its cause, in place of raising
+    skip_failures: bool = False  # return a failure's cause, in place of raising
 
-    def __call__(self, workload: Workload) -> tuple[Pilot, set[str]] | Failure:
+    def __call__(self, workload: Workload) -> Pilot | FailedPilot:
         try:
             return self._fit(workload)
         except Exception as error:
-            if not self.reports_failure or isinstance(error, MemoryError):
+            if not self.skip_failures or isinstance(error, _NEVER_SKIPPED):
                 raise
-            return Failure(cause_of(error, workload.job.redactor(self.cell)))
+            return FailedPilot(cause_of(error, workload.job.redactor(self.cell)))
 
-    def _fit(self, workload: Workload) -> tuple[Pilot, set[str]]:
+    def _fit(self, workload: Workload) -> Pilot:
+        job, of_first_fit = workload.job, set[str]()
         with workload.fitting() as caught:
-            job = workload.job
-            own: set[str] = set()
             pilot = job.pilot(
                 self.cell,
                 engine=self.engine,
                 cores=self.cores,
-                on_fitted=lambda: own.update(caught),
+                on_fitted=lambda: of_first_fit.update(caught),
             )
-            return pilot, redacted(own, job.redactor(self.cell))
+            warned = redacted(of_first_fit, job.redactor(self.cell))
+        return replace(pilot, warnings=frozenset(warned))
 
 
 @dataclass
@@ -112,7 +124,9 @@ class RefitTask:
             self.files.check_visible()
             durable = time.perf_counter() - started > _DURABLE_SECONDS
             finished = {name: rows[:count] for name, rows in values.items()}
-            self.files.write(self.block, self.candidate_key, finished, result.record, durable)
+            self.files.write(
+                self.block, self.candidate_key, finished, result.record, durable=durable
+            )
         return result
 
     def _fit(self, workload: Workload, values: dict[str, Array]) -> BlockResult:
@@ -129,14 +143,14 @@ class RefitTask:
                     record.failures.pop(position, None)
                 except Exception as error:
                     cause = cause_of(error, redact)
-                    # These two say nothing about the model's fit, so they are never skipped.
-                    if not self.skip_failures or isinstance(error, MemoryError | RecordError):
+                    if not self.skip_failures or isinstance(error, _NEVER_SKIPPED):
                         return replace(result, failure=cause, error=_portable(error))
                     record.failures[position] = cause
                     for name, rows in values.items():
                         rows[position] = self.layout.fields[name].fill
                 for text in redacted(caught, redact):
-                    if position not in (warned := record.warnings.setdefault(text, [])):
+                    warned = record.warnings.setdefault(text, [])
+                    if position not in warned:  # as it is if the refit failed before
                         warned.append(position)
                 caught.clear()
                 if position == record.count:
@@ -150,9 +164,11 @@ class RefitTask:
     ) -> Iterator[tuple[int, str | None]]:
         """Hand runs to the kernel; yield each position, and the engine that must still fit it.
 
-        A run that fails or warns is repeated one refit at a time, which shows the one to charge.
+        That is None if the position is done. A run that fails or warns is repeated one refit
+        at a time, which shows the one to charge.
         """
-        longest = 1 if self.engine in (OWN_FIT, PREPARED) or self.crashes else job.longest_run
+        one_at_a_time = self.engine in (OWN_FIT, PREPARED) or bool(self.crashes)
+        longest = 1 if one_at_a_time else job.longest_run
         first = self.refit_at(0)
         for start in range(0, len(self.positions), longest):
             run = self.positions[start : start + longest]
@@ -162,10 +178,11 @@ class RefitTask:
                     refits, fitted = job.fit(
                         self.cell, [first + at for at in run], self.engine, self.stages
                     )
-                    if positions := [refit - first for refit in refits]:
-                        _keep(job, fitted, positions, values, record)
-                    if not caught:
-                        engines = {**dict.fromkeys(run, OWN_FIT), **dict.fromkeys(positions)}
+                    if accepted := [refit - first for refit in refits]:
+                        _keep(job, fitted, accepted, values, record)
+                    if not caught:  # those that the kernel declined are left to the estimator
+                        engines = dict.fromkeys(run, OWN_FIT)
+                        engines.update(dict.fromkeys(accepted, None))
                 caught.clear()
             yield from engines.items()
 
@@ -180,6 +197,7 @@ class RefitTask:
 def _keep(
     job: Job, fitted: Values, positions: list[int], values: dict[str, Array], record: Record
 ) -> None:
+    """Put some fits' fields into the block's ``values``, and what they named into its record."""
     for name, rows in values.items():
         shape = fitted[name].shape[1:] if name in fitted else None
         if shape != rows.shape[1:]:
@@ -188,16 +206,19 @@ def _keep(
     for name in fitted.keys() - values.keys() - {NAMED}:
         if error := job.recorder_of(name).unexpected(name):
             raise error
-    each = zip(positions, fitted.get(NAMED, ()), strict=False)
-    record.named |= {position: named for position, named in each if named}
+    if NAMED in fitted:
+        by_position = zip(positions, fitted[NAMED], strict=True)
+        record.named |= {position: named for position, named in by_position if named}
 
 
 def redacted(caught: set[str], redact: Redactor) -> set[str]:
-    split = [text.split(":", 2) for text in caught]
-    return {f"{module}:{category}:{redact(message)}" for module, category, message in split}
+    """The texts of caught warnings, with hidden values masked in their messages."""
+    parsed = map(CaughtWarning.parse, caught)
+    return {each._replace(message=redact(each.message)).text for each in parsed}
 
 
 def cause_of(error: Exception, redact: Redactor) -> str:
+    """Say why a fit failed, in words that a store or a report may hold."""
     kind = "" if isinstance(error, StabilityError) else f"{type(error).__name__}: "
     text = str(error) if str(error) == _KILLED else redact(str(error))
     return (kind + text)[:_LONGEST_CAUSE]

@@ -52,13 +52,14 @@ class Workload:
         for position, modules in enumerate(plan.modules):
             if users := frozenset(filter(is_users, modules)):
                 cells.setdefault(users, plan.first_cell(position))
-        return cls(job, threads, list(cells.values()))
+        return cls(job=job, threads=threads, users_cells=list(cells.values()))
 
     def take_witnesses(self) -> None:
         with self.fitting():
             for cell in self.users_cells:
                 if found := self.job.witness(cell):
-                    self.witnesses[cell, found[0]] = found[1]
+                    refit, values = found
+                    self.witnesses[cell, refit] = values
 
     def reproduces_witnesses(self) -> bool:
         """A model that leaves its fit to a global generator is neither confirmed nor refuted."""
@@ -120,7 +121,9 @@ class Parcel:
                 f"A worker has scikit-learn {sklearn.__version__} but the driver has {drivers}. "
                 "Install the same version on both."
             )
-        self._frames[2:] = arrays = [bytearray(a) if memoryview(a).readonly else a for a in arrays]
+        # Some estimators refuse read-only arrays. The copies replace the frames, to free those.
+        arrays = [bytearray(each) if memoryview(each).readonly else each for each in arrays]
+        self._frames[2:] = arrays
         workload: Workload | None = None
         try:
             workload = pickle.loads(pickled, buffers=arrays)

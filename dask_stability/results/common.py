@@ -11,6 +11,7 @@ from dask_stability.engine.isolation import MOST_WARNINGS, merge_warnings
 from dask_stability.errors import StabilityWarning
 from dask_stability.inputs import grid
 from dask_stability.inputs.index import point_coordinates, to_index
+from dask_stability.plan import CaughtWarning
 from dask_stability.results.variables import RESERVED, VARIABLES
 from dask_stability.store import Selection
 
@@ -59,7 +60,8 @@ def described(dataset: xr.Dataset) -> xr.Dataset:
 
 def _account(selection: Selection) -> dict[str, Any]:
     manifest = selection.manifest
-    warned = merge_warnings(selection.warnings).most_common(MOST_WARNINGS)
+    commonest = merge_warnings(selection.warnings).most_common(MOST_WARNINGS)
+    warned = [(CaughtWarning.parse(text), count) for text, count in commonest]
     return {
         "kind": manifest.kind,
         "model": manifest.attrs["model"],
@@ -70,9 +72,7 @@ def _account(selection: Selection) -> dict[str, Any]:
         "n_training_rows": manifest.attrs["n_training_rows"],
         "versions": ", ".join(f"{name} {number}" for name, number in manifest.versions.items()),
         "failures": [f"refit {index}: {cause}" for index, cause in selection.failures.items()],
-        "warnings": [
-            f"{': '.join(text.split(':', 2)[1:])} ({count} fits)" for text, count in warned
-        ],
+        "warnings": [f"{each.category}: {each.message} ({count} fits)" for each, count in warned],
     }
 
 

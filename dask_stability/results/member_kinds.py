@@ -52,3 +52,14 @@ def member_kind(description: Mapping[str, str]) -> str:
         for path, name in names.items()
     )
     return SELECTS_COLUMNS if selects else FIXED_COLUMNS
+
+
+def kind_of_members(description: Mapping[str, str]) -> str:
+    """`member_kind` for a whole candidate: a step before the ensemble counts as one inside it."""
+    return member_kind(
+        {
+            f"estimator.{path}": text
+            for path, text in description.items()
+            if not text.endswith(".BaggingRegressor")
+        }
+    )

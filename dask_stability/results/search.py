@@ -1,25 +1,13 @@
 """A search's finished members as the Dataset that users study."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import pandas as pd
 import xarray as xr
 
 from dask_stability.results.common import base_dataset, described
-from dask_stability.results.member_kinds import member_kind
+from dask_stability.results.member_kinds import kind_of_members
 from dask_stability.store import Selection
-
-
-def kind_of_members(description: Mapping[str, str]) -> str:
-    """A step before the ensemble is judged as one inside each member would be."""
-    return member_kind(
-        {
-            f"estimator.{path}": text
-            for path, text in description.items()
-            if not text.endswith(".BaggingRegressor")
-        }
-    )
 
 
 def search_dataset(selection: Selection, index: pd.Index | None = None) -> xr.Dataset:

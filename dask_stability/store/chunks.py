@@ -3,6 +3,7 @@
 import socket
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -32,6 +33,15 @@ def damaged(backend: Backend, key: str) -> StoreDamagedError:
     )
 
 
+class Chunk(NamedTuple):
+    """One of a block's chunks in some field, and what its record says of it."""
+
+    block: Block
+    piece: int  # its position along the field's first dimension
+    n_rows: int
+    checksum: int
+
+
 @dataclass(frozen=True)
 class ChunkFiles:
     """The small handle through which tasks reach a store. It never touches metadata."""
@@ -59,16 +69,16 @@ class ChunkFiles:
         candidate_key: str,
         values: Mapping[str, Array],
         record: Record,
+        *,
         durable: bool,
     ) -> None:
         """Write whole chunks and, last, the record that makes them count."""
         for name, field in self.layout.fields_of(block).items():
             shape, rows = self.layout.chunk_shape(name), values[name]
-            pieces = (
-                np.split(rows, range(shape[1], rows.shape[1], shape[1]), 1)
-                if field.dims
-                else [rows]
-            )
+            pieces = [rows]
+            if field.dims:
+                width = self.layout.points_per_chunk[name]
+                pieces = np.split(rows, range(width, rows.shape[1], width), axis=1)
             encoded = [encoding.encode_chunk(piece, shape, field.fill) for piece in pieces]
             record.checksums[name] = [checksum for _, checksum in encoded]
             files = {self.layout.key(name, block, i): data for i, (data, _) in enumerate(encoded)}
@@ -84,10 +94,8 @@ class ChunkFiles:
 
         ``keys`` gives the key of each block's candidate.
         """
-        records, blocks = {}, list(keys)
-        for block, data in zip(
-            blocks, self.backend.get(list(map(record_key, blocks))), strict=True
-        ):
+        records, stored = {}, self.backend.get(list(map(record_key, keys)))
+        for block, data in zip(keys, stored, strict=True):
             content = encoding.unseal(encoding.from_json(data)) or {}
             if content.pop("belongs_to", None) == self._identity(block, keys[block]):
                 for name in {"failures", "named"} & set(content):  # JSON's keys are text
@@ -95,19 +103,22 @@ class ChunkFiles:
                 records[block] = Record(**content)
         return records
 
-    def read(self, name: str, wanted: Sequence[tuple[Block, int, int, int]]) -> Iterable[Array]:
-        """Yield the verified rows of chunks, each given by block, piece, row count and checksum."""
+    def read(self, name: str, wanted: Sequence[Chunk]) -> Iterable[Array]:
+        """Yield the verified rows of some chunks of a field."""
         shape, dtype = self.layout.chunk_shape(name), self.layout.fields[name].dtype
-        keys = [self.layout.key(name, block, piece) for block, piece, _, _ in wanted]
+        keys = [self.layout.key(name, chunk.block, chunk.piece) for chunk in wanted]
         for key, data, chunk in zip(keys, self.backend.get(keys), wanted, strict=True):
-            rows = encoding.decode_chunk(data, shape, dtype, *chunk[2:])
+            rows = encoding.decode_chunk(data, shape, dtype, chunk.n_rows, chunk.checksum)
             if rows is None:
                 raise damaged(self.backend, key)
             yield rows
 
     def _pieces(self, name: str, block: Block, record: Record) -> Iterable[Array]:
-        sums = record.checksums[name]
-        return self.read(name, [(block, i, record.count, total) for i, total in enumerate(sums)])
+        wanted = [
+            Chunk(block, piece, record.count, checksum)
+            for piece, checksum in enumerate(record.checksums[name])
+        ]
+        return self.read(name, wanted)
 
     def read_block(self, block: Block, record: Record) -> dict[str, Array]:
         """Return every field of a block, with its refits first."""

@@ -17,6 +17,7 @@ from numcodecs import VLenUTF8
 from dask_stability.fingerprint import digest
 from dask_stability.plan import Array, Field, KnownArray
 
+_TRAILER = 4  # bytes at the end of every chunk: the CRC-32C of the rest
 _TIME_UNITS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 
 
@@ -89,6 +90,7 @@ def _little_endian(dtype: Any) -> np.dtype[Any]:
 
 
 def _checksums(payload: Array, n_written: int) -> tuple[int, int]:
+    """The checksum of the first bytes, and that of them all, in one pass."""
     written = google_crc32c.value(payload[:n_written])
     return written, google_crc32c.extend(written, payload[n_written:])
 
@@ -98,13 +100,13 @@ def encode_chunk(rows: Array, shape: tuple[int, ...], fill: float) -> tuple[Arra
 
     That checksum ignores later rows, so a record stays true while its last chunk grows.
     """
-    data = np.empty(prod(shape) * rows.itemsize + 4, np.uint8)
-    chunk = data[:-4].view(_little_endian(rows.dtype)).reshape(shape)
+    data = np.empty(prod(shape) * rows.itemsize + _TRAILER, np.uint8)
+    chunk = data[:-_TRAILER].view(_little_endian(rows.dtype)).reshape(shape)
     if rows.shape != shape:
         chunk.fill(fill)
     chunk[tuple(map(slice, rows.shape))] = rows
-    written, whole = _checksums(data[:-4], chunk[: len(rows)].nbytes)
-    data[-4:].view("<u4")[0] = whole
+    written, whole = _checksums(data[:-_TRAILER], chunk[: len(rows)].nbytes)
+    data[-_TRAILER:].view("<u4")[0] = whole
     return data, written
 
 
@@ -112,11 +114,11 @@ def decode_chunk(
     data: bytes | None, shape: tuple[int, ...], dtype: str, n_rows: int, checksum: int
 ) -> Array | None:
     """Return a chunk's first rows, or None unless they are the ones that ``checksum`` saw."""
-    if data is None or len(data) != prod(shape) * np.dtype(dtype).itemsize + 4:
+    if data is None or len(data) != prod(shape) * np.dtype(dtype).itemsize + _TRAILER:
         return None
-    payload = np.frombuffer(data, np.uint8)[:-4]
+    payload = np.frombuffer(data, np.uint8)[:-_TRAILER]
     rows = payload.view(_little_endian(dtype)).reshape(shape)[:n_rows]
-    expected = checksum, int.from_bytes(data[-4:], "little")
+    expected = checksum, int.from_bytes(data[-_TRAILER:], "little")
     return rows if _checksums(payload, rows.nbytes) == expected else None
 
 
@@ -128,13 +130,13 @@ def encode_known(known: KnownArray) -> tuple[Field, bytes]:
         payload = bytes(VLenUTF8().encode(values.ravel()))
     else:
         payload = values.astype(_little_endian(values.dtype)).tobytes()
-    trailer = google_crc32c.value(payload).to_bytes(4, "little")
+    trailer = google_crc32c.value(payload).to_bytes(_TRAILER, "little")
     return Field.of(values, *known.dims, per_refit=False), payload + trailer
 
 
 def decode_known(field: Field, data: bytes) -> KnownArray:
     if field.dtype == "object":
-        values = VLenUTF8().decode(data[:-4])
+        values = VLenUTF8().decode(data[:-_TRAILER])
     else:
-        values = np.frombuffer(data[:-4], _little_endian(field.dtype)).astype(field.dtype)
+        values = np.frombuffer(data[:-_TRAILER], _little_endian(field.dtype)).astype(field.dtype)
     return KnownArray(field.dims, values.reshape(field.shape))

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from dask_stability.disclosure import hides_something, shown
-from dask_stability.plan import OWN_FIT, Record
+from dask_stability.plan import OWN_FIT, CaughtWarning, Record
 
 #: Ends a title that may have quoted a hidden value. The same call spells it anew.
 CUT = "(...)"
@@ -65,6 +65,6 @@ def without_texts(record: Record) -> Record:
         failures[position] = (kind[0] if kind else "") + _WITHHELD
     warned: dict[str, list[int]] = {}
     for text, positions in record.warnings.items():
-        key = ":".join([*text.split(":")[:2], _WITHHELD])
+        key = CaughtWarning.parse(text)._replace(message=_WITHHELD).text
         warned[key] = sorted({*warned.get(key, []), *positions})
     return replace(record, failures=failures, warnings=warned)

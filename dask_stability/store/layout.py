@@ -35,7 +35,8 @@ class Layout:
     def leading(self, name: str, cell: Sequence[Any], refit: Any) -> tuple[Any, ...]:
         """Keep, of a value for each axis of a cell and one for refits, those that an array has."""
         per_refit = (*cell[1:], refit) if self.fields[name].per_refit else ()
-        return (*cell[: self.has_grid], *per_refit)
+        candidate = cell[:1] if self.has_grid else ()
+        return (*candidate, *per_refit)
 
     def one_cell(self, name: str, refits: int) -> tuple[int, ...]:
         """The leading lengths of a tile with so many refits."""
@@ -57,8 +58,8 @@ class Layout:
 
     def key(self, name: str, block: Block, piece: int) -> str:
         n_dims = len(self.fields[name].dims)
-        own = (piece, *[0] * n_dims)[:n_dims]
-        return encoding.chunk_key(name, self.leading(name, *block) + own)
+        own = (piece, *[0] * (n_dims - 1)) if n_dims else ()
+        return encoding.chunk_key(name, self.leading(name, block.cell, block.number) + own)
 
     @property
     def bytes_per_refit(self) -> int:

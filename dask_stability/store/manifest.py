@@ -87,8 +87,9 @@ class Manifest:
     revision: int = 0  # tells which copy is the later, if a kill comes between the two
 
     def take_remarks(self, plan: Plan) -> None:
-        """Facts that only describe a run are no reason for a store to leave format 1."""
+        """Keep the caller's latest word on each subject; an empty one withdraws the last."""
         self.remarks = {name: said for name, said in (self.remarks | plan.remarks).items() if said}
+        # Facts that only describe a run are no reason for a store to leave format 1.
         if all(entry.format_version == 1 for entry in self.entries):
             self.remarks.pop("facts", None)
 
@@ -119,6 +120,7 @@ class Manifest:
         return "" if stored == ours else f"scikit-learn was {stored}, is {ours}"
 
     def note_version(self) -> None:
+        """Add this scikit-learn to those that made the refits."""
         used = [*self.versions["scikit-learn"].split(" and "), library_versions()["scikit-learn"]]
         self.versions = self.versions | {"scikit-learn": " and ".join(dict.fromkeys(used))}
 
@@ -182,8 +184,9 @@ class Manifest:
         """Refuse a plan whose numbers would not belong with the stored ones."""
         if found := self._differences(plan):
             found = [change for change in (self.version_change(), *found) if change]
-            n_more = len(found) - _MOST_DIFFERENCES
-            shown = "; ".join(found[:_MOST_DIFFERENCES]) + f"; and {n_more} more" * (n_more > 0)
+            shown = "; ".join(found[:_MOST_DIFFERENCES])
+            if len(found) > _MOST_DIFFERENCES:
+                shown += f"; and {len(found) - _MOST_DIFFERENCES} more"
             raise StoreMismatchError(
                 f"{store_name} holds another run: {shown}. Repeat the original call to resume it, "
                 "read it with open_predictions, or pass a new store."

@@ -7,7 +7,7 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from dask_stability.plan import Array, Block, KnownArray, Record
+from dask_stability.plan import ORIGINAL, Array, Block, KnownArray, Record
 from dask_stability.store.layout import Positions
 from dask_stability.store.manifest import Manifest
 from dask_stability.store.tensor import Tensor
@@ -25,7 +25,8 @@ class MemoryTensor(Tensor):
             self.arrays[name] = np.empty(shape, field.dtype)
 
     def keep(self, block: Block, values: Mapping[str, Array], record: Record) -> None:
-        stop = max(block.number, 0) * self.layout.refits_per_chunk + record.count
+        start = 0 if block.number == ORIGINAL else block.number * self.layout.refits_per_chunk
+        stop = start + record.count
         for name, rows in values.items():
             self.arrays[name][block.cell][stop - len(rows) : stop] = rows
         self.records[block] = record

@@ -8,7 +8,7 @@ import numpy as np
 
 from dask_stability.fingerprint import digest
 from dask_stability.plan import ORIGINAL, Array, Block, Record
-from dask_stability.store.chunks import ChunkFiles
+from dask_stability.store.chunks import Chunk, ChunkFiles
 from dask_stability.store.layout import Positions
 
 
@@ -26,12 +26,10 @@ class Reader:
         layout, field = files.layout, files.layout.fields[name]
         self.files, self.name, self.positions = files, name, [list(along) for along in positions]
         numbers, self.row = np.divmod(refits, layout.refits_per_chunk)
-        if not field.per_refit:
-            numbers, self.row, self.positions = (
-                np.array([ORIGINAL]),
-                np.array([0]),
-                self.positions[:1],
-            )
+        if not field.per_refit:  # one row for each candidate
+            numbers, self.row = np.array([ORIGINAL]), np.array([0])
+            self.positions = self.positions[:1]
+        # A refit lies in the block ``numbers[block[refit]]``, at ``row[refit]``.
         self.numbers, self.block = np.unique(numbers, return_inverse=True)
         # For each block: its row count, then each piece's checksum.
         cells = tuple(map(len, self.positions))
@@ -56,6 +54,7 @@ class Reader:
         key += (slice(None),) * (self.ndim - len(key))
         slices = [k if isinstance(k, slice) else slice(k, k + 1 or None) for k in key]
         ranges = [np.arange(*s.indices(n)) for s, n in zip(slices, self.shape, strict=True)]
+        # Read as if there were every axis of a cell, refits and points; then drop those lacking.
         leading = dict(zip(self.axes, ranges, strict=False))
         *cells, refits = (leading.get(i, np.array([0])) for i in range(len(self.positions) + 1))
         own = ranges[len(self.axes) :]
@@ -63,9 +62,8 @@ class Reader:
         trailing = self.shape[len(self.axes) + 1 :]
         out = np.empty((*map(len, cells), len(refits), len(points), *trailing), self.dtype)
         for at in np.ndindex(out.shape[: len(cells)] if out.size else 0):
-            self._fill(
-                out[at], [along[i] for along, i in zip(cells, at, strict=True)], refits, points
-            )
+            cell = [along[i] for along, i in zip(cells, at, strict=True)]
+            self._fill(out[at], cell, refits, points)
         last: Any = (..., *slices[len(self.axes) + 1 :])
         out = out[last].reshape([len(r) for r in ranges])
         return out[(*(slice(None) if isinstance(k, slice) else 0 for k in key), ...)]
@@ -77,11 +75,12 @@ class Reader:
         for block, to_rows, from_rows in _runs(self.block[refits], self.row[refits]):
             count, *checksums = self.checksums[*cell, block].tolist()
             for piece, to_columns, from_columns in by_piece:
-                wanted.append((self._block(cell, block), piece, count, checksums[piece]))
+                wanted.append(Chunk(self._block(cell, block), piece, count, checksums[piece]))
                 places.append((to_rows, to_columns, from_rows, from_columns))
         for place, rows in zip(places, self.files.read(self.name, wanted), strict=True):
+            to_rows, to_columns, from_rows, from_columns = place
             rows = rows if rows.ndim > 1 else rows[:, None]
-            out[place[:2]] = rows[place[2]][:, place[3]]
+            out[to_rows, to_columns] = rows[from_rows][:, from_columns]
 
 
 def _runs(chunks: Array, offsets: Array) -> list[tuple[int, slice, Any]]:

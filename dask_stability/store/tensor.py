@@ -32,6 +32,11 @@ def point_bytes(fields: Iterable[Field]) -> int:
     return max(8 * prod(field.shape[1:]) for field in along_points)
 
 
+def even_part(total: int, *, most: int) -> int:
+    """The length of the fewest parts, as equal as can be, that are no longer than ``most``."""
+    return ceil(total / ceil(total / most))
+
+
 @dataclass
 class Selection:
     """Finished refits of chosen candidates, as lazy arrays and plain facts."""
@@ -43,8 +48,8 @@ class Selection:
     known: dict[str, KnownArray]
     refits: Array
     notes: dict[int, dict[str, int]]  # by refit, failed ones too
-    failures: dict[int, str]
-    warnings: Counter[str]
+    failures: dict[int, str]  # by refit; one that failed in any cell is left out of all
+    warnings: Counter[str]  # the fits that gave each
     named: list[dict[int, Named]]  # by candidate, then by refit or ORIGINAL
 
 
@@ -82,9 +87,10 @@ class Tensor(ABC):
         return [block for block in blocks if self.layout.fields_of(block)]
 
     def candidate_key(self, block: Block) -> str:
-        """What a record must name. An original that was made in a way since mended names less."""
+        """What a record must name. An original's also names any fix, so an older one is redone."""
         candidate = self.manifest.entries[block.candidate].candidate
-        return candidate.key + candidate.fixes.get("original", "") * (block.number == ORIGINAL)
+        fix = candidate.fixes.get("original", "") if block.number == ORIGINAL else ""
+        return candidate.key + fix
 
     def n_ended(self, candidate: int, n_refits: int) -> int:
         """Count those of a candidate's first refits that have ended, over all its cells."""
@@ -100,6 +106,7 @@ class Tensor(ABC):
         The records are asked too, as a driver may be killed before it can say so.
         """
         entries = self.manifest.entries
+        # One call asks the same of all its candidates, and is finished only when they all are.
         open_sizes = {
             e.n_asked
             for slot, e in enumerate(entries)
@@ -159,6 +166,7 @@ class Tensor(ABC):
         )
 
     def _at(self, positions: Positions, array: KnownArray) -> KnownArray:
+        """Cut an array that lies along an axis of the plan to the chosen cells."""
         chosen = dict(zip(self.layout.axes, positions[1:], strict=True)).get(array.dims[0])
         return array if chosen is None else array._replace(values=array.values[list(chosen)])
 
@@ -173,13 +181,14 @@ class Tensor(ABC):
         own: tuple[int, ...] = ()
         if field.dims:
             stored = self.layout.points_per_chunk[name]
-            own = (_tile(band // (max(len(refits), 1) * widest), stored, most=1), *field.shape[1:])
+            points_in_band = band // (max(len(refits), 1) * widest)
+            own = (_tile(min(points_in_band, stored), stored), *field.shape[1:])
         chunks = self.layout.one_cell(name, min(along_refit, n_refits)) + own
         return xr.Variable(self.layout.dims(name), self._lazy(name, source, chunks))
 
 
-def _tile(limit: int, stored: int, most: int = 2**62) -> int:
+def _tile(limit: int, stored: int) -> int:
     """A length within ``limit``: some whole stored chunks, or else an even part of one."""
     if limit >= stored:
-        return min(limit // stored, most) * stored
-    return ceil(stored / ceil(stored / max(limit, 1)))
+        return limit // stored * stored
+    return even_part(stored, most=max(limit, 1))

@@ -30,6 +30,7 @@ class ZarrTensor(Tensor):
         backend: Backend,
         manifest: Manifest,
         known: dict[str, KnownArray],
+        *,
         is_new: bool = False,
     ) -> None:
         super().__init__(manifest, known)
@@ -40,16 +41,17 @@ class ZarrTensor(Tensor):
         for name, array in known.items():
             manifest.known[name], self._known_chunks[name] = encoding.encode_known(array)
             manifest.known_digests[name] = digest(self._known_chunks[name])
-        self._record_keys: list[str] = []
-        if not is_new:
-            present = set(backend.keys("records/"))
-            everyone = range(len(manifest.entries))
-            blocks = self.originals(everyone) + [
-                b for b, _ in self.blocks(self.layout.positions(everyone), self.n_refits)
-            ]
-            blocks = [block for block in blocks if record_key(block) in present]
-            self._record_keys = list(map(record_key, blocks))
+        blocks = [] if is_new else self._blocks_with_a_record()
+        self._record_keys = list(map(record_key, blocks))  # whether or not they can be believed
+        if blocks:
             self.reload(blocks)
+
+    def _blocks_with_a_record(self) -> list[Block]:
+        present = set(self.backend.keys("records/"))
+        everyone = range(len(self.manifest.entries))
+        of_refits = self.blocks(self.layout.positions(everyone), self.n_refits)
+        blocks = self.originals(everyone) + [block for block, _ in of_refits]
+        return [block for block in blocks if record_key(block) in present]
 
     @classmethod
     def open(cls, backend: Backend) -> "ZarrTensor":
@@ -95,9 +97,10 @@ class ZarrTensor(Tensor):
         ]
         copies = zip((KEY, COPY), self.backend.get([KEY, COPY]), strict=True)
         is_format_1 = all(entry.format_version == 1 for entry in self.manifest.entries)
-        found += [
-            key for key, data in copies if not Manifest.parse(data) and (data or not is_format_1)
-        ]
+        for key, data in copies:
+            may_be_absent = is_format_1 and not data  # that format kept no second copy
+            if not (may_be_absent or Manifest.parse(data)):
+                found.append(key)
         believed = set(map(record_key, self.records))
         found += [key for key in self._record_keys if key not in believed]
         return found + [
@@ -124,9 +127,8 @@ class ZarrTensor(Tensor):
             files[f"{name}/{KEY}"] = encoding.array_metadata(field, field.shape)
             files[self._known_key(name)] = data
         stored = dict(zip(files, self.backend.get(list(files)), strict=True))
-        return self.outdated_manifests() | {
-            k: data for k, data in files.items() if stored[k] != data
-        }
+        outdated = {key: data for key, data in files.items() if stored[key] != data}
+        return self.outdated_manifests() | outdated
 
     def outdated_manifests(self) -> dict[str, bytes]:
         """They are compared as parsed, so that a store keeps its format until it changes."""

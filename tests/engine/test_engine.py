@@ -81,10 +81,11 @@ def most_threads(model, X):
 
 
 def test_refits_get_one_thread_and_the_limit_is_lifted_afterwards(regression, one_per_task):
-    before = threadpoolctl.threadpool_info()
-    with dask.config.set(scheduler="threads"):
+    # Where the environment already asks for one thread, the limit would otherwise go untested.
+    with threadpoolctl.threadpool_limits(2), dask.config.set(scheduler="threads"):
+        before = threadpoolctl.threadpool_info()
         assert audit(Ridge(), *regression, prediction_method=most_threads)["bootstrap"].max() == 1
-    assert threadpoolctl.threadpool_info() == before
+        assert threadpoolctl.threadpool_info() == before
 
 
 OFFSET = 0

@@ -109,7 +109,14 @@ class Tree(DecisionTreeRegressor):
 """
 
 
-@pytest.mark.parametrize("place", ["processes", "client", "processes, with no pickle"])
+@pytest.mark.parametrize(
+    "place",
+    [
+        "client",
+        pytest.param("processes", marks=pytest.mark.slow),
+        pytest.param("processes, with no pickle", marks=pytest.mark.slow),
+    ],
+)
 def test_a_package_whose_model_memorises_its_rows(
     place, regression, tmp_path, monkeypatch, request
 ):

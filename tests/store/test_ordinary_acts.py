@@ -179,10 +179,10 @@ def test_a_grid_too_large_to_count_is_refused(regression):
 def test_any_cells_of_a_plan_can_be_completed_alone(regression, store, is_stored, monkeypatch):
     complete, parts = Run.complete, []
 
-    def piecemeal(run, n_refits):
+    def piecemeal(run, n_refits, only):
         parts.append(complete(run, 3, only={"candidate": [2, 0], "split": [1]}))
         assert {block.cell for block in run.tensor.records} == {(2, 1), (0, 1)}
-        return complete(run, n_refits)
+        return complete(run, n_refits, only)
 
     monkeypatch.setattr(Run, "complete", piecemeal)
     options = {
