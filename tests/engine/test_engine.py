@@ -10,6 +10,7 @@ import pytest
 import threadpoolctl
 import xarray as xr
 from numpy.testing import assert_array_equal
+from sklearn.ensemble import BaggingRegressor
 from sklearn.linear_model import Ridge
 from sklearn.tree import DecisionTreeRegressor, ExtraTreeRegressor
 
@@ -68,6 +69,15 @@ def test_a_failure_stops_the_run_or_is_left_out_and_counted(
 
 def store_refits(store):
     return set(dst.open_predictions(store, partial=True)["refit"].values)
+
+
+def test_failed_pilots_come_back_from_workers_and_the_others_run(regression, client):
+    bagging = BaggingRegressor(Ridge(), 4, random_state=0)
+    search = dst.EnsembleSearchCV(bagging, {"estimator__alpha": [-1, 1, -2]})
+    with pytest.warns(dst.StabilityWarning, match="2 of 3 candidates failed.*Got -1.*Got -2"):
+        scores = search.fit(*regression).cv_results_["mean_test_score"]
+    alone = dst.EnsembleSearchCV(bagging, {"estimator__alpha": [1]}).fit(*regression)
+    assert_array_equal(scores, [np.nan, alone.best_score_, np.nan])
 
 
 def test_warnings_come_back_once_with_their_count(regression, client):
