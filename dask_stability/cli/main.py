@@ -213,6 +213,7 @@ def size(**options: Any) -> None:
     show_default=True,
     help="The share of the score to give up for fewer members.",
 )
+@click.option("--event", metavar="CLASS", help="The class that a score such as f1 is about.")
 def tune(**options: Any) -> None:
     """Choose an ensemble's settings and size on TABLE."""
     _commands("tune").tune(**options)

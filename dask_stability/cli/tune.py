@@ -7,6 +7,8 @@ from typing import Any
 import click
 import numpy as np
 import pandas as pd
+from sklearn.dummy import DummyClassifier
+from dask_stability.cli.study import class_named
 from sklearn.ensemble import BaggingClassifier, BaggingRegressor
 from sklearn.pipeline import make_pipeline
 
@@ -47,6 +49,7 @@ def tune(
     grid: tuple[str, ...],
     cv: str,
     scoring: str | None,
+    event: str | None,
     n_estimators: int | None,
     max_estimators: int,
     tol: float,
@@ -63,6 +66,7 @@ def tune(
     X, y = table.X, table.y
     task = presets.settle_task(task, possible, y)
     click.echo(describe(table, task=task), err=True)
+    y = _for_the_scorer(y, task, scoring, event)
     estimator = _as_ensemble(possible[task]() if is_preset else estimator, task, is_preset)
     settings = {"n_estimators": n_estimators, "random_state": seed}
     candidates.ensemble_in(estimator).set_params(
@@ -86,6 +90,27 @@ def tune(
         search.fit(X, y, table.groups)
     (_echo_as_json if as_json else _echo_ranking)(search)
     write_report(search, report)
+
+
+def _for_the_scorer(y: pd.Series, task: str, scoring: str | None, event: str | None) -> pd.Series:
+    """Scorers such as F1 take the class 1 for the event, so a named event is coded so."""
+    classes = np.unique(y).tolist() if task == "categorical" else []
+    if event is not None:
+        if len(classes) != 2:
+            raise InputError("In tune, --event names one of two classes. Leave it out.")
+        y = (y == class_named("--event", event, classes)).astype(int)
+    if scoring is not None and classes:
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                as_scorer(scoring, has_weights=False)(DummyClassifier().fit(y, y), y, y)
+        except ValueError as error:
+            advice = "Choose one for several classes, such as roc_auc_ovr, f1_macro or neg_log_loss"
+            if len(classes) == 2:
+                advice = f"If it needs the event, pass --event, one of {classes}"
+            raise InputError(
+                f"--scoring {scoring} cannot score this target ({error}). {advice}."
+            ) from None
+    return y
 
 
 def _as_ensemble(model: Any, task: str, is_preset: bool) -> Any:
@@ -147,11 +172,13 @@ def _failure(estimator: Any, cell: dict[str, Any], X: Any, y: pd.Series) -> str 
 def _parse_grid(specs: tuple[str, ...], model: Any) -> dict[str, list[Any]] | None:
     """Read NAME=A,B. A name that the model lacks is taken to be its ensemble's, or a member's."""
     grid, known, prefix = {}, model.get_params(), taken_apart(model).prefix
+    of_member = f"{prefix}estimator__"
+    of_last_step = of_member + taken_apart(known.get(f"{prefix}estimator")).prefix
     for spec in specs:
         name, _, values = (text.strip() for text in spec.partition("="))
         if not values:
             raise InputError(f"--grid takes NAME=A,B; got {spec!r}.")
-        spellings = name, f"{prefix}{name}", f"{prefix}estimator__{name}"
+        spellings = (f"{each}{name}" for each in ("", prefix, of_member, of_last_step))
         name = next((spelling for spelling in spellings if spelling in known), name)
         grid[name] = [_value(text.strip()) for text in values.split(",")]
     return grid or None

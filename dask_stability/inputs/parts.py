@@ -12,6 +12,10 @@ from sklearn.pipeline import Pipeline
 Path = tuple[Any, ...]
 
 
+class OwnSearch:
+    """The base by which an audit knows `EnsembleSearchCV` among a model's parts."""
+
+
 def _children(value: Any) -> Mapping[Any, Any]:
     if isinstance(value, FrozenEstimator | type):
         return {}

@@ -2,6 +2,7 @@
 
 import time
 from contextlib import suppress
+from collections.abc import Iterator
 from copy import deepcopy
 from numbers import Real
 from typing import Any, Self
@@ -15,6 +16,7 @@ from sklearn.utils.validation import check_is_fitted, check_X_y, validate_data
 
 from dask_stability.engine import open_store
 from dask_stability.errors import InputError, check_count
+from dask_stability.inputs.parts import OwnSearch
 from dask_stability.inputs.lazy import computed_together
 from dask_stability.resampling.seeds import resolve_seed
 from dask_stability.search import candidates
@@ -34,7 +36,7 @@ def _refits(search: "EnsembleSearchCV") -> bool:
     return True
 
 
-class EnsembleSearchCV(MetaEstimatorMixin, BaseEstimator):
+class EnsembleSearchCV(OwnSearch, MetaEstimatorMixin, BaseEstimator):
     """Choose an ensemble's settings and its size, in place of ``GridSearchCV``.
 
     The candidate with the best score at ``max_estimators`` wins; ties go to the first. By default
@@ -230,17 +232,21 @@ class EnsembleSearchCV(MetaEstimatorMixin, BaseEstimator):
         given = None if self.random_state is None else resolve_seed(self.random_state, None)
         seed = resolve_seed(given if own is None else own, stored_seed)
         if self.n_iter is None:
-            cells = candidates.grid_cells(self.param_grid)
+            is_empty = isinstance(self.param_grid, dict) and not self.param_grid
+            cells = [{}] if is_empty else candidates.grid_cells(self.param_grid)
         else:
             of_cells = seed if given is None else given
             cells = candidates.sampled_cells(self.param_grid, self.n_iter, of_cells)
+        cv = "auto" if self.cv is None else self.cv
+        if isinstance(cv, Iterator):  # a search may be run twice
+            cv = list(cv)
         return Request(
             estimator=self.estimator,
             cells=cells,
             has_grid=self.param_grid is not None,
             data=data,
-            cv="auto" if self.cv is None else self.cv,
-            has_scorer=self.scoring is not None,
+            cv=cv,
+            scoring=self.scoring,
             seed=seed,
             engine=self.engine,
             backend=backend,

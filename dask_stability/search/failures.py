@@ -56,7 +56,7 @@ class Failures:
             examples = " ".join(f"{titles[at]}: {self.causes[at].rstrip('.')}." for at in shown)
             warnings.warn(
                 f"{len(self.causes)} of {self.n_candidates} candidates failed, and get the score "
-                f"{error_score}. Pass error_score='raise' to stop at the first. {examples}",
+                f"{error_score}. {examples}",
                 CandidatesFailedWarning,
                 stacklevel=3,
             )

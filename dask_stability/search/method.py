@@ -22,6 +22,7 @@ _N_FOLDS = 5
 #: A scorer needs a full ensemble of members that omit each row. Below this chance of being
 #: omitted, that takes more members than five folds do.
 _LEAST_CHANCE_FOR_A_SCORER = 0.18
+_RANKING_SCORES = "roc_auc", "average_precision"  # how the names of scikit-learn's begin
 
 
 def refuse_unsuited(cv: Any, data: Data, *, has_scorer: bool) -> None:
@@ -36,6 +37,17 @@ def refuse_unsuited(cv: Any, data: Data, *, has_scorer: bool) -> None:
         raise InputError(
             f"{cv.upper()} estimates squared error alone. Leave scoring out, or use cv='auto'."
         )
+
+
+def objection_to_scorer(scoring: Any) -> str | None:
+    """Why a score should not be read from out-of-bag rows, unless the user asks for that.
+
+    Members that omit an event see fewer events, and so rank it below the rows that others omit.
+    On noise, a forest of large leaves then had an AUC of 0.27. Only a name says what a scorer does.
+    """
+    if scoring is None or (isinstance(scoring, str) and not scoring.startswith(_RANKING_SCORES)):
+        return None
+    return "The score may rank rows against each other, which needs one ensemble for them all."
 
 
 def objection_to_ecv(

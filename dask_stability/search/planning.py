@@ -25,7 +25,8 @@ from dask_stability.inputs.sample import Memo, Sample
 from dask_stability.plan import Array, KnownArray, Plan
 from dask_stability.reducers.gcv import refuse_learned_features
 from dask_stability.resampling.bags import EnsembleBags, with_one_member
-from dask_stability.results.search import kind_of_members, search_dataset
+from dask_stability.results.member_kinds import kind_of_members
+from dask_stability.results.search import search_dataset
 from dask_stability.search import candidates, method
 from dask_stability.search.data import Data
 from dask_stability.search.failures import Failures
@@ -52,7 +53,7 @@ class Request:
     has_grid: bool
     data: Data
     cv: Any
-    has_scorer: bool = False
+    scoring: Any = None
     seed: int
     engine: str
     backend: Backend | None
@@ -65,6 +66,10 @@ class Request:
             name = "cv, unless it is a number of folds or a splitter,"
             check_option(name, self.cv, ("auto", *ESTIMATES))
         method.refuse_unsuited(self.cv, self.data, has_scorer=self.has_scorer)
+
+    @property
+    def has_scorer(self) -> bool:
+        return self.scoring is not None
 
     @property
     def n_members(self) -> Any:
@@ -117,6 +122,8 @@ class Search:
             return request.cv
         ensembles = {at: self.ensembles[at] for at in self.failures.sound}
         n_members = None if request.has_scorer else request.n_members
+        if request.cv == "auto":
+            reason = reason or method.objection_to_scorer(request.scoring)
         reason = reason or method.objection_to_ecv(ensembles, self.data, n_members, self._title)
         return method.settle(request.cv, reason, ensembles, self.data, request.backend)
 
