@@ -73,12 +73,15 @@ class AuditData:
             last_level=last_level,
         )
 
-    def infer_task(self, declared: set[str | None], is_custom: bool) -> str:
+    def infer_task(self, declared: set[str | None], *, is_custom: bool) -> str:
         """Ask the estimators, and failing that the outcome."""
-        if len(said := {task for task in declared if task}) > 1:
+        said = {task for task in declared if task}
+        if len(said) > 1:
             raise InputError("param_grid mixes classifiers and regressors. Audit them separately.")
-        if said or is_custom:
-            return said.pop() if said else "continuous"
+        if said:
+            return said.pop()
+        if is_custom:
+            return "continuous"
         if task := task_of_outcome(tables.plain_values("y_train", self.y)):
             return task
         raise InputError(
@@ -88,13 +91,13 @@ class AuditData:
 
     def sample(self, outcome: Outcome) -> Sample:
         return Sample(
-            self.X,
-            self.y,
-            (self.X_eval,),
-            outcome.target,
-            outcome.classes,
-            self.weights,
-            outcome.horizon,
+            X=self.X,
+            y=self.y,
+            points=(self.X_eval,),
+            target=outcome.target,
+            classes=outcome.classes,
+            weights=self.weights,
+            horizon=outcome.horizon,
         )
 
     def fingerprints(self) -> dict[str, dict[str, str]]:
@@ -105,9 +108,8 @@ class AuditData:
         if self.X_eval is not self.X:
             given |= {"X_eval": self.X_eval, "y_eval": self.y_eval}
         described = {name: describe_data(table) for name, table in given.items()}
-        index = {
-            name: describe_data(level.values)["values"] for name, level in self.points[0].items()
-        }
+        labels, _ = self.points
+        index = {name: describe_data(level.values)["values"] for name, level in labels.items()}
         return described | {"the index": index}
 
     @cached_property
@@ -115,36 +117,32 @@ class AuditData:
         return from_index(self.index)
 
     def known(self, outcome: Outcome) -> dict[str, KnownArray]:
-        return self.points[0] | outcome.at_points(self.y_eval, self.eval_weights)
+        labels, _ = self.points
+        return labels | outcome.at_points(self.y_eval, self.eval_weights)
 
     def facts(self, outcome: Outcome) -> dict[str, Any]:
         """What a paper says of the training data. It names the outcome, and holds no value."""
-        X = self.X
-        if sparse.issparse(X):
-            X = sparse.csr_array((np.isnan(X.data), X.indices, X.indptr), X.shape)
-            n_missing = np.ravel(X.sum(axis=1))
-        else:
-            n_missing = np.asarray(pd.isna(X)).reshape(len(X), -1).sum(axis=1)
+        n_missing = _missing_per_row(self.X)
+        n_weighted = None if self.weights is None else int(np.count_nonzero(self.weights))
         is_frame = isinstance(self.y, pd.DataFrame)
         names = self.y.columns if is_frame else [getattr(self.y, "name", None)]
         return {
             "outcome_names": [str(name) for name in names if name is not None],
-            "n_predictors": prod(X.shape[1:]),
+            "n_predictors": prod(self.X.shape[1:]),
             "n_missing_values": int(n_missing.sum()),
             "n_incomplete_rows": int(np.count_nonzero(n_missing)),
             "n_groups": None if self.clusters is None else int(self.clusters.max()) + 1,
             "n_strata": None if self.strata is None else int(self.strata.max()) + 1,
             "strata_of": "the outcome" if self._strata_fix(outcome) else None,
-            "n_weighted_rows": None
-            if self.weights is None
-            else int(np.count_nonzero(self.weights)),
+            "n_weighted_rows": n_weighted,
         }
 
     def _strata_fix(self, outcome: Outcome) -> bool:
         """Whether each stratum has one class, as in a case-control sample."""
-        if self.strata is None or outcome.classes is None or outcome.target is None:
+        if self.strata is None or outcome.class_codes is None:
             return False
-        return bool(pd.DataFrame(outcome.target).groupby(self.strata).nunique().max(axis=None) == 1)
+        n_classes = pd.DataFrame(outcome.class_codes).groupby(self.strata).nunique()
+        return bool(n_classes.max(axis=None) == 1)
 
     def remarks(self, sample: Sample, event: Any) -> dict[str, Any]:
         """What the store keeps about the run, beside its numbers."""
@@ -161,6 +159,13 @@ class AuditData:
         elif self.last_level in classes:
             found["event"] = {"label": as_class("y", self.last_level, classes), "by": "order"}
         return found
+
+
+def _missing_per_row(X: Table) -> Array:
+    if sparse.issparse(X):
+        is_missing = sparse.csr_array((np.isnan(X.data), X.indices, X.indptr), X.shape)
+        return np.ravel(is_missing.sum(axis=1))
+    return np.asarray(np.asarray(pd.isna(X)).reshape(len(X), -1).sum(axis=1))
 
 
 def _last_level(y: Any) -> Any:
@@ -182,6 +187,6 @@ def task_of_outcome(values: Array) -> str | None:
 
 
 def _same(first: Table, second: Table) -> bool:
-    if first is second or first.shape != second.shape:
-        return first is second
-    return describe_data(first) == describe_data(second)
+    if first is second:
+        return True
+    return first.shape == second.shape and describe_data(first) == describe_data(second)

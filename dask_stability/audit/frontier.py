@@ -192,7 +192,7 @@ def stability_frontier(
     outcome = settle_outcome(chosen, data, task=task, method=prediction_method, horizon=horizon)
     seed = resolve_seed(random_state, open_store(store)[1])
     if X_eval is None:
-        data = hold_out(data, None if outcome.classes is None else outcome.target, test_size, seed)
+        data = hold_out(data, classes=outcome.class_codes, test_size=test_size, seed=seed)
     scoring = _default_scoring(outcome) if scoring is None else scoring
     audit = AuditRequest(
         source=source,
@@ -252,22 +252,24 @@ def frontier_table(audit: xr.Dataset, metric: str = "pairwise") -> pd.DataFrame:
 
 
 def _family(estimator: Any) -> str:
-    return (
-        _family(estimator.steps[-1][1]) if hasattr(estimator, "steps") else type(estimator).__name__
-    )
+    if hasattr(estimator, "steps"):
+        return _family(estimator.steps[-1][1])
+    return type(estimator).__name__
+
+
+def _rounded(value: float) -> float:
+    """So that rounding breaks no tie. Digits, not decimals, treat small units like large ones."""
+    return float(f"{value:.12g}")
 
 
 def _undominated(score: Array, instability: Array) -> Array:
     """Whether no other point matches or beats each on both counts while beating it on one."""
-    # Rounding to 12 digits, not decimals, treats small units like large ones.
-    pairs = [
-        tuple(float(f"{x:.12g}") for x in pair) for pair in zip(-score, instability, strict=True)
-    ]
+    pairs = list(zip(map(_rounded, -score), map(_rounded, instability), strict=True))
     front, least = set(), np.inf
-    for pair in sorted({pair for pair in pairs if not np.isnan(pair).any()}):
-        if pair[1] < least:
-            front.add(pair)
-            least = pair[1]
+    for loss, unstable in sorted({pair for pair in pairs if not np.isnan(pair).any()}):
+        if unstable < least:
+            front.add((loss, unstable))
+            least = unstable
     return np.array([pair in front for pair in pairs], bool)
 
 
@@ -302,6 +304,6 @@ def pareto_front(points: Any, *, instability_key: str = "instability") -> Any:
     if len(table) and not set(keys) <= set(table):
         raise InputError(f"points must have {keys}; got {list(table)}.")
     table = table.reindex(columns=keys).astype(float)
-    front = table[_undominated(*table.to_numpy().T)].map("{:.12g}".format).astype(float)
+    front = table[_undominated(*table.to_numpy().T)].map(_rounded)
     rows = front.drop_duplicates().sort_values("score", ascending=False).index
     return points.iloc[rows] if isinstance(points, pd.DataFrame) else [points[i] for i in rows]

@@ -48,7 +48,8 @@ def _split_groups(
     clusters: Array, classes: Array | None, size: float, seed: int
 ) -> tuple[Array, Array]:
     """Take the first split with every class on both sides, or failing that, in training."""
-    n_classes, fallback = 0 if classes is None else len(np.unique(classes)), None
+    n_classes = 0 if classes is None else len(np.unique(classes))
+    fallback = None
     splitter = GroupShuffleSplit(_SPLIT_TRIES, test_size=size, random_state=seed)
     for train, test in splitter.split(clusters, groups=clusters):
         if classes is None:

@@ -59,7 +59,7 @@ def _uncensored(
             "y_train holds only 0 and 1, but the FunctionModel predicts 'numbers'. Give it "
             "predicts='risk'; or, to score it as a regression, pass task='continuous'."
         )
-    task = data.infer_task(declared, callable(method)) if task is None else task
+    task = data.infer_task(declared, is_custom=callable(method)) if task is None else task
     kind = outcomes.kind_for(task, outcomes.method_name(method))
     if kind is outcomes.Labels and "continuous" in declared:
         raise InputError("task is 'categorical', but the model is a regressor. Leave task out.")

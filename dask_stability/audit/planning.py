@@ -102,8 +102,9 @@ class Request(ABC):
         resampler: Resampler,
         seed: int,
     ) -> tuple[Plan, list[Refit]]:
-        sample, y, shared_modules = self.data.sample(outcome), self.data.y, set[str]()
-        described, modules = grid.candidates(cells, [model.estimator for model in chosen])
+        sample, estimators = self.data.sample(outcome), [model.estimator for model in chosen]
+        described, modules = grid.candidates(cells, estimators)
+        shared_modules: set[str] = set()
         inputs = self._fingerprints(outcome, resampler, shared_modules)
         refits = [
             Refit(
@@ -119,10 +120,10 @@ class Request(ABC):
             )
             for model, own_modules in zip(chosen, modules, strict=True)
         ]
-        event = settle_event([model.estimator for model in chosen], outcome, self.event)
+        event = settle_event(estimators, outcome, self.event)
         has_grid = self.param_grid is not None or isinstance(self.source, Mapping)
-        has_outputs = outcome.method == "predict" and outcome.horizon is None
-        has_names = has_outputs and isinstance(y, pd.DataFrame) and y.shape[1] > 1
+        _, index_levels = self.data.points
+        facts = self.data.facts(outcome) | {"inner_cv": self._inner_cv(refits)}
         plan = Plan(
             kind=self.kind,
             seed=seed,
@@ -142,14 +143,20 @@ class Request(ABC):
                 "resampling": resampler.name,
                 "horizon": outcome.horizon,
                 "n_training_rows": sample.n_rows,
-                "index": self.data.points[1],
-                "outputs": [str(name) for name in y.columns] if has_names else None,
+                "index": index_levels,
+                "outputs": self._output_names(outcome),
             },
             modules=tuple(own_modules | shared_modules for own_modules in modules),
-            remarks=self.data.remarks(sample, event)
-            | {"facts": self.data.facts(outcome) | {"inner_cv": self._inner_cv(refits)}},
+            remarks=self.data.remarks(sample, event) | {"facts": facts},
         )
         return plan, refits
+
+    def _output_names(self, outcome: Outcome) -> list[str] | None:
+        """The names of y's columns, if there are several and the model predicts each."""
+        y = self.data.y
+        has_outputs = outcome.method == "predict" and outcome.horizon is None
+        has_names = has_outputs and isinstance(y, pd.DataFrame) and y.shape[1] > 1
+        return [str(name) for name in y.columns] if has_names else None
 
     def _inner_cv(self, refits: list[Refit]) -> str | None:
         """How the models' own cross-validation split the rows, if any has one."""

@@ -11,7 +11,11 @@ from dask_stability.errors import StabilityWarning
 from dask_stability.reducers.instability import instability
 
 _FIRST_LOOK = 50  # a standard error from fewer refits is too noisy to stop on
-_GROWTH = 1.15
+_GROWTH = 1.15  # from one look to the next, and so about the most by which a run overshoots
+#: The size that an error foretells is noisy too, so a leap goes only this share of the way there,
+#: and to at most this many times the present size.
+_SHARE_OF_LEAP, _LONGEST_LEAP = 0.8, 4
+_LEAST_REFITS = 3  # for a standard error of pairwise instability
 _PAIRS = ("mape", "mape_standard_error"), ("pairwise_mean", "pairwise_standard_error")
 
 
@@ -24,7 +28,7 @@ def until_precise(audit_of: Callable[[int], xr.Dataset], precision: float, cap: 
         if error <= precision or size == cap:
             break
         # Errors fall as the root of the size: skip the looks that plainly cannot succeed.
-        aim = min(0.8 * size * (error / precision) ** 2, 4 * size)
+        aim = min(_SHARE_OF_LEAP * size * (error / precision) ** 2, _LONGEST_LEAP * size)
         size = ceil(size * _GROWTH)
         while size < aim:
             size = ceil(size * _GROWTH)
@@ -41,7 +45,7 @@ def until_precise(audit_of: Callable[[int], xr.Dataset], precision: float, cap: 
 
 def _relative_error(audit: xr.Dataset) -> float:
     """The worst over both figures, all candidates and all outputs."""
-    if audit.sizes["refit"] < 3:
+    if audit.sizes["refit"] < _LEAST_REFITS:
         return np.inf
     figures = instability(audit, [name for pair in _PAIRS for name in pair]).compute()
     ratios = [

@@ -26,7 +26,7 @@ from dask_stability.reducers.representative import representative_refit
 from dask_stability.reducers.views import holds_labels, predictions_of
 from dask_stability.resampling.given import GivenResamples
 
-#: Of the range of the predictions. A smaller gap between a kernel and ``fit`` shows in no plot.
+#: A gap between a kernel and ``fit`` below this share of the predictions' range shows in no plot.
 _UNNOTICEABLE = 1e-3
 
 

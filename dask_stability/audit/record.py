@@ -38,9 +38,11 @@ class ToRecord:
 
     @classmethod
     def check(cls, record: Any) -> Self:
-        kinds, functions = set[str](), dict[str, Callable[[Any], Any]]()
-        items = record if isinstance(record, list | tuple | set) else [record]
-        for item in [] if record is None else items:
+        if record is None:
+            return cls(frozenset(), {})
+        kinds: set[str] = set()
+        functions: dict[str, Callable[[Any], Any]] = {}
+        for item in record if isinstance(record, list | tuple | set) else [record]:
             if isinstance(item, str) and item in KINDS:
                 kinds.add(item)
             elif isinstance(item, Mapping) and all(map(callable, item.values())):
@@ -63,8 +65,9 @@ class ToRecord:
             replace(refit, sample=sample, position=position)
             for position, refit in enumerate(job.candidates)
         ]
-        for refit in refits if self.kinds - {BEST_PARAMS} else ():
-            refuse_shifting_codes(refit.estimator)
+        if self.kinds - {BEST_PARAMS}:  # the other kinds go by the names of columns
+            for refit in refits:
+                refuse_shifting_codes(refit.estimator)
         features = None
         if self.kinds & {COEFFICIENTS, IMPORTANCES}:
             features = _feature_axis(cast(list[Refit], refits), backend)
@@ -120,11 +123,12 @@ def _check_name(name: Any, earlier: Mapping[str, Any]) -> None:
             f"and underscores; got {name!r}."
         )
     others = {other.lower() for other in earlier}
-    is_an_axis = any(
-        re.fullmatch(rf"{one}_\d", another)
-        for other in others
-        for one, another in ((other, name.lower()), (name.lower(), other))
-    )
-    is_reserved = name.lower() in _TAKEN or name.lower().startswith((OF_ORIGINAL, "point_level"))
-    if is_reserved or is_an_axis or name.lower() in others:
+    own = name.lower()
+    meets_an_axis = any(_is_axis_of(own, other) or _is_axis_of(other, own) for other in others)
+    is_reserved = own in _TAKEN or own.startswith((OF_ORIGINAL, "point_level"))
+    if is_reserved or meets_an_axis or own in others:
         raise InputError(f"The audit has another use for the name {name!r}. Rename it in record.")
+
+
+def _is_axis_of(name: str, recorded: str) -> bool:
+    return re.fullmatch(rf"{recorded}_\d", name) is not None

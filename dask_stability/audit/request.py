@@ -45,8 +45,9 @@ class AuditRequest(Request):
         to_record, given = ToRecord.check(self.record), self._given(outcome)
         cap = len(given.resamples) if given else check_count("n_bootstrap", self.n_bootstrap, 2)
         backend, stored_seed = open_store(self.store)
-        if stored_seed is None and not (backend and self.precision):
-            least_bytes = 1 if "bootstrap" in outcome.coded_fields else 8
+        may_stop_early = backend and self.precision
+        if stored_seed is None and not may_stop_early:
+            least_bytes = 1 if "bootstrap" in outcome.coded_fields else 8  # a class, or a float
             check_room(cap * len(cells) * len(self.data.index) * least_bytes, backend)
         seed = resolve_seed(self.random_state, stored_seed)
         resampler = given or self._bootstrap(outcome, cap, seed)
@@ -77,8 +78,7 @@ class AuditRequest(Request):
     def _given(self, outcome: Outcome) -> GivenResamples | None:
         if self.resamples is None:
             return None
-        codes = None if outcome.classes is None else outcome.target
-        return GivenResamples(self.resamples, len(self.data.y), codes)
+        return GivenResamples(self.resamples, n_rows=len(self.data.y), codes=outcome.class_codes)
 
     def _check_options(self) -> None:
         super()._check_options()
@@ -92,14 +92,12 @@ class AuditRequest(Request):
             )
 
     def _bootstrap(self, outcome: Outcome, count: int, seed: int) -> Bootstrap:
-        codes = None if outcome.classes is None else outcome.target
-        n_rows, clusters = len(self.data.y), self.data.clusters
         return Bootstrap(
-            n_rows=n_rows,
+            n_rows=len(self.data.y),
             count=count,
             seed=seed,
-            clusters=clusters,
-            codes=codes,
+            clusters=self.data.clusters,
+            codes=outcome.class_codes,
             strata=self.data.strata,
         )
 

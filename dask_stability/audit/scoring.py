@@ -32,10 +32,13 @@ class Scoring:
     @classmethod
     def of(cls, scorer: Any, data: AuditData, outcome: Outcome) -> Self:
         if outcome.horizon is None:
-            return cls(scorer, data.X_eval, data.y_eval, data.eval_weights, outcome.classes)
+            y, weights = data.y_eval, data.eval_weights
+            return cls(scorer, X=data.X_eval, y=y, weights=weights, classes=outcome.classes)
         known = outcome.at_points(data.y_eval, data.eval_weights)
         y, weights = known["outcome"].values, known["sample_weight"].values
-        return cls(scorer, data.X_eval, y, weights, outcome.classes, censored=outcome)
+        return cls(
+            scorer, X=data.X_eval, y=y, weights=weights, classes=outcome.classes, censored=outcome
+        )
 
     def __post_init__(self) -> None:
         if not callable(self.scorer) and self.scorer not in get_scorer_names():

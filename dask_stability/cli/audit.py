@@ -1,6 +1,6 @@
 """The ``audit`` and ``demo`` commands."""
 
-import textwrap
+from functools import partial
 from typing import Any
 
 import click
@@ -16,8 +16,10 @@ from dask_stability.cli import inside, presets
 from dask_stability.cli.shared import (
     client,
     echo_json,
+    echo_paragraph,
     echo_rows,
     echo_table,
+    plus_or_minus,
     write_report,
 )
 from dask_stability.cli.study import read_study
@@ -29,8 +31,7 @@ def _echo_audit(result: xr.Dataset) -> None:
     summary = dst.summarize(result).compute()
     click.echo(finding(result, summary) + "\n")
     echo_rows(figure_rows(result, summary))
-    note = f"{mape_note(result, summary)} Seed: {result.attrs['random_state']}."
-    click.echo("\n" + textwrap.fill(note, 100))
+    echo_paragraph(f"{mape_note(result, summary)} Seed: {result.attrs['random_state']}.")
 
 
 def _crossings(result: xr.Dataset, threshold: float) -> dict[str, Any]:
@@ -73,8 +74,8 @@ def _echo_subgroups(subgroups: list[dict[str, Any]], title: str) -> None:
     shown = [name for name in titles if name in subgroups[0]]
     rows = [[title, "Rows", *(titles[name] for name in shown)]]
     for one in subgroups:
-        figures = (with_error(one[name], one[f"{name}_standard_error"]) for name in shown)
-        rows.append([printable(one["group"]), number(one["n_points"]), *map(" ± ".join, figures)])
+        figures = (plus_or_minus(one, name) for name in shown)
+        rows.append([printable(one["group"]), number(one["n_points"]), *figures])
     click.echo()
     echo_table(rows)
 
@@ -107,17 +108,18 @@ def demo() -> None:
 def audit(
     *, scheduler: str | None, as_json: bool, n_bootstrap: int, record: bool, **options: Any
 ) -> None:
-    study, threshold, horizon = read_study(**options), options["threshold"], options["horizon"]
-    table = study.table
+    study = read_study(**options)
+    table, threshold, horizon = study.table, options["threshold"], options["horizon"]
+    run = partial(
+        dst.bootstrap_predictions,
+        study.model,
+        table.X,
+        study.y,
+        n_bootstrap=n_bootstrap,
+        **study.options,
+    )
     with client(scheduler):
-        result = dst.bootstrap_predictions(
-            study.model,
-            table.X,
-            study.y,
-            n_bootstrap=n_bootstrap,
-            record=inside.to_record(options["model"], options["store"], is_wanted=record),
-            **study.options,
-        )
+        result = inside.run_recording(run, options["model"], options["store"], is_wanted=record)
         crossings = {} if threshold is None else _crossings(result, threshold)
         subgroups = [] if table.by is None else _subgroups(result, table.by, threshold)
         if as_json:

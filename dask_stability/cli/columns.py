@@ -25,6 +25,7 @@ _GAP = r"(?i)[?.]+|missing|unknown|n\.?a\.?|#[A-Z/0]+[!?]"
 _NOISE = r"\x1b\[[\d;]*m|[\s\x00-\x1f]|\.$"
 #: What people, R and pandas call a column of row ids.
 _ID_NAME = r"(^|[\s_.-])(p?id|P?ID|Id|no|nr|index|row|rownames)$|[a-z]I[dD]$|^Unnamed: 0$"
+_LEAST_IDS = 10  # fewer values may all differ by chance
 
 
 def typed(column: pd.Series, notation: Notation, *, is_categorical: bool) -> pd.Series:
@@ -60,11 +61,12 @@ def refuse_row_ids(values: pd.Series, *, is_named: bool, needs_labels: bool) -> 
 
     ``needs_labels`` says that no other column labels the rows, so that this one could.
     """
-    present, keep = values.dropna(), "--categorical"
-    if len(present) < 10 or not present.is_unique:  # a few values all differ by chance
+    present = values.dropna()
+    if len(present) < _LEAST_IDS or not present.is_unique:
         return
+    keep = "--features" if is_numeric_dtype(present) else "--categorical"
     if is_numeric_dtype(present):
-        is_a_run, keep = present.max() - present.min() == len(present) - 1, "--features"
+        is_a_run = present.max() - present.min() == len(present) - 1
         if is_named or (present % 1).any() or not (is_a_run or re.search(_ID_NAME, values.name)):
             return
     text = f"looks like row ids: every value differs. To predict from it, name it in {keep}"

@@ -1,12 +1,15 @@
 """What the presets record of each refit, and the few lines that are printed about it."""
 
+from collections.abc import Callable
+from math import isnan
+
 import click
 import xarray as xr
 
 import dask_stability as dst
 from dask_stability.cli.shared import echo_rows, echo_table
 from dask_stability.cli.table import printable
-from dask_stability.errors import InputError
+from dask_stability.errors import InputError, RecordError
 from dask_stability.insides.names import for_readers
 from dask_stability.reducers.features import most_notable
 from dask_stability.report.wording import number
@@ -24,9 +27,27 @@ _RECORDED = {
 _MOST_SHOWN = 10  # predictors; the report has more
 
 
-def to_record(model: str, store: str | None, *, is_wanted: bool) -> list[str]:
+def run_recording(
+    run: Callable[..., xr.Dataset], model: str, store: str | None, *, is_wanted: bool
+) -> xr.Dataset:
+    """Call ``run(record=...)``. Nobody asked for a recording, so it may not stop an audit."""
+    kinds = _to_record(model, store, is_wanted=is_wanted)
+    try:
+        return run(record=kinds)
+    except RecordError as error:
+        if _manifest(store):  # the run has begun with a recording, and cannot go on without
+            raise InputError(f"{error} Or pass --no-record, with a new store.") from None
+        click.echo(f"Nothing is recorded of the refits: {printable(str(error))}", err=True)
+    return run(record=None)
+
+
+def _manifest(store: str | None) -> Manifest | None:
+    return Manifest.read(open_backend(store)) if store else None
+
+
+def _to_record(model: str, store: str | None, *, is_wanted: bool) -> list[str]:
     """A run that began with nothing recorded goes on so."""
-    stored = Manifest.read(open_backend(store)) if store else None
+    stored = _manifest(store)
     if stored and "recorded" not in stored.attrs:
         return []
     if stored and not is_wanted:
@@ -41,8 +62,8 @@ def echo_recorded(result: xr.Dataset) -> None:
     if "split_feature" in result:
         figures = dst.tree_stability(result).compute()
         click.echo("\nHow far the refits agree on their splits:")
-        names = {str(name): str(name).replace("_", " ").capitalize() for name in figures}
-        echo_rows([[shown, number(figures[name])] for name, shown in names.items()])
+        titles = {name: str(name).replace("_", " ").capitalize() for name in figures}
+        echo_rows([[title, number(figures[name])] for name, title in titles.items()])
     elif "best_params" in result:
         _echo_selection(result)
 
@@ -51,13 +72,17 @@ def _echo_selection(result: xr.Dataset) -> None:
     stability = dst.feature_stability(result).compute()
     names = for_readers(stability["feature"].values, result.attrs.get("feature_prefixes", []))
     ordered = most_notable(stability.assign_coords(feature=names), by_selection=True)
+    n_selected, index = float(stability["mean_selected"]), float(stability["stability_index"])
+    shown_index = "undefined" if isnan(index) else f"{index:z.2f}"
     click.echo(
-        f"\nA refit selects {number(stability['mean_selected'])} of {len(names):,} columns on "
-        f"average; the stability index is {number(stability['stability_index'])}."
+        f"\nA refit selects {n_selected:,.1f} of {len(names):,} column(s) on average; the "
+        f"stability index is {shown_index}."
     )
     shown = ordered.isel(feature=slice(_MOST_SHOWN)).to_dataframe()
     rows = [
         [printable(row.Index), f"{row.selection_frequency:.1%}", number(row.original)]
         for row in shown.itertuples()
     ]
-    echo_table([["Predictor", "Selected", "Original"], *rows])
+    echo_table(
+        [["Predictor", "Selected", "Coefficient per standard deviation, from all rows"], *rows]
+    )

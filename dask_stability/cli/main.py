@@ -17,6 +17,10 @@ from dask_stability import __version__
 from dask_stability.cli.advice import TableError
 from dask_stability.errors import StabilityError
 
+Command = Callable[..., None]
+_LONGEST_ERROR = 700  # characters; some libraries put a whole table into their message
+_INTERRUPTED = 128 + signal.SIGINT  # the exit code that shells give
+
 
 @contextmanager
 def _without_collecting() -> Iterator[None]:
@@ -35,7 +39,14 @@ def _commands(module: str) -> ModuleType:
         return import_module(f"dask_stability.cli.{module}")
 
 
-def _table_options(command: Callable[..., None]) -> Callable[..., None]:
+def _with_options(command: Command, options: list[Any]) -> Command:
+    """Decorators apply from the last up, and help is to list the options in this order."""
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def _table_options(command: Command) -> Command:
     many: dict[str, Any] = {"multiple": True, "metavar": "COLS"}
     options = [
         click.argument("table", type=click.Path(exists=True, dir_okay=False)),
@@ -85,13 +96,11 @@ def _table_options(command: Callable[..., None]) -> Callable[..., None]:
         ),
         click.option("--json", "as_json", is_flag=True, help="Print only JSON on standard output."),
     ]
-    for option in reversed(options):
-        command = option(command)
-    return command
+    return _with_options(command, options)
 
 
-def _model_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Those of the commands that refit a whole model, the table's among them."""
+def _model_options(command: Command) -> Command:
+    """The options of the commands that refit a whole model, which include the table's."""
     options: list[Any] = [
         click.option(
             "--model",
@@ -119,9 +128,7 @@ def _model_options(command: Callable[..., None]) -> Callable[..., None]:
             help="Whether a failed refit ends the run, or is counted and left out.",
         ),
     ]
-    for option in reversed(options):
-        command = option(command)
-    return command
+    return _with_options(command, options)
 
 
 _mape_option = click.option(
@@ -255,7 +262,7 @@ def main() -> None:
         sys.exit(cli(standalone_mode=False))
     except click.Abort:
         click.echo("Interrupted. With --store, the same command carries on from here.", err=True)
-        sys.exit(130)
+        sys.exit(_INTERRUPTED)
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
         sys.exit(error.exit_code)
@@ -267,5 +274,5 @@ def main() -> None:
         sys.exit(1)
     except Exception as error:
         kind = "" if isinstance(error, StabilityError | OSError) else f"{type(error).__name__}: "
-        click.echo(f"Error: {kind}{_one_line(error)[:700]}", err=True)
+        click.echo(f"Error: {kind}{_one_line(error)[:_LONGEST_ERROR]}", err=True)
         sys.exit(1)

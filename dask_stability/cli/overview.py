@@ -50,7 +50,9 @@ def _crossed(columns: pd.DataFrame | None, noun: str) -> list[str]:
 def _classes(y: pd.Series) -> str:
     counts = y.value_counts()
     shown = [f"{label!r} in {n:,}" for label, n in counts.head(_CLASSES_SHOWN).items()]
-    return f"{len(counts):,} classes: {', '.join(shown)}" + ", ..." * (len(shown) < len(counts))
+    if len(shown) < len(counts):
+        shown.append("...")
+    return f"{len(counts):,} classes: {', '.join(shown)}"
 
 
 def _column(column: pd.Series) -> str:

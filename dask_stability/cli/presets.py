@@ -67,6 +67,7 @@ TUNED: dict[str, dict[str, Any]] = {
     "lasso": {"continuous": linear_model.Lasso},
 }
 _SCALED = "logistic", "cox", "ridge", "lasso"
+_MOST_CATEGORIES = 100  # of a column; the rarer ones are pooled, so that the table stays narrow
 #: Whole numbers with more distinct values than this are prices or counts, not codes of classes.
 _MOST_CLASSES = 100
 #: So are more than this many, if most rows have a value of their own.
@@ -109,13 +110,17 @@ def preparation(name: str, X: pd.DataFrame) -> list[Any]:
     numbers = list(X.select_dtypes("number"))
     if len(numbers) < X.shape[1] or X.isna().any(axis=None):
         # A category that a resample lacks is encoded as none of the others; missing is a category.
-        encoder = OneHotEncoder(handle_unknown="ignore", sparse_output=False, max_categories=100)
+        encoder = OneHotEncoder(
+            handle_unknown="ignore", sparse_output=False, max_categories=_MOST_CATEGORIES
+        )
         texts = [column for column in X if column not in numbers]
         if name == "cox" and texts:
             encoder = _against_a_reference(encoder, X[texts])
         imputer = SimpleImputer(strategy="median", keep_empty_features=True)
         steps.append(make_column_transformer((imputer, numbers), (encoder, texts)))
-    return steps + [StandardScaler()] * (name in _SCALED)
+    if name in _SCALED:
+        steps.append(StandardScaler())
+    return steps
 
 
 def _against_a_reference(encoder: OneHotEncoder, texts: pd.DataFrame) -> Any:

@@ -1,6 +1,7 @@
 """What the commands share: the cluster, the report's path, and printing."""
 
 import json
+import textwrap
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,9 @@ import click
 
 import dask_stability as dst
 from dask_stability.errors import InputError
+from dask_stability.report.wording import with_error
+
+_LINE_LENGTH = 100  # as in --help
 
 
 def client(address: str | None) -> AbstractContextManager[Any]:
@@ -33,9 +37,19 @@ def write_report(result: Any, path: str | None, **options: Any) -> None:
 
 
 def echo_rows(rows: list[list[str]]) -> None:
+    """Each row is a name, a value and perhaps its standard error."""
     width = max(len(row[0]) for row in rows)
     for name, value, *error in rows:
         click.echo(f"  {name:<{width}}  {value}" + (f" ± {error[0]}" if any(error) else ""))
+
+
+def plus_or_minus(figures: Any, name: str) -> str:
+    """One of the figures, with its standard error."""
+    return " ± ".join(with_error(figures[name], figures[f"{name}_standard_error"]))
+
+
+def echo_paragraph(text: str) -> None:
+    click.echo("\n" + textwrap.fill(text, _LINE_LENGTH))
 
 
 def echo_table(rows: list[list[str]]) -> None:

@@ -1,6 +1,6 @@
 """The ``size`` command."""
 
-import textwrap
+import math
 import warnings
 from typing import Any
 
@@ -8,12 +8,19 @@ import click
 import xarray as xr
 
 import dask_stability as dst
-from dask_stability.cli.shared import client, echo_json, echo_table, write_report
+from dask_stability.cli.shared import (
+    client,
+    echo_json,
+    echo_paragraph,
+    echo_table,
+    plus_or_minus,
+    write_report,
+)
 from dask_stability.cli.study import read_study
 from dask_stability.errors import InputError, StabilityWarning
-from dask_stability.reducers.sample_size import predicted
+from dask_stability.reducers.sample_size import computed, predicted
 from dask_stability.report.scores import NAMES
-from dask_stability.report.wording import number, with_error
+from dask_stability.report.wording import number
 
 _FIGURES = "mape", "pairwise", "score"
 
@@ -29,18 +36,30 @@ def size(
 ) -> None:
     wanted = _parse_sizes(sizes)
     study = read_study(**options)
-    if mape is not None and mape >= 1 and study.options["task"] != "continuous":
-        raise InputError(f"--mape is a share here. For {mape:g}%, pass {mape / 100:g}.")
+    if mape is not None:
+        _check_target(mape, sizes=wanted, task=study.options["task"])
     with client(scheduler):
         curve = dst.stability_curve(
             study.model, study.table.X, study.y, wanted, n_pairs=n_pairs, **study.options
         )
-        names = [n for name in _FIGURES if name in curve for n in (name, f"{name}_standard_error")]
-        figures = curve[names].compute()
+        figures = computed(curve, *(name for name in _FIGURES if name in curve))
         with warnings.catch_warnings(action="ignore", category=StabilityWarning):  # it is printed
             needed = None if mape is None else dst.required_sample_size(curve, mape=mape)
-        (_echo_as_json if as_json else _echo_curve)(figures, needed)
+        if as_json:
+            _echo_as_json(figures, needed)
+        else:
+            _echo_curve(figures, needed)
         write_report(curve, options["report"], mape=mape)
+
+
+def _check_target(mape: float, *, sizes: list[int] | None, task: str) -> None:
+    """Find out before the run, not after it."""
+    if not math.isfinite(mape):
+        raise InputError(f"--mape must be a positive number, such as 0.02; got {mape}.")
+    if mape >= 1 and task != "continuous":
+        raise InputError(f"--mape is a share here. For {mape:g}%, pass {mape / 100:g}.")
+    if sizes is not None and len(sizes) < 2:
+        raise InputError("--mape needs at least 2 --sizes, as in 100,200,400.")
 
 
 def _parse_sizes(text: str | None) -> list[int] | None:
@@ -61,14 +80,13 @@ def _echo_curve(figures: xr.Dataset, needed: xr.Dataset | None) -> None:
     rows = [["Training rows", *titles.values()]]
     for n_rows in figures["train_size"].values:
         at = figures.sel(train_size=n_rows)
-        each = (with_error(at[name], at[f"{name}_standard_error"]) for name in titles)
-        rows.append([number(n_rows), *map(" ± ".join, each)])
+        rows.append([number(n_rows), *(plus_or_minus(at, name) for name in titles)])
     click.echo(f"How far the {predicted(figures)} moves with another sample of each size:\n")
     echo_table(rows)
     answer = "Pass --mape for the rows that a target needs."
     if needed is not None:
         answer = needed["message"].item()
-    click.echo("\n" + textwrap.fill(f"{answer} Seed: {figures.attrs['random_state']}.", 100))
+    echo_paragraph(f"{answer} Seed: {figures.attrs['random_state']}.")
 
 
 def _echo_as_json(figures: xr.Dataset, needed: xr.Dataset | None) -> None:

@@ -6,15 +6,13 @@ import click
 from dask.utils import format_bytes
 
 import dask_stability as dst
-from dask_stability.cli.shared import (
-    check_report_path,
-    echo_rows,
-    write_report,
-)
+from dask_stability.cli.shared import check_report_path, echo_rows, write_report
 from dask_stability.cli.study import class_named
 from dask_stability.cli.table import printable
 from dask_stability.report.wording import number
 from dask_stability.results.stored import store_status
+
+_MOST_FAILURES, _MOST_DAMAGED = 5, 20  # that are listed, so that the status fits on one screen
 
 
 def status(store: str, verify: bool) -> None:
@@ -27,12 +25,12 @@ def status(store: str, verify: bool) -> None:
         ["Refits", f"{found.n_finished:,} of {found.n_wanted:,} ({state})"],
         ["Size", format_bytes(found.n_bytes)],
         ["Failures", number(len(found.failures))],
-        *(["", text] for text in found.failures[:5]),
+        *(["", text] for text in found.failures[:_MOST_FAILURES]),
     ]
     if found.damage is not None:
         rows += [
             ["Integrity", "damaged" if found.damage else "every checksum holds"],
-            *(["", key] for key in found.damage[:20]),
+            *(["", key] for key in found.damage[:_MOST_DAMAGED]),
         ]
     # A store may be a stranger's, so its text must not drive the terminal.
     echo_rows([[name, printable(text)] for name, text in rows])

@@ -1,7 +1,7 @@
 """A table and a model, read and checked for the commands that refit the whole model."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 import numpy as np
@@ -9,9 +9,7 @@ import pandas as pd
 
 from dask_stability.cli import censored, presets
 from dask_stability.cli.overview import describe
-from dask_stability.cli.shared import (
-    check_report_path,
-)
+from dask_stability.cli.shared import check_report_path
 from dask_stability.cli.table import Table, TableFile
 from dask_stability.errors import InputError
 from dask_stability.inputs.labels import as_class, conventional_event
@@ -28,14 +26,42 @@ def class_named(option: str, text: str | None, classes: list[Any]) -> Any:
     return as_class(option, by_text.get(text.strip(), text), classes)
 
 
-def _check_threshold(threshold: float, classes: list[Any], event: Any, has_risks: bool) -> None:
+def _check_threshold(threshold: float, classes: list[Any], event: Any, *, has_risks: bool) -> None:
     """Find out before the run, not after it."""
     if classes and not has_risks:
         raise InputError("--threshold needs a model that gives probabilities.")
     as_thresholds(threshold, are_risks=has_risks)
-    is_mirrored = len(classes) == 2 and threshold == 0.5
+    is_mirrored = len(classes) == 2 and threshold == 0.5  # so either class gives the same figure
     if classes and event is None and conventional_event(classes) is None and not is_mirrored:
         raise InputError(f"--threshold needs the event. Pass --event, one of {classes[:20]}.")
+
+
+class _Target(NamedTuple):
+    """What the options and the target column make of the outcome."""
+
+    task: str
+    has_risks: bool
+    event: Any
+
+
+def _censored_target(status: pd.Series, *, event: str | None, threshold: float | None) -> _Target:
+    if threshold is not None:
+        as_thresholds(threshold, are_risks=True)
+    named = class_named("--event", event, censored.statuses(status))
+    return _Target("censored", has_risks=True, event=censored.settle_event(status, named))
+
+
+def _plain_target(
+    y: pd.Series, task: str, *, event: str | None, threshold: float | None, gives_risks: bool
+) -> _Target:
+    classes = np.unique(y).tolist() if task == "categorical" else []
+    if event is not None and not classes:
+        raise InputError("--event names a class, but the target is a quantity. Leave it out.")
+    label = class_named("--event", event, classes)
+    has_risks = task == "categorical" and gives_risks
+    if threshold is not None:
+        _check_threshold(threshold, classes, label, has_risks=has_risks)
+    return _Target(task, has_risks=has_risks, event=label)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,46 +92,34 @@ def read_study(
     censored.check_options(file["time"], horizon, task)
     if model in presets.AUDITED:
         presets.check_suits_time(model, has_time=horizon is not None)
-    source = None if model in presets.AUDITED else presets.users_model(model, presets.AUDITED)
-    estimator, possible = (
-        (None, presets.AUDITED[model]) if source is None else presets.with_tasks(source)
-    )
+        source, possible_tasks, gives_risks = None, presets.AUDITED[model], True
+    else:
+        source = presets.users_model(model, presets.AUDITED)
+        estimator, possible_tasks = presets.with_tasks(source)
+        gives_risks = hasattr(estimator, "predict_proba")
 
-    def settle(y: pd.Series) -> tuple[str, bool, Any]:
-        """The task, whether there are risks, and the event."""
+    def settle(y: pd.Series) -> _Target:
         if horizon is not None:
-            if threshold is not None:
-                as_thresholds(threshold, are_risks=True)
-            named = class_named("--event", event, censored.statuses(y))
-            return "censored", True, censored.settle_event(y, named)
-        found = presets.settle_task(task, possible, y)
-        is_able = source is None or hasattr(estimator, "predict_proba")
-        has_risks = found == "categorical" and is_able
-        classes = np.unique(y).tolist() if found == "categorical" else []
-        if event is not None and not classes:
-            raise InputError("--event names a class, but the target is a quantity. Leave it out.")
-        label = class_named("--event", event, classes)
-        if threshold is not None:
-            _check_threshold(threshold, classes, label, has_risks)
-        return found, has_risks, label
+            return _censored_target(y, event=event, threshold=threshold)
+        found = presets.settle_task(task, possible_tasks, y)
+        return _plain_target(y, found, event=event, threshold=threshold, gives_risks=gives_risks)
 
     table = TableFile(**file).load(check_target=settle)
-    y = table.y
-    task, has_risks, event = settle(y)
-    click.echo(describe(table, task=task, event=event), err=True)
+    y, target = table.y, settle(table.y)
+    click.echo(describe(table, task=target.task, event=target.event), err=True)
     if horizon is not None:
-        y, event = censored.outcome(y, table.time, event=event, horizon=horizon), None
+        y = censored.outcome(y, table.time, event=target.event, horizon=horizon)
     options = {
-        "task": task,
-        "prediction_method": "predict_proba" if has_risks else "predict",
+        "task": target.task,
+        "prediction_method": "predict_proba" if target.has_risks else "predict",
         "groups": table.groups,
         "strata": table.strata,
-        "event": event,
+        "event": target.event if horizon is None else None,  # a censored y holds its own
         "horizon": horizon,
         "random_state": seed,
         "on_error": on_error,
         "store": store,
     }
     if source is None:
-        source = presets.audited_preset(model, task, table.X)
+        source = presets.audited_preset(model, target.task, table.X)
     return Study(model=source, table=table, y=y, options=options)

@@ -18,6 +18,8 @@ from dask_stability.errors import InputError
 from dask_stability.inputs.tables import is_pandas
 from dask_stability.reducers.subgroups import looks_continuous
 
+_NAMES_SHOWN, _LETTERS_SHOWN = 12, 300  # enough of a header to recognise it by
+
 
 @dataclass(frozen=True)
 class Table:
@@ -70,10 +72,12 @@ class TableFile(Source, Notation):
             doubts = [_unless_points(doubt, cells) for doubt in doubts]
             # Each remedy is tried once, so that the search ends.
             tried = [doubt.remedy for doubt in settled]
-            if not (fresh := [d for d in doubts if d.remedy and d.remedy not in tried]):
+            fresh = [doubt for doubt in doubts if doubt.remedy and doubt.remedy not in tried]
+            if not fresh:
                 break
             # Another notation changes every column, so the others are judged under it.
-            fresh = [d for d in fresh if d.remedy.keys() & {"decimal", "thousands"}][:1] or fresh
+            notations = [doubt for doubt in fresh if doubt.remedy.keys() & {"decimal", "thousands"}]
+            fresh = notations[:1] or fresh
             for doubt in fresh:
                 file = file._with(doubt.remedy)
             settled += fresh
@@ -92,6 +96,7 @@ class TableFile(Source, Notation):
     def _table(
         self, cells: pd.DataFrame, check_target: Callable[[pd.Series], Any], doubts: list[Doubt]
     ) -> Table | None:
+        """The table; or None, with all that is in doubt added to ``doubts``."""
         frame = self._cases(cells, doubts)
         roles = self._roles(frame)
         target, groups, forced = roles["--target"], roles.get("--groups"), self._forced(frame)
@@ -107,7 +112,7 @@ class TableFile(Source, Notation):
                 _refuse_gaps(time)
                 censored.check_times(time)
         strata = _find(frame, "--strata", self.strata)
-        for name in [groups] * (groups is not None) + strata:
+        for name in strata if groups is None else [groups, *strata]:
             with _noting(doubts):
                 _refuse_gaps(frame[name])
         if "--id" in roles:
@@ -116,14 +121,7 @@ class TableFile(Source, Notation):
         for name in _find(frame, "--by", self.by):
             with _noting(doubts, keep=name):
                 by[name] = self._subgroups(frame[name], is_categorical=name in forced)
-        X = {}
-        for name in names:
-            with _noting(doubts):
-                X[name] = columns.typed(frame[name], self, is_categorical=name in forced)
-                if name not in forced:
-                    needs_labels = self.id is None and not any("id" in d.remedy for d in doubts)
-                    is_named = bool(self.features)
-                    columns.refuse_row_ids(X[name], is_named=is_named, needs_labels=needs_labels)
+        X = self._predictors(frame, names, forced=forced, doubts=doubts)
         if doubts:
             return None
         table = Table(
@@ -136,6 +134,18 @@ class TableFile(Source, Notation):
             unused=[name for name in frame if name not in (*names, *roles.values(), *strata, *by)],
         )
         return table.labelled(frame[roles["--id"]]) if "--id" in roles else table
+
+    def _predictors(
+        self, frame: pd.DataFrame, names: list[str], *, forced: list[str], doubts: list[Doubt]
+    ) -> dict[str, pd.Series]:
+        X, is_named = {}, bool(self.features)
+        for name in names:
+            with _noting(doubts):
+                X[name] = columns.typed(frame[name], self, is_categorical=name in forced)
+                if name not in forced:
+                    needs_labels = self.id is None and not any("id" in d.remedy for d in doubts)
+                    columns.refuse_row_ids(X[name], is_named=is_named, needs_labels=needs_labels)
+        return X
 
     def _roles(self, frame: pd.DataFrame) -> dict[str, str]:
         """By option, the columns that have a part of their own."""
@@ -153,6 +163,7 @@ class TableFile(Source, Notation):
         return roles
 
     def _forced(self, frame: pd.DataFrame) -> list[str]:
+        """The columns that are categories, however they look."""
         return _find(frame, "--categorical", self.categorical)
 
     def _subgroups(self, column: pd.Series, *, is_categorical: bool) -> pd.Series:
@@ -190,8 +201,10 @@ class TableFile(Source, Notation):
         groups = [_find_one(frame, "--groups", self.groups)] if self.groups else []
         for name in (*groups, *self._forced(frame)):
             frame[name] = self.codes(cells[name], frame[name])
-        if self.id is not None and not frame[name := _find_one(frame, "--id", self.id)].hasnans:
-            frame[name] = self.labels(cells[name], frame[name])
+        if self.id is not None:
+            name = _find_one(frame, "--id", self.id)
+            if not frame[name].hasnans:
+                frame[name] = self.labels(cells[name], frame[name])
         return frame
 
     def _feature_names(self, frame: pd.DataFrame, roles: dict[str, str]) -> list[str]:
@@ -281,10 +294,12 @@ def _match(frame: pd.DataFrame, text: str) -> str | None:
 
 def _find_one(frame: pd.DataFrame, option: str, text: str) -> str:
     if (name := _match(frame, text)) is None:
-        # Enough of the header to recognise it by.
-        found = ", ".join(map(repr, frame.columns[:12])) + ", ..." * (frame.shape[1] > 12)
+        found = ", ".join(map(repr, frame.columns[:_NAMES_SHOWN]))
+        if frame.shape[1] > _NAMES_SHOWN:
+            found += ", ..."
         raise InputError(
-            f"{option}: no column {text!r}. The header holds {found[:300]}. {LAYOUT_ADVICE}"
+            f"{option}: no column {text!r}. The header holds {found[:_LETTERS_SHOWN]}. "
+            f"{LAYOUT_ADVICE}"
         )
     return name
 

@@ -156,7 +156,7 @@ class Ensemble(BaggingRegressor):
         sizes = self._sizes(M_test)
         count = self._count(None if np.ndim(M_test) else M_test)
         kind = "subsets" if avg and count > 1 else "prefix"
-        members = fitted_dataset(self, X, Y, count, "test")
+        members = fitted_dataset(self, X, Y, count, use="test")
         curve = holdout_risk(members, sizes, kind=kind, **aggregation(kwargs_est))
         return _returned(sizes, return_df, risk=curve)
 
@@ -201,10 +201,8 @@ class Ensemble(BaggingRegressor):
         >>> ensemble.compute_ecv_estimate(X, y, M_test=[1, 10, 100]).shape
         (3,)
         """
-        members, sizes = (
-            fitted_dataset(self, X_train, Y_train, self._count(M0), "ecv"),
-            self._sizes(M_test),
-        )
+        members = fitted_dataset(self, X_train, Y_train, self._count(M0), use="ecv")
+        sizes = self._sizes(M_test)
         curve = ecv_curve(
             members, sizes, form="pairwise", checks_rows=False, **aggregation(kwargs_est)
         )
@@ -249,10 +247,11 @@ class Ensemble(BaggingRegressor):
         >>> single.compute_gcv_estimate(X, y).round()
         array([3007.])
         """
-        members = self._smoothers(
-            X_train, Y_train, M, {**kwargs_est, "M0": None} if type == "union" else kwargs_est
-        )
-        return _returned(self._sizes(M), return_df, **_gcv_columns(members, self._sizes(M), type))
+        if type == "union":  # which depends on the rows of the very members that are counted
+            kwargs_est = kwargs_est | {"M0": None}
+        members = self._smoothers(X_train, Y_train, M, kwargs_est)
+        sizes = self._sizes(M)
+        return _returned(sizes, return_df, **_gcv_columns(members, sizes, type))
 
     @documented(_GCV_PARAMETERS)
     def compute_cgcv_estimate(
@@ -293,10 +292,8 @@ class Ensemble(BaggingRegressor):
         """
         members = self._smoothers(X_train, Y_train, M, kwargs_est)
         sizes = self._sizes(M)
-        columns, corrected = (
-            _gcv_columns(members, sizes, "full"),
-            gcv.cgcv_risk(members, sizes, type=type),
-        )
+        columns = _gcv_columns(members, sizes, "full")
+        corrected = gcv.cgcv_risk(members, sizes, type=type)
         columns |= {"estimate": corrected, "C": columns["estimate"] - corrected.data}
         return _returned(sizes, return_df, **columns)
 
@@ -331,7 +328,7 @@ class Ensemble(BaggingRegressor):
 
     def _smoothers(self, X: Any, Y: Any, M: int | None, kwargs_est: dict[str, Any]) -> xr.Dataset:
         refuse_median(kwargs_est)
-        return fitted_dataset(self, X, Y, self._count(kwargs_est.get("M0") or M), "gcv")
+        return fitted_dataset(self, X, Y, self._count(kwargs_est.get("M0") or M), use="gcv")
 
     def _count(self, M: int | None) -> int:
         check_is_fitted(self)

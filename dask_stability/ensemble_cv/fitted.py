@@ -28,7 +28,7 @@ def member_predictions(ensemble: Any, X: Any, count: int) -> Array:
     return np.array([finite_numbers(member.predict(X[:, columns])) for member, columns in members])
 
 
-def fitted_dataset(ensemble: Any, X: Any, y: Any, count: int, use: str) -> xr.Dataset:
+def fitted_dataset(ensemble: Any, X: Any, y: Any, count: int, *, use: str) -> xr.Dataset:
     """The Dataset of an ensemble that is already fitted, for ``use`` "test", "ecv" or "gcv"."""
     X = tables.as_table("X", X)
     y = tables.plain_values("y", tables.as_aligned("y", y, "X", X)).astype(np.float64)
@@ -44,7 +44,7 @@ def fitted_dataset(ensemble: Any, X: Any, y: Any, count: int, use: str) -> xr.Da
         if smoother.kind_of(ensemble.estimators_[0]) is None:
             raise InputError(NO_SMOOTHER)
         each = [smoother.gcv_inputs(ensemble, m, X, y, rows) for m, rows in enumerate(drawn)]
-        values |= {name: np.array([one[name] for one in each]) for name in each[0]}
+        values |= smoother.stack_members(each)
     dims = {**_DIMS, **DegreesOfFreedom().dims}
     variables = {
         name: (("refit", *dims[name], "output")[: v.ndim], v) for name, v in values.items()

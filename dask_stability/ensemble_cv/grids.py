@@ -52,10 +52,10 @@ class Grid:
         members, fixed_regr = _cells(grid_regr, kwargs_regr)
         ensembles, fixed_ensemble = _cells(grid_ensemble, kwargs_ensemble)
         return cls(
-            regr,
-            list(product(members, ensembles)),
-            fixed_regr,
-            {"random_state": 0} | fixed_ensemble,
+            regr=regr,
+            pairs=list(product(members, ensembles)),
+            fixed_regr=fixed_regr,
+            fixed_ensemble={"random_state": 0} | fixed_ensemble,
         )
 
     def fit(self, X: Any, Y: Any, n_members: int, **options: Any) -> xr.Dataset:
@@ -71,10 +71,11 @@ class Grid:
             bagging, X, Y, param_grid=cells if any(cells) else None, **options
         )
 
-    def results(self, sizes: Array, val: Array, test: Array | None, as_table: bool) -> Any:
+    def results(self, sizes: Array, val: Array, test: Array | None, *, as_table: bool) -> Any:
         if not as_table:
             return val if test is None else (val, test)
-        parts = [pd.DataFrame([pair[side] for pair in self.pairs]) for side in (0, 1)]
+        members, ensembles = zip(*self.pairs, strict=True)
+        parts = [pd.DataFrame(list(members)), pd.DataFrame(list(ensembles))]
         parts.append(pd.DataFrame(val, columns=[f"risk_val-{size:.0f}" for size in sizes]))
         if test is not None:
             parts.append(pd.DataFrame(test).rename(columns=lambda at: f"risk_test-{at + 1}"))

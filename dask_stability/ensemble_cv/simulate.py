@@ -9,6 +9,7 @@ from dask_stability.errors import InputError, check_count, check_option
 from dask_stability.plan import Array
 
 _random = np.random  # these two functions are defined by the global stream
+_MOST_FEATURES = 50_000  # whose covariance takes 20 GB
 
 
 def reset_random_seeds(seed: int) -> None:
@@ -96,7 +97,7 @@ def generate_data(
     if not (df > 2 and 0 <= sigma < np.inf):
         raise InputError(f"df must exceed 2 and sigma be finite; got df={df!r}, sigma={sigma!r}.")
     sizes = check_count("n", n, 1), check_count("n_test", n_test, 0)
-    covariance = _covariance(check_count("p", p, 1, 50_000), np.atleast_1d(rho_ar1))
+    covariance = _covariance(check_count("p", p, 1, _MOST_FEATURES), np.atleast_1d(rho_ar1))
     values, vectors = np.linalg.eigh(covariance)
     root = (vectors * np.sqrt(np.maximum(values, 0))) @ vectors.T
     variance = 1.0 if np.isinf(df) else df / (df - 2)
@@ -110,16 +111,8 @@ def generate_data(
         _mean(func, rows, beta, sigma_quad)[:, None] + (sigma * draw(len(rows), 1) if sigma else 0)
         for rows in (X, X_test)
     )
-    return (
-        covariance,
-        beta,
-        X,
-        y,
-        X_test,
-        y_test,
-        float(beta @ covariance @ beta),
-        sigma**2 * variance,
-    )
+    signal_variance, noise_variance = float(beta @ covariance @ beta), sigma**2 * variance
+    return covariance, beta, X, y, X_test, y_test, signal_variance, noise_variance
 
 
 def _covariance(p: int, rhos: Array) -> Array:

@@ -16,11 +16,13 @@ from dask_stability.reducers.members import on_line
 from dask_stability.reducers.risk import ecv_curve, extrapolate, holdout_risk, smallest_size
 from dask_stability.resampling.seeds import SEED_LIMIT
 
+_LARGEST_SIZE = 1_000_000  # the results have a column for every size up to M_max
+
 
 def _sizes(M: int, M_max: float) -> Array:
     if M_max == np.inf:
         return np.append(np.arange(1, check_count("M", M, 1) + 1), np.inf)
-    return np.arange(1, check_count("M_max", int(M_max), 1, 1_000_000) + 1)
+    return np.arange(1, check_count("M_max", int(M_max), 1, _LARGEST_SIZE) + 1)
 
 
 def _fit(
@@ -34,6 +36,7 @@ def _fit(
 
 
 def _rows(curve: xr.DataArray) -> Array:
+    """A cell to a row, even if there is only one."""
     return curve.values if "candidate" in curve.dims else curve.values[None]
 
 
@@ -43,12 +46,13 @@ def _ecv(members: xr.Dataset, sizes: Array, kwargs_est: Params | None) -> Array:
     return _rows(ecv_curve(members, sizes, form="pairwise", checks_rows=False, **how))
 
 
-def _gcv(members: xr.Dataset, sizes: Array, corrected: bool, type: str) -> Array:
+def _gcv(members: xr.Dataset, sizes: Array, *, corrected: bool, type: str) -> Array:
+    estimate = cgcv_risk if corrected else gcv_risk
     if members.sizes["refit"] == 1:  # which says nothing of larger ensembles
-        single = _rows((cgcv_risk if corrected else gcv_risk)(members, type=type))
+        single = _rows(estimate(members, type=type))
         return np.where(sizes == 1, single, np.nan)
     if corrected or type != "union":
-        return _rows((cgcv_risk if corrected else gcv_risk)(members, sizes, type=type))
+        return _rows(estimate(members, sizes, type=type))
     return np.array([extrapolate(curve, sizes) for curve in _rows(gcv_risk(members, type=type))])
 
 
@@ -122,19 +126,18 @@ def ECV(
     _refuse_unknown(kwargs)
     if not delta >= 0:
         raise InputError(f"delta must be 0 or more; got {delta!r}.")
-    grid, sizes = (
-        Grid.of(regr, grid_regr, grid_ensemble, kwargs_regr, kwargs_ensemble),
-        _sizes(M, M_max),
-    )
+    grid = Grid.of(regr, grid_regr, grid_ensemble, kwargs_regr, kwargs_ensemble)
+    sizes = _sizes(M, M_max)
     members, test = _fit(grid, X_train, Y_train, M, M0, X_test, Y_test, engine=engine, store=store)
     curves = _ecv(members, np.append(sizes, np.inf), kwargs_est)
-    best = int(curves[:, -2].argmin())
-    ends = curves[best, 0], curves[best, -1]
+    val = curves[:, :-1]
+    best = int(val[:, -1].argmin())
+    ends = curves[best, 0], curves[best, -1]  # of one member, and of infinitely many
     size = smallest_size(*ends, delta, M_max)
     built, extrapolated = on_line(*ends, np.array([min(size, M), size]))
     info = grid.best(best, int(min(size, M)), built) | {"delta": delta, "M_max": M_max}
     info |= {"best_n_estimators_extrapolate": size, "best_score_extrapolate": float(extrapolated)}
-    return grid.results(sizes, curves[:, :-1], test, return_df), info
+    return grid.results(sizes, val, test, as_table=return_df), info
 
 
 @documented("""
@@ -202,41 +205,38 @@ def GCV(
     """
     _refuse_unknown(kwargs)
     refuse_median(kwargs_est or {})
-    grid, sizes = (
-        Grid.of(regr, grid_regr, grid_ensemble, kwargs_regr, kwargs_ensemble),
-        _sizes(M, M_max),
-    )
+    grid = Grid.of(regr, grid_regr, grid_ensemble, kwargs_regr, kwargs_ensemble)
+    sizes = _sizes(M, M_max)
     members, test = _fit(
         grid, X_train, Y_train, M, M0, X_test, Y_test, cv="gcv", engine=engine, store=store
     )
-    val = _gcv(members, sizes, corrected, type)
+    val = _gcv(members, sizes, corrected=corrected, type=type)
     best = int(val[:, 0 if M == 1 else -1].argmin())
     size = int(val[best, sizes <= M].argmin()) + 1
-    return grid.results(sizes, val, test, return_df), grid.best(best, size, val[best, size - 1])
+    return grid.results(sizes, val, test, as_table=return_df), grid.best(
+        best, size, val[best, size - 1]
+    )
 
 
 def _validate(
-    grid: Grid, X: Any, Y: Any, M: int, return_df: bool, kwargs_est: Params | None, **options: Any
+    grid: Grid, X: Any, Y: Any, M: int, kwargs_est: Params | None, *, as_table: bool, **options: Any
 ) -> tuple[Any, Params, Params]:
-    members, how = grid.fit(X, Y, M, **options), aggregation(kwargs_est or {})
-    val, test = (
-        None
-        if on == "test" and "test_outcome" not in members
-        else _rows(holdout_risk(members, on=on, per_split=True, **how)).swapaxes(1, 2)
-        for on in ("validation", "test")
-    )
-    assert val is not None
+    """Return the results, the best cell's description, and the risks by cell, size and split."""
+    how = aggregation(kwargs_est or {})
+    members = grid.fit(X, Y, M, **options)
+
+    def by_split(on: str) -> Array:
+        return _rows(holdout_risk(members, on=on, per_split=True, **how)).swapaxes(1, 2)
+
+    val = by_split("validation")
+    test = by_split("test") if "test_outcome" in members else None
     curves = val.mean(axis=2)
     best = int(curves[:, -1].argmin())
     size = int((curves[best] <= curves[best, -1]).argmax()) + 1
-    results = grid.results(
-        np.arange(1, M + 1), curves, None if test is None else test.mean(axis=2), return_df
-    )
-    return (
-        results,
-        grid.best(best, size, curves[best, size - 1]),
-        {"val_score": val, "test_score": test},
-    )
+    test_curves = None if test is None else test.mean(axis=2)
+    results = grid.results(np.arange(1, M + 1), curves, test_curves, as_table=as_table)
+    info = grid.best(best, size, curves[best, size - 1])
+    return results, info, {"val_score": val, "test_score": test}
 
 
 @documented("""
@@ -299,10 +299,11 @@ def splitCV(
         splitter.random_state = 0  # a resumed run must meet the same split
     split = next(splitter.split(X_train))
     options = {"cv": [split], "X_test": X_test, "y_test": Y_test, "engine": engine, "store": store}
-    results, info, _ = _validate(grid, X_train, Y_train, M, return_df, kwargs_est, **options)
-    return results, info | {
-        "split_params": {"index_train": split[0], "index_val": split[1]} | described
-    }
+    results, info, _ = _validate(
+        grid, X_train, Y_train, M, kwargs_est, as_table=return_df, **options
+    )
+    train, val = split
+    return results, info | {"split_params": {"index_train": train, "index_val": val} | described}
 
 
 @documented("""
@@ -358,12 +359,12 @@ def KFoldCV(
     >>> info["val_score"].shape
     (2, 5, 3)
     """
-    grid, folds = (
-        Grid.of(regr, grid_regr, grid_ensemble, kwargs_regr, kwargs_ensemble),
-        KFold(**kwargs),
-    )
+    grid = Grid.of(regr, grid_regr, grid_ensemble, kwargs_regr, kwargs_ensemble)
+    folds = KFold(**kwargs)
     options = {"cv": folds, "X_test": X_test, "y_test": Y_test, "engine": engine, "store": store}
-    results, info, by_fold = _validate(grid, X_train, Y_train, M, return_df, kwargs_est, **options)
+    results, info, by_fold = _validate(
+        grid, X_train, Y_train, M, kwargs_est, as_table=return_df, **options
+    )
     described = {name: getattr(folds, name) for name in ("n_splits", "random_state", "shuffle")}
     return results, info | by_fold | {"split_params": described}
 
@@ -374,11 +375,11 @@ def _single(
     settings = dict(kwargs_ensemble or {})
     if settings.get("random_state") is None and store is None:
         settings["random_state"] = np.random.randint(SEED_LIMIT)  # noqa: NPY002  (reset_random_seeds)
-    return Grid(regr, [({}, {})], kwargs_regr or {}, settings)
+    return Grid(regr, pairs=[({}, {})], fixed_regr=kwargs_regr or {}, fixed_ensemble=settings)
 
 
 def _with_ensemble(
-    grid: Grid, members: xr.Dataset, X: Any, M: int, val: Array, test: Array | None
+    grid: Grid, members: xr.Dataset, X: Any, M: int, *, val: Array, test: Array | None
 ) -> tuple[Ensemble, Any]:
     settings = grid.fixed_ensemble | {
         "n_estimators": M,
@@ -439,9 +440,8 @@ def comp_empirical_ecv(
     held_out = (X_val, Y_val) if X_test is None else (X_test, Y_test)
     grid = _single(regr, kwargs_regr, kwargs_ensemble, store)
     members, test = _fit(grid, X_train, Y_train, M, M0, *held_out, engine=engine, store=store)
-    return _with_ensemble(
-        grid, members, X_train, M, _ecv(members, _sizes(M, M_max), kwargs_est), test
-    )
+    val = _ecv(members, _sizes(M, M_max), kwargs_est)
+    return _with_ensemble(grid, members, X_train, M, val=val, test=test)
 
 
 @documented()
@@ -497,6 +497,5 @@ def comp_empirical_gcv(
     members, test = _fit(
         grid, X_train, Y_train, M, M0, X_test, Y_test, cv="gcv", engine=engine, store=store
     )
-    return _with_ensemble(
-        grid, members, X_train, M, _gcv(members, _sizes(M, M_max), corrected, type), test
-    )
+    val = _gcv(members, _sizes(M, M_max), corrected=corrected, type=type)
+    return _with_ensemble(grid, members, X_train, M, val=val, test=test)

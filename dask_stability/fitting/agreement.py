@@ -11,12 +11,16 @@ Values = Mapping[str, Array]
 
 #: Room for another processor's rounding, as a share of the spread of the values.
 _ROUNDING = 1e-6
+#: And as a share of each value, for values that have hardly any spread.
+_OWN_ROUNDING = 1e-9
 
 
 def agree(first: Array, second: Array, share: float = _ROUNDING) -> bool:
-    scale = float(np.ptp(np.nan_to_num(first.astype(np.float64))))
-    is_alike = first.shape == second.shape
-    return is_alike and np.allclose(first, second, 1e-9, share * scale, equal_nan=True)
+    """Whether they differ nowhere by more than this share of the range of the first."""
+    if first.shape != second.shape:
+        return False
+    spread = float(np.ptp(np.nan_to_num(first.astype(np.float64))))
+    return np.allclose(first, second, rtol=_OWN_ROUNDING, atol=share * spread, equal_nan=True)
 
 
 def _named_agree(first: Array, second: Array, share: float) -> bool:

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Fits:
-    """The fits of some draws. A kernel has no ``models``, but may give the last two."""
+    """The fits of some draws. A kernel leaves no ``models``, and gives what is wanted of them."""
 
     draws: Sequence[Draw]
     predictions: Array  # a fit to a row, at the points of every table in turn
@@ -114,7 +114,8 @@ class OwnFit(Fitter):
         models = [self.fit_model(draw) for draw in draws]
         pairs = list(zip(draws, models, strict=True))
         predictions = np.array([self.predict(model, draw) for draw, model in pairs])
-        return Fits([self.as_fitted(draw, model) for draw, model in pairs], predictions, models)
+        as_fitted = [self.as_fitted(draw, model) for draw, model in pairs]
+        return Fits(as_fitted, predictions, models=models)
 
     def predict(self, model: Any, draw: Draw) -> Array:
         return np.concatenate([self.outcome.predict(model, table) for table in self.points(draw)])
@@ -143,7 +144,8 @@ class KernelFit(Fitter):
             return Fits([], np.empty(0))
         if len(accepted) < len(draws):
             draws = [draw for draw, fitted in zip(draws, found, strict=True) if fitted]
-        predictions = stacked(found if len(accepted) == len(found) else accepted, "predictions")
+            found = list(accepted)
+        predictions = stacked(found, "predictions")  # which a kernel may have stacked already
         check_finite(predictions)
         leverage = [fitted.leverage for fitted in accepted]
         insides = [fitted.insides for fitted in accepted if fitted.insides]

@@ -19,7 +19,8 @@ from dask_stability.resampling.base import Draw
 if TYPE_CHECKING:
     from dask_stability.fitting.refit import Refit
 
-#: Of what the labels change: a smaller difference in the effect of order may be rounding.
+#: Two effects of the rows' order may differ by rounding alone, up to this share of the gap between
+#: the predictions with the rows' own labels and with new ones.
 _CLEAR_SHARE = 0.01
 
 
@@ -73,7 +74,10 @@ def _rebuilt(part: Any) -> tuple[Any, list[Any]]:
 
 
 def _keeps_what_it_learnt(part: Any, new: Any, X: Table, y: Table | None) -> bool:
-    mine, other = np.array_split(np.random.default_rng(0).permutation(X.shape[0] // 2 * 2), 2)
+    """Whether a fit depends on an earlier one, or differs from that of a ``new`` object."""
+    n_even = X.shape[0] // 2 * 2
+    half, other = np.array_split(np.random.default_rng(0).permutation(n_even), 2)
+    proper, nonsense = (half, half), (other, half)  # the rows of X, and those of y
 
     def output(model: Any, *fits: tuple[Array, Array]) -> Array | None:
         """What a copy gives at every row, after fits to some rows of X and of y."""
@@ -95,11 +99,11 @@ def _keeps_what_it_learnt(part: Any, new: Any, X: Table, y: Table | None) -> boo
     at_once = output(part)
     if at_once is None or (at_once == at_once[:1]).all():
         return False  # it can say nothing about the rows, so it is not fitted
-    expected = output(part, (mine, mine))
-    if differs(expected, output(part, (other, mine), (mine, mine))):  # first on nonsense
+    expected = output(part, proper)
+    if differs(expected, output(part, nonsense, proper)):
         return True
-    is_blank = getattr(output(new), "shape", None) != at_once.shape  # as it once was
-    return is_blank and differs(expected, output(new, (mine, mine)))
+    is_new_unfitted = getattr(output(new), "shape", None) != at_once.shape
+    return is_new_unfitted and differs(expected, output(new, proper))
 
 
 def check_ignores_labels(refit: "Refit", everyone: Draw) -> None:

@@ -12,8 +12,9 @@ from dask_stability.fitting.base import OwnFit
 from dask_stability.insides import COEFFICIENTS, Insides, Names
 from dask_stability.plan import Array
 
-#: Of a fit's largest. A lasso leaves about 1e-16 on the second of two opposite columns, as one-hot
-#: coding makes of a yes/no predictor; so does a split that gains nothing. That is no selection.
+#: Below this share of a fit's largest, a value is rounding and no selection. A lasso leaves about
+#: 1e-16 on the second of the two opposite columns that one-hot coding makes of a yes/no predictor;
+#: so does a split that gains nothing.
 _ROUNDING = 1e-11
 
 
@@ -33,10 +34,11 @@ class FeatureAxis:
 
         A column that a fit lacks has 0, or NaN if only other candidates are offered it.
         """
-        alike, rows, beyond = defaultdict(list), {}, {}
+        with_names = defaultdict(list)  # the positions of the fits that have the same columns
+        rows, beyond = {}, {}
         for position, inside in enumerate(insides):
-            alike[inside.names or ()].append(position)
-        for names, positions in alike.items():
+            with_names[inside.names or ()].append(position)
+        for names, positions in with_names.items():
             values = np.array([_by_class(kind, insides[at], own) for at in positions])
             sizes = self.offered[own.position] if kind == COEFFICIENTS else {}
             _clear_rounding(values, np.array([sizes.get(name, 1.0) for name in names]))
@@ -50,11 +52,11 @@ class FeatureAxis:
     def _widened(self, values: Array, names: Names, candidate: int) -> tuple[list[str], Array]:
         """The names that the axis lacks; and by fit, the values along it and then along those."""
         offered = self.offered[candidate]
-        place_of = {
-            name: at for at, name in enumerate(dict.fromkeys([*self.names, *offered, *names]))
-        }
+        every_name = dict.fromkeys([*self.names, *offered, *names])
+        place_of = {name: at for at, name in enumerate(every_name)}
         absent = np.array([0.0 if name in offered else np.nan for name in place_of])
-        widened = np.where(np.isnan(values[..., :1]), np.nan, absent)
+        lacks_class = np.isnan(values[..., :1])
+        widened = np.where(lacks_class, np.nan, absent)
         widened[..., [place_of[name] for name in names]] = values
         by_feature = widened[:, 0] if widened.shape[1] == 1 else widened.swapaxes(1, 2)
         return list(place_of)[len(self.names) :], by_feature

@@ -34,6 +34,11 @@ from dask_stability.resampling.splits import (
 
 #: The words by which a run's warnings show that copies may have been parted after all.
 UNTRACED = "cannot be traced to the training rows"
+_MOST_ROWS_UNSTOPPED = 10_000  # above which histogram boosting's early_stopping="auto" is on
+_ROUNDING = 1e-7  # as a share of the largest hash: a transformer may round copies differently
+_NO_ROW = -1  # the source of a row that cannot be traced
+_FOR_A_GAP = 0.37  # stands for NaN in a hash; any value that data seldom hold would do
+_SQUASH = 20  # an arcsinh over this is in tanh's steep part for values up to about 1e8
 
 
 def _takes_any_splitter(part: Any, cv: Any) -> bool:
@@ -76,7 +81,7 @@ def _unreachable_steps(estimator: Any, n_rows: int) -> list[str]:
     found = []
     for _, part, params in parts(estimator):
         stops = params.get("early_stopping", params.get("n_iter_no_change") is not None)
-        if stops is True or (stops == "auto" and n_rows > 10_000):
+        if stops is True or (stops == "auto" and n_rows > _MOST_ROWS_UNSTOPPED):
             found.append(f"{type(part).__name__} (early stopping)")
         elif params.get("probability") is True:
             found.append(f"{type(part).__name__} (probability=True)")
@@ -86,9 +91,8 @@ def _unreachable_steps(estimator: Any, n_rows: int) -> list[str]:
 
 
 def warn_of_unreachable_splits(estimators: list[Any], n_rows: int) -> None:
-    if steps := {
-        step for estimator in estimators for step in _unreachable_steps(estimator, n_rows)
-    }:
+    steps = {step for estimator in estimators for step in _unreachable_steps(estimator, n_rows)}
+    if steps:
         warnings.warn(
             f"The validation split inside {', '.join(sorted(steps))} cannot be reached, so copies "
             "of a row may fall on both sides of it, and instability may be overstated. Turn that "
@@ -112,6 +116,7 @@ class Origins:
 
     def __init__(self, rows: Array, clusters: Array | None) -> None:
         self.clusters = clusters
+        # By their number of rows, the parts handed out: each one's source rows, and its `_pattern`.
         self.known: dict[int, list[tuple[Array, bytes]]] = {len(rows): [(rows, b"")]}
 
     def __deepcopy__(self, memo: Any) -> "Origins":
@@ -123,14 +128,14 @@ class Origins:
     def identify(self, X: Any, y: Any, step: str) -> tuple[Array, Array]:
         """Return each row's source row, and its unit: that row again, or its cluster."""
         content = _row_hashes(X) + (0.0 if y is None else _row_hashes(y))
-        scale = 1e-7 * np.abs(content).max()  # a transformer may round copies differently
+        tolerance = _ROUNDING * np.abs(content).max()
         known = self.known.get(len(content), [])[::-1]
         if len(known) > 1:
             pattern = _pattern(y)
-            known.sort(key=lambda part: part[1] != pattern)
+            known.sort(key=lambda part: part[1] != pattern)  # those that match come first
         for rows, _ in known:
             _, first, copy_of = np.unique(rows, return_index=True, return_inverse=True)
-            if np.abs(content[first][copy_of] - content).max() <= scale:
+            if np.abs(content[first][copy_of] - content).max() <= tolerance:
                 return rows, rows if self.clusters is None else self.clusters[rows]
         warnings.warn(
             f"The rows that reach {step} {UNTRACED}, as an earlier "
@@ -139,7 +144,7 @@ class Origins:
             stacklevel=1,
         )
         rows = pd.factorize(content)[0]
-        return np.full(len(rows), -1), rows
+        return np.full(len(rows), _NO_ROW), rows
 
 
 def _pattern(y: Any) -> bytes:
@@ -147,24 +152,27 @@ def _pattern(y: Any) -> bytes:
     if y is None:
         return b""
     values = np.asarray(y)
-    codes = pd.factorize(
-        _row_hashes(values) if values.ndim > 1 or is_records(values) else values, sort=True
-    )[0]
+    if values.ndim > 1 or is_records(values):
+        values = _row_hashes(values)
+    codes, _ = pd.factorize(values, sort=True)
     return codes.tobytes()
 
 
 def _row_hashes(table: Any) -> Array:
     """One number per row, equal for equal rows."""
-    table = table if sparse.issparse(table) else as_table("X", table)
     if not sparse.issparse(table):
+        table = as_table("X", table)
         if is_records(table):  # censored outcomes
             table = pd.DataFrame(table).astype(np.float64)
         table = np.asarray(table).reshape(table.shape[0], -1)
         if table.dtype.kind not in "biuf":
             hashes = pd.util.hash_pandas_object(pd.DataFrame(table).astype(str), index=False)
             return np.asarray(hashes, np.float64) / 2**64
-        table = np.tanh(np.arcsinh(np.nan_to_num(table.astype(np.float64), nan=0.37)) / 20)
-    return np.asarray(table @ np.cos(np.arange(1, table.shape[1] + 1))).ravel()
+        # Values are squashed, so that one large column does not drown the others.
+        numbers = np.nan_to_num(table.astype(np.float64), nan=_FOR_A_GAP)
+        table = np.tanh(np.arcsinh(numbers) / _SQUASH)
+    unrelated_weights = np.cos(np.arange(1, table.shape[1] + 1))
+    return np.asarray(table @ unrelated_weights).ravel()
 
 
 class KeepTogether:
@@ -204,10 +212,11 @@ class KeepTogether:
 
     def split(self, X: Any, y: Any = None, groups: Any = None) -> Iterator[Split]:
         rows, units = self.origins.identify(X, y, self.step)
-        y, has_clusters = None if y is None else np.asarray(y), self.origins.clusters is not None
+        y = None if y is None else np.asarray(y)
+        has_clusters = self.origins.clusters is not None
         splitter = self._splitter(y)
         for train, test in split_together(splitter, rows, units, y, has_clusters=has_clusters):
-            if rows[0] >= 0:
+            if rows[0] != _NO_ROW:
                 self.origins.remember(rows[train], None if y is None else y[train])
             yield train, test
 

@@ -8,6 +8,8 @@ from functools import cache, cached_property
 from itertools import dropwhile
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from dask_stability import kernels
 from dask_stability.errors import RefitError, Unsupported
 from dask_stability.fitting.base import Fits, Fitter, KernelFit, OwnFit
@@ -68,7 +70,7 @@ class Job:
 
     @property
     def bytes_per_kernel_fit(self) -> int:
-        return 8 * kernels.n_predictions(self.sample)
+        return np.dtype(np.float64).itemsize * kernels.n_predictions(self.sample)
 
     def redactor(self, cell: Cell) -> Redactor:
         """What takes this candidate's hidden values out of a failure or a warning."""
@@ -97,7 +99,7 @@ class Job:
         if engine in (OWN_FIT, PREPARED):
             return candidate
         parameter = self._kernel(candidate, engine).size_parameter
-        rest = parameter and self.candidates[candidate].apart_from(parameter)
+        rest = self.candidates[candidate].apart_from(parameter) if parameter else None
         return f"{engine} {rest}" if rest else candidate
 
     def stages(self, family: Sequence[int], engine: str) -> Stages:
@@ -140,18 +142,15 @@ class Job:
             fits = hurried.fit(first)
         except RefitError as error:
             raise RefitError(f"The first fit failed: {self.redactor(cell)(str(error))}.") from None
-        each = self._read(fits, own, per_refit=True)
+        of_each_refit = self._read(fits, own, per_refit=True)
         seconds = (time.perf_counter() - started) * (1 if hurried is own else cores)
-        once = self._read(fits, own, per_refit=False)
+        of_original = self._read(fits, own, per_refit=False)
         on_fitted()
         own.check(fits.draws[0])
         # Only now, so that scikit-learn is the one to explain a bad parameter.
-        choice = _Choice(OWN_FIT, reason=f"engine={OWN_FIT!r} was asked for")
-        if any(recorder.needs_whole_models for recorder in self.recorders):
-            choice = _Choice(OWN_FIT, reason="record has a function, which needs the fitted model")
-        elif engine != OWN_FIT:
-            choice = self._choose_engine(cell, engine, first[0], fits)
+        choice = self._choose_engine(cell, engine, first[0], fits)
         dims = {name: d for recorder in self.recorders for name, d in recorder.dims.items()}
+        axis = own.outcome.axis
         return Pilot(
             engine=choice.engine,
             reason=choice.reason,
@@ -159,11 +158,11 @@ class Job:
             seconds=seconds / choice.gain,
             holds_gil=choice.holds_gil,
             fields={
-                name: Field.of(rows[0], *dims[name], own.outcome.axis, per_refit=name in each)
-                for name, rows in (once | each).items()
+                name: Field.of(rows[0], *dims[name], axis, per_refit=name in of_each_refit)
+                for name, rows in (of_original | of_each_refit).items()
                 if name != NAMED
             },
-            values=once,
+            values=of_original,
         )
 
     def _kernels(self, candidate: int) -> list[Kernel]:
@@ -173,10 +172,14 @@ class Job:
         try:
             return kernels.required(self._kernels(candidate), engine)
         except Unsupported:
-            return kernels.required([], engine)
+            return kernels.required([], engine)  # which raises ClusterError
 
     def _choose_engine(self, cell: Cell, engine: str, first: Draw, fits: Fits) -> _Choice:
         """A kernel, else preprocessing from counts, else the estimator; and why nothing better."""
+        if any(recorder.needs_whole_models for recorder in self.recorders):
+            return _Choice(OWN_FIT, reason="record has a function, which needs the fitted model")
+        if engine == OWN_FIT:
+            return _Choice(OWN_FIT, reason=f"engine={OWN_FIT!r} was asked for")
         try:
             kernel = self._faithful_kernel(cell, engine, first, fits)
             return _Choice(kernel.name, gain=kernel.typical_gain, holds_gil=kernel.holds_gil)
@@ -203,6 +206,7 @@ class Job:
             return tried.trial(tried.fit_model(draws[i]), draws[i])
 
         rivals = found if tried is own else tried.kernels()
+        # A resumed run may have no better kernel than the one that it began with.
         rivals = list(dropwhile(lambda kernel: engine not in (ANY_ENGINE, kernel.name), rivals))
         if not rivals:
             raise Unsupported(f"the run began with the engine {engine}")

@@ -43,7 +43,9 @@ class Quirks:
             needs_every_class |= _is_xgboost_classifier(part)
             unseeded += [(*path, name) for name in params if _is_unseeded(part, name, params)]
             unseeded += [(*path, *rest) for rest in _grids_of_encoder_folds(params)]
-        return cls(thread_counts, unseeded, needs_every_class)
+        return cls(
+            thread_counts=thread_counts, unseeded=unseeded, needs_every_class=needs_every_class
+        )
 
     def limit_threads(self, model: Any, threads: int) -> None:
         for *path, name in self.thread_counts:
@@ -54,10 +56,12 @@ class Quirks:
             value = follow(model, path)
             if isinstance(value, Integral):
                 has_classes = follow(model, path[:-1]).target_type != "continuous"
-                assign(model, path, _ShuffledFolds(int(value), has_classes, seed))
+                assign(model, path, _ShuffledFolds(int(value), has_classes=has_classes, seed=seed))
             elif isinstance(value, Sequence | np.ndarray):  # the values that a search will try
                 tried = [
-                    _ShuffledFolds(int(n), True, seed) if isinstance(n, Integral) else n
+                    _ShuffledFolds(int(n), has_classes=True, seed=seed)
+                    if isinstance(n, Integral)
+                    else n
                     for n in value
                 ]
                 assign(model, path, tried)
@@ -84,11 +88,12 @@ def _grids_of_encoder_folds(params: Any) -> Iterator[Path]:
         if not hasattr(params.get("estimator"), "get_params"):
             continue
         steps, grids = params["estimator"].get_params() | {"": params["estimator"]}, params[name]
-        for at, grid in enumerate(grids) if isinstance(grids, list) else [(None, grids)]:
+        is_list = isinstance(grids, list)
+        for at, grid in enumerate(grids if is_list else [grids]):
             for key in grid:
                 step, _, last = key.rpartition("__")
                 if last == "cv" and isinstance(steps.get(step), TargetEncoder):
-                    yield (name, key) if at is None else (name, at, key)
+                    yield (name, at, key) if is_list else (name, key)
 
 
 @dataclass(frozen=True)

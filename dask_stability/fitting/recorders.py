@@ -112,4 +112,4 @@ class DegreesOfFreedom(Recorder):
                 each.append(smoother.gcv_inputs(fits.models[i], 0, X, y, draw.rows))
             elif (leverage := fits.leverage[i]) is not None:
                 each.append(smoother.from_leverage(leverage, draw.counts))
-        return {name: np.array([one[name] for one in each]) for name in each[0]}
+        return smoother.stack_members(each)

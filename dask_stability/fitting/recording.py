@@ -22,7 +22,7 @@ from dask_stability.insides.splits import path_codes, top_splits
 from dask_stability.insides.tuned import as_texts
 from dask_stability.plan import NAMED, OF_ORIGINAL, Array, Named
 
-_MOST_DIMENSIONS = 4  # of a function's array
+_MOST_DIMENSIONS = 4  # of a function's array, whose axes are named before any fit shows its shape
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,9 +131,9 @@ def _called(name: str, function: Callable[[Any], Any], model: Any) -> Any:
     if isinstance(result, pd.DataFrame):
         raise RecordError(f"{subject} returned a DataFrame. Return one column, or its .stack().")
     is_named = isinstance(result, Mapping | pd.Series)
-    labels, values = zip(*result.items(), strict=True) if is_named and len(result) else ((), result)
-    if is_named and not labels:
+    if is_named and len(result) == 0:
         return {}
+    labels, values = zip(*result.items(), strict=True) if is_named else ((), result)
     numbers = _as_numbers(values)
     if numbers is None or not numbers.size or numbers.ndim > (1 if is_named else _MOST_DIMENSIONS):
         raise RecordError(

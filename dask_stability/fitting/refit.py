@@ -33,6 +33,7 @@ from dask_stability.resampling.bags import FORESTS
 from dask_stability.resampling.base import Draw, InnerCV
 from dask_stability.resampling.seeds import refit_seeds
 
+_RANDOM_FORESTS = RandomForestClassifier, RandomForestRegressor
 #: Boosting gets more trees than a forest, as its first few fit residuals that tie.
 _TRIAL_SIZES = dict.fromkeys(FORESTS, 3) | {
     GradientBoostingClassifier: 10,
@@ -111,10 +112,7 @@ class Refit(OwnFit):
 
     def for_pilot(self, cores: int) -> "Refit":
         """With a kernel, a forest's one real fit is much of the run: let it use the idle cores."""
-        is_forest = type(last_step(self.estimator)) in (
-            RandomForestClassifier,
-            RandomForestRegressor,
-        )
+        is_forest = type(last_step(self.estimator)) in _RANDOM_FORESTS
         return replace(self, cores=cores) if is_forest else self
 
     def check(self, first: Draw) -> None:
@@ -139,7 +137,7 @@ class Refit(OwnFit):
         """What the final model might be given of all rows: each column's name and largest size."""
         sample, rows = self.sample, np.arange(self.sample.n_rows)
         model = fresh(self.estimator)
-        self._prepare(model, Draw(ORIGINAL, rows, np.ones_like(rows), ORIGINAL))
+        self._prepare(model, Draw(ORIGINAL, rows=rows, counts=np.ones_like(rows), key=ORIGINAL))
         steps, table = open_steps(model), take(sample.X, rows)
         y = self.outcome.for_fit(model, sample.y, rows)
         for step in steps:
@@ -168,8 +166,8 @@ class Refit(OwnFit):
         if not keeps_labels:
             X, y = (t.reset_index(drop=True) if is_pandas(t) else t for t in (X, y))
         weights = {} if sample.weights is None else {weight_keyword(model): sample.weights[rows]}
-        n_needed = len(sample.classes) if sample.classes is not None else 0
-        if self._quirks.needs_every_class and len(np.unique(y)) < n_needed:
+        n_classes = 0 if sample.classes is None else len(sample.classes)
+        if self._quirks.needs_every_class and len(np.unique(y)) < n_classes:
             model = libraries.OnClassesPresent(model)
         if self.cores == 1:
             model.fit(X, y, **weights)
@@ -180,6 +178,7 @@ class Refit(OwnFit):
         return model
 
     def _prepare(self, model: Any, draw: Draw) -> None:
+        """Give an unfitted model, in place, this draw's seeds and inner folds, and its threads."""
         for path, seed in self._open_seeds(draw).items():
             assign(model, path, seed)
         if self.keeps_copies_together and isinstance(last := last_step(model), FunctionModel):

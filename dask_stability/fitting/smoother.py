@@ -1,5 +1,6 @@
 """Degrees of freedom and leverage of a fitted linear member, which the GCV family needs."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from dask_stability.kernels.linear import cholesky
 from dask_stability.plan import Array
 
 _LINEAR = LinearRegression, Ridge, Lasso, ElasticNet
+_ROUNDING = 1e-9  # of a sum of leverages, which is the number of rows if a member interpolates
 _BLIND_TO_Y = tuple(
     f"sklearn.{name}"
     for name in ("preprocessing", "decomposition", "kernel_approximation", "impute")
@@ -23,7 +25,9 @@ _BLIND_TO_Y = tuple(
 
 def kind_of(member: Any) -> str | None:
     """Where a member's degrees of freedom come from: "hook", "linear" or nowhere."""
-    return "hook" if hasattr(member, "get_gcv_input") else "linear" if _is_linear(member) else None
+    if hasattr(member, "get_gcv_input"):
+        return "hook"
+    return "linear" if _is_linear(member) else None
 
 
 def gcv_inputs(ensemble: Any, number: int, X: Table, y: Array, rows: Array) -> dict[str, Array]:
@@ -38,6 +42,11 @@ def gcv_inputs(ensemble: Any, number: int, X: Table, y: Array, rows: Array) -> d
     found = _member_leverage(member, X[distinct], counts[distinct].astype(np.float64))
     per_row[distinct] = found.reshape(per_row[distinct].shape)
     return from_leverage(per_row, counts)
+
+
+def stack_members(each: Sequence[dict[str, Array]]) -> dict[str, Array]:
+    """The members' inputs to GCV, a member to a row."""
+    return {name: np.array([member[name] for member in each]) for name in each[0]}
 
 
 def from_leverage(leverage: Array, counts: Array) -> dict[str, Array]:
@@ -80,7 +89,8 @@ def _member_leverage(member: Any, X: Table, weights: Array) -> Array:
         cholesky.leverages(Z[:, coef != 0] if selects else Z, penalty)
         for coef, penalty in zip(coefs, penalties, strict=True)
     ]
-    return np.column_stack(columns) + (weights / total * member.fit_intercept)[:, None]
+    of_intercept = weights[:, None] / total if member.fit_intercept else 0.0
+    return np.column_stack(columns) + of_intercept
 
 
 def _trace_step(curvatures: Array, df: float) -> float:
@@ -88,7 +98,7 @@ def _trace_step(curvatures: Array, df: float) -> float:
     values, counts = np.unique(curvatures[curvatures > 0], return_counts=True)
     if df <= 0:
         return 0.0
-    if df >= counts.sum() * (1 - 1e-9):
+    if df >= counts.sum() * (1 - _ROUNDING):
         return np.inf
     upper = 2 * df / (counts.sum() - df) / values[0]
     return float(
@@ -114,4 +124,5 @@ def _hook_adjustment(member: Any, X: Table, y: Array, rows: Array) -> tuple[floa
     else:  # repeats need the derivative's own slope, which its values at the residuals trace out
         grid, at, place = np.unique(residuals, return_index=True, return_inverse=True)
         step = _trace_step(weights * np.gradient(scores[at], grid)[place], df)
-    return float(df), step * weights * scores if np.isfinite(step) else np.full(len(first), np.inf)
+    adjustment = step * weights * scores if np.isfinite(step) else np.full(len(first), np.inf)
+    return float(df), adjustment

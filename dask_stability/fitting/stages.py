@@ -17,7 +17,7 @@ class Stages:
         self._fits: dict[int, dict[int, Fitted]] = {}  # by refit, then size
 
     def fit(self, kernel: Kernel, features: Features, draws: Sequence[Draw]) -> list[Fitted | None]:
-        """Just what ``kernel`` would give. It may still accept a draw that the largest declines."""
+        """What ``kernel`` would give. It fits for itself any draw that the largest declines."""
         return [
             self._of_draw(features, draw).get(kernel.size) or kernel.attempt(features, [draw])[0]
             for draw in draws

@@ -33,9 +33,7 @@ class FollowUp(NamedTuple):
         if any(column.dtype.kind in "mM" for column in columns):
             raise InputError(f"The times in {name} must be numbers, such as (end - start).dt.days.")
         first, second = (tables.plain_values(name, column) for column in columns)
-        events = [c for c in (first, second) if c.dtype == bool] or [
-            c for c in (first, second) if c.dtype.kind != "U" and np.isin(c, [0, 1]).all()
-        ]
+        events = _possible_events([first, second])
         if len(events) != 1:
             raise InputError(
                 f"{'Both columns' if events else 'Neither column'} of {name} could be the event. "
@@ -102,7 +100,9 @@ class FollowUp(NamedTuple):
         """Each distinct time, and the Kaplan-Meier chance of staying uncensored beyond it."""
         times, codes = np.unique(self.time, return_inverse=True)
         censored = np.bincount(codes, weights * ~self.had_event)
-        later = np.append(np.cumsum(np.bincount(codes, weights)[:0:-1])[::-1], 0)
+        ending = np.bincount(codes, weights)
+        from_then_on = np.cumsum(ending[::-1])[::-1]
+        later = np.append(from_then_on[1:], 0)
         stays = np.divide(later, later + censored, out=np.ones(len(times)), where=censored > 0)
         return times, np.cumprod(stays)
 
@@ -111,6 +111,14 @@ class FollowUp(NamedTuple):
         records = np.empty(len(self.time), [("event", bool), ("time", np.float64)])
         records["event"], records["time"] = self.had_event, self.time
         return records
+
+
+def _possible_events(columns: list[Array]) -> list[Array]:
+    """The columns of booleans; or failing any, those of only 0 and 1."""
+    if booleans := [column for column in columns if column.dtype == bool]:
+        return booleans
+    numeric = (column for column in columns if column.dtype.kind != "U")
+    return [column for column in numeric if np.isin(column, [0, 1]).all()]
 
 
 def _two_columns(y: Table) -> list[Any] | None:

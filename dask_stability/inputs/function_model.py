@@ -93,7 +93,7 @@ class FunctionModel(BaseEstimator):
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Keep what the function returns in ``fitted_``."""
         is_censored = is_records(y) or np.shape(y)[1:] == (2,)
-        self._event_at = 1
+        self._event_at = 1  # its column of predict_proba
         if self.predicts == "risk" and not is_censored:
             self.classes_ = np.unique(y)
             self._event_at = _position_of_event(self.classes_.tolist(), self.event)

@@ -17,6 +17,7 @@ from dask_stability.redaction import Redactor
 
 #: The one key in the cell of a model that was given by name. No parameter can be called so.
 NAME = "<name>"
+_MOST_CELLS = 100_000  # the driver builds every cell, so a slip in a grid would exhaust its memory
 
 
 def expand(param_grid: Any) -> list[dict[str, Any]]:
@@ -35,7 +36,7 @@ def expand(param_grid: Any) -> list[dict[str, Any]]:
     if not len(param_grid):
         raise InputError("param_grid is empty. Name at least one parameter.")
     n_cells = sum(prod(map(len, part.values())) for part in grid.param_grid)  # len() may overflow
-    check_count("The number of cells in param_grid", n_cells, 1, 100_000)
+    check_count("The number of cells in param_grid", n_cells, 1, _MOST_CELLS)
     return list(grid)
 
 
@@ -108,10 +109,8 @@ def coordinates(cells: Sequence[Candidate], taken: Collection[str]) -> dict[str,
     coords: dict[str, Any] = {"candidate": np.arange(len(cells))}
     for name in dict.fromkeys(name for cell in cells for name in cell.params):
         values = [literal(cell.params.get(name, "None")) for cell in cells]
-        coords[f"param_{name}" if name in {*taken, "candidate"} else name] = (
-            "candidate",
-            _column(values),
-        )
+        free_name = f"param_{name}" if name in {*taken, "candidate"} else name
+        coords[free_name] = "candidate", _column(values)
     coords["settings"] = "candidate", np.array([cell.title for cell in cells], object)
     return coords
 
@@ -127,4 +126,5 @@ def literal(text: str) -> Any:
 
 def _column(values: list[Any]) -> Array:
     """Values of several types stay as they are: to scikit-learn, 1 is a count and 1.0 a share."""
-    return np.array(values, None if set(map(type, values)) in ({int}, {float}, {bool}) else object)
+    is_one_plain_type = set(map(type, values)) in ({int}, {float}, {bool})
+    return np.array(values, dtype=None if is_one_plain_type else object)

@@ -10,6 +10,10 @@ import xarray as xr
 from dask_stability.plan import KnownArray
 
 
+def _label_name(level: int, n_levels: int) -> str:
+    return "point" if n_levels == 1 else f"point_level_{level}"
+
+
 def from_index(index: pd.Index) -> tuple[dict[str, KnownArray], list[dict[str, Any]]]:
     """Return one label per level, and each level's name and time zone. Odd types become text."""
     labels, levels = {}, []
@@ -21,9 +25,7 @@ def from_index(index: pd.Index) -> tuple[dict[str, KnownArray], list[dict[str, A
             values = np.asarray(pd.Index(values).infer_objects())
         if values.dtype.kind not in "biufmM":
             values = np.array([str(value) for value in level], object)
-        labels["point" if index.nlevels == 1 else f"point_level_{number}"] = KnownArray(
-            ("point",), values
-        )
+        labels[_label_name(number, index.nlevels)] = KnownArray(("point",), values)
         levels.append(
             {"name": None if level.name is None else str(level.name), "zone": zone and str(zone)}
         )
@@ -34,7 +36,7 @@ def to_index(labels: Mapping[str, KnownArray], levels: list[dict[str, Any]]) -> 
     """Undo ``from_index``."""
     indexes = []
     for number, level in enumerate(levels):
-        values = labels["point" if len(levels) == 1 else f"point_level_{number}"].values
+        values = labels[_label_name(number, len(levels))].values
         index = pd.Index(values, name=level["name"])
         indexes.append(
             index.tz_localize("UTC").tz_convert(level["zone"]) if level["zone"] else index

@@ -97,34 +97,34 @@ def _instances(source: Any, cell: Mapping[str, Any]) -> list[Any]:
 
 def declared_task(estimator: Any) -> str | None:
     """What the estimator says that it is, if it says."""
-    if hasattr(estimator, "__sklearn_tags__"):
-        kind = (
-            "classifier"
-            if is_classifier(estimator)
-            else "regressor"
-            if is_regressor(estimator)
-            else None
-        )
-    else:
-        kind = getattr(estimator, "_estimator_type", None)
+    kind = _estimator_type(estimator)
     if kind == "classifier" or (kind is None and hasattr(estimator, "predict_proba")):
         return "categorical"
     return "continuous" if kind == "regressor" else None
 
 
+def _estimator_type(estimator: Any) -> str | None:
+    if not hasattr(estimator, "__sklearn_tags__"):
+        return getattr(estimator, "_estimator_type", None)
+    if is_classifier(estimator):
+        return "classifier"
+    return "regressor" if is_regressor(estimator) else None
+
+
 def check_takes_weights(estimator: Any) -> None:
-    last = _weighted_step(estimator)[1]
-    takes_any = any(
-        p.kind == p.VAR_KEYWORD for p in inspect.signature(last.fit).parameters.values()
-    )
+    _, last = _weighted_step(estimator)
+    parameters = inspect.signature(last.fit).parameters.values()
+    takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters)
     if not (takes_any or has_fit_parameter(last, "sample_weight")):
         raise InputError(f"sample_weight was given, but {type(last).__name__}.fit takes none.")
 
 
 def weight_keyword(estimator: Any) -> str:
     """The keyword by which ``fit`` takes sample weights; a pipeline's go to its last step."""
-    is_routed = sklearn.get_config()["enable_metadata_routing"]
-    return "sample_weight" if is_routed else f"{_weighted_step(estimator)[0]}sample_weight"
+    if sklearn.get_config()["enable_metadata_routing"]:
+        return "sample_weight"
+    prefix, _ = _weighted_step(estimator)
+    return f"{prefix}sample_weight"
 
 
 def _weighted_step(estimator: Any) -> tuple[str, Any]:

@@ -10,6 +10,7 @@ from sklearn.pipeline import Pipeline
 
 #: The way from an estimator to one of its parts: attribute names, keys and positions.
 Path = tuple[Any, ...]
+_DEEPEST = 32  # steps of a path; objects that are not estimators may refer to themselves
 
 
 def _children(value: Any) -> Mapping[Any, Any]:
@@ -30,7 +31,7 @@ def parts(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any, Mapping[str,
     children = _children(value)
     if children and not isinstance(value, dict | list | tuple):
         yield path, value, children
-    if len(path) < 32:  # objects that are not estimators may refer to themselves
+    if len(path) < _DEEPEST:
         for name, child in children.items():
             yield from parts(child, (*path, name))
 

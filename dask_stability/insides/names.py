@@ -44,11 +44,13 @@ def changes_columns(step: Any) -> bool:
 
 def in_a_row(steps: Iterable[Any]) -> list[Any]:
     """The steps that change columns, with those of any pipelines among them in their places."""
-    each = (
-        in_a_row(inner for _, inner in step.steps) if isinstance(step, Pipeline) else [step]
-        for step in steps
-    )
-    return [step for some in each for step in some if changes_columns(step)]
+    row = []
+    for step in steps:
+        if isinstance(step, Pipeline):
+            row += in_a_row(inner for _, inner in step.steps)
+        elif changes_columns(step):
+            row.append(step)
+    return row
 
 
 def names_after(steps: Iterable[Any], names: Names, *, next_step: Any = None) -> Names:
@@ -60,7 +62,7 @@ def names_after(steps: Iterable[Any], names: Names, *, next_step: Any = None) ->
     row = in_a_row(steps)
     for step, following in zip(row, [*row[1:], next_step], strict=False):
         try:
-            names = distinct(_told(step, names).get_feature_names_out(list(names)))
+            names = distinct(_accepting(step, names).get_feature_names_out(list(names)))
         except RecordError:
             raise
         except (AttributeError, ValueError) as error:
@@ -83,7 +85,7 @@ def _seen_by(step: Any) -> Any:
     return getattr(step, _SEEN, None) if type(step).__module__.startswith("sklearn.") else None
 
 
-def _told(step: Any, names: Names) -> Any:
+def _accepting(step: Any, names: Names) -> Any:
     """The step, set to accept these names where an earlier one only numbered its columns."""
     if tuple(getattr(step, _SEEN, names)) == names:
         return step
@@ -95,8 +97,10 @@ def _told(step: Any, names: Names) -> Any:
 def refuse_shifting_codes(estimator: Any) -> None:
     """An ordinal code is a category's place among those that a resample has, and so is no name."""
     for _, part, _ in parts(estimator):
+        if not isinstance(part, Pipeline):
+            continue
         has_codes = False
-        for _, step in part.steps if isinstance(part, Pipeline) else ():
+        for _, step in part.steps:
             inside = [each for _, each, _ in parts(step)]
             if has_codes and any(isinstance(each, OneHotEncoder) for each in inside):
                 raise RecordError(

@@ -21,7 +21,7 @@ from dask_stability.plan import Array
 
 def open_steps(estimator: Any) -> list[Any]:
     """Unfitted copies of the steps before the final model, without the selectors among the last."""
-    return _opened(in_a_row(_steps_before_model(fresh(estimator))))
+    return _without_selectors(in_a_row(_steps_before_model(fresh(estimator))))
 
 
 def _steps_before_model(estimator: Any) -> list[Any]:
@@ -42,16 +42,16 @@ def _first_candidate(search: Any) -> Any:
     return with_params(search.estimator, next(iter(cells)))
 
 
-def _opened(steps: list[Any]) -> list[Any]:
+def _without_selectors(steps: list[Any]) -> list[Any]:
     """A selector stays if a later step makes new columns, which might then be far too many."""
     if not steps:
         return []
     *earlier, last = steps
     if isinstance(last, SelectorMixin):
-        return _opened(earlier)
+        return _without_selectors(earlier)
     says_so = getattr(last, "feature_names_out", None) == "one-to-one"
     if isinstance(last, OneToOneFeatureMixin | SimpleImputer) or says_so:
-        return [*_opened(earlier), last]
+        return [*_without_selectors(earlier), last]
     if isinstance(last, ColumnTransformer):
         last.transformers = [(name, _branch(part), at) for name, part, at in last.transformers]
         last.remainder = _branch(last.remainder)
@@ -63,7 +63,7 @@ def _opened(steps: list[Any]) -> list[Any]:
 def _branch(transformer: Any) -> Any:
     if isinstance(transformer, str):
         return transformer
-    steps = _opened(in_a_row([transformer]))
+    steps = _without_selectors(in_a_row([transformer]))
     return Pipeline([(str(i), step) for i, step in enumerate(steps)]) if steps else "passthrough"
 
 

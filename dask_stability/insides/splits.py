@@ -37,9 +37,9 @@ def path_codes(tree: Tree, names: Names) -> Array:
     """For each point, a hash of the names that it is tested on, in order, down to its leaf."""
     of_column, codes = _hashes(names), np.zeros(len(tree.column), np.uint64)
     level = np.zeros(1, np.int64)
-    while len(level := level[tree.column[level] >= 0]):
-        mixed = (codes[level] + of_column[tree.column[level]]) * _ODD
-        left, right = tree.left[level], tree.right[level]
+    while len(forks := level[tree.column[level] >= 0]):
+        mixed = (codes[forks] + of_column[tree.column[forks]]) * _ODD
+        left, right = tree.left[forks], tree.right[forks]
         codes[left] = codes[right] = mixed ^ (mixed >> np.uint64(32))
         level = np.concatenate([left, right])
     return (codes >> _SPARE_BITS).astype(np.int64)[tree.leaves]

@@ -24,4 +24,4 @@ def wrapped_model(fitted: Any) -> Any:
     if is_search(fitted):
         return getattr(fitted, "best_estimator_", None)
     parameter = wrapped_parameter(fitted)
-    return parameter and getattr(fitted, f"{parameter}_")
+    return None if parameter is None else getattr(fitted, f"{parameter}_")

@@ -15,31 +15,49 @@ class Scheme(NamedTuple):
 
 
 SCHEMES = {
-    "rows": Scheme("rows, with replacement", "a bootstrap resample", True),
+    "rows": Scheme(
+        all_of_them="rows, with replacement",
+        one_of_them="a bootstrap resample",
+        is_bootstrap=True,
+    ),
     "clusters": Scheme(
-        "whole clusters, with replacement", "a bootstrap resample of the clusters", True
+        all_of_them="whole clusters, with replacement",
+        one_of_them="a bootstrap resample of the clusters",
+        is_bootstrap=True,
     ),
     "rows in strata": Scheme(
-        "rows, with replacement within strata", "a bootstrap resample within strata", True
+        all_of_them="rows, with replacement within strata",
+        one_of_them="a bootstrap resample within strata",
+        is_bootstrap=True,
     ),
     "clusters in strata": Scheme(
-        "whole clusters, with replacement within strata",
-        "a bootstrap resample of the clusters within strata",
-        True,
+        all_of_them="whole clusters, with replacement within strata",
+        one_of_them="a bootstrap resample of the clusters within strata",
+        is_bootstrap=True,
     ),
-    "given": Scheme("the caller's own", "one of the given resamples", False),
-    "halves of rows": Scheme("pairs of disjoint sets of rows", "a subset of the rows", False),
+    "given": Scheme(
+        all_of_them="the caller's own",
+        one_of_them="one of the given resamples",
+        is_bootstrap=False,
+    ),
+    "halves of rows": Scheme(
+        all_of_them="pairs of disjoint sets of rows",
+        one_of_them="a subset of the rows",
+        is_bootstrap=False,
+    ),
     "halves of clusters": Scheme(
-        "pairs of disjoint sets of whole clusters", "a subset of the clusters", False
+        all_of_them="pairs of disjoint sets of whole clusters",
+        one_of_them="a subset of the clusters",
+        is_bootstrap=False,
     ),
     "halves of rows in strata": Scheme(
-        "pairs of disjoint sets of rows, each with the data's mix of strata",
-        "a subset of the rows within strata",
-        False,
+        all_of_them="pairs of disjoint sets of rows, each with the data's mix of strata",
+        one_of_them="a subset of the rows within strata",
+        is_bootstrap=False,
     ),
     "halves of clusters in strata": Scheme(
-        "pairs of disjoint sets of whole clusters, each with the data's mix of strata",
-        "a subset of the clusters within strata",
-        False,
+        all_of_them="pairs of disjoint sets of whole clusters, each with the data's mix of strata",
+        one_of_them="a subset of the clusters within strata",
+        is_bootstrap=False,
     ),
 }

@@ -1,5 +1,6 @@
 """The bootstrap, of rows or of whole clusters."""
 
+import sys
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -12,7 +13,10 @@ from dask_stability.resampling.strata import Strata
 
 _FEW_SEEDS = 500  # NumPy checks these in milliseconds, which is not worth importing Numba for
 _MOST_SEEDS = 1024  # at once, so that their first rows take 2 MB
+_ALL = sys.maxsize
 _FIRST_ROWS = 256  # of a draw: unless a class is very rare, they show that it holds two
+#: One-class draws are made again up to the larger of these, so that a hopeless run ends.
+_LEAST_REDRAWS, _REDRAWS_PER_REFIT = 100, 10
 
 
 class Bootstrap(RowResampler):
@@ -29,7 +33,8 @@ class Bootstrap(RowResampler):
         strata: Array | None = None,
     ) -> None:
         """``codes`` are the rows' classes; a draw that holds only one is made again."""
-        self.name, self.n_rows = "rows" if clusters is None else "clusters", n_rows
+        self.name = "rows" if clusters is None else "clusters"
+        self.n_rows = n_rows  # which the draws below need
         self.strata = None if strata is None else Strata(strata, clusters)
         if self.strata:
             self.name += " in strata"
@@ -45,9 +50,9 @@ class Bootstrap(RowResampler):
             self.rejections = np.zeros(len(self.seeds), np.int64)
         else:
             combined = np.unique(codes, axis=0, return_inverse=True)[1] if codes.ndim > 1 else codes
-            self._draw_mixed(stream, count, combined.ravel())
+            self.seeds, self.rejections = self._mixed_seeds(stream, count, combined.ravel())
         may_lack_class = codes is not None and codes.max() > 1
-        super().__init__(n_rows, len(self.seeds), codes if may_lack_class else None)
+        super().__init__(n_rows, n_refits=len(self.seeds), codes=codes if may_lack_class else None)
 
     def rows(self, refit: int) -> Array:
         return self._draw(int(self.seeds[refit]))
@@ -65,7 +70,8 @@ class Bootstrap(RowResampler):
         rows = twister.integers(self.seeds[list(refits)], limit=self.n_rows, size=self.n_rows)
         return rows, twister.counts(rows, self.n_rows)
 
-    def _draw(self, seed: int, first: int = SEED_LIMIT) -> Array:
+    def _draw(self, seed: int, first: int = _ALL) -> Array:
+        """The rows of a resample; or only those of its ``first`` rows or clusters."""
         if self.is_plain:
             return legacy_stream(seed).randint(0, self.n_rows, min(first, self.n_rows))
         if self.strata:
@@ -95,18 +101,20 @@ class Bootstrap(RowResampler):
             are_mixed[i] = holds_two(self._draw(int(seeds[i])))
         return are_mixed
 
-    def _draw_mixed(self, stream: np.random.Generator, count: int, classes: Array) -> None:
-        limit, accepted = count + max(100, 10 * count), 0
+    def _mixed_seeds(
+        self, stream: np.random.Generator, count: int, classes: Array
+    ) -> tuple[Array, Array]:
+        """The seeds whose draws hold two classes, and how many were rejected before each."""
+        limit = count + max(_LEAST_REDRAWS, _REDRAWS_PER_REFIT * count)
         seeds = stream.integers(SEED_LIMIT, size=limit)
-        are_mixed, n_tried, wanted = np.zeros(limit, bool), 0, max(count, N_TRIALS)
+        are_mixed, wanted = np.zeros(limit, bool), max(count, N_TRIALS)
+        accepted = n_tried = 0
         while accepted < wanted and n_tried < limit:
             tried = slice(n_tried, min(n_tried + wanted - accepted, n_tried + _MOST_SEEDS, limit))
             are_mixed[tried] = self._are_mixed(seeds[tried], classes)
             accepted, n_tried = accepted + int(are_mixed[tried].sum()), tried.stop
         if accepted >= count:
-            self.seeds = seeds[are_mixed]
-            self.rejections = np.diff(np.flatnonzero(are_mixed), prepend=-1) - 1
-            return
+            return seeds[are_mixed], np.diff(np.flatnonzero(are_mixed), prepend=-1) - 1
         raise InputError(
             f"Only {accepted} of {limit} resamples held two classes, and {count} are needed. "
             "y_train needs more rows, or more groups, of its rarer class."

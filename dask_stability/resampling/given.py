@@ -29,7 +29,7 @@ class GivenResamples(RowResampler):
                     f"resamples[{index}] runs from {rows.min()} to {rows.max()}, but row positions "
                     f"run from 0 to {n_rows - 1}. Subtract 1 from positions that come from R."
                 )
-        super().__init__(n_rows, len(self.resamples), codes)
+        super().__init__(n_rows, n_refits=len(self.resamples), codes=codes)
 
     def rows(self, refit: int) -> Array:
         return self.resamples[refit].astype(np.int64, copy=False)

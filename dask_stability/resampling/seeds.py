@@ -9,7 +9,7 @@ import numpy as np
 from dask_stability.errors import check_count
 from dask_stability.plan import Array
 
-SEED_LIMIT = 2**31 - 1
+SEED_LIMIT = 2**31 - 1  # scikit-learn's and stable-cart's, whose streams are followed
 _per_thread = threading.local()
 
 

@@ -98,9 +98,9 @@ def split_together(
     if isinstance(splitter, ms.StratifiedKFold) and has_few_clusters:
         yield from split(ms.StratifiedGroupKFold(splitter.n_splits), len(units), y, codes)
         return
-    typical = (
-        None if y is None or type(splitter) is ms.KFold else _typical_outcomes(codes, first, y)
-    )
+    typical = None
+    if y is not None and type(splitter) is not ms.KFold:
+        typical = _typical_outcomes(codes, first, y)
     if (fold_of := _default_folds(splitter, len(first), typical)) is not None:
         yield from _each_in_turn(fold_of.take(codes), splitter.n_splits)
         return
@@ -118,16 +118,17 @@ def _numbered(units: Array, *, is_sorted: bool) -> tuple[Array, Array]:
     """Number whole ``units`` in order of appearance, or of size; and say where each first is."""
     positions, first = np.arange(len(units)), np.full(units.max() + 1, len(units))
     np.minimum.at(first, units, positions)
-    in_order = (
-        first[first < len(units)] if is_sorted else (first.take(units) == positions).nonzero()[0]
-    )
+    if is_sorted:
+        in_order = first[first < len(units)]
+    else:
+        in_order = (first.take(units) == positions).nonzero()[0]
     numbers = np.empty_like(first)
     numbers[units.take(in_order)] = positions[: len(in_order)]
     return numbers.take(units), in_order
 
 
 def _typical_outcomes(codes: Array, first: Array, y: Array) -> Array:
-    """One outcome per unit, to stratify on: the class that it holds most of, for that class."""
+    """One outcome per unit, to stratify on: the class of whose rows it holds the largest share."""
     if y.ndim != 1 or np.array_equal(y[first][codes], y) or not is_labels(y):
         return y[first]
     classes, y_codes = np.unique(y, return_inverse=True)

@@ -131,13 +131,11 @@ def test_a_precomputed_kernel_is_resampled_on_both_axes(regression):
 
 def test_steps_that_work_in_place_spoil_nothing(regression):
     X, y = regression
-    before = X.copy()
-    results = [
-        audit(make_pipeline(StandardScaler(copy=c), SVR()), X, y)["bootstrap"]
-        for c in (True, False)
-    ]
+    before, rows = X.copy(), resample(11, 80)
+    result = audit(make_pipeline(StandardScaler(copy=False), SVR()), X, y)
     assert_array_equal(X, before)
-    assert_allclose(*results)
+    own = make_pipeline(StandardScaler(), SVR()).fit(X[rows], y[rows])
+    assert_allclose(result["bootstrap"][11], own.predict(X), atol=1e-9)
 
 
 def test_open_seeds_differ_between_refits_and_set_ones_do_not(regression):
@@ -227,10 +225,3 @@ def test_bad_input_is_refused_before_any_fit(change, message, tmp_path):
             **{"model_factory": Probe(log), "X_train": X, "y_train": Y} | change
         )
     assert fits(log) == []
-
-
-def test_redraws_stop_at_the_stated_limit():
-    from dask_stability.resampling.bootstrap import Bootstrap
-
-    with pytest.raises(dst.InputError, match="0 of 105 resamples"):
-        Bootstrap(n_rows=10, count=5, seed=0, clusters=None, codes=np.zeros(10))

@@ -130,6 +130,25 @@ def test_bad_input_is_refused_by_its_cause(change, options, message):
         audit(by_smoking(4), X, change(y) if change else y, **{"horizon": 4} | options)
 
 
+class Exponential:
+    """Like scikit-survival's models, it takes records, and gives each point a curve."""
+
+    def fit(self, X, y):
+        self.rate = y["event"].sum() / y["time"].sum()
+        y["time"] = 0  # which must not reach the next refit
+
+    def predict_survival_function(self, X):
+        return [lambda time: np.exp(-self.rate * time)] * len(X)
+
+
+def test_each_refit_of_a_survival_model_gets_records_of_its_own(serial):
+    X, y = cohort()
+    result = audit(Exponential, X, y, 3, horizon=4)
+    sums = [y.iloc[resample(index, 150)].sum() for index in range(3)]
+    expected = [np.exp(-4 * each["died"] / each["years"]) for each in sums]
+    assert_allclose(result["bootstrap"].sel(classes=0, point=0), expected)
+
+
 def test_a_model_that_gives_no_risk_is_refused():
     with pytest.raises(dst.InputError, match="Ridge has none"):
         audit(Ridge(), *cohort(), horizon=4)

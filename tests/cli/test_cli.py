@@ -12,6 +12,7 @@ import pytest
 from sklearn.linear_model import Ridge
 
 import dask_stability as dst
+from dask_stability.cli import presets
 from dask_stability.cli.main import main
 
 AUDIT = "audit", "--target", "größe", "--n-bootstrap", 5, "--seed", 0, "--json"
@@ -71,10 +72,16 @@ def test_presets_cope_with_gaps_and_categories(run, table, model):
         table["größe"] = np.where(table["größe"] > 0, "tall", "short")
     table.to_csv("saved.csv", index=False)
     code, out, _ = run(*AUDIT, "saved.csv", "--model", model, "--store", "run")
-    assert code == 0 and json.loads(out)["mape"] > 0
-    assert dst.open_predictions("run")["prediction_method"] == (
-        "predict" if model == "lasso" else "predict_proba"
+    found = dst.open_predictions("run")
+    task, method = (
+        ("continuous", "predict") if model == "lasso" else ("categorical", "predict_proba")
     )
+    assert code == 0 and found["prediction_method"] == method
+    assert json.loads(out)["mape"] == pytest.approx(float(dst.summarize(found)["mape"]))
+    if model not in ("tree", "forest"):  # whose fits depend on a seed
+        X = table.drop(columns="größe")
+        fitted = presets.audited_preset(model, task, X).fit(X, table["größe"])
+        np.testing.assert_allclose(found["original"], getattr(fitted, method)(X))
 
 
 def test_a_users_file_runs_on_a_scheduler_and_matches_the_library(run, table, tmp_path, client):

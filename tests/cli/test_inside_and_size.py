@@ -38,6 +38,7 @@ def test_a_preset_records_what_it_can(run, table, model, recorded):
     if model == "lasso":
         share = (found["coefficients"].sel(feature="onehotencoder__site_Köln") != 0).mean()
         assert re.search(rf"site_Köln +{float(share):.1%}", out)
+        assert f"index is {float(dst.feature_stability(found)['stability_index']):.2f}." in out
     if model == "tree":
         shown = re.search(r"Path agreement +([\d.]+)", out)[1]
         assert float(shown) == pytest.approx(float(dst.tree_stability(found).path_agreement), 0.01)
@@ -51,6 +52,17 @@ def test_a_store_that_began_with_nothing_recorded_resumes_so(run, table):
     run(*AUDIT, "--model", "ridge", "--store", "other")
     code, _, error = run(*AUDIT, "--model", "ridge", "--store", "other", "--no-record")
     assert code == 1 and "holds recorded values already" in error
+
+
+def test_columns_that_cannot_be_named_apart_do_not_stop_an_audit(run, table):
+    alike = table.assign(a=np.resize(["b_c", "d"], 80), a_b=np.resize(["c", "c", "e"], 80))
+    alike.to_csv("clean.csv", index=False)
+    code, _, error = run(*AUDIT, "--model", "ridge")
+    assert code == 0 and "Nothing is recorded" in error and "a_b_c" in error
+    X, found = alike.drop(columns="größe"), dst.open_predictions("s")
+    loop = plain_loop(presets.audited_preset("ridge", "continuous", X), X, alike["größe"], 6)
+    np.testing.assert_allclose(found["bootstrap"], [each.predict(X) for each in loop])
+    assert "coefficients" not in found
 
 
 def test_size_gives_the_librarys_curve_and_answer(run, table, tmp_path):
@@ -75,8 +87,10 @@ def test_size_gives_the_librarys_curve_and_answer(run, table, tmp_path):
         (("--sizes", "10;20"), "as in 100,200,400"),
         (("--sizes", "20,60"), "disjoint"),
         (("--mape", 0), "--mape"),
+        (("--mape", "nan"), "--mape must be a positive number"),
+        (("--mape", 0.3, "--sizes", 20), "at least 2 --sizes"),
     ],
 )
-def test_size_names_what_is_wrong(run, table, options, cause):
-    code, _, error = run("size", *TABLE, "--model", "ridge", *options)
-    assert code != 0 and cause in error
+def test_size_names_what_is_wrong_before_any_fit(run, table, tmp_path, options, cause):
+    code, _, error = run("size", *TABLE, "--model", "ridge", "--store", "s", *options)
+    assert code != 0 and cause in error and not (tmp_path / "s").exists()

@@ -108,19 +108,10 @@ def test_ridge_grid_is_right_with_replacement():
 @pytest.mark.parametrize("M_max", [40, np.inf])
 def test_delta_gives_the_smallest_size_within_it(regression, M_max):
     grid = {"max_depth": [2, 5], "min_samples_leaf": 2}
-    _, info = ec.ECV(*regression, DecisionTreeRegressor, grid, M=10, M0=10, M_max=M_max, delta=0.02)
+    options = {"M": 10, "M0": 10, "M_max": M_max, "delta": 0.02, "engine": "sklearn"}
+    _, info = ec.ECV(*regression, DecisionTreeRegressor, grid, **options)
     model = ec.Ensemble(
         DecisionTreeRegressor(**info["best_params_regr"]), **info["best_params_ensemble"]
-    )
-    _, info = ec.ECV(
-        *regression,
-        DecisionTreeRegressor,
-        grid,
-        M=10,
-        M0=10,
-        M_max=M_max,
-        delta=0.02,
-        engine="sklearn",
     )
     size = info["best_n_estimators_extrapolate"]
     before, at, end = model.fit(*regression).compute_ecv_estimate(
@@ -156,18 +147,21 @@ def test_generated_data_has_its_stated_variances():
 
 
 @pytest.mark.parametrize(
-    "call",
+    ("call", "cause"),
     [
-        lambda: ec.ECV(X, y, Ridge),
-        lambda: ec.ECV(X, y, Ridge, {"alpha": [1]}, M=1),
-        lambda: ec.GCV(X, y, Ridge, {"alpha": [1e3]}, M=5, M0=1),
-        lambda: ec.ECV(X, y, Ridge, {"alpha": [1]}, M00=3),
-        lambda: ec.GCV(X, y, Ridge, {"alpha": [1e3]}, M=2, corrected=False, type="ovlp"),
-        lambda: ec.generate_data(5, 2, sigma=np.inf),
+        (lambda: ec.ECV(X, y, Ridge), "grid is empty"),
+        (lambda: ec.ECV(X, y, Ridge, {"alpha": [1]}, M=1), "members"),
+        (lambda: ec.GCV(X, y, Ridge, {"alpha": [1e3]}, M=5, M0=1), "M0 must be"),
+        (lambda: ec.ECV(X, y, Ridge, {"alpha": [1]}, M00=3), "Unknown parameter 'M00'"),
+        (
+            lambda: ec.GCV(X, y, Ridge, {"alpha": [1e3]}, M=2, corrected=False, type="ovlp"),
+            "type must be",
+        ),
+        (lambda: ec.generate_data(5, 2, sigma=np.inf), "sigma be finite"),
     ],
 )
-def test_bad_input_is_refused(call):
-    with pytest.raises(dst.InputError):
+def test_bad_input_is_refused(call, cause):
+    with pytest.raises(dst.InputError, match=cause):
         call()
 
 

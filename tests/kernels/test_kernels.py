@@ -17,7 +17,6 @@ from sklearn.tree import DecisionTreeRegressor
 import dask_stability as dst
 from dask_stability.kernels import Fitted
 from dask_stability.kernels.linear import kernel as linear
-from dask_stability.resampling.bootstrap import Bootstrap
 from tests.helpers import audit, per_task, resample
 from tests.kernels.helpers import awkward, both_engines, logistic
 
@@ -68,24 +67,6 @@ def test_a_refit_has_the_same_bits_in_any_block(model, kernel, n_columns):
         assert_array_equal(result["bootstrap"], results[0]["bootstrap"])
 
 
-@pytest.mark.parametrize("n_rows", [2, 3, 256, 257, 5000, 70_000])
-def test_a_block_of_resamples_is_numpys(n_rows):
-    bootstrap = Bootstrap(n_rows=n_rows, count=5, seed=0, clusters=None, codes=None)
-    for index, draw in zip([4, 0, 2], bootstrap.draws((0,), [4, 0, 2]), strict=True):
-        assert_array_equal(draw.rows, resample(index, n_rows))
-        assert_array_equal(draw.counts, np.bincount(draw.rows, minlength=n_rows))
-
-
-def test_many_resamples_reject_one_class_draws_as_few_do():
-    classes = (np.arange(400) == 7).astype(int)
-    seeds = np.random.default_rng(0).integers(2**31 - 1, size=3000)
-    kept = [i for i, s in enumerate(seeds) if 7 in np.random.RandomState(s).randint(0, 400, 400)]
-    for count in 20, 1500:
-        found = Bootstrap(n_rows=400, count=count, seed=0, clusters=None, codes=classes)
-        assert_array_equal(found.seeds, seeds[kept[:count]])
-        assert_array_equal(np.cumsum(found.rejections + 1) - 1, kept[:count])
-
-
 def test_trouble_in_a_run_is_charged_to_its_own_refit(regression, serial, monkeypatch):
     fit, lengths = linear.LinearKernel.fit, []
 
@@ -115,19 +96,20 @@ class Subclass(DecisionTreeRegressor):
 
 
 @pytest.mark.parametrize(
-    ("model", "change"),
+    ("model", "change", "reason"),
     [
-        (Subclass(), None),
-        (DecisionTreeRegressor(ccp_alpha=0.1), None),
-        (DecisionTreeRegressor(criterion="absolute_error"), None),
-        (DecisionTreeRegressor(), sparse.csr_array),
-        (ensemble.ExtraTreesRegressor(2), None),
-        (ensemble.RandomForestRegressor(2, max_leaf_nodes=4), None),
-        (ensemble.BaggingRegressor(Ridge(), 2), None),
-        (Ridge(positive=True), None),
-        (Ridge(), np.float32),
+        (Subclass(), None, "Subclass has no kernel"),
+        (DecisionTreeRegressor(ccp_alpha=0.1), None, "ccp_alpha"),
+        (DecisionTreeRegressor(criterion="absolute_error"), None, "criterion"),
+        (DecisionTreeRegressor(), sparse.csr_array, "X is sparse"),
+        (ensemble.ExtraTreesRegressor(2), None, "ExtraTreesRegressor has no kernel"),
+        (ensemble.RandomForestRegressor(2, max_leaf_nodes=4), None, "max_leaf_nodes"),
+        (ensemble.BaggingRegressor(Ridge(), 2), None, "Ridge has no kernel as a member"),
+        (Ridge(positive=True), None, "positive"),
+        (Ridge(), np.float32, "float32"),
     ],
 )
-def test_in_any_doubt_the_estimator_fits(regression, model, change):
+def test_in_any_doubt_the_estimator_fits(regression, model, change, reason):
     X, y = regression
-    assert audit(model, change(X) if change else X, y, 2).attrs["engine"] == "sklearn"
+    attrs = audit(model, change(X) if change else X, y, 2).attrs
+    assert attrs["engine"] == "sklearn" and reason in attrs["engine_reason"]

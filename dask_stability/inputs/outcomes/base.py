@@ -37,6 +37,11 @@ class Outcome(ABC):
     def _read(self, y: Table) -> None:
         """Check the outcomes, and set ``target`` and any ``classes``."""
 
+    @property
+    def class_codes(self) -> Array | None:
+        """Each training row's position in ``classes``; None for a quantity."""
+        return None if self.classes is None else self.target
+
     def known(self, y: Table | None, *, name: str, field: str, dim: str) -> dict[str, KnownArray]:
         """Any classes, and the outcomes at some points in the form that scores take."""
         known = {} if self.classes is None else {"classes": KnownArray(("classes",), self.classes)}

@@ -1,6 +1,7 @@
 """The risk of an event by a horizon. There, a censored outcome is a weighted binary one."""
 
 import warnings
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -22,10 +23,8 @@ _POINTS_AT_ONCE = 1000  # each gets a whole survival curve, as long as the train
 class RiskAtHorizon(Probabilities):
     """Class 1 is the event by the horizon, and class 0 is lasting until then without it."""
 
-    task, methods = (
-        "censored",
-        ("predict", "predict_proba", "predict_survival_function", "callable"),
-    )
+    task = "censored"
+    methods = "predict", "predict_proba", "predict_survival_function", "callable"
     scores = "concordance", *Probabilities.scores
     horizon: float
 
@@ -34,7 +33,7 @@ class RiskAtHorizon(Probabilities):
         super().__init__(y, method, name=name)
 
     def _read(self, y: Table) -> None:
-        self.follow_up = self.checked(self.name, y)
+        self.follow_up = self._checked(self.name, y)
         self.classes = np.array([0, 1])
         self.target = self.follow_up.happened_by(self.horizon).astype(np.int64)
         if (n_events := int(self.target.sum())) < _FEW_EVENTS:
@@ -46,7 +45,7 @@ class RiskAtHorizon(Probabilities):
                 stacklevel=6,
             )
 
-    def checked(self, name: str, y: Table) -> FollowUp:
+    def _checked(self, name: str, y: Table) -> FollowUp:
         follow_up = FollowUp.read(name, y)
         follow_up.check_horizon(name, self.horizon)
         return follow_up
@@ -55,12 +54,12 @@ class RiskAtHorizon(Probabilities):
         known = {"classes": KnownArray(("classes",), self.classes)}
         if y is None:
             return known
-        follow_up = self.checked("y_eval", y)
-        own = np.ones(len(y)) if weights is None else weights
+        follow_up = self._checked("y_eval", y)
+        by_design = np.ones(len(y)) if weights is None else weights
         values = {
             "outcome": follow_up.happened_by(self.horizon).astype(np.int64),
-            "sample_weight": own * follow_up.censoring_weights(self.horizon, own),
-            "design_weight": own,
+            "sample_weight": by_design * follow_up.censoring_weights(self.horizon, by_design),
+            "design_weight": by_design,
             "follow_up": follow_up.time,
             "had_event": follow_up.had_event,
         }
@@ -70,8 +69,8 @@ class RiskAtHorizon(Probabilities):
         model = final_model(estimator)
         if isinstance(model, FunctionModel) and model.predicts != "risk":
             raise InputError("With a horizon, a FunctionModel must have predicts='risk'.")
-        is_served = isinstance(model, FunctionModel) or hasattr(model, "predict_survival_function")
-        if not (is_served or callable(self.method)):
+        has_risks = isinstance(model, FunctionModel) or hasattr(model, "predict_survival_function")
+        if not (has_risks or callable(self.method)):
             raise InputError(
                 "horizon needs a model with scikit-survival's predict_survival_function, and "
                 f"{type(estimator).__name__} has none. Use one that has, or a FunctionModel that "
@@ -82,7 +81,11 @@ class RiskAtHorizon(Probabilities):
         """scikit-survival needs records. Any other model gets the outcomes as they were given."""
         if is_records(y) or not hasattr(final_model(estimator), "predict_survival_function"):
             return tables.take(y, rows)
-        return self.follow_up.as_records()[rows]
+        return self._records[rows]
+
+    @cached_property
+    def _records(self) -> Array:
+        return self.follow_up.as_records()
 
     def predict(self, model: Any, points: Table) -> Array:
         n_points = points.shape[0]

@@ -59,8 +59,11 @@ class _Classes(Outcome):
 class Labels(_Classes):
     """The predicted class, kept as its position."""
 
-    methods, metric, scores = ("predict",), "class_label", ("accuracy",)
-    coded_fields, predicts_like_a_kernel = ("bootstrap", "original"), False
+    methods = ("predict",)
+    metric = "class_label"
+    scores = ("accuracy",)
+    coded_fields = "bootstrap", "original"
+    predicts_like_a_kernel = False
 
     def _tidy(self, model: Any, raw: Any) -> Array:
         return self._codes(raw)
@@ -77,7 +80,8 @@ class Probabilities(_Classes):
     """A probability for each class of the training data."""
 
     methods: ClassVar[tuple[str, ...]] = ("predict_proba",)
-    metric, axis = "probability_vector", "classes"
+    metric = "probability_vector"
+    axis = "classes"
     scores: ClassVar[tuple[str, ...]] = "auc", "brier", "calibration_intercept", "calibration_slope"
     coded_fields = ("original_labels",)
 
@@ -106,7 +110,8 @@ class Probabilities(_Classes):
 class Margins(_Classes):
     """A decision function, which for two classes is positive for the second."""
 
-    methods, scores = ("decision_function",), ("auc",)
+    methods = ("decision_function",)
+    scores = ("auc",)
 
     @classmethod
     def predicted_classes(cls, values: Array, n_classes: int) -> Array:
@@ -120,7 +125,8 @@ class Margins(_Classes):
 class Rankings(_Classes):
     """A callable's numbers, which are taken to rise with the class that is scored."""
 
-    methods, scores = ("callable",), ("auc",)
+    methods = ("callable",)
+    scores = ("auc",)
 
     @classmethod
     def rising_with(cls, values: Array, position: int, event: int | None) -> Array:

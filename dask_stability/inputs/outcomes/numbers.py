@@ -11,7 +11,8 @@ from dask_stability.inputs.outcomes.base import Outcome
 class Numbers(Outcome):
     """One number per point, or one for each output."""
 
-    task, methods = "continuous", ("predict", "decision_function", "callable")
+    task = "continuous"
+    methods = "predict", "decision_function", "callable"
     scores = "mse", "r2", "calibration_slope"
 
     def _read(self, y: tables.Table) -> None:
