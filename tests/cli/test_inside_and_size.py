@@ -73,7 +73,9 @@ def test_size_gives_the_librarys_curve_and_answer(run, table, tmp_path):
     curve = dst.stability_curve(model, X, table["größe"], [16, 24, 32], n_pairs=20, random_state=0)
     found, needed = json.loads(out), dst.required_sample_size(curve, mape=0.3)
     assert code == 0 and found["train_size"] == [16, 24, 32]
-    np.testing.assert_allclose([found["mape"], found["score"]], curve[["mape", "score"]].to_array())
+    np.testing.assert_allclose(
+        [found["mape"], found["score"]], curve[["mape", "score"]].to_dataarray()
+    )
     assert found["required"]["size"] == needed["size"] > 16
     out = run(*command, "--mape", 0.3, "--store", "s", "--report", "page.html")[1]
     assert needed["message"].item() in " ".join(out.split())

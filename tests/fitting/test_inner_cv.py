@@ -168,7 +168,9 @@ def test_other_splitters_make_the_folds_that_one_would_by_hand(
     assert_allclose(found, ms.cross_val_score(Ridge(), X[rows], y[rows], cv=folds))
 
 
-@with_and_without_clusters
+@pytest.mark.parametrize(
+    "size", [1, pytest.param(4, marks=pytest.mark.slow)], ids=["rows", "clusters"]
+)
 def test_ridge_in_a_search_leaves_out_the_copies_in_its_own_fold(regression, size):
     def best_alpha(rows):
         units = rows // size
