@@ -8,7 +8,6 @@ import click
 import numpy as np
 import pandas as pd
 from sklearn.dummy import DummyClassifier
-from dask_stability.cli.study import class_named
 from sklearn.ensemble import BaggingClassifier, BaggingRegressor
 from sklearn.pipeline import make_pipeline
 
@@ -23,6 +22,7 @@ from dask_stability.cli.shared import (
     echo_table,
     write_report,
 )
+from dask_stability.cli.study import class_named
 from dask_stability.cli.table import TableFile, printable
 from dask_stability.engine.tasks import cause_of
 from dask_stability.errors import InputError

@@ -1,8 +1,8 @@
 """Tune an ensemble's settings and size, as a scikit-learn estimator."""
 
 import time
-from contextlib import suppress
 from collections.abc import Iterator
+from contextlib import suppress
 from copy import deepcopy
 from numbers import Real
 from typing import Any, Self
@@ -16,8 +16,8 @@ from sklearn.utils.validation import check_is_fitted, check_X_y, validate_data
 
 from dask_stability.engine import open_store
 from dask_stability.errors import InputError, check_count
-from dask_stability.inputs.parts import OwnSearch
 from dask_stability.inputs.lazy import computed_together
+from dask_stability.inputs.parts import OwnSearch
 from dask_stability.resampling.seeds import resolve_seed
 from dask_stability.search import candidates
 from dask_stability.search.data import Data

@@ -14,6 +14,8 @@ TUNE = "tune", "clean.csv", "--target", "größe", "--seed", 0, "--max-estimator
 MODELS = """
 from sklearn.compose import make_column_transformer
 from sklearn.ensemble import GradientBoostingRegressor, RandomForestRegressor
+from sklearn.impute import SimpleImputer
+from sklearn.linear_model import Ridge
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 
@@ -21,6 +23,7 @@ forest = RandomForestRegressor(5)
 encoder = OneHotEncoder(handle_unknown="ignore")
 columns = make_column_transformer((encoder, ["site"]), remainder="passthrough")
 pipeline = make_pipeline(columns, forest)
+ridge = make_pipeline(columns, SimpleImputer(), Ridge())
 boosting = GradientBoostingRegressor(n_estimators=2)
 """
 
@@ -55,3 +58,21 @@ def test_a_users_model_gets_a_table_that_it_takes(run, name, key, is_prepared):
     assert code == 0 and json.loads(out)["best_params"][key] == 2
     assert ("one-hot" in err) == is_prepared
     assert ("Each is an ensemble itself" in err) == (name == "boosting")
+
+
+@pytest.mark.slow
+def test_a_bagged_pipelines_last_step_needs_no_prefix(run):
+    Path("models.py").write_text(MODELS)
+    code, out, _ = run(*TUNE, "--model", "models.py:ridge", "--grid", "alpha=1,1e6", "--json")
+    assert code == 0 and 1 in json.loads(out)["best_params"].values()
+
+
+def test_a_score_about_one_class_needs_the_event(run, table):
+    died = table["größe"] > 1
+    command = "tune", "fates.csv", "--target", "fate", "--model", "tree", "--scoring", "f1"
+    command += "--seed", 0, "--max-estimators", 4, "--drop", "größe", "--json"
+    table.assign(fate=died.astype(int)).to_csv("fates.csv", index=False)
+    expected = json.loads(run(*command)[1])["score"]
+    table.assign(fate=died.map({True: "died", False: "lived"})).to_csv("fates.csv", index=False)
+    assert "pass --event" in run(*command)[2]
+    assert json.loads(run(*command, "--event", "died")[1])["score"] == expected

@@ -8,12 +8,13 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
 from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
 from sklearn.metrics import f1_score, get_scorer, log_loss, make_scorer, mean_absolute_error
-from sklearn.model_selection import GridSearchCV
+from sklearn.model_selection import GridSearchCV, KFold
+from sklearn.pipeline import Pipeline
 
 import dask_stability as dst
 from dask_stability.search.averages import members_needed
 from dask_stability.search.race import settled_size
-from tests.helpers import patients, per_task, task_names
+from tests.helpers import audit, patients, per_task, task_names
 
 pytestmark = pytest.mark.usefixtures("serial")
 
@@ -182,3 +183,34 @@ def changes_x(estimator, X, y):
 def test_refusals(regression, options, message):
     with pytest.raises((dst.InputError, AttributeError), match=message):
         dst.EnsembleSearchCV(RandomForestRegressor(1), **options).fit(*regression)
+
+
+def test_a_score_that_ranks_rows_gets_folds():
+    """Out of bag, the AUC of a forest that barely splits falls far below chance."""
+    random = np.random.default_rng(0)
+    X, y = random.normal(size=(150, 3)), random.integers(2, size=150)
+    forest = RandomForestClassifier(5, min_samples_leaf=60, random_state=0)
+    options = {"scoring": "roc_auc", "max_estimators": 200, "refit": False}
+    default = dst.EnsembleSearchCV(forest, {}, **options).fit(X, y)
+    assert default.cv_ == 5 and default.best_score_ == pytest.approx(0.5)
+    assert dst.EnsembleSearchCV(forest, cv="ecv", **options).fit(X, y).best_score_ < 0.35
+
+
+@pytest.mark.parametrize("cv", ["auto", pytest.param(3, marks=pytest.mark.slow)])
+def test_an_audited_search_is_not_fooled_by_copies(cv):
+    """On noise large leaves are best, but small ones predict a row's copy."""
+    random = np.random.default_rng(0)
+    X, y = random.normal(size=(120, 3)), random.normal(size=120)
+    model = Pipeline([("forest", RandomForestRegressor(10, random_state=0))])
+    search = dst.EnsembleSearchCV(model, {"forest__min_samples_leaf": [1, 30]}, cv=cv)
+    options = {"record": "best_params", "sample_weight": 1 + np.arange(120) % 2}
+    for inner_cv, expected in ("grouped", 30), ("naive", 1):
+        chosen = audit(search, X, y, 2, inner_cv=inner_cv, **options)["best_params"]
+        assert (chosen.sel(parameter="forest__min_samples_leaf") == expected).all()
+
+
+def test_folds_from_a_generator_do_not_hide_an_error(regression):
+    folds = KFold(2).split(regression[0])
+    search = dst.EnsembleSearchCV(RandomForestRegressor(2), {"max_depth": [-1]}, cv=folds)
+    with pytest.raises(ValueError, match="max_depth"):
+        search.fit(*regression)
