@@ -1,6 +1,7 @@
 """How well curves, and the sizes read from them, match the truth from fresh samples.
 
 ``python -m tests.size_coverage`` prints the table in docs/sample-size.md, in several minutes.
+It may be given a number of data sets, and then the names of some cases.
 """
 
 import sys
@@ -29,6 +30,31 @@ def binary(random, n, intercept=-0.5):
 
 def rare(random, n):
     return binary(random, n, intercept=-3.0)
+
+
+def very_rare(random, n):
+    return binary(random, n, intercept=-3.7)
+
+
+def skewed(random, n):
+    """Ten skewed columns and ten binary ones, with about 13% events."""
+    X = np.hstack([random.lognormal(sigma=0.7, size=(n, 10)), random.random((n, 10)) < 0.15])
+    log_odds = X[:, :2] @ [0.5, -0.5] + X[:, 10:13] @ [1.0, 0.5, 1.0] - 2.5
+    return X, (random.random(n) < expit(log_odds)).astype(int), None
+
+
+def one_hot(random, n):
+    """Two columns of numbers, and a hundred categories of which most are rare."""
+    frequencies = 1 / np.arange(1, 101)
+    effects = np.random.default_rng(1).normal(scale=0.7, size=100)
+    category = random.choice(100, n, p=frequencies / frequencies.sum())
+    X = np.hstack([random.normal(size=(n, 2)), np.eye(100)[category]])
+    return X, (random.random(n) < expit(X[:, 0] + effects[category])).astype(int), None
+
+
+def wide(random, n):
+    X, y, _ = numbers(random, n)
+    return np.hstack([X, random.normal(size=(n, 90))]), y, None
 
 
 def numbers(random, n):
@@ -66,6 +92,11 @@ CASES = {
     "logistic, 9% events": Case(LogisticRegression(), rare),
     "logistic, labels": Case(LogisticRegression(), binary, method="predict"),
     "logistic, C=0.05": Case(LogisticRegression(C=0.05), binary),
+    "logistic, 20 skewed and binary": Case(LogisticRegression(), skewed, n_rows=600),
+    "logistic, 26 events": Case(LogisticRegression(), very_rare, n_rows=600),
+    "logistic, 100 categories": Case(LogisticRegression(), one_hot, n_rows=500),
+    "logistic, C=0.005": Case(LogisticRegression(C=0.005), binary),
+    "lasso, 100 columns": Case(Lasso(0.1), wide, n_rows=300, method="predict"),
     "tree, depth 3": Case(DecisionTreeClassifier(max_depth=3), binary, n_fresh=300),
     "25 neighbours": Case(KNeighborsClassifier(25), binary, n_fresh=60),
     "forest": Case(RandomForestClassifier(30, min_samples_leaf=5), binary, n_fresh=60),
@@ -104,7 +135,10 @@ def judge(case, seeds):
     truths = np.array([true_mape(case, int(size)) for size in sizes])
     found = []
     for seed in seeds:
-        [line] = lines_of(computed(curve_of(case, seed), "mape"))
+        try:
+            [line] = lines_of(computed(curve_of(case, seed), "mape"))
+        except dst.InputError:  # too few events for any curve
+            continue
         answers = [answer_for(line, truth) for truth in truths]
         size, lower, upper = np.array([answer[:3] for answer in answers]).T
         covers = (lower <= sizes) & (sizes <= upper)
@@ -112,18 +146,18 @@ def judge(case, seeds):
     return np.moveaxis(found, 1, 0)
 
 
-def main(n_seeds):
+def main(n_seeds, names):
     warnings.simplefilter("ignore")
     print(f"At {MULTIPLES} times the data, over {n_seeds} data sets")
-    for name, case in CASES.items():
-        mape, size, covers = judge(case, range(1000, 1000 + n_seeds))
+    for name in names or CASES:
+        mape, size, covers = judge(CASES[name], range(1000, 1000 + n_seeds))
         print(
             f"{name:22} MAPE/truth {mape.mean(0).round(2)} ± {mape.std(0).round(2)}",
             f"size/truth {np.nanmedian(size, 0).round(2)} no size {np.isnan(size).mean(0)}",
-            f"covered {covers.mean(0).round(2)}",
+            f"covered {covers.mean(0).round(2)} of {len(covers)}",
             flush=True,
         )
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 100)
+    main(int(sys.argv[1]) if sys.argv[1:] else 100, sys.argv[2:])

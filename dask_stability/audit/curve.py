@@ -8,7 +8,9 @@ import numpy as np
 import xarray as xr
 
 from dask_stability.audit.data import AuditData
+from dask_stability.audit.overlap import check_points_are_new
 from dask_stability.audit.planning import Request
+from dask_stability.audit.regressions import has_fixed_coefficients
 from dask_stability.audit.sizes import settle_sizes
 from dask_stability.engine import open_store
 from dask_stability.errors import RefitError, check_count
@@ -17,11 +19,13 @@ from dask_stability.fitting import recorders
 from dask_stability.fitting.curve import CurveJob, HeldOut, Redeals
 from dask_stability.fitting.refit import Refit
 from dask_stability.inputs import models
+from dask_stability.inputs.labels import as_class
 from dask_stability.inputs.outcomes import Outcome
 from dask_stability.plan import KnownArray, Plan
+from dask_stability.reducers.pairs import paired
 from dask_stability.resampling.halves import Halves, Units
 from dask_stability.resampling.seeds import resolve_seed
-from dask_stability.results.curve import curve_dataset, paired
+from dask_stability.results.curve import curve_dataset, remark_on_coefficients
 
 
 def stability_curve(
@@ -69,8 +73,8 @@ def stability_curve(
         As in an audit, the default compares a classifier's labels. For a MAPE of risks, pass
         ``"predict_proba"``.
     X_eval : array-like, optional
-        Where to compare predictions, in place of the rows in neither half. They should be new
-        rows; ``X`` itself counts as None.
+        Where to compare predictions, in place of the rows in neither half. They must be new
+        rows, and a part of ``X`` is refused; ``X`` itself counts as None.
     y_eval : array-like, optional
         The outcomes at ``X_eval``, without which there is no score.
     groups : array-like, optional
@@ -111,7 +115,9 @@ def stability_curve(
         gap is 1 where they differ. ``half_predictions`` and ``counts`` hold each refit's
         predictions and rows; refits 2i and 2i + 1 are a pair, and ``held_out`` marks the rows in
         neither. A pair with a one-class half is dealt again and counted in ``n_redeals``, with a
-        warning if that is common.
+        warning if that is common. The coordinate ``constant_share`` is the share of fits that
+        predict the same at every point, ``prediction_spread`` is a fit's standard deviation over
+        points, and ``has_fixed_coefficients`` marks a regression.
 
     See Also
     --------
@@ -162,14 +168,14 @@ class CurveRequest(Request):
         self, cells: list[dict[str, Any]], chosen: list[models.Model], outcome: Outcome
     ) -> xr.Dataset:
         data, n_refits = self.data, 2 * check_count("n_pairs", self.n_pairs, 2)
-        codes = None if outcome.classes is None else outcome.target
-        units = Units(n_rows=len(data.y), clusters=data.clusters, strata=data.strata, codes=codes)
+        check_points_are_new(data)
+        units = self._units(outcome)
         sizes = settle_sizes(self.sizes, units, holds_rows_out=data.X_eval is data.X)
         backend, stored_seed = open_store(self.store)
         seed = resolve_seed(self.random_state, stored_seed)
         halves = Halves(units=units, sizes=sizes, seed=seed)
         plan, refits = self._plan_and_refits(cells, chosen, outcome, halves, seed)
-        plan = _along_sizes(plan, halves)
+        plan = self._with_kinds_of_model(_along_sizes(plan, halves), chosen, sizes[-1])
         with self._start(plan, self._job(halves, refits), backend, n_refits) as run:
             selection = run.complete(n_refits)
         if len(paired(selection.refits)) // 2 < 2:
@@ -178,6 +184,24 @@ class CurveRequest(Request):
                 f"{next(iter(selection.failures.values())).rstrip('.')}. Try larger sizes."
             )
         return curve_dataset(selection, data.index)
+
+    def _units(self, outcome: Outcome) -> Units:
+        codes, event = None, None
+        if outcome.classes is not None:
+            codes, classes = outcome.target, outcome.classes.tolist()
+            if self.event is not None and codes is not None and codes.ndim == 1:
+                event = classes.index(as_class("event", self.event, classes))
+        data = self.data
+        return Units(
+            n_rows=len(data.y), clusters=data.clusters, strata=data.strata, codes=codes, event=event
+        )
+
+    def _with_kinds_of_model(self, plan: Plan, chosen: list[models.Model], largest: int) -> Plan:
+        remarks = dict(plan.remarks)
+        for candidate, model in zip(plan.candidates, chosen, strict=True):
+            is_fixed = has_fixed_coefficients(model.estimator, self.data.X, largest)
+            remarks[remark_on_coefficients(candidate)] = is_fixed
+        return replace(plan, remarks=remarks)
 
     def _job(self, halves: Halves, refits: list[Refit]) -> CurveJob:
         kept = [recorders.Predictions({"half_predictions": "point"}), Redeals()]
@@ -191,6 +215,8 @@ class CurveRequest(Request):
 def _along_sizes(plan: Plan, halves: Halves) -> Plan:
     sizes, units = halves.sizes, halves.units
     facts = plan.remarks["facts"] | {"n_of_rarer_outcome": units.n_of_rarer_class()}
+    if units.are_clusters:
+        facts["n_effective_groups"] = units.effective_count
     return replace(
         plan,
         axes={"train_size": len(sizes)},

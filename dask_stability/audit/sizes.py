@@ -40,7 +40,7 @@ def settle_sizes(sizes: Any, units: Units, *, holds_rows_out: bool) -> list[int]
     if least > largest:
         raise InputError(_too_little(units, least, reason, largest))
     if chosen[-1] > largest:
-        rest = " and leave a fifth to compare them on" * holds_rows_out
+        rest = " and leave a fifth to compare them on" if holds_rows_out else ""
         raise InputError(
             f"sizes may be at most {largest:,}, as two disjoint halves must come out of "
             f"{_whole(units)}{rest}; got {chosen[-1]:,}. required_sample_size extrapolates to "
@@ -52,10 +52,11 @@ def settle_sizes(sizes: Any, units: Units, *, holds_rows_out: bool) -> list[int]
 
 
 def _default(units: Units) -> list[int]:
-    largest, (least, reason) = _largest(units), _smallest(_BY_DEFAULT, units)
+    largest = _largest(units)
+    least, reason = _smallest(_BY_DEFAULT, units)
     if least * _NARROWEST_SPAN > largest:
         may_choose = _smallest(_LEAST, units)[0] < largest
-        advice = " To try smaller halves all the same, pass sizes=." * may_choose
+        advice = " To try smaller halves all the same, pass sizes=." if may_choose else ""
         raise InputError(_too_little(units, least, reason, largest) + advice)
     sizes = np.geomspace(max(least, largest / _WIDEST_SPAN), largest, _N_DEFAULT_SIZES)
     return [round(size) for size in sizes.tolist()]
@@ -109,7 +110,8 @@ def _smallest(needs: _Needs, units: Units) -> tuple[int, str]:
 
 
 def _whole(units: Units) -> str:
-    return f"{units.n_rows:,} rows" + f" in {units.count:,} groups" * units.are_clusters
+    rows = f"{units.n_rows:,} rows"
+    return f"{rows} in {units.count:,} groups" if units.are_clusters else rows
 
 
 def _too_little(units: Units, least: int, reason: str, largest: int) -> str:

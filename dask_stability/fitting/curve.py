@@ -1,16 +1,15 @@
 """A curve's job. A kernel that is right on large halves may be wrong on small ones."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import cast
 
 import numpy as np
 
-from dask_stability.errors import InputError, RefitError, StabilityError
+from dask_stability.errors import InputError
 from dask_stability.fitting.base import Fits, OwnFit
 from dask_stability.fitting.job import Job
 from dask_stability.fitting.recorders import Recorder
-from dask_stability.fitting.stages import Stages
 from dask_stability.plan import OWN_FIT, Array, Cell, Pilot
 from dask_stability.resampling.halves import Half, Halves
 
@@ -47,22 +46,11 @@ class CurveJob(Job):
 
     resampler: Halves
 
-    def fit(
-        self, cell: Cell, refits: Sequence[int], engine: str, stages: Stages | None = None
-    ) -> tuple[list[int], dict[str, Array]]:
-        try:
-            return super().fit(cell, refits, engine, stages)
-        except MemoryError:
-            raise
-        except Exception as error:
-            kind = "" if isinstance(error, StabilityError) else f"{type(error).__name__}: "
-            named = RefitError(f"at {self.resampler.sizes[cell[1]]:,} rows, {kind}{error}")
-            raise named.with_traceback(error.__traceback__) from None
-
     def pilot(self, cell: Cell, *, engine: str, cores: int, on_fitted: Callable[[], None]) -> Pilot:
         """Fit at the largest size, which sets the cost; then check its engine at the others."""
         candidate, sizes = cell[0], self.resampler.sizes
-        *unchecked, largest = range(len(sizes))
+        largest = len(sizes) - 1
+        unchecked = list(range(largest))
         chosen = self._pilot_at((candidate, largest), engine, cores, on_fitted)
         while unchecked and chosen.engine != OWN_FIT:
             at = unchecked.pop(0)
@@ -72,14 +60,19 @@ class CurveJob(Job):
                 raise
             except Exception:  # the refits' own tasks will report it
                 reason = f"the model failed on the first halves of {sizes[at]:,} rows"
-                found = replace(chosen, engine=OWN_FIT, reason=reason, holds_gil=True)
-                found = replace(found, seconds=found.own_seconds)
+                found = replace(
+                    chosen,
+                    engine=OWN_FIT,
+                    reason=reason,
+                    seconds=chosen.own_seconds,
+                    holds_gil=True,
+                )
             if found.engine != chosen.engine:  # always a later one, so this ends
                 unchecked = [other for other in range(len(sizes)) if other != at]
                 chosen = replace(
                     chosen,
                     engine=found.engine,
-                    reason=found.reason and f"at {sizes[at]:,} rows, {found.reason}",
+                    reason=f"at {sizes[at]:,} rows, {found.reason}" if found.reason else "",
                     seconds=chosen.own_seconds * found.seconds / found.own_seconds,
                     holds_gil=found.holds_gil,
                 )

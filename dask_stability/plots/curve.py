@@ -13,6 +13,7 @@ from dask_stability.plots import style
 from dask_stability.reducers.sample_size import (
     Line,
     answer_for,
+    as_target,
     compares_labels,
     computed,
     lines_of,
@@ -31,7 +32,8 @@ def plot_stability_curve(
     """Plot a figure against training size, with two Monte Carlo standard errors.
 
     MAPE is on a log scale, where a straight line is a power law. It is extrapolated, dashed, to the
-    size of the data or to the target, within the 95% band that `required_sample_size` uses.
+    size of the data or to the target, within the 95% band that `required_sample_size` uses. Sizes
+    that it leaves out, as their fits are constant, are crossed out.
 
     Parameters
     ----------
@@ -63,9 +65,12 @@ def plot_stability_curve(
         raise InputError(f"mape is a target for MAPE, but metric is {metric!r}. Leave one out.")
     figures = computed(curve, metric)
     lines = lines_of(figures)
-    needed = [np.nan if mape is None else answer_for(line, mape).size for line in lines]
+    needed = []
+    if mape is not None:
+        mape = as_target(mape, figures)
+        needed = [answer_for(line, mape).size for line in lines]
     ax, n_rows = style.axes(ax), curve.attrs["n_training_rows"]
-    is_extended = metric == "mape" and figures.sizes["train_size"] > 1
+    is_extended = metric == "mape" and any(line.has_law for line in lines)
     for line, colour, marker in zip(lines, cycle(style.SERIES), cycle("os^DvPX"), strict=False):
         ax.errorbar(
             line.curve["train_size"],
@@ -76,9 +81,12 @@ def plot_stability_curve(
             markersize=4.5,
             label=style.legend_name(line.name or "Measured", 40),
         )
-        if is_extended:
+        if is_extended and line.has_law:
             end = _MARGIN * np.nanmax([n_rows, *needed])
             _extend(ax, line, end, colour, has_band=len(lines) <= _MOST_BANDS)
+    is_marked = metric != "score" and any(line.n_too_small for line in lines)
+    if is_marked:
+        _mark_constant_fits(ax, lines, metric)
     if is_extended:
         ax.plot([], [], "--", color=style.GREY, label="Extrapolated")
         if len(lines) <= _MOST_BANDS:
@@ -88,10 +96,10 @@ def plot_stability_curve(
         _mark_target(ax, mape, needed)
     ax.set_xscale("log")
     _plain_ticks(ax.xaxis, "{x:,.0f}")
-    if metric != "score" and (figures[metric] > 0).all():
+    if metric != "score" and not (figures[metric] <= 0).any():
         ax.set_yscale("log")
         _plain_ticks(ax.yaxis, "{x:,g}")
-    legend = "best" if is_extended or len(lines) > 1 else None
+    legend = "best" if is_extended or is_marked or len(lines) > 1 else None
     return style.finish(ax, "Training rows", _name(figures, metric), legend)
 
 
@@ -103,6 +111,13 @@ def _extend(ax: Axes, line: Line, end: float, colour: str, *, has_band: bool) ->
     ax.plot(sizes[is_beyond], band.middle[is_beyond], "--", color=colour)
     if has_band:
         ax.fill_between(sizes, band.lower, band.upper, color=colour, alpha=0.15, lw=0)
+
+
+def _mark_constant_fits(ax: Axes, lines: list[Line], metric: str) -> None:
+    left_out = [line.curve.isel(train_size=slice(line.n_too_small)) for line in lines]
+    sizes = np.concatenate([part["train_size"].values for part in left_out])
+    values = np.concatenate([part[metric].values for part in left_out])
+    ax.plot(sizes, values, "kx", ms=10, zorder=4, label="Left out: constant fits")
 
 
 def _mark_target(ax: Axes, mape: float, needed: list[float]) -> None:
@@ -128,8 +143,6 @@ def _name(figures: xr.Dataset, metric: str) -> str:
         return f"Held-out {_SCORES[figures['score'].attrs['name']]}"
     if metric == "mape":
         return f"MAPE of the {predicted(figures)}"
-    return (
-        "Share of cases on which two fits disagree"
-        if compares_labels(figures)
-        else ("Mean squared gap between two fits")
-    )
+    if compares_labels(figures):
+        return "Share of cases on which two fits disagree"
+    return "Mean squared gap between two fits"

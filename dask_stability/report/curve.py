@@ -7,16 +7,19 @@ import numpy as np
 import xarray as xr
 
 from dask_stability.plots.curve import plot_stability_curve
+from dask_stability.reducers.bands import require
 from dask_stability.reducers.pairs import redealt_share
-from dask_stability.reducers.power_law import FURTHEST, N_FITTED
+from dask_stability.reducers.power_law import FURTHEST, HALF_LIFE
 from dask_stability.reducers.sample_size import (
     Line,
     answer_for,
+    as_target,
     compares_labels,
     compares_risks,
     computed,
     lines_of,
     predicted,
+    selected,
 )
 from dask_stability.report.methods import software
 from dask_stability.report.scores import NAMES
@@ -37,7 +40,14 @@ _MOST_FINDINGS = 6  # a larger grid is left to the tables
 
 def curve_sections(curve: xr.Dataset, target: float | None) -> tuple[list[str], list[Section]]:
     """Return the findings, and the sections that back them."""
-    figures = computed(curve, "mape", "pairwise", *["score"] * ("score" in curve))
+    for name in "n_redeals", "n_failed_pairs":
+        require(curve, name, f"A report needs the curve's {name!r}. Pass it with all variables.")
+    curve = selected(curve)
+    names = ["mape", "pairwise", "score"] if "score" in curve else ["mape", "pairwise"]
+    figures = computed(curve, *names)
+    if "train_size" in curve.dims:
+        curve = curve.drop_duplicates("train_size").sel(train_size=figures["train_size"].values)
+    target = None if target is None else as_target(target, curve)
     lines = lines_of(figures)
     findings = [_finding(line, target) for line in lines[:_MOST_FINDINGS]]
     if len(lines) > _MOST_FINDINGS:
@@ -45,12 +55,8 @@ def curve_sections(curve: xr.Dataset, target: float | None) -> tuple[list[str], 
     sections = [_pictures(figures, target), _table(curve, lines)]
     if target is not None:
         sections.append(_needed(lines, target))
-    methods = Section("Methods", " ".join(_methods(curve, target)))
+    methods = Section("Methods", " ".join(_methods(curve, lines, target)))
     return findings, [*sections, *provenance(curve.attrs, _facts(curve)), methods]
-
-
-def _has_slope(curve: xr.Dataset) -> bool:
-    return curve["train_size"].size > 1
 
 
 def _finding(line: Line, target: float | None) -> str:
@@ -61,10 +67,12 @@ def _finding(line: Line, target: float | None) -> str:
         f"With {int(last['train_size']):,} training rows, the MAPE of the {predicted(last)} is "
         f"{mape} (standard error {error})."
     )
-    if _has_slope(line.curve) and n_rows <= line.law.furthest:
+    if target is None and line.caveat:  # which an answer includes
+        said.append(line.caveat)
+    if line.has_law and n_rows <= line.law.furthest:
         at_all_rows = with_interval(*line.law.at(np.array(n_rows))).replace("(", "(95% interval: ")
         said.append(f"Extrapolated to all {n_rows:,} rows, it is {at_all_rows}.")
-    return f"{line.name}: " * bool(line.name) + " ".join(said)
+    return line.named(" ".join(said))
 
 
 def _pictures(figures: xr.Dataset, target: float | None) -> Section:
@@ -91,12 +99,15 @@ def _table(curve: xr.Dataset, lines: list[Line]) -> Section:
     headings = {"mape": "MAPE", "pairwise": "Pairwise instability"}
     if "score" in curve:
         headings["score"] = NAMES[curve["score"].attrs["name"]].short
-    rows = [
-        [line.name] * bool(line.name)
-        + [number(size), *(_cell(line.curve.sel(train_size=size), name) for name in headings)]
-        for line in lines
-        for size in line.curve["train_size"].values
-    ]
+    has_constant_fits = any(line.constant_shares.any() for line in lines)
+    rows = []
+    for line in lines:
+        for size, share in zip(line.curve["train_size"].values, line.constant_shares, strict=True):
+            at_size = line.curve.sel(train_size=size)
+            cells = [number(size), *(_cell(at_size, name) for name in headings)]
+            if has_constant_fits:
+                cells.append(percent(share))
+            rows.append(_after_name(line.name, cells))
     pairwise = "the mean squared gap between two fits"
     if compares_labels(curve):
         pairwise = "how often two fits disagree"
@@ -106,24 +117,37 @@ def _table(curve: xr.Dataset, lines: list[Line]) -> Section:
         "In brackets are Monte Carlo standard errors: what other pairs from the same data would "
         f"change. Pairwise instability is {pairwise}."
     )
-    columns = ["Model"] * bool(lines[0].name) + ["Training rows", *headings.values()]
+    columns = _headings(lines, ["Training rows", *headings.values()])
+    if has_constant_fits:
+        columns.append("Constant fits")
     return Section("At each size", columns=columns, rows=rows, notes=[note])
 
 
+def _after_name(name: str, cells: list[str]) -> list[str]:
+    return [name, *cells] if name else cells
+
+
+def _headings(lines: list[Line], headings: list[str]) -> list[str]:
+    return ["Model", *headings] if lines[0].name else headings
+
+
 def _cell(at_size: xr.Dataset, name: str) -> str:
-    return "{} ({})".format(*with_error(at_size[name], at_size[f"{name}_standard_error"]))
+    value, error = with_error(at_size[name], at_size[f"{name}_standard_error"])
+    return f"{value} ({error})"
 
 
 def _needed(lines: list[Line], target: float) -> Section:
     rows = []
     for line in lines:
-        answer, law = answer_for(line, target), line.law
-        beyond = {0: f"under {law.sizes[0]:,}", np.inf: f"over {law.furthest:,}"}
-        limits = [beyond.get(end, f"{end:,.0f}") for end in (answer.lower, answer.upper)]
+        answer, interval = answer_for(line, target), "none given"
+        if line.has_law:
+            beyond = {0: f"under {line.law.sizes[0]:,}", np.inf: f"over {line.law.furthest:,}"}
+            lower, upper = (beyond.get(end, f"{end:,.0f}") for end in (answer.lower, answer.upper))
+            interval = lower if lower == upper else f"{lower} to {upper}"
         size = "none given" if np.isnan(answer.size) else f"{answer.size:,.0f}"
-        cells = [size, " to ".join(dict.fromkeys(limits)), answer.status, f"{answer.slope:z.2f}"]
-        rows.append([line.name] * bool(line.name) + cells)
-    columns = ["Model"] * bool(lines[0].name) + ["Rows", "95% interval", "Status", "Slope"]
+        slope = "undefined" if np.isnan(answer.slope) else f"{answer.slope:z.2f}"
+        rows.append(_after_name(line.name, [size, interval, answer.status, slope]))
+    columns = _headings(lines, ["Rows", "95% interval", "Status", "Slope"])
     note = (
         "The slope is that of log MAPE on log size. At -0.5, halving MAPE takes four times the "
         "rows; at -0.25, sixteen times. The interval is approximate."
@@ -142,13 +166,14 @@ def _facts(curve: xr.Dataset) -> dict[str, Any]:
     return facts
 
 
-def _methods(curve: xr.Dataset, target: float | None) -> list[str]:
+def _methods(curve: xr.Dataset, lines: list[Line], target: float | None) -> list[str]:
     """Every clause is true of the run at hand."""
     return [
         *_fitting(curve),
         *_lost_pairs(curve),
         *_measures(curve),
-        *(_extrapolation(curve, target) if _has_slope(curve) else []),
+        *_left_out(lines),
+        *_extrapolation([line for line in lines if line.has_law], target),
         *software(curve),
     ]
 
@@ -172,7 +197,8 @@ def _fitting(curve: xr.Dataset) -> list[str]:
         strata = counted(attrs["n_strata"], "stratum", "strata")
         sentences.append(f"Each subset kept the proportions of the {strata}.")
     if "n_weighted_rows" in attrs:
-        scores = " and weighted the score" * ("score" in curve and "counts" in curve)
+        is_scored = "score" in curve and attrs["points"] == "training rows"
+        scores = " and weighted the score" if is_scored else ""
         sentences.append(
             f"Sample weights were passed to every fit{scores}; instability counted each point once."
         )
@@ -187,7 +213,7 @@ def _lost_pairs(curve: xr.Dataset) -> list[str]:
             fault = "no event by the horizon, or nothing but such events,"
         shares = listed(f"{percent(share)} at {size:,} rows" for size, share in redealt.items())
         sentences.append(f"Pairs in which a subset had {fault} were drawn again ({shares}).")
-    if n_failed := int(curve["n_failed_pairs"]):
+    if n_failed := int(curve["n_failed_pairs"].max()):
         sentences.append(
             f"Because a fit failed, the run lost a further {counted(n_failed, 'pair')} at every "
             "size, so the results describe only samples on which fitting succeeds."
@@ -196,9 +222,13 @@ def _lost_pairs(curve: xr.Dataset) -> list[str]:
 
 
 def _measures(curve: xr.Dataset) -> list[str]:
-    where = "the rows in neither subset"
-    if "counts" not in curve:
-        where = counted(curve.sizes["point"], "evaluation point")
+    n_points = curve.sizes.get("point", curve.attrs["n_points"])
+    if curve.attrs["points"] == "X_eval":
+        where = counted(n_points, "evaluation point")
+    elif n_points == curve.attrs["n_points"]:
+        where = "the rows in neither subset"
+    else:
+        where = f"those of {counted(n_points, 'selected row')} that were in neither subset"
     gap = f"the mean absolute difference in the {predicted(curve)} between the two fits of a pair"
     if compares_labels(curve):
         gap = "the share of points at which the two fits of a pair predicted different classes"
@@ -216,14 +246,34 @@ def _measures(curve: xr.Dataset) -> list[str]:
     return sentences
 
 
-def _extrapolation(curve: xr.Dataset, target: float | None) -> list[str]:
-    n_fitted = min(N_FITTED, curve.sizes["train_size"])
+def _left_out(lines: list[Line]) -> list[str]:
+    if not any(line.n_too_small for line in lines):
+        return []
+    return [
+        "Sizes up to the last at which over a quarter of the fits predicted the same at every "
+        "point were not used for a sample size or an extrapolation."
+    ]
+
+
+def _extrapolation(lines: list[Line], target: float | None) -> list[str]:
+    if not lines:
+        return []
+    n_fitted = " or ".join(map(str, sorted({line.law.n_fitted for line in lines})))
     sentences = [
         "Log MAPE was interpolated linearly in log size, and extrapolated from the largest size "
-        f"with the least-squares slope of the largest {n_fitted}, kept between -1/2 and 0.",
-        "Approximate 95% intervals allowed for Monte Carlo error, for the sampling error of the "
-        "data, and for a change of slope beyond the sizes tried.",
+        f"with the least-squares slope of the largest {n_fitted}, kept between -1/2 and 0 unless "
+        "it rose beyond Monte Carlo error."
     ]
+    if steepening := [line.name or "the model" for line in lines if line.law.steepens]:
+        sentences.append(
+            f"For {listed(steepening)}, with a fixed number of coefficients, that slope was drawn "
+            "towards the long-run -1/2: at once as far as its error warranted, and then by half "
+            f"the gap each time that the size was multiplied by {HALF_LIFE}."
+        )
+    sentences.append(
+        "Approximate 95% intervals allowed for Monte Carlo error, for the sampling error of the "
+        "data, and for a change of slope beyond the sizes tried."
+    )
     if target is not None:
         sentences.append(
             f"The required sample size was the least from which MAPE stayed within {target:g}; "

@@ -33,12 +33,21 @@ class _Pair(NamedTuple):
 
 
 class Units:
-    """What is dealt: the rows, or whole clusters. ``codes`` are the rows' classes, if any."""
+    """What is dealt: the rows, or whole clusters.
+
+    ``codes`` are the rows' classes, if any, and ``event`` is the code of one that the user named.
+    """
 
     def __init__(
-        self, *, n_rows: int, clusters: Array | None, strata: Array | None, codes: Array | None
+        self,
+        *,
+        n_rows: int,
+        clusters: Array | None,
+        strata: Array | None,
+        codes: Array | None,
+        event: int | None = None,
     ) -> None:
-        self.n_rows, self.are_clusters = n_rows, clusters is not None
+        self.n_rows, self.are_clusters, self.event = n_rows, clusters is not None, event
         self.of_rows = np.arange(n_rows) if clusters is None else clusters
         self.lengths = np.bincount(self.of_rows)
         self.count = len(self.lengths)
@@ -56,13 +65,27 @@ class Units:
         shifts = np.repeat(self._starts[units] - (np.cumsum(lengths) - lengths), lengths)
         return self._members[shifts + np.arange(len(shifts))]
 
+    @property
+    def effective_count(self) -> float:
+        """The number of equal units whose mean over rows would be as precise."""
+        shares = self.lengths / self.n_rows
+        return float(1 / np.sum(shares**2))
+
     def n_of_rarer_class(self) -> int | None:
-        """The units that hold anything but the class that fills the most units."""
+        """The units that hold anything but the commonest class; or the event, if that is fewer."""
         if self.codes is None:
             return None
-        ordered = self.codes[self._members]
-        least, most = (f.reduceat(ordered, self._starts) for f in (np.minimum, np.maximum))
-        return self.count - int(np.bincount(least[least == most], minlength=1).max())
+        if self.event is None:
+            return self._n_beside_commonest(self.codes)
+        is_event = (self.codes == self.event).astype(np.int64)
+        return self._n_beside_commonest(is_event)
+
+    def _n_beside_commonest(self, codes: Array) -> int:
+        ordered = codes[self._members]
+        least = np.minimum.reduceat(ordered, self._starts)
+        most = np.maximum.reduceat(ordered, self._starts)
+        n_filled_by_class = np.bincount(least[least == most], minlength=1)
+        return self.count - int(n_filled_by_class.max())
 
     def deal(self, size: int, random: np.random.Generator) -> list[Array]:
         """The rows of two disjoint halves, in a random order. Each has ``size`` on average.
@@ -71,20 +94,31 @@ class Units:
         would favour large clusters.
         """
         n_each, remainder = divmod(size * self.count, self.n_rows)
-        n_each += int(random.integers(self.n_rows) < remainder)
+        if random.integers(self.n_rows) < remainder:
+            n_each += 1
         n_each = min(n_each, self.count // 2)
         if self.strata is None:
             both = random.choice(self.count, 2 * n_each, replace=False)
             return [self.rows(both[:n_each]), self.rows(both[n_each:])]
-        # Evenly spaced units, dealt in turn, give each half its share of every stratum.
-        shuffled = random.permutation(self.count)
-        by_stratum = shuffled[np.argsort(self.strata[shuffled], kind="stable")]
-        steps = random.integers(self.count) + self.count * np.arange(2 * n_each)
-        both = by_stratum[steps // (2 * n_each)]
-        return [self.rows(random.permutation(both[first::2])) for first in (0, 1)]
+        # Evenly spaced couples give each half its share of every stratum, rounded alike for both.
+        couples = _couples(self.strata, random)
+        steps = random.integers(len(couples)) + len(couples) * np.arange(n_each)
+        dealt = random.permuted(couples[steps // n_each], axis=1)
+        return [self.rows(random.permutation(half)) for half in dealt.T]
 
     def has_one_class(self, rows: Array) -> bool:
         return self.codes is not None and not np.ptp(self.codes[rows])
+
+
+def _couples(strata: Array, random: np.random.Generator) -> Array:
+    """Random couples of units, in order of stratum; then couples of the strata's odd units."""
+    shuffled = random.permutation(len(strata))
+    shuffled = shuffled[len(strata) % 2 :]  # any one unit is left out of an odd number
+    by_stratum = shuffled[np.argsort(strata[shuffled], kind="stable")]
+    sizes = np.bincount(strata[shuffled])
+    last_of_odd = np.cumsum(sizes)[sizes % 2 == 1] - 1
+    odd_units = random.permutation(by_stratum[last_of_odd])
+    return np.concatenate([np.delete(by_stratum, last_of_odd), odd_units]).reshape(-1, 2)
 
 
 class Halves(Resampler):

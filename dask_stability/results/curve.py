@@ -3,14 +3,19 @@
 import warnings
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import xarray as xr
 
 from dask_stability.errors import StabilityWarning
 from dask_stability.inputs.outcomes import kind_for
-from dask_stability.plan import Array
-from dask_stability.reducers.pairs import figures_of_pairs, redealt_share
+from dask_stability.plan import Candidate
+from dask_stability.reducers.pairs import (
+    extent,
+    figures_of_pairs,
+    paired,
+    redealt_share,
+    variation_over_points,
+)
 from dask_stability.results.audit import decoded, facts_of_data, outcome_coordinates
 from dask_stability.results.common import base_dataset, described
 from dask_stability.store import Selection
@@ -19,9 +24,9 @@ from dask_stability.store import Selection
 _MOST_REDEALT = 0.1
 
 
-def paired(refits: Array) -> Array:
-    """The positions of the refits whose partner is there too."""
-    return np.flatnonzero(np.isin(refits ^ 1, refits))
+def remark_on_coefficients(candidate: Candidate) -> str:
+    """Each candidate has its own, which outlasts a later call with another grid."""
+    return f"{candidate.key} has fixed coefficients"
 
 
 def curve_dataset(selection: Selection, index: pd.Index | None = None) -> xr.Dataset:
@@ -35,6 +40,7 @@ def curve_dataset(selection: Selection, index: pd.Index | None = None) -> xr.Dat
     # These are few, and are needed at once for the warning.
     variables["n_redeals"] = variables["n_redeals"].dims, selection.sources["n_redeals"][:]
     coords = outcome_coordinates(selection) | {"train_size": selection.known["train_size"].values}
+    coords["has_fixed_coefficients"] = _has_fixed_coefficients(selection)
     facts = {"metric": kind.metric, "outcome": kind.__name__}
     curve = base_dataset(selection, variables=variables, coords=coords, index=index, facts=facts)
     curve.attrs |= facts_of_data(selection) | facts
@@ -42,13 +48,29 @@ def curve_dataset(selection: Selection, index: pd.Index | None = None) -> xr.Dat
     if len(kept := paired(selection.refits)) < len(selection.refits):
         curve = curve.isel(refit=kept)
     _warn_of_redeals(curve)
+    curve.attrs |= extent(curve)
+    curve.attrs["points"] = "training rows" if "held_out" in curve else "X_eval"
     figures = figures_of_pairs(curve)
-    return described(curve.assign({name: figures.variables[name] for name in figures.data_vars}))
+    curve = curve.assign({name: figures.variables[name] for name in figures.data_vars})
+    # As coordinates, these stay with the figures through any selection of variables.
+    return described(curve.assign_coords(variation_over_points(curve)))
+
+
+def _has_fixed_coefficients(selection: Selection) -> xr.Variable:
+    remarks = selection.manifest.remarks
+    flags = [bool(remarks.get(remark_on_coefficients(e.candidate))) for e in selection.entries]
+    if selection.manifest.layout.has_grid:
+        return xr.Variable("candidate", flags)
+    return xr.Variable((), flags[0])
 
 
 def _warn_of_redeals(curve: xr.Dataset) -> None:
-    shares = redealt_share(curve)
-    if common := [f"{s:.0%} at {size:,} rows" for size, s in shares.items() if s > _MOST_REDEALT]:
+    common = [
+        f"{share:.0%} at {size:,} rows"
+        for size, share in redealt_share(curve).items()
+        if share > _MOST_REDEALT
+    ]
+    if common:
         warnings.warn(
             f"Some deals gave a half only one class, and were made again: {', '.join(common)}. "
             "The figures there describe only samples that hold two. Use larger sizes.",

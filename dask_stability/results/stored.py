@@ -9,9 +9,10 @@ from typing import Any
 import xarray as xr
 
 from dask_stability.errors import InputError, StabilityWarning, StoreError
+from dask_stability.reducers.pairs import paired
 from dask_stability.results.audit import audit_dataset
 from dask_stability.results.common import warn_of_failures
-from dask_stability.results.curve import curve_dataset, paired
+from dask_stability.results.curve import curve_dataset
 from dask_stability.results.search import search_dataset
 from dask_stability.store import ZarrTensor, open_backend
 

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
+from scipy import sparse
 from sklearn.base import BaseEstimator, RegressorMixin, clone
 from sklearn.compose import make_column_transformer
 from sklearn.dummy import DummyClassifier
@@ -17,17 +18,28 @@ from sklearn.ensemble import (
     RandomForestRegressor,
 )
 from sklearn.impute import SimpleImputer
-from sklearn.linear_model import LassoCV, LinearRegression, LogisticRegression, Ridge
+from sklearn.linear_model import (
+    Lasso,
+    LassoCV,
+    LinearRegression,
+    LogisticRegression,
+    Ridge,
+    SGDRegressor,
+)
 from sklearn.metrics import accuracy_score, r2_score, roc_auc_score
 from sklearn.model_selection import GridSearchCV
 from sklearn.naive_bayes import GaussianNB
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from sklearn.tree import DecisionTreeRegressor
 
 import dask_stability as dst
+from dask_stability.audit.data import AuditData
+from dask_stability.audit.overlap import check_points_are_new
+from dask_stability.audit.regressions import has_fixed_coefficients
 from dask_stability.kernels.linear.kernel import LinearKernel
 from dask_stability.plan import Block
-from dask_stability.reducers.pairs import figures_of_pairs
+from dask_stability.reducers.pairs import figures_of_pairs, variation_over_points
 from dask_stability.reducers.sample_size import computed, lines_of
 from dask_stability.resampling.halves import Halves, Units
 from dask_stability.results.stored import store_status
@@ -183,6 +195,28 @@ def test_halves_keep_the_mix_of_strata(regression):
     assert (pairs[..., strata == 1].sum(axis=-1) == 8).all()
 
 
+def test_strata_are_rounded_alike_in_both_halves_and_favour_no_row():
+    strata = np.repeat([0, 1, 2], [90, 10, 1])
+    units = Units(n_rows=101, clusters=None, strata=strata, codes=None)
+    counts = Halves(units=units, sizes=[25], seed=0).draws((0, 0), range(1000)).array
+    of_stratum = counts[:, strata == 1].sum(axis=1)
+    assert np.mean(of_stratum[::2] == of_stratum[1::2]) > 0.9
+    for half in counts[::2], counts[1::2]:
+        assert half[:, strata == 1].mean() == pytest.approx(25 / 101, rel=0.04)
+
+
+def test_a_rare_event_among_several_classes_limits_the_sizes(regression):
+    y = np.where(np.arange(80) < 3, 2, np.arange(80) % 2)
+    with pytest.raises(dst.InputError, match="3 rows that have the rarer outcome"):
+        curve(GaussianNB(), regression[0], y, event=2)
+
+
+def test_unequal_clusters_count_as_fewer():
+    clusters = np.repeat(np.arange(11), [10] + [1] * 10)
+    units = Units(n_rows=20, clusters=clusters, strata=None, codes=None)
+    assert units.effective_count == pytest.approx(20**2 / 110)
+
+
 def test_one_class_halves_are_dealt_again_and_never_quietly(regression, tmp_path):
     X, y = regression[0], np.arange(80) < 8
     with pytest.warns(dst.StabilityWarning, match=r"only one class.*% at 20 rows"):
@@ -205,7 +239,7 @@ def test_a_store_resumes_extends_and_opens(regression, tmp_path):
     whole = curve(model, X, y, n_pairs=8)
     xr.testing.assert_identical(longer, whole)
     xr.testing.assert_identical(dst.open_predictions(store), whole)
-    xr.testing.assert_equal(short["half_predictions"], whole["half_predictions"][:, :6])
+    np.testing.assert_array_equal(short["half_predictions"], whole["half_predictions"][:, :6])
     xr.testing.assert_equal(curve(model, X, y, [30], n_pairs=8), whole.sel(train_size=[30]))
     status = store_status(store, verify=True)
     assert (status.kind, status.n_wanted, status.n_finished, status.damage) == ("curve", 32, 32, [])
@@ -235,6 +269,85 @@ def test_figures_do_not_depend_on_tiles(binary):
     result = curve(GaussianNB(), *binary, prediction_method="predict_proba")
     tiled = result.assign(result[["half_predictions", "held_out"]].chunk(refit=3, point=50))
     xr.testing.assert_allclose(figures_of_pairs(tiled)[list(FIGURES)], result[list(FIGURES)])
+    found = variation_over_points(tiled.drop_vars(["constant_share", "prediction_spread"]))
+    variances = result["half_predictions"].var("point").mean(["refit", "classes"])
+    np.testing.assert_allclose(found["prediction_spread"], np.sqrt(variances))
+    assert not found["constant_share"].any()
+
+
+def test_constant_fits_are_counted_and_outlast_a_selection(regression):
+    models = {"tree": DecisionTreeRegressor(min_samples_leaf=10), "lasso": Lasso(1e3)}
+    result = curve(models, *regression, engine="sklearn")[["mape", "mape_standard_error"]].compute()
+    assert result["constant_share"].values.tolist() == [[1, 0], [1, 1]]
+    assert result["has_fixed_coefficients"].values.tolist() == [False, True]
+    with pytest.warns(dst.StabilityWarning, match="predict the same at every point"):
+        assert (dst.required_sample_size(result, mape=99)["status"] == "constant fits").all()
+
+
+def test_a_selection_has_the_figures_of_what_is_left(regression):
+    X, y = regression
+    whole = curve(Ridge(), X, y, n_pairs=4).compute()
+    part = whole.isel(refit=[5, 0, 1, 4, 7], point=slice(40))
+    kept = whole.isel(refit=[0, 1, 4, 5]).assign(computed(part, *FIGURES).data_vars)
+    said, held_out = kept["half_predictions"].values, kept["held_out"].values[:, ::2, :40]
+    gaps = np.abs(said[:, ::2, :40] - said[:, 1::2, :40])
+    np.testing.assert_allclose(kept["mape"], gaps.mean(-1, where=held_out).mean(-1) / 2**0.5)
+    for bad, message in [
+        (whole.isel(refit=slice(0, None, 2)), "2 whole pairs"),
+        (whole.isel(point=3), "No points"),
+        (whole.where(whole["point"] < 40), "isel or sel"),
+        (part.drop_vars("held_out"), "need 'held_out'"),
+    ]:
+        with pytest.raises(dst.InputError, match=message):
+            dst.required_sample_size(bad, mape=1)
+
+
+def check_points(X, X_eval, y=None, y_eval=None):
+    y = np.zeros(X.shape[0]) if y is None else y
+    absent = {"groups": None, "weights": None, "strata": None}
+    check_points_are_new(AuditData.check(X, y, X_eval=X_eval, y_eval=y_eval, **absent))
+
+
+def test_training_rows_among_the_points_are_refused_but_innocent_copies_are_not(regression):
+    X, y = regression
+    with pytest.raises(dst.InputError, match="40 of the 40 rows of X_eval are also in X_train"):
+        curve(Ridge(), X, y, X_eval=X[:40])
+    tokens = pd.Series([[str(i)] * (1 + i % 2) for i in range(80)])
+    mixed = pd.DataFrame(X).assign(site="a", gap=np.nan)
+    for table, points in [
+        (X, X[::-1]),
+        (pd.DataFrame(X), X[:20]),
+        (sparse.csr_array(X), X[:20]),
+        (X[:50], X[30:]),
+        (mixed, mixed[:20]),
+        (tokens, tokens[:20]),
+    ]:
+        with pytest.raises(dst.InputError, match="also in X_train"):
+            check_points(table, points)
+    random = np.random.default_rng(0)
+    for n_columns in range(1, 14):
+        discrete = random.random((600, n_columns)) < 0.3
+        check_points(discrete[:400], discrete[400:])
+    signs = X > 0
+    with pytest.raises(dst.InputError, match="also in X_train"):
+        check_points(signs, signs[:40], y, y[:40])
+
+
+def test_regressions_are_known_by_their_class_unless_categories_are_rare():
+    random = np.random.default_rng(0)
+    table = pd.DataFrame({"age": random.integers(90, size=500), "site": np.arange(500) % 4})
+    search = GridSearchCV(make_pipeline(StandardScaler(), Ridge()), {})
+
+    def encoding(column):
+        return make_pipeline(make_column_transformer((OneHotEncoder(), [column])), Ridge())
+
+    for model in search, LassoCV(), encoding("site"):
+        assert has_fixed_coefficients(model, table, 200)
+    for model in SGDRegressor(), Probe(), encoding("age"), make_pipeline(OneHotEncoder(), Ridge()):
+        assert not has_fixed_coefficients(model, table, 200)
+    dummies = size_coverage.one_hot(random, 500)[0]
+    for X in dummies, sparse.csr_array(dummies), table.astype(str), random.random((500, 201)):
+        assert not has_fixed_coefficients(Ridge(), X, 200)
 
 
 class Fussy(RegressorMixin, BaseEstimator):
@@ -257,7 +370,7 @@ class Fussy(RegressorMixin, BaseEstimator):
 def test_a_failure_is_named_or_drops_its_pair(regression, size, refit):
     whole = curve(Fussy(), *regression).compute()
     model = Fussy(float(whole["half_predictions"].sel(train_size=size, refit=refit, point=0)))
-    with pytest.raises(dst.RefitError, match=f"Refit {refit} .* at {size} rows, Arithmetic"):
+    with pytest.raises(dst.RefitError, match=f"Refit {refit} .*train_size.* Arithmetic"):
         curve(model, *regression)
     with pytest.warns(dst.StabilityWarning, match="1 of 3 pairs had a failure"):
         result = curve(model, *regression, on_error="skip")
@@ -409,3 +522,22 @@ def test_intervals_cover_the_true_size():
     _, ratios, covers = size_coverage.judge(case, range(40))
     assert (covers.mean(axis=0) >= 0.85).all()
     np.testing.assert_allclose(np.median(ratios, axis=0), 1, atol=0.25)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::dask_stability.errors.StabilityWarning")
+@pytest.mark.parametrize(
+    "name",
+    [
+        "logistic, 20 skewed and binary",
+        "logistic, 26 events",
+        "logistic, C=0.05",
+        "logistic, 100 categories",
+    ],
+)
+def test_regressions_whose_curves_bend_are_extrapolated_within_a_quarter(name):
+    case = size_coverage.CASES[name]._replace(n_fresh=100)
+    ratios, sizes, covers = size_coverage.judge(case, range(12))
+    np.testing.assert_allclose(ratios.mean(axis=0), 1, atol=0.2)
+    assert np.mean(np.abs(ratios[:, -1] - 1) < 0.25) >= 0.75
+    assert np.mean(np.isnan(sizes[:, -1])) <= 0.35 and covers.mean() >= 0.85

@@ -6,17 +6,19 @@ import xarray as xr
 from matplotlib.figure import Figure
 from sklearn.linear_model import Ridge
 from sklearn.naive_bayes import GaussianNB
+from sklearn.tree import DecisionTreeRegressor
 
 import dask_stability as dst
+from dask_stability.reducers.sample_size import lines_of
 
 SIZES = np.array([50, 100, 200, 400])
 
 
-def curve_with(mape, error=0.02, metric="numeric_prediction", **facts):
+def curve_with(mape, error=0.02, metric="numeric_prediction", sizes=SIZES, **facts):
     mape = np.asarray(mape, float)
     variables = {"mape": ("train_size", mape), "mape_standard_error": ("train_size", error * mape)}
     attrs = {"kind": "curve", "metric": metric, "n_training_rows": 1000, **facts}
-    return xr.Dataset(variables, {"train_size": SIZES}, attrs)
+    return xr.Dataset(variables, {"train_size": sizes}, attrs)
 
 
 @pytest.mark.parametrize("slope", [-0.5, -0.25])
@@ -40,10 +42,70 @@ def test_the_slope_comes_from_the_largest_sizes_and_is_never_steeper_than_a_half
 
 def test_the_target_must_hold_from_that_size_on():
     assert 200 < dst.required_sample_size(curve_with([0, 3, 4, 1]), mape=3.5)["size"] < 400
-    met = dst.required_sample_size(curve_with([1, 2, 3, 4]), mape=9)
+    met = dst.required_sample_size(curve_with([1, 2, 3, 4]), mape=99)
     assert (met["size"], met["lower"], met["status"]) == (50, 0, "already met")
     assert "rises" in met["message"].item()
-    assert dst.required_sample_size(curve_with([0, 0, 0, 0]), mape=1)["status"] == "already met"
+    with pytest.warns(dst.StabilityWarning, match="too flat to keep"):
+        assert np.isnan(dst.required_sample_size(curve_with([1, 2, 3, 4]), mape=9)["size"])
+
+
+def test_no_slope_is_fitted_across_a_turn():
+    past_a_peak = dst.required_sample_size(curve_with([1, 2, 4, 4 * 2**-0.4]), mape=1)
+    assert past_a_peak["slope"] == pytest.approx(-0.4)
+    assert past_a_peak["size"] == pytest.approx(200 * 4**2.5, abs=1)
+    with pytest.warns(dst.StabilityWarning, match="rises"):
+        dst.required_sample_size(curve_with([9, 8, 2, 3]), mape=1.5)
+
+
+@pytest.mark.parametrize("mape", [[0, 0, 0, 0], [0.5, 0.1, 0, 0]])
+def test_zeros_neither_rise_nor_become_tiny_numbers(mape):
+    found = dst.required_sample_size(curve_with(mape), mape=1)
+    assert found["status"] == "already met" and "rises" not in found["message"].item()
+    [line] = lines_of(curve_with(mape))
+    assert np.array_equal(line.law.at(np.array(1000)), [0, 0, 0])
+
+
+def test_masked_and_repeated_sizes_do_not_count():
+    curve = curve_with(SIZES**-0.5)
+    expected = dst.required_sample_size(curve.isel(train_size=[0, 1]), mape=0.04)
+    assert expected["size"] == 625
+    for same in curve.where(curve["train_size"] < 200), curve.isel(train_size=[1, 0, 1]):
+        xr.testing.assert_identical(dst.required_sample_size(same, xr.DataArray(0.04)), expected)
+    with pytest.raises(dst.InputError, match="at least 2 sizes"):
+        dst.required_sample_size(curve.isel(train_size=[3, 3]), mape=0.04)
+    with pytest.raises(dst.InputError, match="NaN at every size"):
+        dst.required_sample_size(curve.where(curve["train_size"] < 0), mape=0.04)
+
+
+def test_sizes_with_constant_fits_support_no_answer():
+    def with_shares(*shares):
+        return curve_with([0.1, 0.1, 2, 1]).assign_coords(constant_share=("train_size", [*shares]))
+
+    found = dst.required_sample_size(with_shares(0, 0.9, 0.1, 0), mape=3)
+    assert found["size"] == 200 and "At 100 rows, 90% of the fits" in found["message"].item()
+    for shares in (1, 1, 1, 0), (0, 0, 0, 1):
+        with pytest.warns(dst.StabilityWarning, match="No sample size"):
+            found = dst.required_sample_size(with_shares(*shares), mape=3)
+        assert np.isnan(found["size"]) and found["status"] == "constant fits"
+
+
+def test_a_regressions_slope_steepens_unless_a_penalty_holds_it_back():
+    curve = curve_with(SIZES**-0.3, 0).assign_coords(has_fixed_coefficients=True)
+    law, step = lines_of(curve)[0].law, 1.0001
+    for size, slope in (400, -0.3), (800, -0.4), (1600, -0.45):
+        here, further = law.at(np.array([size, size * step])).middle
+        assert np.log(further / here) / np.log(step) == pytest.approx(slope, abs=1e-3)
+    assert law.at(np.array(4000)).upper > 4000**-0.3
+    held_back = curve.assign_coords(prediction_spread=("train_size", SIZES**0.8))
+    assert dst.required_sample_size(held_back, mape=4000**-0.3)["size"] == 4000
+
+
+def test_close_sizes_are_not_called_flat():
+    curve = curve_with([1, 1, 1], 0.05, sizes=[150, 155, 160])
+    with pytest.warns(dst.StabilityWarning, match="too close together"):
+        assert dst.required_sample_size(curve, mape=0.5)["status"] == "too close"
+    found = dst.required_sample_size(curve.assign_coords(has_fixed_coefficients=True), mape=0.5)
+    assert found["size"] == pytest.approx(640, rel=0.05) and found["upper"] == np.inf
 
 
 @pytest.mark.parametrize(
@@ -69,6 +131,7 @@ def test_more_pairs_cannot_remove_the_error_of_the_data():
 
     assert width() == pytest.approx(4 * 1.96 / 500**0.5, rel=0.05)
     assert width(n_groups=125) == pytest.approx(2 * width(), rel=0.05)
+    assert width(n_groups=500, n_effective_groups=125) == width(n_groups=125)
 
 
 @pytest.mark.parametrize("target", [0, -1, np.nan, np.inf, "0.1", None, True, 2])
@@ -113,3 +176,33 @@ def test_a_page_of_labels_at_one_size_claims_no_more(binary, tmp_path):
     page = dst.write_report(curve, tmp_path / "page.html").read_text("utf-8")
     assert "predicted classes, not risks" in page and "5 evaluation points" in page
     assert "xtrapolated" not in page and "Performance" not in page
+
+
+@pytest.mark.slow
+def test_a_page_and_a_plot_say_that_fits_are_constant(regression, tmp_path):
+    models = {"stump": DecisionTreeRegressor(min_samples_leaf=20), "ridge": Ridge()}
+    curve = dst.stability_curve(models, *regression, [10, 30], n_pairs=3, random_state=0)
+    for target in None, 0.3:
+        page = dst.write_report(curve, tmp_path / "page.html", mape=target).read_text("utf-8")
+        assert "At 30 rows, 100% of the fits predict the same" in page
+        assert page.count("Extrapolated to all") == 1
+    ax = dst.plot_stability_curve(curve.sel(candidate="stump"), Figure().add_subplot(), mape=9)
+    labels = [text.get_text() for text in ax.get_legend().get_texts()]
+    assert sorted(labels) == ["Left out: constant fits", "Measured", "Target: 9"]
+
+
+@pytest.mark.slow
+def test_a_page_describes_what_is_selected(regression, tmp_path):
+    def page(curve):
+        return dst.write_report(curve, tmp_path / "page.html").read_text("utf-8")
+
+    whole, short = (
+        dst.stability_curve(Ridge(), *regression, [10, 20, 30], n_pairs=n_pairs, random_state=0)
+        for n_pairs in (6, 3)
+    )
+    assert page(whole.isel(refit=slice(7))) == page(short)
+    assert "40 selected rows" in page(whole.isel(point=slice(40)))
+    assert "At 10 and 20 rows" in page(whole.where(whole["train_size"] < 30))
+    assert page(whole.drop_vars(["half_predictions", "counts", "held_out"])) == page(whole)
+    with pytest.raises(dst.InputError, match="with all variables"):
+        page(whole[["mape", "mape_standard_error", "pairwise", "pairwise_standard_error"]])
