@@ -119,6 +119,9 @@ def figures_of_pairs(curve: xr.Dataset) -> xr.Dataset:
     """Return ``mape``, ``pairwise`` and any ``score``, with their standard errors, lazily."""
     # Under an audit's name, the predictions can be put to the views of one.
     halves = curve.rename(half_predictions="bootstrap")
+    if views.holds_probabilities(halves) and "classes" not in halves.dims:  # one is selected
+        of_one_class = halves["bootstrap"].expand_dims("classes", axis=-1)
+        halves = halves.drop_vars(["bootstrap", "classes"]).assign(bootstrap=of_one_class)
     everywhere = xr.DataArray(np.ones(halves.sizes["point"], bool), dims="point")
     arrays = [halves["bootstrap"], halves.get("held_out", everywhere)]
     gaps = partial(_gaps, views.holds_labels(halves))

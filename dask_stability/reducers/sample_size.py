@@ -194,10 +194,13 @@ def computed(curve: Any, *names: str) -> xr.Dataset:
         if missing[0] == "score":
             advice = "A score needs y_eval with X_eval, and predict_proba for several classes."
         raise InputError(f"The curve has no {missing[0]!r}. {advice}")
-    figures = curve[wanted]
+    # These figures are fresh, so nothing is to mark them as those of a stale selection.
+    figures = curve[wanted].drop_vars("classes", errors="ignore")
     if "train_size" not in figures.dims:
         figures = figures.expand_dims("train_size")
     figures = figures.drop_duplicates("train_size").compute().sortby("train_size")
+    if names[0] == "score":  # which is undefined where the points have one class
+        return figures
     figures = figures.dropna("train_size", how="all", subset=[names[0]])
     if not figures.sizes["train_size"]:
         raise InputError(f"The curve's {names[0]!r} is NaN at every size. Select more of it.")
@@ -212,7 +215,9 @@ def lines_of(figures: xr.Dataset) -> list[Line]:
     for position in np.ndindex(*(figures.sizes[dim] for dim in dims)):
         at = dict(zip(dims, position, strict=True))
         name = ", ".join(_label(figures, dim, i) for dim, i in at.items())
-        own = figures.isel(at).dropna("train_size", subset=[first.name])
+        own = figures.isel(at)
+        if first.name != "score":
+            own = own.dropna("train_size", subset=[first.name])
         if not own.sizes["train_size"]:
             raise InputError(f"The {first.name!r} of {name} is NaN at every size. Leave it out.")
         lines.append(Line(name, own))

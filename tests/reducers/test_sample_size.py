@@ -5,11 +5,12 @@ import pytest
 import xarray as xr
 from matplotlib.figure import Figure
 from sklearn.linear_model import Ridge
+from sklearn.metrics import roc_auc_score
 from sklearn.naive_bayes import GaussianNB
 from sklearn.tree import DecisionTreeRegressor
 
 import dask_stability as dst
-from dask_stability.reducers.sample_size import lines_of
+from dask_stability.reducers.sample_size import computed, lines_of
 
 SIZES = np.array([50, 100, 200, 400])
 
@@ -206,3 +207,19 @@ def test_a_page_describes_what_is_selected(regression, tmp_path):
     assert page(whole.drop_vars(["half_predictions", "counts", "held_out"])) == page(whole)
     with pytest.raises(dst.InputError, match="with all variables"):
         page(whole[["mape", "mape_standard_error", "pairwise", "pairwise_standard_error"]])
+
+
+@pytest.mark.slow
+def test_a_page_of_one_class_has_that_class_alone(regression, tmp_path):
+    X, y = regression[0], np.arange(80) % 3
+    curve = dst.stability_curve(
+        GaussianNB(), X, y, [20, 30], n_pairs=3, prediction_method="predict_proba", random_state=0
+    ).sel(classes=1)
+    said, held_out = (
+        curve[name].sel(train_size=30).values for name in ("half_predictions", "held_out")
+    )
+    mape = np.abs(said[::2] - said[1::2]).mean(where=held_out[::2]) / 2**0.5
+    assert computed(curve, "mape")["mape"][-1] == pytest.approx(mape)
+    aucs = [roc_auc_score(y[at] == 1, one[at]) for one, at in zip(said, held_out, strict=True)]
+    assert computed(curve, "score")["score"][-1] == pytest.approx(np.mean(aucs))
+    assert "AUC" in dst.write_report(curve, tmp_path / "page.html").read_text("utf-8")
