@@ -1,6 +1,5 @@
 """The models that ``--model`` names: presets, or the user's own."""
 
-import ast
 import importlib
 import importlib.util
 import sys
@@ -18,6 +17,7 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from dask_stability.audit.data import task_of_outcome
 from dask_stability.cli.cells import GAP
 from dask_stability.errors import InputError
+from dask_stability.inputs import models
 
 
 def _both(regressor: Any, classifier: Any, **params: Any) -> dict[str, Any]:
@@ -149,40 +149,6 @@ def audited_preset(name: str, task: str, X: pd.DataFrame) -> Any:
     return make_pipeline(*steps, model) if steps else model
 
 
-def as_ensemble(model: Any, task: str, n_estimators: int | None, is_preset: bool) -> Any:
-    """Bag a model that is not an ensemble already."""
-    is_ensemble = hasattr(model, "max_samples") and hasattr(model, "n_estimators")
-    if not is_ensemble:
-        model = _both(ensemble.BaggingRegressor, ensemble.BaggingClassifier)[task](model)
-    if n_estimators is None and is_ensemble and not is_preset:
-        return model
-    return model.set_params(n_estimators=20 if n_estimators is None else n_estimators)
-
-
-def parse_grid(specs: tuple[str, ...], model: Any) -> dict[str, list[Any]] | None:
-    """Read NAME=A,B. A name that the ensemble lacks is taken to be its member's."""
-    grid = {}
-    for spec in specs:
-        name, _, values = spec.partition("=")
-        if not values:
-            raise InputError(f"--grid takes NAME=A,B; got {spec!r}.")
-        nested = f"estimator__{name.strip()}"
-        name = (
-            nested
-            if name not in model.get_params() and nested in model.get_params()
-            else name.strip()
-        )
-        grid[name] = [_value(text.strip()) for text in values.split(",")]
-    return grid or None
-
-
-def _value(text: str) -> Any:
-    try:
-        return ast.literal_eval(text)
-    except (ValueError, SyntaxError):
-        return text
-
-
 def users_model(spec: str, presets: Any) -> Any:
     """Import ``module:name`` or ``file.py:name``: an estimator, or a function that returns one."""
     source, _, name = spec.rpartition(":")
@@ -197,6 +163,13 @@ def users_model(spec: str, presets: Any) -> Any:
     if not hasattr(module, name):
         raise InputError(f"--model: {source} defines no {name!r}.")
     return getattr(module, name)
+
+
+def with_tasks(source: Any) -> tuple[Any, Any]:
+    """A user's estimator, and the tasks that it can do."""
+    estimator = models.make_model(source, {}).estimator
+    declared = models.declared_task(estimator)
+    return estimator, [declared] if declared else ["continuous", "categorical"]
 
 
 def _run_file(path: str) -> Any:

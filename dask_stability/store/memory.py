@@ -7,7 +7,7 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from dask_stability.plan import Array, Block, KnownArray, Record
+from dask_stability.plan import ORIGINAL, Array, Block, KnownArray, Record
 from dask_stability.store.layout import Positions
 from dask_stability.store.manifest import Manifest
 from dask_stability.store.tensor import Tensor
@@ -25,7 +25,8 @@ class MemoryTensor(Tensor):
             self.arrays[name] = np.empty(shape, field.dtype)
 
     def keep(self, block: Block, values: Mapping[str, Array], record: Record) -> None:
-        stop = max(block.number, 0) * self.layout.refits_per_chunk + record.count
+        start = 0 if block.number == ORIGINAL else block.number * self.layout.refits_per_chunk
+        stop = start + record.count
         for name, rows in values.items():
             self.arrays[name][block.cell][stop - len(rows) : stop] = rows
         self.records[block] = record
@@ -33,9 +34,11 @@ class MemoryTensor(Tensor):
     def _source(self, name: str, positions: Positions, refits: Array) -> Array:
         values, per_refit = self.arrays[name], self.layout.fields[name].per_refit
         wanted: list[Any] = [*positions, refits] if per_refit else [positions[0]]
-        for axis, chosen in enumerate(wanted):
-            is_prefix = np.array_equal(chosen, np.arange(len(chosen)))  # which needs no copy
-            values = values[*[slice(None)] * axis, slice(len(chosen)) if is_prefix else chosen]
+        views = list(map(_as_slice, wanted))  # taken first, so that less is copied
+        values = values[*(view or slice(None) for view in views)]
+        for axis, (chosen, view) in enumerate(zip(wanted, views, strict=True)):
+            if view is None:
+                values = values[*[slice(None)] * axis, chosen]
         values = values if per_refit else values[:, 0]
         return values if self.layout.has_grid else values[0, ...]
 
@@ -45,3 +48,10 @@ class MemoryTensor(Tensor):
         places = zip(np.ndindex(*map(len, tiles)), da.core.slices_from_chunks(tiles), strict=True)
         graph = {(token, *at): np.asarray(values[where]) for at, where in places}
         return da.Array(graph, token, tiles, meta=np.empty((0,) * values.ndim, values.dtype))
+
+
+def _as_slice(chosen: Any) -> slice | None:
+    """Consecutive positions need no copy."""
+    first = int(chosen[0]) if len(chosen) else 0
+    is_run = np.array_equal(chosen, np.arange(first, first + len(chosen)))
+    return slice(first, first + len(chosen)) if is_run else None

@@ -2,23 +2,29 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dask_stability.inputs.sample import Sample
 from dask_stability.jit import inlined, vectorised
 from dask_stability.kernels.base import Fitted, Kernel, last_step, require_defaults, unknown_value
-from dask_stability.kernels.features import Features, UsersFeatures
+from dask_stability.kernels.features import Features
 from dask_stability.kernels.logistic.settings import SAFE_ITERATIONS, limits_of, penalty_of
 from dask_stability.kernels.products import cross_products
+from dask_stability.kernels.users_features import UsersFeatures
+from dask_stability.kernels.variances import is_blurred, scaler_variances
 from dask_stability.plan import Array
 from dask_stability.resampling.base import Draw, Stacked, stacked
 
 _KNOWN = "C", "alpha", "penalty", "solver", "tol", "max_iter", "random_state", "n_jobs"
 _SOLVERS = "auto", "lbfgs", "newton-cg", "newton-cholesky"
-_MOST_COLUMNS = 500
-_MOST_STEPS = 50
+_MOST_COLUMNS = 500  # each draw holds an inverse Hessian, and updates it at every step
+_MOST_STEPS = 50  # far more than a draw needs, unless it has no optimum
+_LEAST_EIGENVALUE = 1e-10  # of the largest; with less, an inverse Hessian is mostly rounding
+#: The true Hessian is computed if a step shrinks the decrement by less than the first factor, and
+#: it has been a step for every so many columns since the last, which is about what one costs.
+_FAST_SHRINKAGE, _COLUMNS_PER_STEP = 20, 8
 #: The last step's squared length, per coefficient, in units of its sampling variance.
 _CLOSE_ENOUGH = 1e-6
 #: No standardised coefficient may still move this far. Under separation, one never stops.
@@ -26,22 +32,33 @@ _LAST_MOVE = 1e-2
 #: With fewer of either outcome among a predictor's carriers, some resamples all but separate
 #: them. Where the estimator then stops is far from the optimum, and trials may miss those.
 _LEAST_CARRIERS = 10
-_CONSTANT = 1e-10  # a variance this small, beside the second moment, is rounding
 _STRIP = 512  # rows that stay in the cache while each draw passes over them
+
+
+class _Standardised(NamedTuple):
+    """A table with a column to a row, after a row of ones.
+
+    Each column is less its typical value, so that few draws' moments lose digits to an outlier.
+    """
+
+    spreads: Array  # by which the columns were divided
+    shifts: Array  # the typical values, in those units
+    every_row: Array
+    training: Array
+    squares: Array  # of the training rows, without the ones
 
 
 class _Solver:
     """One model on one table."""
 
-    def __init__(self, model: Any, sample: Sample, features: Features, *, scales: bool) -> None:
-        self.model, self.scales, self.given = model, scales, sample.weights
+    def __init__(self, model: Any, sample: Sample, features: Features, *, has_scaler: bool) -> None:
+        self.model, self.has_scaler, self.given = model, has_scaler, sample.weights
         self.strength, self.y = penalty_of(model).strength, np.asarray(sample.target, np.float64)
-        self.spread, self.Z, self.squares, self.every_row = features.shared(
-            "logistic", lambda: _standardised(features)
-        )
+        self.table = features.shared("logistic", lambda: _standardised(features))
+        self.Z = self.table.training
 
     def fit(self, draws: Sequence[Draw], at: slice | Array) -> list[Fitted | None]:
-        points = self.every_row[:, at]
+        points = self.table.every_row[:, at]
         if draws[0].columns is not None:
             return [None] * len(draws)
         weights = stacked(draws, "counts").astype(np.float64)
@@ -54,13 +71,17 @@ class _Solver:
         return Stacked(fits, probabilities)
 
     def _unit_variances(self, weights: Array) -> Array:
-        """The variance, in standardised columns, of one unit of what the model is given."""
-        if not self.scales:
-            return np.tile(self.spread**-2.0, (len(weights), 1))
+        """The variance, in standardised columns, of one unit of what the model is given.
+
+        It is NaN where rounding hides it.
+        """
+        if not self.has_scaler:
+            return np.tile(self.table.spreads**-2.0, (len(weights), 1))
         sums = np.matvec(self.Z, weights)
-        second = np.matvec(self.squares, weights) / sums[:, :1]
-        variances = second - (sums[:, 1:] / sums[:, :1]) ** 2
-        return np.where(variances > _CONSTANT * second, variances, 1.0)
+        totals = sums[:, :1]
+        means, squares = sums[:, 1:] / totals, np.matvec(self.table.squares, weights) / totals
+        variances = scaler_variances(means, squares, shift=self.table.shifts, n_rows=totals)
+        return np.where(is_blurred(means, squares), np.nan, variances)
 
     def _penalties(self, weights: Array) -> Array:
         """The penalty on each standardised coefficient; the intercept has none."""
@@ -80,7 +101,7 @@ class _Solver:
         risks = _expit(np.vecmat(coefs, self.Z))
         hessians = cross_products(self.Z.T, weights * risks * (1 - risks))
         values, vectors = np.linalg.eigh(hessians + penalties[:, None] * np.eye(len(self.Z)))
-        values[values[:, 0] <= 1e-10 * values[:, -1]] = np.nan
+        values[values[:, 0] <= _LEAST_EIGENVALUE * values[:, -1]] = np.nan
         return np.asarray((vectors / values[:, None]) @ vectors.mT)
 
     def _solve(self, weights: Array, coef: Array, inverse: Array) -> Array:
@@ -89,16 +110,19 @@ class _Solver:
         Hessians are updated by BFGS; the true one is computed if steps are slow and it would pay.
         """
         penalties, totals = self._penalties(weights), weights.sum(axis=1)
-        found, left = np.full(penalties.shape, np.nan), np.arange(len(weights))
+        found = np.full(penalties.shape, np.nan)
+        left = np.flatnonzero(np.isfinite(penalties).all(axis=1))  # the draws still being solved
         coefs, inverses = coef.repeat(len(left), axis=0), inverse.repeat(len(left), axis=0)
         moves, before, width = np.zeros_like(coefs), np.zeros_like(coefs), len(self.Z)
         decrements, ages = np.full(len(left), np.inf), np.zeros(len(left))
         for _ in range(_MOST_STEPS):
             gradients = _gradients(self.Z, self.y, weights, left, coefs) + penalties[left] * coefs
             ages += 1
-            is_slow = np.vecdot(gradients, np.matvec(inverses, gradients)) > decrements / 20
+            is_slow = (
+                np.vecdot(gradients, np.matvec(inverses, gradients)) > decrements / _FAST_SHRINKAGE
+            )
             inverses = _bfgs(inverses, moves, gradients - before)
-            if (stale := is_slow & (ages > width / 8)).any():
+            if (stale := is_slow & (ages > width / _COLUMNS_PER_STEP)).any():
                 at, ages[stale] = left[stale], 0
                 inverses[stale] = self._inverse_hessians(weights[at], coefs[stale], penalties[at])
             steps = np.matvec(inverses, gradients)
@@ -132,7 +156,8 @@ class OptimumKernel(Kernel):
             raise unknown_value(self.model, "solver")
         if getattr(self.model, "penalty", None) not in (None, "l2", "deprecated"):
             raise unknown_value(self.model, "penalty")
-        self.strength, (_, self.max_iter) = penalty_of(self.model).strength, limits_of(self.model)
+        self.strength = penalty_of(self.model).strength
+        _, self.max_iter = limits_of(self.model)
 
     def admit(self, features: Features) -> None:
         super().admit(features)
@@ -153,9 +178,8 @@ class OptimumKernel(Kernel):
     def fit(
         self, features: Features, draws: Sequence[Draw], *, leverage: bool = False
     ) -> list[Fitted | None]:
-        scales = self.estimator is not self.model
         solver = features.shared(
-            self, lambda: _Solver(self.model, self.sample, features, scales=scales)
+            self, lambda: _Solver(self.model, self.sample, features, has_scaler=self.has_scaler)
         )
         return solver.fit(draws, features.points)
 
@@ -165,19 +189,17 @@ def _typical_values(features: Features) -> Array:
     return np.median(features.matrix[: features.n_rows : features.n_rows // 1000 + 1], axis=0)
 
 
-def _standardised(features: Features) -> tuple[Array, Array, Array, Array]:
-    """Return the columns' spreads, then training rows, their squares, and every row.
-
-    Those have a column to a row, after a row of ones. Each is less its typical value, so that no
-    draw's moments lose digits to an outlier.
-    """
+def _standardised(features: Features) -> _Standardised:
     every_row = np.ones((1 + features.n_columns, len(features.matrix)))
-    np.subtract(features.matrix.T, _typical_values(features)[:, None], out=every_row[1:])
+    typical = _typical_values(features)
+    np.subtract(features.matrix.T, typical[:, None], out=every_row[1:])
     spread = every_row[1:, : features.n_rows].std(axis=1)
     spread[spread == 0] = 1
     every_row[1:] /= spread[:, None]
     Z = np.ascontiguousarray(every_row[:, : features.n_rows])
-    return spread, Z, Z[1:] ** 2, every_row
+    return _Standardised(
+        spreads=spread, shifts=typical / spread, every_row=every_row, training=Z, squares=Z[1:] ** 2
+    )
 
 
 def _has_rare_predictor(features: Features, sample: Sample) -> bool:
@@ -193,9 +215,8 @@ def _bfgs(inverses: Array, moves: Array, changes: Array) -> Array:
     """Update inverse Hessians, but for those whose move shows no curvature."""
     curvatures, mapped = np.vecdot(moves, changes)[:, None], np.matvec(inverses, changes)
     curvatures[~(curvatures > 0)] = np.inf
-    half = (
-        (1 + np.vecdot(changes, mapped)[:, None] / curvatures) / 2 * moves - mapped
-    ) / curvatures
+    stretches = 1 + np.vecdot(changes, mapped)[:, None] / curvatures
+    half = (stretches / 2 * moves - mapped) / curvatures  # the update is this and its transpose
     update = half[:, :, None] * moves[:, None]
     return np.asarray(inverses + update + update.mT)
 
@@ -204,9 +225,9 @@ def _bfgs(inverses: Array, moves: Array, changes: Array) -> Array:
 def _risk(score: float) -> float:
     """The logistic function to within 1e-14, as arithmetic: a call to ``exp`` prevents SIMD."""
     small, power = -min(max(score, -40.0), 40.0) / 128, 1.0  # beyond 40, a risk rounds to 0 or 1
-    for term in range(9, 0, -1):
+    for term in range(9, 0, -1):  # the series of exp, at 1/128 of the score
         power = 1 + power * small * (1 / term)
-    for _ in range(7):
+    for _ in range(7):  # raises that to the power 128
         power *= power
     return 1 / (1 + power)
 
