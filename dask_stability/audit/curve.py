@@ -121,7 +121,8 @@ def stability_curve(
 
     See Also
     --------
-    required_sample_size, plot_stability_curve
+    required_sample_size : The rows that a target MAPE needs.
+    plot_stability_curve : Draw the curve.
 
     Examples
     --------

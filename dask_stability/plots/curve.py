@@ -49,6 +49,7 @@ def plot_stability_curve(
     Returns
     -------
     matplotlib.axes.Axes
+        The axes that were drawn on.
 
     Examples
     --------

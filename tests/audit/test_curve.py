@@ -370,7 +370,7 @@ class Fussy(RegressorMixin, BaseEstimator):
 def test_a_failure_is_named_or_drops_its_pair(regression, size, refit):
     whole = curve(Fussy(), *regression).compute()
     model = Fussy(float(whole["half_predictions"].sel(train_size=size, refit=refit, point=0)))
-    with pytest.raises(dst.RefitError, match=f"Refit {refit} .*train_size.* Arithmetic"):
+    with pytest.raises(dst.RefitError, match=f"Refit {refit} on train_size {size} .* Arithmetic"):
         curve(model, *regression)
     with pytest.warns(dst.StabilityWarning, match="1 of 3 pairs had a failure"):
         result = curve(model, *regression, on_error="skip")
