@@ -16,7 +16,7 @@ from dask_stability.report.wording import number
 from dask_stability.store import Manifest, open_backend
 
 #: Histogram boosting has nothing to show, and nothing is known of the user's own model.
-_RECORDED = {
+RECORDED = {
     "logistic": ["coefficients"],
     "cox": ["coefficients"],
     "ridge": ["coefficients"],
@@ -54,7 +54,7 @@ def _to_record(model: str, store: str | None, *, is_wanted: bool) -> list[str]:
         raise InputError(
             f"{store} holds recorded values already. Leave out --no-record, or use a new store."
         )
-    return _RECORDED.get(model, []) if is_wanted else []
+    return RECORDED.get(model, []) if is_wanted else []
 
 
 def echo_recorded(result: xr.Dataset) -> None:

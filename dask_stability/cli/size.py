@@ -18,7 +18,7 @@ from dask_stability.cli.shared import (
 )
 from dask_stability.cli.study import read_study
 from dask_stability.errors import InputError, StabilityWarning
-from dask_stability.reducers.sample_size import computed, predicted
+from dask_stability.reducers.sample_size import computed, lines_of, predicted
 from dask_stability.report.scores import NAMES
 from dask_stability.report.wording import number
 
@@ -84,7 +84,10 @@ def _echo_curve(figures: xr.Dataset, needed: xr.Dataset | None) -> None:
     click.echo(f"How far the {predicted(figures)} moves with another sample of each size:\n")
     echo_table(rows)
     answer = "Pass --mape for the rows that a target needs."
-    if needed is not None:
+    if needed is None:
+        [line] = lines_of(figures)
+        answer = f"{line.caveat} {answer}".strip()
+    else:
         answer = needed["message"].item()
     echo_paragraph(f"{answer} Seed: {figures.attrs['random_state']}.")
 

@@ -16,6 +16,9 @@ LEAST_SPAN = 2
 #: In the long run a model's spread falls as one over the root of its rows, or slower. Small halves
 #: often fall faster, and in simulations carrying that on understated MAPE by up to a quarter.
 STEEPEST = -0.5
+#: Least squares on p columns falls with slope -m / (2 (m - p)), which is -1 at two rows a column.
+#: A lasso on 100 columns, whose halves had 120 rows, went on to fall at -0.9.
+_STEEPEST_IF_WIDE = -1.0
 #: The standard deviation of the slope's change beyond the sizes tried, as found in simulations.
 _BEND = 0.07
 #: Beyond the sizes tried, a regression's slope closes half its gap to STEEPEST each time that the
@@ -57,6 +60,7 @@ class PowerLaw:
     errors: Array  # Monte Carlo
     n_units: float  # of the data, on which its MAPE rests
     nears_its_limit: bool = False  # the model is a regression that no heavy penalty holds back
+    is_wide: bool = False  # the largest half has few rows for each column
 
     def _slope_over(self, start: int, stop: int) -> Slope:
         """By least squares. It is NaN where MAPE is 0, which has no logarithm."""
@@ -76,8 +80,8 @@ class PowerLaw:
             return 2
         start = n_sizes - 2
         while start > 0:
-            is_wide = self.sizes[-1] >= LEAST_SPAN * self.sizes[start]
-            is_enough = is_wide and n_sizes - start >= _N_FITTED
+            is_long = self.sizes[-1] >= LEAST_SPAN * self.sizes[start]
+            is_enough = is_long and n_sizes - start >= _N_FITTED
             is_peak = self.mape[start - 1] == 0 or self._slope_over(start - 1, start + 1).rises
             if is_enough or is_peak:
                 break
@@ -130,12 +134,13 @@ class PowerLaw:
         measured, error = self.slope
         if np.isnan(measured):
             return Band(0 * beyond, 0 * beyond, 0 * beyond)
-        flat = (
-            np.inf if self.slope.rises else 0
-        )  # a rise within Monte Carlo error is not carried on
+        # A rise within Monte Carlo error is not carried on.
+        flat = np.inf if self.slope.rises else 0
         slope = np.clip(measured, STEEPEST, flat)
         doubt = _Z * np.hypot(error, _BEND)
         steepest = max(slope - doubt, min(measured, STEEPEST) - _Z * error)
+        if self.is_wide:
+            steepest = min(steepest, _STEEPEST_IF_WIDE)
         flattest = np.clip(measured + doubt, STEEPEST, flat)
         if not self.steepens:
             return Band(slope * beyond, steepest * beyond, flattest * beyond)

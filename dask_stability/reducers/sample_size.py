@@ -18,6 +18,8 @@ from dask_stability.reducers.power_law import FURTHEST, LEAST_SPAN, PowerLaw
 _FLAT = -0.1
 #: With a larger share of constant fits, MAPE is largely that of the outcome's mean.
 _MOST_CONSTANT = 0.25
+#: With fewer, a regression's curve falls at -0.75 or more steeply.
+_FEW_ROWS_A_COLUMN = 3
 
 
 class Answer(NamedTuple):
@@ -63,6 +65,7 @@ class Line(NamedTuple):
             errors=usable["mape_standard_error"].values,
             n_units=self._n_units(),
             nears_its_limit=self._has_fixed_coefficients() and not self._is_held_back(),
+            is_wide=self._is_wide(),
         )
 
     @property
@@ -82,6 +85,10 @@ class Line(NamedTuple):
 
     def _has_fixed_coefficients(self) -> bool:
         return bool(self.curve.coords.get("has_fixed_coefficients", False))
+
+    def _is_wide(self) -> bool:
+        n_predictors = self.curve.attrs.get("n_predictors", 0)
+        return bool(self.curve["train_size"][-1] < _FEW_ROWS_A_COLUMN * n_predictors)
 
     def _is_held_back(self) -> bool:
         """Whether a penalty still outweighs the data, so that the curve flattens before it falls.
@@ -301,6 +308,8 @@ def _from_law(line: Line, target: float) -> Answer:
             f"The curve is too flat to {verb} a {goal}: MAPE is {law.mape[-1]:.3g} at {largest:,} "
             f"rows, and {_trend(law)}."
         )
+    if law.is_wide and not size <= largest:
+        message += " With so many predictors for these sizes, far fewer rows may turn out to do."
     if law.slope.rises and size <= largest:
         message += " But MAPE rises over the largest sizes, so it may not stay there."
     return Answer(size, lower, upper, law.slope.value, status, message)

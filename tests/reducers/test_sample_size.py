@@ -223,3 +223,13 @@ def test_a_page_of_one_class_has_that_class_alone(regression, tmp_path):
     aucs = [roc_auc_score(y[at] == 1, one[at]) for one, at in zip(said, held_out, strict=True)]
     assert computed(curve, "score")["score"][-1] == pytest.approx(np.mean(aucs))
     assert "AUC" in dst.write_report(curve, tmp_path / "page.html").read_text("utf-8")
+
+
+def test_the_interval_of_a_wide_table_allows_for_a_steeper_fall():
+    mape = (SIZES / SIZES[-1]) ** -0.5
+    narrow, wide = (
+        dst.required_sample_size(curve_with(mape, n_predictors=n), mape=0.5) for n in (5, SIZES[-1])
+    )
+    assert wide["size"] == narrow["size"] == pytest.approx(4 * SIZES[-1], rel=0.01)
+    assert wide["lower"] < 2 * SIZES[-1] < narrow["lower"]  # where a slope of -1 halves it
+    assert "far fewer rows" in wide["message"].item()

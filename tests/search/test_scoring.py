@@ -144,7 +144,7 @@ def test_a_named_score_is_the_same_as_through_a_function(name):
     named = dst.EnsembleSearchCV(
         RandomForestClassifier(24, random_state=0), {"max_depth": [1, 4]}, scoring=name, tol=0.02
     )
-    other = clone(named).set_params(scoring=function)
+    other = clone(named).set_params(scoring=function, cv="ecv")
     for search in named, other:
         search.fit(*patients(0), sample_weight=weights)
     pd.testing.assert_frame_equal(timeless(named), timeless(other))
