@@ -123,7 +123,6 @@ class Request(ABC):
         event = settle_event(estimators, outcome, self.event)
         has_grid = self.param_grid is not None or isinstance(self.source, Mapping)
         _, index_levels = self.data.points
-        facts = self.data.facts(outcome) | {"inner_cv": self._inner_cv(refits)}
         plan = Plan(
             kind=self.kind,
             seed=seed,
@@ -147,9 +146,13 @@ class Request(ABC):
                 "outputs": self._output_names(outcome),
             },
             modules=tuple(own_modules | shared_modules for own_modules in modules),
-            remarks=self.data.remarks(sample, event) | {"facts": facts},
+            remarks=self.data.remarks(sample, event) | {"facts": self._facts(outcome, refits)},
         )
         return plan, refits
+
+    def _facts(self, outcome: Outcome, refits: list[Refit]) -> dict[str, Any]:
+        """What a report says of the run, which no number depends on."""
+        return self.data.facts(outcome) | {"inner_cv": self._inner_cv(refits)}
 
     def _output_names(self, outcome: Outcome) -> list[str] | None:
         """The names of y's columns, if there are several and the model predicts each."""

@@ -10,6 +10,7 @@ import pytest
 import threadpoolctl
 import xarray as xr
 from numpy.testing import assert_array_equal
+from sklearn.ensemble import BaggingRegressor
 from sklearn.linear_model import Ridge
 from sklearn.tree import DecisionTreeRegressor, ExtraTreeRegressor
 
@@ -70,6 +71,15 @@ def store_refits(store):
     return set(dst.open_predictions(store, partial=True)["refit"].values)
 
 
+def test_failed_pilots_come_back_from_workers_and_the_others_run(regression, client):
+    bagging = BaggingRegressor(Ridge(), 4, random_state=0)
+    search = dst.EnsembleSearchCV(bagging, {"estimator__alpha": [-1, 1, -2]})
+    with pytest.warns(dst.StabilityWarning, match="2 of 3 candidates failed.*Got -1.*Got -2"):
+        scores = search.fit(*regression).cv_results_["mean_test_score"]
+    alone = dst.EnsembleSearchCV(bagging, {"estimator__alpha": [1]}).fit(*regression)
+    assert_array_equal(scores, [np.nan, alone.best_score_, np.nan])
+
+
 def test_warnings_come_back_once_with_their_count(regression, client):
     with pytest.warns(RuntimeWarning) as caught:
         audit(Probe(action="warn"), *regression)
@@ -81,10 +91,11 @@ def most_threads(model, X):
 
 
 def test_refits_get_one_thread_and_the_limit_is_lifted_afterwards(regression, one_per_task):
-    before = threadpoolctl.threadpool_info()
-    with dask.config.set(scheduler="threads"):
+    # Where the environment already asks for one thread, the limit would otherwise go untested.
+    with threadpoolctl.threadpool_limits(2), dask.config.set(scheduler="threads"):
+        before = threadpoolctl.threadpool_info()
         assert audit(Ridge(), *regression, prediction_method=most_threads)["bootstrap"].max() == 1
-    assert threadpoolctl.threadpool_info() == before
+        assert threadpoolctl.threadpool_info() == before
 
 
 OFFSET = 0
