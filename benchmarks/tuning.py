@@ -3,10 +3,10 @@
     python benchmarks/tuning.py [credit | churn] [N_TREES]
 
 Both sides get the same pipeline and grid, judge forests of the same size, and refit their winner
-at that size on all cores. Ours is timed for the default risk and for log loss. The 120 fits of
-``GridSearchCV`` are the same for either score, so they are made once and scored both ways; each
-row adds the refit of its own winner. The winners agree if ours loses at most 1% more on a quarter
-of the rows that neither side saw.
+at that size on all cores. Ours is timed for the default risk, from a forest's default 100 members,
+and for log loss. The 120 fits of ``GridSearchCV`` are the same for either score, so they are made
+once and scored both ways; each row adds the refit of its own winner. The winners agree if ours
+loses at most 1% more on a quarter of the rows that neither side saw.
 
 A race for log loss is slowest where the candidates all but tie, as on ``credit``, the default.
 On ``churn`` the settings matter more.
@@ -54,7 +54,7 @@ def rows(table="credit", n_trees=N_TREES):
     """Yield each row's name, both sides' seconds, and whether the winners agree."""
     (X, y), n_trees = TABLES[table](), int(n_trees)
     X, X_test, y, y_test = train_test_split(X, y, stratify=y, random_state=0)
-    forest = RandomForestClassifier(20, random_state=0)
+    forest = RandomForestClassifier(random_state=0)
     model = Pipeline([("prepare", everyday.prepared(X)), ("forest", forest)])
     dst.EnsembleSearchCV(model).fit(X, y)  # compiles, or reads Numba's cache
     GridSearchCV(model, {}, n_jobs=-1).fit(X, y)  # starts the processes

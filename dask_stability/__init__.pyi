@@ -2,8 +2,8 @@ from . import ensemble_cv as ensemble_cv
 from .audit.api import bootstrap_instability as bootstrap_instability
 from .audit.api import bootstrap_predictions as bootstrap_predictions
 from .audit.curve import stability_curve as stability_curve
-from .audit.frontier import pareto_front as pareto_front
 from .audit.frontier import stability_frontier as stability_frontier
+from .audit.pareto import pareto_front as pareto_front
 from .errors import ClusterError as ClusterError
 from .errors import InputError as InputError
 from .errors import RefitError as RefitError

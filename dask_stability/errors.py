@@ -4,6 +4,9 @@ from collections.abc import Collection
 from numbers import Integral, Real
 from typing import Any
 
+#: The cause of a refit that crashed. It is never masked, as a resumed run looks for it.
+KILLED = "it killed its worker (a crash, or too little memory), run alone"
+
 
 class StabilityError(Exception):
     """The base class of every error that this library raises on its own account.

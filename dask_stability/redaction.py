@@ -13,7 +13,9 @@ from scipy import sparse
 
 from dask_stability import fingerprint
 from dask_stability.disclosure import is_hidden, public
+from dask_stability.errors import KILLED, StabilityError
 from dask_stability.fingerprint import join, without_secrets
+from dask_stability.plan import CaughtWarning
 
 _MASK = "***"
 _WORD = re.compile(r"[^\W_]+")
@@ -21,6 +23,7 @@ _WORD = re.compile(r"[^\W_]+")
 _RUN = 4
 #: These tell nothing of a value, and are often the whole cause of a failure.
 _HARMLESS = "nan", "inf", "none", "true", "false"
+_LONGEST_CAUSE = 1000  # characters; a record keeps one for every refit that failed
 
 
 class Redactor:
@@ -56,6 +59,19 @@ class Redactor:
                     has_numbers |= isinstance(item, Number) and not isinstance(item, bool)
                     words.update(_WORD.findall(f"{item} {item!r}".casefold()))
         return f" {' '.join(words)} ", has_numbers
+
+
+def redacted(caught: set[str], redact: Redactor) -> set[str]:
+    """The texts of caught warnings, with hidden values masked in their messages."""
+    parsed = map(CaughtWarning.parse, caught)
+    return {each._replace(message=redact(each.message)).text for each in parsed}
+
+
+def cause_of(error: Exception, redact: Redactor) -> str:
+    """Say why a fit failed, in words that a store or a report may hold."""
+    kind = "" if isinstance(error, StabilityError) else f"{type(error).__name__}: "
+    text = str(error) if str(error) == KILLED else redact(str(error))
+    return (kind + text)[:_LONGEST_CAUSE]
 
 
 def _hidden_parts(value: Any, description: dict[str, str], path: str) -> Iterator[Any]:

@@ -187,11 +187,11 @@ class CurveRequest(Request):
         return curve_dataset(selection, data.index)
 
     def _units(self, outcome: Outcome) -> Units:
-        codes, event = None, None
-        if outcome.classes is not None:
-            codes, classes = outcome.target, outcome.classes.tolist()
-            if self.event is not None and codes is not None and codes.ndim == 1:
-                event = classes.index(as_class("event", self.event, classes))
+        codes, event = outcome.class_codes, None
+        is_one_label = codes is not None and codes.ndim == 1
+        if self.event is not None and outcome.classes is not None and is_one_label:
+            classes = outcome.classes.tolist()
+            event = classes.index(as_class("event", self.event, classes))
         data = self.data
         return Units(
             n_rows=len(data.y), clusters=data.clusters, strata=data.strata, codes=codes, event=event

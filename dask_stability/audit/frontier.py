@@ -4,20 +4,19 @@ import time
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-import numpy as np
 import pandas as pd
 import xarray as xr
 
 from dask_stability.audit.data import AuditData
 from dask_stability.audit.held_out import hold_out
 from dask_stability.audit.outcome import settle_outcome
+from dask_stability.audit.pareto import pareto_front, undominated
 from dask_stability.audit.request import AuditRequest
 from dask_stability.audit.scoring import BRIER, Scoring
 from dask_stability.engine import open_store
 from dask_stability.errors import InputError, check_option
 from dask_stability.inputs import models
 from dask_stability.inputs.outcomes import Outcome, Probabilities
-from dask_stability.plan import Array
 from dask_stability.reducers.instability import summarize
 from dask_stability.resampling.seeds import resolve_seed
 
@@ -242,7 +241,7 @@ def frontier_table(audit: xr.Dataset, metric: str = "pairwise") -> pd.DataFrame:
     table = summary.to_dataframe()
     table["instability"] = table[metric]
     table["instability_standard_error"] = table[f"{metric}_standard_error"]
-    table["on_frontier"] = _undominated(table["score"].to_numpy(), table["instability"].to_numpy())
+    table["on_frontier"] = undominated(table["score"].to_numpy(), table["instability"].to_numpy())
     shown = [name for name in settings if name != "candidate"]
     shown += ["score", "instability", "instability_standard_error", "on_frontier"]
     shown += ["mape", "mape_standard_error", "pairwise", "pairwise_standard_error"]
@@ -256,55 +255,3 @@ def _family(estimator: Any) -> str:
     if hasattr(estimator, "steps"):
         return _family(estimator.steps[-1][1])
     return type(estimator).__name__
-
-
-def _rounded(value: float) -> float:
-    """So that rounding breaks no tie. Digits, not decimals, treat small units like large ones."""
-    return float(f"{value:.12g}")
-
-
-def _undominated(score: Array, instability: Array) -> Array:
-    """Whether no other point matches or beats each on both counts while beating it on one."""
-    pairs = list(zip(map(_rounded, -score), map(_rounded, instability), strict=True))
-    front, least = set(), np.inf
-    for loss, unstable in sorted({pair for pair in pairs if not np.isnan(pair).any()}):
-        if unstable < least:
-            front.add((loss, unstable))
-            least = unstable
-    return np.array([pair in front for pair in pairs], bool)
-
-
-def pareto_front(points: Any, *, instability_key: str = "instability") -> Any:
-    """Keep the candidates that no other beats on both ``score`` and instability.
-
-    Of equal points the first is kept, and points with a NaN are left out.
-
-    Parameters
-    ----------
-    points : pandas.DataFrame or list of dict
-        The candidates, each with a ``score``, where higher is better, and an instability.
-    instability_key : str, default "instability"
-        The column or key that holds the instability, such as ``"mape"``. Lower is better.
-
-    Returns
-    -------
-    pandas.DataFrame or list of dict
-        The candidates on the frontier, best score first, in the form in which they came.
-
-    See Also
-    --------
-    stability_frontier : Make such a table from a grid of models.
-
-    Examples
-    --------
-    >>> points = [{"score": 0.9, "instability": 2.0}, {"score": 0.8, "instability": 3.0}]
-    >>> pareto_front(points)
-    [{'score': 0.9, 'instability': 2.0}]
-    """
-    table, keys = pd.DataFrame(points).reset_index(drop=True), ["score", instability_key]
-    if len(table) and not set(keys) <= set(table):
-        raise InputError(f"points must have {keys}; got {list(table)}.")
-    table = table.reindex(columns=keys).astype(float)
-    front = table[_undominated(*table.to_numpy().T)].map(_rounded)
-    rows = front.drop_duplicates().sort_values("score", ascending=False).index
-    return points.iloc[rows] if isinstance(points, pd.DataFrame) else [points[i] for i in rows]

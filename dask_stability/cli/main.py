@@ -204,7 +204,7 @@ def size(**options: Any) -> None:
 @click.option(
     "--n-estimators",
     type=int,
-    help="Members to fit per candidate, without --scoring [20, or your ensemble's].",
+    help="Members to fit per candidate, without --scoring [100, or your ensemble's].",
 )
 @click.option(
     "--max-estimators",

@@ -24,9 +24,8 @@ from dask_stability.cli.shared import (
 )
 from dask_stability.cli.study import class_named
 from dask_stability.cli.table import TableFile, printable
-from dask_stability.engine.tasks import cause_of
 from dask_stability.errors import InputError
-from dask_stability.redaction import Redactor
+from dask_stability.redaction import Redactor, cause_of
 from dask_stability.report.search import ranked_rows
 from dask_stability.report.wording import number
 from dask_stability.resampling.bags import with_one_member
@@ -34,7 +33,8 @@ from dask_stability.search import candidates
 from dask_stability.search.scorer import as_scorer
 from dask_stability.search.steps import taken_apart
 
-_N_MEMBERS = 20  # enough for the slope of a risk curve
+#: Twenty give the slope of a risk curve, but leave the order of close candidates to luck.
+_N_MEMBERS = 100
 _MOST_SHOWN = 30  # candidates; about a screen
 
 

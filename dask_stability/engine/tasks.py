@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from dask_stability.engine.workload import Workload
-from dask_stability.errors import ClusterError, RecordError, StabilityError
+from dask_stability.errors import KILLED, ClusterError, RecordError
 from dask_stability.fitting.agreement import Values, reproduces
 from dask_stability.fitting.job import Job
 from dask_stability.fitting.stages import Stages
@@ -20,18 +20,15 @@ from dask_stability.plan import (
     PREPARED,
     Array,
     Block,
-    CaughtWarning,
     Cell,
     Pilot,
     Record,
 )
-from dask_stability.redaction import Redactor
+from dask_stability.redaction import cause_of, redacted
 from dask_stability.store import ChunkFiles, Layout
 
 #: Work that took less than this is cheaper to repeat after a power cut than to flush to disk.
 _DURABLE_SECONDS = 1.0
-_LONGEST_CAUSE = 1000  # characters; a record keeps one for every refit that failed
-_KILLED = "it killed its worker (a crash, or too little memory), run alone"
 #: These say nothing about whether the model can be fitted.
 _NEVER_SKIPPED = MemoryError, RecordError
 
@@ -189,7 +186,7 @@ class RefitTask:
     def fit_alone(self, job: Job, position: int, engine: str) -> Values:
         """Return one refit's values, each as a stack of one."""
         if position in self.crashes:
-            raise ClusterError(_KILLED)
+            raise ClusterError(KILLED)
         accepted, fitted = job.fit(self.cell, [self.refit_at(position)], engine, self.stages)
         return fitted if accepted else self.fit_alone(job, position, OWN_FIT)
 
@@ -209,19 +206,6 @@ def _keep(
     if NAMED in fitted:
         by_position = zip(positions, fitted[NAMED], strict=True)
         record.named |= {position: named for position, named in by_position if named}
-
-
-def redacted(caught: set[str], redact: Redactor) -> set[str]:
-    """The texts of caught warnings, with hidden values masked in their messages."""
-    parsed = map(CaughtWarning.parse, caught)
-    return {each._replace(message=redact(each.message)).text for each in parsed}
-
-
-def cause_of(error: Exception, redact: Redactor) -> str:
-    """Say why a fit failed, in words that a store or a report may hold."""
-    kind = "" if isinstance(error, StabilityError) else f"{type(error).__name__}: "
-    text = str(error) if str(error) == _KILLED else redact(str(error))
-    return (kind + text)[:_LONGEST_CAUSE]
 
 
 def _portable(error: Exception) -> BaseException | None:

@@ -11,7 +11,8 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator, NullFormatter
 
-from dask_stability.audit.frontier import frontier_table, pareto_front
+from dask_stability.audit.frontier import frontier_table
+from dask_stability.audit.pareto import pareto_front
 from dask_stability.errors import InputError
 from dask_stability.plots import style
 from dask_stability.search.risk import estimated_risk

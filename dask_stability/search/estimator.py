@@ -48,8 +48,9 @@ class EnsembleSearchCV(OwnSearch, MetaEstimatorMixin, BaseEstimator):
     ----------
     estimator : Bagging, RandomForest or ExtraTrees estimator, or a Pipeline that ends in one
         The ensemble's ``random_state`` seeds the members. Without ``scoring``, its
-        ``n_estimators`` members are fitted per candidate. A pipeline's earlier steps are refitted
-        in each fold, or fitted once if there are no folds. They may not resample the rows.
+        ``n_estimators`` members are fitted per candidate; about 100 tell close candidates apart.
+        A pipeline's earlier steps are refitted in each fold, or fitted once if there are no folds.
+        They may not resample the rows.
     param_grid : dict or list of dict, optional
         As in ``GridSearchCV``, but without ``n_estimators``. With ``n_iter`` it may hold
         distributions. None chooses the size alone.

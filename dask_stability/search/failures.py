@@ -7,9 +7,8 @@ from typing import Any
 
 from sklearn.exceptions import FitFailedWarning
 
-from dask_stability.engine.tasks import cause_of
 from dask_stability.errors import StabilityWarning, StoreError
-from dask_stability.redaction import Redactor
+from dask_stability.redaction import Redactor, cause_of
 
 _MOST_SHOWN = 3
 

@@ -13,7 +13,6 @@ from sklearn.pipeline import Pipeline
 
 from dask_stability import settings
 from dask_stability.engine.isolation import isolated
-from dask_stability.engine.tasks import redacted
 from dask_stability.errors import InputError
 from dask_stability.fingerprint import describe_data, scalar
 from dask_stability.fitting.libraries import Quirks
@@ -21,7 +20,7 @@ from dask_stability.inputs.parts import assign, fresh, is_open, seeds
 from dask_stability.inputs.sample import Memo, Sample
 from dask_stability.inputs.tables import Table, as_table, take
 from dask_stability.plan import Array
-from dask_stability.redaction import Redactor
+from dask_stability.redaction import Redactor, redacted
 from dask_stability.search.data import Data
 
 
