@@ -51,13 +51,14 @@ class PreparedFit(Fitter):
         """Compare each draw's table with the pipeline's own; ``fitted`` has the first draw."""
         sample = self.own.sample
         for position, draw in enumerate(draws):
+            self._admit(self.head.fit(self.features, draw.counts))
             if position:
                 fitted = fresh(self.own.estimator[:-1])
                 try:
                     fitted.fit(take(sample.X, draw.rows))
                 except Exception:  # the refit's own task will report it
                     raise Unsupported("the pipeline failed on the first resample") from None
-            self._admit(self.head.retrace(self.features, draw, fitted, is_handed_on=True))
+            self.head.retrace(self.features, draw, fitted, is_handed_on=True)
 
     def fit(self, draws: Sequence[Draw]) -> Fits:
         accepted, predictions, insides, wanted = [], [], [], self.own.sample.recorded

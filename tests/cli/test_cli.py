@@ -122,7 +122,7 @@ def test_tune_status_and_report(run, table, tmp_path):
         json.loads(first[1])["best_params"]["estimator__alpha"] == 1
         and run(*command)[:2] == first[:2]
     )
-    assert "40 of 40 (finished)" in run("status", "run.zarr", "--verify")[1]
+    assert "200 of 200 (finished)" in run("status", "run.zarr", "--verify")[1]
     assert run("report", "run.zarr")[0] == 0 and "CGCV" in (tmp_path / "run.html").read_text(
         "utf-8"
     )
