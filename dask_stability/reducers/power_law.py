@@ -59,7 +59,8 @@ class PowerLaw:
     mape: Array
     errors: Array  # Monte Carlo
     n_units: float  # of the data, on which its MAPE rests
-    nears_its_limit: bool = False  # the model is a regression that no heavy penalty holds back
+    is_regression: bool = False  # with a fixed number of coefficients
+    is_held_back: bool = False  # by a penalty that outweighs the data
     is_wide: bool = False  # the largest half has few rows for each column
 
     def _slope_over(self, start: int, stop: int) -> Slope:
@@ -99,7 +100,13 @@ class PowerLaw:
     @property
     def steepens(self) -> bool:
         """Whether the slope is taken to tend to STEEPEST."""
-        return self.nears_its_limit and not (self.slope.rises or np.isnan(self.slope.value))
+        is_early = self.is_held_back or self.slope.rises or np.isnan(self.slope.value)
+        return self.is_regression and not is_early
+
+    @property
+    def turns_later(self) -> bool:
+        """Whether the slope will tend to STEEPEST, but nothing says from what size."""
+        return self.is_regression and not self.steepens
 
     @property
     def falls(self) -> bool:
@@ -139,6 +146,8 @@ class PowerLaw:
         slope = np.clip(measured, STEEPEST, flat)
         doubt = _Z * np.hypot(error, _BEND)
         steepest = max(slope - doubt, min(measured, STEEPEST) - _Z * error)
+        if self.is_regression:
+            steepest = min(steepest, STEEPEST)
         if self.is_wide:
             steepest = min(steepest, _STEEPEST_IF_WIDE)
         flattest = np.clip(measured + doubt, STEEPEST, flat)
@@ -148,7 +157,7 @@ class PowerLaw:
         gap, rate = trust * (slope - STEEPEST), np.log(2) / np.log(HALF_LIFE)
         middle = STEEPEST * beyond + gap * (1 - np.exp(-rate * beyond)) / rate
         # The band still allows for a curve that does not steepen.
-        return Band(middle, min(steepest, STEEPEST) * beyond, flattest * beyond)
+        return Band(middle, steepest * beyond, flattest * beyond)
 
     def sizes_for(self, target: float) -> Band:
         """From what size each edge of the band, and its middle, stays within the target.

@@ -64,7 +64,8 @@ class Line(NamedTuple):
             mape=usable["mape"].values,
             errors=usable["mape_standard_error"].values,
             n_units=self._n_units(),
-            nears_its_limit=self._has_fixed_coefficients() and not self._is_held_back(),
+            is_regression=self._has_fixed_coefficients(),
+            is_held_back=self._is_held_back(),
             is_wide=self._is_wide(),
         )
 
@@ -79,6 +80,11 @@ class Line(NamedTuple):
             f"At {size:,} rows, {share:.0%} of the fits predict the same at every point, so sizes "
             "up to that do not show how the model varies once it uses its predictors."
         )
+
+    @property
+    def rows_per_cluster(self) -> float | None:
+        attrs = self.curve.attrs
+        return attrs["n_training_rows"] / attrs["n_groups"] if "n_groups" in attrs else None
 
     def named(self, text: str) -> str:
         return f"{self.name}: {text}" if self.name else text
@@ -145,10 +151,11 @@ def required_sample_size(curve: xr.Dataset, mape: float) -> xr.Dataset:
         - ``"already met"``, at every size tried, of which ``size`` is the smallest;
         - ``"too flat"``, or ``"too far"`` for a curve that falls but needs over 20 times the
           largest size tried;
+        - ``"too early"``, for a regression whose curve has yet to begin its fall;
         - ``"too close"``, if the sizes span under twofold and show no slope;
         - ``"constant fits"``, if the halves are too small for the model to use its predictors.
 
-        With the last four, ``size`` is NaN, and there is a warning.
+        With the last five, ``size`` is NaN, and there is a warning.
         Dimensions ``candidate`` and ``output`` are kept.
 
     Examples
@@ -287,6 +294,17 @@ def _from_law(line: Line, target: float) -> Answer:
         message = f"A {goal} needs about {size:,.0f} rows ({_interval(lower, upper, law)})."
         if size > largest:
             message += f" This is extrapolated from sizes up to {largest:,}."
+        if line.rows_per_cluster:
+            message += f" That is about {size / line.rows_per_cluster:,.0f} clusters like these."
+    elif law.turns_later and not law.is_narrow:
+        size, upper, status = np.nan, np.inf, "too early"
+        message = (
+            f"No size can be given yet for a {goal}. MAPE is {law.mape[-1]:.3g} at {largest:,} "
+            "rows, where a penalty or too few rows still hold the coefficients back. A "
+            "regression's MAPE falls once that ends. Try larger sizes, or a lighter penalty."
+        )
+        if lower > largest:
+            message += f" It will take over {min(lower, law.furthest):,.0f} rows."
     elif law.steepens or (law.falls and law.slope.value < _FLAT):
         size, status = np.nan, "too far"
         doubt = f" ({_interval(lower, upper, law)})" if lower < np.inf else ""

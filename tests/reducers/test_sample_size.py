@@ -101,6 +101,21 @@ def test_a_regressions_slope_steepens_unless_a_penalty_holds_it_back():
     assert dst.required_sample_size(held_back, mape=4000**-0.3)["size"] == 4000
 
 
+@pytest.mark.parametrize("mape", [[1, 1, 1, 1], [0.4, 0.6, 0.8, 1]])
+def test_a_regression_that_is_held_back_may_begin_to_fall_at_once(mape):
+    spread = "train_size", SIZES**0.8
+    curve = curve_with(mape).assign_coords(has_fixed_coefficients=True, prediction_spread=spread)
+    with pytest.warns(dst.StabilityWarning, match="lighter penalty"):
+        found = dst.required_sample_size(curve, mape=0.5)
+    assert found["status"] == "too early" and np.isnan(found["size"])
+    assert 1200 < found["lower"] <= 1600 and found["upper"] == np.inf
+
+
+def test_a_size_is_also_given_in_clusters():
+    found = dst.required_sample_size(curve_with(SIZES**-0.5, n_groups=50), mape=1600**-0.5)
+    assert "about 80 clusters" in found["message"].item()
+
+
 def test_close_sizes_are_not_called_flat():
     curve = curve_with([1, 1, 1], 0.05, sizes=[150, 155, 160])
     with pytest.warns(dst.StabilityWarning, match="too close together"):
