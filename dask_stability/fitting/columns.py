@@ -40,8 +40,10 @@ class FeatureAxis:
             with_names[inside.names or ()].append(position)
         for names, positions in with_names.items():
             values = np.array([_by_class(kind, insides[at], own) for at in positions])
-            sizes = self.offered[own.position] if kind == COEFFICIENTS else {}
-            _clear_rounding(values, np.array([sizes.get(name, 1.0) for name in names]))
+            sizes = np.ones(len(names))
+            if kind == COEFFICIENTS:
+                sizes = np.array([self.offered[own.position].get(name, np.nan) for name in names])
+            _clear_rounding(values, sizes)
             others, widened = self._widened(values, names, own.position)
             for at, of_fit in zip(positions, widened, strict=True):
                 rows[at], rest = of_fit[: len(self.names)], of_fit[len(self.names) :]
@@ -89,10 +91,13 @@ def _by_class(kind: str, inside: Insides, own: OwnFit) -> Array:
 
 
 def _clear_rounding(values: Array, sizes: Array) -> None:
-    """Zero, in place, what is negligible both as a number and in its effect on a prediction."""
+    """Zero, in place, what is negligible both as a number and in its effect on a prediction.
+
+    A column whose size is NaN may hold huge values, so its coefficient is kept.
+    """
     lengths = np.abs(values)
     effects = lengths * sizes
     values[
         (lengths < _ROUNDING * lengths.max(axis=-1, keepdims=True))
-        & (effects <= _ROUNDING * effects.max(axis=-1, keepdims=True))
+        & (effects <= _ROUNDING * np.fmax.reduce(effects, axis=-1, keepdims=True))
     ] = 0

@@ -15,7 +15,6 @@ from dask_stability.plots import features as plots
 from dask_stability.plots.sketch import Sketch
 from dask_stability.reducers.features import most_notable, selects
 from dask_stability.reducers.trees import tree_stability
-from dask_stability.reducers.views import is_censored
 from dask_stability.report.drafts import Draft, Part, add_pictures, attempt
 from dask_stability.report.sections import Section
 from dask_stability.report.subject import Subject
@@ -61,8 +60,8 @@ def _predictors(subject: Subject, kind: str) -> Draft:
         classes, event = audit["classes"].values.tolist(), subject.events.labels[0]
         audit = audit.isel(classes=classes.index(event) if event in classes else 0)
         about = f" They are those of the class {audit['classes'].item()}."
-    elif kind == COEFFICIENTS and audit.sizes.get("classes") == 2 and not is_censored(audit):
-        about = f" A positive one favours the class {max(audit['classes'].values.tolist())}."
+    elif "favours" in audit[kind].attrs:
+        about = f" A positive one favours the class {audit[kind].attrs['favours']}."
     sketch = attempt(plots.features, audit, show="auto", max_features=_MOST_PLOTTED, recorded=kind)
     write = partial(_write_predictors, subject, kind, about)
     return Draft(subject.title(kind.capitalize()), [sketch], write)

@@ -38,6 +38,8 @@ def recorded(selection: Selection) -> tuple[dict[str, xr.Variable], dict[str, An
         text = OF_A_RECORDING.get(own_name, "what the function of this name returned")
         whose = "in each refit" if own_name == name else "in the fit on all rows"
         variable.attrs = {"description": f"{text}, {whose}"}
+    if COEFFICIENTS in kinds:
+        result.face_the_event()
     return result.variables, result.coords
 
 
@@ -83,6 +85,20 @@ class _Recorded:
             # The axis of a grid has every candidate's columns, however few are selected.
             if others or self.selection.manifest.layout.has_grid:
                 self._fill_lacked(kind)
+
+    def face_the_event(self) -> None:
+        """A model's one row of coefficients favours the later of its two classes."""
+        known, manifest = self.selection.known, self.selection.manifest
+        classes = known["classes"].values.tolist() if "classes" in known else []
+        is_censored = manifest.attrs.get("horizon") is not None
+        if len(classes) != 2 or is_censored or "classes" in self.variables[COEFFICIENTS].dims:
+            return
+        event = manifest.remarks.get("event", {}).get("label", max(classes))
+        for name in COEFFICIENTS, OF_ORIGINAL + COEFFICIENTS:
+            values = self.variables[name]
+            if event != max(classes):
+                self.variables[name] = 0 - values  # a zero keeps its sign
+            self.variables[name].attrs = values.attrs | {"favours": str(event)}
 
     def _append_features(self, kind: str, labels: list[str]) -> None:
         field = self.selection.manifest.layout.fields[kind]

@@ -434,3 +434,27 @@ def test_coefficients_for_pairs_of_classes_are_refused(regression):
     X, y = regression
     with pytest.raises(dst.InputError, match="each pair of classes"):
         audit(SVC(kernel="linear"), X, np.searchsorted([-1, 1], y), record="coefficients")
+
+
+@pytest.mark.parametrize(("event", "favoured"), [(None, "well"), ("well", "well"), ("ill", "ill")])
+def test_a_positive_coefficient_favours_the_event(binary, event, favoured):
+    X, y = binary[0], np.where(binary[1] == "yes", "ill", "well")
+    result = audit(LogisticRegression(), X, y, record="coefficients", event=event)
+    assert result["coefficients"].attrs["favours"] == favoured
+    for found, rows in [
+        (result["original_coefficients"], slice(None)),
+        (result["coefficients"][1], np.repeat(np.arange(len(y)), result["counts"][1])),
+    ]:
+        expected = LogisticRegression().fit(X[rows], y[rows] == favoured).coef_[0]
+        np.testing.assert_allclose(found, expected, atol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore::scipy.linalg.LinAlgWarning")
+def test_a_tiny_coefficient_of_a_huge_column_that_only_a_search_makes_is_kept():
+    random = np.random.default_rng(0)
+    X = pd.DataFrame({"smoker": random.integers(0, 2, 300), "price": random.normal(2e6, 6e5, 300)})
+    y = 1.2 * X["smoker"] + (X["price"] / 6e5 - 10 / 3) ** 2 + random.normal(size=300)
+    model = make_pipeline(PolynomialFeatures(include_bias=False), Ridge())
+    search = GridSearchCV(model, {"polynomialfeatures__degree": [1, 2]}, cv=2)
+    result = audit(search, X, y, n_bootstrap=3, record="coefficients")
+    np.testing.assert_allclose(result["coefficients"].sel(feature="price^2"), 6e5**-2, rtol=0.3)

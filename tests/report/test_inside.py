@@ -47,7 +47,7 @@ def test_splits_and_importances(binary, tmp_path):
 def test_the_class_of_the_coefficients_is_named(regression, binary, tmp_path):
     X, y = regression
     result = risk_audit(LogisticRegression(), *binary, 5, record="coefficients", event="no")
-    assert "favours the class yes" in report(result, tmp_path)["Coefficients"].text
+    assert "favours the class no" in report(result, tmp_path)["Coefficients"].text
     labels = np.array(["low", "middle", "high"])[np.searchsorted([-1, 1], y)]
     result = risk_audit(LogisticRegression(), X, labels, 5, record="coefficients", event="low")
     section = report(result, tmp_path)["Coefficients"]
