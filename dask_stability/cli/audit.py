@@ -106,7 +106,13 @@ def demo() -> None:
 
 
 def audit(
-    *, scheduler: str | None, as_json: bool, n_bootstrap: int, record: bool, **options: Any
+    *,
+    scheduler: str | None,
+    as_json: bool,
+    n_bootstrap: int,
+    record: bool,
+    out_of_bag: bool | None,
+    **options: Any,
 ) -> None:
     study = read_study(**options)
     table, threshold, horizon = study.table, options["threshold"], options["horizon"]
@@ -116,6 +122,7 @@ def audit(
         table.X,
         study.y,
         n_bootstrap=n_bootstrap,
+        out_of_bag="auto" if out_of_bag is None else out_of_bag,
         **study.options,
     )
     with client(scheduler):

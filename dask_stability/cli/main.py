@@ -131,6 +131,11 @@ def _model_options(command: Command) -> Command:
     return _with_options(command, options)
 
 
+_out_of_bag_option = click.option(
+    "--out-of-bag/--no-out-of-bag",
+    default=None,
+    help="Whether each row counts only the refits that left it out [if the model memorises].",
+)
 _mape_option = click.option(
     "--mape",
     type=click.FloatRange(0, min_open=True),
@@ -166,6 +171,7 @@ def demo() -> None:
     default=True,
     help="Whether a preset keeps each refit's coefficients, importances or splits [it does].",
 )
+@_out_of_bag_option
 def audit(**options: Any) -> None:
     """Audit a model's predictions on TABLE (CSV, TSV, .xlsx, Stata or Parquet)."""
     _commands("audit").audit(**options)
@@ -245,6 +251,7 @@ def status(store: str, verify: bool) -> None:
 @click.option("--class-label", help="The event [the store's].")
 @click.option("--threshold", type=float, help="The decision threshold to plot.")
 @_mape_option
+@_out_of_bag_option
 def report(**options: Any) -> None:
     """Write an HTML page about STORE."""
     _commands("stores").report(**options)

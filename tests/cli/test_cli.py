@@ -5,6 +5,7 @@ import re
 import signal
 import sys
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -128,3 +129,13 @@ def test_tune_status_and_report(run, table, tmp_path):
     )
     (tmp_path / "run.zarr/predictions/c/0/0/0").write_bytes(b"")
     assert run("status", "run.zarr", "--verify")[0] == run("status", "nowhere")[0] == 1
+
+
+def test_out_of_bag_figures_can_be_turned_off(run, table):
+    command = "audit", "clean.csv", "--target", "größe", "--model", "forest", "--n-bootstrap", 12
+    command += "--store", "run.zarr"
+    assert "These are out-of-bag" in run(*command)[1]
+    status, printed, _ = run(*command, "--no-out-of-bag")
+    assert status == 0 and "out-of-bag" not in printed
+    run("report", "run.zarr", "--no-out-of-bag", "-o", "all.html")
+    assert "These are out-of-bag" not in Path("all.html").read_text("utf-8")

@@ -193,3 +193,11 @@ def test_plots_and_the_report_say_so(method, tmp_path):
 def test_out_of_bag_figures_need_the_counts():
     with pytest.raises(dst.InputError, match="counts"):
         dst.summarize(audit(TREE, X, Y, 20)[["bootstrap", "original"]])
+
+
+def test_the_only_row_of_a_category_does_not_make_a_regression_memorise():
+    random = np.random.default_rng(0)
+    X = np.column_stack([random.normal(size=300), np.arange(300) == 0])
+    y = X @ [1, 20] + random.normal(size=300)
+    result = audit(Ridge(1e-3), X, y, n_bootstrap=50)
+    assert not result["out_of_bag"] and result["mape_per_point"].argmax("point") == 0
