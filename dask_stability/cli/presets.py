@@ -99,7 +99,8 @@ def settle_task(task: str | None, possible: Any, y: pd.Series) -> str:
         )
     if task == "continuous" and y.dtype.kind not in "iuf":
         raise InputError(
-            f"Column {y.name!r} holds text, such as {y.iloc[0]!r}. Choose a classifier."
+            f"Column {y.name!r} holds text, such as {y.iloc[0]!r}. Choose a classifier, such as "
+            "--model forest."
         )
     return task
 

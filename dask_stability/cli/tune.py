@@ -25,6 +25,7 @@ from dask_stability.cli.shared import (
 from dask_stability.cli.study import class_named
 from dask_stability.cli.table import TableFile, printable
 from dask_stability.errors import InputError
+from dask_stability.inputs.labels import conventional_event
 from dask_stability.redaction import Redactor, cause_of
 from dask_stability.report.search import ranked_rows
 from dask_stability.report.wording import number
@@ -36,6 +37,16 @@ from dask_stability.search.steps import taken_apart
 #: Twenty give the slope of a risk curve, but leave the order of close candidates to luck.
 _N_MEMBERS = 100
 _MOST_SHOWN = 30  # candidates; about a screen
+#: The scorers whose value depends on which of two classes is the event.
+OF_AN_EVENT = (
+    "average_precision",
+    "f1",
+    "jaccard",
+    "neg_negative_likelihood_ratio",
+    "positive_likelihood_ratio",
+    "precision",
+    "recall",
+)
 
 
 def tune(
@@ -95,7 +106,13 @@ def tune(
 def _for_the_scorer(y: pd.Series, task: str, scoring: str | None, event: str | None) -> pd.Series:
     """Scorers such as F1 take the class 1 for the event, so a named event is coded so."""
     classes = np.unique(y).tolist() if task == "categorical" else []
-    if event is not None:
+    if event is None and len(classes) == 2 and scoring in OF_AN_EVENT:
+        if (usual := conventional_event(classes)) is None:
+            raise InputError(
+                f"--scoring {scoring} needs the event. Pass --event, one of {classes}."
+            )
+        y = y if usual == 1 else (y == usual).astype(int)
+    elif event is not None:
         if len(classes) != 2:
             raise InputError("In tune, --event names one of two classes. Leave it out.")
         y = (y == class_named("--event", event, classes)).astype(int)

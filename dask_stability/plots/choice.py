@@ -148,7 +148,9 @@ def risk_of(result: Any) -> xr.DataArray:
     """The computed risk curves of a fitted search, of members' predictions, or as given."""
     risk = getattr(result, "risk_", result)
     if isinstance(risk, xr.Dataset) and "predictions" in risk:
-        risk = estimated_risk(risk, None).assign_attrs(risk.attrs)
+        largest = risk.attrs.get("max_estimators")  # of the search that made the store
+        sizes = None if largest is None else np.arange(1, largest + 1)
+        risk = estimated_risk(risk, sizes).assign_attrs(risk.attrs)
     if (
         not isinstance(risk, xr.DataArray)
         or "n_estimators" not in risk.dims

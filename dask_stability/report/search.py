@@ -6,9 +6,12 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from dask_stability.errors import InputError
 from dask_stability.plots.choice import plot_risk_curve, risk_of
 from dask_stability.report.sections import Section, picture, provenance
 from dask_stability.report.wording import number, with_error
+from dask_stability.search.extrapolated import enough_members
+from dask_stability.search.scorer import NEGATED, score_name
 
 _METHODS = {
     "ecv": "extrapolated cross-validation (ECV)",
@@ -24,7 +27,7 @@ def ranked_rows(search: Any) -> list[list[str]]:
     results, risk = search.cv_results_, search.risk_
     title, sign = risk.attrs["loss"], -1
     if search.scoring is not None:
-        title, sign = search.scoring if isinstance(search.scoring, str) else "score", 1
+        title, sign = score_name(search.scoring), 1
     rows, names = [["Rank", title, "At size", "Status", "Settings"]], _names(risk)
     for at in np.argsort(results["rank_test_score"], kind="stable"):
         score, size = sign * results["mean_test_score"][at], results["n_estimators_scored"][at]
@@ -43,16 +46,26 @@ def _names(risk: xr.DataArray) -> Any:
 
 def search_sections(result: Any) -> tuple[list[str], list[Section]]:
     """Return the finding, and the sections that back it."""
+    if isinstance(result, xr.Dataset) and "scoring" in result.attrs:
+        raise InputError(
+            f"These members were ranked by {result.attrs['scoring']}, and a store keeps no score. "
+            "Report the fitted search, or repeat the tune command with --report. With the same "
+            "store, no member is fitted again."
+        )
     risk, is_fitted = risk_of(result), hasattr(result, "best_params_")
     curves, sizes, names = risk.values, risk["n_estimators"].values, _names(risk)
     ranked = np.argsort(curves[:, -1], kind="stable")
-    size, least = sizes[-1], curves[ranked[0], -1]
+    best, size = ranked[0], sizes[-1]
     if is_fitted:
-        size, least = result.cv_results_["n_estimators"][result.best_index_], -result.best_score_
+        size = result.cv_results_["n_estimators"][result.best_index_]
+    elif isinstance(result, xr.Dataset) and "tol" in result.attrs:
+        size = enough_members(curves, result.attrs["tol"])[best]
+    name, figures = risk.attrs["loss"], curves[best, [sizes.searchsorted(size), 0]]
+    if name.startswith(NEGATED):
+        name, figures = name.removeprefix(NEGATED), -figures
     finding = (
-        f"The best ensemble has {names[ranked[0]]}. With {size:,} members, its estimated "
-        f"{risk.attrs['loss']} is {number(least)}, against {number(curves[ranked[0], 0])} for "
-        "one member."
+        f"The best ensemble has {names[best]}. With {size:,} members, its estimated "
+        f"{name} is {number(figures[0])}, against {number(figures[1])} for one member."
     )
     shown = sorted({0, min(9, len(sizes) - 1), len(sizes) - 1})
     titles = ["Settings", *(f"{sizes[i]:,} member{'s' * (i > 0)}" for i in shown)]

@@ -123,7 +123,7 @@ def _finished(tensor: ZarrTensor, chosen: list[int], *, is_everyone: bool) -> tu
             raise StoreError(
                 f"The run in {name} is unfinished, or has lost records: {n_ended} of {size} refits "
                 f"of {entries[slot].candidate.title} are complete. Repeat the call that made it, "
-                "or pass partial=True to read what is there."
+                "or pass partial=True (--partial) to read what is there."
             )
     n_refits, most = min(sizes[slot] for slot in finished), max(sizes[slot] for slot in finished)
     if is_everyone and n_refits < most:

@@ -66,15 +66,23 @@ class Data:
             weights=weights,
         )
 
-    def dealt(self, n_parts: int, seed: int) -> Array:
-        """Each row's part, from 0. Parts keep clusters whole, or else share out each class."""
-        random, n_rows = np.random.default_rng(seed), self.sample.n_rows
+    def dealt(self, n_parts: int, seed: int, *, rows: Array | None = None) -> Array:
+        """The part, from 0, of each row or of each of ``rows``. Parts keep clusters whole.
+
+        Classes are not shared out evenly, as the number of events is part of a score's error.
+        """
+        random = np.random.default_rng(seed)
+        rows = np.arange(self.sample.n_rows) if rows is None else rows
         if self.clusters is not None:
-            return np.asarray(random.permutation(self.clusters.max() + 1)[self.clusters] % n_parts)
-        order = random.permutation(n_rows)
+            parts = random.permutation(self.clusters.max() + 1) % n_parts
+            return np.asarray(parts[self.clusters[rows]])
+        parts = random.permutation(len(rows)) % n_parts
         if self.sample.classes is not None:
-            order = order[self.sample.y[order].argsort(kind="stable")]
-        return np.asarray(order.argsort() % n_parts)
+            for label in self.sample.classes:  # without a class, many scores are undefined
+                [own] = np.nonzero(self.sample.y[rows] == label)
+                if len(own) > 1 and np.ptp(parts[own]) == 0:
+                    parts[own[0]] = (parts[own[0]] + 1) % n_parts
+        return parts
 
 
 def _outcome(y: Array, has_classes: bool) -> Outcome:

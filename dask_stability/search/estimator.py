@@ -25,7 +25,7 @@ from dask_stability.search.extrapolated import extrapolated
 from dask_stability.search.failures import AllFailedError
 from dask_stability.search.planning import Request, Search
 from dask_stability.search.race import race
-from dask_stability.search.scorer import as_scorer, loss_name
+from dask_stability.search.scorer import as_scorer, loss_name, score_name
 from dask_stability.search.standings import Standings
 from dask_stability.search.steps import taken_apart
 
@@ -248,19 +248,27 @@ class EnsembleSearchCV(OwnSearch, MetaEstimatorMixin, BaseEstimator):
             data=data,
             cv=cv,
             scoring=self.scoring,
+            choice={
+                "max_estimators": self._largest,
+                "tol": float(self.tol),
+                "scoring": None if self.scoring is None else score_name(self.scoring),
+            },
             seed=seed,
             engine=self.engine,
             backend=backend,
             resumes=stored_seed is not None,
         )
 
+    @property
+    def _largest(self) -> int:
+        return int(self.max_estimators or candidates.ensemble_in(self.estimator).n_estimators)
+
     def _standings(self, request: Request) -> Standings:
         def run(*, tolerates_failures: bool) -> Standings:
             search = Search(request, tolerates_failures=tolerates_failures)
-            largest = int(self.max_estimators or request.n_members)
             if self.scorer_ is None:
-                return extrapolated(search, max_estimators=largest, tol=self.tol)
-            return race(search, self.scoring, max_estimators=largest, tol=self.tol)
+                return extrapolated(search, max_estimators=self._largest, tol=self.tol)
+            return race(search, self.scoring, max_estimators=self._largest, tol=self.tol)
 
         if self.error_score == "raise":
             return run(tolerates_failures=False)

@@ -65,7 +65,7 @@ def _standings(figures: dict[str, xr.DataArray], tol: float) -> dict[int, Standi
     # GCV scales the training error, and so its standard error. Elsewhere the ratio is 1.
     uncorrected = without_each.mean(axis=1)
     scale = np.abs(curves[:, -1]) / np.where(uncorrected, np.abs(uncorrected), 1)
-    errors = jackknife.standard_error(without_each) * scale
+    errors = jackknife.standard_error(jackknife.deviations(without_each)) * scale
     return {
         int(at): Standing(
             scored_size=curves.shape[1],
@@ -76,12 +76,12 @@ def _standings(figures: dict[str, xr.DataArray], tol: float) -> dict[int, Standi
             n_rows_used=int(n_rows[row]),
         )
         for row, (at, size) in enumerate(
-            zip(risk["candidate"].values, _enough_members(curves, tol), strict=True)
+            zip(risk["candidate"].values, enough_members(curves, tol), strict=True)
         )
     }
 
 
-def _enough_members(curves: Array, tol: float) -> Array:
+def enough_members(curves: Array, tol: float) -> Array:
     """For each curve over sizes 1, 2, ...: the first size within ``tol`` of the last."""
     last = curves[:, -1:]
     return np.asarray((curves <= last + tol * np.abs(last)).argmax(axis=1) + 1)

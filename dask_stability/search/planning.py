@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -54,6 +54,8 @@ class Request:
     data: Data
     cv: Any
     scoring: Any = None
+    #: How the winner is chosen, which a report on the store must follow.
+    choice: dict[str, Any] = field(default_factory=dict)
     seed: int
     engine: str
     backend: Backend | None
@@ -219,7 +221,7 @@ class Search:
                 "cv": self.method_name,
             },
             modules=tuple(self._modules[at] for at in positions),
-            remarks={"raced": True} if request.has_scorer else {},
+            remarks={"facts": request.choice} | ({"raced": True} if request.has_scorer else {}),
         )
 
     def _job(self, positions: list[int], smoothers: str | None, capacity: int) -> Job:

@@ -11,6 +11,7 @@ from dask_stability.errors import InputError
 from dask_stability.plan import Array
 from dask_stability.search import jackknife
 from dask_stability.search.averages import Window, averages, members_needed
+from dask_stability.search.jackknife import Parts
 from dask_stability.search.method import chances_out_of_bag
 from dask_stability.search.planning import Members, Search
 from dask_stability.search.scorer import Predicted, Scorer
@@ -18,9 +19,7 @@ from dask_stability.search.standings import Standing, Standings
 
 #: No candidate is judged on a smaller ensemble, whose score says more about luck than settings.
 _LEAST_JUDGED = 12
-#: Each part costs a call of the scorer, for every candidate, split and round.
-_N_PARTS = 10
-#: Standard errors of a paired difference: Student's 97.5% point for ten parts.
+#: Standard errors of a paired difference: Student's 97.5% point for 9 degrees of freedom.
 _CLEARLY = 2.26
 #: The 90% point. A gap that one row makes is one standard error, and must never stop a candidate:
 #: a single member may yet lift that row's probability from 0, and change the log loss by far.
@@ -52,8 +51,8 @@ class _Heat:
     may_gain: float  # from those
     earlier: "_Heat | None"  # at half the size
     n_rows: int
-    #: The score without each part of the rows. It is costly, and not every round asks for it.
-    without_each: Callable[[], Array]
+    #: The terms of the score's standard error. They are costly, and not every round asks for them.
+    deviations: Callable[[], Array]
 
     @property
     def score(self) -> float:
@@ -64,7 +63,7 @@ class _Heat:
         gap = leader.score - self.score - self.may_gain
         if not gap > 0:
             return False
-        behind = leader.without_each() - self.without_each()
+        behind = leader.deviations() - self.deviations()
         error = jackknife.standard_error(behind)
         if gap > _CLEARLY * error:
             return True
@@ -72,7 +71,7 @@ class _Heat:
             return False
         # The rows stay the same to the end, so only the luck of the members to come can close the
         # gap. The last doubling shows how large that luck is.
-        change = behind - (leader.earlier.without_each() - self.earlier.without_each())
+        change = behind - (leader.earlier.deviations() - self.earlier.deviations())
         return bool(gap > _CLEARLY * jackknife.standard_error(change) * np.sqrt(self.to_come))
 
 
@@ -137,7 +136,7 @@ class _Runner:
         self._checked([Predicted(rows, 0 * v + v.mean(axis=0)) for rows, v in splits])
         return np.full(len(splits), np.nan)
 
-    def run(self, size: int, rungs: list[int], parts: Array) -> None:
+    def run(self, size: int, rungs: list[int], parts: Parts) -> None:
         """Score the first members at this size, and at each smaller one that is still unscored."""
         if size in self.heats:
             return
@@ -158,7 +157,7 @@ class _Runner:
             to_come=to_come,
             may_gain=_ALLOWANCE * max(gained, 0) * to_come,
             earlier=self.heats.get(half),
-            without_each=cache(partial(self.scorer.without_each, kept, scores, parts)),
+            deviations=cache(partial(self.scorer.deviations, kept, scores, parts)),
             n_rows=sum(len(split.rows) for split in whole),
         )
 
@@ -179,7 +178,7 @@ class _Runner:
         return Standing(
             scored_size=size,
             split_scores=heat.split_scores,
-            standard_error=float(jackknife.standard_error(heat.without_each())),
+            standard_error=float(jackknife.standard_error(heat.deviations())),
             curve=curve,
             chosen_size=settled_size(rungs, curve, tol) if size == rungs[-1] else size,
             n_rows_used=heat.n_rows,
@@ -198,14 +197,15 @@ def race(search: Search, scoring: Any, *, max_estimators: int, tol: float) -> St
     data, failures, rungs = search.data, search.failures, ladder(max_estimators)
     chances = {at: _least_chance(search, at) for at in failures.sound}
     capacity = members_needed(max_estimators, min(chances.values()), data.sample.n_rows)
-    scorer, parts = Scorer(scoring, search.request), data.dealt(_N_PARTS, search.request.seed)
+    scorer = Scorer(scoring, search.request)
+    parts = jackknife.for_a_scorer(data, search.held_out, search.request.seed)
     with search.running(capacity) as members:
         runners = {
             at: _Runner(position=at, members=members, scorer=scorer, chance=chances[at])
             for at in failures.sound
         }
         # A candidate that fails late may have stopped others, so the race is run again without it.
-        while not (reached := _run_rounds(members, runners, rungs, parts)):
+        while not (reached := _run_rounds(members, runners, rungs, parts, tol)):
             pass
         fitted = members.dataset(min(runners[at].n_members(s) for at, s in reached.items()))
         seconds = members.seconds()
@@ -226,7 +226,7 @@ def _least_chance(search: Search, position: int) -> float:
 
 
 def _run_rounds(
-    members: Members, runners: dict[int, _Runner], rungs: list[int], parts: Array
+    members: Members, runners: dict[int, _Runner], rungs: list[int], parts: Parts, tol: float
 ) -> dict[int, int]:
     """Return the size that each candidate reached; or nothing, if one failed on the way."""
     failures = members.search.failures
@@ -247,6 +247,7 @@ def _run_rounds(
         reached |= dict.fromkeys(running, size)
         if size < rungs[-1]:
             running = [at for at in running if not heats[at].is_clearly_behind(heats[leader])]
-    with failures.charged_to(leader, runners[leader].scorer.function):
-        runners[leader].steady(rungs)
+    if tol:  # or else no smaller size is chosen
+        with failures.charged_to(leader, runners[leader].scorer.function):
+            runners[leader].steady(rungs)
     return reached if failures.sound == entered else {}

@@ -19,11 +19,15 @@ from dask_stability.kernels.tuning.folds import Fold
 from dask_stability.kernels.tuning.scoring import Scorer as KernelScorer
 from dask_stability.plan import OWN_FIT, Array
 from dask_stability.resampling.base import Draw
+from dask_stability.search import jackknife
 from dask_stability.search.candidates import ensemble_in
+from dask_stability.search.jackknife import Parts
 from dask_stability.search.planning import Request
 from dask_stability.search.stand_in import AveragedClassifier, AveragedRegressor
 
 _ROUNDING = 1e-10  # relative; far above that of a long sum, and far below any real difference
+NEGATED = "negated "
+_MADE_BY_MAKE_SCORER = type(get_scorer("accuracy"))
 
 
 class Predicted(NamedTuple):
@@ -57,12 +61,14 @@ def as_scorer(scoring: Any, *, has_weights: bool) -> Any:
     return scoring
 
 
+def score_name(scoring: Any) -> str:
+    return scoring if isinstance(scoring, str) else "score"
+
+
 def loss_name(scoring: Any) -> str:
     """What minus the score is called."""
-    if not isinstance(scoring, str):
-        return "negated score"
-    name = scoring.replace("_", " ")
-    return name.removeprefix("neg ") if name.startswith("neg ") else f"negated {name}"
+    name = score_name(scoring).replace("_", " ")
+    return name.removeprefix("neg ") if name.startswith("neg ") else NEGATED + name
 
 
 class Scorer:
@@ -106,11 +112,12 @@ class Scorer:
 
     def _by_scorer(self, predicted: Predicted) -> float:
         (rows, values), sample, weights = predicted, self.data.sample, self.data.weights
-        if self._is_named:  # it only passes X on, and reads no index, so plain arrays will do
+        # Only the user's own metric could read an index.
+        y = sample.y[rows] if self._is_named else take(self.data.given_y, rows)
+        if type(self.function) is _MADE_BY_MAKE_SCORER:  # it only passes X on
             X = shown = rows[:, None]
-            y = sample.y[rows]
         else:  # it might change its X, and then ask about the result
-            X, y = take(sample.X, rows), take(self.data.given_y, rows)
+            X = take(sample.X, rows)
             shown = X.copy()
         stand_in = (
             AveragedRegressor(X, values)
@@ -125,7 +132,17 @@ class Scorer:
             raise InputError(f"scoring must give one number; got {type(score).__name__}.")
         return float(score)
 
-    def without_each(self, splits: Sequence[Predicted], scores: Array, parts: Array) -> Array:
+    def deviations(self, splits: Sequence[Predicted], scores: Array, parts: Parts) -> Array:
+        """The terms of the standard error of the mean of these ``scores``, one for each split."""
+        if not parts.are_per_split:
+            return jackknife.deviations(self._without_each(splits, scores, parts.of_rows))
+        alone = [
+            self._without_each([split], scores[[at]], parts.of_rows)
+            for at, split in enumerate(splits)
+        ]
+        return jackknife.deviations(np.array(alone)).ravel() / len(splits)
+
+    def _without_each(self, splits: Sequence[Predicted], scores: Array, parts: Array) -> Array:
         """The mean score over splits without each part of the rows; NaN where there is none."""
         found = np.full(parts.max() + 1, np.nan)
         with warnings.catch_warnings(action="ignore"):  # the whole score has given its own

@@ -1,11 +1,18 @@
 """The ``tune`` command."""
 
 import json
+import re
+from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import pytest
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import get_scorer, get_scorer_names
 
+from dask_stability.cli.tune import OF_AN_EVENT
 from tests.cli import test_cli
+from tests.helpers import patients
 
 run, table = test_cli.run, test_cli.table
 pytestmark = pytest.mark.usefixtures("serial", "table")
@@ -74,5 +81,41 @@ def test_a_score_about_one_class_needs_the_event(run, table):
     table.assign(fate=died.astype(int)).to_csv("fates.csv", index=False)
     expected = json.loads(run(*command)[1])["score"]
     table.assign(fate=died.map({True: "died", False: "lived"})).to_csv("fates.csv", index=False)
-    assert "pass --event" in run(*command)[2]
+    assert "Pass --event" in run(*command)[2]
     assert json.loads(run(*command, "--event", "died")[1])["score"] == expected
+    table.assign(fate=died + 1).to_csv("fates.csv", index=False)
+    assert "Pass --event, one of [1, 2]" in run(*command)[2]
+    assert json.loads(run(*command, "--event", 2)[1])["score"] == expected
+    table.assign(fate=died.map({True: "yes", False: "no"})).to_csv("fates.csv", index=False)
+    assert json.loads(run(*command)[1])["score"] == expected
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_scorers_that_need_an_event_are_those_that_change_with_it():
+    X, y = patients(0)
+    scores = {name: [] for name in get_scorer_names()}
+    for labels in y, 1 - y:
+        model = LogisticRegression().fit(X, labels)
+        for name, found in scores.items():
+            with suppress(ValueError):
+                found.append(get_scorer(name)(model, X, labels))
+    changed = [name for name, found in scores.items() if found and np.ptp(found) > 1e-6]
+    of_numbers = {"neg_mean_absolute_percentage_error"}
+    assert set(changed) - of_numbers == set(OF_AN_EVENT)
+
+
+def test_a_report_on_the_store_gives_the_answer_of_tune_or_none(run):
+    command = *TUNE[:-1], 300, "--model", "forest", "--grid", "min_samples_leaf=1,20"
+    command += "--n-estimators", 10, "--store", "run.zarr"
+    run(*command, "--report", "tune.html")
+    run("report", "run.zarr")
+    first, again = (
+        re.search("The best ensemble.*?one member", Path(name).read_text("utf-8"))[0]
+        for name in ("tune.html", "run.html")
+    )
+    assert first == again and "With 300 " not in first and "With 10 " not in first
+    run(*command, "--scoring", "r2", "--max-estimators", 4, "--report", "run.html")
+    page = Path("run.html").read_text("utf-8")
+    assert "its estimated r2 is" in page
+    assert "ranked by r2" in run("report", "run.zarr")[2]
+    assert Path("run.html").read_text("utf-8") == page

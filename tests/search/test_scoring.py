@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
 from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
 from sklearn.metrics import f1_score, get_scorer, log_loss, make_scorer, mean_absolute_error
-from sklearn.model_selection import GridSearchCV, KFold
+from sklearn.model_selection import GridSearchCV, KFold, ShuffleSplit
 from sklearn.pipeline import Pipeline
 
 import dask_stability as dst
@@ -141,10 +141,9 @@ def test_a_named_score_is_the_same_as_through_a_function(name):
         return get_scorer(name)(estimator, X, y, sample_weight=sample_weight)
 
     weights = np.random.default_rng(0).uniform(0.9, 1.1, 300)
-    named = dst.EnsembleSearchCV(
-        RandomForestClassifier(24, random_state=0), {"max_depth": [1, 4]}, scoring=name, tol=0.02
-    )
-    other = clone(named).set_params(scoring=function, cv="ecv")
+    forest = RandomForestClassifier(24, random_state=0)
+    named = dst.EnsembleSearchCV(forest, {"max_depth": [1, 4]}, cv="ecv", scoring=name, tol=0.02)
+    other = clone(named).set_params(scoring=function)
     for search in named, other:
         search.fit(*patients(0), sample_weight=weights)
     pd.testing.assert_frame_equal(timeless(named), timeless(other))
@@ -214,3 +213,25 @@ def test_folds_from_a_generator_do_not_hide_an_error(regression):
     search = dst.EnsembleSearchCV(RandomForestRegressor(2), {"max_depth": [-1]}, cv=folds)
     with pytest.raises(ValueError, match="max_depth"):
         search.fit(*regression)
+
+
+@pytest.mark.parametrize("cv", ["ecv", 5, ShuffleSplit(1, test_size=0.5, random_state=0)])
+@pytest.mark.parametrize("scoring", [None, "neg_brier_score"])
+def test_a_standard_error_allows_for_the_number_of_events(cv, scoring):
+    """A forest that cannot split predicts the prevalence, so all of its error is in that number."""
+    X, y = np.zeros((2000, 1)), (np.arange(2000) % 10 == 0).astype(int)
+    errors = []
+    for seed in range(8):
+        forest = RandomForestClassifier(8, random_state=seed)
+        search = dst.EnsembleSearchCV(forest, cv=cv, scoring=scoring, refit=False).fit(X, y)
+        errors.append(search.cv_results_["test_score_standard_error"][0])
+    exact = np.std((y - 0.1) ** 2) / np.sqrt(search.cv_results_["n_rows_used"][0])
+    assert np.sqrt(np.mean(np.square(errors))) == pytest.approx(exact, rel=0.25)
+
+
+def test_two_events_in_a_fold_are_enough_for_a_standard_error():
+    X, y = patients(0)[0][:100], (np.arange(100) % 10 == 0).astype(int)
+    for seed in range(3):
+        forest = RandomForestClassifier(4, random_state=seed)
+        search = dst.EnsembleSearchCV(forest, scoring="roc_auc", refit=False).fit(X, y)
+        assert search.cv_results_["test_score_standard_error"][0] > 0
