@@ -89,7 +89,8 @@ def plot_stability_curve(
     if is_marked:
         _mark_constant_fits(ax, lines, metric)
     if is_extended:
-        ax.plot([], [], "--", color=style.GREY, label="Extrapolated")
+        if any(line.has_law and not line.law.peaks_later for line in lines):
+            ax.plot([], [], "--", color=style.GREY, label="Extrapolated")
         if len(lines) <= _MOST_BANDS:
             ax.fill_between([], [], [], color=style.GREY, alpha=0.15, lw=0, label="95% band")
         ax.axvline(n_rows, color=style.GREY, ls=":", lw=1, label=f"The data: {n_rows:,} rows")
@@ -109,7 +110,8 @@ def _extend(ax: Axes, line: Line, end: float, colour: str, *, has_band: bool) ->
     steps = np.geomspace(law.sizes[0], min(end, law.furthest), _N_STEPS)
     sizes = np.union1d(steps, law.sizes)
     band, is_beyond = law.at(sizes), sizes >= law.sizes[-1]
-    ax.plot(sizes[is_beyond], band.middle[is_beyond], "--", color=colour)
+    if not law.peaks_later:
+        ax.plot(sizes[is_beyond], band.middle[is_beyond], "--", color=colour)
     if has_band:
         ax.fill_between(sizes, band.lower, band.upper, color=colour, alpha=0.15, lw=0)
 

@@ -114,6 +114,11 @@ class PowerLaw:
         return self.slope.falls or self.steepens
 
     @property
+    def peaks_later(self) -> bool:
+        """If so, only the edges of the band mean anything beyond the sizes tried."""
+        return self.turns_later and not self.falls
+
+    @property
     def furthest(self) -> int:
         return FURTHEST * int(self.sizes[-1])
 

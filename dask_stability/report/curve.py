@@ -69,7 +69,9 @@ def _finding(line: Line, target: float | None) -> str:
     )
     if target is None and line.caveat:  # which an answer includes
         said.append(line.caveat)
-    if line.has_law and n_rows <= line.law.furthest:
+    if line.has_law and line.law.peaks_later:
+        said.append("MAPE has yet to begin its fall, so it is not extrapolated.")
+    elif line.has_law and n_rows <= line.law.furthest:
         at_all_rows = with_interval(*line.law.at(np.array(n_rows))).replace("(", "(95% interval: ")
         said.append(f"Extrapolated to all {n_rows:,} rows, it is {at_all_rows}.")
     return line.named(" ".join(said))

@@ -109,6 +109,8 @@ def test_a_regression_that_is_held_back_may_begin_to_fall_at_once(mape):
         found = dst.required_sample_size(curve, mape=0.5)
     assert found["status"] == "too early" and np.isnan(found["size"])
     assert 1200 < found["lower"] <= 1600 and found["upper"] == np.inf
+    ax = dst.plot_stability_curve(curve, Figure().add_subplot())
+    assert "--" not in [line.get_linestyle() for line in ax.lines]
 
 
 def test_a_size_is_also_given_in_clusters():
