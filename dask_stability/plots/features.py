@@ -94,6 +94,8 @@ def _draw(show: str, max_features: int, ax: Axes, stability: xr.Dataset) -> Axes
     left_out = (
         f"The first {len(rows)} of {n_features:,} predictors" if len(rows) < n_features else ""
     )
+    if favours := stability.attrs.get("favours"):
+        label += f" (positive favours {style.shorten(favours, _LONGEST_NAME)})"
     style.finish(ax, label, left_out, legend=None)
     options: dict[str, Any] = {"ncols": 3, "frameon": False, "columnspacing": 1.2}
     ax.legend(loc="lower right", bbox_to_anchor=(1, 1), fontsize="small", **options)

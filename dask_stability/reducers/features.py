@@ -80,9 +80,10 @@ def feature_stability(
     }
     # Adding 0 gives each its own last task: dask.compute fails if one variable needs another.
     stability = xr.Dataset({name: figure.drop_attrs() + 0 for name, figure in figures.items()})
-    return stability.drop_vars("out_of_bag", errors="ignore").assign_attrs(
-        recorded=refits.name, level=level
-    )
+    stability.attrs = {"recorded": refits.name, "level": level}
+    if favours := audit[refits.name].attrs.get("favours"):
+        stability.attrs["favours"] = favours
+    return stability.drop_vars("out_of_bag", errors="ignore")
 
 
 def along_features(audit: xr.Dataset, recorded: str | None) -> tuple[xr.DataArray, xr.DataArray]:

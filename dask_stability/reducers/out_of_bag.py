@@ -15,9 +15,6 @@ from dask_stability.plan import Array
 #: A row's own pull on its prediction, as a share of the variance there, beyond which the figures
 #: from all refits stray from those of fresh samples. Logistic regression has about 0.1.
 _MOST_OWN_ROW_SHARE = 0.5
-#: The rows that pull hardest are set aside, up to so many and one in a hundred. A regression fits
-#: the only row of a category exactly, which says nothing about how it treats the others.
-_MOST_SET_ASIDE = 3
 #: With fewer, most rows are not both in and out of bag twice, and the share is noise.
 _LEAST_REFITS = 10
 #: The first refits decide, as many as ``precision`` starts with, so a longer run agrees.
@@ -41,9 +38,7 @@ def memorises(refits: Any, counts: Any, *, has_grid: bool, has_classes: bool) ->
         values = _sample(refits, candidate).reshape(*copies.shape, -1)
         for output in [values] if has_classes else np.split(values, values.shape[2], axis=2):
             pull, variance = _own_row_pull(output, copies == 0)
-            n_set_aside = min(_MOST_SET_ASIDE, len(pull) // 100)
-            kept = np.argsort(-pull, kind="stable")[n_set_aside:]
-            if pull[kept].sum() > _MOST_OWN_ROW_SHARE * variance[kept].sum():
+            if pull > _MOST_OWN_ROW_SHARE * variance:
                 return True
     return False
 
@@ -59,8 +54,8 @@ def _sample(array: Any, leading: tuple[int, ...]) -> Array:
     return np.concatenate([array[*first, start : start + _RUN_LENGTH] for start in starts], axis=1)
 
 
-def _own_row_pull(values: Array, is_unseen: Array) -> tuple[Array, Array]:
-    """For each row: the squared gap between in-bag and out-of-bag means, less its sampling
+def _own_row_pull(values: Array, is_unseen: Array) -> tuple[float, float]:
+    """Summed over rows: the squared gap between in-bag and out-of-bag means, less its sampling
     variance; and the out-of-bag variance."""
     n_unseen = is_unseen.sum(axis=0)
     usable = (n_unseen >= 2) & (len(values) - n_unseen >= 2)
@@ -70,15 +65,15 @@ def _own_row_pull(values: Array, is_unseen: Array) -> tuple[Array, Array]:
     columns = np.moveaxis(values, 2, 0)
     if values.dtype.kind != "f":
         columns = (columns[0] == np.unique(values)[:, None, None]).view(np.int8)
-    pull, variance = np.zeros((2, values.shape[1]))
+    pull = variance = 0.0
     for column in columns:
         shifted = np.subtract(column, column[0], dtype=np.float64)  # exactly 0 where refits agree
         squares = shifted * shifted
         (mean_out, spread_out, n_out), (mean_in, spread_in, n_in) = (
             _moments(shifted, squares, *side) for side in sides
         )
-        pull += (mean_out - mean_in) ** 2 - spread_out / n_out - spread_in / n_in
-        variance += spread_out
+        pull += np.sum((mean_out - mean_in) ** 2 - spread_out / n_out - spread_in / n_in)
+        variance += spread_out.sum()
     return pull, variance
 
 

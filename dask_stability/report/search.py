@@ -67,6 +67,11 @@ def search_sections(result: Any) -> tuple[list[str], list[Section]]:
         f"The best ensemble has {names[best]}. With {size:,} members, its estimated "
         f"{name} is {number(figures[0])}, against {number(figures[1])} for one member."
     )
+    if isinstance(result, xr.Dataset):  # a store holds what all its searches have fitted
+        finding += (
+            f" This compares all {len(curves):,} candidate(s) of the run, from "
+            f"{result.sizes['refit']:,} fitted members each."
+        )
     shown = sorted({0, min(9, len(sizes) - 1), len(sizes) - 1})
     titles = ["Settings", *(f"{sizes[i]:,} member{'s' * (i > 0)}" for i in shown)]
     rows = [[names[row], *map(number, curves[row, shown])] for row in ranked]

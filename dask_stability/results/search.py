@@ -5,7 +5,6 @@ from typing import Any
 import pandas as pd
 import xarray as xr
 
-from dask_stability.results.audit import facts_of_data
 from dask_stability.results.common import base_dataset, described
 from dask_stability.results.member_kinds import kind_of_members
 from dask_stability.store import Selection
@@ -21,6 +20,6 @@ def search_dataset(selection: Selection, index: pd.Index | None = None) -> xr.Da
     if "sample_weight" in selection.known:
         variables["sample_weight"] = tuple(selection.known["sample_weight"])
     search = base_dataset(selection, variables=variables, coords=coords, index=index)
-    return described(
-        search.assign_attrs(facts_of_data(selection), cv=selection.manifest.attrs["cv"])
-    )
+    choice = selection.manifest.remarks.get("choice", {})  # of the last search, if one made it
+    attrs = {"cv": selection.manifest.attrs["cv"]} | choice
+    return described(search.assign_attrs({k: v for k, v in attrs.items() if v is not None}))

@@ -9,6 +9,9 @@ from dask_stability.plan import Array
 from dask_stability.search.data import Data
 
 _N_PARTS = 10
+#: R² or F1 on half of a small fold is another thing than on all of it. In simulations with ten
+#: folds of 6 to 20 rows, errors from halves were a third to five times the truth.
+_FEWEST_PARTS, _LEAST_ROWS, _LEAST_OF_A_CLASS = 3, 100, 10
 
 
 def deviations(without_each: Array) -> Array:
@@ -35,11 +38,25 @@ def for_a_scorer(data: Data, held_out: Array | None, seed: int) -> Parts:
 
     Each part costs a call of the scorer, for every candidate, split and round.
     """
-    if held_out is not None and data.clusters is None and held_out.sum(axis=0).max() == 1:
-        n_parts = 1 + ceil((_N_PARTS - 1) / len(held_out))  # as many degrees of freedom
-        if held_out.sum(axis=1).min() >= n_parts:
-            of_rows = np.zeros(data.sample.n_rows, np.int64)
-            for number, rows in enumerate(held_out):
-                of_rows[rows] = data.dealt(n_parts, seed + number, rows=np.flatnonzero(rows))
-            return Parts(of_rows, are_per_split=True)
-    return Parts(data.dealt(_N_PARTS, seed), are_per_split=False)
+    if held_out is None or data.clusters is not None or not _are_folds(held_out):
+        return Parts(data.dealt(_N_PARTS, seed), are_per_split=False)
+    folds = list(map(np.flatnonzero, held_out))
+    are_per_split = all(_is_large(data, rows) for rows in folds)
+    n_parts = _N_PARTS
+    if are_per_split:  # with as many degrees of freedom in all
+        n_parts = max(_FEWEST_PARTS, 1 + ceil((_N_PARTS - 1) / len(folds)))
+    of_rows = np.zeros(data.sample.n_rows, np.int64)
+    for number, rows in enumerate(folds):
+        of_rows[rows] = data.dealt(n_parts, seed + number, rows=rows)
+    return Parts(of_rows, are_per_split)
+
+
+def _are_folds(held_out: Array) -> bool:
+    """Whether no row is in two splits, and each split has a row for every part."""
+    return bool(held_out.sum(axis=0).max() == 1 and held_out.sum(axis=1).min() >= _N_PARTS)
+
+
+def _is_large(data: Data, rows: Array) -> bool:
+    classes = () if data.sample.classes is None else data.sample.classes
+    sizes = ((data.sample.y[rows] == label).sum() for label in classes)
+    return len(rows) >= _LEAST_ROWS and all(size >= _LEAST_OF_A_CLASS for size in sizes)

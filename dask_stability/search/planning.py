@@ -205,6 +205,7 @@ class Search:
             given |= {_SOURCES.get(name, name): a.values for name, a in self._known.items()}
             inputs |= {name: describe_data(table) for name, table in given.items()}
         points, levels = from_index(tables.index_of(sample.X))
+        choice = request.choice and request.choice | {"cv": self.method_name}
         return Plan(
             kind="search",
             seed=request.seed,
@@ -221,7 +222,7 @@ class Search:
                 "cv": self.method_name,
             },
             modules=tuple(self._modules[at] for at in positions),
-            remarks={"facts": request.choice} | ({"raced": True} if request.has_scorer else {}),
+            remarks={"choice": choice} | ({"raced": True} if request.has_scorer else {}),
         )
 
     def _job(self, positions: list[int], smoothers: str | None, capacity: int) -> Job:

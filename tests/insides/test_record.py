@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
+from matplotlib.figure import Figure
 from scipy.stats import loguniform
 from sklearn.compose import TransformedTargetRegressor
 from sklearn.decomposition import PCA
@@ -441,6 +442,7 @@ def test_a_positive_coefficient_favours_the_event(binary, event, favoured):
     X, y = binary[0], np.where(binary[1] == "yes", "ill", "well")
     result = audit(LogisticRegression(), X, y, record="coefficients", event=event)
     assert result["coefficients"].attrs["favours"] == favoured
+    assert f"favours {favoured}" in dst.plot_feature_stability(result, Figure().gca()).get_xlabel()
     for found, rows in [
         (result["original_coefficients"], slice(None)),
         (result["coefficients"][1], np.repeat(np.arange(len(y)), result["counts"][1])),

@@ -195,9 +195,9 @@ def test_out_of_bag_figures_need_the_counts():
         dst.summarize(audit(TREE, X, Y, 20)[["bootstrap", "original"]])
 
 
-def test_the_only_row_of_a_category_does_not_make_a_regression_memorise():
-    random = np.random.default_rng(0)
-    X = np.column_stack([random.normal(size=300), np.arange(300) == 0])
-    y = X @ [1, 20] + random.normal(size=300)
-    result = audit(Ridge(1e-3), X, y, n_bootstrap=50)
-    assert not result["out_of_bag"] and result["mape_per_point"].argmax("point") == 0
+@pytest.mark.parametrize("seed", range(8))
+def test_a_tree_memorises_even_if_a_few_huge_outcomes_hold_most_of_the_variance(seed):
+    random = np.random.default_rng(seed)
+    X = random.normal(size=(300, 5))
+    y = np.exp(X[:, 0] + 1.5 * random.normal(size=300))
+    assert audit(DecisionTreeRegressor(), X, y, n_bootstrap=50)["out_of_bag"]

@@ -18,6 +18,7 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import dask_stability as dst
+from dask_stability.plots.choice import risk_of
 from tests.helpers import Probe, fits, task_names
 
 GRID = {"max_depth": [1, 6], "max_features": [0.5, 1.0]}
@@ -153,3 +154,11 @@ def test_a_search_stopped_halfway_fits_only_what_is_missing(regression, tmp_path
     assert names.count("refit") == 2 * 1 + 2 * 7
     with pytest.raises(dst.StoreMismatchError, match="cv"):
         search.set_params(cv=3).fit(*regression)
+
+
+def test_a_store_is_read_by_the_method_of_its_last_search(regression, tmp_path):
+    bagging = BaggingRegressor(Ridge(), n_estimators=8, random_state=0)
+    for cv in "gcv", "ecv":
+        search = dst.EnsembleSearchCV(bagging, cv=cv, max_estimators=30, store=tmp_path)
+        expected = search.fit(*regression).risk_
+        np.testing.assert_allclose(risk_of(dst.open_predictions(tmp_path)), expected)
