@@ -8,7 +8,8 @@ import sys
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache
 from typing import Any
@@ -78,6 +79,12 @@ def _without_dasks_trimming() -> Iterator[None]:
         _set_heap(trim_above=int(trim), map_above=map_above)
 
 
+def _in_a_passing_thread(function: Callable[..., Any], **options: Any) -> Any:
+    """While a thread that has limited OpenBLAS lives, threadpoolctl ignores every other one."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(function, **options).result()
+
+
 def is_inside_a_fit() -> bool:
     return getattr(_per_thread, "caught", None) is not None
 
@@ -88,7 +95,8 @@ def isolated(threads: int) -> Iterator[set[str]]:
     pools, shared = _thread_pools(len(sys.modules)), _ProcessWide
     with shared.lock:
         if shared.users == 0:
-            shared.undo.enter_context(pools.select(user_api="blas").limit(limits=threads))
+            limit = _in_a_passing_thread(pools.select(user_api="blas").limit, limits=threads)
+            shared.undo.callback(_in_a_passing_thread, limit.restore_original_limits)
             shared.undo.enter_context(warnings.catch_warnings(action="always"))
             shared.undo.enter_context(_without_dasks_trimming())
             warnings.simplefilter("ignore", ResourceWarning)
@@ -98,7 +106,8 @@ def isolated(threads: int) -> Iterator[set[str]]:
     _per_thread.caught = set()
     backend = "sequential" if threads == 1 else "threading"
     try:
-        with pools.select(user_api="openmp").limit(limits=threads), parallel_config(backend):
+        # OpenMP, and some builds of BLAS, have a limit for each thread.
+        with pools.limit(limits=threads), parallel_config(backend):
             yield _per_thread.caught
     finally:
         _per_thread.caught = outer

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import dask
 import numpy as np
@@ -16,6 +17,7 @@ from sklearn.tree import DecisionTreeRegressor, ExtraTreeRegressor
 
 import dask_stability as dst
 from dask_stability.engine import progress
+from dask_stability.engine.isolation import isolated
 from tests import helpers
 from tests.helpers import Probe, audit, fits, per_task, resample, task_names
 
@@ -90,11 +92,34 @@ def most_threads(model, X):
     return np.full(len(X), max(pool["num_threads"] for pool in threadpoolctl.threadpool_info()))
 
 
-def test_refits_get_one_thread_and_the_limit_is_lifted_afterwards(regression, one_per_task):
-    # Where the environment already asks for one thread, the limit would otherwise go untested.
-    with threadpoolctl.threadpool_limits(2), dask.config.set(scheduler="threads"):
-        before = threadpoolctl.threadpool_info()
+@pytest.fixture
+def two_blas_threads():
+    """Even where the environment asks for one. A thread that sets this would keep control of it."""
+    with ThreadPoolExecutor(1) as thread:
+        limit = thread.submit(threadpoolctl.threadpool_limits, 2, "blas").result()
+    yield
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(limit.restore_original_limits).result()
+
+
+@pytest.mark.usefixtures("two_blas_threads", "one_per_task")
+@pytest.mark.parametrize("scheduler", ["synchronous", "threads"])
+def test_refits_get_one_thread_and_the_limit_is_lifted_afterwards(regression, scheduler):
+    before = threadpoolctl.threadpool_info()
+    with dask.config.set(scheduler=scheduler):
         assert audit(Ridge(), *regression, prediction_method=most_threads)["bootstrap"].max() == 1
+    assert threadpoolctl.threadpool_info() == before
+
+
+@pytest.mark.usefixtures("two_blas_threads")
+def test_the_limit_is_lifted_if_the_first_fit_to_start_is_not_the_last_to_end():
+    before, first, last = threadpoolctl.threadpool_info(), isolated(1), isolated(1)
+    with ThreadPoolExecutor(1) as one, ThreadPoolExecutor(1) as other:
+        one.submit(first.__enter__).result()
+        other.submit(last.__enter__).result()
+        one.submit(first.__exit__, None, None, None).result()
+        assert other.submit(most_threads, None, [0]).result() == 1
+        other.submit(last.__exit__, None, None, None).result()
         assert threadpoolctl.threadpool_info() == before
 
 
