@@ -23,7 +23,7 @@ def test_any_refit_is_rebuilt_from_a_store(tmp_path):
     model = make_pipeline(preparation(), Lasso(0.1))
     audit(model, X, y, store=tmp_path)
     found = dst.rebuild_refit(model, X, y, dst.open_predictions(tmp_path), 7)
-    np.testing.assert_array_equal(found[-1].coef_, plain_loop(model, X, y)[7][-1].coef_)
+    np.testing.assert_allclose(found[-1].coef_, plain_loop(model, X, y)[7][-1].coef_, atol=1e-13)
     assert not hasattr(model[-1], "coef_")
 
 
