@@ -111,7 +111,7 @@ def audit(
     as_json: bool,
     n_bootstrap: int,
     record: bool,
-    out_of_bag: bool | None,
+    out_of_bag: bool | str,
     **options: Any,
 ) -> None:
     study = read_study(**options)
@@ -122,7 +122,7 @@ def audit(
         table.X,
         study.y,
         n_bootstrap=n_bootstrap,
-        out_of_bag="auto" if out_of_bag is None else out_of_bag,
+        out_of_bag=out_of_bag,
         **study.options,
     )
     with client(scheduler):

@@ -134,6 +134,7 @@ def _model_options(command: Command) -> Command:
 _out_of_bag_option = click.option(
     "--out-of-bag/--no-out-of-bag",
     default=None,
+    callback=lambda _context, _option, given: "auto" if given is None else given,
     help="Whether each row counts only the refits that left it out [if the model memorises].",
 )
 _mape_option = click.option(

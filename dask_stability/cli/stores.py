@@ -47,13 +47,11 @@ def report(
     class_label: str | None,
     threshold: float | None,
     mape: float | None,
-    out_of_bag: bool | None,
+    out_of_bag: bool | str,
 ) -> None:
     output = output or f"{Path(store).resolve().stem}.html"
     check_report_path(output)
-    result = dst.open_predictions(
-        store, partial, out_of_bag="auto" if out_of_bag is None else out_of_bag
-    )
+    result = dst.open_predictions(store, partial, out_of_bag=out_of_bag)
     classes = result["classes"].values.tolist() if "classes" in result.coords else []
     label = class_named("--class-label", class_label, classes)
     write_report(result, output, class_label=label, threshold=threshold, mape=mape)

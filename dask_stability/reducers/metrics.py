@@ -56,11 +56,10 @@ def choose_scores(wanted: Any, meaning: Meaning, menu: Menu) -> dict[str, Score]
             chosen[name] = Score(metric.of_sample, metric.uninformed, bounds=metric.bounds)
         else:
             lacks_risks = meaning.classes is not None and not meaning.has_risks
+            advice = " A score of risks needs prediction_method='predict_proba'." * lacks_risks
             raise InputError(
                 f"For this audit, scores may name {', '.join(menu.scores)} or a scikit-learn "
-                f"scorer, or be a function of (y_true, y_pred); got {score!r}."
-                + " A score of risks needs prediction_method='predict_proba'."
-                * lacks_risks
+                f"scorer, or be a function of (y_true, y_pred); got {score!r}.{advice}"
             )
     return chosen
 

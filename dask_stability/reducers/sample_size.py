@@ -151,7 +151,7 @@ def required_sample_size(curve: xr.Dataset, mape: float) -> xr.Dataset:
         - ``"already met"``, at every size tried, of which ``size`` is the smallest;
         - ``"too flat"``, or ``"too far"`` for a curve that falls but needs over 20 times the
           largest size tried;
-        - ``"too early"``, for a regression whose curve has yet to begin its fall;
+        - ``"too early"``, for a regression that a penalty still holds back;
         - ``"too close"``, if the sizes span under twofold and show no slope;
         - ``"constant fits"``, if the halves are too small for the model to use its predictors.
 

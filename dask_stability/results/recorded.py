@@ -97,7 +97,7 @@ class _Recorded:
         for name in COEFFICIENTS, OF_ORIGINAL + COEFFICIENTS:
             values = self.variables[name]
             if event != max(classes):
-                self.variables[name] = 0 - values  # a zero keeps its sign
+                self.variables[name] = 0 - values  # negating would give -0.0
             self.variables[name].attrs = values.attrs | {"favours": str(event)}
 
     def _append_features(self, kind: str, labels: list[str]) -> None:
