@@ -9,6 +9,7 @@ import xarray as xr
 from dask_stability.audit.data import AuditData
 from dask_stability.audit.request import AuditRequest
 from dask_stability.reducers.instability import summarize
+from dask_stability.resampling import HALVES, SCHEMES
 
 
 def bootstrap_predictions(
@@ -29,6 +30,7 @@ def bootstrap_predictions(
     horizon: float | None = None,
     out_of_bag: bool | str = "auto",
     param_grid: Any = None,
+    resampling: str = "auto",
     resamples: Any = None,
     inner_cv: str = "grouped",
     record: Any = None,
@@ -80,14 +82,21 @@ def bootstrap_predictions(
         ``predict_survival_function``, or is a `FunctionModel`.
     out_of_bag : bool or "auto"
         Whether figures at a training row come only from the refits that left it out. ``"auto"``
-        does so when ``X_eval`` is None and the model memorises its rows, as deep trees do.
+        does so when ``X_eval`` is None and the model memorises its rows, as deep trees do; and
+        always with half-samples. Refits are then compared with their mean, not the original.
     param_grid : dict or list of dict, optional
         Audit every cell on the same resamples, along a ``candidate`` dimension.
+    resampling : {"auto", "bootstrap", "halves"}
+        ``"halves"`` draws half of the rows, with no copies. ``"auto"`` does so if the bootstrap's
+        copies of a row would mislead any of the models, as they do early stopping and samplers
+        that use neighbours. Your own code is judged by a trial of 21 to 46 fits, of which 20 count
+        towards the run. ``attrs["resampling"]`` names the choice.
     resamples : sequence of sequences of int, optional
         Your own row positions for each refit, in place of ``n_bootstrap`` random draws.
     inner_cv : {"grouped", "naive"}
         ``"grouped"`` keeps all copies of a row or cluster in one fold of the model's own
-        cross-validation. ``"naive"`` does not, which overstates a tuned model's instability.
+        cross-validation. ``"naive"`` does not, which overstates a tuned model's instability;
+        and under it, ``resampling="auto"`` is always the bootstrap.
     record : str, dict or list, optional
         What to keep of each fit beside its predictions: ``"coefficients"``, ``"importances"``,
         ``"best_params"`` or ``"splits"``; a dict from names to functions that take the fitted
@@ -147,6 +156,7 @@ def bootstrap_predictions(
         engine=engine,
         store=store,
         precision=precision,
+        resampling=resampling,
         resamples=resamples,
         event=event,
         horizon=horizon,
@@ -166,7 +176,8 @@ def bootstrap_instability(*args: Any, **kwargs: Any) -> dict[str, Any]:
         The variables of `summarize`, such as ``mape`` and ``pairwise_mean``, as Python numbers.
         With a grid or several outputs, each figure is a list. ``out_of_bag`` and
         ``n_points_left_out`` appear only with out-of-bag figures, ``n_failed_refits`` under
-        ``on_error="skip"``, and ``precision_reached`` with ``precision``.
+        ``on_error="skip"``, ``precision_reached`` with ``precision``, and ``resampling`` with
+        half-samples.
 
     References
     ----------
@@ -199,7 +210,10 @@ def figures_of(audit: xr.Dataset) -> dict[str, Any]:
         del variables["n_points_left_out"]
     if "precision_reached" in audit:
         variables["precision_reached"] = audit["precision_reached"]
-    return {str(name): variable.values.tolist() for name, variable in variables.items()}
+    figures = {str(name): variable.values.tolist() for name, variable in variables.items()}
+    if SCHEMES[audit.attrs["resampling"]].kind == HALVES:
+        figures["resampling"] = audit.attrs["resampling"]
+    return figures
 
 
 bootstrap_instability.__signature__ = inspect.signature(bootstrap_predictions).replace(  # type: ignore[attr-defined]

@@ -162,9 +162,6 @@ class CurveRequest(Request):
     sizes: Any
     n_pairs: int
 
-    def _has_related_rows(self) -> bool:
-        return self.data.clusters is not None
-
     def _complete(
         self, cells: list[dict[str, Any]], chosen: list[models.Model], outcome: Outcome
     ) -> xr.Dataset:
@@ -175,7 +172,7 @@ class CurveRequest(Request):
         backend, stored_seed = open_store(self.store)
         seed = resolve_seed(self.random_state, stored_seed)
         halves = Halves(units=units, sizes=sizes, seed=seed)
-        plan, refits = self._plan_and_refits(cells, chosen, outcome, halves, seed)
+        plan, refits = self._plan_and_refits(cells, chosen, outcome, seed)
         plan = self._with_kinds_of_model(_along_sizes(plan, halves), chosen, sizes[-1])
         with self._start(plan, self._job(halves, refits), backend, n_refits) as run:
             selection = run.complete(n_refits)

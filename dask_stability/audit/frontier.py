@@ -64,6 +64,7 @@ def stability_frontier(
     sample_weight: Any = None,
     strata: Any = None,
     horizon: float | None = None,
+    resampling: str = "auto",
     inner_cv: str = "grouped",
     precision: float | None = None,
     on_error: str = "raise",
@@ -107,7 +108,8 @@ def stability_frontier(
         Which predictions' instability is measured. A callable takes ``(model, X)``.
     instability_metric : {"pairwise", "mape"}
         The frontier's measure of instability: the mean squared difference between two refits,
-        or the mean absolute difference between a refit and the fit on all training rows.
+        or the mean absolute difference between a refit and the fit on all training rows; with
+        half-samples, between a refit and their mean.
     scoring : str or scorer, optional
         Any scikit-learn scorer, so higher is better. By default R² for numbers, minus the Brier
         score for probabilities, and accuracy for labels. With a ``horizon``, it scores the risk
@@ -120,6 +122,8 @@ def stability_frontier(
         Labels of groups whose sizes were fixed by design. Each resample keeps those sizes.
     horizon : float, optional
         For a censored outcome, the time by which the risk of the event is predicted.
+    resampling : {"auto", "bootstrap", "halves"}
+        As in `bootstrap_predictions`. One kind serves all candidates, and ``attrs`` names it.
     inner_cv : {"grouped", "naive"}
         Whether all copies of a row stay in one fold of the model's own cross-validation.
     precision : float, optional
@@ -201,6 +205,7 @@ def stability_frontier(
         random_state=seed,
         method=prediction_method,
         param_grid=param_grid,
+        resampling=resampling,
         inner_cv=inner_cv,
         on_error=on_error,
         engine=engine,
@@ -246,7 +251,8 @@ def frontier_table(audit: xr.Dataset, metric: str = "pairwise") -> pd.DataFrame:
     shown += ["score", "instability", "instability_standard_error", "on_frontier"]
     shown += ["mape", "mape_standard_error", "pairwise", "pairwise_standard_error"]
     table = table[shown + (["n_failed_refits"] if "n_failed_refits" in table else [])]
-    table.attrs = {"instability_metric": metric, "random_state": audit.attrs["random_state"]}
+    table.attrs = {name: audit.attrs[name] for name in ("random_state", "resampling")}
+    table.attrs["instability_metric"] = metric
     table.attrs["score_name"] = audit.attrs.get("score_name", "score")
     return table
 

@@ -22,8 +22,8 @@ from dask_stability.fitting.refit import Refit
 from dask_stability.inputs import grid, models, outcomes
 from dask_stability.inputs.outcomes import Outcome
 from dask_stability.plan import Plan
-from dask_stability.resampling.base import Resampler
 from dask_stability.results.common import warn_of_failures
+from dask_stability.results.copies import warn_of_leaks
 from dask_stability.store import Backend
 
 _ON_FAILURE = "To count such refits and leave them out, pass on_error='skip'."
@@ -50,11 +50,9 @@ class Request(ABC):
 
     def run(self) -> xr.Dataset:
         cells, chosen, outcome = self._settle()
-        if self.inner_cv == "grouped" and self._has_related_rows():
-            estimators = [model.estimator for model in chosen]
-            inner_cv.warn_of_unreachable_splits(estimators, len(self.data.y))
         result = self._complete(cells, chosen, outcome)
         warn_of_failures(result)
+        warn_of_leaks(result)
         return result
 
     def _settle(self) -> tuple[list[dict[str, Any]], list[models.Model], Outcome]:
@@ -72,10 +70,6 @@ class Request(ABC):
     ) -> xr.Dataset:
         """Make the refits that are missing, and return the result."""
 
-    def _has_related_rows(self) -> bool:
-        """Whether a draw may hold copies of a row, or several rows of a cluster."""
-        return True
-
     def _check_options(self) -> None:
         check_option("inner_cv", self.inner_cv, ("grouped", "naive"))
         check_option("on_error", self.on_error, ("raise", "skip"))
@@ -85,7 +79,7 @@ class Request(ABC):
 
     def _start(self, plan: Plan, job: Job, backend: Backend | None, capacity: int) -> Run:
         return Run(
-            plan,
+            replace(plan, attrs=plan.attrs | {"resampling": job.resampler.name}),
             job,
             backend,
             capacity=capacity,
@@ -99,13 +93,12 @@ class Request(ABC):
         cells: list[dict[str, Any]],
         chosen: list[models.Model],
         outcome: Outcome,
-        resampler: Resampler,
         seed: int,
     ) -> tuple[Plan, list[Refit]]:
         sample, estimators = self.data.sample(outcome), [model.estimator for model in chosen]
         described, modules = grid.candidates(cells, estimators)
         shared_modules: set[str] = set()
-        inputs = self._fingerprints(outcome, resampler, shared_modules)
+        inputs = self._fingerprints(outcome, shared_modules)
         refits = [
             Refit(
                 estimator=model.estimator,
@@ -139,7 +132,6 @@ class Request(ABC):
                 "metric": outcome.metric,
                 "prediction_method": outcomes.method_name(outcome.method),
                 "model": grid.title(self.source) if has_grid else described[0].title,
-                "resampling": resampler.name,
                 "horizon": outcome.horizon,
                 "n_training_rows": sample.n_rows,
                 "index": index_levels,
@@ -166,9 +158,7 @@ class Request(ABC):
         is_tuned = any(inner_cv.tuned_steps(refit.estimator) for refit in refits)
         return self.inner_cv if is_tuned else None
 
-    def _fingerprints(
-        self, outcome: Outcome, resampler: Resampler, modules: set[str]
-    ) -> dict[str, dict[str, str]]:
+    def _fingerprints(self, outcome: Outcome, modules: set[str]) -> dict[str, dict[str, str]]:
         """Describe what every candidate shares, adding to ``modules`` the code that it runs."""
         inputs = {
             "task": describe(outcome.task),

@@ -24,6 +24,7 @@ from dask_stability.fitting.libraries import OnClassesPresent
 from dask_stability.plan import OWN_FIT, Array, Plan
 from dask_stability.reducers.representative import representative_refit
 from dask_stability.reducers.views import holds_labels, predictions_of
+from dask_stability.resampling import BOOTSTRAP, SCHEMES
 from dask_stability.resampling.given import GivenResamples
 
 #: A gap between a kernel and ``fit`` below this share of the predictions' range shows in no plot.
@@ -114,6 +115,7 @@ def rebuild_refit(
         on_error="raise",
         engine=OWN_FIT,
         store=None,
+        resampling=SCHEMES[audit.attrs["resampling"]].kind or BOOTSTRAP,
         resamples=resamples,
         event=audit["event"].item() if "event" in audit.coords and horizon is None else None,
         horizon=horizon,

@@ -1,6 +1,7 @@
 """Turn the arguments of an audit into a plan, and run it."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
 
@@ -9,9 +10,11 @@ import xarray as xr
 from dask_stability.audit.planning import Request
 from dask_stability.audit.precision import until_precise
 from dask_stability.audit.record import ToRecord
+from dask_stability.audit.resampling import AUTO, Resampling
 from dask_stability.audit.scoring import Scoring
-from dask_stability.engine import check_room, open_store
-from dask_stability.errors import InputError, RefitError, check_count
+from dask_stability.engine import Run, check_room, open_store
+from dask_stability.engine.tasks import Made
+from dask_stability.errors import InputError, RefitError, check_count, check_option
 from dask_stability.fingerprint import describe, describe_data, digest
 from dask_stability.fitting import recorders
 from dask_stability.fitting.job import Job
@@ -19,11 +22,13 @@ from dask_stability.fitting.refit import Refit
 from dask_stability.inputs import models
 from dask_stability.inputs.outcomes import Outcome
 from dask_stability.plan import Plan
+from dask_stability.resampling import BOOTSTRAP, HALVES
 from dask_stability.resampling.base import Resampler
-from dask_stability.resampling.bootstrap import Bootstrap
 from dask_stability.resampling.given import GivenResamples
+from dask_stability.resampling.halves import LEAST_UNITS
 from dask_stability.resampling.seeds import resolve_seed
 from dask_stability.results.audit import audit_dataset, check_out_of_bag
+from dask_stability.results.copies import NO_COPIES
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +38,7 @@ class AuditRequest(Request):
     kind = "audit"
 
     n_bootstrap: int
+    resampling: str = AUTO
     resamples: Any = None
     precision: float | None = None
     out_of_bag: bool | str = "auto"
@@ -50,17 +56,33 @@ class AuditRequest(Request):
             least_bytes = 1 if "bootstrap" in outcome.coded_fields else 8  # a class, or a float
             check_room(cap * len(cells) * len(self.data.index) * least_bytes, backend)
         seed = resolve_seed(self.random_state, stored_seed)
-        resampler = given or self._bootstrap(outcome, cap, seed)
-        plan, refits = self._plan_and_refits(cells, chosen, outcome, resampler, seed)
-        plan, job = to_record.added_to(plan, self._job(resampler, refits), backend)
+        plan, refits = self._plan_and_refits(cells, chosen, outcome, seed)
+        plan, resampling = self._with_resamples(plan, given), self._resampling(outcome, seed)
+        if given:
+            plan, job = to_record.added_to(plan, self._job(given, refits), backend)
+            with self._start(plan, job, backend, cap) as run:
+                return self._finish(run, {})
+        first_kind = resampling.first_kind(plan, backend)
+        job = resampling.ready_for_trial(self._job(resampling.resampler(first_kind, cap), refits))
+        plan, job = to_record.added_to(plan, job, backend)
         with self._start(plan, job, backend, cap) as run:
+            kind, made = resampling.settle(run)
+            if kind == first_kind:
+                return self._finish(run, made)
+        # Nothing is written yet. Kernels are judged on a run's own draws, so this one starts anew.
+        plan = replace(plan, remarks=run.tensor.manifest.remarks)
+        job = replace(job, resampler=resampling.resampler(kind, cap))
+        with self._start(plan, job, backend, cap) as run:
+            return self._finish(run, made)
 
-            def audit_of(n_refits: int) -> xr.Dataset:
-                return audit_dataset(run.complete(n_refits), self.data.index, self.out_of_bag)
+    def _finish(self, run: Run, made: Mapping[tuple[int, int], Made]) -> xr.Dataset:
+        """``made`` are refits that a trial has fitted already."""
 
-            audit = (
-                until_precise(audit_of, self.precision, cap) if self.precision else audit_of(cap)
-            )
+        def audit_of(n_refits: int) -> xr.Dataset:
+            return audit_dataset(run.complete(n_refits), self.data.index, self.out_of_bag)
+
+        run.ledger.made, cap = made, run.capacity
+        audit = until_precise(audit_of, self.precision, cap) if self.precision else audit_of(cap)
         if audit.sizes["refit"] < 2:
             raise RefitError(
                 f"Fewer than 2 refits succeeded. The first failure was {audit.failures[0]}"
@@ -68,12 +90,28 @@ class AuditRequest(Request):
         return audit
 
     def planned(self) -> tuple[Plan, Job]:
-        """What ``run`` would fit, without a store, for an integer ``random_state``."""
+        """What ``run`` would fit, without a store, for a given kind of draw and a given seed."""
         cells, chosen, outcome = self._settle()
-        seed = self.random_state
-        resampler = self._given(outcome) or self._bootstrap(outcome, self.n_bootstrap, seed)
-        plan, refits = self._plan_and_refits(cells, chosen, outcome, resampler, seed)
+        plan, refits = self._plan_and_refits(cells, chosen, outcome, self.random_state)
+        resampling = self._resampling(outcome, self.random_state)
+        resampler = self._given(outcome) or resampling.resampler(self.resampling, self.n_bootstrap)
         return plan, self._job(resampler, refits)
+
+    def _resampling(self, outcome: Outcome, seed: int) -> Resampling:
+        asked, clusters = self.resampling, self.data.clusters
+        n_units = len(self.data.y) if clusters is None else clusters.max() + 1
+        if asked == AUTO and (self.inner_cv == "naive" or n_units < LEAST_UNITS):
+            asked = BOOTSTRAP
+        return Resampling(asked=asked, data=self.data, codes=outcome.class_codes, seed=seed)
+
+    def _with_resamples(self, plan: Plan, given: GivenResamples | None) -> Plan:
+        """The plan, with what a store must know of the caller's own resamples."""
+        if given and not given.has_copies:
+            plan = replace(plan, remarks=plan.remarks | {NO_COPIES: True})
+        if self.store is None:
+            return plan
+        rows = given and [describe_data(given.rows(i)) for i in range(len(given.resamples))]
+        return replace(plan, inputs=plan.inputs | {"resamples": {"": digest(rows)}})
 
     def _given(self, outcome: Outcome) -> GivenResamples | None:
         if self.resamples is None:
@@ -82,24 +120,17 @@ class AuditRequest(Request):
 
     def _check_options(self) -> None:
         super()._check_options()
+        check_option("resampling", self.resampling, (AUTO, BOOTSTRAP, HALVES))
         check_out_of_bag(self.out_of_bag, self.data.X_eval is self.data.X)
         if self.resamples is not None and self.data.strata is not None:
             raise InputError("resamples are drawn already, so strata would do nothing. Pass one.")
+        if self.resamples is not None and self.resampling == HALVES:
+            raise InputError("resamples are drawn already, so leave resampling out.")
         precision = self.precision
         if precision is not None and not (isinstance(precision, Real) and 0 < precision < 1):
             raise InputError(
                 f"precision must lie between 0 and 1, such as 0.02; got {precision!r}."
             )
-
-    def _bootstrap(self, outcome: Outcome, count: int, seed: int) -> Bootstrap:
-        return Bootstrap(
-            n_rows=len(self.data.y),
-            count=count,
-            seed=seed,
-            clusters=self.data.clusters,
-            codes=outcome.class_codes,
-            strata=self.data.strata,
-        )
 
     def _job(self, resampler: Resampler, refits: list[Refit]) -> Job:
         kept = [recorders.Original(self.scoring), recorders.Predictions({"bootstrap": "point"})]
@@ -114,14 +145,7 @@ class AuditRequest(Request):
             facts["score_name"] = self.scoring.scorer
         return facts
 
-    def _fingerprints(
-        self, outcome: Outcome, resampler: Resampler, modules: set[str]
-    ) -> dict[str, dict[str, str]]:
-        inputs = super()._fingerprints(outcome, resampler, modules)
+    def _fingerprints(self, outcome: Outcome, modules: set[str]) -> dict[str, dict[str, str]]:
+        inputs = super()._fingerprints(outcome, modules)
         inputs["scoring"] = self.scoring.describe(modules) if self.scoring else describe(None)
-        if self.store is not None:
-            rows = None
-            if isinstance(resampler, GivenResamples):
-                rows = [describe_data(resampler.rows(i)) for i in range(len(resampler.resamples))]
-            inputs["resamples"] = {"": digest(rows)}
         return inputs

@@ -1,11 +1,11 @@
 """Which blocks are done, and the tasks that would do the rest."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dask_stability.engine.pool import CRASHED
 from dask_stability.engine.schedulers import Cost, Scheduler
-from dask_stability.engine.tasks import RefitTask, VerifyTask
+from dask_stability.engine.tasks import Made, RefitTask, VerifyTask
 from dask_stability.plan import Block, Record
 from dask_stability.store import Positions, Tensor
 
@@ -24,6 +24,7 @@ class Ledger:
         self.tensor, self.slots, self.scheduler = tensor, slots, scheduler
         self.skip_failures = skip_failures
         self.to_retry: set[Block] = set()  # blocks with failures that would not recur
+        self.made: Mapping[tuple[int, int], Made] = {}  # by candidate's position, and refit
         self._positions = {slot: position for position, slot in enumerate(slots)}
         self._verified: set[Block] = set()
 
@@ -55,9 +56,12 @@ class Ledger:
         # Failures that an earlier call skipped are tried again by a call that does not skip.
         retries = not self.skip_failures or block in self.to_retry
         retried = [at for at in done.failures if at < length and retries]
+        position = self._positions[block.candidate]
+        first = block.number * self.tensor.layout.refits_per_chunk
+        made = {at: self.made.get((position, first + at)) for at in range(done.count, length)}
         return RefitTask(
             block=block,
-            cell=(self._positions[block.candidate], *block.cell[1:]),
+            cell=(position, *block.cell[1:]),
             positions=(*sorted(retried), *range(done.count, length)),
             done=done,
             candidate_key=self.tensor.candidate_key(block),
@@ -65,6 +69,7 @@ class Ledger:
             layout=self.tensor.layout,
             files=self.tensor.files,
             skip_failures=self.skip_failures,
+            made={at: m for at, m in made.items() if m and m.fields and m.engine == entry.engine},
         )
 
     def missing(self, positions: Positions, n_refits: int) -> list[RefitTask]:

@@ -20,8 +20,8 @@ def notice(text: str) -> None:
 class Progress:
     """Counts refits. The time left rests on this call's pace, not on resumed work."""
 
-    def __init__(self, *, total: int, done: int) -> None:
-        self.total, self.done, self.resumed = total, done, done
+    def __init__(self, *, total: int, done: int, what: str = "refits") -> None:
+        self.total, self.done, self.resumed, self.what = total, done, done, what
         self.started = time.monotonic()
         self.next_line = _QUIET_SECONDS
         shown = settings.show_progress() and not is_inside_a_fit()
@@ -30,7 +30,12 @@ class Progress:
         self.bar = None
         if shown and live:
             self.bar = tqdm(
-                total=total, initial=done, desc="Refits", unit="", delay=_QUIET_SECONDS, smoothing=0
+                total=total,
+                initial=done,
+                desc=what.capitalize(),
+                unit="",
+                delay=_QUIET_SECONDS,
+                smoothing=0,
             )
 
     def advance(self, count: int) -> None:
@@ -44,7 +49,7 @@ class Progress:
             self.next_line = elapsed + _LOG_SECONDS
             left = elapsed * (self.total - self.done) / (self.done - self.resumed)
             notice(
-                f"{self.done:,} of {self.total:,} refits, "
+                f"{self.done:,} of {self.total:,} {self.what}, "
                 f"{tqdm.format_interval(elapsed)} elapsed, {tqdm.format_interval(left)} left"
             )
 

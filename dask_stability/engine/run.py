@@ -88,6 +88,7 @@ class Run:
             workload = Workload.of(self.plan, self.job, settings.threads_per_refit())
             self.scheduler = exits.enter_context(scheduler_for(workload, self.backend))
             manifest = Manifest.read(self.backend) if self.backend else None
+            self.is_resumed = manifest is not None
             if self.backend and manifest:
                 self.ledger, self._unsaved = self._resume(self.backend, manifest)
             else:
@@ -142,6 +143,9 @@ class Run:
         return resumption.ledger, resumption.pilots(
             engine=self.engine, tries_all=self.tries_all_pilots
         )
+
+    def entry(self, candidate: int) -> Entry:
+        return self.tensor.manifest.entries[self.ledger.slots[candidate]]
 
     def complete(self, n_refits: int, only: Only = _EVERY_CELL) -> Selection:
         """Finish the first ``n_refits`` of the cells, and return them as the run's result."""

@@ -47,7 +47,8 @@ class BlockRunner:
         if tasks:
             entries = self.tensor.manifest.entries
             seconds = sum(
-                len(task.positions) * entries[task.block.candidate].seconds for task in tasks
+                (len(task.positions) - len(task.made)) * entries[task.block.candidate].seconds
+                for task in tasks
             )
             holds_gil = any(entries[task.block.candidate].holds_gil for task in tasks)
             cost = Cost(seconds=seconds, holds_gil=holds_gil, may_crash=not is_first)

@@ -70,6 +70,50 @@ class PilotTask:
         return replace(pilot, warnings=frozenset(warned))
 
 
+@dataclass(frozen=True)
+class Made:
+    """One refit that was fitted before its block was begun."""
+
+    engine: str
+    fields: Values  # those of the run, unless they were too large to keep
+    rehearsed: Values  # those of the job's ``rehearsal_recorders``
+    warnings: frozenset[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RehearsalTask:
+    """Fit one draw of one of the job's other resamplers. Nothing is written."""
+
+    cell: Cell
+    refit: int
+    resampler: str
+    engine: str
+    keeps_fields: bool
+
+    def __call__(self, workload: Workload) -> Made | None:
+        """None if the model cannot be fitted to this draw."""
+        job, more = workload.job, workload.job.rehearsal_recorders
+        resampler = job.other_resamplers[self.resampler]
+        job = replace(job, resampler=resampler, recorders=[*job.recorders, *more])
+        with workload.fitting() as caught:
+            try:
+                fields = _fit_alone(job, self.cell, self.refit, self.engine)
+            except MemoryError:
+                raise
+            except Exception:  # if the run has this draw, its own task will report the failure
+                return None
+        rehearsed = {name: fields.pop(name) for recorder in more for name in recorder.dims}
+        return Made(self.engine, fields if self.keeps_fields else {}, rehearsed, frozenset(caught))
+
+
+def _fit_alone(
+    job: Job, cell: Cell, refit: int, engine: str, stages: Stages | None = None
+) -> dict[str, Array]:
+    """Return one refit's values, each as a stack of one. The estimator fits what is declined."""
+    accepted, fitted = job.fit(cell, [refit], engine, stages)
+    return fitted if accepted else job.fit(cell, [refit], OWN_FIT)[1]
+
+
 @dataclass
 class BlockResult:
     """A block's new record; the new values too, if there is no store to take them."""
@@ -97,6 +141,7 @@ class RefitTask:
     skip_failures: bool
     crashes: frozenset[int] = frozenset()  # positions known to kill their worker
     stages: Stages | None = None  # shared with other cells, within one worker's task
+    made: Mapping[int, Made] = field(default_factory=dict)  # by position; these need no new fit
 
     def refit_at(self, position: int) -> int:
         return self.block.number * self.layout.refits_per_chunk + position
@@ -134,7 +179,10 @@ class RefitTask:
                 if workload.is_abandoned:
                     break
                 try:
-                    if engine is not None:
+                    if made := self.made.get(position):
+                        caught.update(made.warnings)
+                        _keep(job, made.fields, [position], values, record)
+                    elif engine is not None:
                         fitted = self.fit_alone(job, position, engine)
                         _keep(job, fitted, [position], values, record)
                     record.failures.pop(position, None)
@@ -187,8 +235,7 @@ class RefitTask:
         """Return one refit's values, each as a stack of one."""
         if position in self.crashes:
             raise ClusterError(KILLED)
-        accepted, fitted = job.fit(self.cell, [self.refit_at(position)], engine, self.stages)
-        return fitted if accepted else self.fit_alone(job, position, OWN_FIT)
+        return _fit_alone(job, self.cell, self.refit_at(position), engine, self.stages)
 
 
 def _keep(

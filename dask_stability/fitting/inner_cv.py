@@ -6,7 +6,7 @@ them, tuning picks far too flexible a model, and instability comes out several t
 
 import inspect
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from numbers import Real
 from typing import Any
 
@@ -21,7 +21,16 @@ from sklearn.preprocessing import TargetEncoder
 
 from dask_stability.errors import StabilityWarning
 from dask_stability.inputs.follow_up import is_records
-from dask_stability.inputs.parts import OwnSearch, Path, assign, follow, parts
+from dask_stability.inputs.parts import (
+    OwnSearch,
+    Path,
+    assign,
+    extend,
+    follow,
+    parts,
+    restore_class,
+    tried_values,
+)
 from dask_stability.inputs.tables import as_table, take
 from dask_stability.plan import Array
 from dask_stability.resampling.splits import (
@@ -34,7 +43,6 @@ from dask_stability.resampling.splits import (
 
 #: The words by which a run's warnings show that copies may have been parted after all.
 UNTRACED = "cannot be traced to the training rows"
-_MOST_ROWS_UNSTOPPED = 10_000  # above which histogram boosting's early_stopping="auto" is on
 _ROUNDING = 1e-7  # as a share of the largest hash: a transformer may round copies differently
 _NO_ROW = -1  # the source of a row that cannot be traced
 _FOR_A_GAP = 0.37  # stands for NaN in a hash; any value that data seldom hold would do
@@ -42,35 +50,35 @@ _SQUASH = 20  # an arcsinh over this is in tanh's steep part for values up to ab
 
 
 def _takes_any_splitter(part: Any, cv: Any) -> bool:
-    return (
-        hasattr(cv, "get_n_splits")
-        or isinstance(part, OwnSearch)
-        or any(
-            base.__module__.startswith("sklearn.") and "cv" in inspect.signature(base).parameters
-            for base in type(part).__mro__
-        )
+    return hasattr(cv, "get_n_splits") or any(
+        base.__module__.startswith("sklearn.") and "cv" in inspect.signature(base).parameters
+        for base in type(part).__mro__
     )
 
 
-def _cross_validates(part: Any, params: Mapping[str, Any]) -> bool:
+def _can_be_replaced(part: Any, cv: Any) -> bool:
     """Nothing is split by "prefit", nor by a chain's None, which elsewhere means five folds."""
     if hasattr(part, "get_n_splits"):  # a repeating splitter's own ``cv`` is what it repeats
         return False
     if isinstance(part, OwnSearch):  # whose named methods test on rows too
         return True
-    return "cv" in params and not isinstance(params["cv"], str) and not _is_plain_chain(part)
+    return not (isinstance(cv, str) or _is_plain_chain(part, cv)) and _takes_any_splitter(part, cv)
 
 
-def _is_plain_chain(part: Any) -> bool:
-    return isinstance(part, ClassifierChain | RegressorChain) and part.cv is None
+def _is_plain_chain(part: Any, cv: Any) -> bool:
+    return isinstance(part, ClassifierChain | RegressorChain) and cv is None
 
 
 def has_chain_without_folds(estimator: Any) -> bool:
-    return any(_is_plain_chain(part) for _, part, _ in parts(estimator))
+    return any(_is_plain_chain(part, own.get("cv")) for _, part, own in parts(estimator))
 
 
 def has_repeating_splitter(estimator: Any) -> bool:
     return any(hasattr(part, "get_n_splits") and "cv" in own for _, part, own in parts(estimator))
+
+
+def has_folds_in_a_grid(estimator: Any) -> bool:
+    return any(any(tried_values(part, "cv")) for _, part, _ in parts(estimator))
 
 
 def tuned_steps(estimator: Any) -> list[Path]:
@@ -78,34 +86,8 @@ def tuned_steps(estimator: Any) -> list[Path]:
     return [
         path
         for path, part, params in parts(estimator)
-        if _cross_validates(part, params) and _takes_any_splitter(part, params["cv"])
+        if "cv" in params and _can_be_replaced(part, params["cv"])
     ]
-
-
-def _unreachable_steps(estimator: Any, n_rows: int) -> list[str]:
-    """Name the steps that hold rows out in a way that no parameter controls."""
-    found = []
-    for _, part, params in parts(estimator):
-        stops = params.get("early_stopping", params.get("n_iter_no_change") is not None)
-        if stops is True or (stops == "auto" and n_rows > _MOST_ROWS_UNSTOPPED):
-            found.append(f"{type(part).__name__} (early stopping)")
-        elif params.get("probability") is True:
-            found.append(f"{type(part).__name__} (probability=True)")
-        elif _cross_validates(part, params) and not _takes_any_splitter(part, params["cv"]):
-            found.append(f"{type(part).__name__} (cv)")
-    return found
-
-
-def warn_of_unreachable_splits(estimators: list[Any], n_rows: int) -> None:
-    steps = {step for estimator in estimators for step in _unreachable_steps(estimator, n_rows)}
-    if steps:
-        warnings.warn(
-            f"The validation split inside {', '.join(sorted(steps))} cannot be reached, so copies "
-            "of a row may fall on both sides of it, and instability may be overstated. Turn that "
-            "option off, or tune it with a search class.",
-            StabilityWarning,
-            stacklevel=4,
-        )
 
 
 def needs_groups(estimator: Any, path: Path) -> bool:
@@ -121,7 +103,7 @@ class Origins:
     """
 
     def __init__(self, rows: Array, clusters: Array | None) -> None:
-        self.clusters = clusters
+        self.rows, self.clusters = rows, clusters
         # By their number of rows, the parts handed out: each one's source rows, and its `_pattern`.
         self.known: dict[int, list[tuple[Array, bytes]]] = {len(rows): [(rows, b"")]}
 
@@ -143,14 +125,16 @@ class Origins:
             _, first, copy_of = np.unique(rows, return_index=True, return_inverse=True)
             if np.abs(content[first][copy_of] - content).max() <= tolerance:
                 return rows, rows if self.clusters is None else self.clusters[rows]
+        untraced = np.full(len(content), _NO_ROW)
+        if self.clusters is None and np.bincount(self.rows).max() == 1:  # nothing to keep together
+            return untraced, np.arange(len(content))
         warnings.warn(
             f"The rows that reach {step} {UNTRACED}, as an earlier "
             "step resamples or perturbs them. Only identical rows are kept in one fold.",
             StabilityWarning,
             stacklevel=1,
         )
-        rows = pd.factorize(content)[0]
-        return np.full(len(rows), _NO_ROW), rows
+        return untraced, pd.factorize(content)[0]
 
 
 def _pattern(y: Any) -> bytes:
@@ -184,9 +168,9 @@ def _row_hashes(table: Any) -> Array:
 class KeepTogether:
     """Run the user's splitter on distinct rows or clusters, then give each its copies."""
 
-    def __init__(self, step: Any, origins: Origins, seed: int) -> None:
-        self.cv, self.origins, self.seed = step.cv, origins, seed
-        self.users_cv = None if isinstance(step.cv, _UpToTenFolds) else step.cv
+    def __init__(self, step: Any, cv: Any, origins: Origins, seed: int) -> None:
+        self.cv, self.origins, self.seed = cv, origins, seed
+        self.users_cv = None if isinstance(cv, _UpToTenFolds) else cv
         self.step = type(step).__name__
         inner = getattr(step, "estimator", None)
         self.shuffles = isinstance(step, TargetEncoder) and bool(step.shuffle)
@@ -245,38 +229,53 @@ class _LeavesCopiesOut:
     """Ridge's fast leave-one-out, on distinct rows weighted by their number of copies."""
 
     origins: Origins
+    cv: Any
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, **params: Any) -> Any:
-        _, units = self.origins.identify(X, y, "RidgeCV")
-        _, first, copy_of = np.unique(units, return_index=True, return_inverse=True)
-        weights = np.bincount(copy_of, sample_weight).astype(np.float64)
-        distinct = take(as_table("X", X), first), take(as_table("y", y), first)
-        return super().fit(*distinct, sample_weight=weights, **params)  # type: ignore[misc]
+        if self.cv is None:  # a search may have given it folds
+            _, units = self.origins.identify(X, y, "RidgeCV")
+            _, first, copy_of = np.unique(units, return_index=True, return_inverse=True)
+            sample_weight = np.bincount(copy_of, sample_weight).astype(np.float64)
+            X, y = take(as_table("X", X), first), take(as_table("y", y), first)
+        return super().fit(X, y, sample_weight=sample_weight, **params)  # type: ignore[misc]
 
 
 def keep_copies_together(model: Any, steps: list[Path], origins: Origins, seed: int) -> None:
-    """Replace, in place, the splits of the given steps of an unfitted model."""
-    for path in steps:
-        step = follow(model, path)
-        if isinstance(step, RidgeCV | RidgeClassifierCV) and step.cv is None:
+    """Replace, in place, the splits of the given steps of an unfitted model, and in their grids."""
+
+    def together(step: Any, cv: Any) -> Any:
+        if cv is None and isinstance(step, RidgeCV | RidgeClassifierCV):
             if origins.clusters is None:
-                # On the class, so that clones of the step keep both the method and the origins.
-                bases = _LeavesCopiesOut, type(step)
-                step.__class__ = type(type(step).__name__, bases, {"origins": origins})
-                continue
-            step.cv = _UpToTenFolds()
+                extend(step, _LeavesCopiesOut, origins=origins)
+                return None
+            cv = _UpToTenFolds()
             if step.scoring is None and isinstance(step, RidgeCV):
                 step.scoring = "neg_mean_squared_error"
-        assign(model, (*path, "cv"), KeepTogether(step, origins, seed))
+        return KeepTogether(step, cv, origins, seed) if _can_be_replaced(step, cv) else cv
+
+    for path in steps:
+        step = follow(model, path)
+        assign(model, (*path, "cv"), together(step, step.cv))
+        for in_grid, inner in tried_values(step, "cv"):
+            if np.iterable(tried := follow(step, in_grid)):  # and not a distribution
+                assign(step, in_grid, [together(inner, cv) for cv in tried])
 
 
 def give_back_splitters(fitted: Any) -> None:
     """Undo `keep_copies_together`, so that a fitted model can be pickled, or given new data."""
-    for _, part, params in list(parts(fitted)):
-        if isinstance(params.get("cv"), KeepTogether):
-            part.cv = part.cv.users_cv
-        if isinstance(part, _LeavesCopiesOut):
-            part.__class__ = type(part).__bases__[1]
-        for name, value in getattr(part, "__dict__", {}).items():
-            if name not in params:  # what it has learnt may hold fitted copies of its parts
-                give_back_splitters(value)
+    pending, seen = [fitted], set[int]()
+    while pending:
+        part = pending.pop()
+        if id(part) in seen or isinstance(part, type):
+            continue
+        seen.add(id(part))
+        restore_class(part)
+        is_model = hasattr(part, "fit") or type(part).__module__.startswith("sklearn.")
+        holder: Any = getattr(part, "__dict__", None) if is_model else part
+        is_column = isinstance(holder, np.ma.MaskedArray) and holder.dtype == object  # of results
+        if is_column or isinstance(holder, dict | list | tuple):
+            for key, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
+                if isinstance(value, KeepTogether):
+                    holder[key] = value.users_cv
+                else:
+                    pending.append(value)

@@ -1,9 +1,9 @@
 """The one job behind audits and searches: all that a worker needs, sent to it once."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, cached_property
 from itertools import dropwhile
 from typing import Any, NamedTuple
@@ -58,6 +58,9 @@ class Job:
     candidates: Sequence[OwnFit]  # they share their rows and one outcome
     recorders: Sequence[Recorder]
     also_given: Sequence[Any] = ()  # the user's objects, beside the estimators, that a fit calls
+    #: For refits that are only looked at before the run: draws by name, and what else is read.
+    other_resamplers: Mapping[str, Resampler] = field(default_factory=dict)
+    rehearsal_recorders: Sequence[Recorder] = ()
 
     @property
     def sample(self) -> Sample:
@@ -109,8 +112,8 @@ class Job:
         chosen = (recorder for recorder in self.recorders if recorder.per_refit == per_refit)
         return {name: v for recorder in chosen for name, v in recorder.read(fits, own).items()}
 
-    def recorder_of(self, field: str) -> Recorder:
-        return next(recorder for recorder in self.recorders if field in recorder.dims)
+    def recorder_of(self, name: str) -> Recorder:
+        return next(recorder for recorder in self.recorders if name in recorder.dims)
 
     def witness(self, cell: Cell) -> tuple[int, dict[str, Array]] | None:
         """Return the first refit that succeeds, and its fields.

@@ -11,7 +11,7 @@ import numpy as np
 from sklearn.model_selection import check_cv
 from sklearn.preprocessing import TargetEncoder
 
-from dask_stability.inputs.parts import Path, assign, follow, parts
+from dask_stability.inputs.parts import Path, assign, follow, parts, tried_values
 from dask_stability.plan import Array
 
 #: LightGBM's spellings. It and XGBoost turn them into a count that threadpoolctl cannot lower.
@@ -42,7 +42,8 @@ class Quirks:
                 thread_counts += [(*path, name) for name in _THREAD_PARAMETERS if name in params]
             needs_every_class |= _is_xgboost_classifier(part)
             unseeded += [(*path, name) for name in params if _is_unseeded(part, name, params)]
-            unseeded += [(*path, *rest) for rest in _grids_of_encoder_folds(params)]
+            folds = tried_values(part, "cv")
+            unseeded += [(*path, *rest) for rest, step in folds if isinstance(step, TargetEncoder)]
         return cls(
             thread_counts=thread_counts, unseeded=unseeded, needs_every_class=needs_every_class
         )
@@ -80,20 +81,6 @@ def _is_unseeded(part: Any, name: str, params: Any) -> bool:
         return False
     seed = inspect.signature(value).parameters.get("random_state")  # as mutual_info_classif has
     return seed is not None and seed.default is None
-
-
-def _grids_of_encoder_folds(params: Any) -> Iterator[Path]:
-    """Where a search's own grid sets the ``cv`` of a target encoder."""
-    for name in {"param_grid", "param_distributions"} & set(params):
-        if not hasattr(params.get("estimator"), "get_params"):
-            continue
-        steps, grids = params["estimator"].get_params() | {"": params["estimator"]}, params[name]
-        is_list = isinstance(grids, list)
-        for at, grid in enumerate(grids if is_list else [grids]):
-            for key in grid:
-                step, _, last = key.rpartition("__")
-                if last == "cv" and isinstance(steps.get(step), TargetEncoder):
-                    yield (name, at, key) if is_list else (name, key)
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.utils import get_tags
 
 from dask_stability.fingerprint import describe, digest
-from dask_stability.fitting import checks, inner_cv, libraries
+from dask_stability.fitting import checks, copies, inner_cv, libraries
 from dask_stability.fitting.base import OwnFit
 from dask_stability.fitting.prepared import PreparedFit
 from dask_stability.inputs.function_model import FunctionModel
@@ -57,6 +57,10 @@ class Refit(OwnFit):
         return inner_cv.tuned_steps(self.estimator) if self.keeps_copies_together else []
 
     @cached_property
+    def _has_folds_in_a_grid(self) -> bool:
+        return self.keeps_copies_together and inner_cv.has_folds_in_a_grid(self.estimator)
+
+    @cached_property
     def _is_pairwise(self) -> bool:
         """Whether X is a precomputed kernel or distance, whose columns are training rows too."""
         first = (
@@ -69,12 +73,14 @@ class Refit(OwnFit):
         return libraries.Quirks.of(self.estimator)
 
     def fixes(self) -> dict[str, str]:
-        """How stores of format 1 fitted this model otherwise: its "refits", or its "original"."""
+        """How an earlier release fitted this model otherwise: its "refits", or its "original"."""
         found = {}
         if self.keeps_copies_together and inner_cv.has_chain_without_folds(self.estimator):
             found["refits"] = "gave five folds to a chain whose cv=None means none"
         if self.keeps_copies_together and inner_cv.has_repeating_splitter(self.estimator):
             found["refits"] = "made other folds for a splitter that repeats"
+        if self._has_folds_in_a_grid:
+            found["refits"] = "let copies of a row cross the folds that a grid sets"
         if self._quirks.unseeded:
             found["original"] = "shuffled it with the global generator"
         if self.clusters is not None and self._tuned_steps:
@@ -175,6 +181,8 @@ class Refit(OwnFit):
             with parallel_config("threading"):
                 last_step(model).set_params(n_jobs=self.cores)
                 model.fit(X, y, **weights)
+        if self._has_folds_in_a_grid:  # whose winner may be recorded
+            inner_cv.give_back_splitters(model)
         return model
 
     def _prepare(self, model: Any, draw: Draw) -> None:
@@ -191,4 +199,6 @@ class Refit(OwnFit):
             origins = inner_cv.Origins(draw.rows, self.clusters)
             inner_cv.keep_copies_together(model, steps, origins, seed)
             self._quirks.seed(model, seed)
+        if draw.stands_for != 1:
+            copies.stop_as_at_full_size(model, draw.stands_for)
         self._quirks.limit_threads(model, self.threads)

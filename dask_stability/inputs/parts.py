@@ -40,6 +40,14 @@ def parts(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any, Mapping[str,
             yield from parts(child, (*path, name))
 
 
+def nested(value: Any, depth: int = 0) -> Iterator[Any]:
+    """Yield ``value`` and all that a fit of it may fit, with their parameters."""
+    yield value
+    if depth < _DEEPEST:
+        for child in _children(value).values():
+            yield from nested(child, depth + 1)
+
+
 def plain_parts(estimator: Any) -> list[Any]:
     """The objects with ``fit`` but no ``get_params``, whose copies keep what they have learnt."""
     if hasattr(estimator, "fit") and not (
@@ -68,6 +76,22 @@ def is_search(estimator: Any) -> bool:
     return has_grid and hasattr(estimator, "estimator")
 
 
+def tried_values(search: Any, parameter: str) -> Iterator[tuple[Path, Any]]:
+    """Yield the path from a search to each list of values of a parameter, and the step it sets."""
+    if not (is_search(search) and hasattr(search.estimator, "get_params")):
+        return
+    name = "param_grid" if hasattr(search, "param_grid") else "param_distributions"
+    grids = getattr(search, name) or {}
+    steps = search.estimator.get_params() | {"": search.estimator}
+    is_list = isinstance(grids, list)
+    for at, grid in enumerate(grids if is_list else [grids]):
+        for key in grid:
+            prefix, _, last = key.rpartition("__")
+            if last == parameter:
+                step = grid[prefix][0] if prefix in grid else steps.get(prefix)
+                yield ((name, at, key) if is_list else (name, key)), step
+
+
 def follow(value: Any, path: Path) -> Any:
     for step in path:
         if isinstance(value, dict | list | tuple):
@@ -86,6 +110,22 @@ def assign(estimator: Any, path: Path, value: Any) -> None:
         part.set_params(**{path[-1]: value})
     else:
         setattr(part, path[-1], value)
+
+
+class _Extended:
+    """Marks the classes that `extend` makes."""
+
+
+def extend(part: Any, methods: type, **attributes: Any) -> None:
+    """Give a part a subclass with these methods and attributes, which its clones then have too."""
+    if not isinstance(part, methods):
+        part.__class__ = type(type(part).__name__, (methods, type(part), _Extended), attributes)
+
+
+def restore_class(part: Any) -> None:
+    """Undo `extend`, so that the part can be pickled."""
+    if isinstance(part, _Extended):
+        part.__class__ = type(part).__bases__[1]
 
 
 def seeds(estimator: Any) -> dict[Path, Any]:

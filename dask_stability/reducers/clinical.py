@@ -71,6 +71,7 @@ def calibration_stability(
     >>> curves["bootstrap"].shape
     (20, 3)
     """
+    audit = views.for_curves(audit)
     _, reference, event = views.numbers_of(audit, class_label)
     if event is None and "classes" in audit.coords:
         raise InputError("Calibration of a classifier needs prediction_method='predict_proba'.")
@@ -171,6 +172,7 @@ def decision_curve_stability(
     >>> print(curves["original"].values.round(2), curves["treat_all"].values.round(2))
     [0.33 0.28] [0.3 0.1]
     """
+    audit = views.for_curves(audit)
     refits, reference, event = views.numbers_of(audit, class_label, needs_event="Net benefit")
     if event is None:
         raise InputError("A decision curve needs risks: use prediction_method='predict_proba'.")

@@ -37,7 +37,7 @@ def memorises(refits: Any, counts: Any, *, has_grid: bool, has_classes: bool) ->
     for candidate in np.ndindex(refits.shape[:1] if has_grid else ()):
         values = _sample(refits, candidate).reshape(*copies.shape, -1)
         for output in [values] if has_classes else np.split(values, values.shape[2], axis=2):
-            pull, variance = _own_row_pull(output, copies == 0)
+            pull, variance = own_row_pull(output, is_unseen=copies == 0, is_seen=copies != 0)
             if pull > _MOST_OWN_ROW_SHARE * variance:
                 return True
     return False
@@ -54,14 +54,16 @@ def _sample(array: Any, leading: tuple[int, ...]) -> Array:
     return np.concatenate([array[*first, start : start + _RUN_LENGTH] for start in starts], axis=1)
 
 
-def _own_row_pull(values: Array, is_unseen: Array) -> tuple[float, float]:
-    """Summed over rows: the squared gap between in-bag and out-of-bag means, less its sampling
-    variance; and the out-of-bag variance."""
-    n_unseen = is_unseen.sum(axis=0)
-    usable = (n_unseen >= 2) & (len(values) - n_unseen >= 2)
+def own_row_pull(values: Array, *, is_unseen: Array, is_seen: Array) -> tuple[float, float]:
+    """How far a row's presence in a draw moves the prediction there, and the variance without it.
+
+    The first is the squared gap between the means of the two sets of refits, less its sampling
+    variance. Both are means over the rows that have two refits of each set.
+    """
+    usable = (is_unseen.sum(axis=0) >= 2) & (is_seen.sum(axis=0) >= 2)
     if not usable.all():
-        values, is_unseen = values[:, usable], is_unseen[:, usable]
-    sides = [(side.astype(np.float64), side.sum(axis=0)) for side in (is_unseen, ~is_unseen)]
+        values, is_unseen, is_seen = values[:, usable], is_unseen[:, usable], is_seen[:, usable]
+    sides = [(side.astype(np.float64), side.sum(axis=0)) for side in (is_unseen, is_seen)]
     columns = np.moveaxis(values, 2, 0)
     if values.dtype.kind != "f":
         columns = (columns[0] == np.unique(values)[:, None, None]).view(np.int8)
@@ -74,7 +76,8 @@ def _own_row_pull(values: Array, is_unseen: Array) -> tuple[float, float]:
         )
         pull += np.sum((mean_out - mean_in) ** 2 - spread_out / n_out - spread_in / n_in)
         variance += spread_out.sum()
-    return pull, variance
+    n_rows = max(int(usable.sum()), 1)
+    return pull / n_rows, variance / n_rows
 
 
 def _moments(

@@ -106,7 +106,7 @@ def draw_of(audit: xr.Dataset, counts: xr.DataArray) -> dict[str, xr.DataArray]:
 
 def clusters_of(audit: xr.Dataset, counts: xr.DataArray) -> dict[str, xr.DataArray]:
     """``n_clusters`` among the selected rows, if there are clusters. Only the counts show them."""
-    if not audit.attrs.get("resampling", "given").startswith("clusters"):
+    if not SCHEMES[audit.attrs.get("resampling", "given")].has_clusters:
         return {}
     counted = reduce_points([counts], _marks, _distinct, {"n_clusters": {}})
     return {"n_clusters": counted["n_clusters"]}

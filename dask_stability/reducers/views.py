@@ -21,6 +21,9 @@ _NO_AUDIT = (
 #: The variable that `with_centre` adds.
 CENTRE = "centre of the refits"
 
+#: The attributes of ``out_of_bag`` where the points are no training rows, so every refit counts.
+AT_NEW_POINTS = {"points": "new"}
+
 NO_WEIGHTS = (
     "Scores and curves need this run's sample_weight, which its store, of format 1, does not "
     "hold. Repeat the call that made it, which adds the weights and fits nothing again; or use "
@@ -69,6 +72,17 @@ def is_out_of_bag(result: xr.Dataset | xr.DataArray) -> bool:
     return bool(flags.any())
 
 
+def is_masked(audit: xr.Dataset) -> bool:
+    """Whether some refits do not count at a point, because they were fitted to it."""
+    return is_out_of_bag(audit) and not AT_NEW_POINTS.items() <= audit["out_of_bag"].attrs.items()
+
+
+def for_curves(audit: xr.Dataset) -> xr.Dataset:
+    """At new points the original has a curve of its own, whatever instability is measured from."""
+    is_at_new_points = is_out_of_bag(audit) and not is_masked(audit)
+    return audit.assign_coords(out_of_bag=False) if is_at_new_points else audit
+
+
 def along_points(array: xr.DataArray) -> xr.DataArray:
     """Undo what selecting does to a variable that has one value per point.
 
@@ -92,7 +106,7 @@ def predictions_of(audit: xr.Dataset) -> tuple[xr.DataArray, xr.DataArray]:
 def counted(audit: xr.Dataset) -> xr.DataArray:
     """Return the refits, with NaN where they do not count."""
     refits = predictions_of(audit)[0]
-    if not is_out_of_bag(audit):
+    if not is_masked(audit):
         return refits
     advice = "This audit's figures are out-of-bag ones, so keep 'counts' when selecting variables."
     is_unseen = require(audit, "counts", advice).variable == 0

@@ -22,7 +22,8 @@ from dask_stability.report.inside import inside_methods
 from dask_stability.report.sections import Section
 from dask_stability.report.subject import has_named_models
 from dask_stability.report.wording import counted, listed, time
-from dask_stability.resampling import SCHEMES
+from dask_stability.resampling import HALVES, SCHEMES
+from dask_stability.results.copies import AVOIDED, LEAKED
 
 #: Each is listed if the paragraph cites it.
 _REFERENCES = {
@@ -95,23 +96,37 @@ def _model(audit: xr.Dataset) -> str:
     return f"One setting{base}{which}"
 
 
+def _resamples(audit: xr.Dataset) -> str:
+    attrs, scheme = audit.attrs, SCHEMES[audit.attrs["resampling"]]
+    count = f"{'the same ' * _has_several(audit)}{audit.sizes['refit']:,}"
+    if not scheme.kind:
+        return f"{count} resamples of them that the analyst supplied"
+    in_all = f" ({attrs['n_groups']:,} in all)" if "n_groups" in attrs else ""
+    units = f"clusters{in_all}" if scheme.has_clusters else "rows"
+    drawn = f"half-samples, made by drawing half of the {units} without replacement"
+    if scheme.is_bootstrap:
+        units = f"whole {units}" if scheme.has_clusters else units
+        drawn = f"bootstrap resamples, made by drawing {units} with replacement"
+    if scheme.has_strata:
+        drawn += f" within {counted(attrs['n_strata'], 'stratum', 'strata')}"
+    return f"{count} {drawn}"
+
+
 def _fitting(audit: xr.Dataset) -> list[str]:
-    attrs, n_refits = audit.attrs, audit.sizes["refit"]
-    scheme, same = attrs["resampling"], "the same " if _has_several(audit) else ""
-    resamples = f"{same}{n_refits:,} resamples of them that the analyst supplied"
-    if SCHEMES[scheme].is_bootstrap:
-        units = "rows"
-        if scheme.startswith("clusters"):
-            units = "whole clusters"
-            units += f" ({attrs['n_groups']:,} in all)" if "n_groups" in attrs else ""
-        resamples = f"{same}{n_refits:,} bootstrap resamples, made by drawing {units} with "
-        resamples += "replacement"
-        if scheme.endswith("strata"):
-            resamples += f" within {counted(attrs['n_strata'], 'stratum', 'strata')}"
+    attrs = audit.attrs
     sentences = [
         f"{_model(audit)} was fitted to {attrs['n_training_rows']:,} rows and then refitted, with "
-        f"every step that it contains, to {resamples}."
+        f"every step that it contains, to {_resamples(audit)}."
     ]
+    if AVOIDED in attrs:
+        sentences.append(
+            "The software chose these over bootstrap resamples, whose copies of a row would leak "
+            f"into {attrs[AVOIDED]}."
+        )
+    if LEAKED in attrs:
+        sentences.append(
+            f"Copies of a row could leak into {attrs[LEAKED]}, which may overstate instability."
+        )
     if "strata_of" in attrs and "n_weighted_rows" not in attrs:
         sentences.append(
             "The strata fixed the number of each outcome, so risks, their calibration and net "
@@ -152,6 +167,9 @@ def _tuning(audit: xr.Dataset) -> list[str]:
     # Of several candidates, the audit knows only that some have a cross-validation.
     whose = "Any" if "settings" in audit.coords else "The"
     repeated = f"{whose} cross-validation inside the model was repeated within each resample"
+    is_half = SCHEMES[audit.attrs["resampling"]].kind == HALVES
+    if is_half and ("n_groups" not in audit.attrs or audit.attrs["inner_cv"] == "naive"):
+        return [f"{repeated}."]
     if audit.attrs["inner_cv"] == "naive":
         return [f"{repeated}, where copies of a row could fall in different folds."]
     if any(UNTRACED in warning for warning in audit.attrs["warnings"]):
@@ -185,10 +203,12 @@ def _instability(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
         measure += ", averaged over classes"
     sentences = [f"Instability was measured at {where}, as {measure}{source}."]
     if views.is_out_of_bag(audit):
+        used = "All k refits were used"
+        if views.is_masked(audit):
+            used = "At each row only the k refits that left it out were used"
         sentences.append(
-            "At each row only the k refits that left it out were used, and the measure was scaled "
-            "by √(k/(k - 1)); this is the software's out-of-bag variant of the published one "
-            "(Riley and Collins, 2023)."
+            f"{used}, and the measure was scaled by √(k/(k - 1)); this is the software's "
+            "out-of-bag variant of the published one (Riley and Collins, 2023)."
         )
     if n_left_out := done["n_points_left_out"]:
         sentences.append(
@@ -264,7 +284,7 @@ def _intervals(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
         )
     elif not SCHEMES[audit.attrs["resampling"]].is_bootstrap:
         spread += ", rescaled if the resamples left out another share than a bootstrap's"
-    is_clustered = audit.attrs["resampling"].startswith("clusters") or "n_groups" in audit.attrs
+    is_clustered = SCHEMES[audit.attrs["resampling"]].has_clusters or "n_groups" in audit.attrs
     quantile = "a t quantile for the number of clusters" if is_clustered else "a normal quantile"
     sentences = [f"Approximate 95% confidence intervals used {quantile} and {spread}."]
     if "reference" in done:

@@ -35,7 +35,7 @@ def _sketches(subject: Subject, summary: xr.Dataset) -> list[tuple[str, Any]]:
     has_risks, first = views.holds_probabilities(audit), events[:1]
     found = drawn("A stable model keeps to the diagonal.", plots.prediction_instability, first)
     found += drawn("Which predictions move most.", plots.mape_by_prediction, first)
-    noise = " Each has its own rows, which widens the spread." if views.is_out_of_bag(audit) else ""
+    noise = " Each has its own rows, which widens the spread." if views.is_masked(audit) else ""
     if "outcome" in audit and has_curves(audit):
         caption = "Whether predictions match outcomes, refit by refit." + noise
         found += drawn(caption, clinical.calibration, first)

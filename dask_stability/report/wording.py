@@ -11,9 +11,11 @@ from dask_stability.reducers.views import (
     holds_labels,
     holds_probabilities,
     is_censored,
+    is_masked,
     is_out_of_bag,
 )
 from dask_stability.resampling import SCHEMES
+from dask_stability.results.copies import LEAKED
 
 
 def mape_note(audit: xr.Dataset, summary: xr.Dataset) -> str:
@@ -24,14 +26,19 @@ def mape_note(audit: xr.Dataset, summary: xr.Dataset) -> str:
         f"and {reference}, in the units of the prediction. It is not a percentage error. Standard "
         "errors show what another set of resamples of the same data would change."
     )
-    if is_out_of_bag(audit):
+    if is_masked(audit):
         # The reason for them is not known here: they may have been asked for, or another model's.
         left_out, new = "it", "a new case"
-        if audit.attrs["resampling"].startswith("clusters"):
+        if SCHEMES[audit.attrs["resampling"]].has_clusters:
             left_out, new = "its whole cluster", "a case from a new cluster"
         note += (
             f" These are out-of-bag figures: at each row, only the refits that left {left_out} out "
             f"count, so that it stands for {new}."
+        )
+    if LEAKED in audit.attrs:
+        note += (
+            f" These resamples hold copies of a row, which leak into {audit.attrs[LEAKED]}, so the "
+            "figures may be too high."
         )
     if n_left_out := int(summary["n_points_left_out"]):
         note += f" Rows left out for having fewer than two such refits: {n_left_out:,}."

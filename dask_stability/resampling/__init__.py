@@ -1,9 +1,13 @@
 """From a seed and a position to rows. Nothing here depends on the order of execution.
 
-A new scheme is a subclass of `Resampler`, and a line in ``SCHEMES``.
+A new scheme is a subclass of `Resampler`, and its words in ``SCHEMES``.
 """
 
+from itertools import product
 from typing import NamedTuple
+
+#: The kinds of draw that an audit's ``resampling`` may ask for.
+BOOTSTRAP, HALVES = "bootstrap", "halves"
 
 
 class Scheme(NamedTuple):
@@ -11,53 +15,49 @@ class Scheme(NamedTuple):
 
     all_of_them: str
     one_of_them: str
-    is_bootstrap: bool  # False if only the counts can tell
+    kind: str = ""  # BOOTSTRAP or HALVES, if an audit drew them
+    has_clusters: bool = False
+    has_strata: bool = False
+
+    @property
+    def is_bootstrap(self) -> bool:
+        """False if only the counts can tell."""
+        return self.kind == BOOTSTRAP
 
 
-SCHEMES = {
-    "rows": Scheme(
-        all_of_them="rows, with replacement",
-        one_of_them="a bootstrap resample",
-        is_bootstrap=True,
-    ),
-    "clusters": Scheme(
-        all_of_them="whole clusters, with replacement",
-        one_of_them="a bootstrap resample of the clusters",
-        is_bootstrap=True,
-    ),
-    "rows in strata": Scheme(
-        all_of_them="rows, with replacement within strata",
-        one_of_them="a bootstrap resample within strata",
-        is_bootstrap=True,
-    ),
-    "clusters in strata": Scheme(
-        all_of_them="whole clusters, with replacement within strata",
-        one_of_them="a bootstrap resample of the clusters within strata",
-        is_bootstrap=True,
-    ),
-    "given": Scheme(
-        all_of_them="the caller's own",
-        one_of_them="one of the given resamples",
-        is_bootstrap=False,
-    ),
-    "halves of rows": Scheme(
-        all_of_them="pairs of disjoint sets of rows",
-        one_of_them="a subset of the rows",
-        is_bootstrap=False,
-    ),
-    "halves of clusters": Scheme(
-        all_of_them="pairs of disjoint sets of whole clusters",
-        one_of_them="a subset of the clusters",
-        is_bootstrap=False,
-    ),
-    "halves of rows in strata": Scheme(
-        all_of_them="pairs of disjoint sets of rows, each with the data's mix of strata",
-        one_of_them="a subset of the rows within strata",
-        is_bootstrap=False,
-    ),
-    "halves of clusters in strata": Scheme(
-        all_of_them="pairs of disjoint sets of whole clusters, each with the data's mix of strata",
-        one_of_them="a subset of the clusters within strata",
-        is_bootstrap=False,
-    ),
+def scheme_name(prefix: str, *, has_clusters: bool, has_strata: bool) -> str:
+    return prefix + ("clusters" if has_clusters else "rows") + " in strata" * has_strata
+
+
+def _of_a_design(*, has_clusters: bool, has_strata: bool) -> dict[str, Scheme]:
+    design = {"has_clusters": has_clusters, "has_strata": has_strata}
+    units, whole_units = ("clusters", "whole clusters") if has_clusters else ("rows", "rows")
+    within = " within strata" * has_strata
+    return {
+        scheme_name("", **design): Scheme(
+            f"{whole_units}, with replacement{within}",
+            f"a bootstrap resample{' of the clusters' * has_clusters}{within}",
+            BOOTSTRAP,
+            **design,
+        ),
+        scheme_name("half-samples of ", **design): Scheme(
+            f"half of the {units}, without replacement{within}",
+            f"a random half of the {units}{within}",
+            HALVES,
+            **design,
+        ),
+        scheme_name("halves of ", **design): Scheme(  # a curve's
+            f"pairs of disjoint sets of {whole_units}"
+            + ", each with the data's mix of strata" * has_strata,
+            f"a subset of the {units}{within}",
+            "",
+            **design,
+        ),
+    }
+
+
+SCHEMES = {"given": Scheme("the caller's own", "one of the given resamples")} | {
+    name: scheme
+    for has_clusters, has_strata in product((False, True), repeat=2)
+    for name, scheme in _of_a_design(has_clusters=has_clusters, has_strata=has_strata).items()
 }

@@ -11,6 +11,8 @@ from dask_stability.plan import ORIGINAL, Array, Cell
 #: A kernel is judged on this many resamples, however few are wanted, so that the number of refits
 #: never decides the engine. They give a point's spread to within about a fifth.
 N_TRIALS = 16
+#: Above this many rows, histogram boosting's ``early_stopping="auto"`` is on.
+MOST_ROWS_UNSTOPPED = 10_000
 
 
 class InnerCV(NamedTuple):
@@ -36,6 +38,7 @@ class Draw(NamedTuple):
     given: Array | None = None  # if set, the fit gets these rows with counts as weights
     seeds: Mapping[tuple[Any, ...], int] = {}  # those that the estimator leaves open, by path
     inner_cv: InnerCV | None = None  # if None, a model splits these rows as it would any others
+    stands_for: float = 1.0  # how many rows each counts as, for a setting that goes by their number
 
     def for_part(self, part: Any, *path: Any) -> "Draw":
         """This draw as it reaches the part of the estimator that lies at ``path``."""

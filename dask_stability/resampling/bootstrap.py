@@ -7,6 +7,7 @@ import numpy as np
 
 from dask_stability.errors import InputError
 from dask_stability.plan import ORIGINAL, Array
+from dask_stability.resampling import scheme_name
 from dask_stability.resampling.base import N_TRIALS, RowResampler
 from dask_stability.resampling.seeds import SEED_LIMIT, legacy_stream
 from dask_stability.resampling.strata import Strata
@@ -33,11 +34,11 @@ class Bootstrap(RowResampler):
         strata: Array | None = None,
     ) -> None:
         """``codes`` are the rows' classes; a draw that holds only one is made again."""
-        self.name = "rows" if clusters is None else "clusters"
+        self.name = scheme_name(
+            "", has_clusters=clusters is not None, has_strata=strata is not None
+        )
         self.n_rows = n_rows  # which the draws below need
         self.strata = None if strata is None else Strata(strata, clusters)
-        if self.strata:
-            self.name += " in strata"
         self.is_plain = clusters is None and strata is None
         self.members: Array | None = None
         if clusters is not None:

@@ -31,5 +31,9 @@ class GivenResamples(RowResampler):
                 )
         super().__init__(n_rows, n_refits=len(self.resamples), codes=codes)
 
+    @property
+    def has_copies(self) -> bool:
+        return any(len(np.unique(rows)) < len(rows) for rows in self.resamples)
+
     def rows(self, refit: int) -> Array:
         return self.resamples[refit].astype(np.int64, copy=False)

@@ -1,4 +1,4 @@
-"""Pairs of disjoint subsets of the rows, which are independent samples of their size."""
+"""Subsets of the rows, with no copies: an audit's half-samples, and a curve's disjoint pairs."""
 
 from collections.abc import Sequence
 from copy import copy
@@ -7,13 +7,15 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from dask_stability.errors import RefitError
-from dask_stability.plan import Array, Cell
-from dask_stability.resampling.base import N_TRIALS, Draw, Resampler, Stacked
+from dask_stability.errors import InputError, RefitError
+from dask_stability.plan import ORIGINAL, Array, Cell
+from dask_stability.resampling import scheme_name
+from dask_stability.resampling.base import N_TRIALS, Draw, Resampler, RowResampler, Stacked
 from dask_stability.resampling.seeds import pair_stream
 from dask_stability.resampling.strata import Strata
 
 _MOST_DEALS = 100  # of one pair. At any size that is allowed, most deals succeed
+LEAST_UNITS = 4  # so that a half-sample has two
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +59,11 @@ class Units:
         if codes is not None and codes.ndim > 1:
             codes = np.unique(codes, axis=0, return_inverse=True)[1].ravel()
         self.codes = codes
+
+    def scheme_name(self, prefix: str) -> str:
+        return scheme_name(
+            prefix, has_clusters=self.are_clusters, has_strata=self.strata is not None
+        )
 
     def rows(self, units: Array) -> Array:
         if not self.are_clusters:
@@ -121,14 +128,55 @@ def _couples(strata: Array, random: np.random.Generator) -> Array:
     return np.concatenate([np.delete(by_stratum, last_of_odd), odd_units]).reshape(-1, 2)
 
 
+class HalfSamples(RowResampler):
+    """Half of the rows or clusters, drawn without replacement; a one-class half is drawn again.
+
+    About their mean, smooth fits to m of n rows have the variance of fits to fresh samples of n
+    rows, times n/m - 1. That factor is 1 for a half.
+    """
+
+    def __init__(self, *, units: Units, count: int, seed: int, codes: Array | None) -> None:
+        if units.count < LEAST_UNITS:
+            raise InputError(
+                f"Half-samples need at least {LEAST_UNITS} "
+                f"{'groups' if units.are_clusters else 'rows'}; got {units.count}."
+            )
+        self.units, self.seed, self.name = units, seed, units.scheme_name("half-samples of ")
+        may_lack_class = codes is not None and codes.max() > 1
+        super().__init__(units.n_rows, max(count, N_TRIALS), codes if may_lack_class else None)
+
+    def rows(self, refit: int) -> Array:
+        return self._draw(refit)[0]
+
+    def draws(self, cell: Cell, refits: Sequence[int]) -> list[Draw]:
+        drawn, counts = self._counted(refits)
+        draws = (
+            Draw(refit, rows, own, key=refit if refit == ORIGINAL else (self.name, refit))
+            for refit, rows, own in zip(refits, drawn, counts, strict=True)
+        )
+        return Stacked((d._replace(stands_for=self.n_rows / len(d.rows)) for d in draws), counts)
+
+    def notes(self, refit: int) -> dict[str, int]:
+        n_rejected = self._draw(refit)[1]
+        return ({"rejections": n_rejected} if n_rejected else {}) | super().notes(refit)
+
+    def _draw(self, refit: int) -> tuple[Array, int]:
+        """The rows, and how many draws were discarded before them."""
+        size = self.n_rows // 2
+        random = pair_stream(self.seed, size, refit)
+        for n_rejected in range(_MOST_DEALS):
+            half, _ = self.units.deal(size, random)
+            if not self.units.has_one_class(half):
+                return half, n_rejected
+        raise RefitError(f"none of {_MOST_DEALS} half-samples held two classes")
+
+
 class Halves(Resampler):
     """Refits 2i and 2i + 1 of a size are a pair. A pair with a one-class half is dealt again."""
 
     def __init__(self, *, units: Units, sizes: Sequence[int], seed: int) -> None:
         self.units, self.sizes, self.seed = units, sizes, seed
-        self.name = f"halves of {'clusters' if units.are_clusters else 'rows'}"
-        if units.strata is not None:
-            self.name += " in strata"
+        self.name = units.scheme_name("halves of ")
         self.trials = range(N_TRIALS)
 
     def with_trials_from(self, refit: int) -> Self:

@@ -11,7 +11,10 @@ from dask_stability.inputs.outcomes import Outcome, kind_for
 from dask_stability.plan import KnownArray
 from dask_stability.reducers.instability import instability, run_counts
 from dask_stability.reducers.out_of_bag import memorises
+from dask_stability.reducers.views import AT_NEW_POINTS
+from dask_stability.resampling import HALVES, SCHEMES
 from dask_stability.results.common import base_dataset, described
+from dask_stability.results.copies import facts_of_copies
 from dask_stability.results.recorded import recorded
 from dask_stability.results.variables import DERIVED, OF_A_HORIZON
 from dask_stability.store import Selection
@@ -29,13 +32,13 @@ def audit_dataset(
     variables |= {name: attrs[name] for name in ("task", "prediction_method", "metric")}
     variables |= _resample_facts(selection)
     # These are coordinates so that they outlive any selection, and label what is derived.
-    coords: dict[str, Any] = {"out_of_bag": _is_out_of_bag(selection, kind, out_of_bag)}
+    coords: dict[str, Any] = {"out_of_bag": _out_of_bag(selection, kind, out_of_bag)}
     coords |= outcome_coordinates(selection)
     insides, own_axes = recorded(selection)
     variables, coords = variables | insides, coords | own_axes
     facts = {"metric": kind.metric, "outcome": kind.__name__}
     audit = base_dataset(selection, variables=variables, coords=coords, index=index, facts=facts)
-    audit.attrs |= facts_of_data(selection)
+    audit.attrs |= facts_of_data(selection) | facts_of_copies(selection)
     audit.attrs |= {
         name: attrs[name] for name in ("recorded", "feature_prefixes") if attrs.get(name)
     }
@@ -78,11 +81,19 @@ def check_out_of_bag(choice: Any, at_training_rows: bool) -> None:
         )
 
 
+def _out_of_bag(selection: Selection, kind: type[Outcome], choice: bool | str) -> xr.Variable:
+    is_out_of_bag = _is_out_of_bag(selection, kind, choice)
+    needs_no_counts = is_out_of_bag and "counts" not in selection.sources
+    return xr.Variable((), is_out_of_bag, AT_NEW_POINTS if needs_no_counts else {})
+
+
 def _is_out_of_bag(selection: Selection, kind: type[Outcome], choice: bool | str) -> bool:
     manifest, sources = selection.manifest, selection.sources
     check_out_of_bag(choice, "counts" in sources)
     if not isinstance(choice, str):
         return bool(choice)
+    if SCHEMES[manifest.attrs["resampling"]].kind == HALVES:
+        return True  # with half the rows, refits differ from the original by more than chance
     if "counts" not in sources or manifest.remarks.get("points_are_named"):
         return False
     return memorises(

@@ -14,6 +14,7 @@ from dask_stability.errors import InputError, StabilityWarning, StoreError
 from dask_stability.reducers.pairs import paired
 from dask_stability.results.audit import audit_dataset
 from dask_stability.results.common import warn_of_failures
+from dask_stability.results.copies import warn_of_leaks
 from dask_stability.results.curve import curve_dataset
 from dask_stability.results.search import search_dataset
 from dask_stability.store import ZarrTensor, open_backend
@@ -88,6 +89,7 @@ def open_predictions(
     else:
         result = search_dataset(selection)
     warn_of_failures(result)
+    warn_of_leaks(result)
     is_numbered = "candidate" in result.dims and result["candidate"].dtype.kind == "i"
     return result.assign_coords(candidate=begun) if is_numbered else result
 

@@ -15,7 +15,7 @@ from dask_stability.store import encoding, format_1
 from dask_stability.store.backends import Backend
 from dask_stability.store.layout import Layout
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 #: Other tools replace the root's attributes as a matter of course, so there is a second copy.
 KEY, COPY, MARKER = "zarr.json", "records/manifest.json", "records/zarr.json"
 _ATTRIBUTE = "dask_stability"

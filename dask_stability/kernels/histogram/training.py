@@ -13,10 +13,9 @@ from dask_stability.kernels.features import Features
 from dask_stability.kernels.histogram.holdout import held_out
 from dask_stability.kernels.histogram.layout import BINOMIAL, MULTINOMIAL, POISSON, SQUARED_ERROR
 from dask_stability.plan import Array
-from dask_stability.resampling.base import Draw
+from dask_stability.resampling.base import MOST_ROWS_UNSTOPPED, Draw
 from dask_stability.resampling.seeds import legacy_stream
 
-_STOPS_EARLY_ABOVE = 10_000  # rows, with early_stopping="auto"
 _EPSILON = np.finfo(np.float64).eps
 
 
@@ -130,7 +129,9 @@ def _class_weights(model: Any, y: Array, n_classes: int) -> Array:
 def _split(model: Any, draw: Draw, strata: Array | None) -> tuple[Array, Array]:
     """The rows to grow trees on, and the rows to judge them on."""
     rows, stops = draw.rows, model.early_stopping
-    if not (len(rows) > _STOPS_EARLY_ABOVE if stops == "auto" else stops):
+    if stops == "auto":
+        stops = round(len(rows) * draw.stands_for) > MOST_ROWS_UNSTOPPED
+    if not stops:
         return rows, rows[:0]
     if model.validation_fraction is None:
         return rows, rows

@@ -1,0 +1,54 @@
+"""What a stored audit shows of the harm that copies of a row do to its models."""
+
+import warnings
+from collections.abc import Sequence
+
+import xarray as xr
+
+from dask_stability.errors import StabilityWarning
+from dask_stability.fingerprint import describe
+from dask_stability.fitting.copies import known_leaks, searches_folds
+from dask_stability.resampling import HALVES, SCHEMES
+from dask_stability.store import Entry, Manifest, Selection
+
+#: Among a manifest's remarks: by candidate, whether a trial showed that copies harm it.
+TRIALS = "harmed_in_trial"
+#: Likewise: that the caller's own resamples hold no row twice.
+NO_COPIES = "has_no_copies"
+#: The attributes that name the harmed parts, of a run that avoided copies or of one that did not.
+AVOIDED, LEAKED = "halves_chosen_for", "copies_leak_into"
+
+
+def harmed_by_copies(manifest: Manifest, entries: Sequence[Entry]) -> list[str]:
+    """Name the parts of these candidates that would meet their rows' copies."""
+    attrs, found = manifest.attrs, []
+    n_rows, method = attrs["n_training_rows"], attrs["prediction_method"]
+    for entry in entries:
+        found += known_leaks(entry.candidate.model, n_rows=n_rows, method=method)
+        if manifest.remarks.get(TRIALS, {}).get(entry.candidate.key):
+            found.append("a procedure that met them in trial refits")
+        if entry.format_version <= 2 and searches_folds(entry.candidate.model):
+            found.append("the folds that a search's grid sets")
+    return list(dict.fromkeys(found))
+
+
+def facts_of_copies(selection: Selection) -> dict[str, str]:
+    manifest = selection.manifest
+    if SCHEMES[manifest.attrs["resampling"]].kind == HALVES:  # one choice served all candidates
+        name, harmed = AVOIDED, harmed_by_copies(manifest, manifest.entries)
+    elif manifest.remarks.get(NO_COPIES) or manifest.inputs["inner_cv"] == describe("naive"):
+        return {}
+    else:
+        name, harmed = LEAKED, harmed_by_copies(manifest, selection.entries)
+    return {name: " and ".join(harmed)} if harmed else {}
+
+
+def warn_of_leaks(result: xr.Dataset) -> None:
+    if LEAKED in result.attrs:
+        warnings.warn(
+            f"These resamples hold copies of a row, which leak into {result.attrs[LEAKED]}, so "
+            "instability may be overstated and scores understated. A new run with "
+            "resampling='auto' draws half-samples, which hold none.",
+            StabilityWarning,
+            stacklevel=4,
+        )
