@@ -1,13 +1,12 @@
 """The kinds of compiled function."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
 import numba.extending
 
-from dask_stability.jit.sources import checksum
+from dask_stability.jit.cache import keep_on_disk
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -46,16 +45,11 @@ def intrinsic(function: Any) -> Any:
 
 
 def _for_python(function: F, **options: Any) -> F:
-    """Numba caches a copy of each helper and constant, but watches only the function's own file.
-
-    It files the cache by name, so a name that ends in a checksum makes it notice the other files.
-    """
     options |= {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
-    try:
-        function.__qualname__ += f"_{checksum(Path(function.__code__.co_filename))}"
-        return cast(F, numba.njit(cache=True, **options)(function))
-    except (OSError, RuntimeError):  # no source to read, or nowhere to write
-        return cast(F, numba.njit(**options)(function))
+    dispatcher = numba.njit(**options)(function)
+    if numba.extending.is_jitted(dispatcher):  # NUMBA_DISABLE_JIT leaves the function as it is
+        keep_on_disk(dispatcher)
+    return cast(F, dispatcher)
 
 
 def _for_compiled_code(function: F, **options: Any) -> F:
