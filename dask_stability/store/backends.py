@@ -1,6 +1,7 @@
 """Keys to bytes, in a directory or in a Zarr store. Only the latter imports Zarr."""
 
 import asyncio
+import copy
 import os
 import re
 import shutil
@@ -17,6 +18,7 @@ import fsspec.asyn
 import locket
 from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
 from fsspec.implementations.cached import CachingFileSystem
+from fsspec.implementations.dirfs import DirFileSystem
 
 from dask_stability.errors import InputError, StabilityWarning, StoreError
 from dask_stability.fingerprint import without_secrets
@@ -171,16 +173,21 @@ class ZarrStore(Backend):
         self.store, self.filesystem = store, filesystem
         self.name, self.read_only = name, store.read_only
         self.shared = filesystem is not None and filesystem.protocol != "memory"
-        innermost = getattr(filesystem, "fs", filesystem)  # dir:: claims to be async over anything
-        self._is_blocking = filesystem is not None and not innermost.async_impl
+        self._is_blocking = filesystem is not None and not filesystem.async_impl
+
+    def _connected(self) -> Any:
+        """The store, on a connection that the calling thread may use."""
+        if self.filesystem is None:
+            return self.store
+        store, files = copy.copy(self.store), _reopened(self.filesystem)
+        store.fs = AsyncFileSystemWrapper(files, asynchronous=True) if self._is_blocking else files
+        return store
 
     def _each(self, call: Callable[[str], Awaitable[Any]], keys: Sequence[str]) -> list[Any]:
         async def together(batch: Sequence[str]) -> list[Any]:
             return await asyncio.gather(*(call(key) for key in batch))
 
         loop = fsspec.asyn.get_loop()
-        if self.filesystem is not None and not self._is_blocking:  # it needs no wrapper here,
-            self.store.fs = _reopened(self.filesystem)  # but a session serves just one process
         step = 1 if self._is_blocking else _REQUESTS_AT_ONCE  # such clients may not be thread-safe
         batches = (keys[start : start + step] for start in range(0, len(keys), step))
         return [result for batch in batches for result in fsspec.asyn.sync(loop, together, batch)]
@@ -189,36 +196,54 @@ class ZarrStore(Backend):
         from zarr.buffer import default_buffer_prototype
 
         with self._explained("read"):
-            found = self._each(lambda key: self.store.get(key, default_buffer_prototype()), keys)
+            store = self._connected()
+            found = self._each(lambda key: store.get(key, default_buffer_prototype()), keys)
         return [None if item is None else item.to_bytes() for item in found]
 
     def put(self, files: dict[str, Any], durable: bool = True, *, replace: bool = True) -> None:
         from zarr.buffer.cpu import Buffer
 
-        write = self.store.set if replace else self.store.set_if_not_exists
         with self._explained("write to"):
+            store = self._connected()
+            write = store.set if replace else store.set_if_not_exists
             if self._is_blocking:  # FsspecStore makes no folders, as object stores need none
-                for folder in {os.path.dirname(f"{self.store.path}/{key}") for key in files}:
-                    self.filesystem.makedirs(folder, exist_ok=True)
+                for folder in {os.path.dirname(f"{store.path}/{key}") for key in files}:
+                    _make_folder(store.fs.sync_fs, folder)
             if replace or self.filesystem is None:
                 self._each(lambda key: write(key, Buffer.from_bytes(bytes(files[key]))), [*files])
             else:  # FsspecStore.set_if_not_exists looks and then writes, so two writers may win
-                paths = {f"{self.store.path}/{key}": data for key, data in files.items()}
+                paths = {f"{store.path}/{key}": data for key, data in files.items()}
                 _reopened(self.filesystem).pipe(paths, mode="create")
 
     def keys(self, prefix: str = "") -> Iterator[str]:
         async def listed(prefix: str) -> list[str]:
-            return [key async for key in self.store.list_prefix(prefix)]
+            return [key async for key in store.list_prefix(prefix)]
 
         with self._explained("list"):
+            store = self._connected()
             return iter(self._each(listed, [prefix])[0])
 
 
+def _make_folder(filesystem: Any, folder: str) -> None:
+    """SFTP looks for each level and then makes it, so another writer may get to each one first."""
+    for _ in range(folder.count("/")):
+        with suppress(OSError):
+            filesystem.makedirs(folder, exist_ok=True)
+            return
+    filesystem.makedirs(folder, exist_ok=True)
+
+
 def _reopened(filesystem: Any) -> Any:
-    """This process's instance of a file system, without the listings that workers make stale."""
-    options = filesystem.storage_options | {"use_listings_cache": False}
+    """fsspec's instance of a file system for this process or, if it blocks, for this thread.
+
+    Workers would make cached listings stale. A file system that caches them has its own
+    ``invalidate_cache``. No other gets the option, which SFTP would hand on to its client.
+    """
+    kind, options = type(filesystem), filesystem.storage_options
     kept = {key: value for key, value in options.items() if key not in ("asynchronous", "loop")}
-    return type(filesystem)(*filesystem.storage_args, **kept)
+    if kind.invalidate_cache is not fsspec.AbstractFileSystem.invalidate_cache:
+        kept["use_listings_cache"] = False
+    return kind(*filesystem.storage_args, **kept)
 
 
 def open_backend(store: Any) -> Backend:
@@ -241,7 +266,10 @@ def open_backend(store: Any) -> Backend:
 def _open_filesystem(filesystem: Any, path: str, *, read_only: bool = False) -> Backend:
     from zarr.storage import FsspecStore
 
-    while isinstance(filesystem, AsyncFileSystemWrapper | CachingFileSystem):  # caches go stale
+    # A cache goes stale, and any wrapper hides the file system from `_reopened`.
+    while isinstance(filesystem, AsyncFileSystemWrapper | CachingFileSystem | DirFileSystem):
+        if isinstance(filesystem, DirFileSystem) and filesystem.path:
+            path = f"{filesystem.path}/{path}"
         filesystem = getattr(filesystem, "sync_fs", None) or filesystem.fs
     if filesystem.protocol == ("file", "local") and not read_only:
         return Directory(path)
@@ -264,5 +292,5 @@ def _open_url(url: str) -> Backend:
         )
     try:
         return _open_filesystem(*fsspec.url_to_fs(url))
-    except (ImportError, ValueError, OSError) as error:
+    except Exception as error:  # each client has its own, as for a wrong password
         raise StoreError(f"Cannot open {name}: {without_secrets(str(error))}") from None

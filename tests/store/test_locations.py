@@ -9,12 +9,14 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import fsspec
 import numpy as np
 import pytest
 import xarray as xr
 import zarr
 from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
 from fsspec.implementations.dirfs import DirFileSystem
+from fsspec.implementations.local import LocalFileSystem
 from sklearn.linear_model import Ridge
 from zarr.storage import FsspecStore, MemoryStore
 
@@ -179,10 +181,85 @@ def test_a_read_only_url_is_not_written(regression, tmp_path, scheme):
         audit(Ridge(), *regression, 20, store=locked)
 
 
-def test_a_file_system_with_folders_gets_them(regression, tmp_path):
+def test_a_prefix_is_part_of_the_path(regression, tmp_path):
     files = AsyncFileSystemWrapper(DirFileSystem(tmp_path), asynchronous=True)
     check_extends(FsspecStore(files, path="run"), regression)
     assert dst.open_predictions("run").sizes["refit"] == 12
+
+
+class Strict(fsspec.AbstractFileSystem):
+    """Local files, served as by SFTP: with no unknown options, and with folders to be made."""
+
+    protocol, root_marker = "strict", "/"
+
+    def __init__(self):
+        super().__init__()
+
+    def ls(self, path, detail=True, **options):
+        return LocalFileSystem().ls(self._strip_protocol(path), detail=detail)
+
+    def makedirs(self, path, exist_ok=False):
+        os.makedirs(path, exist_ok=exist_ok)
+
+    def _open(self, path, mode="rb", **options):
+        return open(path, mode)
+
+
+class Remembering(Strict):
+    """It caches listings unless told not to, as S3 does."""
+
+    protocol = "remembering"
+
+    def __init__(self, **options):
+        fsspec.AbstractFileSystem.__init__(self, **options)
+
+    def ls(self, path, detail=True, **options):
+        self.dircache[path] = found = self.dircache.get(path) or super().ls(path)
+        return found if detail else [each["name"] for each in found]
+
+    def invalidate_cache(self, path=None):
+        self.dircache.clear()
+
+
+for kind in Strict, Remembering:
+    fsspec.register_implementation(kind.protocol, kind, clobber=True)
+
+
+@pytest.mark.parametrize("cache", ["", "simplecache::"])
+def test_a_file_system_gets_no_option_that_it_does_not_take(regression, tmp_path, cache):
+    check_extends(f"{cache}strict://{tmp_path}/run", regression)
+    assert dst.open_predictions("run").sizes["refit"] == 12
+
+
+def test_listings_show_at_once_what_another_client_wrote(tmp_path):
+    prefixed = AsyncFileSystemWrapper(DirFileSystem(tmp_path, Remembering()), asynchronous=True)
+    stores = f"remembering://{tmp_path}/run", FsspecStore(prefixed, path="run")
+    backends = [open_backend(store) for store in stores]
+    for keys in ["a"], ["a", "b"]:
+        open_backend("run").put({keys[-1]: b""})
+        assert [sorted(backend.keys()) for backend in backends] == [keys, keys]
+
+
+def test_threads_do_not_share_a_blocking_connection(tmp_path, monkeypatch):
+    used, opener = [], Strict._open
+    monkeypatch.setattr(Strict, "_open", lambda *a, **k: used.append(a[0]) or opener(*a, **k))
+    backend = open_backend(f"strict://{tmp_path}")
+    backend.put({"key": b"1"})
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(backend.get, ["key"]).result() == [b"1"]
+    assert used[0] is not used[1]
+
+
+def test_another_writer_may_make_each_folder_first(tmp_path, monkeypatch):
+    def lose_a_race(self, path, exist_ok):
+        for level in reversed([Path(path), *Path(path).parents]):
+            if not level.exists():
+                level.mkdir()
+                raise OSError("Failure")
+
+    monkeypatch.setattr(Strict, "makedirs", lose_a_race)
+    open_backend(f"strict://{tmp_path}/run").put({"a/b/key": b"1"})
+    assert Path("run/a/b/key").read_bytes() == b"1"
 
 
 def test_a_backend_survives_pickling_and_forking(tmp_path):
