@@ -17,7 +17,10 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import IO, Any, NamedTuple
+
+import psutil
 
 # joblib's copy, since a second loky would break joblib's resource tracker.
 from joblib.externals.loky import ProcessPoolExecutor
@@ -40,33 +43,41 @@ class _Spool(NamedTuple):
     spans: list[slice]
 
     @classmethod
-    def write(cls, parcel: Parcel, file: IO[bytes]) -> "_Spool":
+    def write(cls, parcel: Parcel, file: IO[bytes], *, path: str) -> "_Spool":
         spans = []
         for frame in parcel.frames:
             file.write(bytes(-file.tell() % _ALIGNMENT))
             spans.append(slice(file.tell(), file.tell() + len(frame)))
             file.write(frame)
         file.flush()
-        path = file.name if isinstance(file.name, str) else f"/proc/{os.getpid()}/fd/{file.name}"
         return cls(token=parcel.token, path=path, spans=spans)
 
     def read(self) -> Parcel:
-        with open(self.path, "rb") as file:
-            data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+        if sys.platform == "win32":  # where the driver could not delete a file that is mapped
+            data = memoryview(bytearray(Path(self.path).read_bytes()))
+        else:
+            with open(self.path, "rb") as file:
+                data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
         return Parcel(None, self.token, [data[span] for span in self.spans])
 
 
 @contextmanager
 def spooled(parcel: Parcel) -> Iterator[_Spool]:
     """On Linux the file has no name, so not even SIGKILL leaves the user's data behind."""
-    temporary = tempfile.TemporaryFile if sys.platform == "linux" else tempfile.NamedTemporaryFile
-    with temporary() as file:
-        yield _Spool.write(parcel, file)
+    if sys.platform == "linux":
+        with tempfile.TemporaryFile() as file:
+            yield _Spool.write(parcel, file, path=f"/proc/{os.getpid()}/fd/{file.fileno()}")
+    else:  # Windows lets no other process open a NamedTemporaryFile
+        with tempfile.TemporaryDirectory() as folder:
+            with open(os.path.join(folder, "parcel"), "wb") as file:
+                spool = _Spool.write(parcel, file, path=file.name)
+            yield spool
 
 
 def _start(driver: int) -> None:
     def follow_driver() -> None:
-        while os.getppid() == driver:
+        # On Windows, getppid goes on naming a parent that has ended.
+        while os.getppid() == driver and psutil.pid_exists(driver):
             time.sleep(0.2)
         os._exit(1)
 
