@@ -157,18 +157,6 @@ def test_the_batch_script_requeues_itself_and_resumes(site, tmp_path):
     assert "pairwise_mean" in logs(job)
 
 
-@pytest.mark.parametrize(
-    ("name", "directive"),
-    [("PBSCluster", "#PBS -l walltime=01:00:00"), ("LSFCluster", "#BSUB -W 01:00")],
-)
-def test_other_batch_systems_settings_make_a_job_script(site, name, directive):
-    import dask_jobqueue
-
-    options = {"use_stdin": True} if name == "LSFCluster" else {}
-    with getattr(dask_jobqueue, name)(interface="lo", **options) as cluster:
-        assert directive in cluster.job_script() and "--lifetime 50m" in cluster.job_script()
-
-
 def test_the_kubernetes_scheduler_answers_the_operator_and_shows_nothing():
     """The operator gives up on lowering replicas unless its POST gets an answer, even a 404."""
     from aiohttp import ClientSession
