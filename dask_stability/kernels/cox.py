@@ -1,14 +1,17 @@
-"""scikit-survival's Cox regression, by its own Newton steps on a draw's counts."""
+"""Cox regression on a draw's counts, by the damped Newton method.
+
+See Boyd and Vandenberghe, Convex Optimization, section 9.5.
+"""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dask_stability.inputs.follow_up import FollowUp
 from dask_stability.inputs.sample import Sample
 from dask_stability.insides import Insides
-from dask_stability.kernels.base import Fitted, Kernel, require_defaults
+from dask_stability.kernels.base import Fitted, Kernel, require_defaults, unknown_value
 from dask_stability.kernels.features import Features
 from dask_stability.plan import Array
 from dask_stability.resampling.base import Draw
@@ -17,7 +20,14 @@ from dask_stability.resampling.base import Draw
 _MOST_CONDITION = 1e9
 _MOST_RAW_CONDITION = 1e14  # in the user's units, where SciPy comes near to warning
 _MOST_SCORE = 300.0  # the estimator does not centre, and its squared hazards would overflow
-_ROUNDING = 1e-13  # of the loss, relative to it
+#: Half the squared Newton decrement estimates the distance to the least loss. Below this, the
+#: coefficients are within 1e-4 standard errors of the optimum, and one more step squares that.
+_NEAR_OPTIMUM = 5e-9
+_ENOUGH_FALL = 0.01  # the share of the fall foreseen by the gradient that a step must achieve
+_MOST_STEPS = _MOST_HALVINGS = 20  # a finite optimum takes a quarter as many
+#: Where the loss only levels off towards infinity, each step moves some log hazard by about 1.
+_MOST_LAST_MOVE = 0.01
+_LOOSEST_TOL = 1e-9  # the estimator's default, with which it reaches the optimum
 
 
 class CoxKernel(Kernel):
@@ -29,6 +39,10 @@ class CoxKernel(Kernel):
     def __init__(self, estimator: Any, sample: Sample) -> None:
         super().__init__(estimator, sample)
         require_defaults(self.model, "alpha", "ties", "n_iter", "tol")
+        if self.model.n_iter < 2 * _MOST_STEPS:  # its steps need not be as long as the kernel's
+            raise unknown_value(self.model, "n_iter")
+        if self.model.tol > _LOOSEST_TOL:
+            raise unknown_value(self.model, "tol")
         self.follow_up = FollowUp.read("y", sample.y)
         self.by_time = np.argsort(self.follow_up.time, kind="stable")
 
@@ -58,24 +72,29 @@ class CoxKernel(Kernel):
         return Fitted(np.column_stack([survival, 1 - survival]), insides=insides)
 
     def _minimise(self, likelihood: "_PartialLikelihood") -> Array | None:
-        """From zero; a step that raises the loss is replaced by going half a step back."""
-        coef = previous = np.zeros(likelihood.X.shape[1])
-        loss = np.inf
-        for _ in range(self.model.n_iter):
-            if (step := likelihood.newton_step(coef)) is None:
+        """The coefficients of least loss; None unless they are finite and well determined."""
+        coef = np.zeros(likelihood.X.shape[1])
+        loss = likelihood.loss(coef)
+        for _ in range(_MOST_STEPS):
+            if (newton := likelihood.newton_step(coef)) is None:
                 return None
-            new_loss = likelihood.loss(coef - step)
-            if not np.isfinite(new_loss):
+            if newton.squared_decrement / 2 <= _NEAR_OPTIMUM:
+                has_settled = np.abs(likelihood.X @ newton.step).max() <= _MOST_LAST_MOVE
+                return coef + newton.step if has_settled else None
+            for length in 0.5 ** np.arange(_MOST_HALVINGS):
+                trial = coef + length * newton.step
+                trial_loss = likelihood.loss(trial)
+                if -np.inf < trial_loss <= loss - _ENOUGH_FALL * length * newton.squared_decrement:
+                    break
+            else:
                 return None
-            if new_loss > loss * (1 + _ROUNDING):
-                coef = (previous + coef) / 2
-                loss = likelihood.loss(coef)
-                continue
-            previous, coef = coef, coef - step
-            if abs(1 - new_loss / loss) < self.model.tol:
-                return coef
-            loss = new_loss
+            coef, loss = trial, trial_loss
         return None
+
+
+class _Newton(NamedTuple):
+    step: Array
+    squared_decrement: float  # how fast the loss falls at the start of the step
 
 
 class _PartialLikelihood:
@@ -111,7 +130,7 @@ class _PartialLikelihood:
         of_events = (self.counts * self.had_event) @ scores
         return float(np.log(totals).sum() - of_events + self.penalty @ coef**2 / 2)
 
-    def newton_step(self, coef: Array) -> Array | None:
+    def newton_step(self, coef: Array) -> _Newton | None:
         X, hazards = self.X, self.counts * np.exp(self.X @ coef)
         sums = self._by_term(np.column_stack([hazards, hazards[:, None] * X]))
         inverses, means = 1 / sums[:, 0], sums[:, 1:] / sums[:, :1]
@@ -128,8 +147,9 @@ class _PartialLikelihood:
         if not (np.isfinite(hessian).all() and units.min() > 0):
             return None
         values, vectors = np.linalg.eigh(hessian / units / units[:, None])
-        condition = values[-1] / values[0]
+        condition = max(values[-1], 1) / values[0]  # the terms that cancel in it are of size 1
         raw_condition = condition * (units.max() / units.min()) ** 2
         if not (0 < condition < _MOST_CONDITION and raw_condition < _MOST_RAW_CONDITION):
             return None
-        return np.asarray(vectors @ ((gradient / units) @ vectors / values) / units)
+        step = -vectors @ ((gradient / units) @ vectors / values) / units
+        return _Newton(step, squared_decrement=float(-gradient @ step))

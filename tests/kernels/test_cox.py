@@ -61,3 +61,11 @@ def test_a_rare_predictor_gets_the_estimators_own_figures_and_failures(cox):
     fast, own = both_engines(cox(), X, y, "cox", horizon=4, resamples=rows, on_error="skip")
     assert fast.attrs["failures"] == own.attrs["failures"] != []
     assert_allclose(fast["bootstrap"], own["bootstrap"], atol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("early", [{"n_iter": 2}, {"tol": 0.01}])
+def test_a_model_that_stops_short_of_the_optimum_is_left_to_the_estimator(cox, early):
+    found = audit(cox(**early), *cohort(), horizon=4)
+    assert found.attrs["engine"] == "sklearn"
+    assert next(iter(early)) in found.attrs["engine_reason"]
