@@ -15,14 +15,16 @@ from dask_stability.fitting.base import Fits, OwnFit
 from dask_stability.fitting.columns import FeatureAxis
 from dask_stability.fitting.libraries import OnClassesPresent
 from dask_stability.fitting.recorders import Recorder, Shape
+from dask_stability.inputs.tables import take
 from dask_stability.insides import BEST_PARAMS, COEFFICIENTS, IMPORTANCES, SPLITS, Insides
-from dask_stability.insides.fitted import read
+from dask_stability.insides.fitted import check_coefficients, read
 from dask_stability.insides.names import distinct, names_of
 from dask_stability.insides.splits import path_codes, top_splits
 from dask_stability.insides.tuned import as_texts
 from dask_stability.plan import NAMED, OF_ORIGINAL, Array, Named
 
 _MOST_DIMENSIONS = 4  # of a function's array, whose axes are named before any fit shows its shape
+_ROWS_CHECKED = 200  # at which the original's coefficients must give its predictions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,6 +81,10 @@ class Recording(Recorder):
             for of_fit, values in zip(named, beyond, strict=True):
                 if values:
                     of_fit[kind] = {name: json.dumps(value) for name, value in values.items()}
+        if COEFFICIENTS in kinds and not self.per_refit:
+            X, n_rows = own.sample.X, own.sample.n_rows
+            points = take(X, np.linspace(0, n_rows - 1, min(n_rows, _ROWS_CHECKED), dtype=int))
+            check_coefficients(_unwrapped(fits.models[0]), names=names_of(X), points=points)
         if BEST_PARAMS in kinds:
             for of_fit, inside in zip(named, insides, strict=True):
                 of_fit[BEST_PARAMS] = as_texts(inside.best_params or {})

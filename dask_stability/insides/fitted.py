@@ -1,5 +1,6 @@
 """Read a fitted estimator, through the pipelines, searches and selectors around its model."""
 
+import json
 from collections.abc import Collection
 from typing import Any
 
@@ -20,6 +21,7 @@ from dask_stability.insides.base import (
     Names,
     Tree,
 )
+from dask_stability.insides.margins import give_predictions
 from dask_stability.insides.names import changes_columns, names_after
 from dask_stability.insides.tuned import tuned_values
 from dask_stability.insides.wrappers import wrapped_model
@@ -43,6 +45,24 @@ def read(model: Any, kinds: Collection[str], *, names: Names, points: Table) -> 
     if SPLITS in kinds:
         found[SPLITS] = _tree(steps, final, points)
     return Insides(**found)
+
+
+def check_coefficients(model: Any, *, names: Names, points: Table) -> None:
+    """An attribute called ``coef_`` may be laid out in any way, so compare it with predictions."""
+    steps, final = taken_apart(model)
+    coefficients = _coefficients(final, len(names_after(steps, names, next_step=final)))
+    if not give_predictions(coefficients, final, _transformed(steps, points)):
+        raise RecordError(
+            f"The coef_ of {type(final).__name__}, times the columns that it is given, does not "
+            f"match its predictions, so the values may belong to other columns. {_OTHERWISE}"
+        )
+
+
+def _transformed(steps: list[Any], points: Table) -> Table:
+    points = points.copy()  # a step with copy=False would change them
+    for step in steps:
+        points = step.transform(points)
+    return points
 
 
 def taken_apart(model: Any) -> tuple[list[Any], Any]:
@@ -86,6 +106,9 @@ def _coefficients(model: Any, n_columns: int) -> Array:
             f"{type(model).__name__} has coefficients for each pair of classes, and not for each "
             f"class. {_OTHERWISE}"
         )
+    if hasattr(model, "get_booster"):  # XGBoost, whose coef_ mixes up classes and columns
+        [booster] = model.get_booster().get_dump(dump_format="json")
+        return np.array(json.loads(booster)["weight"], float).reshape(n_columns, -1).T
     values = np.array(model.coef_.toarray() if sparse.issparse(model.coef_) else model.coef_, float)
     if values.size == n_columns:
         return values.reshape(1, n_columns)
@@ -114,10 +137,7 @@ def _misshapen(model: Any, attribute: str, values: Array, n_columns: int) -> Rec
 def _tree(steps: list[Any], model: Any, points: Table) -> Tree:
     if not hasattr(getattr(model, "tree_", None), "children_left"):
         raise _lacks(model, SPLITS, "tree_, as a single decision tree has")
-    points = points.copy()  # a step with copy=False would change them
-    for step in steps:
-        points = step.transform(points)
-    tree = model.tree_
+    tree, points = model.tree_, _transformed(steps, points)
     points = check_array(points, dtype=np.float32, accept_sparse="csr", ensure_all_finite=False)
     return Tree(
         column=tree.feature,
