@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import sys
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -67,6 +68,8 @@ TUNED: dict[str, dict[str, Any]] = {
     "lasso": {"continuous": linear_model.Lasso},
 }
 _SCALED = "logistic", "cox", "ridge", "lasso"
+#: Of a yes/no predictor's two indicators these would pick either, and so seem unsure of both.
+_SELECTING = "lasso", "tree"
 _MOST_CATEGORIES = 100  # of a column; the rarer ones are pooled, so that the table stays narrow
 #: Whole numbers with more distinct values than this are prices or counts, not codes of classes.
 _MOST_CLASSES = 100
@@ -105,23 +108,33 @@ def settle_task(task: str | None, possible: Any, y: pd.Series) -> str:
     return task
 
 
-def preparation(name: str, X: pd.DataFrame) -> list[Any]:
-    """The steps that this table needs before the preset: imputing, encoding, scaling."""
+def preparation(name: str, X: pd.DataFrame, *, yes_no: Sequence[str] = ()) -> list[Any]:
+    """The steps that this table needs before the preset: imputing, encoding, scaling.
+
+    The text columns in ``yes_no`` get no indicator for their commonest value.
+    """
     steps: list[Any] = []
     numbers = list(X.select_dtypes("number"))
     if len(numbers) < X.shape[1] or X.isna().any(axis=None):
-        # A category that a resample lacks is encoded as none of the others; missing is a category.
-        encoder = OneHotEncoder(
-            handle_unknown="ignore", sparse_output=False, max_categories=_MOST_CATEGORIES
-        )
-        texts = [column for column in X if column not in numbers]
+        texts = [column for column in X if column not in (*numbers, *yes_no)]
+        encoder = _encoder()
         if name == "cox" and texts:
-            encoder = _against_a_reference(encoder, X[texts])
+            encoder = _against_a_reference(encoder.set_params(handle_unknown="error"), X[texts])
         imputer = SimpleImputer(strategy="median", keep_empty_features=True)
-        steps.append(make_column_transformer((imputer, numbers), (encoder, texts)))
+        branches = [(imputer, numbers), (encoder, texts)]
+        if yes_no:
+            branches.append((_against_a_reference(_encoder(), X[yes_no]), list(yes_no)))
+        steps.append(make_column_transformer(*branches))
     if name in _SCALED:
         steps.append(StandardScaler())
     return steps
+
+
+def _encoder() -> OneHotEncoder:
+    """A category that a resample lacks is encoded as none of the others; missing is a category."""
+    return OneHotEncoder(
+        handle_unknown="ignore", sparse_output=False, max_categories=_MOST_CATEGORIES
+    )
 
 
 def _against_a_reference(encoder: OneHotEncoder, texts: pd.DataFrame) -> Any:
@@ -131,7 +144,7 @@ def _against_a_reference(encoder: OneHotEncoder, texts: pd.DataFrame) -> Any:
     """
     sizes = (column.value_counts().sort_index() for _, column in texts.fillna(GAP).items())
     levels = [list(size.sort_values(ascending=False, kind="stable").index) for size in sizes]
-    encoder.set_params(categories=levels, drop="first", handle_unknown="error")
+    encoder.set_params(categories=levels, drop="first")
     return make_pipeline(
         SimpleImputer(strategy="constant", fill_value=GAP, keep_empty_features=True), encoder
     )
@@ -151,7 +164,9 @@ def check_suits_time(name: str, has_time: bool) -> None:
 
 
 def audited_preset(name: str, task: str, X: pd.DataFrame) -> Any:
-    steps, model = preparation(name, X), AUDITED[name][task]()
+    texts = X.select_dtypes(exclude="number") if name in _SELECTING else ()
+    yes_no = [column for column in texts if X[column].nunique() == 2]
+    steps, model = preparation(name, X, yes_no=yes_no), AUDITED[name][task]()
     return make_pipeline(*steps, model) if steps else model
 
 

@@ -4,11 +4,14 @@ import json
 import re
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import dask_stability as dst
 from dask_stability.cli import presets
+from dask_stability.cli.cells import GAP
 from tests.cli import test_cli
+from tests.helpers import audit
 from tests.insides.helpers import assert_recorded, by_name, plain_loop
 
 pytestmark = pytest.mark.usefixtures("serial")
@@ -96,3 +99,19 @@ def test_size_gives_the_librarys_curve_and_answer(run, table, tmp_path):
 def test_size_names_what_is_wrong_before_any_fit(run, table, tmp_path, options, cause):
     code, _, error = run("size", *TABLE, "--model", "ridge", "--store", "s", *options)
     assert code != 0 and cause in error and not (tmp_path / "s").exists()
+
+
+@pytest.mark.parametrize(("name", "kind"), [("lasso", "coefficients"), ("tree", "importances")])
+def test_a_yes_no_predictor_is_one_column(name, kind):
+    random = np.random.default_rng(0)
+    X = pd.DataFrame({"smokes": np.where(random.random(90) < 0.4, "yes", "no")})
+    X["rare"] = ["yes", *["no"] * 89]
+    X["gaps"] = pd.Series(np.resize(["a", "a", "b", None], 90))
+    X["site"] = ["Ely", *np.resize(["York", "Bath"], 89)]
+    y = 3 * (X["smokes"] == "yes") + random.normal(size=90)
+    model = presets.audited_preset(name, "continuous", X)
+    found = audit(model, X, y, 6, record=kind)
+    names = [feature.split("__")[1] for feature in found["feature"].values]
+    assert names[3:] == ["smokes_yes", "rare_yes", f"gaps_{GAP}", "gaps_b"]
+    assert (found[kind].sel(feature="pipeline__smokes_yes") > 0).all()
+    assert audit(model, X, y, 2).attrs["engine"] not in ("sklearn", "prepared+sklearn")
