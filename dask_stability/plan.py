@@ -71,7 +71,7 @@ class Candidate:
     params: dict[str, str]  # each value as it may be shown
     model: dict[str, str]  # the fingerprint of the whole estimator
     title: str
-    #: How stores of format 1 made its "refits" or its "original", if that has been mended since.
+    #: How a release made its "refits", "some refits" or its "original", if that has been mended.
     fixes: dict[str, str] = field(default_factory=dict)
     #: Its key in format 1, if that is another. It is a full digest of hidden values: never stored.
     former_key: str = field(default="", compare=False, repr=False)

@@ -146,7 +146,7 @@ class AuditData:
         if not (isinstance(outcome, RiskAtHorizon) and isinstance(self.y, pd.DataFrame)):
             return {}
         if EVENT_STATUS in self.y.attrs:
-            return {"event_status": self.y.attrs[EVENT_STATUS]}
+            return dict(self.y.attrs[EVENT_STATUS])
         for name, column in self.y.items():
             if column.dtype.kind in "iuf" and np.array_equal(column, outcome.follow_up.had_event):
                 return {"event_status": f"{name} = 1"}

@@ -1,6 +1,6 @@
 """What ``--time`` and ``--horizon`` make of the target: an event, or the end of follow-up."""
 
-import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,15 +8,23 @@ import pandas as pd
 from pandas.api.types import is_numeric_dtype
 
 from dask_stability.errors import InputError
-from dask_stability.inputs.follow_up import EVENT_STATUS, FollowUp, as_horizon
+from dask_stability.inputs.follow_up import (
+    COMPETING,
+    EVENT_STATUS,
+    FollowUp,
+    as_horizon,
+    may_flag_censoring,
+)
 from dask_stability.inputs.labels import conventional_event
 
 _MOST_STATUSES = 10  # more than this are no ways for follow-up to end
-#: In such a column, 1 means censored in some trials and the event in others.
-_ABOUT_CENSORING = r"(?i)(?<![a-z])(cens|cnsr)|alive|surviv"
 
 
-def check_options(time: str | None, horizon: float | None, task: str | None) -> None:
+def check_options(
+    time: str | None, horizon: float | None, task: str | None, censored: Sequence[str]
+) -> None:
+    if time is None and censored:
+        raise InputError("--censored needs --time and --horizon.")
     if time is None and horizon is not None:
         raise InputError("--horizon needs --time, the column that holds each row's follow-up.")
     if time is not None and horizon is None:
@@ -50,22 +58,41 @@ def statuses(status: pd.Series) -> list[Any]:
     return list(np.unique(status).tolist())
 
 
-def settle_event(status: pd.Series, named: Any) -> Any:
-    """The status that is the event; every other one is a censoring."""
-    if named is not None:
-        return named
-    event = conventional_event(statuses(status))
-    if event is None or re.search(_ABOUT_CENSORING, str(status.name)):
+def settle_event(status: pd.Series, *, event: Any, censored: Sequence[Any]) -> Any:
+    """The status that is the event, once it is sure that every other one is a censoring."""
+    found = statuses(status)
+    if event in censored:
+        raise InputError(f"--event and --censored both name {event!r}. Change one.")
+    left = [value for value in found if value not in censored]
+    if not left:
+        raise InputError(f"--censored names every value of {status.name!r}. Leave out the event.")
+    if len(found) > 2 and len(left) > 1:
         raise InputError(
-            f"Column {status.name!r} holds {statuses(status)}, and which is the event is not "
-            "clear. Name it with --event; all other rows count as censored."
+            f"Column {status.name!r} holds {found}. Name the event with --event, and each value "
+            f"that is censoring with a --censored of its own. {COMPETING}"
+        )
+    if event is None and censored:
+        return left[0]
+    if event is None and not may_flag_censoring(status.name):
+        event = conventional_event(found)
+    if event is None:
+        raise InputError(
+            f"Column {status.name!r} holds {found}, and which is the event is not clear. Name it "
+            "with --event, or the other with --censored."
         )
     return event
+
+
+def other_statuses(status: pd.Series, event: Any) -> list[Any]:
+    return [value for value in statuses(status) if value != event]
 
 
 def outcome(status: pd.Series, time: pd.Series, *, event: Any, horizon: float) -> pd.DataFrame:
     """The event and the time, as an audit takes them."""
     y = pd.concat([(status == event).astype(bool), time], axis=1)
     FollowUp.read("the table", y).check_horizon(f"column {time.name!r}", horizon)
-    y.attrs[EVENT_STATUS] = f"{status.name} = {event}"
+    meaning = {"event_status": f"{status.name} = {event}"}
+    if len(others := other_statuses(status, event)) > 1:
+        meaning["censored_statuses"] = f"{status.name} = {' or '.join(map(str, others))}"
+    y.attrs[EVENT_STATUS] = meaning
     return y

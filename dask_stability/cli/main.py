@@ -117,6 +117,13 @@ def _model_options(command: Command) -> Command:
             metavar="COL",
             help="Each row's follow-up; --target then says if it ended in the event.",
         ),
+        click.option(
+            "--censored",
+            "censorings",
+            multiple=True,
+            metavar="VALUE",
+            help="With --time: a value of --target that is censoring; repeat it for each.",
+        ),
         click.option("--horizon", type=float, help="With --time: the risk of the event by then."),
         click.option(
             "--strata", multiple=True, metavar="COLS", help="Columns whose groups keep their sizes."

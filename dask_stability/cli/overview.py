@@ -5,6 +5,7 @@ from typing import Any
 import pandas as pd
 from pandas.api.types import is_numeric_dtype
 
+from dask_stability.cli.censored import other_statuses
 from dask_stability.cli.table import Table
 
 #: Enough to show a stray class beside the real ones, on one line.
@@ -33,10 +34,10 @@ def describe(table: Table, *, task: str, event: Any = None) -> str:
 def _follow_up(table: Table, event: Any) -> dict[str, list[str]]:
     if table.time is None:
         return {}
-    others = " and ".join(map(repr, table.y[table.y != event].unique().tolist()))
+    others = " and ".join(map(repr, other_statuses(table.y, event)))
     said = f"{event!r}" + (f"; {others} censored" if others else "")
     if table.y.nunique() > 2:
-        said += " (if one is a competing event, the risks are those of a world without it)"
+        said += " (if one is a competing event, the risks are too high)"
     span = f"{table.time.min():g} to {table.time.max():g}"
     return {"Event": [said], "Time": [f"{table.time.name} ({span})"]}
 

@@ -1,5 +1,6 @@
 """A table and a model, read and checked for the commands that refit the whole model."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -44,11 +45,18 @@ class _Target(NamedTuple):
     event: Any
 
 
-def _censored_target(status: pd.Series, *, event: str | None, threshold: float | None) -> _Target:
+def _censored_target(
+    status: pd.Series, *, event: str | None, censorings: Sequence[str], threshold: float | None
+) -> _Target:
     if threshold is not None:
         as_thresholds(threshold, are_risks=True)
-    named = class_named("--event", event, censored.statuses(status))
-    return _Target("censored", has_risks=True, event=censored.settle_event(status, named))
+    found = censored.statuses(status)
+    settled = censored.settle_event(
+        status,
+        event=class_named("--event", event, found),
+        censored=[class_named("--censored", text, found) for text in censorings],
+    )
+    return _Target("censored", has_risks=True, event=settled)
 
 
 def _plain_target(
@@ -79,6 +87,7 @@ def read_study(
     model: str,
     task: str | None,
     event: str | None,
+    censorings: Sequence[str],
     horizon: float | None,
     on_error: str,
     store: str | None,
@@ -89,7 +98,7 @@ def read_study(
 ) -> Study:
     """Check the options, read the table, and say what was read."""
     check_report_path(report, file["table"])
-    censored.check_options(file["time"], horizon, task)
+    censored.check_options(file["time"], horizon, task, censorings)
     if model in presets.AUDITED:
         presets.check_suits_time(model, has_time=horizon is not None)
         source, possible_tasks, gives_risks = None, presets.AUDITED[model], True
@@ -100,7 +109,7 @@ def read_study(
 
     def settle(y: pd.Series) -> _Target:
         if horizon is not None:
-            return _censored_target(y, event=event, threshold=threshold)
+            return _censored_target(y, event=event, censorings=censorings, threshold=threshold)
         found = presets.settle_task(task, possible_tasks, y)
         return _plain_target(y, found, event=event, threshold=threshold, gives_risks=gives_risks)
 

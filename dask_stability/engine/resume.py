@@ -57,6 +57,7 @@ class Resumption:
                 f"{self.name} holds refits from a kernel, but engine is {OWN_FIT!r}. Pass "
                 "engine='auto' to resume it, or a new store."
             )
+        self._replay_doubted(stored)
         lost = self._without_original(stored)
         new = [at for at in range(len(self.slots)) if at not in stored]
         self._check_something_replays(list(stored), new)
@@ -179,6 +180,27 @@ class Resumption:
 
         seconds = self._seconds(tasks) if len(tasks) > 1 else 0.0  # one is not worth a process
         self.scheduler.run(tasks, judge, Cost(seconds=seconds))
+
+    def _replay_doubted(self, stored: dict[int, Entry]) -> None:
+        """Where a fault that has been mended spoilt only some refits, repeat them all, once."""
+        for at, entry in stored.items():
+            fault = self.plan.candidates[at].fixes.get("some refits")
+            if fault is None or "some refits" in entry.candidate.fixes:
+                continue
+            self.ledger.verify([block for block, _ in self._recorded(at)])
+            records = self.tensor.records
+            tasks = [
+                ReplayTask(self.ledger.task(block, records[block].count), position)
+                for block, length in self._recorded(at)
+                for position in range(min(records[block].count, length))
+                if position not in records[block].failures
+            ]
+
+            def judge(_: ReplayTask, is_same: Any, at: int = at, fault: str = fault) -> None:
+                if is_same is False:
+                    self._refuse(at, f"the release that began it {fault}")
+
+            self.scheduler.run(tasks, judge, Cost(seconds=self._seconds(tasks)))
 
     def _retry_failures(self, positions: Sequence[int]) -> None:
         """Code may have been mended where it failed, and nowhere else."""

@@ -107,7 +107,7 @@ class OwnFit(Fitter):
         """This fitter, for a fit that has ``cores`` to itself."""
         return self
 
-    def check(self, first: Draw) -> None:
+    def check(self, first: Draw, fitted: Any) -> None:
         """Refuse an estimator whose refits would silently be another model's."""
 
     def fit(self, draws: Sequence[Draw]) -> Fits:

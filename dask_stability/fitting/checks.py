@@ -7,12 +7,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from scipy import sparse
+from sklearn.ensemble import VotingClassifier, VotingRegressor
+from sklearn.frozen import FrozenEstimator
+from sklearn.pipeline import Pipeline
 
 from dask_stability.errors import InputError
 from dask_stability.fingerprint import describe, scalar
 from dask_stability.fitting.agreement import agree
 from dask_stability.inputs.parts import fresh, plain_parts
 from dask_stability.inputs.tables import Table, as_table, take
+from dask_stability.insides.wrappers import wrapped_parameter
 from dask_stability.plan import Array
 from dask_stability.resampling.base import Draw
 
@@ -22,6 +26,37 @@ if TYPE_CHECKING:
 #: Two effects of the rows' order may differ by rounding alone, up to this share of the gap between
 #: the predictions with the rows' own labels and with new ones.
 _CLEAR_SHARE = 0.01
+_N_HALVES = 4  # an imputer's median, say, may well come out the same in one or two
+
+
+def check_not_frozen(refit: "Refit", first: Draw, fitted: Any) -> None:
+    """Refuse a frozen model, unless something around it learns from the rows."""
+    if not _ends_frozen(refit.estimator):
+        return
+    expected, random, are_same = refit.predict(fitted, first), np.random.default_rng(0), []
+    for _ in range(_N_HALVES):
+        rows = random.permutation(first.rows)[: (len(first.rows) + 1) // 2]
+        half = first._replace(rows=rows, counts=np.bincount(rows, minlength=len(first.counts)))
+        with suppress(ValueError):  # as when the half lacks a category
+            are_same.append(agree(expected, refit.predict(refit.fit_model(half), half)))
+    if are_same and all(are_same):
+        raise InputError(
+            "The model is a FrozenEstimator, so every refit would be the same: it would seem "
+            "perfectly stable, and no optimism would be found. To audit how it was made, pass its "
+            ".estimator and the rows that it was trained on. To validate it as it is, score its "
+            "predictions on new rows with sklearn.metrics."
+        )
+
+
+def _ends_frozen(estimator: Any) -> bool:
+    if isinstance(estimator, FrozenEstimator):
+        return True
+    if isinstance(estimator, Pipeline):
+        return _ends_frozen(estimator.steps[-1][1])
+    if isinstance(estimator, VotingClassifier | VotingRegressor):
+        return all(voter == "drop" or _ends_frozen(voter) for _, voter in estimator.estimators)
+    parameter = wrapped_parameter(estimator)
+    return parameter is not None and _ends_frozen(getattr(estimator, parameter))
 
 
 def check_starts_afresh(refit: "Refit", everyone: Draw) -> None:

@@ -146,7 +146,7 @@ class Job:
         seconds = (time.perf_counter() - started) * (1 if hurried is own else cores)
         of_original = self._read(fits, own, per_refit=False)
         on_fitted()
-        own.check(fits.draws[0])
+        own.check(fits.draws[0], fits.models[0])
         # Only now, so that scikit-learn is the one to explain a bad parameter.
         choice = self._choose_engine(cell, engine, first[0], fits)
         dims = {name: d for recorder in self.recorders for name, d in recorder.dims.items()}

@@ -18,12 +18,13 @@ from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.utils import get_tags
 
 from dask_stability.fingerprint import describe, digest
-from dask_stability.fitting import checks, inner_cv, libraries
+from dask_stability.fitting import checks, inner_cv, libraries, reversed_risks
 from dask_stability.fitting.base import OwnFit
 from dask_stability.fitting.prepared import PreparedFit
 from dask_stability.inputs.function_model import FunctionModel
 from dask_stability.inputs.models import Model, weight_keyword
 from dask_stability.inputs.parts import Path, assign, fresh
+from dask_stability.inputs.survival_curves import has_cox_model
 from dask_stability.inputs.tables import Table, is_pandas, take
 from dask_stability.insides.names import names_after, names_of
 from dask_stability.insides.offered import column_sizes, open_steps
@@ -69,7 +70,7 @@ class Refit(OwnFit):
         return libraries.Quirks.of(self.estimator)
 
     def fixes(self) -> dict[str, str]:
-        """How stores of format 1 fitted this model otherwise: its "refits", or its "original"."""
+        """How earlier releases made its "refits", "some refits" or its "original" otherwise."""
         found = {}
         if self.keeps_copies_together and inner_cv.has_chain_without_folds(self.estimator):
             found["refits"] = "gave five folds to a chain whose cv=None means none"
@@ -79,6 +80,8 @@ class Refit(OwnFit):
             found["original"] = "shuffled it with the global generator"
         if self.clusters is not None and self._tuned_steps:
             found["original"] = "tuned it on rows, and its refits on clusters"
+        if self.outcome.horizon is not None and has_cox_model(self.estimator):
+            found["some refits"] = "rounded some risks to 0 or 1, as a predictor is far from zero"
         return found
 
     def kernel_model(self) -> Any:
@@ -115,7 +118,9 @@ class Refit(OwnFit):
         is_forest = type(last_step(self.estimator)) in _RANDOM_FORESTS
         return replace(self, cores=cores) if is_forest else self
 
-    def check(self, first: Draw) -> None:
+    def check(self, first: Draw, fitted: Any) -> None:
+        checks.check_not_frozen(self, first, fitted)
+        reversed_risks.check_not_reversed(self, fitted)
         if not self.model.is_from_factory:
             checks.check_starts_afresh(self, first)
         if self.has_users_code and is_pandas(self.sample.X):

@@ -1,5 +1,6 @@
 """Times to an event, some of them censored; and their weights at a horizon."""
 
+import re
 from numbers import Real
 from typing import Any, NamedTuple, Self
 
@@ -15,8 +16,17 @@ from dask_stability.plan import Array
 #: often cut off there. Beyond this ratio to the rows that last longer, they count as free of the
 #: event, which is as unbiased and much less noisy.
 _MOST_ENDING_THERE = 0.1
-#: Whoever recodes a status as booleans may say, under this key of ``y.attrs``, what was the event.
+#: Whoever turns a status into booleans may say, under this key of ``y.attrs``, what they stand for:
+#: a dict of ``event_status`` and perhaps ``censored_statuses``, as text for a report.
 EVENT_STATUS = "dask_stability.event_status"
+COMPETING = (
+    "A competing event, such as death from another cause, is not censoring: counted as that, it "
+    "makes the risks too high. Competing risks cannot be audited yet."
+)
+#: In a column of such a name, 1 means censored in some studies and the event in others.
+_ABOUT_CENSORING = re.compile(r"(?<![a-z])cens|(?<!un)censor|cens$|cnsr|alive|surviv", re.I)
+#: The fields of scikit-survival's own GBSG2 and AIDS data, where True is known to be the event.
+_PUBLISHED_FIELDS = ("cens", "time"), ("censor", "time")
 _FORMS = "a scikit-survival array, or a DataFrame of two columns: the event (0 or 1) and the time"
 _ROUNDING = 1e-10  # of a product of many shares, which may be exactly a half
 
@@ -40,7 +50,8 @@ class FollowUp(NamedTuple):
             raise InputError(
                 f"{'Both columns' if events else 'Neither column'} of {name} could be the event. "
                 "Make the event a column of booleans, True where it was seen and False where the "
-                "row was censored. Competing events, and R's coding as 1 and 2, need recoding."
+                "row was censored; with R's coding as 1 and 2, that is status == 2. "
+                f"{COMPETING}"
             )
         time = second if events[0] is first else first
         if time.dtype.kind not in "iuf" or not np.isfinite(time).all():
@@ -113,6 +124,27 @@ class FollowUp(NamedTuple):
         records = np.empty(len(self.time), [("event", bool), ("time", np.float64)])
         records["event"], records["time"] = self.had_event, self.time
         return records
+
+
+def may_flag_censoring(column_name: Any) -> bool:
+    """Whether the name of a status leaves it open that 1 means censored."""
+    return _ABOUT_CENSORING.search(str(column_name)) is not None
+
+
+def check_names_the_event(name: str, y: Table) -> None:
+    """Refuse outcomes that `FollowUp.read` accepts, if their event may be a flag for censoring."""
+    is_frame = isinstance(y, pd.DataFrame)
+    labels = tuple(y.columns) if is_frame else y.dtype.names
+    if (is_frame and EVENT_STATUS in y.attrs) or (is_records(y) and labels in _PUBLISHED_FIELDS):
+        return
+    columns = [tables.plain_values(name, column) for column in _two_columns(y) or ()]
+    label = labels[0 if _possible_events(columns)[0] is columns[0] else 1]
+    if may_flag_censoring(label):
+        raise InputError(
+            f"In {name}, 1 or True in {label!r} could mean the event, or that the row was "
+            f"censored. Put a column named 'event' in its place: y[{label!r}] == 0 if it marks "
+            f"the censored rows, or y[{label!r}] == 1 if it marks the events."
+        )
 
 
 def _possible_events(columns: list[Array]) -> list[Array]:

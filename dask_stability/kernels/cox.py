@@ -10,6 +10,7 @@ import numpy as np
 
 from dask_stability.inputs.follow_up import FollowUp
 from dask_stability.inputs.sample import Sample
+from dask_stability.inputs.survival_curves import proportional_risks
 from dask_stability.insides import Insides
 from dask_stability.kernels.base import Fitted, Kernel, require_defaults, unknown_value
 from dask_stability.kernels.features import Features
@@ -67,9 +68,9 @@ class CoxKernel(Kernel):
             return None
         is_early = time[likelihood.starts] <= self.sample.horizon
         hazards = likelihood.n_events / likelihood.at_risk(counts[rows] * np.exp(scores))
-        survival = np.exp(-hazards[is_early].sum()) ** np.exp(at_points)
+        risks = proportional_risks(hazards[is_early].sum(), at_points)
         insides = Insides(names=features.names, coefficients=coef[None])
-        return Fitted(np.column_stack([survival, 1 - survival]), insides=insides)
+        return Fitted(np.column_stack([1 - risks, risks]), insides=insides)
 
     def _minimise(self, likelihood: "_PartialLikelihood") -> Array | None:
         """The coefficients of least loss; None unless they are finite and well determined."""

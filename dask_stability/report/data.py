@@ -93,7 +93,13 @@ def _about_outcome(audit: xr.Dataset, event: Any) -> dict[str, str]:
         names = np.atleast_1d(audit["output"].values).tolist()
     facts = {"Outcome": f"{', '.join(names)} ({kind})" if names else kind}
     if views.is_censored(audit):
-        if "event_status" in audit.attrs:
+        if "censored_statuses" in audit.attrs:
+            facts["Event"] = audit.attrs["event_status"]
+            facts["Counted as censored"] = (
+                f"{audit.attrs['censored_statuses']}; if one of these is a competing event, the "
+                "risks are too high"
+            )
+        elif "event_status" in audit.attrs:
             facts["Event"] = f"{audit.attrs['event_status']}; all other rows are censored"
         facts["Horizon"] = f"{time(audit['horizon'])}, in the units of the times"
     elif event is not None:

@@ -1,5 +1,7 @@
 """An audit of the risk of an event by a horizon."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,7 +10,7 @@ from sklearn.linear_model import Ridge
 
 import dask_stability as dst
 from dask_stability.inputs.follow_up import FollowUp
-from tests.helpers import audit, resample
+from tests.helpers import audit, contents, resample
 
 
 def kaplan_meier_risk(time, event, horizon, weights=None):
@@ -119,6 +121,7 @@ def test_a_frontier_scores_the_risk_with_censoring_weights():
         (lambda y: y.assign(years=y["years"] - 2), {}, "negative time"),
         (lambda y: y.assign(died=False), {}, "no events"),
         (lambda y: y.assign(died=y["died"] + 1), {}, "Neither column"),
+        (lambda y: y.assign(died=y.index % 3), {}, "competing event.*is not censoring"),
         (lambda y: y.assign(years=y["years"] > 3), {}, "Both columns"),
         (lambda y: y.assign(years=y["years"].shift()), {}, "missing value"),
         (lambda y: y["years"], {}, "DataFrame of two columns"),
@@ -179,3 +182,91 @@ def test_scikit_survivals_models_give_one_minus_their_survival(kind):
         X.iloc[rows], FollowUp.read("y", y).as_records()[rows]
     ).predict_survival_function(X)
     assert_allclose(result["bootstrap"].sel(refit=2, classes=0), [curve(4) for curve in curves])
+
+
+@pytest.mark.parametrize("name", ["CNSR", "censored", "isCensored", "os_cens", "alive"])
+@pytest.mark.parametrize("kind", [int, bool])
+def test_a_censoring_flag_is_not_the_event(name, kind):
+    X, y = cohort()
+    flagged = pd.DataFrame({name: (~y["died"]).astype(kind), "survival_years": y["years"]})
+    for outcomes in flagged, flagged.iloc[:, ::-1], flagged.to_records(index=False):
+        with pytest.raises(dst.InputError, match=rf"named 'event'.*y\['{name}'\] == 0"):
+            audit(Exponential, X, outcomes, horizon=4)
+
+
+@pytest.mark.parametrize("names", [("cens", "time"), ("censor", "time"), ("uncensored", "surviv")])
+def test_scikit_survivals_own_data_and_a_times_name_raise_no_doubt(names):
+    X, y = cohort()
+    records = np.rec.fromarrays([y["died"], y["years"]], names=names)
+    constant = dst.FunctionModel(lambda X, y: None, lambda _, X: np.full(len(X), 0.4), "risk")
+    assert_array_equal(audit(constant, X, records, 2, horizon=4)["had_event"], y["died"])
+
+
+def cox_model(kind):
+    linear_model = pytest.importorskip("sksurv.linear_model")
+    from sklearn.model_selection import GridSearchCV
+    from sklearn.pipeline import make_pipeline
+    from sksurv import ensemble, metrics
+
+    cox = linear_model.CoxPHSurvivalAnalysis()
+    scored = metrics.as_concordance_index_ipcw_scorer(make_pipeline(cox), tau=4)
+    return {
+        "plain": cox,
+        "search": GridSearchCV(scored, {"tau": [4]}, cv=2),
+        "net": linear_model.CoxnetSurvivalAnalysis(alphas=[0.01], fit_baseline_model=True),
+        "boosting": ensemble.GradientBoostingSurvivalAnalysis(n_estimators=5, random_state=0),
+    }[kind]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("origin", [-400, 200])
+@pytest.mark.parametrize(
+    ("kind", "engine"),
+    [("plain", "auto"), *((kind, "sklearn") for kind in ("plain", "search", "net", "boosting"))],
+)
+def test_moving_a_columns_origin_leaves_a_cox_models_risks(kind, engine, origin):
+    X, y = cohort()
+    moved = X.assign(smokes=X["smokes"] + origin)
+    found = audit(cox_model(kind), moved, y, 3, horizon=4, engine=engine)
+    rows = resample(2, 150)
+    centred = cox_model("plain" if kind == "search" else kind)
+    centred.fit(X.iloc[rows], FollowUp.read("y", y).as_records()[rows])
+    expected = [1 - curve(4) for curve in centred.predict_survival_function(X)]
+    assert_allclose(found["bootstrap"].sel(refit=2, classes=1), expected, atol=1e-7)
+    assert found.attrs["engine"] == ("cox" if engine == "auto" else "sklearn")
+
+
+@pytest.mark.slow
+def test_a_point_whose_hazard_overflows_has_a_risk_of_0_or_1():
+    X, y = cohort()
+    points = pd.DataFrame({"smokes": [-1e5, 0, 1e5], "age": 0.0})
+    risks = audit(cox_model("plain"), X, y, 2, horizon=4, X_eval=points)["original"].sel(classes=1)
+    assert risks[0] == 0 and 0.3 < risks[1] < 0.7 and risks[2] == 1
+
+
+@pytest.mark.slow
+def test_a_tree_with_no_split_keeps_its_kaplan_meier_risk():
+    tree = pytest.importorskip("sksurv.tree").SurvivalTree(min_samples_leaf=100)
+    X, y = cohort()
+    expected = kaplan_meier_risk(y["years"].values, y["died"].values, 4)
+    assert_allclose(audit(tree, X, y, 2, horizon=4)["original"].sel(classes=1), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("origin", [0, 100])
+def test_a_store_resumes_unless_its_cox_risks_were_rounded(origin, tmp_path, monkeypatch, serial):
+    X, y = cohort()
+    X["age"] += origin
+    run = partial(audit, cox_model("plain"), X, y, horizon=4, store=tmp_path, engine="sklearn")
+    with monkeypatch.context() as released:
+        released.setattr("dask_stability.inputs.survival_curves._from_hazards", lambda *_: None)
+        released.setattr("dask_stability.fitting.refit.has_cox_model", lambda _: False)
+        risks = run(8)["bootstrap"].sel(classes=1).values
+    assert (risks == 1).any() == bool(origin)
+    if not origin:
+        assert_allclose(run(10)["bootstrap"].sel(classes=1)[:8], risks)
+        return
+    before = contents(tmp_path)
+    with pytest.raises(dst.StoreMismatchError, match="rounded some risks"):
+        run(10)
+    assert contents(tmp_path) == before

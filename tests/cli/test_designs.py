@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import dask_stability as dst
 from dask_stability.cli import presets
+from dask_stability.report.data import data_section
 from tests.audit.test_censored import cohort
 from tests.cli import test_cli
 from tests.cli.test_cli import AUDIT
@@ -63,6 +64,12 @@ def test_a_time_and_an_event_make_the_librarys_censored_audit(run, fates, event)
         ({}, (*BY_FOUR, *OWN, "--threshold", 10), "0.1 for 10%"),
         ({"fates": (1, 2)}, (*BY_FOUR, *OWN), "--event"),
         ({"CNSR": [0, 1] * 75}, (*BY_FOUR, *OWN, "--target", "CNSR"), "--event"),
+        ({"fate": [0, 1, 2] * 50}, (*BY_FOUR, *OWN, "--event", 1), "competing"),
+        ({"fate": [0, 1, 2] * 50}, (*BY_FOUR, *OWN, "--event", 1, "--censored", 0), "competing"),
+        ({}, (*BY_FOUR, *OWN, "--event", "yes", "--censored", "yes"), "both name 'yes'"),
+        ({}, (*BY_FOUR, *OWN, "--censored", "no", "--censored", "yes"), "every value"),
+        ({}, (*BY_FOUR, *OWN, "--censored", "lost"), "--censored must be one of"),
+        ({}, (*OWN, "--censored", "no"), "needs --time"),
         ({"years": [5, -1] * 75}, (*BY_FOUR, *OWN), "negative in data row 2"),
         ({"years": [5, None] * 75}, (*BY_FOUR, *OWN), "first in data row 2"),
         ({"years": "2020-01-31"}, (*BY_FOUR, *OWN), "holds dates"),
@@ -76,6 +83,18 @@ def test_what_is_unclear_stops_the_command_before_any_fit(run, changes, options,
     code, _, err = run(*CENSORED, *options, "--store", "s")
     assert code == 1 and words in err and "--drop years" not in err
     assert not Path("s").exists()
+
+
+def test_several_censoring_values_are_named_in_the_output_and_the_report(run):
+    died = cohort()[1]["died"]
+    write_cohort(CNSR=np.where(died, 0, 1 + died.index % 2))
+    named = "--target", "CNSR", "--drop", "fate", "--censored", 1, "--censored", 2
+    code, _, err = run(*CENSORED, *BY_FOUR, *OWN, *named, "--store", "s")
+    assert code == 0 and "Event: 0; 1 and 2 censored" in err
+    stored = dst.open_predictions("s")
+    assert_array_equal(stored["had_event"], died)
+    facts = dict(data_section(stored, None).rows)
+    assert facts["Event"] == "CNSR = 0" and "CNSR = 1 or 2" in facts["Counted as censored"]
 
 
 def test_cox_says_what_to_install(run, monkeypatch):

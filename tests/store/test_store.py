@@ -171,7 +171,9 @@ def test_changed_inputs_are_named_and_nothing_is_written(regression, store, chan
     [
         lambda X, k: make_pipeline(FunctionTransformer(lambda X: X * k), Ridge()),
         lambda X, k: make_pipeline(FrozenEstimator(StandardScaler().fit(X * k)), Ridge()),
-        lambda X, k: FrozenEstimator(make_pipeline(KNeighborsRegressor()).fit(X, k * X[:, 0])),
+        lambda X, k: make_pipeline(
+            StandardScaler(), FrozenEstimator(KNeighborsRegressor().fit(X, k * X[:, 0]))
+        ),
         lambda X, k: make_pipeline(FunctionTransformer(np.diag([1, 1, 1, k]).__rmatmul__), Ridge()),
         lambda X, k: GridSearchCV(
             Ridge(), {"alpha": [1]}, cv=KFold(2, shuffle=True, random_state=k)

@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 from sklearn.pipeline import Pipeline
 
-from dask_stability.errors import InputError, RefitError, StabilityWarning
+from dask_stability.errors import InputError, StabilityWarning
 from dask_stability.inputs import tables
-from dask_stability.inputs.follow_up import FollowUp, is_records
+from dask_stability.inputs.follow_up import FollowUp, check_names_the_event, is_records
 from dask_stability.inputs.function_model import FunctionModel, as_risks
 from dask_stability.inputs.outcomes.classes import Probabilities
-from dask_stability.inputs.parts import final_model
+from dask_stability.inputs.parts import final_model, only_scores
+from dask_stability.inputs.survival_curves import risks_by
 from dask_stability.inputs.tables import Table
 from dask_stability.plan import Array, KnownArray
 
 _FEW_EVENTS = 5  # as few would not do for a subgroup's scores
-_POINTS_AT_ONCE = 1000  # each gets a whole survival curve, as long as the training rows
 
 
 class RiskAtHorizon(Probabilities):
@@ -47,6 +47,7 @@ class RiskAtHorizon(Probabilities):
 
     def _checked(self, name: str, y: Table) -> FollowUp:
         follow_up = FollowUp.read(name, y)
+        check_names_the_event(name, y)
         follow_up.check_horizon(name, self.horizon)
         return follow_up
 
@@ -101,21 +102,9 @@ class RiskAtHorizon(Probabilities):
             return model.numbers(points)
         if hasattr(model, "best_estimator_"):
             return self._risks(model.best_estimator_, points)
-        table, risks = tables.as_table("X", points), list[float]()
-        for start in range(0, table.shape[0], _POINTS_AT_ONCE):
-            rows = np.arange(start, min(start + _POINTS_AT_ONCE, table.shape[0]))
-            risks += map(self._risk, model.predict_survival_function(tables.take(table, rows)))
-        return risks
-
-    def _risk(self, survival: Any) -> float:
-        """A resample's follow-up may end before the horizon; its curve then stays level."""
-        if not callable(survival):
-            raise RefitError(
-                "its predict_survival_function does not give one function of time per point; "
-                "wrap it in a FunctionModel that gives the risk by the horizon"
-            )
-        end = survival.x[-1] if hasattr(survival, "x") else np.inf
-        return 1 - float(survival(min(self.horizon, end)))
+        if only_scores(model):
+            return self._risks(model.estimator_, points)
+        return risks_by(self.horizon, model, tables.as_table("X", points))
 
     @property
     def has_kernels(self) -> bool:
