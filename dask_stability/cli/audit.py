@@ -111,6 +111,7 @@ def audit(
     as_json: bool,
     n_bootstrap: int,
     record: bool,
+    resampling: str,
     out_of_bag: bool | str,
     **options: Any,
 ) -> None:
@@ -122,6 +123,7 @@ def audit(
         table.X,
         study.y,
         n_bootstrap=n_bootstrap,
+        resampling=resampling,
         out_of_bag=out_of_bag,
         **study.options,
     )

@@ -179,6 +179,12 @@ def demo() -> None:
     default=True,
     help="Whether a preset keeps each refit's coefficients, importances or splits [it does].",
 )
+@click.option(
+    "--resampling",
+    type=click.Choice(["auto", "bootstrap", "halves"]),
+    default="auto",
+    help="Halves hold no copies of a row [for a model that copies would mislead].",
+)
 @_out_of_bag_option
 def audit(**options: Any) -> None:
     """Audit a model's predictions on TABLE (CSV, TSV, .xlsx, Stata or Parquet)."""

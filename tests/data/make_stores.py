@@ -79,6 +79,7 @@ if __name__ == "__main__":
             param_grid={"max_depth": [1, 2]},
             **kw,
         ),
+        "halves": lambda **kw: audit(Ridge(), X, y, 12, resampling="halves", X_eval=X[:3], **kw),
         "curve": lambda **kw: dst.stability_curve(
             Ridge(), longer, longer[:, 0] ** 2, [6, 10], n_pairs=3, random_state=0, **kw
         ),

@@ -21,6 +21,7 @@ from tests.helpers import contents
 
 KINDS = "numbers", "labels", "grid", "search", "folds"
 SINCE_FORMAT_2 = "weighted", "recorded", "splits", "curve"
+SINCE_FORMAT_3 = ("halves",)
 
 
 @pytest.mark.parametrize(
@@ -28,6 +29,7 @@ SINCE_FORMAT_2 = "weighted", "recorded", "splits", "curve"
     [
         *product(range(1, FORMAT_VERSION + 1), KINDS),
         *product(range(2, FORMAT_VERSION + 1), SINCE_FORMAT_2),
+        *product(range(3, FORMAT_VERSION + 1), SINCE_FORMAT_3),
     ],
 )
 def test_stores_of_every_format_open(version, name, tmp_path):
