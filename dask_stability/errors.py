@@ -1,7 +1,9 @@
 """The errors and warnings that the library raises on its own account."""
 
+import traceback
 from collections.abc import Collection
 from numbers import Integral, Real
+from pathlib import PurePath
 from typing import Any
 
 #: The cause of a refit that crashed. It is never masked, as a resumed run looks for it.
@@ -64,6 +66,16 @@ class Unsupported(Exception):
 
 class StabilityWarning(UserWarning):
     """A result stands, but with a caveat that its reader should know."""
+
+
+def fault_of_kernel(error: Exception) -> str:
+    """A warning's text. The error's own words are left out, as they may quote the user's data."""
+    file = PurePath(traceback.extract_tb(error.__traceback__)[-1].filename).name
+    return (
+        f"A fast kernel met an unforeseen {type(error).__name__} in {file}, so the estimator's own "
+        "fit took its place. The figures stand, but take longer. This is a fault in "
+        "dask_stability: please report it."
+    )
 
 
 def check_option(name: str, value: Any, allowed: Collection[str]) -> None:

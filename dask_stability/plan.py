@@ -133,6 +133,7 @@ class Record:
     failures: dict[int, str] = field(default_factory=dict)  # the cause, by position
     warnings: dict[str, list[int]] = field(default_factory=dict)  # the positions that gave each
     named: dict[int, Named] = field(default_factory=dict)  # by position
+    left_to_fit: list[int] = field(default_factory=list)  # the positions that no kernel made
     checksums: dict[str, list[int]] = field(default_factory=dict)  # by field, one for each chunk
 
     def head(self, count: int) -> "Record":
@@ -144,7 +145,13 @@ class Record:
             failures={i: cause for i, cause in self.failures.items() if i < count},
             warnings={text: at for text, at in warned.items() if at},
             named={i: values for i, values in self.named.items() if i < count},
+            left_to_fit=[i for i in self.left_to_fit if i < count],
         )
+
+    def warn(self, text: str, position: int) -> None:
+        warned = self.warnings.setdefault(text, [])
+        if position not in warned:  # as it is if the refit failed before
+            warned.append(position)
 
 
 @dataclass(frozen=True)
@@ -160,3 +167,4 @@ class Pilot:
     seconds: float  # to expect of one refit
     holds_gil: bool
     warnings: frozenset[str] = frozenset()  # of this fit, and not of those that check it
+    fault: str = ""  # of a kernel that raised an error where the estimator did not

@@ -1,12 +1,13 @@
 """The one real fit of each candidate that comes before its refits."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from dask_stability.engine.pool import CRASHED
 from dask_stability.engine.schedulers import Cost, Scheduler
 from dask_stability.engine.tasks import FailedPilot, PilotTask
-from dask_stability.errors import RefitError
+from dask_stability.errors import RefitError, StabilityWarning
 from dask_stability.plan import OWN_FIT, Pilot, Plan
 
 #: By the candidate's position in the plan.
@@ -58,6 +59,8 @@ def run_pilots(
             scheduler.run([first], deliver, Cost(may_crash=True))
     seconds = sum(pilot.own_seconds for pilot in found.values()) * len(positions)
     scheduler.run(list(map(task, positions)), deliver, Cost(seconds=seconds))
+    for fault in sorted({pilot.fault for pilot in found.values()} - {""}):
+        warnings.warn(fault, StabilityWarning, stacklevel=1)
     if causes:
         raise PilotsFailedError(causes)
     return {position: found[position] for position in engines}

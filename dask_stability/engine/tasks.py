@@ -10,7 +10,13 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from dask_stability.engine.workload import Workload
-from dask_stability.errors import KILLED, ClusterError, RecordError
+from dask_stability.errors import (
+    KILLED,
+    ClusterError,
+    RecordError,
+    StabilityWarning,
+    fault_of_kernel,
+)
 from dask_stability.fitting.agreement import Values, reproduces
 from dask_stability.fitting.job import Job
 from dask_stability.fitting.stages import Stages
@@ -20,6 +26,7 @@ from dask_stability.plan import (
     PREPARED,
     Array,
     Block,
+    CaughtWarning,
     Cell,
     Pilot,
     Record,
@@ -72,12 +79,12 @@ class PilotTask:
 
 @dataclass(frozen=True)
 class Made:
-    """One refit that was fitted before its block was begun."""
+    """One refit's values, each as a stack of one."""
 
-    engine: str
-    fields: Values  # those of the run, unless they were too large to keep
-    rehearsed: Values  # those of the job's ``rehearsal_recorders``
-    warnings: frozenset[str]
+    engine: str  # that made it
+    fields: Values
+    warnings: frozenset[str] = frozenset()
+    rehearsed: Values = field(default_factory=dict)  # what a job's ``rehearsal_recorders`` read
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,21 +104,35 @@ class RehearsalTask:
         job = replace(job, resampler=resampler, recorders=[*job.recorders, *more])
         with workload.fitting() as caught:
             try:
-                fields = _fit_alone(job, self.cell, self.refit, self.engine)
+                made = _fit_alone(job, self.cell, self.refit, self.engine)
             except MemoryError:
                 raise
             except Exception:  # if the run has this draw, its own task will report the failure
                 return None
+        fields = dict(made.fields)
         rehearsed = {name: fields.pop(name) for recorder in more for name in recorder.dims}
-        return Made(self.engine, fields if self.keeps_fields else {}, rehearsed, frozenset(caught))
+        kept = fields if self.keeps_fields else {}
+        return replace(made, fields=kept, rehearsed=rehearsed, warnings=made.warnings | caught)
 
 
-def _fit_alone(
-    job: Job, cell: Cell, refit: int, engine: str, stages: Stages | None = None
-) -> dict[str, Array]:
-    """Return one refit's values, each as a stack of one. The estimator fits what is declined."""
-    accepted, fitted = job.fit(cell, [refit], engine, stages)
-    return fitted if accepted else job.fit(cell, [refit], OWN_FIT)[1]
+def _fit_alone(job: Job, cell: Cell, refit: int, engine: str, stages: Stages | None = None) -> Made:
+    """The estimator fits what a kernel declines, or fails on. If it fails too, that is raised."""
+    faults = set()
+    if engine != OWN_FIT:
+        try:
+            accepted, fitted = job.fit(cell, [refit], engine, stages)
+            if accepted:
+                return Made(engine, fitted)
+        except (MemoryError, ClusterError):
+            raise
+        except Exception as error:
+            faults.add(_as_warning(error))
+    return Made(OWN_FIT, job.fit(cell, [refit], OWN_FIT)[1], frozenset(faults))
+
+
+def _as_warning(fault: Exception) -> str:
+    category = StabilityWarning
+    return CaughtWarning(category.__module__, category.__name__, fault_of_kernel(fault)).text
 
 
 @dataclass
@@ -179,12 +200,12 @@ class RefitTask:
                 if workload.is_abandoned:
                     break
                 try:
-                    if made := self.made.get(position):
-                        caught.update(made.warnings)
+                    if engine is not None:
+                        made = self.made.get(position) or self._make(job, position, engine)
                         _keep(job, made.fields, [position], values, record)
-                    elif engine is not None:
-                        fitted = self.fit_alone(job, position, engine)
-                        _keep(job, fitted, [position], values, record)
+                        caught.update(made.warnings)
+                        if made.engine != self.engine:
+                            record.left_to_fit.append(position)
                     record.failures.pop(position, None)
                 except Exception as error:
                     cause = cause_of(error, redact)
@@ -194,9 +215,7 @@ class RefitTask:
                     for name, rows in values.items():
                         rows[position] = self.layout.fields[name].fill
                 for text in redacted(caught, redact):
-                    warned = record.warnings.setdefault(text, [])
-                    if position not in warned:  # as it is if the refit failed before
-                        warned.append(position)
+                    record.warn(text, position)
                 caught.clear()
                 if position == record.count:
                     record.notes.append(job.resampler.notes(self.refit_at(position)))
@@ -218,8 +237,9 @@ class RefitTask:
         for start in range(0, len(self.positions), longest):
             run = self.positions[start : start + longest]
             engines: dict[int, str | None] = dict.fromkeys(run, self.engine)
+            fault = None
             if len(run) > 1:
-                with suppress(Exception):
+                try:
                     refits, fitted = job.fit(
                         self.cell, [first + at for at in run], self.engine, self.stages
                     )
@@ -228,14 +248,22 @@ class RefitTask:
                     if not caught:  # those that the kernel declined are left to the estimator
                         engines = dict.fromkeys(run, OWN_FIT)
                         engines.update(dict.fromkeys(accepted, None))
+                except Exception as error:  # one refit at a time may need less memory
+                    fault = None if isinstance(error, MemoryError) else _as_warning(error)
                 caught.clear()
             yield from engines.items()
+            is_explained = fault in record.warnings or not record.failures.keys().isdisjoint(run)
+            if fault and not is_explained:  # by any refit alone
+                record.warn(fault, run[0])
 
-    def fit_alone(self, job: Job, position: int, engine: str) -> Values:
-        """Return one refit's values, each as a stack of one."""
+    def _make(self, job: Job, position: int, engine: str) -> Made:
         if position in self.crashes:
             raise ClusterError(KILLED)
         return _fit_alone(job, self.cell, self.refit_at(position), engine, self.stages)
+
+    def fit_alone(self, job: Job, position: int, engine: str) -> Values:
+        """Return one refit's values, each as a stack of one."""
+        return self._make(job, position, engine).fields
 
 
 def _keep(

@@ -75,6 +75,7 @@ class CurveJob(Job):
                     reason=f"at {sizes[at]:,} rows, {found.reason}" if found.reason else "",
                     seconds=chosen.own_seconds * found.seconds / found.own_seconds,
                     holds_gil=found.holds_gil,
+                    fault=found.fault or chosen.fault,
                 )
         return chosen
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dask_stability import kernels
-from dask_stability.errors import RefitError, Unsupported
+from dask_stability.errors import RefitError, Unsupported, fault_of_kernel
 from dask_stability.fitting.base import Fits, Fitter, KernelFit, OwnFit
 from dask_stability.fitting.recorders import Recorder
 from dask_stability.fitting.stages import Stages
@@ -41,13 +41,7 @@ class _Choice(NamedTuple):
     reason: str = ""
     gain: float = 1.0
     holds_gil: bool = True
-
-
-def _reason(error: Exception) -> str:
-    """The estimator has fitted, so no trouble in a kernel should end the run."""
-    if isinstance(error, Unsupported):
-        return str(error)
-    return f"a kernel met an unforeseen {type(error).__name__}"
+    fault: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -160,6 +154,7 @@ class Job:
             own_seconds=seconds,
             seconds=seconds / choice.gain,
             holds_gil=choice.holds_gil,
+            fault=choice.fault,
             fields={
                 name: Field.of(rows[0], *dims[name], axis, per_refit=name in of_each_refit)
                 for name, rows in (of_original | of_each_refit).items()
@@ -183,18 +178,26 @@ class Job:
             return _Choice(OWN_FIT, reason="record has a function, which needs the fitted model")
         if engine == OWN_FIT:
             return _Choice(OWN_FIT, reason=f"engine={OWN_FIT!r} was asked for")
-        try:
-            kernel = self._faithful_kernel(cell, engine, first, fits)
-            return _Choice(kernel.name, gain=kernel.typical_gain, holds_gil=kernel.holds_gil)
-        except Exception as refusal:
-            reasons = [_reason(refusal)]
-        try:
-            second = self.resampler.draws(cell, self.resampler.trials[1:2])
-            self.candidates[cell[0]].prepared().check([first, *second], fits.models[0])
-        except Exception as refusal:
-            reasons.append(_reason(refusal))
-            return _Choice(OWN_FIT, reason="; ".join(filter(None, dict.fromkeys(reasons))))
-        return _Choice(PREPARED, reason=reasons[0])
+        reasons, fault = list[str](), ""
+        for choose in self._choose_kernel, self._choose_preparation:
+            try:
+                choice = choose(cell, engine, first, fits)
+                return choice._replace(reason="".join(reasons), fault=fault)
+            except Unsupported as refusal:
+                reasons.append(str(refusal))
+            except Exception as error:  # the estimator has fitted, so the run need not end
+                reasons.append(f"a kernel met an unforeseen {type(error).__name__}")
+                fault = "" if isinstance(error, MemoryError) else fault_of_kernel(error)
+        return _Choice(OWN_FIT, reason="; ".join(filter(None, dict.fromkeys(reasons))), fault=fault)
+
+    def _choose_kernel(self, cell: Cell, engine: str, first: Draw, fits: Fits) -> _Choice:
+        kernel = self._faithful_kernel(cell, engine, first, fits)
+        return _Choice(kernel.name, gain=kernel.typical_gain, holds_gil=kernel.holds_gil)
+
+    def _choose_preparation(self, cell: Cell, engine: str, first: Draw, fits: Fits) -> _Choice:
+        second = self.resampler.draws(cell, self.resampler.trials[1:2])
+        self.candidates[cell[0]].prepared().check([first, *second], fits.models[0])
+        return _Choice(PREPARED)
 
     def _faithful_kernel(self, cell: Cell, engine: str, first: Draw, fits: Fits) -> Kernel:
         """The best kernel that fits this very model, judged on the data at hand."""

@@ -85,13 +85,11 @@ class Kernel(ABC):
     def attempt(
         self, features: Features, draws: Sequence[Draw], *, leverage: bool = False
     ) -> list[Fitted | None]:
-        """As ``fit``, for any table. Whether a draw truly fails is for the estimator to say."""
+        """As ``fit``, for any table."""
         try:
             self.admit(features)
             return self.fit(features, draws, leverage=leverage)
-        except MemoryError:
-            raise
-        except Exception:
+        except Unsupported:
             return [None] * len(draws)
 
     def alternatives(self) -> list["Kernel"]:

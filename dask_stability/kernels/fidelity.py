@@ -142,8 +142,20 @@ class _Comparison:
         return found.predictions if found else None
 
     def _predictions(self, kernel: Kernel, i: int) -> Array | None:
-        [found] = kernel.attempt(self.features, [self.draws[i]])
+        try:
+            [found] = kernel.attempt(self.features, [self.draws[i]])
+        except Exception:
+            if self._estimator_fits(i):
+                raise
+            return None
         return found.predictions if found else None
+
+    def _estimator_fits(self, i: int) -> bool:
+        try:
+            self.own(i)
+        except Exception:  # the refit's own task will report it
+            return False
+        return True
 
     def _spread(self, kernel: Kernel, n_draws: int) -> Array:
         """Each point's mean absolute deviation between the first draws."""

@@ -43,7 +43,10 @@ def picture(caption: str, draw: Callable[[Axes], Any]) -> tuple[str, str]:
 
 def provenance(attrs: Mapping[Any, Any], extra: Mapping[str, Any]) -> list[Section]:
     """Failures and warnings, then how the run was made."""
-    engine = attrs["engine"].replace("sklearn", "the estimator's own fit")
+    engine = attrs["engine"]
+    if ", " in attrs.get("refits_by_engine", ""):
+        engine = f"refits by {attrs['refits_by_engine']}"
+    engine = engine.replace("sklearn", "the estimator's own fit")
     facts = {"Model": attrs["model"], "Training rows": number(attrs["n_training_rows"]), **extra}
     facts |= {"Seed": attrs["random_state"], "Engine": engine, "Versions": attrs["versions"]}
     how = Section("How the run was made", rows=[list(fact) for fact in facts.items()])

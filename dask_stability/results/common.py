@@ -11,7 +11,7 @@ from dask_stability.engine.isolation import MOST_WARNINGS, merge_warnings
 from dask_stability.errors import StabilityWarning
 from dask_stability.inputs import grid
 from dask_stability.inputs.index import point_coordinates, to_index
-from dask_stability.plan import CaughtWarning
+from dask_stability.plan import OWN_FIT, CaughtWarning
 from dask_stability.results.variables import RESERVED, VARIABLES
 from dask_stability.store import Selection
 
@@ -65,7 +65,7 @@ def _account(selection: Selection) -> dict[str, Any]:
     return {
         "kind": manifest.kind,
         "model": manifest.attrs["model"],
-        "engine": ", ".join(dict.fromkeys(entry.engine for entry in selection.entries)),
+        **_engines(selection),
         "engine_reason": "; ".join(dict.fromkeys(e.reason for e in selection.entries if e.reason)),
         "random_state": manifest.seed,
         "resampling": manifest.attrs["resampling"],
@@ -74,6 +74,16 @@ def _account(selection: Selection) -> dict[str, Any]:
         "failures": [f"refit {index}: {cause}" for index, cause in selection.failures.items()],
         "warnings": [f"{each.category}: {each.message} ({count} fits)" for each, count in warned],
     }
+
+
+def _engines(selection: Selection) -> dict[str, str]:
+    """A kernel that left every refit to the estimator is not named."""
+    counts, entries = selection.engines, selection.entries
+    named = (entry.engine if counts[entry.engine] else OWN_FIT for entry in entries)
+    found = {"engine": ", ".join(dict.fromkeys(named))}
+    if all(entry.format_version >= 3 or entry.engine == OWN_FIT for entry in entries):
+        found["refits_by_engine"] = ", ".join(f"{name}: {n}" for name, n in counts.items())
+    return found
 
 
 def warn_of_failures(result: xr.Dataset) -> None:

@@ -12,7 +12,7 @@ import dask.array as da
 import numpy as np
 import xarray as xr
 
-from dask_stability.plan import ORIGINAL, Array, Block, Field, KnownArray, Named, Record
+from dask_stability.plan import ORIGINAL, OWN_FIT, Array, Block, Field, KnownArray, Named, Record
 from dask_stability.store.chunks import ChunkFiles
 from dask_stability.store.layout import Positions
 from dask_stability.store.manifest import Entry, Manifest
@@ -50,6 +50,7 @@ class Selection:
     notes: dict[int, dict[str, int]]  # by refit, failed ones too
     failures: dict[int, str]  # by refit; one that failed in any cell is left out of all
     warnings: Counter[str]  # the fits that gave each
+    engines: Counter[str]  # the refits that each made, over all cells
     named: list[dict[int, Named]]  # by candidate, then by refit or ORIGINAL
 
 
@@ -135,6 +136,7 @@ class Tensor(ABC):
         failures: dict[int, str] = {}
         warned: Counter[str] = Counter()
         named: dict[int, dict[int, Named]] = {candidate: {} for candidate in candidates}
+        left_to_fit: dict[int, list[int]] = {candidate: [] for candidate in candidates}
         for block, length in self.blocks(positions, n_refits):
             start = block.number * self.layout.refits_per_chunk
             record = self.records.get(block, Record())
@@ -144,6 +146,7 @@ class Tensor(ABC):
             failures.update({start + at: cause for at, cause in record.failures.items()})
             warned.update({text: len(at) for text, at in record.warnings.items()})
             named[block.candidate] |= {start + at: values for at, values in record.named.items()}
+            left_to_fit[block.candidate] += (start + at for at in record.left_to_fit)
         for block in self.originals(candidates):
             warned.update(self.records[block].warnings.keys())
             named[block.candidate][ORIGINAL] = self.records[block].named.get(0, {})
@@ -151,6 +154,11 @@ class Tensor(ABC):
         failures = {index: failures[index] for index in sorted(failures) if finished[index]}
         finished[list(failures)] = False
         refits = np.flatnonzero(finished)
+        engines: Counter[str] = Counter()
+        for candidate, left in left_to_fit.items():
+            n_fits, n_left = len(refits) * prod(map(len, positions[1:])), int(finished[left].sum())
+            engines[self.manifest.entries[candidate].engine] += n_fits - n_left
+            engines[OWN_FIT] += n_left
         sources = {name: self._source(name, positions, refits) for name in self.layout.fields}
         return Selection(
             manifest=self.manifest,
@@ -162,6 +170,7 @@ class Tensor(ABC):
             notes=notes,
             failures=failures,
             warnings=warned,
+            engines=+engines,
             named=[named[candidate] for candidate in candidates],
         )
 

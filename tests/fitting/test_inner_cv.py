@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from sklearn import model_selection as ms
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, clone
 from sklearn.calibration import CalibratedClassifierCV
-from sklearn.ensemble import BaggingRegressor, HistGradientBoostingRegressor, StackingClassifier
+from sklearn.ensemble import BaggingRegressor, StackingClassifier
 from sklearn.feature_selection import RFECV, SequentialFeatureSelector
 from sklearn.linear_model import LassoCV, Ridge, RidgeClassifier, RidgeClassifierCV, RidgeCV
 from sklearn.neighbors import KNeighborsRegressor
@@ -222,19 +222,9 @@ def test_a_target_encoder_learns_nothing_from_an_id(regression, size):
     assert found == 5
 
 
-@pytest.mark.parametrize(
-    ("model", "named"),
-    [
-        (
-            make_pipeline(HistGradientBoostingRegressor(max_iter=2, early_stopping=True)),
-            "HistGradientBoostingRegressor",
-        ),
-        (BaggingRegressor(make_pipeline(LassoCV(cv=2)), 2), "LassoCV"),
-    ],
-)
-def test_a_split_out_of_reach_is_named_once(regression, model, named):
-    with pytest.warns(dst.StabilityWarning, match=named) as caught:
-        audit(model, *regression, 3)
+def test_rows_that_cannot_be_traced_are_named_once(regression):
+    with pytest.warns(dst.StabilityWarning, match="LassoCV") as caught:
+        audit(BaggingRegressor(make_pipeline(LassoCV(cv=2)), 2), *regression, 3)
     assert len(caught) == 1
 
 

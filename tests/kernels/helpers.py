@@ -10,13 +10,21 @@ from sklearn.preprocessing import OneHotEncoder
 from tests.helpers import audit
 
 
-def both_engines(model, X, y, kernel, n=8, **options):
+def left_to_fit(result):
+    """How many refits the estimator's own ``fit`` made."""
+    counts = dict(part.split(": ") for part in result.attrs["refits_by_engine"].split(", "))
+    return int(counts.get("sklearn", 0))
+
+
+def both_engines(model, X, y, kernel, n=8, *, most_left=0, **options):
+    """The audits by a kernel, which may decline ``most_left`` refits, and by ``fit``."""
     method = "predict_proba" if hasattr(model, "predict_proba") else "predict"
     fast, own = (
         audit(model, X, y, n, prediction_method=method, engine=e, **options)
         for e in ("auto", "sklearn")
     )
     assert (fast.engine, own.engine) == (kernel, "sklearn"), (fast.engine, fast.engine_reason)
+    assert kernel == "sklearn" or left_to_fit(fast) <= most_left, fast.refits_by_engine
     return fast, own
 
 

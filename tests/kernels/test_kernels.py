@@ -32,7 +32,7 @@ def test_a_fit_that_does_not_converge_keeps_its_warning(kernel):
     y = y if kernel == "linear" else y > 0
     with pytest.warns(ConvergenceWarning):
         fast, own = both_engines(
-            model, X, y, kernel, resamples=rows, sample_weight=weights, X_eval=X[30:]
+            model, X, y, kernel, most_left=1, resamples=rows, sample_weight=weights, X_eval=X[30:]
         )
     assert fast.attrs["warnings"] == own.attrs["warnings"]
     assert_array_equal(fast["bootstrap"][-1], own["bootstrap"][-1])
@@ -83,12 +83,53 @@ def test_trouble_in_a_run_is_charged_to_its_own_refit(regression, serial, monkey
     own = audit(Ridge(), *regression, 50, engine="sklearn")["bootstrap"]
     monkeypatch.setattr(linear.LinearKernel, "fit", troubled)
     with per_task(10), pytest.warns((RuntimeWarning, dst.StabilityWarning)):
-        result = audit(Ridge(), *regression, 50, on_error="skip")
-    assert result.attrs["warnings"] == ["RuntimeWarning: odd (1 fits)"]
-    assert [failure[:9] for failure in result.attrs["failures"]] == ["refit 33:"]
-    assert_allclose(result["bootstrap"], own.drop_sel(refit=33), atol=1e-9)
-    assert_array_equal(result["bootstrap"].sel(refit=44), own[44])
+        result = audit(Ridge(), *regression, 50)
+    fault, odd = sorted(result.attrs["warnings"], reverse=True)
+    assert odd == "RuntimeWarning: odd (1 fits)" and fault.endswith("please report it. (1 fits)")
+    assert result.attrs["refits_by_engine"] == "linear: 48, sklearn: 2"
+    assert_allclose(result["bootstrap"], own, atol=1e-9)
+    assert_array_equal(result["bootstrap"][[33, 44]], own[[33, 44]])
     assert lengths.count(10) == 5 and lengths[-1] == 10  # a declined draw is not offered again
+
+
+@pytest.mark.parametrize(
+    ("is_hit", "engine", "counts"),
+    [
+        (lambda refits: True, "sklearn", "sklearn: 40"),
+        (lambda refits: refits[-1] >= 20, "linear", "linear: 20, sklearn: 20"),
+        (lambda refits: len(refits) > 1, "linear", "linear: 40"),
+    ],
+    ids=["in the check", "in later refits", "only in batches"],
+)
+def test_an_error_in_a_kernel_is_told_once_and_changes_no_figure(
+    regression, serial, monkeypatch, tmp_path, is_hit, engine, counts
+):
+    def faulty(self, features, draws, **options):
+        if is_hit([draw.refit for draw in draws]):
+            raise IndexError("a user's secret")
+        return fit(self, features, draws, **options)
+
+    fit = linear.LinearKernel.fit
+    monkeypatch.setattr(linear.LinearKernel, "fit", faulty)
+    with per_task(10), pytest.warns(dst.StabilityWarning, match="unforeseen IndexError") as caught:
+        result = audit(Ridge(), *regression, 40, store=tmp_path / "s")
+    assert len(caught) == 1 and "secret" not in str(caught[0].message)
+    for attrs in result.attrs, dst.open_predictions(tmp_path / "s").attrs:
+        assert (attrs["engine"], attrs["refits_by_engine"]) == (engine, counts)
+    assert_allclose(
+        result["bootstrap"], audit(Ridge(), *regression, 40, engine="sklearn").bootstrap
+    )
+
+
+def test_a_kernel_that_made_no_refit_is_not_named(regression, serial, monkeypatch, tmp_path):
+    audit(Ridge(), *regression, 4, store=tmp_path / "s")
+    for record in (tmp_path / "s/records/0").glob("0.*"):
+        record.unlink()
+    monkeypatch.setattr(
+        linear.LinearKernel, "fit", lambda self, _, draws, **__: [None] * len(draws)
+    )
+    attrs = audit(Ridge(), *regression, 4, store=tmp_path / "s").attrs
+    assert (attrs["engine"], attrs["refits_by_engine"]) == ("sklearn", "sklearn: 4")
 
 
 class Subclass(DecisionTreeRegressor):

@@ -62,7 +62,7 @@ class Interrupted(Ridge):
 
 @pytest.mark.parametrize("extension", [{"n": 5000}, {"param_grid": {"alpha": [1, 2, 3]}}])
 def test_an_abandoned_extension_leaves_a_finished_run(regression, store, extension, one_per_task):
-    call = {"n": 20, "param_grid": {"alpha": [1, 2]}, "store": store}
+    call = {"n": 20, "param_grid": {"alpha": [1, 2]}, "store": store, "resampling": "bootstrap"}
     expected = audit(Interrupted(), *regression, **call).compute()
     Interrupted.fits_left = 12
     with pytest.raises(KeyboardInterrupt):

@@ -53,7 +53,7 @@ def test_extending_fits_only_what_is_missing_and_shrinking_deletes_nothing(
     expected = audit(Probe(), *regression, 13)["bootstrap"]
     with per_task(5):
         audit(Probe(log), *regression, 7, store=store)
-    assert len(fits(log)) == 7 + 1
+    assert len(fits(log)) == 1 + 21  # the original, and a trial that has it and the first 20 refits
     assert_array_equal(audit(Probe(log), *regression, 13, store=store)["bootstrap"], expected)
     assert len(fits(log)) == 6 + 2  # Probe is the user's code: the original and a refit replay
     before = contents(store)
