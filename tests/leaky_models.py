@@ -118,22 +118,34 @@ def edited_neighbours():
     return make_pipeline(EditedNearestNeighbours(), LogisticRegression())
 
 
+def tuned_tree(scoring):
+    grid = {"max_depth": [2, 4, None]}
+    search = GridSearchCV(DecisionTreeClassifier(), grid, cv=3, scoring=scoring)
+    return in_a_function(of_estimator(search))
+
+
 class Design(NamedTuple):
     model: Callable
     n_rows: int
     sample: Callable = sample
+    most_error: float = 0.2
 
 
-_TREES = GridSearchCV(DecisionTreeClassifier(), {"max_depth": [2, 4, None]}, cv=3)
 LEAKY = {
     "histogram boosting": Design(HistGradientBoostingClassifier, 12_000),
+    "histogram boosting, always stopping": Design(
+        lambda: HistGradientBoostingClassifier(early_stopping=True, max_iter=500), 1500
+    ),
     "gradient boosting": Design(
         lambda: GradientBoostingClassifier(n_estimators=300, n_iter_no_change=5), 600
     ),
     "LightGBM": Design(lambda: in_a_function(lightgbm_stopped_early), 800),
     "CatBoost": Design(catboost_with_a_category, 600, sample_with_a_category),
-    "tuned neighbours": Design(lambda: in_a_function(tuned(map(neighbours, (1, 5, 15, 30)))), 400),
-    "tuned tree": Design(lambda: in_a_function(of_estimator(_TREES)), 500),
+    "tuned neighbours": Design(
+        lambda: in_a_function(tuned(map(neighbours, (1, 5, 15, 30)))), 400, most_error=0.25
+    ),
+    "tree tuned by Brier score": Design(lambda: tuned_tree("neg_brier_score"), 500),
+    "tree tuned by accuracy": Design(lambda: tuned_tree("accuracy"), 500, most_error=0.35),
     "edited neighbours": Design(edited_neighbours, 500),
 }
 

@@ -324,10 +324,11 @@ def test_a_released_store_is_extended_with_copies_only_when_asked(released):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", leaky_models.LEAKY)
 def test_default_mape_is_near_that_of_fresh_samples(name):
-    found, kinds = leaky_models.mape_over_truth(leaky_models.LEAKY[name])
+    design = leaky_models.LEAKY[name]
+    found, kinds = leaky_models.mape_over_truth(design)
     print(f"{name}: {found:.2f} times the truth")
     assert kinds == {HALF_OF_ROWS}
-    assert found == pytest.approx(1, abs=0.25 if name == "tuned neighbours" else 0.2)
+    assert found == pytest.approx(1, abs=design.most_error)
 
 
 @pytest.mark.slow
