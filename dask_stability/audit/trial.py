@@ -110,7 +110,10 @@ class _Refits:
     @cached_property
     def pull_and_variance(self) -> tuple[float, float]:
         """For a typical row: the squared pull of one copy of it, and the variance without it."""
-        return own_row_pull(self.values, is_unseen=self.counts == 0, is_seen=self.counts == 1)
+        pull, variance = own_row_pull(
+            self.values, is_unseen=self.counts == 0, is_seen=self.counts == 1
+        )
+        return (float(pull.mean()), float(variance.mean())) if len(pull) else (0.0, 0.0)
 
 
 def _is_shifted(bootstrap: _Refits, halves: _Refits) -> bool:

@@ -4,7 +4,7 @@ Such a model moves at a training row mostly because that row comes and goes, whi
 training sample would not do to a new case.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,10 @@ from dask_stability.plan import Array
 #: A row's own pull on its prediction, as a share of the variance there, beyond which the figures
 #: from all refits stray from those of fresh samples. Logistic regression has about 0.1.
 _MOST_OWN_ROW_SHARE = 0.5
+#: A regression fits the only row of a category whatever its outcome, and memorises nothing else.
+#: Such a row pulls by more than this many variances, both its own and the typical row's.
+_LONE_PULL = 10
+_MOST_LONE_SHARE = 0.05  # of the rows; more are an id among the predictors
 #: With fewer, most rows are not both in and out of bag twice, and the share is noise.
 _LEAST_REFITS = 10
 #: The first refits decide, as many as ``precision`` starts with, so a longer run agrees.
@@ -25,7 +29,9 @@ _FEW_POINTS = 20_000  # the runs then share stored chunks, which are best read o
 _REFITS_IN_CACHE = 16  # of a band; and few enough to be counted in a byte
 
 
-def memorises(refits: Any, counts: Any, *, has_grid: bool, has_classes: bool) -> bool:
+def memorises(
+    refits: Any, counts: Any, *, are_regressions: Sequence[bool], has_grid: bool, has_classes: bool
+) -> bool:
     """Whether any candidate, for any output, is pulled too far by a row's own presence.
 
     ``refits`` and ``counts`` are array-likes that can be sliced, with class labels as integer
@@ -34,11 +40,15 @@ def memorises(refits: Any, counts: Any, *, has_grid: bool, has_classes: bool) ->
     if counts.shape[-2] < _LEAST_REFITS:
         return False
     copies = _sample(counts, (0,) if has_grid else ())  # candidates share their resamples
-    for candidate in np.ndindex(refits.shape[:1] if has_grid else ()):
-        values = _sample(refits, candidate).reshape(*copies.shape, -1)
+    for candidate, is_regression in enumerate(are_regressions):
+        values = _sample(refits, (candidate,) if has_grid else ()).reshape(*copies.shape, -1)
         for output in [values] if has_classes else np.split(values, values.shape[2], axis=2):
             pull, variance = own_row_pull(output, is_unseen=copies == 0, is_seen=copies != 0)
-            if pull > _MOST_OWN_ROW_SHARE * variance:
+            # Not so for a tree: with a skewed outcome, a few rows show all that it memorises.
+            if is_regression and values.dtype.kind == "f" and len(pull):
+                is_lone = pull > _LONE_PULL * np.maximum(variance, variance.mean())
+                pull = pull if is_lone.mean() > _MOST_LONE_SHARE else pull[~is_lone]
+            if pull.sum() > _MOST_OWN_ROW_SHARE * variance.sum():
                 return True
     return False
 
@@ -54,11 +64,11 @@ def _sample(array: Any, leading: tuple[int, ...]) -> Array:
     return np.concatenate([array[*first, start : start + _RUN_LENGTH] for start in starts], axis=1)
 
 
-def own_row_pull(values: Array, *, is_unseen: Array, is_seen: Array) -> tuple[float, float]:
-    """How far a row's presence in a draw moves the prediction there, and the variance without it.
+def own_row_pull(values: Array, *, is_unseen: Array, is_seen: Array) -> tuple[Array, Array]:
+    """How far each row's presence in a draw moves its prediction, and the variance without it.
 
     The first is the squared gap between the means of the two sets of refits, less its sampling
-    variance. Both are means over the rows that have two refits of each set.
+    variance. Rows that lack two refits of each set are left out.
     """
     usable = (is_unseen.sum(axis=0) >= 2) & (is_seen.sum(axis=0) >= 2)
     if not usable.all():
@@ -67,17 +77,16 @@ def own_row_pull(values: Array, *, is_unseen: Array, is_seen: Array) -> tuple[fl
     columns = np.moveaxis(values, 2, 0)
     if values.dtype.kind != "f":
         columns = (columns[0] == np.unique(values)[:, None, None]).view(np.int8)
-    pull = variance = 0.0
+    pull, variance = np.zeros((2, values.shape[1]))
     for column in columns:
         shifted = np.subtract(column, column[0], dtype=np.float64)  # exactly 0 where refits agree
         squares = shifted * shifted
         (mean_out, spread_out, n_out), (mean_in, spread_in, n_in) = (
             _moments(shifted, squares, *side) for side in sides
         )
-        pull += np.sum((mean_out - mean_in) ** 2 - spread_out / n_out - spread_in / n_in)
-        variance += spread_out.sum()
-    n_rows = max(int(usable.sum()), 1)
-    return pull / n_rows, variance / n_rows
+        pull += (mean_out - mean_in) ** 2 - spread_out / n_out - spread_in / n_in
+        variance += spread_out
+    return pull, variance
 
 
 def _moments(

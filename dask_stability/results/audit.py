@@ -1,5 +1,6 @@
 """An audit's finished refits as the Dataset that users study."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ import pandas as pd
 import xarray as xr
 
 from dask_stability.errors import InputError
+from dask_stability.fingerprint import join
 from dask_stability.inputs.outcomes import Outcome, kind_for
 from dask_stability.plan import KnownArray
 from dask_stability.reducers.instability import instability, run_counts
@@ -99,9 +101,21 @@ def _is_out_of_bag(selection: Selection, kind: type[Outcome], choice: bool | str
     return memorises(
         sources["bootstrap"],
         sources["counts"],
+        are_regressions=[_is_regression(entry.candidate.model) for entry in selection.entries],
         has_grid=manifest.layout.has_grid,
         has_classes=kind.axis == "classes",
     )
+
+
+def _is_regression(model: Mapping[str, str], part: str = "") -> bool:
+    """Whether a described model is a linear one, at the end of any pipelines and searches."""
+    name = model.get(part, "")
+    if name in ("sklearn.pipeline.Pipeline", "imblearn.pipeline.Pipeline"):
+        n_steps = int(model[join(part, "steps")].removesuffix(" items"))
+        return _is_regression(model, join(part, f"steps.{n_steps - 1}.1"))
+    if name.startswith("sklearn.model_selection."):
+        return _is_regression(model, join(part, "estimator"))
+    return name.startswith(("sklearn.linear_model.", "sksurv.linear_model."))
 
 
 def _weights(selection: Selection) -> KnownArray | None:

@@ -10,8 +10,10 @@ from numpy.testing import assert_allclose
 from sklearn.base import clone
 from sklearn.dummy import DummyRegressor
 from sklearn.ensemble import RandomForestClassifier
-from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
 from sklearn.metrics import roc_auc_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
 import dask_stability as dst
@@ -201,3 +203,14 @@ def test_a_tree_memorises_even_if_a_few_huge_outcomes_hold_most_of_the_variance(
     X = random.normal(size=(300, 5))
     y = np.exp(X[:, 0] + 1.5 * random.normal(size=300))
     assert audit(DecisionTreeRegressor(), X, y, n_bootstrap=50)["out_of_bag"]
+
+
+@pytest.mark.parametrize("model", [LinearRegression(), Ridge(0.1)])
+def test_the_only_row_of_a_category_does_not_make_a_regression_memorise(model):
+    random = np.random.default_rng(0)
+    X = np.column_stack([random.normal(size=200), np.arange(200) == 7])
+    y = X[:, 0] + random.normal(size=200)
+    y[7] = X[7, 0] + 3
+    result = audit(make_pipeline(StandardScaler(), model), X, y, 50)
+    assert not result["out_of_bag"] and result["mape_per_point"].values.argmax() == 7
+    assert audit(model, np.column_stack([X[:, 0], np.eye(200)]), y, 50)["out_of_bag"]
