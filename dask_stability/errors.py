@@ -69,7 +69,13 @@ class StabilityWarning(UserWarning):
 def check_option(name: str, value: Any, allowed: Collection[str]) -> None:
     """Refuse a value that is not one of the allowed words."""
     if not isinstance(value, str) or value not in allowed:
-        raise InputError(f"{name} must be one of {', '.join(map(repr, allowed))}; got {value!r}.")
+        got = type(value).__name__ if is_column(value) else repr(value)
+        raise InputError(f"{name} must be one of {', '.join(map(repr, allowed))}; got {got}.")
+
+
+def is_column(value: Any) -> bool:
+    """Whether it may be a column of the user's data, which a message should not spell out."""
+    return isinstance(value, list) or bool(getattr(value, "shape", ()))
 
 
 def check_count(name: str, value: Any, minimum: int, maximum: int = 10_000_000) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from dask_stability.audit.data import AuditData
-from dask_stability.errors import InputError
+from dask_stability.errors import InputError, check_option, is_column
 from dask_stability.inputs import models, outcomes
 from dask_stability.inputs.follow_up import as_horizon, is_records
 from dask_stability.inputs.function_model import FunctionModel
@@ -24,13 +24,21 @@ _NEEDS_HORIZON = (
 def settle_outcome(
     estimators: Sequence[Any], data: AuditData, *, task: str | None, method: Any, horizon: Any
 ) -> Outcome:
+    if is_column(task):
+        raise InputError(
+            f"task must be a word, such as 'categorical'; got {type(task).__name__}. If these are "
+            "the outcomes at X_eval, pass them by name, as y_eval=."
+        )
+    if task is not None:
+        check_option("task", task, dict.fromkeys(kind.task for kind in outcomes.OUTCOMES))
+    method_name = outcomes.method_name(method)
     if horizon is None:
         outcome = _uncensored(estimators, data, task, method)
     elif task not in (None, RiskAtHorizon.task):
         raise InputError(
             f"horizon is for a censored outcome, but task is {task!r}. Leave task out."
         )
-    elif outcomes.method_name(method) not in RiskAtHorizon.methods:
+    elif method_name not in RiskAtHorizon.methods:
         raise InputError("With a horizon, the prediction is a risk. Leave prediction_method out.")
     else:
         outcome = RiskAtHorizon(data.y, method, name="y_train", horizon=as_horizon(horizon))

@@ -53,6 +53,10 @@ def pareto_front(points: Any, *, instability_key: str = "instability") -> Any:
     [{'score': 0.9, 'instability': 2.0}]
     """
     table, keys = pd.DataFrame(points).reset_index(drop=True), ["score", instability_key]
+    if not isinstance(instability_key, str):
+        raise InputError(
+            f"instability_key must name a column; got {type(instability_key).__name__}."
+        )
     if len(table) and not set(keys) <= set(table):
         raise InputError(f"points must have {keys}; got {list(table)}.")
     table = table.reindex(columns=keys).astype(float)

@@ -60,7 +60,7 @@ def plot_stability_frontier(
     >>> plt.close(ax.figure)
     """
     table, attrs = _frontier_points(result, metric)
-    if metric not in table:
+    if not (isinstance(metric, str) and metric in table):
         raise InputError(f"metric must be 'instability', 'mape' or 'pairwise'; got {metric!r}.")
     front, ax = pareto_front(table, instability_key=metric), style.axes(ax)
     ax.plot(front[metric], front["score"], color=style.GREY, lw=1, zorder=1, label="Frontier")

@@ -92,6 +92,8 @@ def along_features(audit: xr.Dataset, recorded: str | None) -> tuple[xr.DataArra
     NaN is left for a class that a refit lacks, and for a column that is another candidate's.
     """
     require(audit, "refit", _NOT_RECORDED)
+    if not isinstance(recorded, str | None):
+        raise InputError(f"recorded must be one name; got {type(recorded).__name__}.")
     name = recorded or next((name for name in _BY_DEFAULT if name in audit), _BY_DEFAULT[0])
     advice = _NOT_RECORDED if recorded is None else f"The audit has not recorded {name!r}."
     refits, original = (require(audit, each, advice) for each in (name, OF_ORIGINAL + name))

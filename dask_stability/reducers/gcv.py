@@ -216,11 +216,11 @@ def cgcv_risk(
     _, sizes = members.members_and_sizes(search, n_estimators)
     contribute: Any
     if "adjustment" in search:
-        check_option("type", type or "full", ("full", "ovlp"))
+        check_option("type", "full" if type is None else type, ("full", "ovlp"))
         contribute, others = partial(_by_hook, type), [search["adjustment"]]
         finish = partial(_hook_curve, sizes)
     else:
-        check_option("type", type or "full", ("leverage", "full", "ovlp"))
+        check_option("type", "full" if type is None else type, ("leverage", "full", "ovlp"))
         contribute, others = _every_form, [search["leverage"], search["trace_step"], is_fixed]
         finish = partial(_linear_curve, type, sizes)
     result = members.reduce_residuals(

@@ -15,7 +15,7 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted, check_X_y, validate_data
 
 from dask_stability.engine import open_store
-from dask_stability.errors import InputError, check_count
+from dask_stability.errors import InputError, check_count, check_option
 from dask_stability.inputs.lazy import computed_together
 from dask_stability.inputs.parts import OwnSearch
 from dask_stability.resampling.seeds import resolve_seed
@@ -213,8 +213,8 @@ class EnsembleSearchCV(OwnSearch, MetaEstimatorMixin, BaseEstimator):
             raise InputError(f"tol must be a share of the risk, such as 0.01; got {self.tol!r}.")
         if self.max_estimators is not None:
             check_count("max_estimators", self.max_estimators, 1, 1_000_000)
-        if not isinstance(self.error_score, Real) and self.error_score != "raise":
-            raise InputError(f"error_score must be a number or 'raise'; got {self.error_score!r}.")
+        if not isinstance(self.error_score, Real):
+            check_option("error_score, unless it is a number,", self.error_score, ("raise",))
 
     def _checked_data(self, X: Any, y: Any, groups: Any, sample_weight: Any) -> Data:
         ensemble = candidates.ensemble_in(self.estimator)

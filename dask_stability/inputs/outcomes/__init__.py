@@ -44,7 +44,6 @@ def method_name(method: Any) -> str:
 
 def kind_for(task: str, method: str) -> type[Outcome]:
     """The kind of outcome that a task and the name of a prediction method ask for."""
-    check_option("task", task, dict.fromkeys(kind.task for kind in OUTCOMES))
     for kind in OUTCOMES:
         if kind.task == task and method in kind.methods:
             return kind
