@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -22,6 +22,15 @@ from dask_stability.inputs.tables import Table
 from dask_stability.plan import Array, KnownArray
 
 
+class ModelTables(NamedTuple):
+    """An audit's tables as the user's code gets them, which is as Polars if they came so."""
+
+    X: Table
+    y: Table
+    X_eval: Table
+    y_eval: Table | None
+
+
 @dataclass(frozen=True)
 class AuditData:
     """The tables of an audit, lined up. ``X_eval`` is ``X`` itself for the training rows."""
@@ -30,6 +39,7 @@ class AuditData:
     y: Table
     X_eval: Table
     y_eval: Table | None
+    for_model: ModelTables
     index: pd.Index
     clusters: Array | None
     strata: Array | None
@@ -44,6 +54,7 @@ class AuditData:
     ) -> Self:
         X, y, groups, weights, strata = computed_together(X, y, groups, weights, strata)
         X_eval, y_eval = computed_together(X_eval, y_eval)
+        given = X, y, X if X_eval is None else X_eval, y_eval
         points_are_named, last_level = X_eval is not None, _last_level(y)
         X = tables.as_table("X_train", X)
         y = tables.as_aligned("y_train", y, "X_train", X)
@@ -56,15 +67,19 @@ class AuditData:
             tables.check_same_columns("y_eval", y_eval, "y_train", y)
         index = tables.index_of(X_eval)
         if _same(X, X_eval) and (y_eval is None or _same(y, y_eval)):
-            X_eval, y_eval = X, y
+            X_eval, y_eval, given = X, y, given[:2] * 2
         elif X_eval is X:  # with other outcomes, these are not the training rows
             X_eval = X.copy()
+        for_model = ModelTables(*map(tables.for_model, given, (X, y, X_eval, y_eval)))
+        if X_eval is not X and for_model.X_eval is for_model.X:
+            for_model = for_model._replace(X_eval=tables.copy_of(for_model.X))
         weights = tables.as_weights(weights, "X_train", X)
         return cls(
             X=X,
             y=y,
             X_eval=X_eval,
             y_eval=y_eval,
+            for_model=for_model,
             index=index,
             clusters=tables.group_codes(groups, "X_train", X),
             strata=tables.stratum_codes(strata, "X_train", X),
@@ -92,9 +107,9 @@ class AuditData:
 
     def sample(self, outcome: Outcome) -> Sample:
         return Sample(
-            X=self.X,
-            y=self.y,
-            points=(self.X_eval,),
+            X=self.for_model.X,
+            y=self.for_model.y,
+            points=(self.for_model.X_eval,),
             target=outcome.target,
             classes=outcome.classes,
             weights=self.weights,

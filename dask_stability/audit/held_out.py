@@ -25,15 +25,16 @@ def hold_out(data: AuditData, classes: Array | None, test_size: float, seed: int
             train, test = _split_groups(data.clusters, classes, test_size, seed)
     except ValueError as error:
         raise InputError(f"Cannot hold out test_size={test_size!r}: {error}") from None
+    whole = data.for_model
     X, y, groups, weights, strata = (
         None if table is None else tables.take(table, train)
-        for table in (data.X, data.y, data.clusters, data.weights, data.strata)
+        for table in (whole.X, whole.y, data.clusters, data.weights, data.strata)
     )
     held = AuditData.check(
         X,
         y,
-        X_eval=tables.take(data.X, test),
-        y_eval=tables.take(data.y, test),
+        X_eval=tables.take(whole.X, test),
+        y_eval=tables.take(whole.y, test),
         groups=groups,
         weights=weights,
         strata=strata,

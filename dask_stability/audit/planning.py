@@ -15,7 +15,7 @@ from dask_stability.audit.outcome import settle_event, settle_outcome
 from dask_stability.disclosure import public
 from dask_stability.engine import Run
 from dask_stability.errors import InputError, check_option
-from dask_stability.fingerprint import describe, is_users
+from dask_stability.fingerprint import UNSEEN, describe, is_users
 from dask_stability.fitting import inner_cv
 from dask_stability.fitting.job import Job
 from dask_stability.fitting.refit import Refit
@@ -97,7 +97,7 @@ class Request(ABC):
     ) -> tuple[Plan, list[Refit]]:
         sample, estimators = self.data.sample(outcome), [model.estimator for model in chosen]
         described, modules = grid.candidates(cells, estimators)
-        shared_modules: set[str] = set()
+        shared_modules = {UNSEEN} if sample.has_polars else set()
         inputs = self._fingerprints(outcome, shared_modules)
         refits = [
             Refit(

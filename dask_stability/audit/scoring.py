@@ -12,7 +12,7 @@ from dask_stability.audit.data import AuditData
 from dask_stability.disclosure import public
 from dask_stability.errors import InputError
 from dask_stability.inputs.outcomes import Outcome
-from dask_stability.inputs.tables import Table
+from dask_stability.inputs.tables import Table, copy_of
 from dask_stability.plan import Array
 
 BRIER = "neg_brier_score"
@@ -31,17 +31,17 @@ class Scoring:
 
     @classmethod
     def of(cls, scorer: Any, data: AuditData, outcome: Outcome) -> Self:
+        X = data.for_model.X_eval
         if outcome.horizon is None:
-            y, weights = data.y_eval, data.eval_weights
-            return cls(scorer, X=data.X_eval, y=y, weights=weights, classes=outcome.classes)
+            y, weights = data.for_model.y_eval, data.eval_weights
+            return cls(scorer, X=X, y=y, weights=weights, classes=outcome.classes)
         known = outcome.at_points(data.y_eval, data.eval_weights)
         y, weights = known["outcome"].values, known["sample_weight"].values
-        return cls(
-            scorer, X=data.X_eval, y=y, weights=weights, classes=outcome.classes, censored=outcome
-        )
+        return cls(scorer, X=X, y=y, weights=weights, classes=outcome.classes, censored=outcome)
 
     def __post_init__(self) -> None:
-        if not callable(self.scorer) and self.scorer not in get_scorer_names():
+        is_named = isinstance(self.scorer, str) and self.scorer in get_scorer_names()
+        if not (is_named or callable(self.scorer)):
             raise InputError(
                 f"scoring must be a scikit-learn scorer or the name of one; got {self.scorer!r}."
             )
@@ -63,7 +63,7 @@ class Scoring:
 
     def __call__(self, model: Any) -> float:
         """The default scores ask the model for nothing but predictions, so any object will do."""
-        X = self.X.copy()
+        X = copy_of(self.X)
         if self.censored:
             model = _AtHorizon(model, self.censored)
         if self.scorer == BRIER:

@@ -13,7 +13,7 @@ from dask_stability.fitting.stages import Stages
 from dask_stability.inputs.outcomes import Outcome
 from dask_stability.inputs.outcomes.base import check_finite
 from dask_stability.inputs.sample import Sample
-from dask_stability.inputs.tables import Table
+from dask_stability.inputs.tables import Table, copy_of
 from dask_stability.insides import Insides
 from dask_stability.kernels import Features, Kernel, Trial, UsersFeatures
 from dask_stability.plan import Array, Cell
@@ -101,7 +101,7 @@ class OwnFit(Fitter):
 
     def points(self, draw: Draw) -> list[Table]:
         # Always copies, as a step with copy=False would change the points for every later refit.
-        return [table.copy() for table in self.sample.points]
+        return [copy_of(table) for table in self.sample.points]
 
     def for_pilot(self, cores: int) -> "OwnFit":
         """This fitter, for a fit that has ``cores`` to itself."""

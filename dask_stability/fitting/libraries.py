@@ -1,9 +1,9 @@
 """What particular libraries need, so that a refit is seeded, keeps to its threads, and runs."""
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, wraps
 from numbers import Integral
 from typing import Any, Self
 
@@ -11,11 +11,25 @@ import numpy as np
 from sklearn.model_selection import check_cv
 from sklearn.preprocessing import TargetEncoder
 
-from dask_stability.inputs.parts import Path, assign, follow, parts, tried_values
+from dask_stability.inputs.parts import (
+    Path,
+    assign,
+    catboost_parts,
+    extend,
+    follow,
+    parts,
+    tried_values,
+)
+from dask_stability.inputs.tables import is_polars
 from dask_stability.plan import Array
 
+Method = Callable[..., Any]
+_PREDICTING = "predict", "predict_proba", "decision_function"
 #: LightGBM's spellings. It and XGBoost turn them into a count that threadpoolctl cannot lower.
 _THREAD_PARAMETERS = "n_jobs", "num_threads", "num_thread", "nthread", "nthreads"
+#: CatBoost's spellings. It refuses two of one setting, and ``get_params`` omits any that is unset.
+_CATBOOST_SEEDS = "random_seed", "random_state"
+_CATBOOST_VERBOSITY = "verbose", "silent", "logging_level"
 
 
 def _comes_from(library: str, part: Any) -> bool:
@@ -33,6 +47,7 @@ class Quirks:
     thread_counts: list[Path]
     unseeded: list[Path]  # parameters through which the global generator gets in
     needs_every_class: bool
+    has_unseeded_catboost: bool  # which would take the seed 0 in every refit
 
     @classmethod
     def of(cls, estimator: Any) -> Self:
@@ -45,12 +60,17 @@ class Quirks:
             folds = tried_values(part, "cv")
             unseeded += [(*path, *rest) for rest, step in folds if isinstance(step, TargetEncoder)]
         return cls(
-            thread_counts=thread_counts, unseeded=unseeded, needs_every_class=needs_every_class
+            thread_counts=thread_counts,
+            unseeded=unseeded,
+            needs_every_class=needs_every_class,
+            has_unseeded_catboost=bool(_unseeded_catboost(estimator)),
         )
 
     def limit_threads(self, model: Any, threads: int) -> None:
         for *path, name in self.thread_counts:
             follow(model, tuple(path)).set_params(**{name: threads})
+        for part in _unfitted_catboost(model):
+            _limit_catboost(part, threads)
 
     def seed(self, model: Any, seed: int) -> None:
         for path in self.unseeded:
@@ -68,6 +88,74 @@ class Quirks:
                 assign(model, path, tried)
             elif callable(value):
                 assign(model, path, partial(value, random_state=seed))
+
+
+def hush_catboost(model: Any) -> None:
+    """Unless it is asked to, have it neither print each round nor write ``catboost_info/``."""
+    for part in _unfitted_catboost(model):
+        if not _sets(part, _CATBOOST_VERBOSITY):
+            part.set_params(verbose=False)
+        if not _sets(part, ["train_dir"]):
+            part.set_params(allow_writing_files=False)
+
+
+def seed_catboost(model: Any, seed: int) -> None:
+    for position, part in enumerate(_unseeded_catboost(model)):
+        part.set_params(random_seed=seed + position)
+
+
+def _unfitted_catboost(model: Any) -> list[Any]:
+    """An object that is no estimator may hold a fitted one, whose parameters cannot be set."""
+    return [part for part in catboost_parts(model) if not part.is_fitted()]
+
+
+def _unseeded_catboost(model: Any) -> list[Any]:
+    unset = [part for part in _unfitted_catboost(model) if not _sets(part, _CATBOOST_SEEDS)]
+    tried = (tried_values(part, name) for _, part, _ in parts(model) for name in _CATBOOST_SEEDS)
+    set_by_a_search = {id(step) for values in tried for _, step in values}
+    return [part for part in unset if id(part) not in set_by_a_search]
+
+
+def _sets(part: Any, names: Sequence[str]) -> bool:
+    return any(part.get_params().get(name) is not None for name in names)
+
+
+def give_lightgbm_pandas(model: Any) -> None:
+    """Polars' categories make LightGBM abort the process, so it gets such a table as pandas."""
+
+    def on_pandas(method: Method, part: Any, X: Any, *args: Any, **options: Any) -> Any:
+        if is_polars(X) and X.head(0).to_pandas().select_dtypes("category").shape[1]:
+            X = X.to_pandas()
+        return method(part, X, *args, **options)
+
+    for _, part, _ in parts(model):
+        if _comes_from("lightgbm", part):
+            _intercept(part, ["fit", *_PREDICTING], on_pandas)
+
+
+def _limit_catboost(part: Any, threads: int) -> None:
+    """It predicts on every core, whatever ``thread_count`` it was fitted with."""
+
+    def limited(method: Method, *args: Any, **options: Any) -> Any:
+        takes_count = "thread_count" in inspect.signature(method).parameters  # a subclass may not
+        return method(*args, **options | ({"thread_count": threads} if takes_count else {}))
+
+    _intercept(part.set_params(thread_count=threads), _PREDICTING, limited)
+
+
+class _Intercepted:
+    """Marks the parts that `_intercept` has changed."""
+
+
+def _intercept(part: Any, names: Sequence[str], around: Method) -> None:
+    """Have these methods of a part, and of its clones, call ``around(method, part, ...)``."""
+
+    def intercepted(method: Method) -> Method:
+        # scikit-learn goes by a method's name and signature.
+        return wraps(method)(lambda *args, **options: around(method, *args, **options))
+
+    methods = {name: getattr(type(part), name) for name in names if hasattr(part, name)}
+    extend(part, _Intercepted, **{name: intercepted(method) for name, method in methods.items()})
 
 
 def _is_unseeded(part: Any, name: str, params: Any) -> bool:

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 from scipy import sparse
-from sklearn.base import clone
 
 from dask_stability.errors import Unsupported
 from dask_stability.fitting.base import OwnFit
-from dask_stability.fitting.libraries import Quirks
+from dask_stability.fitting.libraries import Quirks, hush_catboost
+from dask_stability.inputs.parts import fresh
 from dask_stability.inputs.sample import Sample
 from dask_stability.inputs.tables import take
 from dask_stability.kernels import Features, Kernel, Trial
@@ -48,8 +48,9 @@ class Member(OwnFit):
         assert draw.given is not None
         stream = np.random.RandomState(self.estimator.random_state)
         stream.randint(SEED_LIMIT, size=draw.refit)  # the seeds of the earlier members
-        single = with_one_member(clone(self.estimator)).set_params(random_state=stream)
+        single = with_one_member(fresh(self.estimator)).set_params(random_state=stream)
         self._quirks.limit_threads(single, self.threads)
+        hush_catboost(single)
         X, y = take(self.sample.X, draw.given), take(self.sample.y, draw.given)
         if self.weights is None:
             return single.fit(X, y)

@@ -25,7 +25,7 @@ from dask_stability.inputs.function_model import FunctionModel
 from dask_stability.inputs.models import Model, weight_keyword
 from dask_stability.inputs.parts import Path, assign, fresh
 from dask_stability.inputs.survival_curves import has_cox_model
-from dask_stability.inputs.tables import Table, is_pandas, take
+from dask_stability.inputs.tables import Table, as_pandas, is_pandas, take
 from dask_stability.insides.names import names_after, names_of
 from dask_stability.insides.offered import column_sizes, open_steps
 from dask_stability.kernels import last_step
@@ -82,6 +82,8 @@ class Refit(OwnFit):
             found["refits"] = "made other folds for a splitter that repeats"
         if self._has_folds_in_a_grid:
             found["refits"] = "let copies of a row cross the folds that a grid sets"
+        if self._quirks.has_unseeded_catboost:
+            found["refits"] = "gave CatBoost, whose seed is unset, the same one in every refit"
         if self._quirks.unseeded:
             found["original"] = "shuffled it with the global generator"
         if self.clusters is not None and self._tuned_steps:
@@ -134,7 +136,7 @@ class Refit(OwnFit):
 
     def points(self, draw: Draw) -> list[Table]:
         if self._is_pairwise:
-            return [take(table.T, draw.rows).T for table in self.sample.points]
+            return [_columns(table, draw.rows) for table in self.sample.points]
         return super().points(draw)
 
     def fit_model(self, draw: Draw) -> Any:
@@ -171,7 +173,7 @@ class Refit(OwnFit):
         X = take(sample.X, rows) if X is None else X
         y = self.outcome.for_fit(model, sample.y, rows)
         if self._is_pairwise:
-            X = take(X.T, rows).T
+            X = _columns(X, rows)
         if keeps_labels is None:
             keeps_labels = draw.refit == ORIGINAL and (not is_pandas(X) or X.index.is_unique)
         if not keeps_labels:
@@ -204,6 +206,16 @@ class Refit(OwnFit):
             origins = inner_cv.Origins(draw.rows, self.clusters)
             inner_cv.keep_copies_together(model, steps, origins, seed)
             self._quirks.seed(model, seed)
+        if self._quirks.has_unseeded_catboost:
+            libraries.seed_catboost(model, *refit_seeds(self.seed, draw.refit, 1))
+        libraries.hush_catboost(model)
+        if self.sample.has_polars:
+            libraries.give_lightgbm_pandas(model)
         if draw.stands_for != 1:
             copies.stop_as_at_full_size(model, draw.stands_for)
         self._quirks.limit_threads(model, self.threads)
+
+
+def _columns(table: Table, positions: Array) -> Table:
+    """These may repeat, which a Polars table's cannot."""
+    return take(as_pandas(table).T, positions).T

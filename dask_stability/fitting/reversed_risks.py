@@ -8,6 +8,7 @@ from dask_stability.errors import InputError, RefitError
 from dask_stability.inputs.function_model import FunctionModel
 from dask_stability.inputs.outcomes import Probabilities, RiskAtHorizon
 from dask_stability.inputs.parts import final_model
+from dask_stability.inputs.tables import copy_of
 from dask_stability.plan import Array
 
 if TYPE_CHECKING:
@@ -70,7 +71,7 @@ def check_not_reversed(refit: "Refit", fitted: Any) -> None:
     if len(np.unique(events[weights > 0])) < 2:
         return
     try:
-        risks = outcome.predict(fitted, sample.X.copy())[:, 1]
+        risks = outcome.predict(fitted, copy_of(sample.X))[:, 1]
     except (RefitError, ValueError):  # its fit may drop incomplete rows, which X_eval lacks
         return
     clusters = np.arange(sample.n_rows) if refit.clusters is None else refit.clusters

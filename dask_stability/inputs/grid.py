@@ -48,14 +48,13 @@ def _values(param_grid: Any) -> list[Any]:
 
 def with_params(estimator: Any, params: Mapping[str, Any]) -> Any:
     """Return an unfitted copy with the parameters of one cell."""
-    from sklearn.base import clone
+    from dask_stability.inputs.parts import fresh  # which imports scikit-learn, slowly
 
     if not params:
-        return clone(estimator, safe=False)
+        return fresh(estimator)
     try:
         # Values may be estimators that other cells share, and that this cell then changes.
-        copies = {name: clone(value, safe=False) for name, value in params.items()}
-        return clone(estimator).set_params(**copies)
+        return fresh(estimator).set_params(**fresh(dict(params)))
     except (ValueError, TypeError, AttributeError) as error:
         cause = Redactor(estimator, *params.values())(str(error))
         raise InputError(f"param_grid does not suit {type(estimator).__name__}. {cause}") from None

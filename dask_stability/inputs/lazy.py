@@ -1,6 +1,7 @@
-"""Dask collections among the inputs."""
+"""Dask collections, and Polars' queries, among the inputs."""
 
 import re
+import sys
 from typing import Any
 
 import dask
@@ -15,6 +16,12 @@ _SHUFFLE = re.compile(r"(?P<unordered>diskshuffle|p2p|barrier)|(task|simple)shuf
 
 def computed_together(*inputs: Any) -> list[Any]:
     """Compute the lazy ones among inputs that have the same rows, so that those still line up."""
+    polars = sys.modules.get("polars")
+    if polars and any(isinstance(value, polars.LazyFrame) for value in inputs):
+        raise InputError(
+            "A Polars LazyFrame may give its rows in another order each time, so they need not "
+            "line up with the other inputs'. Call .collect() once, and pass columns of the result."
+        )
     lazy = {id(value): value for value in inputs if dask.is_dask_collection(value)}
     if not lazy:
         return list(inputs)

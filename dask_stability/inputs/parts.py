@@ -1,6 +1,8 @@
 """The nested parts of an estimator, and the seeds that they leave open."""
 
+import sys
 from collections.abc import Iterator, Mapping
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -147,4 +149,29 @@ def is_open(path: Path, seed: Any) -> bool:
 
 def fresh(estimator: Any) -> Any:
     """Return an unfitted copy; an object that is not a scikit-learn estimator is copied deeply."""
+    if boosters := catboost_parts(estimator):
+        # The user's own objects are left as they are.
+        estimator = deepcopy(estimator, {id(part): _clonable(_twin(part)) for part in boosters})
     return clone(estimator, safe=False)
+
+
+def catboost_parts(estimator: Any) -> list[Any]:
+    """The CatBoost models that a fit may fit."""
+    catboost = sys.modules.get("catboost")
+    return [p for p in nested(estimator) if isinstance(p, catboost.CatBoost)] if catboost else []
+
+
+def _twin(model: Any) -> Any:
+    """A shallow copy. CatBoost's own would lose the attributes of a subclass."""
+    twin = object.__new__(type(model))
+    vars(twin).update(vars(model))
+    return twin
+
+
+def _clonable(model: Any) -> Any:
+    """Let ``clone`` copy a CatBoost model, and its copies in turn, as searches and calibrators do.
+
+    Its ``get_params`` gives copies of lists and dicts, which ``clone`` takes for changed ones.
+    """
+    model.__sklearn_clone__ = lambda: _clonable(type(model)(**model.get_params(deep=False)))
+    return model

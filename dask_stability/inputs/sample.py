@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from math import prod
 from typing import Any, TypeVar
 
-from dask_stability.inputs.tables import Table
+from dask_stability.inputs.tables import Table, is_polars
 from dask_stability.plan import Array
 
 T = TypeVar("T")
@@ -55,6 +55,14 @@ class Sample:
     @property
     def predicts_at_training_rows(self) -> bool:
         return len(self.points) == 1 and self.points[0] is self.X
+
+    @property
+    def has_polars(self) -> bool:
+        """Fingerprints are of its pandas form, which a model may read otherwise, as None for NaN.
+
+        So only a replay shows that a store's refits are those that this table would give.
+        """
+        return any(map(is_polars, (self.X, self.y, *self.points)))
 
     @property
     def is_large(self) -> bool:

@@ -1,5 +1,6 @@
 """Users' tables and columns: accept them, check that they line up, and take their rows."""
 
+import sys
 from math import prod
 from typing import Any
 
@@ -10,12 +11,31 @@ from scipy import sparse
 from dask_stability.errors import InputError, RefitError
 from dask_stability.plan import Array
 
-#: A NumPy array, a pandas object or a CSR matrix, with one row per case.
+#: A NumPy array, a pandas object or a CSR matrix, with one row per case. One that is on its way to
+#: the user's code may be a Polars object too, which this library reads through `as_pandas`.
 Table = Any
 
 
 def is_pandas(table: Table) -> bool:
     return isinstance(table, pd.DataFrame | pd.Series)
+
+
+def is_polars(table: Any) -> bool:
+    polars = sys.modules.get("polars")
+    return polars is not None and isinstance(table, polars.DataFrame | polars.Series)
+
+
+def as_pandas(table: Table) -> Table:
+    """Return a Polars table as pandas, and any other as it is."""
+    return table.to_pandas() if is_polars(table) else table
+
+
+def for_model(given: Any, table: Table) -> Table:
+    """Return the ``table`` that `as_table` made of what was ``given``, unless that was Polars.
+
+    No way back from pandas would do, as it cannot tell null from NaN, and rounds large integers.
+    """
+    return given if is_polars(given) else table
 
 
 def as_table(name: str, value: Any) -> Table:
@@ -201,6 +221,11 @@ def take(table: Table, rows: Array) -> Table:
         return table[rows]
     # Of all rows in order, pandas gives a view, which scikit-learn's copy=False writes through.
     return table.copy() if np.array_equal(rows, np.arange(len(table))) else table.iloc[rows]
+
+
+def copy_of(table: Table) -> Table:
+    """Return a copy of all rows, which its user may overwrite."""
+    return table.clone() if is_polars(table) else table.copy()
 
 
 def index_of(table: Table) -> pd.Index:

@@ -11,7 +11,7 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils import check_array
 
 from dask_stability.errors import RecordError
-from dask_stability.inputs.tables import Table
+from dask_stability.inputs.tables import Table, copy_of
 from dask_stability.insides.base import (
     BEST_PARAMS,
     COEFFICIENTS,
@@ -59,7 +59,7 @@ def check_coefficients(model: Any, *, names: Names, points: Table) -> None:
 
 
 def _transformed(steps: list[Any], points: Table) -> Table:
-    points = points.copy()  # a step with copy=False would change them
+    points = copy_of(points)  # a step with copy=False would change them
     for step in steps:
         points = step.transform(points)
     return points

@@ -14,7 +14,7 @@ from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder
 
 from dask_stability.errors import RecordError
 from dask_stability.inputs.parts import parts
-from dask_stability.inputs.tables import Table
+from dask_stability.inputs.tables import Table, as_pandas, is_polars
 from dask_stability.insides.base import Names
 
 _SEEN = "feature_names_in_"  # where a fitted step keeps the names of a DataFrame's columns
@@ -22,6 +22,7 @@ _SEEN = "feature_names_in_"  # where a fitted step keeps the names of a DataFram
 
 def names_of(X: Table) -> Names:
     """As in scikit-learn, columns are numbered unless all of them are named by text."""
+    X = as_pandas(X)
     if isinstance(X, pd.DataFrame) and all(isinstance(name, str) for name in X.columns):
         return distinct(X.columns)
     return tuple(f"x{j}" for j in range(X.shape[1] if X.ndim > 1 else 1))
@@ -80,7 +81,7 @@ def names_after(steps: Iterable[Any], names: Names, *, next_step: Any = None) ->
 
 def _seen_by(step: Any) -> Any:
     """The names of the DataFrame that it was given. Other libraries make up names for an array."""
-    if isinstance(step, pd.DataFrame):
+    if isinstance(step, pd.DataFrame) or is_polars(step):
         return step.columns
     return getattr(step, _SEEN, None) if type(step).__module__.startswith("sklearn.") else None
 

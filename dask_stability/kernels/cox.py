@@ -11,6 +11,7 @@ import numpy as np
 from dask_stability.inputs.follow_up import FollowUp
 from dask_stability.inputs.sample import Sample
 from dask_stability.inputs.survival_curves import proportional_risks
+from dask_stability.inputs.tables import as_pandas
 from dask_stability.insides import Insides
 from dask_stability.kernels.base import Fitted, Kernel, require_defaults, unknown_value
 from dask_stability.kernels.features import Features
@@ -44,7 +45,7 @@ class CoxKernel(Kernel):
             raise unknown_value(self.model, "n_iter")
         if self.model.tol > _LOOSEST_TOL:
             raise unknown_value(self.model, "tol")
-        self.follow_up = FollowUp.read("y", sample.y)
+        self.follow_up = FollowUp.read("y", as_pandas(sample.y))
         self.by_time = np.argsort(self.follow_up.time, kind="stable")
 
     def fit(

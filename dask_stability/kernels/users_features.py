@@ -9,7 +9,7 @@ from scipy import sparse
 
 from dask_stability.errors import Unsupported
 from dask_stability.inputs.sample import Sample
-from dask_stability.inputs.tables import Table, take
+from dask_stability.inputs.tables import Table, as_pandas, copy_of, take
 from dask_stability.insides.names import names_of
 from dask_stability.kernels.features import FLOAT, OBJECT, Column, Features
 from dask_stability.plan import Array
@@ -19,8 +19,9 @@ class UsersFeatures(Features):
     """A sample's own tables."""
 
     def __init__(self, sample: Sample) -> None:
-        self.sample, X = sample, sample.X
-        others = [] if sample.predicts_at_training_rows else list(sample.points)
+        self.sample = sample
+        self.X = X = as_pandas(sample.X)
+        others = [] if sample.predicts_at_training_rows else list(map(as_pandas, sample.points))
         tables = [X, *others]
         if any(sparse.issparse(table) or table.ndim != 2 for table in tables):
             raise Unsupported("X is sparse, or is not a table")
@@ -47,13 +48,13 @@ class UsersFeatures(Features):
     def selection(self, positions: Sequence[int]) -> Features:
         """Only a DataFrame's columns have types of their own."""
         chosen = super().selection(positions)
-        if isinstance(self.sample.X, pd.DataFrame):
-            chosen.dtype = _common_dtype(self.sample.X.dtypes.iloc[positions])
+        if isinstance(self.X, pd.DataFrame):
+            chosen.dtype = _common_dtype(self.X.dtypes.iloc[positions])
         return chosen
 
     def as_given(self, rows: slice | Array) -> list[Table]:
         if isinstance(rows, slice):
-            return [table.copy() for table in self.sample.points]
+            return [copy_of(table) for table in self.sample.points]
         return [take(self.sample.X, rows)]
 
 

@@ -19,9 +19,10 @@ from dask_stability.engine.isolation import is_inside_a_fit
 from dask_stability.engine.local import local_cores
 from dask_stability.errors import InputError, check_count
 from dask_stability.fitting import smoother
+from dask_stability.fitting.libraries import hush_catboost
 from dask_stability.inputs import grid
 from dask_stability.inputs.parts import parts
-from dask_stability.inputs.tables import Table
+from dask_stability.inputs.tables import Table, as_pandas, copy_of, is_polars
 from dask_stability.plan import Array
 from dask_stability.redaction import Redactor
 from dask_stability.reducers.gcv import NO_SMOOTHER
@@ -114,16 +115,17 @@ def configured(estimator: Any, cell: Mapping[str, Any], X: Table, seed: int) -> 
 def keep_column_names(ensemble: Any, X: Table) -> Any:
     """Let members choose the columns of this table by name. The ensemble is changed in place."""
     picks_columns = any(isinstance(part, ColumnTransformer) for _, part, _ in parts(ensemble))
-    if picks_columns and isinstance(X, pd.DataFrame):
-        _restore_frames(ensemble, X)
+    if picks_columns and isinstance(frame := as_pandas(X), pd.DataFrame):
+        _restore_frames(ensemble, frame)
     return ensemble
 
 
 def fit_whole(estimator: Any, X: Any, y: Any, weights: Array | None, *, size: int) -> Any:
     """Fit a `configured` estimator in place. As in a search, only the ensemble gets weights."""
     steps, ensemble, _ = taken_apart(estimator)
+    hush_catboost(ensemble)
     if steps:
-        X = fit_steps(steps, X.copy() if hasattr(X, "copy") else X, y)
+        X = fit_steps(steps, copy_of(X) if hasattr(X, "copy") or is_polars(X) else X, y)
         keep_column_names(ensemble, X)
     options = {} if weights is None else {"sample_weight": weights}
     # A forest's trees are the same in any number of threads. Its own n_jobs, if set, prevails.

@@ -40,6 +40,7 @@ class Data:
     ) -> Self:
         X, y, groups, sample_weight = computed_together(X, y, groups, sample_weight)
         X_test, y_test = computed_together(X_test, y_test)
+        given_points, given_y = (X, X_test), y
         X = tables.as_table("X", X)
         given = tables.as_aligned("y", y, "X", X)
         y = tables.plain_values("y", given)
@@ -57,9 +58,10 @@ class Data:
             raise InputError("Every sample_weight is zero. At least one row must count.")
         if (weights := tables.as_weights(sample_weight, "X", X)) is not None:
             known["sample_weight"] = KnownArray(("point",), weights)
+        points = list(map(tables.for_model, given_points, points))
         return cls(
-            sample=Sample(X, y, tuple(points), outcome.target, outcome.classes),
-            given_y=given,
+            sample=Sample(points[0], y, tuple(points), outcome.target, outcome.classes),
+            given_y=tables.for_model(given_y, given),
             outcome=outcome,
             known=known,
             clusters=tables.group_codes(groups, "X", X),

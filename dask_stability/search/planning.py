@@ -14,7 +14,7 @@ from dask_stability.disclosure import public
 from dask_stability.engine import PilotsFailedError, Run, check_room
 from dask_stability.engine.isolation import repeat_warnings
 from dask_stability.errors import InputError, check_count, check_option
-from dask_stability.fingerprint import describe, describe_data, digest
+from dask_stability.fingerprint import UNSEEN, describe, describe_data, digest
 from dask_stability.fitting import recorders
 from dask_stability.fitting.job import Job
 from dask_stability.fitting.member import Member
@@ -203,9 +203,10 @@ class Search:
             given = {"X": sample.X, "groups": self.data.clusters}
             given["X_test"] = (*sample.points, None)[1]
             given |= {_SOURCES.get(name, name): a.values for name, a in self._known.items()}
-            inputs |= {name: describe_data(table) for name, table in given.items()}
+            inputs |= {name: describe_data(tables.as_pandas(t)) for name, t in given.items()}
         points, levels = from_index(tables.index_of(sample.X))
         choice = request.choice and request.choice | {"cv": self.method_name}
+        unseen = {UNSEEN} if sample.has_polars else set()
         return Plan(
             kind="search",
             seed=request.seed,
@@ -221,7 +222,7 @@ class Search:
                 "index": levels,
                 "cv": self.method_name,
             },
-            modules=tuple(self._modules[at] for at in positions),
+            modules=tuple(self._modules[at] | unseen for at in positions),
             remarks={"choice": choice} | ({"raced": True} if request.has_scorer else {}),
         )
 
@@ -272,7 +273,7 @@ class Search:
 
 
 def _n_columns(sample: Sample) -> int:
-    if sample.X.ndim != 2:
+    if len(sample.X.shape) != 2:
         raise InputError(
             f"X must have a row per case and a column per feature; got {sample.X.shape}."
         )

@@ -14,7 +14,7 @@ from sklearn.metrics import get_scorer, get_scorer_names
 from sklearn.model_selection import GridSearchCV
 
 from dask_stability.errors import InputError, Unsupported
-from dask_stability.inputs.tables import take
+from dask_stability.inputs.tables import copy_of, take
 from dask_stability.kernels.tuning.folds import Fold
 from dask_stability.kernels.tuning.scoring import Scorer as KernelScorer
 from dask_stability.plan import OWN_FIT, Array
@@ -118,7 +118,7 @@ class Scorer:
             X = shown = rows[:, None]
         else:  # it might change its X, and then ask about the result
             X = take(sample.X, rows)
-            shown = X.copy()
+            shown = copy_of(X)
         stand_in = (
             AveragedRegressor(X, values)
             if sample.classes is None

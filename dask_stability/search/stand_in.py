@@ -7,7 +7,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 
 from dask_stability.errors import InputError
 from dask_stability.fingerprint import describe_data
-from dask_stability.inputs.tables import Table, as_table
+from dask_stability.inputs.tables import Table, as_pandas, as_table
 from dask_stability.plan import Array
 
 _WHAT_IT_IS = (
@@ -21,7 +21,7 @@ class _StandIn(BaseEstimator):
         self.X, self.predictions = X, predictions
 
     def _at(self, X: Any) -> Array:
-        if X is not self.X and describe_data(as_table("X", X)) != describe_data(self.X):
+        if X is not self.X and describe_data(as_table("X", X)) != describe_data(as_pandas(self.X)):
             raise InputError(
                 f"{_WHAT_IT_IS}, but the scorer asked about another table. Predict for X as it "
                 "is given, and take any subset afterwards."

@@ -15,10 +15,18 @@ from dask_stability import settings
 from dask_stability.engine.isolation import isolated
 from dask_stability.errors import InputError
 from dask_stability.fingerprint import describe_data, scalar
-from dask_stability.fitting.libraries import Quirks
+from dask_stability.fitting.libraries import Quirks, hush_catboost
 from dask_stability.inputs.parts import assign, fresh, is_open, seeds
 from dask_stability.inputs.sample import Memo, Sample
-from dask_stability.inputs.tables import Table, as_table, take
+from dask_stability.inputs.tables import (
+    Table,
+    as_pandas,
+    as_table,
+    copy_of,
+    for_model,
+    is_polars,
+    take,
+)
 from dask_stability.plan import Array
 from dask_stability.redaction import Redactor, redacted
 from dask_stability.search.data import Data
@@ -64,6 +72,7 @@ def seed_steps(steps: list[Any], seed: int) -> None:
 
 def fit_steps(steps: Sequence[Any], X: Any, y: Any) -> Any:
     """Fit the steps in place, and return what their pipeline would hand its last one."""
+    hush_catboost(steps)
     for step in steps:
         is_joint = hasattr(step, "fit_transform")
         X = step.fit_transform(X, y) if is_joint else step.fit(X, y).transform(X)
@@ -100,7 +109,7 @@ class Preparer:
             _, informed = self._fitted(steps, everyone, take(self.data.given_y, everyone))
         with isolated(threads), suppress(Exception):  # most steps that use y fail without it
             fitted, table = self._fitted(steps, everyone, None)
-            if describe_data(table) == describe_data(informed):
+            if describe_data(as_pandas(table)) == describe_data(as_pandas(informed)):
                 informed = None
         if informed is not None:
             return None
@@ -120,10 +129,11 @@ class Preparer:
 
     def _fitted(self, steps: list[Any], rows: Array, y: Table | None) -> tuple[list[Any], Table]:
         copies = list(map(fresh, steps))
+        Quirks.of(copies).limit_threads(copies, settings.threads_per_refit())
         return copies, _checked(fit_steps(copies, take(self.data.sample.X, rows), y), len(rows))
 
     def _sample(self, fitted: list[Any], table: Table) -> Sample:
-        tests = [_applied(fitted, test.copy()) for test in self.data.sample.points[1:]]
+        tests = [_applied(fitted, copy_of(test)) for test in self.data.sample.points[1:]]
         return replace(self.data.sample, X=table, points=(table, *tests), shared=Memo())
 
     @contextmanager
@@ -154,14 +164,18 @@ def _checked(made: Any, n_rows: int) -> Table:
             f"The pipeline's steps turn {n_rows} rows into a table of shape {table.shape}. They "
             "must keep every row, and give a column per feature."
         )
-    return table
+    return for_model(made, table)
 
 
 def _joined(parts: list[Table]) -> Table:
     if sparse.issparse(parts[0]):
         return sparse.vstack(parts, format="csr")
-    if not isinstance(parts[0], pd.DataFrame):
+    if not (isinstance(parts[0], pd.DataFrame) or is_polars(parts[0])):
         return np.concatenate(parts)
-    if not all(part.columns.equals(parts[0].columns) for part in parts):
+    if not all(pd.Index(part.columns).equals(pd.Index(parts[0].columns)) for part in parts):
         raise InputError("The pipeline's steps give held-out rows other columns than the rest.")
+    if is_polars(parts[0]):
+        import polars
+
+        return polars.concat(parts, how="vertical_relaxed")
     return pd.concat(parts)

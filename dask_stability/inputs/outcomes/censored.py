@@ -104,7 +104,7 @@ class RiskAtHorizon(Probabilities):
             return self._risks(model.best_estimator_, points)
         if only_scores(model):
             return self._risks(model.estimator_, points)
-        return risks_by(self.horizon, model, tables.as_table("X", points))
+        return risks_by(self.horizon, model, tables.for_model(points, tables.as_table("X", points)))
 
     @property
     def has_kernels(self) -> bool:

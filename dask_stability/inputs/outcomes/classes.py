@@ -91,7 +91,7 @@ class Probabilities(_Classes):
     def of_original(self, model: Any, points: Table, predictions: Array) -> dict[str, Array]:
         labels = self.classes[predictions.argmax(axis=1)]
         if hasattr(model, "predict"):
-            labels = model.predict(points.copy())
+            labels = model.predict(tables.copy_of(points))
         return {"original": predictions, "original_labels": self._codes(labels)}
 
     @classmethod

@@ -40,7 +40,7 @@ def _are_categorical(model: Any, features: Features) -> Sequence[bool]:
         return chosen.tolist()
     labels: Any = range(n_columns)
     if chosen.dtype.kind in "UO" and isinstance(features, UsersFeatures):
-        labels = features.sample.X.columns if isinstance(features.sample.X, pd.DataFrame) else []
+        labels = features.X.columns if isinstance(features.X, pd.DataFrame) else []
     if chosen.dtype == bool or not set(chosen.tolist()) <= set(labels):
         raise unknown_value(model, "categorical_features")
     return np.isin(labels, chosen).tolist()

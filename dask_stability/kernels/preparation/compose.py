@@ -107,7 +107,7 @@ class SideBySide(Step):
         ]
 
     def _positions(self, selection: Any, features: Features) -> list[int]:
-        X = features.sample.X if isinstance(features, UsersFeatures) else None
+        X = features.X if isinstance(features, UsersFeatures) else None
         names = X.columns if isinstance(X, pd.DataFrame) else None
         if type(selection) is make_column_selector and names is not None:
             selection = selection(X)
