@@ -17,6 +17,7 @@ from dask_stability.inputs.index import from_index
 from dask_stability.inputs.labels import as_class
 from dask_stability.inputs.lazy import computed_together
 from dask_stability.inputs.outcomes import Outcome, RiskAtHorizon
+from dask_stability.inputs.rare import common_classes
 from dask_stability.inputs.sample import Sample
 from dask_stability.inputs.tables import Table
 from dask_stability.plan import Array, KnownArray
@@ -122,7 +123,7 @@ class AuditData:
         return labels | outcome.at_points(self.y_eval, self.eval_weights)
 
     def facts(self, outcome: Outcome) -> dict[str, Any]:
-        """What a paper says of the training data. It names the outcome, and holds no value."""
+        """What a paper says of the training data. Of its values, it names only classes."""
         n_missing = _missing_per_row(self.X)
         n_weighted = None if self.weights is None else int(np.count_nonzero(self.weights))
         is_frame = isinstance(self.y, pd.DataFrame)
@@ -136,6 +137,7 @@ class AuditData:
             "n_strata": None if self.strata is None else int(self.strata.max()) + 1,
             "strata_of": "the outcome" if self._strata_fix(outcome) else None,
             "n_weighted_rows": n_weighted,
+            "common_classes": common_classes(outcome.classes, outcome.class_codes),
         } | self._event_status(outcome)
 
     def _event_status(self, outcome: Outcome) -> dict[str, str]:

@@ -3,19 +3,23 @@
 import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Self, cast
 
 from dask_stability.disclosure import public
-from dask_stability.errors import InputError
+from dask_stability.errors import InputError, RecordError
 from dask_stability.fitting.base import OwnFit
 from dask_stability.fitting.columns import FeatureAxis
 from dask_stability.fitting.job import Job
 from dask_stability.fitting.recording import Recording
 from dask_stability.fitting.refit import Refit
-from dask_stability.inputs.sample import Memo
+from dask_stability.inputs.outcomes import Outcome
+from dask_stability.inputs.rare import n_rare_texts
+from dask_stability.inputs.sample import Memo, Sample
 from dask_stability.insides import BEST_PARAMS, COEFFICIENTS, IMPORTANCES, KINDS
-from dask_stability.insides.names import prefixes_in, refuse_shifting_codes
+from dask_stability.insides.names import has_one_hot, prefixes_in, refuse_shifting_codes
+from dask_stability.insides.offered import Offered, common_columns, described_columns
 from dask_stability.plan import OF_ORIGINAL, Plan
 from dask_stability.results.variables import OF_A_HORIZON, OF_A_RECORDING, RESERVED
 from dask_stability.store import Backend, Manifest
@@ -65,12 +69,11 @@ class ToRecord:
             replace(refit, sample=sample, position=position)
             for position, refit in enumerate(job.candidates)
         ]
-        if self.kinds - {BEST_PARAMS}:  # the other kinds go by the names of columns
-            for refit in refits:
-                refuse_shifting_codes(refit.estimator)
-        features = None
+        offered, features = [self._offered(cast(Refit, refit)) for refit in refits], None
         if self.kinds & {COEFFICIENTS, IMPORTANCES}:
-            features = _feature_axis(cast(list[Refit], refits), backend)
+            features = _feature_axis(offered, refits[0].outcome, backend)
+        facts = plan.remarks["facts"] | _facts_of_names(offered, sample)
+        plan = replace(plan, remarks=plan.remarks | {"facts": facts})
         recorders = [
             Recording(functions=self.functions, features=features, per_refit=per_refit)
             for per_refit in (False, True)
@@ -82,6 +85,20 @@ class ToRecord:
             also_given=[*job.also_given, *self.functions.values()],
         )
         return self._described_in(plan, features, refits), job
+
+    def _offered(self, refit: Refit) -> dict[str, Offered]:
+        """The model's columns if what is recorded may be named after them; else the table's."""
+        with warnings.catch_warnings(action="ignore"):  # the fit on all rows will give them
+            if self.kinds - {BEST_PARAMS}:
+                refuse_shifting_codes(refit.estimator)
+                return refit.offered_columns()
+            if self.functions and has_one_hot(refit.estimator):
+                with suppress(RecordError):  # a function needs no names from the steps
+                    return refit.offered_columns()
+                return {"": Offered(size=1.0, is_rare=True)}  # for all that is known
+        if not hasattr(X := refit.sample.X, "columns"):
+            return {}
+        return dict(zip(map(str, X.columns), described_columns(X), strict=True))
 
     def _described_in(
         self, plan: Plan, features: FeatureAxis | None, refits: Sequence[OwnFit]
@@ -101,17 +118,25 @@ class ToRecord:
         )
 
 
-def _feature_axis(refits: Sequence[Refit], backend: Backend | None) -> FeatureAxis:
+def _facts_of_names(offered: Sequence[Mapping[str, Offered]], sample: Sample) -> dict[str, Any]:
+    """Which recorded names a report may show. The rare ones are only counted."""
+    common = common_columns(offered)
+    n_rare = len(set().union(*offered)) - len(common) + n_rare_texts(sample.X)
+    if sample.classes is not None:
+        n_rare += n_rare_texts(sample.y)
+    return {"common_columns": common, "n_rare_categories": n_rare}
+
+
+def _feature_axis(
+    offered: Sequence[Mapping[str, Offered]], outcome: Outcome, backend: Backend | None
+) -> FeatureAxis:
     """A stored run keeps its axis, for its arrays have room for no other."""
-    with warnings.catch_warnings(action="ignore"):  # the fit on all rows will give them
-        offered = [refit.offered_columns() for refit in refits]
     stored = Manifest.read(backend) if backend else None
     names = stored and stored.attrs.get("features")
-    outcome = refits[0].outcome
     rows = "output" if outcome.method == "predict" else "coefficient_row"
     return FeatureAxis(
         names=tuple(names or dict.fromkeys(name for own in offered for name in own)),
-        offered=offered,
+        offered=[{name: column.size for name, column in own.items()} for own in offered],
         rows=rows if outcome.classes is None else "classes",
     )
 

@@ -110,7 +110,7 @@ def audit(
     scheduler: str | None,
     as_json: bool,
     n_bootstrap: int,
-    record: bool,
+    record: bool | None,
     resampling: str,
     out_of_bag: bool | str,
     **options: Any,

@@ -57,7 +57,7 @@ class Notation:
         """
         kept = {_tidy(text) for text in self.not_na}
         marks = {*(MISSING_MARKS if has_marks else ()), *map(_tidy, self.na_values), ""} - kept
-        is_declared = isinstance(column.dtype, pd.CategoricalDtype)
+        declared = column.dtype
         if not is_any_real_numeric_dtype(column):
             column = _each(column, _tidy)
             column = column.mask(column.isin(marks))
@@ -65,8 +65,9 @@ class Notation:
         for code in self.numbers(pd.Series(self.na_values, dtype=object)).dropna().tolist():
             is_code = (numbers == code).fillna(False)
             column, numbers = column.mask(is_code), numbers.mask(is_code)
-        if is_declared:
-            return _each(column, str).astype("category")
+        if isinstance(declared, pd.CategoricalDtype):
+            levels = dict.fromkeys(str(_tidy(level)) for level in declared.categories)
+            return _each(column, str).astype(pd.CategoricalDtype([*levels], declared.ordered))
         words = set(column[numbers.isna()].dropna())
         # Among measurements "None" is Python's gap; among a few counts it may well mean zero.
         if not words or (words <= {"None"} - kept and not has_few_values(numbers)):

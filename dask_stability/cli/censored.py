@@ -16,6 +16,7 @@ from dask_stability.inputs.follow_up import (
     may_flag_censoring,
 )
 from dask_stability.inputs.labels import conventional_event
+from dask_stability.inputs.rare import WITHHELD, common_values
 
 _MOST_STATUSES = 10  # more than this are no ways for follow-up to end
 
@@ -91,8 +92,14 @@ def outcome(status: pd.Series, time: pd.Series, *, event: Any, horizon: float) -
     """The event and the time, as an audit takes them."""
     y = pd.concat([(status == event).astype(bool), time], axis=1)
     FollowUp.read("the table", y).check_horizon(f"column {time.name!r}", horizon)
-    meaning = {"event_status": f"{status.name} = {event}"}
+    common = common_values(status)
+
+    def said(values: list[Any]) -> str:
+        shown = (WITHHELD if isinstance(v, str) and v not in common else str(v) for v in values)
+        return f"{status.name} = {' or '.join(shown)}"
+
+    meaning = {"event_status": said([event])}
     if len(others := other_statuses(status, event)) > 1:
-        meaning["censored_statuses"] = f"{status.name} = {' or '.join(map(str, others))}"
+        meaning["censored_statuses"] = said(others)
     y.attrs[EVENT_STATUS] = meaning
     return y

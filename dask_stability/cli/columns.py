@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pandas as pd
-from pandas.api.types import is_numeric_dtype
+from pandas.api.types import is_float_dtype, is_numeric_dtype
 
 from dask_stability.cli.advice import Doubt
 from dask_stability.cli.cells import Notation, has_few_values
@@ -19,27 +19,28 @@ _UNIT = r"[A-Za-z\xb5\u03bc]+(?:[ /][A-Za-z]+[23\xb2\xb3]?)?\.?"
 _DRESSED = rf"\W*(?:[A-Z]{{3}} )?[\d.,' \xa0\u202f\u2019]*\d(?:[eE][-+]?\d+)?\W*(?:{_UNIT})?"
 #: A step of a scale that plain numbers may share, such as "<1", "3+", "4a" or "5-9".
 _BAND = r"[<>\u2264\u2265].*|\d+ ?(?:\+|[-\u2013] ?\d+|[A-Za-z].*)"
-#: What can only mean missing among numbers. A dash may mean zero.
-_GAP = r"(?i)[?.]+|missing|unknown|n\.?a\.?|#[A-Z/0]+[!?]"
+#: What can only mean missing, in any case and any brackets. A dash may mean zero.
+_GAP = (
+    r"(?i)[?.]+|#[A-Z/0]+[!?]|[\[(<]?(?:missing|unknown|unk|null|nan|n[./]?a\.?|no data"
+    r"|not[ _](?:available|applicable|assessed|done|evaluated|known|recorded|reported))[\])>]?"
+)
 #: What typing or exporting adds to a category: spaces, control and colour codes, a full stop.
 _NOISE = r"\x1b\[[\d;]*m|[\s\x00-\x1f]|\.$"
-#: What people, R and pandas call a column of row ids.
-_ID_NAME = r"(^|[\s_.-])(p?id|P?ID|Id|no|nr|index|row|rownames)$|[a-z]I[dD]$|^Unnamed: 0$"
-_LEAST_IDS = 10  # fewer values may all differ by chance
+#: What people and R call a column of row ids.
+_ID_NAME = r"(^|[\s_.-])(p?id|P?ID|Id|no|nr|index|row|rownames)$|[a-z]I[dD]$"
+_MANY = 10  # fewer different values may be marks, or differ by chance
 
 
 def typed(column: pd.Series, notation: Notation, *, is_categorical: bool) -> pd.Series:
     """Return floats or text."""
-    if is_numeric_dtype(column):
+    if is_numeric_dtype(column) and not is_categorical:
         numbers = column.astype(np.float64)
-        if is_categorical and numbers.nunique() < column.nunique():  # too long for a float
-            return _as_text(column)
-        if is_categorical:
-            return _as_text(numbers.map("{:.17g}".format, na_action="ignore"))
         if len(rows := numbers.index[np.isinf(numbers)]):
             text = f"is infinite in data row {rows[0]}. If that means missing, pass --na-values"
             raise _doubt(column, f"{text} {numbers[rows[0]]}.")
         return numbers
+    if is_float_dtype(column):
+        column = column.map("{:.17g}".format, na_action="ignore")
     if not is_categorical and column.dtype != "category":
         # As objects, so that patterns follow Python's rules for letters and not Arrow's.
         cells = column.dropna().astype("str").astype(object)
@@ -47,63 +48,70 @@ def typed(column: pd.Series, notation: Notation, *, is_categorical: bool) -> pd.
         _refuse_dates(cells)
         notation.refuse_other_marks(cells, is_number)
         _refuse_flawed_numbers(cells, is_number)
-        _refuse_two_spellings(cells.drop_duplicates())
-    return _as_text(column)
+        if not _is_mostly_unique(cells):
+            _refuse_two_spellings(cells.drop_duplicates())
+    return column.astype("str").where(column.notna())  # pandas 2 would spell a gap "nan"
 
 
-def _as_text(column: pd.Series) -> pd.Series:
-    """Gaps stay gaps, where pandas 2 would spell them "nan" or "None"."""
-    return column.astype("str").where(column.notna())
+def _is_mostly_unique(present: pd.Series) -> bool:
+    n_alone = (~present.duplicated(keep=False)).sum()
+    return bool(n_alone >= _MANY and n_alone > len(present) / 2)
 
 
-def refuse_row_ids(values: pd.Series, *, is_named: bool, needs_labels: bool) -> None:
-    """``is_named`` says that the user asked for this very column.
-
-    ``needs_labels`` says that no other column labels the rows, so that this one could.
-    """
-    present = values.dropna()
-    if len(present) < _LEAST_IDS or not present.is_unique:
+def refuse_row_ids(values: pd.Series, *, is_named: bool) -> None:
+    """``is_named`` says that the user asked for this very column."""
+    if not _is_mostly_unique(present := values.dropna()):
         return
-    keep = "--features" if is_numeric_dtype(present) else "--categorical"
-    if is_numeric_dtype(present):
-        is_a_run = present.max() - present.min() == len(present) - 1
+    if is_number := is_numeric_dtype(present):
+        is_a_run = present.max() - present.min() < present.nunique()
         if is_named or (present % 1).any() or not (is_a_run or re.search(_ID_NAME, values.name)):
             return
-    text = f"looks like row ids: every value differs. To predict from it, name it in {keep}"
-    if needs_labels and not is_named and len(present) == len(values):
-        raise _doubt(values, f"{text}; to keep it out of reports, in --drop.", id=values.name)
-    raise _doubt(values, f"{text}.")
+    # --id is not suggested, as it would put what may be people's names into the report.
+    text = "looks like row ids: most values occur once. To label rows with it, name it in --id; "
+    text += f"to predict from it, in {'--features' if is_number else '--categorical'}."
+    raise _doubt(values, text, drop=values.name)
+
+
+def refuse_unknown_class(y: pd.Series, notation: Notation) -> None:
+    """A gap may be a category of a predictor, but it is no outcome."""
+    for label in y.dropna().unique():
+        if re.fullmatch(_GAP, str(label)) and label not in notation.not_na:
+            text = f"holds {label!r}, which seems to mean missing. If it is a class, pass --not-na."
+            raise _doubt(y, text, na_values=label)
 
 
 def _doubt(column: pd.Series, text: str, **remedy: str) -> Doubt:
-    """Unless a reading is safe, suggest doing without the column: that invents no value."""
-    return Doubt(f"Column {column.name!r} {text}", **(remedy or {"drop": column.name}))
+    return Doubt(f"Column {column.name!r} {text}", **remedy)
 
 
 def _refuse_dates(cells: pd.Series) -> None:
     if len(dates := cells[cells.str.fullmatch(f"{_DATE}|{_MONTH}")]) >= len(cells) / 2:
         text = f"holds dates, such as {dates.iloc[0]!r}. To use them, turn them into numbers"
-        raise _doubt(cells, f"{text} or name the column in --categorical.")
+        raise _doubt(cells, f"{text} or name the column in --categorical.", drop=cells.name)
 
 
 def _refuse_flawed_numbers(cells: pd.Series, is_number: pd.Series) -> None:
     """A column of numbers with a flaw would otherwise become one category per value."""
-    is_first, stray = ~cells.duplicated(), cells[~is_number]
+    gaps, stray = cells[cells.str.fullmatch(_GAP)], cells[~is_number]
+    is_first = ~cells.duplicated() & ~cells.isin(gaps)
     if is_few := has_few_values(cells):
         stray = stray[~(stray.str.fullmatch(_BAND) & stray.duplicated(keep=False))]
         share = is_number[is_first].mean()
     else:
         share = max(is_number.mean(), (is_number | cells.str.fullmatch(_DRESSED))[is_first].mean())
-    if share < 0.5 or stray.empty:
+    if stray.empty or not share >= 0.5:
         return
-    text = f"holds numbers, but also {stray.iloc[0]!r} in data row {stray.index[0]}."
-    if stray.str.fullmatch(_GAP).all():
+    first = stray if gaps.empty else gaps
+    text = f"holds numbers, but also {first.iloc[0]!r} in data row {first.index[0]}."
+    if len(gaps):
         text += " That seems to mean missing, here and in any other column."
-        raise _doubt(cells, text, na_values=stray.iloc[0])
+        raise _doubt(cells, text, na_values=gaps.iloc[0])
     text += " Correct it, or pass --na-values if it means missing."
     if is_few and stray.duplicated(keep=False).all():
         raise _doubt(cells, f"{text} It may be a category.", categorical=cells.name)
-    raise _doubt(cells, f"{text} If these are codes, name the column in --categorical.")
+    # A mark or two, whatever they mean, are no reason to lose a predictor.
+    remedy = {"drop": cells.name} if stray.nunique() >= _MANY else {}
+    raise _doubt(cells, f"{text} If these are codes, name the column in --categorical.", **remedy)
 
 
 def _refuse_two_spellings(distinct: pd.Series) -> None:

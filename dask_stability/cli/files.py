@@ -3,8 +3,11 @@
 import re
 import struct
 import warnings
+from collections.abc import Callable
+from contextlib import suppress
 from csv import Error as CsvError
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
@@ -20,6 +23,9 @@ LAYOUT_ADVICE = (
 )
 #: The separators that files in use have.
 _SEPARATORS = ",;\t| "
+_PARQUET, _SAS = (".parquet", ".pq"), (".xpt", ".sas7bdat")
+_LABELLED = {".dta": pd.read_stata, ".sav": pd.read_spss}
+_XPORT_ZERO = 2.0**-260  # what pandas makes of a zero in a SAS transport file
 
 
 @dataclass(frozen=True)
@@ -39,19 +45,21 @@ class Source:
 
     @property
     def is_parquet(self) -> bool:
-        return self.suffix in (".parquet", ".pq")
+        return self.suffix in _PARQUET
 
     @property
     def stores_names(self) -> bool:
         """Whether the format keeps the names of columns apart from their values."""
-        return self.is_parquet or self.suffix == ".dta"
+        return self.suffix in (*_PARQUET, *_SAS, *_LABELLED)
 
     def read(self) -> pd.DataFrame:
-        if self.suffix in (".xls", ".ods", ".sav", ".sas7bdat", ".rds"):
-            raise InputError(f"Save {self.table} as CSV, .xlsx, Stata or Parquet.")
+        if self.suffix in (".xls", ".ods", ".rds"):
+            raise InputError(f"Save {self.table} as CSV, .xlsx or Parquet.")
         try:
             with warnings.catch_warnings(action="error", category=pd.errors.ParserWarning):
-                return self._cells()
+                if self.stores_names:
+                    return self._typed_cells()
+                return self._sheet() if self.suffix == ".xlsx" else self._text()
         except InputError:
             raise
         except UnicodeError:
@@ -60,80 +68,57 @@ class Source:
                 "--encoding, such as cp1252 or utf-16."
             ) from None
         except (ValueError, CsvError, BadZipFile, struct.error, pd.errors.ParserWarning) as error:
-            if found := re.search(r"Value labels for column (\S+) are not unique", str(error)):
-                raise InputError(
-                    f"Column {found[1]!r} has one label for several values. Give each its own "
-                    "label, or save the table as CSV with Stata's 'export delimited'."
-                ) from None
-            advice = "" if self.stores_names else LAYOUT_ADVICE
-            raise InputError(
-                f"Cannot read {self.table} as a table: {str(error).rstrip('.')}. {advice}"
-            ) from None
+            cause = re.split(r"\.\s|\.$", str(error).strip())[0]  # the rest is for programmers
+            advice = "Mend that, or export it as CSV." if self.stores_names else LAYOUT_ADVICE
+            raise InputError(f"Cannot read {self.table} as a table: {cause}. {advice}") from None
 
-    def _cells(self) -> pd.DataFrame:
+    def _typed_cells(self) -> pd.DataFrame:
         if self.is_parquet:
             return pd.read_parquet(self.table)
-        if self.suffix == ".dta":
-            # Value labels do not make categories: an age may have just one, such as "refused".
-            frame = pd.read_stata(self.table)
-            return frame.astype(dict.fromkeys(frame.select_dtypes("category"), object))
-        options: dict[str, Any] = {
-            "header": None if self.header is False else 0,
-            "skiprows": self.skip_rows,
-            "dtype": object,
-            "keep_default_na": False,
-        }
-        if self.suffix == ".xlsx":
-            frame = pd.read_excel(
-                self.table, sheet_name=self.sheet or 0, engine="openpyxl", **options
-            )
-        else:
-            frame = self._text("\t" if self.sep in ("\\t", "tab") else self.sep, options)
-            self._refuse_shifted_fields(frame, options)
-            self._refuse_swallowed_rows(frame, options)
+        if self.suffix in _SAS:
+            return pd.read_sas(self.table, encoding=self.encoding).replace(_XPORT_ZERO, 0.0)
+        # Value labels do not make categories: an age may have just one, such as "refused".
+        frame = _LABELLED[self.suffix](self.table)
+        return frame.astype(dict.fromkeys(frame.select_dtypes("category"), object))
+
+    def _parsed(self, read: Callable[..., pd.DataFrame], **options: Any) -> pd.DataFrame:
+        options |= {"header": None if self.header is False else 0, "skiprows": self.skip_rows}
+        frame = read(dtype=object, keep_default_na=False, **options)
         # Not bare numbers, which a command written for the first row's values would match.
         return frame.rename(columns=lambda i: f"V{i + 1}") if self.header is False else frame
 
-    def _text(self, sep: str | None, options: dict[str, Any]) -> pd.DataFrame:
-        return pd.read_csv(
-            self.table,
-            sep=sep,
-            encoding=self.encoding,
-            engine="python",
-            skipinitialspace=True,
-            index_col=False,
-            **options,
-        )
+    def _sheet(self) -> pd.DataFrame:
+        """openpyxl tells of merged cells only if it loads the whole workbook."""
+        with pd.ExcelFile(self.table, "openpyxl", engine_kwargs={"read_only": False}) as file:
+            name = self.sheet or next(s.title for s in file.book if s.sheet_state == "visible")
+            frame = self._parsed(pd.read_excel, io=file, sheet_name=name)
+            merged = [str(m) for m in file.book[name].merged_cells if m.max_row > self.skip_rows]
+        if merged:
+            text = f"Cells {min(merged)} are merged, so that all but one are empty."
+            raise InputError(f"{text} Unmerge and fill them. {LAYOUT_ADVICE}")
+        return frame
 
-    def _is_split_by(self, sep: str, frame: pd.DataFrame, options: dict[str, Any]) -> bool:
-        """Read again, since pandas does not tell which separator it detected."""
-        try:
-            return bool(self._text(sep, options).equals(frame))
-        except (ValueError, CsvError, pd.errors.ParserWarning):
+    def _text(self) -> pd.DataFrame:
+        read = partial(pd.read_csv, self.table, encoding=self.encoding, engine="python")
+        split = partial(self._parsed, read, skipinitialspace=True, index_col=False)
+        frame = split(sep="\t" if self.sep in ("\\t", "tab") else self.sep)
+
+        def is_split_by(sep: str) -> bool:  # pandas does not tell which one it detected
+            with suppress(ValueError, CsvError, pd.errors.ParserWarning):
+                return bool(split(sep=sep).equals(frame))
             return False
 
-    def _refuse_shifted_fields(self, frame: pd.DataFrame, options: dict[str, Any]) -> None:
-        """A run of spaces is one separator, so an empty field shows only as a short row."""
-        is_short = frame.iloc[:, -1].isna()
-        if is_short.any() and (self.sep == r"\s+" or self._is_split_by(" ", frame, options)):
-            raise InputError(
-                f"Data row {is_short.argmax() + 1} has too few fields, and spaces do not show "
-                "which is empty. Write NA in empty fields, or save the table with commas. "
-                f"{LAYOUT_ADVICE}"
-            )
-
-    def _refuse_swallowed_rows(self, frame: pd.DataFrame, options: dict[str, Any]) -> None:
-        """Unlike a note, rows between stray quotes have a row's separators a line, and numbers."""
+        # Unlike a note, rows between stray quotes have a row's separators a line, and numbers.
         for (row, _), cell in np.ndenumerate(frame.to_numpy()):
-            if not isinstance(cell, str) or not (breaks := cell.count("\n")):
-                continue
-            for sep in _SEPARATORS:
+            breaks = cell.count("\n") if isinstance(cell, str) else 0
+            for sep in _SEPARATORS if breaks else "":
                 if (
                     cell.count(sep) >= breaks * (frame.shape[1] - 1)
                     and re.search(rf"[{sep}\n] *-?\d[\d.,]*[{sep}\r\n]", cell)
-                    and self._is_split_by(sep, frame, options)
+                    and is_split_by(sep)
                 ):
                     raise InputError(
                         f"A quote in data row {row + 1} takes the next {breaks} line(s) into one "
                         "cell. Remove the stray quotes or, if it is one cell, its line breaks."
                     )
+        return frame

@@ -7,13 +7,12 @@ import click
 import xarray as xr
 
 import dask_stability as dst
-from dask_stability.cli.shared import echo_rows, echo_table
+from dask_stability.cli.shared import echo_rows, echo_table, manifest_of
 from dask_stability.cli.table import printable
 from dask_stability.errors import InputError, RecordError
-from dask_stability.insides.names import for_readers
 from dask_stability.reducers.features import most_notable
+from dask_stability.report.withheld import column_names
 from dask_stability.report.wording import number
-from dask_stability.store import Manifest, open_backend
 
 #: Histogram boosting has nothing to show, and nothing is known of the user's own model.
 RECORDED = {
@@ -28,33 +27,33 @@ _MOST_SHOWN = 10  # predictors; the report has more
 
 
 def run_recording(
-    run: Callable[..., xr.Dataset], model: str, store: str | None, *, is_wanted: bool
+    run: Callable[..., xr.Dataset], model: str, store: str | None, *, is_wanted: bool | None
 ) -> xr.Dataset:
-    """Call ``run(record=...)``. Nobody asked for a recording, so it may not stop an audit."""
+    """Call ``run(record=...)``. Columns that cannot be named apart do not stop an audit."""
     kinds = _to_record(model, store, is_wanted=is_wanted)
     try:
         return run(record=kinds)
     except RecordError as error:
-        if _manifest(store):  # the run has begun with a recording, and cannot go on without
+        if manifest_of(store):  # the run has begun with a recording, and cannot go on without
             raise InputError(f"{error} Or pass --no-record, with a new store.") from None
         click.echo(f"Nothing is recorded of the refits: {printable(str(error))}", err=True)
     return run(record=None)
 
 
-def _manifest(store: str | None) -> Manifest | None:
-    return Manifest.read(open_backend(store)) if store else None
-
-
-def _to_record(model: str, store: str | None, *, is_wanted: bool) -> list[str]:
-    """A run that began with nothing recorded goes on so."""
-    stored = _manifest(store)
-    if stored and "recorded" not in stored.attrs:
-        return []
-    if stored and not is_wanted:
-        raise InputError(
-            f"{store} holds recorded values already. Leave out --no-record, or use a new store."
-        )
-    return RECORDED.get(model, []) if is_wanted else []
+def _to_record(model: str, store: str | None, *, is_wanted: bool | None) -> list[str]:
+    """A stored run goes on as it began. ``is_wanted`` is None if the user did not say."""
+    if stored := manifest_of(store):
+        is_recorded = "recorded" in stored.attrs
+        if is_recorded and is_wanted is False:
+            raise InputError(
+                f"{store} holds recorded values already. Leave out --no-record, or use a new store."
+            )
+        if is_wanted and not is_recorded:
+            click.echo(f"{store} began with nothing recorded, and goes on so.", err=True)
+    else:
+        # From stored coefficients and predictions, least squares gives back every row's predictors.
+        is_recorded = store is None if is_wanted is None else is_wanted
+    return RECORDED.get(model, []) if is_recorded else []
 
 
 def echo_recorded(result: xr.Dataset) -> None:
@@ -70,7 +69,7 @@ def echo_recorded(result: xr.Dataset) -> None:
 
 def _echo_selection(result: xr.Dataset) -> None:
     stability = dst.feature_stability(result).compute()
-    names = for_readers(stability["feature"].values, result.attrs.get("feature_prefixes", []))
+    names = column_names(result, stability["feature"].values)
     ordered = most_notable(stability.assign_coords(feature=names), by_selection=True)
     n_selected, index = float(stability["mean_selected"]), float(stability["stability_index"])
     shown_index = "undefined" if isnan(index) else f"{index:z.2f}"

@@ -75,7 +75,7 @@ def _table_options(command: Command) -> Command:
             default=None,
             help="Whether the first row holds names. Without them, columns are V1, V2, ...",
         ),
-        click.option("--sheet", metavar="NAME", help="A workbook's sheet [the first]."),
+        click.option("--sheet", metavar="NAME", help="A workbook's sheet [the first visible]."),
         click.option(
             "--na-values", multiple=True, metavar="TEXT", help="More text that means missing."
         ),
@@ -176,8 +176,9 @@ def demo() -> None:
 @click.option("--threshold", type=float, help="A decision threshold, such as 0.1 for a 10% risk.")
 @click.option(
     "--record/--no-record",
-    default=True,
-    help="Whether a preset keeps each refit's coefficients, importances or splits [it does].",
+    default=None,
+    help="Whether a preset keeps each refit's coefficients, importances or splits, which in a "
+    "store can reveal every row's predictors [only without --store].",
 )
 @click.option(
     "--resampling",
@@ -187,7 +188,7 @@ def demo() -> None:
 )
 @_out_of_bag_option
 def audit(**options: Any) -> None:
-    """Audit a model's predictions on TABLE (CSV, TSV, .xlsx, Stata or Parquet)."""
+    """Audit a model's predictions on TABLE (CSV, TSV, .xlsx, Parquet, Stata, SAS or SPSS)."""
     _commands("audit").audit(**options)
 
 

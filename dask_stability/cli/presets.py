@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,10 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 from dask_stability.audit.data import task_of_outcome
 from dask_stability.cli.cells import GAP
+from dask_stability.cli.shared import manifest_of
+from dask_stability.cli.table import Table
 from dask_stability.errors import InputError
+from dask_stability.fingerprint import describe_data
 from dask_stability.inputs import models
 
 
@@ -184,6 +188,14 @@ def users_model(spec: str, presets: Any) -> Any:
     if not hasattr(module, name):
         raise InputError(f"--model: {source} defines no {name!r}.")
     return getattr(module, name)
+
+
+def for_users_model(table: Table, store: str | None) -> Table:
+    """The table with its categorical columns as such, unless a stored run began with their text."""
+    stored = manifest_of(store) if table.categories else None
+    if stored and describe_data(table.X) in stored.inputs.values():
+        return table
+    return replace(table, X=table.X.astype(table.categories))
 
 
 def with_tasks(source: Any) -> tuple[Any, Any]:

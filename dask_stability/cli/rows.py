@@ -7,6 +7,7 @@ import pandas as pd
 
 from dask_stability.cli.advice import Doubt
 from dask_stability.cli.cells import MISSING_MARKS
+from dask_stability.cli.files import LAYOUT_ADVICE
 
 #: A number, perhaps with the ".1" that pandas adds to a repeated name.
 _NUMBER = r"[-+]?[.,]?\d[\d.,]*(?:[eE][-+]?[\d.]+)?"
@@ -44,11 +45,17 @@ def refuse_data_as_header(frame: pd.DataFrame, numbers: pd.DataFrame, target: st
         )
 
 
-def refuse_other_separator(frame: pd.DataFrame) -> None:
-    """With no names to go by, pandas takes decimal commas for the separator."""
-    for name in frame:
-        if frame[name].astype("str").str.contains("[;\t]").mean() > 0.5:
+def refuse_shifted_fields(cells: pd.DataFrame, *, is_guessed: bool) -> None:
+    """Where the separator ``is_guessed`` from a row of data, a decimal comma may pass for it."""
+    for name in cells if is_guessed else ():
+        if cells[name].astype("str").str.contains("[;\t]").mean() > 0.5:
             raise Doubt(f"Column {name} seems to hold several fields. Pass --sep, such as ';'.")
+    # An empty field is read as "", and one that is left out as NaN.
+    if (is_short := cells.filter(regex="^(?!Unnamed: )").isna().any(axis=1)).any():
+        raise Doubt(
+            f"Data row {is_short.idxmax()} has too few fields, so its values may have shifted. "
+            f"Write NA in empty fields, or remove the row if it is a note. {LAYOUT_ADVICE}"
+        )
 
 
 def refuse_second_header(frame: pd.DataFrame, numbers: pd.DataFrame) -> None:

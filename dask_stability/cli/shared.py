@@ -11,6 +11,7 @@ import click
 import dask_stability as dst
 from dask_stability.errors import InputError
 from dask_stability.report.wording import with_error
+from dask_stability.store import Manifest, open_backend
 
 _LINE_LENGTH = 100  # as in --help
 
@@ -21,6 +22,10 @@ def client(address: str | None) -> AbstractContextManager[Any]:
     from distributed import Client
 
     return Client(address)
+
+
+def manifest_of(store: str | None) -> Manifest | None:
+    return Manifest.read(open_backend(store)) if store else None
 
 
 def check_report_path(path: str | None, *inputs: str) -> None:

@@ -131,4 +131,6 @@ def read_study(
     }
     if source is None:
         source = presets.audited_preset(model, target.task, table.X)
+    else:
+        table = presets.for_users_model(table, store)
     return Study(model=source, table=table, y=y, options=options)

@@ -32,6 +32,7 @@ class Table:
     strata: pd.DataFrame | None
     by: pd.DataFrame | None
     unused: list[str]
+    categories: dict[str, Any]  # the dtypes of the text in X that the file declares categorical
     id_name: str | None = None
 
     def labelled(self, ids: pd.Series) -> Self:
@@ -60,10 +61,14 @@ class TableFile(Source, Notation):
 
         Suggestions are tried before they are made, since settling one doubt can reveal another.
         """
-        cells = self.read().rename(columns=_tidy_name).reset_index(drop=True)
+        cells = self.read()
+        index = [name for name in cells.index.names if name is not None and name not in cells]
+        cells = cells.reset_index(index).rename(columns=_tidy_name).reset_index(drop=True)
         if len(twice := cells.columns[cells.columns.duplicated()]):
             raise InputError(f"The header names {twice[0]!r} twice. Rename one.")
-        file, settled = self, list[Doubt]()
+        # An index is no predictor unless it is asked for.
+        file = replace(self, drop=(*self.drop, *([] if self.features else map(str, index))))
+        settled: list[Doubt] = []
         while True:
             doubts: list[Doubt] = []
             table = None
@@ -99,13 +104,15 @@ class TableFile(Source, Notation):
         """The table; or None, with all that is in doubt added to ``doubts``."""
         frame = self._cases(cells, doubts)
         roles = self._roles(frame)
-        target, groups, forced = roles["--target"], roles.get("--groups"), self._forced(frame)
+        target, groups = roles["--target"], roles.get("--groups")
+        forced = _find(frame, "--categorical", self.categorical)
         names = self._feature_names(frame, roles)
         with _noting(doubts, keep=target):
             y = _whole(columns.typed(frame[target], self, is_categorical=target in forced))
+            columns.refuse_unknown_class(y, self)
             _refuse_gaps(y)
             check_target(y)
-        time, by = None, {}
+        time, by, X = None, {}, {}
         if "--time" in roles:
             with _noting(doubts, keep=roles["--time"]):
                 time = columns.typed(frame[roles["--time"]], self, is_categorical=False)
@@ -121,7 +128,11 @@ class TableFile(Source, Notation):
         for name in _find(frame, "--by", self.by):
             with _noting(doubts, keep=name):
                 by[name] = self._subgroups(frame[name], is_categorical=name in forced)
-        X = self._predictors(frame, names, forced=forced, doubts=doubts)
+        for name in names:
+            with _noting(doubts):
+                X[name] = columns.typed(frame[name], self, is_categorical=name in forced)
+                if name not in forced:
+                    columns.refuse_row_ids(X[name], is_named=bool(self.features))
         if doubts:
             return None
         table = Table(
@@ -131,21 +142,10 @@ class TableFile(Source, Notation):
             groups=None if groups is None else _of_one_type(frame[groups]),
             strata=pd.DataFrame({n: _of_one_type(frame[n]) for n in strata}) if strata else None,
             by=pd.DataFrame(by) if by else None,
+            categories=frame[names].select_dtypes("category").dtypes.to_dict(),
             unused=[name for name in frame if name not in (*names, *roles.values(), *strata, *by)],
         )
         return table.labelled(frame[roles["--id"]]) if "--id" in roles else table
-
-    def _predictors(
-        self, frame: pd.DataFrame, names: list[str], *, forced: list[str], doubts: list[Doubt]
-    ) -> dict[str, pd.Series]:
-        X, is_named = {}, bool(self.features)
-        for name in names:
-            with _noting(doubts):
-                X[name] = columns.typed(frame[name], self, is_categorical=name in forced)
-                if name not in forced:
-                    needs_labels = self.id is None and not any("id" in d.remedy for d in doubts)
-                    columns.refuse_row_ids(X[name], is_named=is_named, needs_labels=needs_labels)
-        return X
 
     def _roles(self, frame: pd.DataFrame) -> dict[str, str]:
         """By option, the columns that have a part of their own."""
@@ -161,10 +161,6 @@ class TableFile(Source, Notation):
                     raise InputError(f"{other} and {option} both name {name!r}. Change one.")
             roles[option] = name
         return roles
-
-    def _forced(self, frame: pd.DataFrame) -> list[str]:
-        """The columns that are categories, however they look."""
-        return _find(frame, "--categorical", self.categorical)
 
     def _subgroups(self, column: pd.Series, *, is_categorical: bool) -> pd.Series:
         """Labels in their natural order. As for a predictor, a gap is a category of its own."""
@@ -191,20 +187,18 @@ class TableFile(Source, Notation):
         cells, frame = cells.loc[frame.index].set_axis(index), frame.set_axis(index)
         numbers = frame.apply(self.numbers).astype(np.float64)
         if not self.stores_names:
-            if self.header is False and self.sep is None and self.suffix != ".xlsx":
-                rows.refuse_other_separator(frame)
+            if self.suffix != ".xlsx":
+                rows.refuse_shifted_fields(cells, is_guessed=self.header is False and not self.sep)
             rows.refuse_second_header(frame, numbers)
             if self.header is None:
                 rows.refuse_data_as_header(frame, numbers, target=_match(frame, self.target))
         with _noting(doubts):
             rows.refuse_totals(frame, numbers)
         groups = [_find_one(frame, "--groups", self.groups)] if self.groups else []
-        for name in (*groups, *self._forced(frame)):
+        for name in (*groups, *_find(frame, "--categorical", self.categorical)):
             frame[name] = self.codes(cells[name], frame[name])
-        if self.id is not None:
-            name = _find_one(frame, "--id", self.id)
-            if not frame[name].hasnans:
-                frame[name] = self.labels(cells[name], frame[name])
+        if self.id is not None and not frame[name := _find_one(frame, "--id", self.id)].hasnans:
+            frame[name] = self.labels(cells[name], frame[name])
         return frame
 
     def _feature_names(self, frame: pd.DataFrame, roles: dict[str, str]) -> list[str]:
@@ -215,10 +209,14 @@ class TableFile(Source, Notation):
         others = [name for name in frame.dropna(axis=1, how="all") if name not in roles.values()]
         dropped = _find(frame, "--drop", self.drop)
         names = [name for name in chosen or others if name not in dropped]
-        if not chosen and (copy := f"{target}.1") in names:
-            raise InputError(
-                f"The header names {target!r} twice. Rename one, or --drop the second, {copy!r}."
-            )
+        for name in [] if chosen else names:
+            # pandas made these names up. A first column with none is an index that was saved.
+            if name == f"{target}.1" or name.startswith("Unnamed: "):
+                raise Doubt(
+                    f"Column {name!r} is filled, but has no name of its own. Name it, or --drop it "
+                    f"if it holds row ids. Were fields split at decimal commas? {LAYOUT_ADVICE}",
+                    **({"drop": name} if name == "Unnamed: 0" else {}),
+                )
         if not names:
             raise InputError(
                 "No column is left to predict from. Check --features, --drop and --sep."

@@ -74,6 +74,7 @@ def tune(
     else:
         estimator, possible = presets.with_tasks(presets.users_model(model, presets.TUNED))
     table = TableFile(**file).load(check_target=lambda y: presets.settle_task(task, possible, y))
+    table = table if is_preset else presets.for_users_model(table, store)
     X, y = table.X, table.y
     task = presets.settle_task(task, possible, y)
     click.echo(describe(table, task=task), err=True)

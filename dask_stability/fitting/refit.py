@@ -27,7 +27,7 @@ from dask_stability.inputs.parts import Path, assign, fresh
 from dask_stability.inputs.survival_curves import has_cox_model
 from dask_stability.inputs.tables import Table, is_pandas, take
 from dask_stability.insides.names import names_after, names_of
-from dask_stability.insides.offered import column_sizes, open_steps
+from dask_stability.insides.offered import Offered, described_columns, open_steps
 from dask_stability.kernels import last_step
 from dask_stability.plan import ORIGINAL, Array
 from dask_stability.resampling.bags import FORESTS
@@ -144,8 +144,8 @@ class Refit(OwnFit):
         rest = describe(fresh(self.estimator).set_params(**{parameter: 1}))
         return digest([rest, self.model.open_seeds])
 
-    def offered_columns(self) -> dict[str, float]:
-        """What the final model might be given of all rows: each column's name and largest size."""
+    def offered_columns(self) -> dict[str, Offered]:
+        """What the final model might be given of all rows, by the name of each column."""
         sample, rows = self.sample, np.arange(self.sample.n_rows)
         model = fresh(self.estimator)
         self._prepare(model, Draw(ORIGINAL, rows=rows, counts=np.ones_like(rows), key=ORIGINAL))
@@ -154,7 +154,7 @@ class Refit(OwnFit):
         for step in steps:
             table = make_pipeline(step).fit_transform(table, y)  # which not every step has
         names = names_after(steps, names_of(sample.X), next_step=table)
-        return dict(zip(names, column_sizes(table).tolist(), strict=False))
+        return dict(zip(names, described_columns(table), strict=False))
 
     def prepared(self) -> PreparedFit:
         return PreparedFit(self)

@@ -94,6 +94,10 @@ def _accepting(step: Any, names: Names) -> Any:
     return step
 
 
+def has_one_hot(estimator: Any) -> bool:
+    return any(isinstance(part, OneHotEncoder) for _, part, _ in parts(estimator))
+
+
 def refuse_shifting_codes(estimator: Any) -> None:
     """An ordinal code is a category's place among those that a resample has, and so is no name."""
     for _, part, _ in parts(estimator):
@@ -102,7 +106,7 @@ def refuse_shifting_codes(estimator: Any) -> None:
         has_codes = False
         for _, step in part.steps:
             inside = [each for _, each, _ in parts(step)]
-            if has_codes and any(isinstance(each, OneHotEncoder) for each in inside):
+            if has_codes and has_one_hot(step):
                 raise RecordError(
                     "record aligns columns by name, but a OneHotEncoder would name its columns "
                     "after an OrdinalEncoder's codes, which shift when a resample lacks a "

@@ -1,6 +1,9 @@
 """The columns that a model might select: those that reach it if its selectors keep everything."""
 
-from typing import Any
+import re
+from collections.abc import Mapping, Sequence
+from itertools import combinations
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -13,10 +16,18 @@ from sklearn.pipeline import FeatureUnion, Pipeline
 
 from dask_stability.inputs.grid import with_params
 from dask_stability.inputs.parts import fresh, is_search
+from dask_stability.inputs.rare import marks_few_rows
 from dask_stability.inputs.tables import Table
 from dask_stability.insides.names import in_a_row
 from dask_stability.insides.wrappers import wrapped_parameter
 from dask_stability.plan import Array
+
+
+class Offered(NamedTuple):
+    """What is known of a column that is made of all rows."""
+
+    size: float  # of its largest value
+    is_rare: bool  # whether it sets only a few rows apart, as a rare category's indicator does
 
 
 def open_steps(estimator: Any) -> list[Any]:
@@ -67,7 +78,28 @@ def _branch(transformer: Any) -> Any:
     return Pipeline([(str(i), step) for i, step in enumerate(steps)]) if steps else "passthrough"
 
 
-def column_sizes(table: Table) -> Array:
+def described_columns(table: Table) -> list[Offered]:
+    return list(map(Offered, _column_sizes(table).tolist(), marks_few_rows(table).tolist()))
+
+
+def common_columns(offered: Sequence[Mapping[str, Offered]]) -> list[str]:
+    """The names that are rare for no candidate, and are no product of a rare column and others."""
+    columns = [pair for own in offered for pair in own.items()]
+    rare = {_words(name.rpartition("__")[2]) for name, column in columns if column.is_rare}
+
+    def is_common(name: str) -> bool:
+        words = _words(name)
+        return not any(words[a:b] in rare for a, b in combinations(range(len(words) + 1), 2))
+
+    return list(filter(is_common, dict.fromkeys(name for name, c in columns if not c.is_rare)))
+
+
+def _words(name: str) -> tuple[str, ...]:
+    """scikit-learn joins a branch's name with __, factors with a space, and a power with ^."""
+    return tuple(re.split(r"__|[ ^]", name))
+
+
+def _column_sizes(table: Table) -> Array:
     """The largest size of each column's values; 1 for all, unless they are numbers."""
     if sparse.issparse(table):
         return np.asarray(abs(sparse.csr_array(table)).max(axis=0).toarray(), np.float64).ravel()

@@ -9,12 +9,12 @@ import pandas as pd
 import xarray as xr
 
 from dask_stability.insides import BEST_PARAMS, COEFFICIENTS, IMPORTANCES, KINDS
-from dask_stability.insides.names import for_readers
 from dask_stability.plan import OF_ORIGINAL
 from dask_stability.plots import features as plots
 from dask_stability.plots.sketch import Sketch
 from dask_stability.reducers.features import most_notable, selects
 from dask_stability.reducers.trees import tree_stability
+from dask_stability.report import withheld
 from dask_stability.report.drafts import Draft, Part, add_pictures, attempt
 from dask_stability.report.sections import Section
 from dask_stability.report.subject import Subject
@@ -42,7 +42,8 @@ def inside_drafts(subject: Subject) -> list[Draft]:
         )
     if names := [n for n in audit.attrs.get("recorded", []) if n not in KINDS and n in audit]:
         values = [audit[each] for name in names for each in (name, OF_ORIGINAL + name)]
-        drafts.append(Draft(subject.title("Other recorded values"), values, _write_functions))
+        write = partial(_write_functions, audit)
+        drafts.append(Draft(subject.title("Other recorded values"), values, write))
     return drafts
 
 
@@ -62,6 +63,8 @@ def _predictors(subject: Subject, kind: str) -> Draft:
         about = f" They are those of the class {audit['classes'].item()}."
     elif "favours" in audit[kind].attrs:
         about = f" A positive one favours the class {audit[kind].attrs['favours']}."
+    names = withheld.column_names(audit, np.ravel(audit["feature"]))
+    audit = audit.assign_coords(feature=names if "feature" in audit.dims else names[0])
     sketch = attempt(plots.features, audit, show="auto", max_features=_MOST_PLOTTED, recorded=kind)
     write = partial(_write_predictors, subject, kind, about)
     return Draft(subject.title(kind.capitalize()), [sketch], write)
@@ -85,6 +88,7 @@ def _write_predictors(
     if kind == IMPORTANCES:
         del columns["Same sign"]
     section.set_table(columns)
+    section.notes = withheld.note_on(subject.audit, columns["Predictor"])
     section.text = (
         f"The final model's {kind}, for the columns as it gets them, after any scaling or coding."
         f"{about} A column is selected where its value is not zero. The range holds 95% of the "
@@ -153,28 +157,31 @@ def _write_tree(subject: Subject, section: Section, figures: xr.Dataset, roots: 
         [name.replace("_", " ").capitalize(), number(figures[name]), meaning]
         for name, meaning in meanings.items()
     ]
-    tested, which = np.unique(roots.astype(str), return_inverse=True)
-    names = for_readers(tested, subject.audit.attrs.get("feature_prefixes", []))
-    first = _commonest(names[at] or "nothing" for at in which)
+    tested = sorted(set(roots.astype(str)) - {""})
+    names = dict(zip(tested, withheld.column_names(subject.audit, tested), strict=True))
+    first = _commonest(names.get(root, "nothing") for root in roots.astype(str))
     finding = f"The refits split first on {first}."
-    section.notes = [finding]
+    section.notes = [finding, *withheld.note_on(subject.audit, [first])]
     return Part(section, finding=finding, about=subject.name, done={"splits": True})
 
 
-def _write_functions(section: Section, *arrays: xr.DataArray) -> Part:
+def _write_functions(audit: xr.Dataset, section: Section, *arrays: xr.DataArray) -> Part:
     section.text = "What the recorded functions gave. The range is no confidence interval."
     section.columns = ["Value", "Original", "Median", "2.5%", "97.5%", "Refits that have it"]
     n_values = sum(original.size for original in arrays[1::2])
     for refits, original in zip(arrays[::2], arrays[1::2], strict=True):
+        axes = [
+            withheld.function_labels(audit, own) if dim in original.coords else list(map(str, own))
+            for dim, own in ((dim, original[dim].values) for dim in original.dims)
+        ]
         for at in islice(np.ndindex(original.shape), _MOST_ROWS - len(section.rows)):
-            labels = [
-                str(original[dim].values[i]) for dim, i in zip(original.dims, at, strict=True)
-            ]
+            labels = [axis[i] for axis, i in zip(axes, at, strict=True)]
             values = refits.transpose(..., "refit").values[at]
             values = values[~np.isnan(values)]
             limits = np.percentile(values, [50, 2.5, 97.5]) if len(values) else [np.nan] * 3
             name = f"{refits.name} [{', '.join(labels)}]" if labels else refits.name
             section.rows.append([name, *map(number, (original.values[at], *limits, len(values)))])
+    section.notes = withheld.note_on(audit, (row[0] for row in section.rows))
     if n_values > _MOST_ROWS:
         section.text += f" Only the first {_MOST_ROWS} of {n_values:,} values are shown."
     return Part(section)

@@ -12,6 +12,7 @@ from dask_stability.errors import InputError
 from dask_stability.report.audit import audit_sections
 from dask_stability.report.curve import curve_sections
 from dask_stability.report.search import search_sections
+from dask_stability.report.withheld import without_rare_classes
 
 _INTERVAL = re.compile(r"\((\S+ to \S+|95% CI)\)")
 
@@ -32,6 +33,7 @@ def write_report(
     any subgroups, any models side by side, the least stable cases (by their index labels), how
     the run was made, and a methods paragraph. A section that cannot be given says why.
     For a curve, it has the plots, a table by training size, and a methods paragraph.
+    No page names a category of under five rows.
 
     Parameters
     ----------
@@ -71,6 +73,7 @@ def write_report(
         raise InputError("mape is a target for the result of stability_curve. Leave it out.")
     if kind == "audit":
         title = "Validation and stability" if "counts" in result else "Prediction stability"
+        result, class_label = without_rare_classes(result, class_label)
         findings, sections = audit_sections(
             result, class_label=class_label, threshold=threshold, by=by
         )

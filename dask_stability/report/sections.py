@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
+from dask_stability.report.withheld import without_message
 from dask_stability.report.wording import number
 
 _MOST_FAILURES = 20  # that are listed; the rest mostly repeat their causes
@@ -60,6 +61,11 @@ def _problems(failures: Sequence[str], warned: Sequence[str]) -> Section:
         section.text = f"{len(failures):,} refits failed and are left out of every figure."
     if len(failures) > _MOST_FAILURES:
         section.text += f" The first {_MOST_FAILURES} are listed."
-    section.rows = [["Failure", text] for text in failures[:_MOST_FAILURES]]
-    section.rows += [["Warning", text] for text in warned]
+    section.rows = [["Failure", without_message(text)] for text in failures[:_MOST_FAILURES]]
+    section.rows += [["Warning", without_message(text)] for text in warned]
+    if section.rows:
+        section.notes = [
+            "Messages are left out, as they may quote the data. They are in the result's attrs, "
+            "under failures and warnings."
+        ]
     return section

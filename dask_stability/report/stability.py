@@ -14,6 +14,7 @@ from dask_stability.report import wording
 from dask_stability.report.drafts import Draft, Part, add_pictures, attempt, is_refusal
 from dask_stability.report.sections import Section
 from dask_stability.report.subject import Subject, has_curves
+from dask_stability.report.withheld import point_labels
 from dask_stability.report.wording import number
 
 _N_CASES = 10  # few enough for a reader to look each one up
@@ -86,9 +87,9 @@ def _write_least_stable(subject: Subject, section: Section, mape: Any) -> Part:
         )
         columns[style.reference(audit, "prediction")] = interval["original"]
         columns |= {"2.5%": interval["lower"], "97.5%": interval["upper"], "MAPE": mape[worst]}
+    points = point_labels(audit.get_index("point"), worst)
     section.columns = ["Point", *columns]
     section.rows = [
-        [str(point), *map(number, row)]
-        for point, *row in zip(cases.get_index("point"), *columns.values(), strict=True)
+        [point, *map(number, row)] for point, *row in zip(points, *columns.values(), strict=True)
     ]
     return Part(section)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from dask_stability.inputs.rare import LEAST_ROWS
 from dask_stability.reducers import views
 from dask_stability.reducers.instability import summarize
 from dask_stability.reducers.performance import corrected_performance
@@ -36,8 +37,10 @@ def _write(
     summary: xr.Dataset,
     overall: Any,
 ) -> Part:
-    labels = [str(label) for label in groups.labels[:_MOST_GROUPS]]
-    members = [groups.codes == code for code in range(len(labels))]
+    common = np.flatnonzero(np.bincount(groups.codes) >= LEAST_ROWS)
+    shown, n_rare = common[:_MOST_GROUPS], len(groups.labels) - len(common)
+    labels = [str(label) for label in groups.labels[shown]]
+    members = [groups.codes == code for code in shown]
     columns = {
         f"By {groups.name}" if groups.name else "Subgroup": labels,
         "Size": [number(rows.sum()) for rows in members],
@@ -46,13 +49,13 @@ def _write(
         happened = audit["outcome"].values == event
         heading = "Events by the horizon" if views.is_censored(audit) else "Events"
         columns[heading] = [how_many(happened[rows]) for rows in members]
-    mapes = [number(mape) for mape in summary["mape"].values[: len(labels)]]
+    mapes = [number(mape) for mape in summary["mape"].values[shown]]
     columns[mape_heading(audit)] = mapes
     section.text = "The same refits are read at each subgroup's points."
     done = {"subgroups": counted(len(groups.labels), "subgroup")}
     if groups.name:
         done["subgroups"] += f" by {groups.name}"
-    if not is_refusal(overall):
+    if labels and not is_refusal(overall):
         lead, *others = names.in_order(overall)
         chosen = [lead, *(name for name in others if name in _SCORES)]
         options = {"method": overall["method"].item(), "scores": chosen, "class_label": class_label}
@@ -66,8 +69,10 @@ def _write(
         section.notes = [str(found) for found in each if is_refusal(found)]
         if len(section.notes) < len(each):
             done["subgroup scores"] = "given"
-    if len(groups.labels) > len(labels):
-        section.text += f" Only the first {len(labels)} of {len(groups.labels):,} are shown."
+    if len(common) > len(labels):
+        section.text += f" Only the first {len(labels)} of {len(common):,} are shown."
+    if n_rare:
+        section.text += f" Not shown: {counted(n_rare, 'subgroup')} of under {LEAST_ROWS} rows."
     section.set_table(columns)
     return Part(section, done=done)
 

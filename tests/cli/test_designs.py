@@ -162,9 +162,9 @@ def test_an_id_labels_the_rows_as_written_and_predicts_nothing(run, table, ids):
     assert dst.open_predictions("s")["point"].values.tolist() == ids
 
 
-def test_the_first_column_of_ids_is_offered_as_labels(run, table):
+def test_no_suggestion_puts_ids_into_a_report(run, table):
     table.assign(pid=range(80), row=range(80)).to_csv("t.csv", index=False)
-    assert run(*RIDGE)[2].rstrip().endswith("--id pid --drop row")
+    assert run(*RIDGE)[2].rstrip().endswith("--drop pid --drop row")
 
 
 def test_a_search_keeps_the_ids_too(run, table):

@@ -31,7 +31,7 @@ AUDIT = "audit", *TABLE, "--n-bootstrap", 6, "--store", "s"
     ],
 )
 def test_a_preset_records_what_it_can(run, table, model, recorded):
-    code, out, _ = run(*AUDIT, "--model", model)
+    code, out, _ = run(*AUDIT, "--model", model, "--record")
     found = dst.open_predictions("s")
     assert code == 0 and found.attrs.get("recorded") == recorded
     if model == "ridge":
@@ -47,20 +47,30 @@ def test_a_preset_records_what_it_can(run, table, model, recorded):
         assert float(shown) == pytest.approx(float(dst.tree_stability(found).path_agreement), 0.01)
 
 
-def test_a_store_that_began_with_nothing_recorded_resumes_so(run, table):
-    assert run(*AUDIT, "--model", "ridge", "--no-record")[0] == 0
-    assert run(*AUDIT, "--model", "ridge", "--n-bootstrap", 9)[0] == 0
+@pytest.mark.parametrize(
+    ("first", "then"), [([], []), ([], ["--record"]), (["--no-record"], []), (["--record"], [])]
+)
+def test_a_store_records_only_if_it_was_asked_to_at_first(run, table, first, then):
+    """Stored coefficients and predictions give back every row's predictors."""
+    assert run(*AUDIT, "--model", "ridge", *first)[0] == 0
+    code, _, error = run(*AUDIT, "--model", "ridge", "--n-bootstrap", 9, *then)
+    assert code == 0 and ("began with nothing recorded" in error) == bool(then)
     found = dst.open_predictions("s")
-    assert found.sizes["refit"] == 9 and "coefficients" not in found
-    run(*AUDIT, "--model", "ridge", "--store", "other")
-    code, _, error = run(*AUDIT, "--model", "ridge", "--store", "other", "--no-record")
-    assert code == 1 and "holds recorded values already" in error
+    assert found.sizes["refit"] == 9 and ("coefficients" in found) == (first == ["--record"])
+    if first == ["--record"]:
+        code, _, error = run(*AUDIT, "--model", "ridge", "--no-record")
+        assert code == 1 and "holds recorded values already" in error
+
+
+def test_without_a_store_a_preset_prints_its_selection_but_no_rare_category(run, table):
+    out = run("audit", *TABLE, "--n-bootstrap", 6, "--model", "lasso")[1]
+    assert "site_Köln" in out and "(withheld 1)" in out and "Århus" not in out
 
 
 def test_columns_that_cannot_be_named_apart_do_not_stop_an_audit(run, table):
     alike = table.assign(a=np.resize(["b_c", "d"], 80), a_b=np.resize(["c", "c", "e"], 80))
     alike.to_csv("clean.csv", index=False)
-    code, _, error = run(*AUDIT, "--model", "ridge")
+    code, _, error = run(*AUDIT, "--model", "ridge", "--record")
     assert code == 0 and "Nothing is recorded" in error and "a_b_c" in error
     X, found = alike.drop(columns="größe"), dst.open_predictions("s")
     loop = plain_loop(presets.audited_preset("ridge", "continuous", X), X, alike["größe"], 6)

@@ -5,6 +5,8 @@ import shlex
 import subprocess
 
 import numpy as np
+import openpyxl
+import pandas as pd
 import pytest
 
 import dask_stability as dst
@@ -14,6 +16,7 @@ from tests.cli.test_cli import AUDIT
 run, table = test_cli.run, test_cli.table
 RIDGE = *AUDIT, "--model", "ridge"
 LOGISTIC = *AUDIT, "--model", "logistic"
+NAMES = [f"Z{first}{second}" for first in "abcdefghij" for second in "abcdefgh"]
 
 
 def as_a_shell_reads(message):
@@ -47,7 +50,9 @@ def as_a_shell_reads(message):
         (lambda t: t.rename(columns=str.upper).to_csv(index=False).encode(), []),
         (lambda t: t.to_parquet(), []),
         (lambda t: t.to_csv(index=False, sep=" ", na_rep="NA").replace(" ", "  ").encode(), []),
-        (lambda t: t.to_csv(index=False).replace(",\n", "\n").encode(), []),
+        (lambda t: t.to_csv(index=False).replace("\n", ",,\n", 1).encode(), []),
+        (lambda t: t.set_axis(t["age"].rename("family")).to_parquet(), []),
+        (lambda t: t.astype({"site": "category"}).to_parquet(), []),
     ],
 )
 def test_files_as_people_save_them_give_the_clean_result(run, table, tmp_path, save, options):
@@ -104,6 +109,11 @@ def test_files_as_people_save_them_give_the_clean_result(run, table, tmp_path, s
             "dates",
         ),
         (lambda t: "", "Cannot read"),
+        (lambda t: t.to_csv(index=False).replace(",\n", "\n"), "row 6 has too few fields"),
+        (lambda t: t.assign(first=[*NAMES[:70], *NAMES[:10]]).to_csv(index=False), "--drop first"),
+        (lambda t: t.assign(case=[*range(79), 0]).to_csv(index=False), "--drop case"),
+        (lambda t: t.assign(pid=[*range(0, 553, 7), 0]).to_csv(index=False), "--drop pid"),
+        (lambda t: t.to_csv(index=False).replace("site", ""), "no name of its own"),
         (lambda t: t.to_csv(index=False).replace("\n", "\nmg,years,cm,\n", 1), "if units"),
         (lambda t: t.to_csv(index=False).replace("\n", "\n-,-,-,\n", 1), "if units"),
         (lambda t: t.to_csv(index=False) * 2, "row 81 repeats the header"),
@@ -238,6 +248,7 @@ def test_none_among_measurements_is_missing(run, table):
         ["< 0 DM", "> 200 DM", "unknown"],
         ["0", "1", "2", "3+"],
         ["None", "Brick", "Stone"],
+        ["Brick", "Stone", "[Not Available]"],
         ["Average", "Good", "Total"],
         ["Flat 3, 12 High St\nLeeds, UK", "none"],
     ],
@@ -327,4 +338,83 @@ def test_groups_that_numbers_keep_apart_sort_as_numbers(run, table):
 def test_a_repeated_label_in_stata_gets_advice(run, table):
     labels = {"k": {1: "low", 2: "low"}}
     table.assign(k=[1, 2] * 40).to_stata("t.dta", version=118, value_labels=labels)
-    assert "'k' has one label for several values" in run(*RIDGE, "t.dta")[2]
+    assert "labels for column k are not unique. Mend that" in run(*RIDGE, "t.dta")[2]
+
+
+@pytest.mark.parametrize("mark", ["[Not Available]", "UNKNOWN", "Not recorded", "(missing)", "N/a"])
+def test_a_missing_mark_costs_no_predictor_and_is_no_class(run, table, mark):
+    table.to_csv("t.csv", index=False, na_rep=mark)
+    assert run(*as_a_shell_reads(run(*RIDGE, "t.csv")[2]))[:2] == run(*RIDGE, "clean.csv")[:2]
+    table.assign(größe=["yes", "no", "no", mark] * 20).dropna().to_csv("t.csv", index=False)
+    code, _, err = run(*LOGISTIC, "t.csv")
+    assert code == 1 and shlex.join(["--na-values", mark]) in err
+    assert "3 classes" in run(*LOGISTIC, "t.csv", "--not-na", mark)[2]
+
+
+@pytest.mark.parametrize(
+    ("column", "flaw"), [("site", "köln"), ("age", "refused"), ("age", "<18"), ("age", np.inf)]
+)
+def test_no_suggestion_drops_a_predictor_over_a_flaw(run, table, column, flaw):
+    table.assign(**{column: [*table[column][:79], flaw]}).to_csv("t.csv", index=False)
+    code, _, err = run(*RIDGE, "t.csv")
+    assert code == 1 and str(flaw) in err and "--drop" not in err
+
+
+def test_a_workbook_is_read_as_it_is_seen(run, table):
+    with pd.ExcelWriter("t.xlsx") as book:
+        table[:50].to_excel(book, sheet_name="old", index=False)
+        table.to_excel(book, sheet_name="current", index=False, startrow=1)
+    book = openpyxl.load_workbook("t.xlsx")
+    book["old"].sheet_state, book.active = "hidden", 1
+    book["current"].merge_cells("A1:D1")  # a title
+    book.save("t.xlsx")
+    assert run(*RIDGE, "t.xlsx", "--skip-rows", 1)[:2] == run(*RIDGE, "clean.csv")[:2]
+    book["current"].merge_cells("D10:D14")
+    book.save("t.xlsx")
+    assert "D10:D14 are merged" in run(*RIDGE, "t.xlsx", "--skip-rows", 1)[2]
+
+
+def test_a_parquet_index_can_be_named(run, table):
+    families = table.assign(family=np.arange(80) // 2)
+    families.set_index("family").to_parquet("t.parquet")
+    families.to_csv("t.csv", index=False)
+    for options in ("--groups", "family"), ("--features", "family,age"):
+        code, out, _ = run(*RIDGE, "t.parquet", *options)
+        assert code == 0 and out == run(*RIDGE, "t.csv", *options)[1]
+
+
+@pytest.mark.parametrize("name", ["t.xpt", "t.sav"])
+def test_sas_and_spss_files_give_the_clean_result(run, table, name):
+    pyreadstat = pytest.importorskip("pyreadstat")
+    table = table.rename(columns={"größe": "y"}).assign(smokes=[0.0, 1.0] * 40)
+    table.to_csv("t.csv", index=False)
+    if name == "t.xpt":
+        pyreadstat.write_xport(table, name, file_format_version=5)
+    else:
+        labels = {"site": {1.0: "Århus", 2.0: "Zürich", 3.0: "Köln"}}
+        codes = table["site"].map({label: code for code, label in labels["site"].items()})
+        pyreadstat.write_sav(table.assign(site=codes), name, variable_value_labels=labels)
+    options = "--target", "smokes", "--store", "s"
+    assert run(*LOGISTIC, name, *options)[:2] == run(*LOGISTIC, "t.csv", *options)[:2]
+    assert dst.open_predictions("s")["classes"].values.tolist() == [0, 1]
+
+
+def test_a_users_model_gets_parquet_categories_as_declared(run, table, tmp_path):
+    lightgbm = pytest.importorskip("lightgbm")
+    levels = pd.CategoricalDtype(["Zürich", "Århus", "Köln"], ordered=True)
+    table = table.astype({"site": levels})
+    table.to_parquet("t.parquet")
+    model = "lightgbm.LGBMRegressor(n_estimators=5, min_child_samples=3, verbose=-1)"
+    (tmp_path / "own.py").write_text(f"import lightgbm\nmodel = {model}")
+    assert run(*AUDIT, "t.parquet", "--model", "own.py:model", "--store", "s")[0] == 0
+    X = table.drop(columns="größe")
+    expected = eval(model, {"lightgbm": lightgbm}).fit(X, table["größe"]).predict(X)
+    np.testing.assert_allclose(dst.open_predictions("s")["original"], expected)
+
+
+def test_a_store_that_began_with_categories_as_text_resumes(run, table, tmp_path):
+    table.astype({"site": "category"}).to_parquet("t.parquet")
+    (tmp_path / "own.py").write_text("from sklearn.dummy import DummyRegressor as model")
+    command = *AUDIT, "--model", "own.py:model", "--store", "s"
+    assert run(*command, "clean.csv")[0] == 0
+    assert run(*command, "t.parquet", "--n-bootstrap", 7)[0] == 0

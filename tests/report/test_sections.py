@@ -178,7 +178,7 @@ def test_evaluation_points_are_told_from_training_rows(tmp_path):
 
 def test_a_small_subgroup_does_not_stop_the_others(risks, tmp_path):
     labels = pd.Series(np.where(X[:, 1] > 0, "<b>high", "low"), name="level")
-    labels[:4] = "tiny"
+    labels[:5] = "tiny"
     table = report(risks, tmp_path, by=labels)["Subgroups"]
     assert "<b>" not in (tmp_path / "report.html").read_text("utf-8")
     assert table.rows["tiny"][3] == "not given" and "'tiny': it is too small" in table.text
