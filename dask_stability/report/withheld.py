@@ -96,10 +96,11 @@ def point_labels(index: pd.Index, positions: Iterable[int]) -> list[str]:
 
 
 def without_message(problem: str) -> str:
-    """A failure or a warning by its type alone, since its message may quote any of the data."""
+    """A failure or another library's warning by its type, as its message may quote any data."""
     match = _PROBLEM.fullmatch(problem)
     assert match is not None  # every part is optional
     refit, kind, message, count = match.groups("")
-    if kind == StabilityWarning.__name__ or message == KILLED:
+    if kind == StabilityWarning.__name__:
         return problem
-    return f"{refit}{kind or 'refused by a check'}{count}"
+    untyped = KILLED if message.startswith(KILLED.partition("(")[0]) else "refused by a check"
+    return f"{refit}{kind or untyped}{count}"
