@@ -270,6 +270,16 @@ def test_liblinears_members_count_each_row_once():
 
 
 @slow
+@pytest.mark.parametrize("l1_ratio", [0.0, 1.0])
+def test_liblinear_takes_a_wide_table(l1_ratio):
+    X, y = classes_table(2)
+    X = np.c_[X, np.random.default_rng(1).normal(size=(len(y), 150))]
+    model = logistic(3.0, solver="liblinear", l1_ratio=l1_ratio, random_state=0)
+    rows = resample(0, len(y))
+    assert_allclose(kernel_fit(model, X, y, rows), own_fit(model, X, y, rows), atol=1e-8)
+
+
+@slow
 def test_lbfgs_takes_a_large_sparse_table():
     random = np.random.default_rng(0)
     codes, x = random.integers(1000, size=5000), random.normal(size=5000)

@@ -1,7 +1,8 @@
 """Search a node's histogram for its best cut.
 
 Gains use scikit-learn's formula, operation for operation. So cuts that tie there tie here, and the
-same one wins.
+same one wins. Categories are put in order and then cut like numbers, after Fisher (1958), On
+grouping for maximum homogeneity.
 """
 
 from typing import Any
@@ -15,11 +16,12 @@ from dask_stability.kernels.histogram.cells import CELL, cell, load, running_tot
 from dask_stability.kernels.histogram.layout import LEAST_HESSIAN, Problem, Work
 from dask_stability.plan import Array
 
-# These two are scikit-learn's.
-_NOT_ZERO = 1e-15  # added to a divisor
-_CATEGORY_SUPPORT = 10.0  # rows that a category needs to be sent left; it also smooths their order
+_NOT_ZERO = 1e-15  # scikit-learn adds this to a divisor
 #: A cut's place in the order of search is ``scan * _SCAN + steps taken``; see ``_course``.
 _SCAN = 512
+# These two are scikit-learn's, and keep the noise of small categories out of their ranking.
+_LEAST_COMMON = 10.0  # rows, as judged by a category's share of the Hessian
+_SMOOTHING = 10.0  # is added to a category's Hessian
 
 
 @inlined
@@ -119,38 +121,60 @@ def leaf_value(problem: Problem, gradient: float, hessian: float) -> float:
 
 
 @inlined
+def _rank_categories(pool: Array, node: Any, at: int, n_categories: int) -> Array:
+    """The common categories, by rising ratio of gradient to Hessian; of equals, the later first."""
+    ranking, ratios = np.empty(n_categories, np.int64), np.empty(n_categories)
+    rows_per_hessian, n_ranked = node.count / node.hessian, 0
+    for category in range(n_categories):
+        totals = load(pool, at + category * CELL)
+        if lane(totals, 1) * rows_per_hessian >= _LEAST_COMMON:
+            ratio, place = lane(totals, 0) / (lane(totals, 1) + _SMOOTHING), n_ranked
+            while place > 0 and ratios[u64(place - 1)] >= ratio:
+                here, before = u64(place), u64(place - 1)
+                ranking[here], ratios[here], place = ranking[before], ratios[before], place - 1
+            ranking[u64(place)], ratios[u64(place)] = category, ratio
+            n_ranked += 1
+    return ranking[:n_ranked]
+
+
+@inlined
+def _gain(problem: Problem, node: Any, left: Any) -> float:
+    """Of the cut with these totals on its left; minus infinity if a side is too small."""
+    right = cell(node.gradient, node.hessian, node.count) - left
+    gain = node.gradient * node.value
+    for side in (left, right):
+        gradient, hessian, count = lane(side, 0), lane(side, 1), lane(side, 2)
+        if count < problem.min_leaf or hessian < LEAST_HESSIAN:
+            return -np.inf
+        gain -= gradient * leaf_value(problem, gradient, hessian)
+    return gain
+
+
+@inlined
 def search_categories(problem: Problem, work: Work, index: int, column: int) -> None:
-    """Order the common categories by their effect, and send up to half left from either end."""
-    node, pool = work.nodes[u64(index)], work.pool
+    """Give a node the best cut of a categorical column, if that is better than its own.
+
+    The left side is a run from either end of the ranking, up to its middle. Rare categories are
+    not ranked, and so go right.
+    """
+    node, n_bins = work.nodes[u64(index)], problem.n_bins[column]
     if not _may_cut(problem, node.search, column):
         return
-    at, n_bins = node.histogram + problem.starts[u64(column)], problem.n_bins[u64(column)]
-    n_common, effects, order = 0, np.empty(n_bins + 1), np.empty(n_bins + 1, np.int64)
-    for category in range(n_bins + problem.has_gaps[u64(column)]):
-        own = load(pool, at + category * CELL)
-        if lane(own, 1) * (node.count / node.hessian) >= _CATEGORY_SUPPORT:
-            effect, k = lane(own, 0) / (lane(own, 1) + _CATEGORY_SUPPORT), n_common
-            while k and effects[k - 1] >= effect:  # of equals, the later comes first
-                effects[k], order[k] = effects[k - 1], order[k - 1]
-                k -= 1
-            effects[k], order[k] = effect, category
-            n_common += 1
-    if n_common < 2:
+    at = node.histogram + problem.starts[column]
+    ranking = _rank_categories(work.pool, node, at, n_bins + problem.has_gaps[column])
+    if len(ranking) < 2:
         return
-    for side in range(2):
-        first, step, left = side * (n_common - 1), 1 - 2 * side, cell(0.0, 0.0, 0.0)
-        for n_moved in range((n_common + 1) // 2 - side):
-            left = left + load(pool, at + order[first + n_moved * step] * CELL)
-            right = cell(node.gradient, node.hessian, node.count) - left
-            gain = node.gradient * node.value
-            for part in (left, right):
-                gain -= lane(part, 0) * leaf_value(problem, lane(part, 0), lane(part, 1))
-                if lane(part, 2) < problem.min_leaf or lane(part, 1) < LEAST_HESSIAN:
-                    gain = -np.inf
+    half, winners = (len(ranking) + 1) // 2, range(0)
+    for end, step, longest in ((0, 1, half), (len(ranking) - 1, -1, half - 1)):
+        left = cell(0.0, 0.0, 0.0)
+        for place in range(end, end + step * longest, step):
+            left = left + load(work.pool, at + ranking[u64(place)] * CELL)
+            gain = _gain(problem, node, left)
             if gain > node.gain:
-                node.gain, node.column = gain, column
+                node.gain, node.column, winners = gain, column, range(end, place + step, step)
                 _set_left(node, left)
-                for k in range(n_bins + 1):
-                    work.goes_left[index, k] = 0
-                for k in range(n_moved + 1):
-                    work.goes_left[index, order[first + k * step]] = 1
+    if len(winners):
+        for category in range(n_bins + 1):
+            work.goes_left[u64(index), u64(category)] = False
+        for place in winners:
+            work.goes_left[u64(index), u64(ranking[u64(place)])] = True

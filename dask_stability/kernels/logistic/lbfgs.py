@@ -3,14 +3,15 @@
 import numpy as np
 
 from dask_stability.jit import inlined, vectorised
+from dask_stability.kernels.logistic import line_search
 from dask_stability.kernels.logistic.arithmetic import add, dot, largest, scale
-from dask_stability.kernels.logistic.line_search import LONGEST_STEP, Point, advance, begin
+from dask_stability.kernels.logistic.line_search import Point
 from dask_stability.kernels.logistic.loss import Problem, SparsePart, evaluate, to_penalised_mean
 from dask_stability.plan import Array
 
 _EPSILON = float(np.finfo(np.float64).eps)
 _MEMORY, _MOST_EVALUATIONS = 10, 15_000  # SciPy's defaults
-_MOST_TRIALS, _LEAST_FALL = 50, 64 * _EPSILON  # what ``LogisticRegression`` asks of SciPy
+_LEAST_FALL = 64 * _EPSILON  # what ``LogisticRegression`` asks of SciPy
 
 
 @inlined
@@ -59,19 +60,20 @@ def minimise(
         _descend(moves, changes, curvatures, n_pairs, gradient, direction)
         scale(start, 1.0, coef)
         scale(earlier, 1.0, gradient)
-        origin = trial = Point(0.0, loss, dot(gradient, direction))
+        origin = Point(0.0, loss, dot(gradient, direction))
         step = 1.0 if iteration else 1 / np.sqrt(dot(direction, direction))
-        search, n_trials = begin(origin, step), 0
-        while step != -1:
-            n_trials += 1
-            if n_trials > _MOST_TRIALS or not (origin.slope < 0 < step < LONGEST_STEP):
-                return -1
-            add(coef, start, step, direction)
+        search = line_search.begin(origin, step)
+        while line_search.is_hopeful(search):
+            add(coef, start, search.step, direction)
             loss = evaluate(problem, sparse, work, coef, gradient)
             loss = to_penalised_mean(problem, strength, coef, loss, gradient)
-            trial = Point(step, loss, dot(gradient, direction))
-            search, step = advance(search, origin, trial)
-        n_evaluations += n_trials
+            trial = Point(search.step, loss, dot(gradient, direction))
+            n_evaluations += 1
+            if line_search.accepts(search, trial):
+                break
+            search = line_search.after(search, trial)
+        else:
+            return -1
         has_stalled = origin.value - loss <= _LEAST_FALL * max(origin.value, loss, 1.0)
         if trial.slope - origin.slope > -_EPSILON * origin.slope:
             i = n_pairs % _MEMORY

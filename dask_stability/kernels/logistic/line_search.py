@@ -1,16 +1,22 @@
-"""The line search of More and Thuente (1994), with the constants that L-BFGS-B gives it."""
+"""The length of a step of L-BFGS, as SciPy's L-BFGS-B chooses it.
+
+The method is that of Moré and Thuente (1994), Line search algorithms with guaranteed sufficient
+decrease. Only the cases that a convex loss can reach are here. The search gives up in the others,
+and wherever SciPy would bisect its bracket, or settle for a step that fails the conditions.
+"""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from dask_stability.jit import subroutine
+from dask_stability.jit import inlined
 
-LONGEST_STEP = 1e10
-_DECREASE, _CURVATURE = 1e-3, 0.9  # of the strong Wolfe conditions
-_NARROW = 0.1  # the relative width at which an interval is searched no further
-_LEAST_GROWTH, _MOST_GROWTH = 1.1, 4.0  # of a step, until a minimum is bracketed
-_SHRINKAGE = 0.66  # an interval that two trials do not shrink to this share is bisected
+# These are SciPy's, as ``LogisticRegression`` calls it.
+_DECREASE, _FLATTENING = 1e-3, 0.9  # of the first slope, in the strong Wolfe conditions
+_MOST_TRIALS, _LONGEST_STEP = 50, 1e10
+_LEAST_GROWTH, _MOST_GROWTH = 1.1, 4.0  # of one stride over the last, while there is no bracket
+_NARROWEST = 0.1  # a bracket's width, beside its upper end
+_NARROWING = 0.66  # what two trials must do to that width, and the most of it in one advance
 
 
 class Point(NamedTuple):
@@ -20,101 +26,118 @@ class Point(NamedTuple):
 
 
 class Search(NamedTuple):
-    """What the trials so far have shown."""
-
+    origin: Point
     best: Point
-    other: Point  # the other end of the interval
-    is_bracketed: bool
-    has_turned: bool  # whether some trial fell far enough, and had stopped falling
-    low: float  # the bounds of the next step
-    high: float
-    width: float
-    earlier_width: float
+    far_end: float  # of the bracket that begins at the best point; infinite until there is one
+    widths: tuple[float, float]  # of the bracket after the last two trials, the older first
+    n_failed: int
+    step: float  # to try next; NaN if in doubt
 
 
-@subroutine
-def begin(origin: Point, step: float) -> Search:
-    high = step + _MOST_GROWTH * step
-    return Search(origin, origin, False, False, 0.0, high, LONGEST_STEP, 2 * LONGEST_STEP)
+@inlined
+def _cubic_minimum(a: Point, b: Point) -> float:
+    """Of the cubic with both values and both slopes; NaN if it has none."""
+    stride = b.step - a.step
+    excess = a.slope + b.slope - 3 * (b.value - a.value) / stride
+    discriminant = excess * excess - a.slope * b.slope
+    root = np.copysign(np.sqrt(discriminant), stride) if discriminant > 0 else np.nan
+    return a.step + stride * (root + excess - a.slope) / (2 * root + b.slope - a.slope)
 
 
-@subroutine
-def _is_stuck(step: float, low: float, high: float) -> bool:
-    return step <= low or step >= high or high - low <= _NARROW * high
+@inlined
+def _parabola_minimum(a: Point, b: Point) -> float:
+    """Of the parabola with both values and the slope at ``a``."""
+    stride = b.step - a.step
+    return a.step + stride * a.slope / (2 * (a.slope - (b.value - a.value) / stride))
 
 
-@subroutine
-def advance(search: Search, origin: Point, trial: Point) -> tuple[Search, float]:
-    """Return the next step to try, which is -1 if ``trial`` ends the search."""
-    best, other, was_bracketed, has_turned, low, high, width, earlier_width = search
-    needed_slope = _DECREASE * origin.slope
-    fell_enough = trial.value <= origin.value + trial.step * needed_slope
-    if fell_enough and abs(trial.slope) <= -_CURVATURE * origin.slope:
-        return search, -1.0
-    if was_bracketed and _is_stuck(trial.step, low, high):
-        return search, -1.0
-    has_turned = has_turned or (fell_enough and trial.slope >= 0)
-    # At first, a fall that is too small is judged against the line that it should have reached.
-    tilt = needed_slope if not (has_turned or fell_enough) and trial.value <= best.value else 0.0
-    near, far, new = _tilted(best, tilt), _tilted(other, tilt), _tilted(trial, tilt)
-    step, is_bracketed = _interpolated(near, far, new, was_bracketed, low, high), was_bracketed
-    if new.value > near.value:
-        other, is_bracketed = trial, True
-    elif new.slope * np.sign(near.slope) < 0:
-        best, other, is_bracketed = trial, best, True
-    else:
-        best = trial
-    if is_bracketed:
-        if abs(other.step - best.step) >= _SHRINKAGE * earlier_width:
-            step = best.step + (other.step - best.step) / 2
-        width, earlier_width = abs(other.step - best.step), width
-        low, high = min(best.step, other.step), max(best.step, other.step)
-        if _is_stuck(step, low, high):
-            step = best.step
-    else:
-        low = step + _LEAST_GROWTH * (step - best.step)
-        high = step + _MOST_GROWTH * (step - best.step)
-    return Search(best, other, is_bracketed, has_turned, low, high, width, earlier_width), step
+@inlined
+def _secant_zero(a: Point, b: Point) -> float:
+    """Where the line through both slopes crosses zero."""
+    return b.step - (b.step - a.step) * b.slope / (b.slope - a.slope)
 
 
-@subroutine
+@inlined
 def _tilted(point: Point, slope: float) -> Point:
-    return Point(point.step, point.value - point.step * slope, point.slope - slope)
+    """The point's height above a line of this slope."""
+    return Point(point.step, point.value - slope * point.step, point.slope - slope)
 
 
-@subroutine
-def _cubic(start: Point, end: Point) -> tuple[float, bool]:
-    """The minimum of the cubic through two points, and whether it has one."""
-    span = end.step - start.step
-    bend = 3 * (start.value - end.value) / span + start.slope + end.slope
-    root = np.copysign(np.sqrt(max(0.0, bend * bend - start.slope * end.slope)), span)
-    share = (root - start.slope + bend) / (2 * root - start.slope + end.slope)
-    return start.step + share * span, root != 0
+@inlined
+def _retreat(best: Point, trial: Point) -> float:
+    """The step to try after one that went too far."""
+    cubic, parabola = _cubic_minimum(best, trial), _parabola_minimum(best, trial)
+    return cubic if abs(cubic - best.step) < abs(parabola - best.step) else (cubic + parabola) / 2
 
 
-@subroutine
-def _interpolated(
-    best: Point, other: Point, trial: Point, is_bracketed: bool, low: float, high: float
-) -> float:
-    """The paper's four cases."""
-    span = trial.step - best.step
-    cubic, has_minimum = _cubic(trial, best)
-    if trial.value > best.value:
-        fall = (best.value - trial.value) / span
-        quadratic = best.step + best.slope / (fall + best.slope) / 2 * span
-        is_nearer = abs(cubic - best.step) < abs(quadratic - best.step)
-        return cubic if is_nearer else (cubic + quadratic) / 2
-    secant = trial.step - trial.slope / (trial.slope - best.slope) * span
-    if trial.slope * np.sign(best.slope) < 0:
-        return cubic if abs(cubic - trial.step) > abs(secant - trial.step) else secant
-    bound = high if span > 0 else low
-    if abs(trial.slope) >= abs(best.slope):
-        return _cubic(trial, other)[0] if is_bracketed else bound
-    if not (has_minimum and (cubic - trial.step) * span > 0):
-        cubic = bound
-    if not is_bracketed:
-        step = cubic if abs(cubic - trial.step) > abs(secant - trial.step) else secant
-        return max(low, min(high, step))
-    step = cubic if abs(cubic - trial.step) < abs(secant - trial.step) else secant
-    limit = trial.step + _SHRINKAGE * (other.step - trial.step)
-    return min(limit, step) if span > 0 else max(limit, step)
+@inlined
+def _turn_back(best: Point, trial: Point) -> float:
+    """The step to try after one that is lower, but past the minimum."""
+    cubic, secant = _cubic_minimum(best, trial), _secant_zero(best, trial)
+    return cubic if abs(cubic - trial.step) > abs(secant - trial.step) else secant
+
+
+@inlined
+def _advance(best: Point, trial: Point, far_end: float) -> float:
+    """The step to try after one that is lower and flatter, but short of the minimum."""
+    stride = trial.step - best.step
+    # These are in further strides of that length.
+    cubic = (_cubic_minimum(best, trial) - trial.step) / stride
+    secant = (_secant_zero(best, trial) - trial.step) / stride
+    cubic = cubic if cubic > 0 else np.inf
+    if far_end < np.inf:
+        n_strides = min(cubic, secant, _NARROWING * (far_end - trial.step) / stride)
+    else:
+        least = _LEAST_GROWTH if best.step else 0.0  # the second trial has no lower limit
+        n_strides = min(max(cubic, secant, least), _MOST_GROWTH)
+    return trial.step + n_strides * stride
+
+
+@inlined
+def _is_safe(step: float, low: float, high: float, earlier_width: float) -> bool:
+    """Whether a step is inside a bracket that is neither too narrow nor narrowing too slowly."""
+    return low < step < high and _NARROWEST * high < high - low < _NARROWING * earlier_width
+
+
+@inlined
+def _falls_enough(origin: Point, trial: Point) -> bool:
+    return trial.value <= origin.value + _DECREASE * trial.step * origin.slope
+
+
+@inlined
+def begin(origin: Point, step: float) -> Search:
+    return Search(origin, origin, np.inf, (np.inf, np.inf), 0, step)
+
+
+@inlined
+def is_hopeful(search: Search) -> bool:
+    """Whether its step is to be tried."""
+    return search.origin.slope < 0 < search.step < _LONGEST_STEP and search.n_failed < _MOST_TRIALS
+
+
+@inlined
+def accepts(search: Search, trial: Point) -> bool:
+    """The strong Wolfe conditions."""
+    origin = search.origin
+    return _falls_enough(origin, trial) and abs(trial.slope) <= -_FLATTENING * origin.slope
+
+
+@inlined
+def after(search: Search, trial: Point) -> Search:
+    """The search, once it has learnt from a trial that it did not accept."""
+    origin, best, far_end, widths, n_failed, _ = search
+    if trial.value > best.value or not _falls_enough(origin, trial):
+        # A trial that is lower, but not by enough, is judged against the fall that was needed.
+        tilt = 0.0 if trial.value > best.value else _DECREASE * origin.slope
+        step, far_end = _retreat(_tilted(best, tilt), _tilted(trial, tilt)), trial.step
+    elif trial.slope * best.slope < 0:
+        step, far_end, best = _turn_back(best, trial), best.step, trial
+    elif abs(trial.slope) < abs(best.slope):
+        step, best = _advance(best, trial, far_end), trial
+    else:
+        step = np.nan  # a convex loss cannot get steeper as it falls
+    if far_end < np.inf:
+        low, high = min(best.step, far_end), max(best.step, far_end)
+        step = step if _is_safe(step, low, high, widths[0]) else np.nan
+        widths = widths[1], high - low
+    return Search(origin, best, far_end, widths, n_failed + 1, step)

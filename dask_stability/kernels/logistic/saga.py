@@ -3,11 +3,10 @@
 from typing import NamedTuple
 
 import numpy as np
-from numba import uint32 as u32
 
 from dask_stability.jit import inlined, vectorised
 from dask_stability.kernels.logistic.arithmetic import exp_of_negative
-from dask_stability.kernels.xorshift import next_state
+from dask_stability.kernels.xorshift import below, next_state
 from dask_stability.plan import Array
 
 LANES = 8  # rows are padded to a multiple of this, so that no loop has a remainder
@@ -73,7 +72,7 @@ def minimise(
     for epoch in range(1, max_iter):
         for _ in range(len(places)):
             state = next_state(state)
-            i = u32(state & 0x7FFFFFFF) % u32(len(places))
+            i = below(state, len(places))
             row = np.uint64(places[i])
             n_seen += not is_seen[i]
             is_seen[i] = True

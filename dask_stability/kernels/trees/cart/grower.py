@@ -99,7 +99,7 @@ class Grower:
         sums = aligned((2 * n_channels + 1, self.stride))
         sums[self.width : n_channels] = 0
         marks, before = np.empty((2, self.table.most_levels // 64 + 2 * WIDTH), np.int64)
-        order, earlier_order, constants = np.empty((3, len(self.every_column) + WIDTH), np.int32)
+        order, earlier_order = np.empty((2, len(self.every_column) + WIDTH), np.int32)
         return Work(
             weight=weight,
             samples=samples,
@@ -123,7 +123,6 @@ class Grower:
             before=before,
             order=order,
             earlier_order=earlier_order,
-            constants=constants,
             pending=np.empty((self.max_depth + 2, growth.N_PENDING), np.int64),
         )
 

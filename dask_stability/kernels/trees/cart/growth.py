@@ -1,18 +1,18 @@
-"""Grow a tree.
+"""Grow a tree, with columns drawn at each node as in Breiman (2001), Random forests.
 
 Nodes and columns are visited in the order that scikit-learn draws for the same seed, since that
 order decides ties and ``max_features``.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from dask_stability.jit import Pointer, counting, inlined, lanes, moved
 from dask_stability.jit.lanes import WIDTH, filled, load, store, where
+from dask_stability.kernels import xorshift
 from dask_stability.kernels.trees.cart import cuts, layout
 from dask_stability.kernels.trees.cart.layout import GINI, LEAF, SQUARED_ERROR, Nodes, Problem, Work
-from dask_stability.kernels.xorshift import next_state
 
 
 class _Node(NamedTuple):
@@ -124,39 +124,37 @@ def _search_once(
     state: int,
     is_careful: bool,
 ) -> _Search:
-    """Search columns in a Fisher-Yates order that sets the constant ones aside."""
-    best, size = cuts.Best(filled(-np.inf), filled(0), filled(0)), node[0]
-    order, unsearched = work.order, problem.n_columns
-    n_old = n_new = n_visited = 0  # old and new constants drawn, and all columns
-    while unsearched > n_known + n_new:
-        if n_visited >= problem.max_features and n_visited > n_old + n_new:
-            break
-        n_visited, state = n_visited + 1, next_state(state)
-        choices = np.uint32(unsearched - n_new - n_old)
-        pick = n_old + np.int64(np.uint32(np.uint32(state & 0x7FFFFFFF) % choices))
-        if pick < n_known:
-            order[pick], order[n_old] = order[n_old], order[pick]
-            n_old += 1
+    """The best cut among the columns that are drawn for a node.
+
+    They come from an urn, which holds a blank for each column that is known to be constant, and
+    the columns ``order[first:stop]``. A drawn column leaves that stretch at the front if it is
+    constant, and at the back if it varies: Durstenfeld's shuffle (1964), towards both ends. There
+    are ``max_features`` draws, and more if no column has yet varied.
+    """
+    order, size, last = work.order, node[0], problem.n_columns - 1
+    n_blanks, first, stop = n_known, n_known, problem.n_columns
+    best, n_draws = cuts.Best(filled(-np.inf), filled(0), filled(0)), 0
+    while first < stop and (n_draws < problem.max_features or stop > last):
+        state, n_draws = xorshift.next_state(state), n_draws + 1
+        ticket = np.int64(xorshift.below(state, n_blanks + stop - first))
+        if ticket < n_blanks:
+            n_blanks -= 1
             continue
-        column: Any = np.int64(order[pick + n_new])
-        span = cuts.gather_ranks(problem, work, column, size)
-        if not cuts.are_apart(problem, column, span[0], span[1]):
-            order[pick + n_new], order[n_known + n_new] = order[n_known + n_new], column
-            n_new += 1
-            continue
-        unsearched -= 1
-        order[pick + n_new], order[unsearched] = order[unsearched], column
-        turn = 2 * (problem.n_columns - unsearched)  # the odd turn after it has gaps on the left
-        if size > 2 or turn == 2:  # two rows part in only one way
-            best = cuts.search_column(problem, work, column, node, span, turn, is_careful, best)
+        place = first + ticket - n_blanks
+        column = int(np.int64(order[place]))
+        span = lowest, highest = cuts.gather_ranks(problem, work, column, size)
+        if cuts.are_apart(problem, column, lowest, highest):
+            stop -= 1
+            order[place], order[stop] = order[stop], column
+            turn = 2 * (last - stop)
+            if size > 2 or turn == 0:  # every column parts two rows alike, and the first wins
+                best = cuts.search_column(problem, work, column, node, span, turn, is_careful, best)
+        else:
+            order[place], order[first] = order[first], column
+            first += 1
     merit, turn, rank = cuts.overall(best)
-    column = np.int64(order[problem.n_columns - (turn >> 1)] if merit > -np.inf else LEAF)
-    for k in counting(n_known, 1):  # siblings rely on the known constants keeping their places
-        order[k] = work.constants[k]
-    for k in range(n_known, n_known + n_new):
-        work.constants[k] = order[k]
-    cut = _Cut(column, rank, turn & 1 == 1)
-    return _Search(merit, cut, n_known + n_new, unsearched, state)
+    winner = int(np.int64(order[last - (turn >> 1)])) if merit > -np.inf else LEAF
+    return _Search(merit, _Cut(winner, rank, turn & 1 == 1), first, stop, state)
 
 
 @inlined

@@ -67,7 +67,6 @@ class Work(NamedTuple):
     before: Pointer  # the bits set before each word of those
     order: Pointer  # of columns: the known constants come first, and those already searched last
     earlier_order: Pointer
-    constants: Pointer
     pending: Pointer  # nodes to come
 
 
