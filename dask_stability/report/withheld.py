@@ -75,9 +75,9 @@ def without_rare_classes(audit: xr.Dataset, class_label: Any) -> tuple[xr.Datase
             audit[name] = xr.apply_ufunc(rename, labels, keep_attrs=True, **options)
         elif variable.attrs.get("favours") in stand_ins:
             audit[name] = audit[name].assign_attrs(favours=stand_ins[variable.attrs["favours"]])
-    return audit, stand_ins.get(class_label, class_label) if np.isscalar(
-        class_label
-    ) else class_label
+    if np.isscalar(class_label):
+        class_label = stand_ins.get(class_label, class_label)
+    return audit, class_label
 
 
 def point_labels(index: pd.Index, positions: Iterable[int]) -> list[str]:
