@@ -10,11 +10,13 @@ import xarray as xr
 from dask_stability.plan import Array
 from dask_stability.reducers.clinical import calibration_stability, decision_curve_stability
 from dask_stability.reducers.events import event_of
+from dask_stability.reducers.scales import Scale
 from dask_stability.reducers.scored import Meaning, Sample
 from dask_stability.reducers.scores import SHARE, UNBOUNDED, Score
 from dask_stability.reducers.validation import Validation
 
 _ONLY_OF_SCORES = "optimism", "standard_error", "n_never_out_of_bag"
+_ONLY_OF_SCORES += "difference", "difference_lower", "difference_upper"
 
 
 class Curve(NamedTuple):
@@ -64,7 +66,8 @@ def corrected_calibration(
         - ``predicted``: where the curve is read.
         - ``apparent``, ``corrected``: the mean outcome there, before and after the correction.
         - ``lower``, ``upper``: a confidence interval for each step alone, not for the whole curve.
-        - ``n_refits_used``: the refits whose predictions reach that step.
+        - ``n_refits_used``: the refits behind the correction.
+        - ``by_median``: where their median stands for their mean, as in `corrected_performance`.
 
         The coordinate ``method`` is the correction used, and ``classes`` names the class.
 
@@ -93,11 +96,22 @@ def corrected_calibration(
 def calibration_curve(audit: xr.Dataset, class_label: Any, n_steps: int) -> Curve:
     steps = calibration_stability(audit, class_label=class_label, n_steps=n_steps)["predicted"]
     bounds = SHARE if _meaning(audit, class_label).has_risks else UNBOUNDED
-    return Curve(
-        score=Score(_calibration, _mean_outcome, bounds=bounds, width=n_steps),
-        label=lambda found: _as_curve(found, "step").assign(predicted=steps.variable),
-        steps=steps,
+    score = Score(
+        _calibration,
+        _mean_outcome,
+        bounds=bounds,
+        width=n_steps,
+        scale=Scale.LINEAR,
+        amend=_where_reached,
     )
+    return Curve(
+        score, lambda found: _as_curve(found, "step").assign(predicted=steps.variable), steps
+    )
+
+
+def _where_reached(apparent: Array, corrected: Array) -> Array:
+    """A subgroup's predictions may cover only some of the steps."""
+    return np.where(np.isnan(apparent), np.nan, corrected)
 
 
 def corrected_decision_curve(
@@ -112,8 +126,9 @@ def corrected_decision_curve(
     """Estimate the original model's net benefit on new data, with a confidence band.
 
     Net benefit is defined in `decision_curve_stability`. On the training rows it flatters the
-    model, so at each threshold it is corrected as `corrected_performance` corrects a score. No
-    further model is fitted.
+    model, so at each threshold it is corrected as `corrected_performance` corrects a score. Where
+    the model treats every row or none, it has the net benefit of that rule. No further model is
+    fitted.
 
     Parameters
     ----------
@@ -173,17 +188,33 @@ def decision_curve(audit: xr.Dataset, thresholds: Any, class_label: Any, by: Any
     plain = decision_curve_stability(audit, thresholds, class_label=class_label, by=by)
     cuts = plain["threshold"].values
     score = Score(
-        partial(_net_benefit, cuts),
-        partial(_benefit_by_chance, cuts),
-        bounds=(-np.inf, 1.0),
-        width=len(cuts),
+        partial(_decisions, cuts),
+        partial(_decisions_by_chance, cuts),
+        bounds=(-np.max(cuts / (1 - cuts)), 1.0),
+        width=3 * len(cuts),
+        scale=Scale.LINEAR,
+        amend=_without_drift,
     )
 
     def label(found: xr.Dataset) -> xr.Dataset:
+        found = found.isel(score=slice(len(cuts))).drop_vars("by_median")
         found = _as_curve(found, "threshold").assign_coords(threshold=cuts)
         return found.assign({name: plain[name].variable for name in ("treat_all", "treat_none")})
 
     return Curve(score, label)
+
+
+def _without_drift(apparent: Array, corrected: Array) -> Array:
+    """Treating everyone has no optimism, so its correction is only the resamples' luck in events.
+
+    The model shares that luck as far as it treats rows. And if it treats all or none, it is that
+    fixed rule, whatever its refits do.
+    """
+    benefit, everyone, treated = np.split(apparent, 3, axis=-1)
+    drifting, drifting_everyone, rest = np.split(corrected, 3, axis=-1)
+    steady = drifting - treated * (drifting_everyone - everyone)
+    is_fixed = (treated == 0) | (treated == 1)
+    return np.concatenate([np.where(is_fixed, benefit, steady), everyone, rest], axis=-1)
 
 
 def _as_curve(found: xr.Dataset, dim: str) -> xr.Dataset:
@@ -199,8 +230,9 @@ def _meaning(audit: xr.Dataset, class_label: Any) -> Meaning:
 
 
 def _calibration(sample: Sample) -> Array:
+    """To count only the refits that reach a step would pick those that erred outwards."""
     assert sample.whole.steps is not None
-    return sample.calibration.at(sample.whole.steps)
+    return sample.calibration.at(sample.whole.steps, extends=sample.whole.is_refit)
 
 
 def _mean_outcome(sample: Sample) -> float:
@@ -216,13 +248,20 @@ def _above(cuts: Array, sample: Sample, *masses: Array) -> list[Array]:
     return [np.append(0, mass[order[::-1]].cumsum())[n_above] for mass in masses]
 
 
-def _net_benefit(cuts: Array, sample: Sample) -> Array:
+def _decisions(cuts: Array, sample: Sample) -> Array:
+    """The net benefit of the model, that of treating everyone, and the share that is treated."""
     of_events = sample.mass * sample.whole.happened
     events, others = _above(cuts, sample, of_events, sample.mass - of_events)
-    return np.asarray(events - others * cuts / (1 - cuts))
+    return np.hstack([events - others * cuts / (1 - cuts), *_everyone_and_treated(cuts, sample)])
 
 
-def _benefit_by_chance(cuts: Array, sample: Sample) -> Array:
-    """That of treating as many rows as the model does, but picked at random."""
-    [treated], rate = _above(cuts, sample, sample.cohort_mass), sample.event_rate
-    return np.asarray(treated * (rate - (1 - rate) * cuts / (1 - cuts)))
+def _decisions_by_chance(cuts: Array, sample: Sample) -> Array:
+    """If as many rows are treated as by the model, but they are picked at random."""
+    everyone, treated = _everyone_and_treated(cuts, sample)
+    return np.hstack([treated * everyone, everyone, treated])
+
+
+def _everyone_and_treated(cuts: Array, sample: Sample) -> tuple[Array, Array]:
+    [above], rate = _above(np.append(cuts, -np.inf), sample, sample.cohort_mass), sample.event_rate
+    # Over the same running sum, so that all rows make a share of exactly 1.
+    return rate - (1 - rate) * cuts / (1 - cuts), above[:-1] / above[-1]

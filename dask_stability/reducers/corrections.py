@@ -1,11 +1,12 @@
 """From the refits' scores to a corrected one, and the choice between the ways to do it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from dask_stability.plan import Array
+from dask_stability.reducers.over_refits import are_wild, average, deviation
 
 METHODS = "auto", "optimism", "oob", ".632", ".632+"
 
@@ -31,6 +32,7 @@ class Correction(NamedTuple):
     corrected: Array
     standard_error: Array
     n_refits_used: Array
+    by_median: Array
 
 
 def is_ordinary(draw: Array | None) -> bool:
@@ -53,6 +55,43 @@ class Evidence:
     pooled: Array | None  # the out-of-bag score taken row by row, then its standard error
     is_pooled: Array
     bounds: Array  # the least that each score can be, then the most
+    scales: Array
+    ignores_pairing: Array
+    needs_all_rows: Array
+    can_be_wild: Array
+    #: By refit, the original's unit over the refit's: as their slopes on their own rows show it,
+    #: and as the spreads of their predictions do. NaN for a score that has no unit.
+    unit_by_slope: Array
+    unit_by_spread: Array
+    unseen_slope: Array  # by refit, the calibration slope out of bag; NaN likewise
+
+    def averaged(self, method: str) -> Array:
+        """By refit, what the method takes the average of."""
+        if method == "optimism":
+            return np.asarray(self.on_resample - self.on_all_rows)
+        return np.where(self.needs_all_rows, np.nan, self.out_of_bag)
+
+    def unit_for(self, method: str) -> Array:
+        """A model that memorises its rows has no telling slope on them, but it has a spread."""
+        return self.unit_by_slope if method == "optimism" else self.unit_by_spread
+
+    def is_wild(self, method: str) -> Array:
+        """Which scores have a mean that is decided by a few refits, or by those of a huge unit."""
+        comparable = self.in_unit(self.unit_for(method), where=self.can_be_wild)
+        return self.can_be_wild & are_wild(self.averaged(method), comparable.averaged(method))
+
+    def in_unit(self, unit: Array, *, where: Array) -> "Evidence":
+        """With some scores as they would be if each refit were shrunk as much as the original.
+
+        A refit that is all but constant has a huge slope, but loses an ordinary share of it on
+        other rows.
+        """
+        where = (where & np.isfinite(unit).any(axis=-2))[..., None, :]
+        origin, converted = self.uninformed[..., None, :], {}
+        for name in "on_resample", "on_all_rows", "out_of_bag":
+            scores = getattr(self, name)
+            converted[name] = np.where(where, origin + (scores - origin) * unit, scores)
+        return replace(self, **converted)
 
     def choose(self, lead: int, *, is_loss: bool, bagged: Array, draw: Array | None) -> str:
         """Optimism only if the lead score bears it out for all, and the resamples are ordinary.
@@ -66,20 +105,13 @@ class Evidence:
             _unbounded(method, self).corrected[..., lead] for method in ("optimism", ".632+", "oob")
         )
         hope = by_632_plus - by_optimism if is_loss else by_optimism - by_632_plus
-        _, spread, _ = over_refits(self.out_of_bag)
+        spread = deviation(self.out_of_bag, self.is_wild("oob"))
         is_modest = hope <= _MOST_HOPE * spread[..., lead] + _ROUNDING
         # With many predictors a refit is far worse than the original, so .632+ is too low as well.
         # But if bagging changes nothing, the out-of-bag mean is a leave-one-out prediction.
         left_out, shift = bagged[..., 0], bagged[..., 1]
         is_nearer = np.abs(by_optimism - left_out) < np.abs(by_oob - left_out)
         return "optimism" if (is_modest | ((shift < _MOST_SHIFT) & is_nearer)).all() else "oob"
-
-
-def over_refits(scores: Array) -> tuple[Array, Array, Array]:
-    """The mean, standard deviation and number of the scores that are defined."""
-    defined = np.ma.masked_invalid(scores)
-    mean, spread = defined.mean(axis=-2), defined.std(axis=-2, ddof=1)
-    return mean.filled(np.nan), spread.filled(np.nan), defined.count(axis=-2)
 
 
 def correct(method: str, evidence: Evidence) -> Correction:
@@ -93,18 +125,18 @@ def correct(method: str, evidence: Evidence) -> Correction:
 
 
 def _unbounded(method: str, evidence: Evidence) -> Correction:
-    apparent, by_refit = evidence.apparent, evidence.out_of_bag
+    apparent, by_median = evidence.apparent, evidence.is_wild(method)
+    evidence = evidence.in_unit(evidence.unit_for(method), where=by_median)
+    centre, error, n_used = average(evidence.averaged(method), by_median)
     if method == "optimism":
-        by_refit = evidence.on_resample - evidence.on_all_rows
-    mean, spread, n_used = over_refits(by_refit)
-    error = spread / np.sqrt(np.maximum(n_used, 1))
-    if method == "optimism":
-        return Correction(apparent, mean, apparent - mean, error, n_used)
+        return Correction(apparent, centre, apparent - centre, error, n_used, by_median)
     assert evidence.pooled is not None
-    mean = np.where(evidence.is_pooled, evidence.pooled[..., 0, :], mean)
-    error = np.where(evidence.is_pooled, evidence.pooled[..., 1, :], error)
-    low, corrected, high = (_blend(method, evidence, mean + shift) for shift in (-error, 0, error))
-    return Correction(apparent, apparent - corrected, corrected, np.abs(high - low) / 2, n_used)
+    is_pooled = evidence.is_pooled & ~by_median
+    centre = np.where(is_pooled, evidence.pooled[..., 0, :], centre)
+    error = np.where(is_pooled, evidence.pooled[..., 1, :], error)
+    low, corrected, high = (_blend(method, evidence, centre + step) for step in (-error, 0, error))
+    error = np.abs(high - low) / 2
+    return Correction(apparent, apparent - corrected, corrected, error, n_used, by_median)
 
 
 def _blend(method: str, evidence: Evidence, out_of_bag: Array) -> Array:

@@ -48,7 +48,8 @@ def corrected_performance(
         By default, a few that suit the predictions. The built-in names are ``"auc"``, ``"brier"``,
         ``"calibration_intercept"``, ``"calibration_slope"``, ``"calibration_in_the_large"``,
         ``"observed_expected"``, ``"ici"``, ``"log_loss"``, ``"accuracy"``, ``"mse"``, ``"r2"``, and
-        for a censored outcome Harrell's ``"concordance"``.
+        for a censored outcome Harrell's ``"concordance"``. Only the optimism correction can
+        correct ``"ici"``; under the other methods it is NaN.
 
         Any scikit-learn scorer or its name also serves, or any function of ``(y_true, y_pred)``.
         A function gets risks, unless it is one of scikit-learn's metrics of labels. If it has a
@@ -71,6 +72,8 @@ def corrected_performance(
         - ``lower``, ``upper``: a confidence interval for the score on new data. Report these.
         - ``standard_error``: only the Monte Carlo error, which more refits would remove.
         - ``n_refits_used``: the refits on whose rows the score is defined.
+        - ``by_median``: true where a few wild refits would have decided the mean of an unbounded
+          score, such as a tuned model's calibration slope, so that their median was taken.
         - ``n_never_out_of_bag``: rows that every resample drew, which an out-of-bag score leaves
           out. It is absent if ``method="optimism"`` was asked for.
         - ``difference``, ``difference_lower``, ``difference_upper``: with several candidates, each

@@ -8,6 +8,7 @@ import numpy as np
 
 from dask_stability.plan import Array
 from dask_stability.reducers.curves import MANY_ROWS, log_odds, offset_for, surprise
+from dask_stability.reducers.scales import Scale
 from dask_stability.reducers.scored import Meaning, Sample, Scored
 
 Measure = Callable[[Sample], Any]
@@ -24,13 +25,31 @@ class Score:
     is_loss: bool = False  # matters only in a score that leads
     bounds: tuple[float, float] = UNBOUNDED  # of what it can be
     width: int = 1  # how many numbers it gives: a curve has one for each step
+    scale: Scale = Scale.OPEN  # on which its interval is drawn
+    #: For a score that grows as predictions shrink, two measures of how large they make it: their
+    #: slope, and one over their spread.
+    units: Measure | None = None
+    ignores_pairing: bool = False  # whether it matters not which outcome goes with which prediction
+    needs_all_rows: bool = False  # whether it is biased on a part of them, and so not given there
+    #: From the apparent and corrected numbers, better corrected ones. The interval moves with them.
+    amend: Callable[[Array, Array], Array] = lambda apparent, corrected: corrected
 
 
-def measured(scores: Sequence[Score], sample: Sample) -> Array:
-    """The numbers of all the scores, end to end."""
-    if not sample.is_present.any():
-        return np.full(sum(score.width for score in scores), np.nan)
-    return np.hstack([score.measure(sample) for score in scores], dtype=np.float64)
+def measured(scores: Sequence[Score], sample: Sample, wanted: Sequence[bool] = ()) -> Array:
+    """The numbers of all the scores, end to end; NaN for any that is not ``wanted``."""
+    has_rows = sample.is_present.any()
+    numbers = [
+        score.measure(sample) if has_rows and is_wanted else np.full(score.width, np.nan)
+        for score, is_wanted in zip(scores, wanted or [True] * len(scores), strict=True)
+    ]
+    return np.hstack(numbers, dtype=np.float64)
+
+
+def units_of(scores: Sequence[Score], sample: Sample) -> Array:
+    """Two rows that lie as `measured` does, with NaN for a score that has no units."""
+    has_rows = sample.is_present.any()
+    units = [score.units(sample) if score.units and has_rows else [np.nan] * 2 for score in scores]
+    return np.repeat(units, [score.width for score in scores], axis=0).T
 
 
 def _auc(sample: Sample) -> float:
@@ -53,6 +72,16 @@ def _slope(sample: Sample) -> float:
     centred = rows.values - mass @ rows.values
     weighted = mass * centred
     return float(weighted @ (rows.y - mass @ rows.y) / (weighted @ centred))
+
+
+def _units(slope: float, predicted: Array, sample: Sample) -> tuple[float, float]:
+    if not slope or not sample.varies(predicted):
+        return np.nan, np.nan
+    return slope, float(_variance(predicted, sample.mass) ** -0.5)
+
+
+def _units_of_odds(sample: Sample) -> tuple[float, float]:
+    return _units(sample.recalibration[1], sample.whole.line_basis[1], sample)
 
 
 def _variance(values: Array, mass: Array) -> Array:
@@ -145,7 +174,12 @@ _OF_NUMBERS = {
         lambda sample: _as_r2(_mixed_squared_error(sample), sample),
         bounds=(-np.inf, 1.0),
     ),
-    "calibration_slope": Score(_slope, lambda sample: 0.0),
+    "calibration_slope": Score(
+        _slope,
+        lambda sample: 0.0,
+        scale=Scale.ASINH,
+        units=lambda sample: _units(_slope(sample), sample.whole.values, sample),
+    ),
 }
 _OF_ALL_CLASSES = {
     "brier": _squared_error(2.0),
@@ -161,15 +195,25 @@ _OF_AN_EVENT = _OF_ALL_CLASSES | {
     "calibration_intercept": Score(
         lambda sample: sample.recalibration[0],
         lambda sample: log_odds(np.array(sample.event_rate), sample.whole.meaning.least_risk),
+        units=_units_of_odds,
     ),
-    "calibration_slope": Score(lambda sample: sample.recalibration[1], lambda sample: 0.0),
-    # These two do not depend on which outcome goes with which prediction.
-    "calibration_in_the_large": Score(_in_the_large, _in_the_large),
-    "observed_expected": Score(_observed_over_expected, _observed_over_expected, bounds=_POSITIVE),
+    "calibration_slope": Score(
+        lambda sample: sample.recalibration[1],
+        lambda sample: 0.0,
+        scale=Scale.ASINH,
+        units=_units_of_odds,
+    ),
+    "calibration_in_the_large": Score(_in_the_large, _in_the_large, ignores_pairing=True),
+    "observed_expected": Score(
+        _observed_over_expected, _observed_over_expected, bounds=_POSITIVE, ignores_pairing=True
+    ),
+    # A curve through a part of the rows is noisy, and noise adds to an absolute gap.
     "ici": Score(
         _ici,
         lambda sample: sample.cohort_mass @ np.abs(sample.whole.risk - sample.event_rate),
         bounds=SHARE,
+        scale=Scale.LINEAR,  # as the truth is often all but 0
+        needs_all_rows=True,
     ),
 }
 #: Any audit of probabilities has these too, on request.

@@ -1,5 +1,6 @@
 """Confidence intervals for corrected scores and their differences, with no further fit."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,11 +10,14 @@ from scipy.special import ndtri, stdtrit
 
 from dask_stability.plan import Array
 from dask_stability.reducers.bands import Sums, reduce_points
-from dask_stability.reducers.corrections import ORDINARY_DRAW, Evidence, is_ordinary, over_refits
+from dask_stability.reducers.corrections import ORDINARY_DRAW, Correction, Evidence, is_ordinary
+from dask_stability.reducers.over_refits import are_wild, deviation
+from dask_stability.reducers.scales import Scaling
 from dask_stability.resampling import SCHEMES
 
-#: Harrell's weight for a refit's score on all rows, which he found by simulation.
-_WEIGHT_OF_ALL_ROWS = 1.25
+#: The optimism is measured as if the sample were the population, so it too is uncertain. This share
+#: of it is added as a standard error: at 95%, that allows for anything from none to twice as much.
+_DOUBT_OF_OPTIMISM = 0.5
 #: A score on a share f of the rows varies between draws by sqrt((1 - f) / f) of its own error.
 _OUT_OF_BAG_INFLATION = np.sqrt(1 / ORDINARY_DRAW[1] - 1)
 _MARK_BITS = 30  # so that a sum of marks over millions of refits is exact in a float
@@ -28,46 +32,71 @@ class Confidence:
     draw: Array | None  # see draw_of
     n_clusters: Array | None  # see clusters_of
 
-    def limits(self, corrected: Array, evidence: Evidence) -> tuple[Array, Array]:
-        """Harrell's spread is that of a flattered score, which for an AUC is too small.
-
-        So it is never taken to be less than the sampling error that the out-of-bag scores show.
-        """
-        sampling_error = over_refits(evidence.out_of_bag)[1] / _OUT_OF_BAG_INFLATION
-        least, most = evidence.bounds
-        return self._around(corrected, self._varying(evidence), least, most, sampling_error)
+    def limits(self, correction: Correction, evidence: Evidence) -> tuple[Array, Array]:
+        """On each score's own scale, the corrected score less and plus its reach."""
+        centre = correction.corrected[..., None, :]
+        scaling = Scaling(evidence.scales, evidence.bounds[0], evidence.bounds[1], centre)
+        reach = self._reach(correction, evidence, scaling.forward)
+        other = np.where(self._may_be_noise(evidence), evidence.uninformed[..., None, :], centre)
+        ends = scaling.forward(centre), scaling.forward(other)
+        lower, upper = np.minimum(*ends) - reach, np.maximum(*ends) + reach
+        return scaling.back(lower)[..., 0, :], scaling.back(upper)[..., 0, :]
 
     def differences(
-        self, corrected: Array, evidence: Evidence, axis: int, reference: int
+        self, correction: Correction, evidence: Evidence, axis: int, reference: int
     ) -> tuple[Array, Array, Array]:
         """From the reference along the axis of candidates, which share their resamples."""
-        difference, paired = (
-            scores - scores.take([reference], axis)
-            for scores in (corrected, self._varying(evidence))
+
+        def paired(scores: Array) -> Array:
+            return np.asarray(scores - scores.take([reference], axis))
+
+        reach = self._reach(correction, evidence, paired)[..., 0, :]
+        difference, span = paired(correction.corrected), evidence.bounds[1] - evidence.bounds[0]
+        lower, upper = (np.clip(difference + step, -span, span) for step in (-reach, reach))
+        return difference, lower, upper
+
+    def _reach(
+        self, correction: Correction, evidence: Evidence, view: Callable[[Array], Array]
+    ) -> Array:
+        """Half the width of an interval, when every score is seen through ``view``.
+
+        A refit's score on all rows is its true score in the bootstrap's world. So its distance
+        from that on the resample, or out of bag, varies as the error of a score does.
+        """
+
+        def variance(by_refit: Array) -> Array:
+            is_wild = evidence.can_be_wild & are_wild(by_refit, by_refit)
+            return np.square(deviation(by_refit, is_wild))[..., None, :]
+
+        # In the unit of their own slopes, refits that were shrunk by chance would look too alike.
+        evidence = evidence.in_unit(evidence.unit_by_spread, where=correction.by_median)
+        on_all_rows, out_of_bag = view(evidence.on_all_rows), view(evidence.out_of_bag)
+        multiple = self._quantile() * self._allowance()
+        if self.method != "optimism":
+            # A resample with many events gives high risks and leaves few events out, which counts
+            # the error of O/E twice. The score on all rows takes out the refit's own part.
+            varying = np.where(evidence.ignores_pairing, out_of_bag - on_all_rows, out_of_bag)
+            return np.asarray(multiple * np.sqrt(variance(varying)))
+        seen = variance(view(evidence.on_resample) - on_all_rows)
+        unseen = variance(out_of_bag - on_all_rows) / _OUT_OF_BAG_INFLATION**2
+        sampling = np.where(np.isnan(unseen), seen, (seen + unseen) / 2)
+        apparent, corrected = (
+            view(figure[..., None, :]) for figure in (evidence.apparent, correction.corrected)
         )
-        span = evidence.bounds[1] - evidence.bounds[0]
-        return difference, *self._around(difference, paired, -span, span)
+        doubt = _DOUBT_OF_OPTIMISM * (apparent - corrected)
+        return np.asarray(multiple * np.sqrt(sampling + doubt**2))
 
-    def _varying(self, evidence: Evidence) -> Array:
-        """By refit, a quantity that varies about as the error of the corrected score does."""
-        if self.method == "optimism":
-            return evidence.on_resample - _WEIGHT_OF_ALL_ROWS * evidence.on_all_rows
-        return evidence.out_of_bag
+    def _may_be_noise(self, evidence: Evidence) -> Array:
+        """Where the interval of a calibration line must also hold that of no information.
 
-    def _around(
-        self, centre: Array, varying: Array, least: Array, most: Array, least_spread: Any = 0.0
-    ) -> tuple[Array, Array]:
-        mean, spread, _ = over_refits(varying)
-        below = above = spread
-        if self.method == "optimism":  # a large optimism means a low score, so the sides cross
-            gaps = varying - mean[..., None, :]
-            below, above = (
-                np.where(np.isnan(spread), np.nan, np.fmax(_root_mean_square(side), least_spread))
-                for side in (gaps, -gaps)
-            )
-        reach = self._quantile() * self._allowance()
-        lower, upper = centre - reach * below, centre + reach * above
-        return np.clip(lower, least, most), np.clip(upper, least, most)
+        The optimism correction takes the signal in the sample to be real, and so gives a slope of
+        about a half to a model of pure noise. Out of bag, such slopes fall on both sides of 0.
+        """
+        slopes = evidence.unseen_slope
+        n_negative, n_defined = (
+            holds.sum(axis=-2, keepdims=True) for holds in (slopes < 0, np.isfinite(slopes))
+        )
+        return np.asarray((n_negative > (1 - self.level) * n_defined) & (self.method == "optimism"))
 
     def _quantile(self) -> float:
         """Student's for clusters, which are often few; so NaN for one."""
@@ -88,13 +117,6 @@ class Confidence:
         if self.method == "optimism" or not 0 < left_out < 1:
             return np.nan
         return float(np.sqrt(left_out / (1 - left_out) * (1 - usual) / usual))
-
-
-def _root_mean_square(gaps: Array) -> Array:
-    """Over the refits whose gap is positive."""
-    is_positive = np.isfinite(gaps) & (gaps > 0)
-    total = np.square(np.where(is_positive, gaps, 0)).sum(axis=-2)
-    return np.asarray(np.sqrt(total / np.maximum(is_positive.sum(axis=-2), 1)))
 
 
 def draw_of(audit: xr.Dataset, counts: xr.DataArray) -> dict[str, xr.DataArray]:

@@ -12,16 +12,26 @@ from dask_stability.errors import InputError, check_level, check_option
 from dask_stability.plan import Array
 from dask_stability.reducers import pooling, views
 from dask_stability.reducers.bands import map_refits, reduce_points, require
-from dask_stability.reducers.corrections import METHODS, Correction, Evidence, correct
+from dask_stability.reducers.corrections import (
+    METHODS,
+    ORDINARY_DRAW,
+    Correction,
+    Evidence,
+    correct,
+)
 from dask_stability.reducers.scored import Meaning, Sample, Scored, exit_order
-from dask_stability.reducers.scores import Score, measured, menu_for
+from dask_stability.reducers.scores import Score, measured, menu_for, units_of
 from dask_stability.reducers.subgroups import by_subgroup, check_enough_for_a_curve
 from dask_stability.reducers.uncertainty import Confidence, clusters_of, draw_of
 
 _METHOD_TYPE = "U8"  # text with room for the longest name of a method
+_TYPES = {"n_refits_used": int, "by_median": bool}  # other figures are floats
 _DIFFERENCES = "difference", "difference_lower", "difference_upper"
-#: Where each of a refit's three scores lies, along the dimension ``of``.
-_ON_RESAMPLE, _ON_ALL_ROWS, _OUT_OF_BAG = range(3)
+#: Along the dimension ``of``: a refit's three scores, then its two units and its out-of-bag slope.
+_ON_RESAMPLE, _ON_ALL_ROWS, _OUT_OF_BAG, _UNITS, _UNSEEN_SLOPE = 0, 1, 2, slice(3, 5), 5
+#: If resamples leave out a smaller share, a score that is far out in a few refits may be the true
+#: loss at one row, which only they left out.
+_LEAST_LEFT_OUT = 0.25
 _KEEP_CENSORING = (
     "Scores of a censored outcome need the coordinates sample_weight, design_weight, follow_up "
     "and had_event. Keep them all."
@@ -89,13 +99,13 @@ class Validation:
         width = sum(score.width for score in scores)
         each_refit = partial(_of_refit, meaning, scores, method, list(rows))
         by_refit = map_refits(
-            [refits, counts, *rows.values()], each_refit, {"of": 3, "score": width}
+            [refits, counts, *rows.values()], each_refit, {"of": 6, "score": width}
         )
         if meaning.has_risks and "original_labels" in audit:
             rows["own_labels"] = _as_codes(views.along_points(audit["original_labels"]), meaning)
         blended = scores if method == ".632+" else [lead]
         once = partial(_of_original, meaning, scores, blended, list(rows))
-        of_original = map_refits([original, *rows.values()], once, {"part": 2, "score": width})
+        of_original = map_refits([original, *rows.values()], once, {"figure": 4, "score": width})
         gathered = {"of_original": of_original, "by_refit": by_refit}
         if method == "optimism":
             return gathered
@@ -117,7 +127,7 @@ class Validation:
         self, audit: xr.Dataset, scores: Sequence[Score], gathered: dict[str, xr.DataArray]
     ) -> xr.Dataset:
         """``scores`` are those asked for, and perhaps then the lead, which is left out."""
-        dims = [dim for dim in gathered["of_original"].dims if dim != "part"]
+        dims = [dim for dim in gathered["of_original"].dims if dim != "figure"]
         names, compared = [*Correction._fields, "lower", "upper"], None
         if self.reference is not None:
             names, compared = [*names, *_DIFFERENCES], (dims.index("candidate"), self.reference)
@@ -125,7 +135,7 @@ class Validation:
             partial(_finish, scores, self.level, compared, audit.attrs.get("subgroup")),
             gathered | clusters_of(audit, _counts_of(audit)),
             dims,
-            dtypes=[int if name == "n_refits_used" else float for name in names],
+            dtypes=[_TYPES.get(name, float) for name in names],
         )
         result = xr.Dataset(dict(zip(names, arrays, strict=True)))
         if "n_never_out_of_bag" in gathered:
@@ -184,15 +194,16 @@ def _of_original(
     predicted: Array,
     *rows: Any,
 ) -> Array:
-    """The apparent scores, and the no-information values of those that .632+ blends."""
+    """The apparent scores, the no-information values that are needed, and the two units."""
     whole = Scored(meaning, values=predicted, is_refit=False, **dict(zip(names, rows, strict=True)))
     sample = Sample.of_all(whole.rows(whole.usable()))
     apparent, has_rows = measured(scores, sample), sample.is_present.any()
+    needed = [score for score in scores if has_rows and (score in blended or score.units)]
     uninformed = [
-        np.full(score.width, score.uninformed(sample) if has_rows and score in blended else np.nan)
+        np.full(score.width, score.uninformed(sample) if score in needed else np.nan)
         for score in scores
     ]
-    return np.array([apparent, np.hstack(uninformed)])
+    return np.array([apparent, np.hstack(uninformed), *units_of(scores, sample)])
 
 
 def _of_refit(
@@ -206,14 +217,18 @@ def _of_refit(
 ) -> Array:
     """A refit's scores on its resample, on all rows and out of bag, as far as they are needed."""
     whole = Scored(meaning, values=predicted, **dict(zip(names, rows, strict=True)))
-    found = np.full((3, sum(score.width for score in scores)), np.nan)
+    found = np.full((6, sum(score.width for score in scores)), np.nan)
     if not (is_usable := whole.usable()).all():
         whole, counts = whole.rows(is_usable), counts[is_usable]
-    if method in ("auto", "optimism"):
-        # A masked count is NaN, which puts its row in none of the samples.
-        found[_ON_RESAMPLE] = measured(scores, Sample(whole, np.fmax(counts, 0)))
-        found[_ON_ALL_ROWS] = measured(scores, Sample(whole, counts >= 0))
-    found[_OUT_OF_BAG] = measured(scores, Sample(whole, counts == 0))
+    # A masked count is NaN, which puts its row in none of the samples.
+    resample, has_optimism = Sample(whole, np.fmax(counts, 0)), method in ("auto", "optimism")
+    if has_optimism:
+        found[_ON_RESAMPLE] = measured(scores, resample)
+    wanted = [has_optimism or score.ignores_pairing for score in scores]
+    found[_ON_ALL_ROWS] = measured(scores, Sample(whole, counts >= 0), wanted)
+    unseen = Sample(whole, counts == 0)
+    found[_OUT_OF_BAG], found[_UNSEEN_SLOPE] = measured(scores, unseen), units_of(scores, unseen)[0]
+    found[_UNITS] = units_of(scores, resample)
     return found
 
 
@@ -242,6 +257,9 @@ def _by_name(function: Callable[..., Any], names: Sequence[str], *arrays: Array)
 def _evidence(scores: Sequence[Score], gathered: Mapping[str, Array]) -> Evidence:
     of_original, by_refit = gathered["of_original"], gathered["by_refit"]
     widths = [score.width for score in scores]
+    bounds = np.repeat([score.bounds for score in scores], widths, axis=0).T
+    units = of_original[..., None, 2:, :] / by_refit[..., _UNITS, :]
+    leaves_out_enough = gathered.get("draw", ORDINARY_DRAW)[..., 1].min() >= _LEAST_LEFT_OUT
     return Evidence(
         apparent=of_original[..., 0, :],
         uninformed=of_original[..., 1, :],
@@ -250,7 +268,14 @@ def _evidence(scores: Sequence[Score], gathered: Mapping[str, Array]) -> Evidenc
         out_of_bag=by_refit[..., _OUT_OF_BAG, :],
         pooled=gathered["pooled"].repeat(widths, axis=-1) if "pooled" in gathered else None,
         is_pooled=np.repeat([score.per_row is not None for score in scores], widths),
-        bounds=np.repeat([score.bounds for score in scores], widths, axis=0).T,
+        bounds=bounds,
+        scales=np.repeat([score.scale for score in scores], widths),
+        ignores_pairing=np.repeat([score.ignores_pairing for score in scores], widths),
+        needs_all_rows=np.repeat([score.needs_all_rows for score in scores], widths),
+        can_be_wild=np.isinf(bounds).any(axis=0) & leaves_out_enough,
+        unit_by_slope=units[..., 0, :],
+        unit_by_spread=units[..., 1, :],
+        unseen_slope=by_refit[..., _UNSEEN_SLOPE, :],
     )
 
 
@@ -280,7 +305,17 @@ def _finish(
         )
     confidence = Confidence(method, level, gathered.get("draw"), gathered.get("n_clusters"))
     correction = correct(method, evidence)
-    figures = *correction, *confidence.limits(correction.corrected, evidence)
+    amended = _amended(scores, correction)
+    shift, limits = amended - correction.corrected, confidence.limits(correction, evidence)
+    lower, upper = (np.clip(limit + shift, *evidence.bounds) for limit in limits)
+    figures = *correction._replace(corrected=amended), lower, upper
     if compared is None:
         return figures
-    return *figures, *confidence.differences(correction.corrected, evidence, *compared)
+    return *figures, *confidence.differences(correction, evidence, *compared)
+
+
+def _amended(scores: Sequence[Score], found: Correction) -> Array:
+    starts = np.cumsum([score.width for score in scores])[:-1]
+    parts = (np.split(figure, starts, axis=-1) for figure in (found.apparent, found.corrected))
+    amended = [score.amend(*figures) for score, *figures in zip(scores, *parts, strict=True)]
+    return np.concatenate(amended, axis=-1)

@@ -58,7 +58,7 @@ def _write_overview(
         each = [scores.sel(score=lead).isel(candidate=at) for at in range(len(labels))]
         columns[f"{names.NAMES[lead].short}, corrected (95% CI)"] = [*map(names.corrected, each)]
         columns["Difference (95% CI)"] = ["reference", *map(names.difference, each[1:])]
-        text.append(_PAIRED)
+        text += [_PAIRED, *names.median_notes(scores.sel(score=[lead]))]
         done["reference"] = labels[0]
     if "score" in audit.data_vars:
         score_name = audit.attrs.get("score_name")
@@ -103,6 +103,7 @@ def _write_pair(at: int, section: Section, scores: xr.Dataset) -> Part:
         ]
         for name in names.in_order(scores)
     ]
+    section.notes = names.median_notes(scores.isel(candidate=[0, at]))
     lead = names.in_order(scores)[0]
     gap = names.in_words(names.difference(other.sel(score=lead)))
     finding = f"The corrected difference in {names.NAMES[lead].in_a_sentence} is {gap}."

@@ -246,6 +246,15 @@ def _performance(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
             "(out-of-bag; Efron and Tibshirani, 1997). The software chose this over the optimism "
             "correction by a fixed rule, and it tends to understate performance."
         )
+    sentences.append(
+        "For an unbounded score, the median over refits replaced a mean that a few would decide."
+    )
+    if wild := [names.NAMES[name].short for name in in_full if f"median of {name}" in done]:
+        sentences.append(f"That was so for: {listed(wild)}.")
+    if done.keys() & {"median of calibration_slope", "median of calibration_intercept"}:
+        sentences.append(
+            "Each refit's calibration line was first rescaled to the original's shrinkage."
+        )
     if "undefined scores" in done:
         sentences.append("A refit was left out of any score that it left undefined.")
     return sentences
@@ -254,23 +263,36 @@ def _performance(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
 def _intervals(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
     if "intervals" not in done:
         return []
+    scores = done["scores"]
+    present = names.in_order(scores)
     spread = "the standard deviation over refits of the out-of-bag score"
-    if done["scores"]["method"] == "optimism":
+    if scores["method"] == "optimism":
         spread = (
-            "the spread over refits, taken separately on each side, of the score on the resample "
-            "minus 1.25 times that on the original rows (Harrell's approximation); for a "
-            "model's own score, that spread was taken to be at least the standard deviation of "
-            "its out-of-bag scores divided by 1.31"
+            "a standard error that combined half the optimism with the spread over refits of the "
+            "score on the resample, and of that out of bag, about the score on the original rows"
         )
-    elif not SCHEMES[audit.attrs["resampling"]].is_bootstrap:
+    elif "observed_expected" in present:
+        spread += " (for O/E and calibration-in-the-large, less the score on the original rows)"
+    if scores["method"] != "optimism" and not SCHEMES[audit.attrs["resampling"]].is_bootstrap:
         spread += ", rescaled if the resamples left out another share than a bootstrap's"
     is_clustered = audit.attrs["resampling"].startswith("clusters") or "n_groups" in audit.attrs
     quantile = "a t quantile for the number of clusters" if is_clustered else "a normal quantile"
-    sentences = [f"Approximate 95% confidence intervals used {quantile} and {spread}."]
+    sentences = [
+        f"Approximate 95% confidence intervals used {quantile} and {spread}.",
+        "They were found on a logit, log, inverse hyperbolic sine or linear scale, as suited the "
+        "range of each score, and with a spread from the 10th and 90th percentiles if a few refits "
+        "were extreme.",
+    ]
+    if scores["method"] == "optimism" and "calibration_slope" in present:
+        sentences.append(
+            "If over 5% of out-of-bag slopes were negative, the calibration line's intervals were "
+            "extended to cover a model with no signal."
+        )
     if "reference" in done:
         sentences.append(
-            f"Differences from {done['reference']} got intervals in the same way, from pairs of "
-            "refits on the same resample, with no adjustment for multiple comparisons."
+            f"Differences from {done['reference']} got intervals from the same spreads, on a "
+            "linear scale, among pairs of refits on the same resample, with no adjustment for "
+            "multiple comparisons."
         )
     return sentences
 
@@ -285,7 +307,15 @@ def _curves(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
     if not curves:
         return []
     verb = "were" if len(curves) > 1 else "was"
-    return [f"The {' and the '.join(curves)} {verb} corrected point by point as the scores were."]
+    sentences = [
+        f"The {' and the '.join(curves)} {verb} corrected point by point as the scores were."
+    ]
+    if "decision curve" in done:
+        sentences.append(
+            "Net benefit was adjusted for chance differences in the resamples' prevalence, and not "
+            "corrected where the model treated all rows or none."
+        )
+    return sentences
 
 
 def _subgroups(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:

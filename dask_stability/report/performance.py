@@ -96,6 +96,7 @@ def _write(
     scores: xr.Dataset,
     *sketches: Any,
 ) -> Part:
+    scores = scores.sel(score=names.in_order(scores))
     section.text = " ".join(
         [
             "Apparent scores are those of the model on its own rows, and tend to flatter it.",
@@ -110,6 +111,7 @@ def _write(
     section.notes = [" ".join(_notes(subject.audit, scores))]
     add_pictures(section, captions, sketches)
     done = {"scores": scores, "uses_outcomes": True} | dict.fromkeys(drawn, True)
+    done |= names.by_median(scores)
     if (scores["n_refits_used"] < subject.audit.sizes["refit"]).any():
         done["undefined scores"] = True
     if scores["lower"].notnull().any():
@@ -145,6 +147,7 @@ def _notes(audit: xr.Dataset, scores: xr.Dataset) -> list[str]:
         )
     if "ici" in present:
         notes.append("ICI is the mean distance between a risk and the calibration curve.")
+    notes += names.median_notes(scores)
     if scores["lower"].isnull().any():
         notes.append("Where no interval is shown, these resamples cannot give one.")
     if data.has_own_weights(audit):

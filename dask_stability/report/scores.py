@@ -6,7 +6,7 @@ import xarray as xr
 
 from dask_stability.reducers.scored import Meaning
 from dask_stability.reducers.scores import menu_for
-from dask_stability.report.wording import with_interval
+from dask_stability.report.wording import listed, with_interval
 
 
 class Name(NamedTuple):
@@ -49,10 +49,22 @@ def lead_of(audit: xr.Dataset, class_label: Any) -> str:
 
 
 def in_order(scores: xr.Dataset) -> list[str]:
-    """The names of the scores, with the lead first."""
-    # A curve through a third of the rows is noisy, and noise adds to an absolute gap.
-    biased = {"ici"} if (scores["method"] == "oob").any() else set()
-    return [name for name in NAMES if name in scores["score"].values and name not in biased]
+    """The names of the scores, with the lead first. Out of bag, there is no ICI."""
+    absent = {"ici"} if (scores["method"] == "oob").any() else set()
+    return [name for name in NAMES if name in scores["score"].values and name not in absent]
+
+
+def by_median(scores: xr.Dataset) -> dict[str, bool]:
+    """For the methods paragraph, the scores whose mean a few refits would have decided."""
+    wild = (name for name in in_order(scores) if scores["by_median"].sel(score=name).any())
+    return {f"median of {name}": True for name in wild}
+
+
+def median_notes(scores: xr.Dataset) -> list[str]:
+    wild = [NAMES[name].short for name in NAMES if f"median of {name}" in by_median(scores)]
+    if not wild:
+        return []
+    return [f"A few extreme refits would decide a mean, so their median corrects: {listed(wild)}."]
 
 
 def corrected(score: xr.Dataset) -> str:

@@ -66,8 +66,9 @@ def with_error(value: Any, error: Any) -> tuple[str, str]:
 
 
 def like_interval(value: Any, lower: Any, upper: Any) -> str:
-    """A value, to as many places as an interval of this width earns."""
-    return with_error(value, (float(upper) - float(lower)) / 2)[0]
+    """A value, to as many places as an interval of this width earns, but never rounded away."""
+    most = max(abs(float(value)), 0.1)  # leaves two significant digits, or else two decimals
+    return with_error(value, min((float(upper) - float(lower)) / 2, most))[0]
 
 
 def with_interval(value: Any, lower: Any, upper: Any) -> str:

@@ -49,16 +49,21 @@ def by_loop(result, score):
     return score(y, one["original"].values, weights), *np.moveaxis(by_refit, 1, 0)
 
 
-def interval(method, apparent, on_resample, on_all, unseen, z=Z, has_floor=True):
-    if method != "optimism":
+LINEAR, LOG, LOGIT = (np.positive, np.positive), (np.log, np.exp), (logit, expit)
+
+
+def interval(method, apparent, on_resample, on_all, unseen, z=Z, scale=LINEAR, is_level=False):
+    """A level, such as O/E, is a score to which the pairing of outcomes and risks is nothing."""
+    to, back = scale
+    if method == "optimism":
+        corrected = apparent - np.mean(on_resample - on_all)
+        seen, left_out = (np.var(to(part) - to(on_all), ddof=1) for part in (on_resample, unseen))
+        variance = (seen + left_out / (np.e - 1)) / 2 + (to(apparent) - to(corrected)) ** 2 / 4
+    else:
         share = {"oob": 1, ".632": 0.632}[method]
         corrected = share * unseen.mean() + (1 - share) * apparent
-        return corrected + z * unseen.std(ddof=1) * np.array([0, -1, 1])
-    corrected, gaps = apparent - np.mean(on_resample - on_all), on_resample - 1.25 * on_all
-    gaps -= gaps.mean()
-    least = unseen.std(ddof=1) / np.sqrt(np.e - 1) if has_floor else 0
-    above, below = (max(np.sqrt(np.mean(gaps[s] ** 2)), least) for s in (gaps > 0, gaps < 0))
-    return np.array([corrected, corrected - z * above, corrected + z * below])
+        variance = np.var(to(unseen) - is_level * to(on_all), ddof=1)
+    return back(to(corrected) + z * np.sqrt(variance) * np.array([0, -1, 1]))
 
 
 def auc(y, p, weights):
@@ -89,12 +94,21 @@ PLAIN = {
 }
 
 
+FACTS = {
+    "auc": {"scale": LOGIT},
+    "calibration_in_the_large": {"is_level": True},
+    "observed_expected": {"scale": LOG, "is_level": True},
+    "ici": {},
+    "log_loss": {"scale": LOG},
+}
+
+
 @pytest.mark.parametrize("name", PLAIN)
 def test_scores_and_their_intervals(risks, name):
     looped = by_loop(risks, PLAIN[name])
-    for method in ["optimism"] if name == "log_loss" else ["optimism", "oob", ".632"]:
+    for method in ["optimism"] if name in ("log_loss", "ici") else ["optimism", "oob", ".632"]:
         found = dst.corrected_performance(risks, method, scores=name).compute().squeeze()
-        expected = interval(method, *looped)
+        expected = interval(method, *looped, **FACTS[name])
         least = -np.inf if name == "calibration_in_the_large" else 0
         assert_allclose(found[INTERVAL].to_dataarray(), np.maximum(expected, least), atol=1e-6)
 
@@ -114,9 +128,7 @@ def test_log_loss_of_several_classes_is_pooled_and_blended():
 @pytest.mark.parametrize("method", ["optimism", "oob"])
 def test_differences_are_paired(models, method):
     full, shrunk = (by_loop(models.isel(candidate=at), auc) for at in (0, 1))
-    expected = interval(
-        method, *map(np.subtract, full, shrunk), z=stats.norm.ppf(0.9), has_floor=False
-    )
+    expected = interval(method, *map(np.subtract, full, shrunk), z=stats.norm.ppf(0.9))
     found = dst.corrected_performance(models, method, level=0.8, scores="auc", reference="shrunk")
     found = found[["difference", "difference_lower", "difference_upper"]].compute().to_dataarray()
     assert_allclose(found.squeeze(), np.column_stack([expected, np.zeros(3)]))
@@ -130,8 +142,8 @@ def test_intervals_stay_within_what_a_score_can_be():
     scores |= {"brier": "brier", "metric": metrics.zero_one_loss}
     scores["own"] = lambda y, p: metrics.roc_auc_score(y, p)
     found = dst.corrected_performance(result, "oob", level=1 - 1e-9, scores=scores).compute()
-    assert_allclose(found["upper"][:4], [1, 1, 1, 0])
-    assert_allclose(found["lower"][4:6], 0)
+    assert (found["upper"][:4] <= [1, 1, 1, 0]).all() and (found["lower"][4:6] >= 0).all()
+    assert_allclose(found["upper"][:4], [1, 1, 1, 0], atol=0.02)
     assert found["upper"].sel(score="own") > 1
 
 
@@ -141,7 +153,8 @@ def test_few_clusters_widen_an_interval_and_one_has_none():
     scores = partial(dst.corrected_performance, scores="auc")
     for n_centres in 10, 7:
         part = result.isel(point=centres < n_centres)
-        expected = interval("optimism", *by_loop(part, auc), z=stats.t.ppf(0.975, n_centres - 1))
+        z = stats.t.ppf(0.975, n_centres - 1)
+        expected = interval("optimism", *by_loop(part, auc), z=z, scale=LOGIT)
         assert_allclose(scores(part, "optimism")[INTERVAL].to_dataarray().squeeze(), expected)
     is_first = pd.Series(centres == 0, name="first")
     with pytest.raises(dst.InputError, match=r"'first=True'.*one cluster"):
@@ -173,7 +186,12 @@ def net_benefit(cut, y, p, weights):
 def test_curves_are_corrected_step_by_step(risks, method):
     cuts = [0.4, 0.1, risks["original"].values[7, 1]]
     decisions = dst.corrected_decision_curve(risks, cuts, method).compute()
-    expected = [interval(method, *by_loop(risks, partial(net_benefit, cut))) for cut in cuts]
+    expected = []
+    for cut in cuts:
+        everyone = by_loop(risks, lambda y, p, weights, cut=cut: net_benefit(cut, y, 1, weights))
+        treated = np.average(risks["original"].values[:, 1] > cut, weights=WEIGHTS)
+        luck = treated * (interval(method, *everyone)[0] - everyone[0])
+        expected.append(interval(method, *by_loop(risks, partial(net_benefit, cut))) - luck)
     assert_allclose(decisions[INTERVAL].to_dataarray().T, expected)
     assert_allclose(decisions["treat_all"], dst.decision_curve_stability(risks, cuts)["treat_all"])
 

@@ -172,7 +172,7 @@ def check(result, text, claims):
     if "scores" in claims:
         claims = claims - {"scores"} | {dst.corrected_performance(result)["method"].values.item()}
     assert {name for name, words in CLAIMS.items() if words in text} == claims
-    assert ("1.25 times" in text) == ("optimism" in claims)
+    assert ("half the optimism" in text) == ("optimism" in claims)
     assert ("standard deviation over refits" in text) == ("oob" in claims)
     cited = set(re.findall(r"(\w+) (?:and \w+|et al\.), (\d{4})\)", text))
     assert cited == set(re.findall(r"\. (\w+) [A-Z]+, [\w ,]+ \((\d{4})\)\.", text)) != set()

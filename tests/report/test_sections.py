@@ -19,6 +19,7 @@ from dask_stability.report.sections import provenance
 from dask_stability.report.wording import with_interval
 from tests.audit.test_censored import by_smoking, cohort, kaplan_meier_risk
 from tests.helpers import audit, patients, risk_audit
+from tests.reducers.test_corrections import with_flat_refits
 from tests.report.pages import report, shows
 
 X, Y = patients(0, 200)
@@ -79,6 +80,15 @@ def test_scores_and_curves_made_together_are_those_made_apart(risks):
         (curves["decision curve"], dst.corrected_decision_curve(risks, thresholds)),
     ]:
         xr.testing.assert_allclose(together, apart.compute())
+
+
+def test_a_median_in_place_of_the_mean_is_declared(risks, tmp_path):
+    page = report(risks, tmp_path)
+    assert "That was so" not in page["Methods"].text
+    assert "median" not in page["Performance"].text
+    page = report(with_flat_refits(risks.compute(), n_flat=2), tmp_path)
+    assert "That was so for: Calibration slope and Calibration intercept." in page["Methods"].text
+    assert "median corrects: Calibration slope" in page["Performance"].text
 
 
 def test_a_given_threshold_wins_and_a_bad_argument_is_refused(risks, tmp_path):
@@ -251,6 +261,7 @@ def test_a_regression_has_no_threshold_of_its_own(regression, tmp_path):
     [
         ((0.81432, 0.7621, 0.8614), "0.814 (0.762 to 0.861)"),
         ((3012.3, 2651.0, 3377.7), "3,010 (2,650 to 3,380)"),
+        ((2.04, -310.0, 452.0), "2.0 (-310 to 450)"),
         ((0.5, np.nan, np.nan), "0.500"),
         ((np.nan, np.nan, np.nan), "undefined"),
     ],
