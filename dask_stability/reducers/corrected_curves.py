@@ -12,11 +12,11 @@ from dask_stability.reducers.clinical import calibration_stability, decision_cur
 from dask_stability.reducers.events import event_of
 from dask_stability.reducers.scales import Scale
 from dask_stability.reducers.scored import Meaning, Sample
-from dask_stability.reducers.scores import SHARE, UNBOUNDED, Score
+from dask_stability.reducers.scores import SHARE, UNBOUNDED, Score, units_of_line
 from dask_stability.reducers.validation import Validation
 
-_ONLY_OF_SCORES = "optimism", "standard_error", "n_never_out_of_bag"
-_ONLY_OF_SCORES += "difference", "difference_lower", "difference_upper"
+_ONLY_OF_SCORES = ["optimism", "standard_error", "n_never_out_of_bag"]
+_ONLY_OF_SCORES += ["difference", "difference_lower", "difference_upper"]
 
 
 class Curve(NamedTuple):
@@ -86,7 +86,7 @@ def corrected_calibration(
     >>> audit = dst.bootstrap_predictions(Ridge(0.1), X, y, n_bootstrap=20, random_state=0)
     >>> curve = dst.corrected_calibration(audit, n_steps=5).isel(step=2).compute()
     >>> [round(curve[name].item()) for name in ("predicted", "lower", "corrected", "upper")]
-    [169, 157, 167, 177]
+    [169, 159, 167, 175]
     """
     curve = calibration_curve(audit, class_label, n_steps)
     validation = Validation(_meaning(audit, class_label), [curve.score], method, level)
@@ -102,6 +102,7 @@ def calibration_curve(audit: xr.Dataset, class_label: Any, n_steps: int) -> Curv
         bounds=bounds,
         width=n_steps,
         scale=Scale.LINEAR,
+        units=units_of_line,
         amend=_where_reached,
     )
     return Curve(
@@ -177,7 +178,7 @@ def corrected_decision_curve(
     >>> audit = dst.bootstrap_predictions(LogisticRegression(), size, is_malignant, **options)
     >>> curve = dst.corrected_decision_curve(audit, [0.3]).compute()
     >>> [round(curve[name].item(), 2) for name in ("treat_all", "lower", "corrected", "upper")]
-    [0.1, 0.22, 0.28, 0.32]
+    [0.1, 0.23, 0.28, 0.32]
     """
     curve = decision_curve(audit, thresholds, class_label, by)
     validation = Validation(_meaning(audit, class_label), [curve.score], method, level)

@@ -100,7 +100,7 @@ def corrected_performance(
     >>> audit = dst.bootstrap_predictions(Ridge(0.1), X, y, random_state=0)
     >>> r2 = dst.corrected_performance(audit).sel(score="r2").compute()
     >>> [round(r2[name].item(), 2) for name in ("apparent", "lower", "corrected", "upper")]
-    [0.51, 0.44, 0.5, 0.56]
+    [0.51, 0.43, 0.5, 0.56]
     """
     validation, names = validation_of_scores(
         audit, method, level=level, scores=scores, class_label=class_label, reference=reference

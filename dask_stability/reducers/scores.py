@@ -74,14 +74,16 @@ def _slope(sample: Sample) -> float:
     return float(weighted @ (rows.y - mass @ rows.y) / (weighted @ centred))
 
 
-def _units(slope: float, predicted: Array, sample: Sample) -> tuple[float, float]:
+def units_of_line(sample: Sample) -> tuple[float, float]:
+    """The `Score.units` of calibration: of the log odds of risks, or else of the predictions."""
+    rows = sample.whole
+    if rows.meaning.has_risks:
+        slope, predicted = sample.recalibration[1], rows.line_basis[1]
+    else:
+        slope, predicted = _slope(sample), rows.values
     if not slope or not sample.varies(predicted):
         return np.nan, np.nan
     return slope, float(_variance(predicted, sample.mass) ** -0.5)
-
-
-def _units_of_odds(sample: Sample) -> tuple[float, float]:
-    return _units(sample.recalibration[1], sample.whole.line_basis[1], sample)
 
 
 def _variance(values: Array, mass: Array) -> Array:
@@ -178,7 +180,7 @@ _OF_NUMBERS = {
         _slope,
         lambda sample: 0.0,
         scale=Scale.ASINH,
-        units=lambda sample: _units(_slope(sample), sample.whole.values, sample),
+        units=units_of_line,
     ),
 }
 _OF_ALL_CLASSES = {
@@ -195,13 +197,13 @@ _OF_AN_EVENT = _OF_ALL_CLASSES | {
     "calibration_intercept": Score(
         lambda sample: sample.recalibration[0],
         lambda sample: log_odds(np.array(sample.event_rate), sample.whole.meaning.least_risk),
-        units=_units_of_odds,
+        units=units_of_line,
     ),
     "calibration_slope": Score(
         lambda sample: sample.recalibration[1],
         lambda sample: 0.0,
         scale=Scale.ASINH,
-        units=_units_of_odds,
+        units=units_of_line,
     ),
     "calibration_in_the_large": Score(_in_the_large, _in_the_large, ignores_pairing=True),
     "observed_expected": Score(

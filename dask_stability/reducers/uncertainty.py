@@ -87,7 +87,7 @@ class Confidence:
         return np.asarray(multiple * np.sqrt(sampling + doubt**2))
 
     def _may_be_noise(self, evidence: Evidence) -> Array:
-        """Where the interval of a calibration line must also hold that of no information.
+        """Where the interval of a calibration line or curve must also hold that of no information.
 
         The optimism correction takes the signal in the sample to be real, and so gives a slope of
         about a half to a model of pure noise. Out of bag, such slopes fall on both sides of 0.
