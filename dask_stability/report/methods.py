@@ -285,8 +285,8 @@ def _intervals(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
     ]
     if scores["method"] == "optimism" and "calibration_slope" in present:
         sentences.append(
-            "If over 5% of out-of-bag slopes were negative, the intervals of the calibration line and "
-            "curve were extended to cover a model with no signal."
+            "If over 5% of out-of-bag slopes were negative, the intervals of the calibration line "
+            "and curve were extended to cover a model with no signal."
         )
     if "reference" in done:
         sentences.append(
