@@ -261,10 +261,13 @@ def _performance(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
             "refit's own resample minus that on the original rows (Harrell et al., 1996)."
         )
     else:
+        why = "The software chose this over the optimism correction by a fixed rule"
+        if SCHEMES[audit.attrs["resampling"]].kind == HALVES:
+            why = "Half-samples allow no optimism correction, so this was used"
         sentences.append(
             "Corrected scores came from scoring each refit on the rows that its resample left out "
-            "(out-of-bag; Efron and Tibshirani, 1997). The software chose this over the optimism "
-            "correction by a fixed rule, and it tends to understate performance."
+            f"(out-of-bag; Efron and Tibshirani, 1997). {why}, and it tends to understate "
+            "performance."
         )
     sentences.append(
         "For an unbounded score, the median over refits replaced a mean that a few would decide."

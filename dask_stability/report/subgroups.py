@@ -69,6 +69,9 @@ def _write(
         section.notes = [str(found) for found in each if is_refusal(found)]
         if len(section.notes) < len(each):
             done["subgroup scores"] = "given"
+        for label, found in zip(labels, each, strict=True):
+            if not is_refusal(found):
+                section.notes += (f"{label}: {note}" for note in names.median_notes(found))
     if len(common) > len(labels):
         section.text += f" Only the first {len(labels)} of {len(common):,} are shown."
     if n_rare:
