@@ -93,6 +93,11 @@ def public(value: Any, user_modules: set[str] | None = None) -> dict[str, str]:
     return found
 
 
+def short_digest(value: Any) -> str:
+    """All that a store may keep of something that may hold a secret."""
+    return digest(value)[:_DIGITS]
+
+
 def is_hidden(text: str) -> bool:
     return text == CREDENTIAL or bool(_HIDDEN.fullmatch(text))
 
@@ -132,7 +137,7 @@ class _Tree:
             text.startswith(_ONCE_BY_STATE) and each in self.children
             for each, text in zip(paths, content.values(), strict=True)
         )
-        mark = _UNKNOWN if is_unknown else digest(content)[:_DIGITS]
+        mark = _UNKNOWN if is_unknown else short_digest(content)
         return f"<{_kind(self.entries[path])} {mark}>"
 
 
@@ -234,8 +239,10 @@ def differences(name: str, stored: Mapping[str, str], given: Mapping[str, str]) 
         if any(".".join(steps[:n]) in found for n in range(len(steps))):
             continue
         subject = f"{name} ({shortened(path)})" if path else name
-        if re.search(r"[0-9a-f]{32}", old + new) or (is_hidden(old) and is_hidden(new)):
+        if is_hidden(old) and new.endswith(f".{old[1:].partition(' ')[0]}"):
+            found[path] = ""  # format 2 hid a FunctionModel whole; all its refits will be replayed
+        elif re.search(r"[0-9a-f]{32}", old + new) or (is_hidden(old) and is_hidden(new)):
             found[path] = f"{subject} differs"
         else:
             found[path] = f"{subject} was {shortened(old)}, is {shortened(new)}"
-    return list(found.values())
+    return list(filter(None, found.values()))

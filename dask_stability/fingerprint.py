@@ -14,7 +14,6 @@ import sys
 import sysconfig
 from collections.abc import Mapping
 from functools import partial
-from numbers import Real
 from pathlib import PurePath
 from typing import Any
 
@@ -67,10 +66,13 @@ def is_users(module: str) -> bool:
 def is_editable(module: str) -> bool:
     """Whether a module is the user's own, and is Python source outside any installation."""
     path = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
-    if not (is_users(module) and isinstance(path, str) and path.endswith(".py")):
-        return False
+    return is_users(module) and isinstance(path, str) and is_editable_file(path)
+
+
+def is_editable_file(path: str) -> bool:
     is_installed = {"site-packages", "dist-packages"} & set(PurePath(path).parts)
-    return not (is_installed or path.startswith(sysconfig.get_path("stdlib")))
+    is_standard = path.startswith(sysconfig.get_path("stdlib"))
+    return path.endswith(".py") and not (is_installed or is_standard)
 
 
 def without_secrets(text: str) -> str:
@@ -150,6 +152,26 @@ def join(path: str, name: Any) -> str:
     return f"{path}.{name}" if path else str(name)
 
 
+def scalar_entry(path: str, value: Any) -> str | None:
+    """The entry of a value that has no parts, without any credential."""
+    if isinstance(value, str | bytes) and _SECRET_NAME.search(path):
+        return CREDENTIAL
+    if (text := scalar(value)) is None:
+        return None
+    text = without_secrets(text)
+    return text if len(text) <= _LONGEST_SCALAR else digest(text)
+
+
+def plain_entry(value: Any) -> str | None:
+    """The entry of an array, a table, an index, a path or a date."""
+    return _of_table(value) or _by_content(value)
+
+
+def _of_table(value: Any) -> str | None:
+    is_table = isinstance(value, np.ndarray | pd.DataFrame | pd.Series) or sparse.issparse(value)
+    return f"array {digest(describe_data(value))}" if is_table else None
+
+
 def _by_content(value: Any) -> str | None:
     """The entry of a value whose state differs between equal ones."""
     if isinstance(value, pd.Index):
@@ -174,11 +196,8 @@ class _Walk:
         self.ancestors: set[int] = set()
 
     def visit(self, path: str, value: Any) -> None:
-        if isinstance(value, str | bytes) and _SECRET_NAME.search(path):
-            self.entries[path] = CREDENTIAL
-        elif text := scalar(value):
-            text = without_secrets(text)
-            self.entries[path] = text if len(text) <= _LONGEST_SCALAR else digest(text)
+        if text := scalar_entry(path, value):
+            self.entries[path] = text
         elif id(value) in self.ancestors:
             self.entries[path] = "cycle"
         else:
@@ -196,9 +215,7 @@ class _Walk:
 
     def open(self, value: Any) -> tuple[str, Mapping[Any, Any]]:
         """Return a value's own entry, and the parts to describe beneath it."""
-        if isinstance(value, np.ndarray | pd.DataFrame | pd.Series) or sparse.issparse(value):
-            return f"array {digest(describe_data(value))}", {}
-        if not self.by_state and (entry := _by_content(value)):
+        if entry := _of_table(value) if self.by_state else plain_entry(value):
             return entry, {}
         if isinstance(value, Mapping):
             return "mapping", {k if isinstance(k, str) else f"[{k!r}]": value[k] for k in value}
@@ -223,24 +240,6 @@ class _Walk:
         return name, _state(value)
 
 
-def numbers_in(function: Any, seen: tuple[Any, ...] = ()) -> list[str]:
-    """The numbers that a function spells or reads, with those of its module's that it calls."""
-    if not inspect.isfunction(function) or function in seen:
-        return []
-    values = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-    values += inspect.getclosurevars(function).nonlocals.values()
-    pending = [function.__code__]
-    while pending:
-        code = pending.pop()
-        pending += filter(inspect.iscode, code.co_consts)
-        values += [*code.co_consts, *map(function.__globals__.get, code.co_names)]
-    found = [repr(float(value)) for value in values if isinstance(value, Real)]
-    for value in values:
-        if inspect.isfunction(value) and value.__module__ == function.__module__:
-            found += numbers_in(value, (*seen, function))
-    return sorted(set(found))
-
-
 def _is_fitted(estimator: Any) -> bool:
     return any(name.endswith("_") and not name.startswith("_") for name in vars(estimator))
 
@@ -250,8 +249,6 @@ def _state(value: Any) -> Mapping[str, Any]:
         params = {k: v for k, v in value.get_params(deep=False).items() if k not in _IRRELEVANT}
         if isinstance(params.get("stop_words"), list):  # often made from a set, in no fixed order
             params["stop_words"] = set(params["stop_words"])
-        if hasattr(value, "fingerprint_of_code"):
-            params["numbers in its functions"] = value.fingerprint_of_code()
         # get_params omits what set_output and set_*_request chose.
         chosen = "_output_config", "_metadata_request"
         return params | {k: v for k, v in vars(value).items() if k.endswith(chosen)}

@@ -77,6 +77,23 @@ class Candidate:
     former_key: str = field(default="", compare=False, repr=False)
 
 
+#: Among a `Code`'s digests, the key of the version that compiled it.
+PYTHON = "the version of Python"
+
+
+@dataclass(frozen=True)
+class Code:
+    """The user's own code that a candidate's fits run, and the libraries that they use."""
+
+    digests: dict[str, str]  # of each function, class and variable, by what a message calls it
+    #: Those that only an edit changes: neither a fit, by keeping count, nor a new credential.
+    edits: frozenset[str]
+    libraries: frozenset[str]  # as they are imported
+
+    def changes(self, stored: dict[str, str]) -> list[str]:
+        return [n for n in self.digests | stored if self.digests.get(n) != stored.get(n)]
+
+
 @dataclass(frozen=True)
 class Plan:
     """Everything that decides a run's numbers, apart from how many refits are wanted."""
@@ -90,8 +107,13 @@ class Plan:
     known: dict[str, KnownArray]
     attrs: dict[str, Any]
     modules: tuple[frozenset[str], ...]  # by candidate, the code that its fingerprint cannot see
+    code: tuple[Code, ...] = ()  # by candidate; a run needs it
     #: What the caller says about the run that changes no refit. The latest word stands.
     remarks: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def libraries(self) -> list[str]:
+        return sorted(set[str]().union(*(code.libraries for code in self.code)))
 
     def first_cell(self, candidate: int) -> Cell:
         return candidate, *[0] * len(self.axes)
@@ -134,6 +156,7 @@ class Record:
     warnings: dict[str, list[int]] = field(default_factory=dict)  # the positions that gave each
     named: dict[int, Named] = field(default_factory=dict)  # by position
     checksums: dict[str, list[int]] = field(default_factory=dict)  # by field, one for each chunk
+    processor: str = ""  # the kind that made all these refits; empty if none is known to have
 
     def head(self, count: int) -> "Record":
         """The same record, cut to its first ``count`` refits. The checksums no longer apply."""
@@ -160,3 +183,4 @@ class Pilot:
     seconds: float  # to expect of one refit
     holds_gil: bool
     warnings: frozenset[str] = frozenset()  # of this fit, and not of those that check it
+    processor: str = ""

@@ -19,7 +19,7 @@ from dask_stability.fingerprint import describe, is_users
 from dask_stability.fitting import inner_cv
 from dask_stability.fitting.job import Job
 from dask_stability.fitting.refit import Refit
-from dask_stability.inputs import grid, models, outcomes
+from dask_stability.inputs import grid, models, outcomes, users_code
 from dask_stability.inputs.outcomes import Outcome
 from dask_stability.plan import Plan
 from dask_stability.results.common import warn_of_failures
@@ -78,8 +78,10 @@ class Request(ABC):
             raise InputError("With a horizon, the event is the one in y_train. Leave event out.")
 
     def _start(self, plan: Plan, job: Job, backend: Backend | None, capacity: int) -> Run:
+        estimators = (candidate.estimator for candidate in job.candidates)
+        code = plan.code or users_code.fingerprints(estimators, job.also_given)
         return Run(
-            replace(plan, attrs=plan.attrs | {"resampling": job.resampler.name}),
+            replace(plan, attrs=plan.attrs | {"resampling": job.resampler.name}, code=code),
             job,
             backend,
             capacity=capacity,

@@ -70,7 +70,7 @@ class AuditRequest(Request):
             if kind == first_kind:
                 return self._finish(run, made)
         # Nothing is written yet. Kernels are judged on a run's own draws, so this one starts anew.
-        plan = replace(plan, remarks=run.tensor.manifest.remarks)
+        plan = replace(run.plan, remarks=run.tensor.manifest.remarks)
         job = replace(job, resampler=resampling.resampler(kind, cap))
         with self._start(plan, job, backend, cap) as run:
             return self._finish(run, made)

@@ -17,6 +17,10 @@ from dask_stability.engine.schedulers import WAVE, Cost, Deliver, Scheduler, Tas
 from dask_stability.engine.workload import Workload
 from dask_stability.errors import ClusterError
 
+#: Workers may have other processors. Three refits show how far apart refits are, and outvote one
+#: in which rounding has tipped a choice.
+_N_WITNESSES = 3
+
 
 class Cluster(Scheduler):
     """The caller's Client."""
@@ -25,6 +29,7 @@ class Cluster(Scheduler):
 
     def __init__(self, workload: Workload, client: Any) -> None:
         super().__init__(workload)
+        workload.n_witnesses = _N_WITNESSES
         self.client = client
         self.cores = max(sum(client.nthreads().values()), CPU_COUNT)
         self._inputs: Delayed | None = None

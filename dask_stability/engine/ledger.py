@@ -72,6 +72,12 @@ class Ledger:
             made={at: m for at, m in made.items() if m and m.fields and m.engine == entry.engine},
         )
 
+    def recorded(self, candidate: int, n_refits: int) -> list[tuple[Block, int]]:
+        """The blocks of a candidate's first refits that have a record, each with its length."""
+        tensor = self.tensor
+        blocks = tensor.blocks(tensor.layout.positions([self.slots[candidate]]), n_refits)
+        return [(block, length) for block, length in blocks if block in tensor.records]
+
     def missing(self, positions: Positions, n_refits: int) -> list[RefitTask]:
         """The tasks that would finish the first refits of these cells."""
         blocks = list(self.tensor.blocks(positions, n_refits))

@@ -4,7 +4,6 @@ import uuid
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing, nullcontext, suppress
-from itertools import chain
 from math import prod
 from typing import Any, Self
 
@@ -33,7 +32,7 @@ from dask_stability.store import (
     ZarrTensor,
     open_backend,
 )
-from dask_stability.store.manifest import library_versions, versions_of_models
+from dask_stability.store.manifest import versions_for
 
 _ROUNDS = 3  # of writing a block, before it is clear that the store does not keep it
 
@@ -113,11 +112,11 @@ class Run:
             run_id=uuid.uuid4().hex,
             kind=plan.kind,
             seed=plan.seed,
-            versions=library_versions() | versions_of_models(chain(*plan.modules)),
+            versions=versions_for(plan.libraries),
             inputs=plan.inputs,
             attrs=plan.attrs,
             layout=sizing.choose_layout(plan, pilots, self.capacity, self.scheduler.cores),
-            entries=list(map(Entry.of, plan.candidates, pilots)),
+            entries=list(map(Entry.of, plan.candidates, plan.code, pilots)),
         )
         tensor: Tensor
         if self.backend:
@@ -231,4 +230,5 @@ class Run:
                 values = {name: pilot.values[name] for name in self.tensor.layout.fields_of(block)}
                 named = dict(enumerate(pilot.values.get(NAMED, ())))
                 warned = {text: [0] for text in pilot.warnings}
-                self.tensor.keep(block, values, Record(count=1, warnings=warned, named=named))
+                record = Record(count=1, warnings=warned, named=named, processor=pilot.processor)
+                self.tensor.keep(block, values, record)

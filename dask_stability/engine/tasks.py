@@ -3,15 +3,16 @@
 import pickle
 import time
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 
 import numpy as np
 
 from dask_stability.engine.workload import Workload
 from dask_stability.errors import KILLED, ClusterError, RecordError
-from dask_stability.fitting.agreement import Values, reproduces
+from dask_stability.fitting.agreement import Values, Verdict, compare
 from dask_stability.fitting.job import Job
 from dask_stability.fitting.stages import Stages
 from dask_stability.plan import (
@@ -67,7 +68,7 @@ class PilotTask:
                 on_fitted=lambda: of_first_fit.update(caught),
             )
             warned = redacted(of_first_fit, job.redactor(self.cell))
-        return replace(pilot, warnings=frozenset(warned))
+        return replace(pilot, warnings=frozenset(warned), processor=workload.processor)
 
 
 @dataclass(frozen=True)
@@ -164,6 +165,8 @@ class RefitTask:
             result.values = {name: rows[n_kept:count] for name, rows in values.items()}
         elif result.n_done and not workload.is_abandoned:
             self.files.check_visible()
+            if not n_kept or self.done.processor == workload.processor:
+                result.record.processor = workload.processor
             durable = time.perf_counter() - started > _DURABLE_SECONDS
             finished = {name: rows[:count] for name, rows in values.items()}
             self.files.write(
@@ -276,28 +279,51 @@ class VerifyTask:
 
 
 @dataclass(frozen=True)
-class ReplayTask:
-    """Fit a stored refit again: False if the model has changed, None if that cannot be told."""
+class StoredRefits:
+    """Some refits of one block that succeeded."""
 
     task: RefitTask
-    position: int
+    positions: Sequence[int]
 
-    def __call__(self, workload: Workload) -> bool | None:
+    def read(self) -> list[Values]:
         task = self.task
         assert task.files is not None
-        block = task.files.read_block(task.block, task.done)
-        stored = {name: rows[[self.position]] for name, rows in block.items()}
-        if self.position in task.done.named:
-            stored[NAMED] = np.array([task.done.named[self.position]])
+        block, named = task.files.read_block(task.block, task.done), task.done.named
+        return [
+            {name: rows[[at]] for name, rows in block.items()}
+            | ({NAMED: np.array([named[at]])} if at in named else {})
+            for at in self.positions
+        ]
+
+
+@dataclass(frozen=True)
+class ReplayTask:
+    """Fit stored refits again, up to the first that differs. Return the verdicts, by refit."""
+
+    stored: StoredRefits
+    peers: Sequence[StoredRefits]  # of the same cell, to show how far apart refits are
+
+    def __call__(self, workload: Workload) -> dict[int, Verdict]:
+        task, verdicts = self.stored.task, {}
+        peers = cache(lambda: [values for each in self.peers for values in each.read()])
+        is_same_processor = task.done.processor == workload.processor
         with workload.fitting():
-            try:
-                return reproduces(
-                    stored, lambda: task.fit_alone(workload.job, self.position, task.engine)
-                )
-            except MemoryError:
-                raise
-            except Exception:  # it succeeded when it was stored
-                return False
+            for position, values in zip(self.stored.positions, self.stored.read(), strict=True):
+                fit = partial(self._fit, workload.job, position)
+                verdict = compare(values, fit, None if is_same_processor else peers)
+                verdicts[task.refit_at(position)] = verdict
+                if verdict is not Verdict.SAME:
+                    break
+        return verdicts
+
+    def _fit(self, job: Job, position: int) -> Values:
+        task = self.stored.task
+        try:
+            return task.fit_alone(job, position, task.engine)
+        except MemoryError:
+            raise
+        except Exception:  # it succeeded when it was stored, so this is a change
+            return {}
 
 
 @dataclass(frozen=True)

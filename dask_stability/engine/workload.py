@@ -1,6 +1,7 @@
 """What every task of a run is given, and how it reaches other processes as the driver has it."""
 
 import io
+import json
 import pickle
 import sys
 import threading
@@ -17,15 +18,15 @@ import cloudpickle
 import sklearn
 
 from dask_stability.engine.isolation import isolated
+from dask_stability.engine.processor import processor_kind
 from dask_stability.errors import ClusterError
 from dask_stability.fingerprint import is_editable, is_users
-from dask_stability.fitting.agreement import Values, reproduces
+from dask_stability.fitting.agreement import Values, Verdict, compare, shows_change
 from dask_stability.fitting.job import Job
-from dask_stability.plan import OWN_FIT, Cell, Plan
+from dask_stability.plan import ORIGINAL, OWN_FIT, Cell, Plan
+from dask_stability.store.manifest import versions_for
 
 _LEAST_FRAME_BYTES = 2**20  # smaller arrays are cheaper to copy into the pickle than to send apart
-#: A worker's processor may round otherwise than the driver's, in single precision too.
-_WORKER_ROUNDING = 1e-4
 _MACHINERY = "__builtins__", "__loader__", "__spec__"  # of a module, and not its state
 _PICKLING = threading.Lock()  # cloudpickle's list of modules belongs to the process
 _IN_THIS_PROCESS: "weakref.WeakValueDictionary[str, Workload]" = weakref.WeakValueDictionary()
@@ -42,8 +43,11 @@ class Workload:
     job: Job
     threads: int
     users_cells: list[Cell]  # one for each body of the user's own code
+    libraries: list[str]  # that the models use
     sklearn_config: dict[str, Any] = field(default_factory=sklearn.get_config)
-    witnesses: dict[tuple[Cell, int], Values] = field(default_factory=dict)  # by cell and refit
+    n_witnesses: int = 1  # of each of those cells
+    witnesses: dict[Cell, dict[int, Values]] = field(default_factory=dict)  # by cell and refit
+    drivers_processor: str = ""
     is_abandoned: bool = False  # tells tasks in the driver's threads to stop
 
     @classmethod
@@ -52,26 +56,46 @@ class Workload:
         for position, modules in enumerate(plan.modules):
             if users := frozenset(filter(is_users, modules)):
                 cells.setdefault(users, plan.first_cell(position))
-        return cls(job=job, threads=threads, users_cells=list(cells.values()))
+        return cls(
+            job=job, threads=threads, users_cells=list(cells.values()), libraries=plan.libraries
+        )
+
+    @property
+    def processor(self) -> str:
+        """The kind of this process's."""
+        return processor_kind(self.threads)
 
     def take_witnesses(self) -> None:
+        """Keep the first refits that succeed.
+
+        The original would not do: at its own rows, a deep tree gives y whatever its settings.
+        """
+        self.drivers_processor = self.processor
         with self.fitting():
             for cell in self.users_cells:
-                if found := self.job.witness(cell):
-                    refit, values = found
-                    self.witnesses[cell, refit] = values
+                made = self.witnesses[cell] = {}
+                for refit in self.job.resampler.trials:
+                    if refit != ORIGINAL and len(made) < self.n_witnesses:
+                        with suppress(Exception):  # the refit's own task will report it
+                            made[refit] = self._fit(cell, refit)
 
     def reproduces_witnesses(self) -> bool:
         """A model that leaves its fit to a global generator is neither confirmed nor refuted."""
-
-        def fit(cell: Cell, refit: int) -> Values:
-            return self.job.fit(cell, [refit], OWN_FIT)[1]
-
         with self.fitting():
-            return all(
-                reproduces(values, partial(fit, *place), _WORKER_ROUNDING) is not False
-                for place, values in self.witnesses.items()
-            )
+            return not any(shows_change(self._verdicts(cell)) for cell in self.witnesses)
+
+    def _verdicts(self, cell: Cell) -> list[Verdict]:
+        made, verdicts = self.witnesses[cell], []
+        is_same_processor = self.processor == self.drivers_processor
+        peers = None if is_same_processor else lambda: list(made.values())
+        for refit, values in made.items():
+            verdicts.append(compare(values, partial(self._fit, cell, refit), peers))
+            if verdicts[0] is not Verdict.APART:  # only then are the others worth their time
+                break
+        return verdicts
+
+    def _fit(self, cell: Cell, refit: int) -> Values:
+        return self.job.fit(cell, [refit], OWN_FIT)[1]
 
     @contextmanager
     def fitting(self) -> Iterator[set[str]]:
@@ -104,23 +128,19 @@ class Parcel:
 
     @property
     def frames(self) -> list[Any]:
-        """The driver's scikit-learn version, the pickle, and large arrays as they lie in memory."""
+        """The driver's library versions, the pickle, and large arrays as they lie in memory."""
         if self._frames is None:
             assert self.workload is not None
             self.workload.take_witnesses()
             with suppress(Exception), _by_value(bool(self.workload.users_cells)):
                 self._frames = _pickled(self.workload)
-        if self._frames is None:  # a module holds what cannot be pickled, so workers import it
-            self._frames = _pickled(self.workload)
+            if self._frames is None:  # a module holds what cannot be pickled: workers import it
+                self._frames = _pickled(self.workload)
         return list(self._frames)
 
     def _opened(self) -> Workload:
-        version, pickled, *arrays = self._frames
-        if (drivers := bytes(version).decode()) != sklearn.__version__:
-            raise ClusterError(
-                f"A worker has scikit-learn {sklearn.__version__} but the driver has {drivers}. "
-                "Install the same version on both."
-            )
+        versions, pickled, *arrays = self._frames
+        _check_versions(*json.loads(bytes(versions)))
         # Some estimators refuse read-only arrays. The copies replace the frames, to free those.
         arrays = [bytearray(each) if memoryview(each).readonly else each for each in arrays]
         self._frames[2:] = arrays
@@ -143,10 +163,21 @@ class Parcel:
                 "A worker fits another model than the driver does, from the same rows. Your code "
                 "reads something that differs there: a module imported inside a function, an "
                 "installed package, a file or an environment variable. Make it a parameter of the "
-                "model, or give the workers the same."
+                "model, or give the workers the same. If the model magnifies rounding, as a neural "
+                "network may, give them the driver's kind of processor too."
             )
         Parcel._last_trusted = self.token
         return workload
+
+
+def _check_versions(libraries: list[str], drivers: dict[str, str]) -> None:
+    """A library that a worker lacks is no mismatch: the fits will fail, if they do need it."""
+    ours = drivers | versions_for(libraries)
+    if unlike := [name for name in drivers if ours[name] != drivers[name]]:
+        has, needs = (", ".join(f"{n} {side[n]}" for n in unlike) for side in (ours, drivers))
+        raise UntrustedWorkerError(
+            f"A worker has {has} but the driver has {needs}. Install the same versions on both."
+        )
 
 
 def _sendable(frame: Any) -> Any:
@@ -166,7 +197,7 @@ class _Pickler(cloudpickle.Pickler):
         return super().reducer_override(value)
 
 
-def _pickled(workload: Workload | None) -> list[Any]:
+def _pickled(workload: Workload) -> list[Any]:
     arrays: list[memoryview] = []
 
     def is_small(buffer: pickle.PickleBuffer) -> bool:
@@ -177,7 +208,8 @@ def _pickled(workload: Workload | None) -> list[Any]:
 
     pickled = io.BytesIO()
     _Pickler(pickled, protocol=5, buffer_callback=is_small).dump(workload)
-    return [sklearn.__version__.encode(), pickled.getvalue(), *arrays]
+    versions = json.dumps([workload.libraries, versions_for(workload.libraries)])
+    return [versions.encode(), pickled.getvalue(), *arrays]
 
 
 @contextmanager

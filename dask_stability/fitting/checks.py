@@ -1,21 +1,19 @@
-"""Trial fits that show whether refits of the user's own code would be that model on those rows."""
+"""Whether refits of the user's own code would be that model on those rows."""
 
 import inspect
 from contextlib import suppress
-from copy import deepcopy
+from itertools import zip_longest
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from scipy import sparse
 from sklearn.ensemble import VotingClassifier, VotingRegressor
 from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
 
 from dask_stability.errors import InputError
-from dask_stability.fingerprint import describe, scalar
+from dask_stability.fingerprint import describe
 from dask_stability.fitting.agreement import agree
-from dask_stability.inputs.parts import fresh, plain_parts
-from dask_stability.inputs.tables import Table, as_table, take
+from dask_stability.inputs.parts import fresh, nested, plain_parts
 from dask_stability.insides.wrappers import wrapped_parameter
 from dask_stability.plan import Array
 from dask_stability.resampling.base import Draw
@@ -26,6 +24,7 @@ if TYPE_CHECKING:
 #: Two effects of the rows' order may differ by rounding alone, up to this share of the gap between
 #: the predictions with the rows' own labels and with new ones.
 _CLEAR_SHARE = 0.01
+_SET_BY_A_REFIT = "cv", "n_jobs"  # and so no sign of learning
 _N_HALVES = 4  # an imputer's median, say, may well come out the same in one or two
 
 
@@ -59,86 +58,44 @@ def _ends_frozen(estimator: Any) -> bool:
     return parameter is not None and _ends_frozen(getattr(estimator, parameter))
 
 
-def check_starts_afresh(refit: "Refit", everyone: Draw) -> None:
-    """An object with no ``get_params`` is copied with whatever it has learnt, so look for that."""
-    for part in plain_parts(refit.estimator):
-        new, arguments = _rebuilt(part)
-        if all(map(scalar, arguments)) and describe(new) == describe(part):
-            continue  # it is as its constructor made it
-        try:
-            with suppress(Exception):
-                refit.fit_in_place(deepcopy(refit.estimator, {id(part): _Listener(part)}), everyone)
-        except _HeardError as heard:
-            if _keeps_what_it_learnt(part, new, *heard.args):
-                name = type(part).__name__
-                raise InputError(
-                    f"This {name} is fitted already, and its fit does not start afresh. It has no "
-                    "get_params, so each refit would start from what it has learnt. Pass a new "
-                    f"one, or a function that builds the model, such as lambda: {name}(...)."
-                ) from None
+def check_starts_afresh(estimator: Any, fitted: Any) -> None:
+    """An object with no ``get_params`` is copied with whatever it has learnt, so it must be new."""
+    for part, fitted_part in zip_longest(plain_parts(estimator), plain_parts(fitted)):
+        if part is not None and not _is_as_made(part, fitted_part):
+            name = type(part).__name__
+            raise InputError(
+                f"This {name} may be fitted already: it has no get_params, and its constructor "
+                "does not make the same object from its attributes. Each refit would start from "
+                "what it has learnt. Pass a function that builds the model, such as "
+                f"lambda: {name}(...)."
+            )
 
 
-class _HeardError(BaseException):
-    """Carries X and y out through any estimator that catches errors."""
-
-
-class _Listener:
-    """Takes a part's place, to learn what it would be fitted to."""
-
-    def __init__(self, part: Any) -> None:
-        self.part = part
-
-    def fit(self, X: Any, y: Any = None, *_: Any, **__: Any) -> None:
-        raise _HeardError(as_table("X", X), None if y is None else as_table("y", y))
-
-    fit_transform = fit
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or name == "part":
-            raise AttributeError(name)
-        return getattr(self.part, name)
-
-
-def _rebuilt(part: Any) -> tuple[Any, list[Any]]:
-    """A new object, or None, from the attributes that are named like its arguments; and those."""
-    with suppress(Exception):
-        names = inspect.signature(type(part)).parameters
-        given = {name: fresh(getattr(part, name)) for name in names if hasattr(part, name)}
-        return type(part)(**given), list(given.values())
-    return None, []
-
-
-def _keeps_what_it_learnt(part: Any, new: Any, X: Table, y: Table | None) -> bool:
-    """Whether a fit depends on an earlier one, or differs from that of a ``new`` object."""
-    n_even = X.shape[0] // 2 * 2
-    half, other = np.array_split(np.random.default_rng(0).permutation(n_even), 2)
-    proper, nonsense = (half, half), (other, half)  # the rows of X, and those of y
-
-    def output(model: Any, *fits: tuple[Array, Array]) -> Array | None:
-        """What a copy gives at every row, after fits to some rows of X and of y."""
-        with suppress(Exception):
-            model = deepcopy(model)
-            for rows, outcomes in fits:
-                model.fit(take(X, rows), None if y is None else take(y, outcomes))
-            names = "predict_proba", "predict", "transform"
-            found = next(getattr(model, name) for name in names if hasattr(model, name))(X.copy())
-            return np.asarray(found.toarray() if sparse.issparse(found) else found)
-        return None
-
-    def differs(first: Array | None, second: Array | None) -> bool:
-        if first is None or second is None:
+def _is_as_made(part: Any, fitted: Any) -> bool:
+    """Whether the attributes that are named like its arguments make it again, and hold no fit."""
+    try:
+        parameters = inspect.signature(type(part)).parameters
+        kept_as = {n: a for n in parameters for a in (f"_{n}", n) if hasattr(part, a)}
+        new = type(part)(**{name: fresh(getattr(part, a)) for name, a in kept_as.items()})
+    except Exception:  # it keeps its arguments in some other form
+        return False
+    for name, attribute in kept_as.items():
+        given, after_fit = getattr(part, attribute), getattr(fitted, attribute, None)
+        inner = zip_longest(plain_parts(given), plain_parts(after_fit))
+        if not all(_is_as_made(*pair) for pair in inner if pair[0] is not None):
             return False
-        is_numeric = first.dtype.kind in "biuf"
-        return not (agree(first, second) if is_numeric else np.array_equal(first, second))
+        # An argument that a fit changes, such as starting weights, may be from an earlier fit.
+        is_setting = not (given is None or name in _SET_BY_A_REFIT or _holds_model(given))
+        harmless = describe(after_fit), describe(parameters[name].default)
+        if is_setting and fitted is not None and describe(given) not in harmless:
+            return False
+    estimators = (e for e in nested(part) if hasattr(e, "get_params") and not isinstance(e, type))
+    are_unfitted = all(describe(vars(e)) == describe(vars(fresh(e))) for e in estimators)
+    return are_unfitted and describe(new) == describe(part)
 
-    at_once = output(part)
-    if at_once is None or (at_once == at_once[:1]).all():
-        return False  # it can say nothing about the rows, so it is not fitted
-    expected = output(part, proper)
-    if differs(expected, output(part, nonsense, proper)):
-        return True
-    is_new_unfitted = getattr(output(new), "shape", None) != at_once.shape
-    return is_new_unfitted and differs(expected, output(new, proper))
+
+def _holds_model(value: Any) -> bool:
+    return any(hasattr(each, "fit") for each in nested(value))
 
 
 def check_ignores_labels(refit: "Refit", everyone: Draw) -> None:

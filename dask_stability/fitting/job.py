@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from itertools import dropwhile
@@ -21,7 +20,6 @@ from dask_stability.kernels.fidelity_of_insides import check_insides
 from dask_stability.plan import (
     ANY_ENGINE,
     NAMED,
-    ORIGINAL,
     OWN_FIT,
     PREPARED,
     Array,
@@ -114,16 +112,6 @@ class Job:
 
     def recorder_of(self, name: str) -> Recorder:
         return next(recorder for recorder in self.recorders if name in recorder.dims)
-
-    def witness(self, cell: Cell) -> tuple[int, dict[str, Array]] | None:
-        """Return the first refit that succeeds, and its fields.
-
-        The original would not do: at its own rows, a deep tree gives y whatever its settings.
-        """
-        for refit in (refit for refit in self.resampler.trials if refit != ORIGINAL):
-            with suppress(Exception):
-                return refit, self.fit(cell, [refit], OWN_FIT)[1]
-        return None
 
     def may_have_kernel(self, candidate: int) -> bool:
         try:

@@ -128,7 +128,7 @@ class Refit(OwnFit):
         checks.check_not_frozen(self, first, fitted)
         reversed_risks.check_not_reversed(self, fitted)
         if not self.model.is_from_factory:
-            checks.check_starts_afresh(self, first)
+            checks.check_starts_afresh(self.estimator, fitted)
         if self.has_users_code and is_pandas(self.sample.X):
             checks.check_ignores_labels(self, first)
 

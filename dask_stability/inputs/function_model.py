@@ -10,7 +10,6 @@ from sklearn.utils import ClassifierTags, RegressorTags
 from sklearn.utils.metaestimators import available_if
 
 from dask_stability.errors import InputError, RefitError, check_option
-from dask_stability.fingerprint import digest, numbers_in
 from dask_stability.inputs.follow_up import is_records
 from dask_stability.inputs.labels import as_class, conventional_event
 from dask_stability.inputs.tables import in_order_of
@@ -110,10 +109,6 @@ class FunctionModel(BaseEstimator):
         if len(self.units) != n_rows:
             raise RefitError("an earlier step changes the rows, so fit's groups cannot be told")
         return self.units
-
-    def fingerprint_of_code(self) -> str:
-        """A changed cut-off alters a few refits only, so replaying one would seldom show it."""
-        return digest([numbers_in(function) for function in self._functions.values()])
 
     def numbers(self, X: Any) -> Any:
         """What the function predicts, as it is."""

@@ -22,6 +22,7 @@ from dask_stability.inputs import grid, tables
 from dask_stability.inputs.index import from_index
 from dask_stability.inputs.parts import fresh
 from dask_stability.inputs.sample import Memo, Sample
+from dask_stability.inputs.users_code import fingerprints
 from dask_stability.plan import Array, KnownArray, Plan
 from dask_stability.reducers.gcv import refuse_learned_features
 from dask_stability.resampling.bags import EnsembleBags, with_one_member
@@ -222,6 +223,7 @@ class Search:
                 "cv": self.method_name,
             },
             modules=tuple(self._modules[at] for at in positions),
+            code=fingerprints(self._estimators[at] for at in positions),
             remarks={"choice": choice} | ({"raced": True} if request.has_scorer else {}),
         )
 

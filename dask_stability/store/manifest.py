@@ -1,16 +1,16 @@
 """The manifest: which run a store holds, and how far it has been asked to go."""
 
 import re
-import sys
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache
+from importlib import import_module
 from importlib.metadata import version
 from typing import Any, Self
 
 from dask_stability.disclosure import differences, shortened
 from dask_stability.errors import StoreDamagedError, StoreError, StoreMismatchError
-from dask_stability.plan import Candidate, Field, Pilot, Plan
+from dask_stability.plan import Candidate, Code, Field, Pilot, Plan
 from dask_stability.store import encoding, format_1
 from dask_stability.store.backends import Backend
 from dask_stability.store.layout import Layout
@@ -19,23 +19,43 @@ FORMAT_VERSION = 3
 #: Other tools replace the root's attributes as a matter of course, so there is a second copy.
 KEY, COPY, MARKER = "zarr.json", "records/manifest.json", "records/zarr.json"
 _ATTRIBUTE = "dask_stability"
-_OTHER_MODELS = {"sksurv": "scikit-survival", "imblearn": "imbalanced-learn"} | {
-    name: name for name in ("catboost", "lightgbm", "xgboost")
+#: The packages that are installed under another name than they are imported by.
+_PROJECTS = {
+    "dask_stability": "dask-stability",
+    "imblearn": "imbalanced-learn",
+    "sklearn": "scikit-learn",
+    "sksurv": "scikit-survival",
 }
+#: A new release of these changes a refit by rounding alone, or else by one of a candidate's fixes.
+_FOUNDATIONS = "dask-stability", "numpy", "scipy", "pandas"
+_HIDDEN_MODEL = re.compile(r"<FunctionModel \w+>")  # as format 2 spelled it
 _MOST_DIFFERENCES = 4  # in one message
 
 
-def versions_of_models(modules: Iterable[str]) -> dict[str, str]:
-    """The versions of the other libraries of models among these modules."""
-    used = {module.partition(".")[0] for module in modules} & _OTHER_MODELS.keys()
-    return {_OTHER_MODELS[name]: sys.modules[name].__version__ for name in sorted(used)}
+def versions_for(libraries: Iterable[str]) -> dict[str, str]:
+    """The versions of these libraries, and of those that every run uses."""
+    versions = dict(library_versions())
+    for library in libraries:
+        project = _PROJECTS.get(library, library)
+        if project not in versions and (found := _version(library, project)):
+            versions[project] = found
+    return versions
+
+
+def _version(library: str, project: str) -> str | None:
+    """Ask the loaded module first, as the files may have been upgraded beneath it."""
+    try:
+        loaded = getattr(import_module(library), "__version__", None)
+        return str(loaded) if isinstance(loaded, str) else version(project)
+    except ImportError:  # it is absent, as code may allow for, or does not say
+        return None
 
 
 @cache
 def library_versions() -> dict[str, str]:
     import sklearn
 
-    others = {name: version(name) for name in ("dask-stability", "numpy", "scipy", "pandas")}
+    others = {name: version(name) for name in _FOUNDATIONS}
     return {"scikit-learn": sklearn.__version__} | others
 
 
@@ -48,15 +68,18 @@ class Entry:
     reason: str = ""  # why the model is fitted by its own ``fit``
     seconds: float
     holds_gil: bool
+    #: The digests of the user's code that is known to give every stored refit.
+    code: dict[str, str] = field(default_factory=dict)
     format_version: int = FORMAT_VERSION  # when it was begun
     n_refits: int = 0  # the most ever asked for, which the arrays have room for
     n_asked: int = 0  # by the latest call, or as many as were finished before it
     n_finished: int = 0  # the most that a call saw through
 
     @classmethod
-    def of(cls, candidate: Candidate, pilot: Pilot) -> Self:
+    def of(cls, candidate: Candidate, code: Code, pilot: Pilot) -> Self:
         return cls(
             candidate=candidate,
+            code=code.digests,
             engine=pilot.engine,
             reason=pilot.reason,
             seconds=pilot.seconds,
@@ -94,12 +117,22 @@ class Manifest:
             self.remarks.pop("facts", None)
 
     def with_stored_keys(self, plan: Plan) -> Plan:
-        """The plan, with the keys that the records of a store begun in format 1 name."""
+        """The plan, with the keys that the records of a store begun in an earlier format name."""
         former = {entry.candidate.key for entry in self.entries if entry.format_version == 1}
-        candidates = (
+        candidates = [
             replace(each, key=each.former_key) if each.former_key in former else each
             for each in plan.candidates
-        )
+        ]
+        # Format 2 keyed a FunctionModel in a grid by a digest that is no longer made. Such cells
+        # are paired by what else they say, then in order. A replay refuses any wrong pair.
+        unclaimed = {e.candidate.key: e.candidate for e in self.entries if e.format_version == 2}
+        stored_keys = {entry.candidate.key for entry in self.entries}
+        for each in candidates:
+            unclaimed.pop(each.key, None)
+        for at, each in enumerate(candidates):
+            alike = (key for key, old in unclaimed.items() if _is_same_cell(old, each))
+            if each.key not in stored_keys and (key := next(alike, None)):
+                candidates[at] = replace(each, key=unclaimed.pop(key).key)
         return replace(plan, candidates=tuple(candidates))
 
     def take_descriptions(self, plan: Plan) -> None:
@@ -114,15 +147,20 @@ class Manifest:
             if (new := given.get(stored.key)) and (is_cut or new.model != stored.model):
                 entry.candidate = replace(new, fixes=stored.fixes)
 
-    def version_change(self) -> str:
-        """Say how scikit-learn differs from the one, or any of those, that made the refits."""
-        stored, ours = self.versions["scikit-learn"], library_versions()["scikit-learn"]
-        return "" if stored == ours else f"scikit-learn was {stored}, is {ours}"
+    def version_change(self, plan: Plan) -> str:
+        """Say how the models' libraries differ from any of those that made the refits."""
+        return ", ".join(
+            f"{name} was {self.versions[name]}, is {ours}"
+            for name, ours in _versions_of_models(plan).items()
+            if self.versions.get(name, ours) != ours
+        )
 
-    def note_version(self) -> None:
-        """Add this scikit-learn to those that made the refits."""
-        used = [*self.versions["scikit-learn"].split(" and "), library_versions()["scikit-learn"]]
-        self.versions = self.versions | {"scikit-learn": " and ".join(dict.fromkeys(used))}
+    def note_versions(self, plan: Plan) -> None:
+        """Add today's versions to those that made the refits."""
+        self.versions = self.versions | {
+            name: " and ".join(dict.fromkeys([*self.versions.get(name, ours).split(" and "), ours]))
+            for name, ours in _versions_of_models(plan).items()
+        }
 
     def to_bytes(self, replacing: bytes | None = None) -> bytes:
         """A group's metadata, with whatever other attributes the file to be replaced has."""
@@ -183,7 +221,7 @@ class Manifest:
     def check_same_run(self, plan: Plan, store_name: str) -> None:
         """Refuse a plan whose numbers would not belong with the stored ones."""
         if found := self._differences(plan):
-            found = [change for change in (self.version_change(), *found) if change]
+            found = [change for change in (self.version_change(plan), *found) if change]
             shown = "; ".join(found[:_MOST_DIFFERENCES])
             if len(found) > _MOST_DIFFERENCES:
                 shown += f"; and {len(found) - _MOST_DIFFERENCES} more"
@@ -206,6 +244,16 @@ class Manifest:
                 subject = f"estimator for {shortened(candidate.title)}"
                 found = differences(subject, stored[candidate.key].model, candidate.model)
         return found
+
+
+def _versions_of_models(plan: Plan) -> dict[str, str]:
+    return {name: v for name, v in versions_for(plan.libraries).items() if name not in _FOUNDATIONS}
+
+
+def _is_same_cell(stored: Candidate, given: Candidate) -> bool:
+    pattern = _HIDDEN_MODEL.split(stored.title)
+    is_match = re.fullmatch(r"FunctionModel\(.*".join(map(re.escape, pattern)), given.title)
+    return "FunctionModel(" in given.title and bool(is_match)
 
 
 def _attributes(data: bytes | None) -> dict[str, Any]:

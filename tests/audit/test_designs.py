@@ -163,15 +163,6 @@ def test_a_function_is_told_which_rows_are_copies(groups):
     assert (audit(model, np.zeros((80, 1)), source, groups=groups)["bootstrap"] == 1).all()
 
 
-def test_a_changed_cut_off_does_not_resume_though_no_replayed_fit_shows_it(regression, tmp_path):
-    def model(limit):
-        return dst.FunctionModel(lambda X, y: min(y.mean(), limit), lambda m, X: X[:, 0] * m)
-
-    audit(model(100), *regression, 4, store=tmp_path)
-    with pytest.raises(dst.StoreMismatchError, match=r"estimator for .* differs"):
-        audit(model(200), *regression, 6, store=tmp_path)
-
-
 def test_a_changed_function_does_not_resume(regression, tmp_path):
     def model(shrinkage):
         return dst.FunctionModel(lambda X, y: shrinkage * y.mean(), lambda m, X: np.full(len(X), m))

@@ -160,7 +160,7 @@ def test_state_is_found_wherever_it_is_kept(make):
         refits(model)
 
 
-def test_a_fitted_object_is_refused_unless_it_starts_afresh():
+def test_an_object_is_refused_unless_it_is_as_its_constructor_made_it():
     fitted = Descent().fit(X, Y)
     noise = np.random.default_rng(1).normal(size=(200, 50))
     selecting = make_pipeline(ChoosesOnce(5).fit(noise, Y), Ridge())
@@ -168,7 +168,32 @@ def test_a_fitted_object_is_refused_unless_it_starts_afresh():
         with pytest.raises(dst.InputError, match="fitted already"):
             refits(model, features)
     assert_array_equal(refits(Descent()), refits(lambda: Descent()))
-    assert_allclose(refits(Afresh(2).fit(X, -Y)), refits(Ridge(2)))
+    assert_allclose(refits(lambda: Afresh(2)), refits(Ridge(2)))
+    with pytest.raises(dst.InputError, match=r"lambda: Afresh\(...\)"):
+        refits(Afresh(2))  # which does not keep its argument
+
+
+class RunningMean:
+    seen = ()
+
+    def fit(self, X, y):
+        self.seen = (*self.seen, *y)
+        return self
+
+    def predict(self, X):
+        return np.full(len(X), np.mean(self.seen))
+
+
+class StartsFrom(RunningMean):
+    def __init__(self, seen=()):
+        self.seen = seen
+
+
+@pytest.mark.parametrize("kind", [RunningMean, StartsFrom])
+def test_a_fitted_object_that_predicts_one_number_is_refused(kind):
+    assert_array_equal(refits(kind()), refits(kind))
+    with pytest.raises(dst.InputError, match="fitted already"):
+        refits(kind().fit(X, Y + 50))
 
 
 def test_a_plain_object_has_a_frontier():

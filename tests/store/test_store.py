@@ -55,7 +55,7 @@ def test_extending_fits_only_what_is_missing_and_shrinking_deletes_nothing(
         audit(Probe(log), *regression, 7, store=store)
     assert len(fits(log)) == 7 + 1
     assert_array_equal(audit(Probe(log), *regression, 13, store=store)["bootstrap"], expected)
-    assert len(fits(log)) == 6 + 2  # Probe is the user's code: the original and a refit replay
+    assert len(fits(log)) == 6 + 6  # Probe is the user's code: the original and five refits replay
     before = contents(store)
     assert_array_equal(audit(Probe(log), *regression, 3, store=store)["bootstrap"], expected[:3])
     assert contents(store) == before

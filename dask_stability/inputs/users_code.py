@@ -1,0 +1,270 @@
+"""Fingerprint the user's own functions and classes, with the plain data that they read.
+
+A changed fingerprint only makes a stored run repeat its refits. So it is better to see a change
+that does not matter than to miss one.
+"""
+
+import inspect
+import re
+import sys
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property, partial, partialmethod
+from importlib.util import find_spec
+from numbers import Number
+from types import FunctionType, MappingProxyType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from dask_stability.disclosure import short_digest
+from dask_stability.fingerprint import is_editable_file, is_users, plain_entry, scalar_entry
+from dask_stability.inputs.bytecode import Import, Listing, listing
+from dask_stability.plan import PYTHON, Code
+
+#: Their objects are settings. Other libraries' are known by type alone: a logger, a connection or
+#: a random generator changes as it is used.
+_OF_SETTINGS = {"argparse", "sklearn", "types"}
+_WRITE_ONLY = {"append", "appendleft", "extend", "add"}  # a log that is added to is not read
+#: Objects that hold a function, and the attributes that say all of them.
+_HOLDERS: dict[Any, tuple[str, ...]] = {
+    partial | partialmethod: ("func", "args", "keywords"),
+    MethodType: ("__func__", "__self__"),
+    staticmethod | classmethod: ("__func__",),
+    property: ("fget", "fset"),
+    cached_property: ("func",),
+    np.vectorize: ("pyfunc",),
+    re.Pattern: ("pattern", "flags"),
+}
+_PYTHON_VERSION = "{}.{}".format(*sys.version_info)  # each compiles to other instructions
+_LONGEST_PATH = 200  # characters; its end is enough to tell a credential by
+
+
+def fingerprints(models: Iterable[Any], shared: Iterable[Any] = ()) -> tuple[Code, ...]:
+    """Each model's code, with that of the ``shared`` functions. Take it before any fit is made."""
+    reader, others = _Reader(), list(shared)
+    return tuple(reader.code_of([model, *others]) for model in models)
+
+
+@dataclass
+class _Contents:
+    """What a value holds."""
+
+    digest: str = ""
+    code: list[Any] = field(default_factory=list)  # the user's functions and classes
+    libraries: set[str] = field(default_factory=set)
+
+
+class _Reader:
+    """Reads each variable once, however many of a grid's models use it."""
+
+    def __init__(self) -> None:
+        # Each value is kept, so that no other can take its id.
+        self._read: dict[tuple[str, int], tuple[Any, _Contents]] = {}
+
+    def code_of(self, roots: list[Any]) -> Code:
+        given = _contents("", roots)
+        pending, libraries = given.code, given.libraries
+        digests: dict[str, str] = {}
+        edits, numbers, assigned = set[str](), dict[str, str](), set[str]()
+        seen, namesakes = set[int](), Counter[str]()
+        for code in pending:  # grows
+            if id(code) in seen:
+                continue
+            seen.add(id(code))
+            namesakes.update([title := code.__qualname__.rpartition("<locals>.")[2]])
+            if namesakes[title] > 1:
+                title += f" #{namesakes[title]}"
+            if isinstance(code, type):
+                digests[title] = short_digest([base.__name__ for base in code.__mro__])
+                variables = _attributes(code)
+            else:
+                steps = listing(code.__code__)
+                digests[title] = short_digest(steps.steps)
+                digests[f"the text in {title}"] = _contents("", steps.texts).digest
+                assigned |= steps.assigns
+                libraries.update(filter(None, map(_imported_library, steps.imports)))
+                variables = _variables(code, steps)
+            edits.add(title)
+            for name, value in variables:
+                contents = self._contents(name, value)
+                pending += contents.code
+                libraries |= contents.libraries
+                subject = f"{name} in {title}"
+                digests[subject] = contents.digest
+                if isinstance(value, Number):
+                    numbers[subject] = name.rpartition(".")[2]
+        if digests:
+            digests[PYTHON] = _PYTHON_VERSION
+        edits.update(subject for subject, name in numbers.items() if name not in assigned)
+        return Code(digests, frozenset(edits), frozenset(libraries - sys.stdlib_module_names))
+
+    def _contents(self, name: str, value: Any) -> _Contents:
+        if (name, id(value)) not in self._read:
+            self._read[name, id(value)] = value, _contents(name, value)
+        return self._read[name, id(value)][1]
+
+
+def _is_own(module: str | None) -> bool:
+    """Whether no version vouches for a module: it is a script, a notebook or an editable file."""
+    if module is None or not is_users(module):
+        return module is None  # as for code that ``exec`` has run
+    loaded = sys.modules.get(_package(module))
+    if not getattr(loaded, "__dict__", {}).get("__file__"):  # a folder with no __init__.py
+        loaded = sys.modules.get(module)
+    path = getattr(loaded, "__dict__", {}).get("__file__")
+    return module == "__main__" or not isinstance(path, str) or is_editable_file(path)
+
+
+def _is_dunder(name: str) -> bool:
+    return name.startswith("__") and name.endswith("__")
+
+
+def _attributes(kind: type) -> Iterator[tuple[str, Any]]:
+    yield from ((f"base {at}", base) for at, base in enumerate(kind.__bases__))
+    for name, value in list(vars(kind).items()):
+        # Python keeps docstrings, line numbers and caches under such names.
+        if not _is_dunder(name) or isinstance(value, FunctionType | staticmethod | classmethod):
+            yield name, value
+
+
+def _variables(function: FunctionType, steps: Listing) -> Iterator[tuple[str, Any]]:
+    """The defaults, enclosing variables, globals and imports that a function reads."""
+    code = function.__code__
+    arguments = reversed(code.co_varnames[: code.co_argcount])
+    yield from zip(arguments, reversed(function.__defaults__ or ()), strict=False)
+    yield from (function.__kwdefaults__ or {}).items()
+    enclosing = {}
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # it is not assigned yet
+            enclosing[name] = cell.cell_contents
+    for name, *attributes in dict.fromkeys(steps.reads):
+        scope = enclosing if name in code.co_freevars else function.__globals__
+        if name not in scope or name in ("__file__", "__doc__"):
+            continue
+        value = scope[name]
+        while attributes and attributes[0] in _members(value):
+            name, value = f"{name}.{attributes[0]}", _members(value)[attributes.pop(0)]
+        is_log = isinstance(value, list | set | deque) and _WRITE_ONLY.intersection(attributes)
+        if not is_log:
+            yield name, value
+    for statement in steps.imports:
+        members = _imported_members(statement, function)
+        yield from ((name, members[name]) for name in sorted(steps.names & members.keys()))
+
+
+def _members(value: Any) -> Mapping[str, Any]:
+    """The attributes that can be read singly, so that a change in the others does not count."""
+    if isinstance(value, ModuleType):
+        return vars(value) if _is_own(value.__name__) else {}
+    home = str(type(value).__module__)
+    is_open = isinstance(value, FunctionType) or _is_own(home) or _package(home) in _OF_SETTINGS
+    return getattr(value, "__dict__", {}) if is_open and not isinstance(value, type) else {}
+
+
+def _package(module: str) -> str:
+    return module.partition(".")[0]
+
+
+def _imported_library(statement: Import) -> str | None:
+    """The package that an import names, unless it is the user's own. It need not be loaded."""
+    package = _package(statement.module)
+    if statement.level or package in sys.modules:
+        return None if statement.level or _is_own(package) else package
+    spec = find_spec(package)
+    places = [spec.origin] if spec and spec.origin else []
+    if spec and not places:  # a folder with no __init__.py
+        places = [f"{folder}/__init__.py" for folder in spec.submodule_search_locations or ()]
+    return None if is_users(package) and any(map(is_editable_file, places)) else package
+
+
+def _imported_members(statement: Import, function: FunctionType) -> Mapping[str, Any]:
+    """Load a module of the user's now, or it would count only in a process that has fitted."""
+    if _imported_library(statement):
+        return {}
+    level, members, module = statement
+    try:
+        return vars(__import__(module, function.__globals__, None, members or (), level))
+    except Exception:  # the fit will report it, if it ever gets to that statement
+        return {}
+
+
+def _contents(name: str, value: Any) -> _Contents:
+    """Walk a value. A loop, not recursion, since the user's objects may be linked to any depth."""
+    found, entries = _Contents(), dict[str, str]()
+    seen: dict[int, tuple[int, Any]] = {}
+    pending = [(name, value)]
+    while pending:
+        path, value = pending.pop()
+        if (entry := scalar_entry(path, value)) is None:
+            if id(value) in seen:
+                entry = f"as {seen[id(value)][0]}"
+            else:
+                seen[id(value)] = len(entries), value
+                entry, parts = _opened(value, found)
+                for key, part in parts.items():
+                    beneath = f"{path}.{key}"[-_LONGEST_PATH:] if isinstance(key, str) else path
+                    pending += [(beneath, part), ("", key)]
+        # A lone text gets the digest that it has as a parameter, so the two tell no more than one.
+        entries[str(len(entries) or "")] = entry
+    found.digest = short_digest(entries)
+    return found
+
+
+def _opened(value: Any, found: _Contents) -> tuple[str, Mapping[Any, Any]]:
+    """A value's own entry, and its parts. Any code or library that it shows goes into ``found``."""
+    if isinstance(value, ModuleType):
+        if not _is_own(value.__name__):
+            found.libraries.add(_package(value.__name__))
+        return value.__name__, {k: v for k, v in _members(value).items() if not _is_dunder(k)}
+    if isinstance(value, type) or inspect.isfunction(value):
+        # A library's decorator gives its wrapper the module of the user's function.
+        home = value.__module__ if isinstance(value, type) else value.__globals__.get("__name__")
+        if _is_own(home):
+            found.code.append(value)
+        else:
+            found.libraries.add(_package(str(home)))
+        return value.__qualname__, _wrapped(value)
+    if isinstance(value, set | frozenset):
+        items = [_contents("", item) for item in value]
+        for item in sorted(items, key=lambda item: item.digest):
+            found.code += item.code
+            found.libraries |= item.libraries
+        return "set", dict(enumerate(sorted(item.digest for item in items)))
+    return plain_entry(value) or "object", {"__class__": type(value), **_state(value)}
+
+
+def _wrapped(value: Any) -> dict[str, Any]:
+    """The function that a decorator was given."""
+    inner = inspect.getattr_static(value, "__wrapped__", None)
+    return {} if inner is None else {"wrapped": inner}
+
+
+def _state(value: Any) -> Mapping[Any, Any]:
+    kind, state = type(value), dict[Any, Any]()
+    package = _package(str(kind.__module__))
+    if isinstance(value, dict | MappingProxyType):
+        state = dict(value)
+    elif isinstance(value, list | tuple | deque):
+        state = dict(enumerate(value))
+    elif isinstance(value, Number | range | bytearray):
+        return {"value": repr(value)}
+    elif package == "polars" and hasattr(kind, "to_numpy"):
+        return {"values": value.to_numpy(), "columns": getattr(value, "columns", None)}
+    for holder, names in _HOLDERS.items():
+        if isinstance(value, holder):
+            return {name: getattr(value, name) for name in names}
+    if inspect.isbuiltin(value) or isinstance(value, np.ufunc):
+        return {"name": value.__name__, "self": getattr(value, "__self__", None)}
+    attributes = _wrapped(value)
+    if _is_own(kind.__module__):
+        has_slots = hasattr(kind, "__slots__")
+        slots = inspect.getmembers_static(kind, inspect.ismemberdescriptor) if has_slots else []
+        attributes = {name: getattr(value, name, None) for name, _ in slots}
+        attributes |= _members(value)
+    elif package in _OF_SETTINGS or hasattr(kind, "get_params"):
+        # What an estimator has learnt includes timings, which no two processes share.
+        attributes = {k: v for k, v in getattr(value, "__dict__", {}).items() if k[-1] != "_"}
+    return {0: state, 1: attributes} if state and attributes else state or attributes
