@@ -78,7 +78,9 @@ class Request(ABC):
             raise InputError("With a horizon, the event is the one in y_train. Leave event out.")
 
     def _start(self, plan: Plan, job: Job, backend: Backend | None, capacity: int) -> Run:
-        estimators = (candidate.estimator for candidate in job.candidates)
+        # A large grid of scikit-learn's own models is not worth searching for code.
+        pairs = zip(job.candidates, plan.modules, strict=True)
+        estimators = (own.estimator if modules else None for own, modules in pairs)
         code = plan.code or users_code.fingerprints(estimators, job.also_given)
         return Run(
             replace(plan, attrs=plan.attrs | {"resampling": job.resampler.name}, code=code),

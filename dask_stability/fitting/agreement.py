@@ -97,7 +97,7 @@ def _is_slight(expected: Values, found: Values, refits: Sequence[Values]) -> boo
         one, other = first[name], second[name]
         if not _are_comparable(one, other):
             return np.array_equal(one, other)
-        spread = np.mean(between_refits[name] or [0.0], axis=0)
+        spread = np.mean(between_refits[name], axis=0) if name in between_refits else 0.0
         if one.dtype.kind != "f":  # a label near a tie may flip, where many differ between refits
             return bool(_gaps(one, other) <= np.ceil(_SHARE_OF_SPREAD * (spread - 1)))
         is_within = (_gaps(one, other) <= _SHARE_OF_SPREAD * spread).all()

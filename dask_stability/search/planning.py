@@ -223,7 +223,9 @@ class Search:
                 "cv": self.method_name,
             },
             modules=tuple(self._modules[at] for at in positions),
-            code=fingerprints(self._estimators[at] for at in positions),
+            code=fingerprints(
+                self._estimators[at] if self._modules[at] else None for at in positions
+            ),
             remarks={"choice": choice} | ({"raced": True} if request.has_scorer else {}),
         )
 

@@ -50,21 +50,19 @@ def test_a_manifest_of_the_wrong_shape_gives_our_error(regression, store, docume
 
 
 class Interrupted(Ridge):
-    fits_left = np.inf
+    fuse = iter([])  # a number would count as data that the code reads
 
     def fit(self, X, y):
-        Interrupted.fits_left -= 1
-        if Interrupted.fits_left < 0:
-            Interrupted.fits_left = np.inf
+        if next(Interrupted.fuse, False):
             raise KeyboardInterrupt
         return super().fit(X, y)
 
 
 @pytest.mark.parametrize("extension", [{"n": 5000}, {"param_grid": {"alpha": [1, 2, 3]}}])
 def test_an_abandoned_extension_leaves_a_finished_run(regression, store, extension, one_per_task):
-    call = {"n": 20, "param_grid": {"alpha": [1, 2]}, "store": store}
+    call = {"n": 20, "param_grid": {"alpha": [1, 2]}, "store": store, "resampling": "bootstrap"}
     expected = audit(Interrupted(), *regression, **call).compute()
-    Interrupted.fits_left = 12
+    Interrupted.fuse = iter([False] * 20 + [True])
     with pytest.raises(KeyboardInterrupt):
         audit(Interrupted(), *regression, **call | extension)
     with pytest.warns(dst.StabilityWarning, match="extension .* is unfinished"):
