@@ -19,7 +19,7 @@ from dask_stability.fingerprint import UNSEEN, describe, is_users
 from dask_stability.fitting import inner_cv
 from dask_stability.fitting.job import Job
 from dask_stability.fitting.refit import Refit
-from dask_stability.inputs import grid, models, outcomes
+from dask_stability.inputs import grid, models, outcomes, users_code
 from dask_stability.inputs.outcomes import Outcome
 from dask_stability.plan import Plan
 from dask_stability.results.common import warn_of_failures
@@ -78,8 +78,12 @@ class Request(ABC):
             raise InputError("With a horizon, the event is the one in y_train. Leave event out.")
 
     def _start(self, plan: Plan, job: Job, backend: Backend | None, capacity: int) -> Run:
+        # A large grid of scikit-learn's own models is not worth searching for code.
+        pairs = zip(job.candidates, plan.modules, strict=True)
+        estimators = (own.estimator if modules else None for own, modules in pairs)
+        code = plan.code or users_code.fingerprints(estimators, job.also_given)
         return Run(
-            replace(plan, attrs=plan.attrs | {"resampling": job.resampler.name}),
+            replace(plan, attrs=plan.attrs | {"resampling": job.resampler.name}, code=code),
             job,
             backend,
             capacity=capacity,
