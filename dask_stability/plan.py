@@ -88,6 +88,7 @@ class Code:
     digests: dict[str, str]  # of each function, class and variable, by what a message calls it
     #: Those that only an edit changes: neither a fit, by keeping count, nor a new credential.
     edits: frozenset[str]
+    settings: frozenset[str]  # of those, the numbers that it reads from variables
     libraries: frozenset[str]  # as they are imported
 
     def changes(self, stored: dict[str, str]) -> list[str]:

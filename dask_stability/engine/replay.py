@@ -63,6 +63,19 @@ class Replay:
     def doubts(self, at: int) -> bool:
         return bool(self.changes[at] or self.faults.get(at))
 
+    def check_settings(self) -> None:
+        """Another cut-off is another model, unless it may have been changed to mend a failure."""
+        for at, entry in self.entries.items():
+            changed = self.plan.code[at].settings.intersection(self.changes[at], entry.code)
+            changed -= {name for name in changed if entry.code[name] == _MIXED}
+            blocks = self.ledger.recorded(at, self.capacity)
+            has_failures = any(self.records[block].failures for block, _ in blocks)
+            if changed and entry.n_finished >= entry.n_asked and not has_failures:
+                raise StoreMismatchError(
+                    f"The estimator has changed: there is a change to {min(changed)}. Restore it, "
+                    "or pass a new store."
+                )
+
     def check_refits(self, positions: Sequence[int]) -> None:
         """Replay a few of each candidate, from first to last; then the rest of the doubted."""
         places = {at: self._places(at) for at in positions}

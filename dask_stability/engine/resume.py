@@ -58,6 +58,7 @@ class Resumption:
             )
         # Before the entries take today's fixes.
         replay = Replay(self.plan, self.ledger, stored, self.capacity, self.upgrade)
+        replay.check_settings()
         lost = self._without_original(stored)
         new = [at for at in range(len(self.slots)) if at not in stored]
         self._check_something_replays(list(stored), new)

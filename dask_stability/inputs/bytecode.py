@@ -6,9 +6,9 @@ Its source would not do: a file may have been edited since it was imported, or t
 import dis
 import inspect
 from bisect import bisect_left
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import takewhile
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -29,14 +29,20 @@ class Import(NamedTuple):
     module: str
 
 
+class Key(NamedTuple):
+    """A constant in square brackets."""
+
+    value: Any
+
+
 @dataclass
 class Listing:
     """A function's code, with that of the functions and classes defined inside it."""
 
     steps: list[Any] = field(default_factory=list)  # each instruction, with a gap for any text
     texts: list[str | bytes] = field(default_factory=list)
-    #: Each global or enclosing variable that it reads, with the attributes that follow.
-    reads: list[tuple[str, ...]] = field(default_factory=list)
+    #: Each global or enclosing variable that it reads, with the attributes and keys that follow.
+    reads: list[tuple[Any, ...]] = field(default_factory=list)
     assigns: set[str] = field(default_factory=set)  # such variables, and attributes of anything
     imports: list[Import] = field(default_factory=list)
     names: set[str] = field(default_factory=set)  # of all globals, attributes and imports
@@ -65,14 +71,25 @@ def _add(code: CodeType, found: Listing) -> None:
         elif each.opcode in dis.hasjrel:
             argument = bisect_left(offsets, argument)
         elif name in _OUTER_LOADS:
-            attributes = takewhile(_gets_attribute, instructions[at + 1 :])
-            found.reads.append((argument, *(attribute.argval for attribute in attributes)))
+            found.reads.append((argument, *_lookups(instructions[at + 1 :])))
         elif name in _OUTER_STORES:
             found.assigns.add(argument)
         elif name == "IMPORT_NAME":
             level, members = (pushed.argval for pushed in instructions[at - 2 : at])
             found.imports.append(Import(level, members, argument))
         found.steps.append(("LOAD_ATTR" if _gets_attribute(each) else name, repr(argument)))
+
+
+def _lookups(instructions: list[dis.Instruction]) -> Iterator[str | Key]:
+    """The attributes and constant keys that these instructions begin by getting."""
+    remaining = iter(instructions)
+    for each in remaining:
+        if _gets_attribute(each):
+            yield each.argval
+        elif each.opname == "LOAD_CONST" and next(remaining).opname == "BINARY_SUBSCR":
+            yield Key(each.argval)
+        else:
+            return
 
 
 def _gets_attribute(instruction: dis.Instruction) -> bool:

@@ -1,7 +1,7 @@
 """Fingerprint the user's own functions and classes, with the plain data that they read.
 
-A changed fingerprint only makes a stored run repeat its refits. So it is better to see a change
-that does not matter than to miss one.
+Apart from a changed setting, a changed fingerprint only makes a stored run repeat its refits. So it
+is better to see a change that does not matter than to miss one.
 """
 
 import inspect
@@ -21,7 +21,7 @@ import numpy as np
 
 from dask_stability.disclosure import short_digest
 from dask_stability.fingerprint import is_editable_file, is_users, plain_entry, scalar_entry
-from dask_stability.inputs.bytecode import Import, Listing, listing
+from dask_stability.inputs.bytecode import Import, Key, Listing, listing
 from dask_stability.plan import PYTHON, Code
 
 #: Their objects are settings. Other libraries' are known by type alone: a logger, a connection or
@@ -95,11 +95,18 @@ class _Reader:
                 subject = f"{name} in {title}"
                 digests[subject] = contents.digest
                 if isinstance(value, Number):
-                    numbers[subject] = name.rpartition(".")[2]
+                    numbers[subject] = name.partition("[")[0].rpartition(".")[2]
+                elif isinstance(value, dict):  # code that holds it whole may change its numbers
+                    assigned.add(name.rpartition(".")[2])
         if digests:
             digests[PYTHON] = _PYTHON_VERSION
-        edits.update(subject for subject, name in numbers.items() if name not in assigned)
-        return Code(digests, frozenset(edits), frozenset(libraries - sys.stdlib_module_names))
+        settings = frozenset(subject for subject, name in numbers.items() if name not in assigned)
+        return Code(
+            digests=digests,
+            edits=settings | edits,
+            settings=settings,
+            libraries=frozenset(libraries - sys.stdlib_module_names),
+        )
 
     def _contents(self, name: str, value: Any) -> _Contents:
         if (name, id(value)) not in self._read:
@@ -147,12 +154,20 @@ def _variables(function: FunctionType, steps: Listing) -> Iterator[tuple[str, An
         value = scope[name]
         while attributes and attributes[0] in _members(value):
             name, value = f"{name}.{attributes[0]}", _members(value)[attributes.pop(0)]
+        if attributes and _is_number_at(value, key := attributes[0]):
+            name, value = f"{name}[{key.value!r}]", value[key.value]
         is_log = isinstance(value, list | set | deque) and _WRITE_ONLY.intersection(attributes)
         if not is_log:
             yield name, value
     for statement in steps.imports:
         members = _imported_members(statement, function)
         yield from ((name, members[name]) for name in sorted(steps.names & members.keys()))
+
+
+def _is_number_at(holder: Any, key: Any) -> bool:
+    """Whether code reads one number from a dict of settings. A message may then name the key."""
+    is_word = isinstance(key, Key) and isinstance(key.value, str) and key.value.isidentifier()
+    return is_word and type(holder) is dict and isinstance(holder.get(key.value), Number)
 
 
 def _members(value: Any) -> Mapping[str, Any]:

@@ -85,7 +85,7 @@ def code_of(source):
 @pytest.mark.parametrize(
     ("old", "new", "named"),
     [
-        ('"least": 0.1', '"least": 0.104', "SETTINGS in Model.fit"),
+        ('"least": 0.1', '"least": 0.104', "SETTINGS['least'] in Model.fit"),
         ('"b", "c"', '"b", "d"', "SETTINGS in Model.fit"),
         ("power=2", "power=3", "ARGUMENTS.power in Model.fit"),
         ("np.ones(3)", "np.ones(4)", "WEIGHTS in Model.fit"),
@@ -181,29 +181,24 @@ def bootstrap(model, n=30, **options):
     return audit(model, X, Y, n, resampling="bootstrap", **options)["bootstrap"].values
 
 
-def test_a_changed_setting_is_refused_just_if_it_changes_a_stored_refit(tmp_path):
-    theirs, n_changed = run(SELECTION), []
+@pytest.mark.parametrize("least", [0.104, 0.100001])
+def test_a_changed_setting_in_a_dict_is_refused(tmp_path, least):
+    """A selection often gives the same original and last refit, while others change."""
+    theirs = run(SELECTION)
     model, settings = theirs["models"]["select"], theirs["SETTINGS"]
-    for seed, least in enumerate([0.104] * 4 + [0.100001]):
-        options = {"random_state": seed, "store": tmp_path / str(seed)}
-        settings["least"] = 0.1
-        stored = bootstrap(model, **options)
-        settings["least"], before = least, contents(tmp_path)
-        expected = bootstrap(model, 40, random_state=seed)
-        n_changed.append((expected[:30] != stored).any(axis=1).sum())
-        if n_changed[-1]:
-            with pytest.raises(dst.StoreMismatchError, match="change to SETTINGS in select"):
-                bootstrap(model, 40, **options)
-            assert contents(tmp_path) == before
-        else:
-            assert_array_equal(bootstrap(model, 40, **options), expected)
-    assert {0, 1} <= set(n_changed)
+    bootstrap(model, store=tmp_path / "store")
+    settings["least"], before = least, contents(tmp_path)
+    with pytest.raises(dst.StoreMismatchError, match=r"change to SETTINGS\['least'\] in select"):
+        bootstrap(model, 40, store=tmp_path / "store")
+    assert contents(tmp_path) == before
+    settings |= {"least": 0.1, "unread": 1}
+    assert_array_equal(bootstrap(model, 40, store=tmp_path / "store"), bootstrap(model, 40))
 
 
 def odd_at(refit, value):
     """A function of a resample's outcomes that is ``value`` in one refit, and otherwise 1."""
-    total = Y[resample(refit, len(Y))].sum()
-    return lambda y: value if y.sum() == total else 1.0
+    total, odd = Y[resample(refit, len(Y))].sum(), np.array(value)  # a number would be a setting
+    return lambda y: odd if y.sum() == total else 1.0
 
 
 class Scaled(Probe):
@@ -222,7 +217,7 @@ def test_a_recorded_function_that_changes_in_one_refit_is_refused(tmp_path):
         bootstrap(Scaled(odd_at(0, 1)), record={"odd": lambda m: odd(m.y_)}, store=tmp_path)
 
     call(2.0), call(2.0)
-    with pytest.raises(dst.StoreMismatchError, match=r"refit 11 .* value in <lambda>"):
+    with pytest.raises(dst.StoreMismatchError, match=r"refit 11 .* odd in <lambda>"):
         call(3.0)
 
 
