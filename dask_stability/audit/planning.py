@@ -22,11 +22,15 @@ from dask_stability.fitting.refit import Refit
 from dask_stability.inputs import grid, models, outcomes, users_code
 from dask_stability.inputs.outcomes import Outcome
 from dask_stability.plan import Plan
+from dask_stability.resampling import HALVES, SCHEMES
 from dask_stability.results.common import warn_of_failures
 from dask_stability.results.copies import warn_of_leaks
 from dask_stability.store import Backend
 
 _ON_FAILURE = "To count such refits and leave them out, pass on_error='skip'."
+_ON_FAILURE_OF_A_HALF = (
+    " If half of the rows are too few for the model, pass resampling='bootstrap'."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,6 +86,7 @@ class Request(ABC):
         pairs = zip(job.candidates, plan.modules, strict=True)
         estimators = (own.estimator if modules else None for own, modules in pairs)
         code = plan.code or users_code.fingerprints(estimators, job.also_given)
+        is_half = SCHEMES[job.resampler.name].kind == HALVES
         return Run(
             replace(plan, attrs=plan.attrs | {"resampling": job.resampler.name}, code=code),
             job,
@@ -89,7 +94,7 @@ class Request(ABC):
             capacity=capacity,
             engine=self.engine,
             skip_failures=self.on_error == "skip",
-            advice_on_failure=_ON_FAILURE,
+            advice_on_failure=_ON_FAILURE + _ON_FAILURE_OF_A_HALF * is_half,
         )
 
     def _plan_and_refits(

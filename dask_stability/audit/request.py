@@ -63,8 +63,8 @@ class AuditRequest(Request):
             with self._start(plan, job, backend, cap) as run:
                 return self._finish(run, {})
         first_kind = resampling.first_kind(plan, backend)
-        job = resampling.ready_for_trial(self._job(resampling.resampler(first_kind, cap), refits))
-        plan, job = to_record.added_to(plan, job, backend)
+        job = self._job(resampling.resampler(first_kind, cap), refits)
+        plan, job = to_record.added_to(plan, resampling.ready_for_trial(plan, job), backend)
         with self._start(plan, job, backend, cap) as run:
             kind, made = resampling.settle(run)
             if kind == first_kind:

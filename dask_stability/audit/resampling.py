@@ -1,6 +1,9 @@
 """Choose between bootstrap resamples and half-samples, for all of an audit's candidates."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+
+import numpy as np
 
 from dask_stability.audit import trial
 from dask_stability.audit.data import AuditData
@@ -14,10 +17,13 @@ from dask_stability.resampling import BOOTSTRAP, HALVES, SCHEMES
 from dask_stability.resampling.base import Resampler
 from dask_stability.resampling.bootstrap import Bootstrap
 from dask_stability.resampling.halves import HalfSamples, Units
-from dask_stability.results.copies import TRIALS, harmed_by_copies
+from dask_stability.results.copies import TRIALS, are_halves_too_small, harmed_by_copies
 from dask_stability.store import Backend, Manifest
 
 AUTO = "auto"
+#: With no more rows than this, or rows of some class, a half may be too small for a model.
+_FEW_ROWS, _FEW_OF_A_CLASS = 2000, 100
+_USUAL_REFITS = 200  # among so many half-samples, a trial looks for the hardest to fit
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,14 +56,12 @@ class Resampling:
         stored = Manifest.read(backend) if backend else None
         if stored and stored.kind == plan.kind and (kind := _kind_of(stored)):
             return kind
-        n_rows, method = plan.attrs["n_training_rows"], plan.attrs["prediction_method"]
-        each = (copies.known_leaks(c.model, n_rows=n_rows, method=method) for c in plan.candidates)
-        return self._choice(is_harmed=any(each))
+        return self._choice(wants_halves=bool(_known_to_leak(plan)))
 
-    def ready_for_trial(self, job: Job) -> Job:
-        if self.asked != AUTO or not any(copies.may_leak(c.estimator) for c in job.candidates):
+    def ready_for_trial(self, plan: Plan, job: Job) -> Job:
+        if not (self.asked == AUTO and self._to_try(plan, job)):
             return job
-        each = {kind: self.resampler(kind, trial.N_REFITS) for kind in (BOOTSTRAP, HALVES)}
+        each = {kind: self.resampler(kind, trial.MOST_REFITS) for kind in (BOOTSTRAP, HALVES)}
         return trial.added_to(job, each)
 
     def settle(self, run: Run) -> tuple[str, dict[tuple[int, int], Made]]:
@@ -65,39 +69,63 @@ class Resampling:
 
         The verdicts are noted in the run's manifest, so that no candidate is tried twice.
         """
-        manifest, made = run.tensor.manifest, {}
-        if run.job.other_resamplers and not harmed_by_copies(manifest, manifest.entries):
-            earlier = manifest.remarks.get(TRIALS, {})
-            untried = {
-                position: key
-                for position, refit in enumerate(run.job.candidates)
-                if (key := run.entry(position).candidate.key) not in earlier
-                and copies.may_leak(refit.estimator)
-            }
-            tried = trial.Trial(run, list(untried))
-            verdicts = {untried[position]: found for position, found in tried.verdicts().items()}
+        manifest = run.tensor.manifest
+        earlier = manifest.remarks.get(TRIALS, {})
+        made: Mapping[str, dict[tuple[int, int], Made]] = {}
+        if run.job.other_resamplers:
+            keys = {at: run.entry(at).candidate.key for at in self._to_try(run.plan, run.job)}
+            tried = trial.Trial(run, [at for at, key in keys.items() if key not in earlier])
+            verdicts = {keys[at]: verdict for at, verdict in self._verdicts(tried).items()}
             manifest.remarks, made = manifest.remarks | {TRIALS: earlier | verdicts}, tried.made
         harmed = harmed_by_copies(manifest, manifest.entries)
-        kind = self._choice(is_harmed=bool(harmed))
+        kind = self._choice(wants_halves=bool(harmed) and not are_halves_too_small(manifest))
         if run.is_resumed and kind != _kind_of(manifest):
             raise self._mismatch(run, harmed)
         return kind, made.get(kind, {})
 
-    def _choice(self, *, is_harmed: bool) -> str:
+    def _to_try(self, plan: Plan, job: Job) -> list[int]:
+        """The candidates that are known to leak, if the data are few; else those that may."""
+        if known := _known_to_leak(plan):
+            return known if len(self.data.y) <= _FEW_ROWS or self._rare_rows() is not None else []
+        return [at for at, refit in enumerate(job.candidates) if copies.may_leak(refit.estimator)]
+
+    def _verdicts(self, tried: trial.Trial) -> dict[int, str]:
+        if not (tried.candidates and _known_to_leak(tried.run.plan)):
+            return tried.of_unknown_code()
+        if (is_rare := self._rare_rows()) is None:
+            return tried.of_known_leaks(hardest=[])
+        halves = tried.run.job.other_resamplers[HALVES]
+        n_rare = [is_rare[halves.draws((0,), [i])[0].rows].sum() for i in range(_USUAL_REFITS)]
+        return tried.of_known_leaks(hardest=[int(np.argmin(n_rare))])
+
+    def _rare_rows(self) -> Array | None:
+        """Which rows are of the rarest class, if they are few."""
+        if self.codes is None or self.codes.ndim > 1:
+            return None
+        sizes = np.bincount(self.codes)
+        return self.codes == sizes.argmin() if sizes.min() <= _FEW_OF_A_CLASS else None
+
+    def _choice(self, *, wants_halves: bool) -> str:
         if self.asked != AUTO:
             return self.asked
-        return HALVES if is_harmed else BOOTSTRAP
+        return HALVES if wants_halves else BOOTSTRAP
 
     def _mismatch(self, run: Run, harmed: list[str]) -> StoreMismatchError:
         assert run.backend is not None
         stored, why = _kind_of(run.tensor.manifest), ""
-        if self.asked == AUTO and harmed:
+        if self.asked == AUTO and stored == BOOTSTRAP:
             why = f", whose copies of a row leak into {' and '.join(harmed)}"
         held = "bootstrap resamples" if stored == BOOTSTRAP else "half-samples"
         return StoreMismatchError(
             f"{run.backend.name} holds refits on {held}{why}. This call would draw the other kind, "
             f"so pass a new store; or pass resampling={stored!r} to carry on as before."
         )
+
+
+def _known_to_leak(plan: Plan) -> list[int]:
+    n_rows, method = plan.attrs["n_training_rows"], plan.attrs["prediction_method"]
+    leaks = (copies.known_leaks(c.model, n_rows=n_rows, method=method) for c in plan.candidates)
+    return [at for at, found in enumerate(leaks) if found]
 
 
 def _kind_of(manifest: Manifest) -> str:

@@ -1,13 +1,15 @@
-"""Try whether copies of a row harm a model whose code we cannot read.
+"""Try whether copies of a row harm a model, and whether half of the rows are enough for it.
 
-Refits on bootstrap resamples are compared with the original, and if need be with refits on
-half-samples. docs/methods.md gives the rule in words, and the simulations behind its limits.
+Refits on each kind of draw are compared with the original, and if need be with each other.
+docs/methods.md gives the rules in words, and the simulations behind their limits.
 """
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -24,8 +26,10 @@ from dask_stability.plan import ORIGINAL, OWN_FIT, Array, Cell
 from dask_stability.reducers.out_of_bag import own_row_pull
 from dask_stability.resampling import BOOTSTRAP, HALVES
 from dask_stability.resampling.base import Draw, Resampler, stacked
+from dask_stability.results.copies import HALVES_TOO_SMALL, HARMED, HARMLESS
 
 N_REFITS = 20  # of each kind; in simulations, thirty gave the same verdicts
+MOST_REFITS = 5 * N_REFITS  # that are tried, where many fail
 _LEAST_REFITS = 10  # with fewer that succeed, the figures below are noise
 _N_REORDERED = 5  # a search may well choose alike in another order, but seldom five times
 _MOST_ROWS = 1000  # at which the refits are compared
@@ -34,7 +38,9 @@ _MOST_KEPT_BYTES = 2**28  # of refits that the driver holds for the run; more ar
 # The shift is the squared gap between the mean refit and the original, over the refits' variance.
 _NO_SHIFT = 0.05  # regressions stay below 0.03, and models that meet their copies above 0.15
 _LARGE_SHIFT = 0.7  # stepwise selection stays below 0.55, and editing by neighbours above 0.8
+_HUGE_SHIFT = 2.0  # halves that serve stay below this, and those that underfit are above 15
 _WIDER = 1.25  # the bootstrap's standard deviation over that of halves; a leak gives 1.4 to 4
+_SOMEWHAT_WIDER = 1.1  # which is enough in a model that is seen to split its rows
 _MORE_PULL = 0.3  # in variances of halves; harmless models gain under 0.15, and leaks over 0.6
 _REORDERING = 0.01  # a squared change, over the refits' variance, that is more than rounding
 
@@ -116,14 +122,25 @@ class _Refits:
         return (float(pull.mean()), float(variance.mean())) if len(pull) else (0.0, 0.0)
 
 
-def _is_shifted(bootstrap: _Refits, halves: _Refits) -> bool:
-    """Whether resamples give another model than the original, and half-samples do not."""
-    least = max(_LARGE_SHIFT * bootstrap.variance, 2 * halves.squared_shift)
-    return bootstrap.squared_shift > least
+def _is_shifted(refits: _Refits, others: _Refits, *, least: float) -> bool:
+    """Whether one kind of draw gives another model than the original, and the other does not."""
+    return refits.squared_shift > max(least * refits.variance, 2 * others.squared_shift)
 
 
-def _is_wider(bootstrap: _Refits, halves: _Refits) -> bool:
-    return bootstrap.pull_and_variance[1] > _WIDER**2 * halves.pull_and_variance[1]
+def _is_wider(bootstrap: _Refits, halves: _Refits, *, least: float) -> bool:
+    return bootstrap.pull_and_variance[1] > least**2 * halves.pull_and_variance[1]
+
+
+def _leaks(bootstrap: _Refits, halves: _Refits) -> bool:
+    if _is_shifted(bootstrap, halves, least=_LARGE_SHIFT):
+        return True
+    return _is_wider(bootstrap, halves, least=_WIDER) and _memorises_more(bootstrap, halves)
+
+
+def _may_leak(bootstrap: _Refits, halves: _Refits) -> bool:
+    """A lasso that tunes itself looks like this, but so can stepwise selection."""
+    is_further = bootstrap.squared_shift > halves.squared_shift
+    return is_further and _is_wider(bootstrap, halves, least=_SOMEWHAT_WIDER)
 
 
 def _memorises_more(bootstrap: _Refits, halves: _Refits) -> bool:
@@ -137,42 +154,60 @@ class Trial:
 
     def __init__(self, run: Run, candidates: Sequence[int]) -> None:
         self.run, self.candidates = run, candidates
-        self.made: dict[str, dict[tuple[int, int], Made]] = {}  # by kind, then candidate and refit
+        #: By kind, then by candidate and refit.
+        self.made = defaultdict[str, dict[tuple[int, int], Made]](dict)
+        self._failed = defaultdict[str, set[int]](set)  # the candidates, by kind
         n_bytes = 2 * N_REFITS * len(candidates) * run.tensor.layout.bytes_per_refit
         self._keeps_refits = n_bytes <= _MOST_KEPT_BYTES
 
-    def verdicts(self) -> dict[int, bool]:
-        """Whether copies harm each candidate."""
-        harmed = dict.fromkeys(self.candidates, False)
-        self._fit(BOOTSTRAP, self.candidates, range(ORIGINAL, N_REFITS))
-        moved = [
-            candidate
-            for candidate in self.candidates
-            if any(
-                refits.squared_shift > _NO_SHIFT * refits.variance
-                for refits in self._outputs(BOOTSTRAP, candidate)
-            )
-        ]
-        self._fit(HALVES, moved, range(N_REFITS))
-        in_doubt = []
-        for candidate in moved:
-            each_kind = (self._outputs(kind, candidate) for kind in (BOOTSTRAP, HALVES))
-            for bootstrap, halves in zip(*each_kind, strict=False):
-                is_wider = _is_wider(bootstrap, halves)
-                if _is_shifted(bootstrap, halves) or (
-                    is_wider and _memorises_more(bootstrap, halves)
-                ):
-                    harmed[candidate] = True
-                elif is_wider and bootstrap.squared_shift > halves.squared_shift:
-                    in_doubt.append(candidate)
-        # Stepwise selection can look like this too, but only a model that splits its rows minds
-        # their order.
-        in_doubt = [candidate for candidate in dict.fromkeys(in_doubt) if not harmed[candidate]]
+    def of_unknown_code(self) -> dict[int, str]:
+        """The verdict on each candidate, of which nothing is known."""
+        self._fit_enough(BOOTSTRAP, self.candidates, also=[ORIGINAL])
+        moved = [c for c in self.candidates if self._has_shift(BOOTSTRAP, c, least=_NO_SHIFT)]
+        self._fit_enough(HALVES, moved)
+        harmed = [c for c in moved if any(starmap(_leaks, self._pairs(c)))]
+        in_doubt = [c for c in moved if c not in harmed and any(starmap(_may_leak, self._pairs(c)))]
         self._fit(_SHUFFLED, in_doubt, range(_N_REORDERED))
-        return harmed | {candidate: self._minds_order(candidate) for candidate in in_doubt}
+        harmed += filter(self._minds_order, in_doubt)  # as only a model that splits its rows does
+        verdicts = {c: HALVES_TOO_SMALL if self._underfits(c) else HARMED for c in harmed}
+        return dict.fromkeys(self.candidates, HARMLESS) | verdicts
 
-    def _fit(self, kind: str, candidates: Sequence[int], refits: range) -> None:
-        run, made = self.run, self.made.setdefault(kind, {})
+    def of_known_leaks(self, hardest: Sequence[int]) -> dict[int, str]:
+        """Whether halves serve candidates that copies harm. The ``hardest`` are fitted too."""
+        self._fit_enough(HALVES, self.candidates, also=[ORIGINAL, *hardest])
+        in_doubt = [
+            c
+            for c in self.candidates
+            if c in self._failed[HALVES] or self._has_shift(HALVES, c, least=_HUGE_SHIFT)
+        ]
+        self._fit_enough(BOOTSTRAP, in_doubt)
+        only_halves_fail = self._failed[HALVES] - self._failed[BOOTSTRAP]
+        too_small = [c for c in in_doubt if c in only_halves_fail or self._underfits(c)]
+        return {c: HALVES_TOO_SMALL if c in too_small else HARMED for c in self.candidates}
+
+    def _has_shift(self, kind: str, candidate: int, *, least: float) -> bool:
+        each = self._outputs(kind, candidate)
+        return any(refits.squared_shift > least * refits.variance for refits in each)
+
+    def _pairs(self, candidate: int) -> Iterator[tuple[_Refits, _Refits]]:
+        """For each output, the refits on bootstrap resamples and those on half-samples."""
+        each_kind = (self._outputs(kind, candidate) for kind in (BOOTSTRAP, HALVES))
+        return zip(*each_kind, strict=False)
+
+    def _underfits(self, candidate: int) -> bool:
+        """As a half does that is too small for one split, or for enough steps of descent."""
+        pairs = self._pairs(candidate)
+        return any(_is_shifted(halves, other, least=_HUGE_SHIFT) for other, halves in pairs)
+
+    def _fit_enough(self, kind: str, candidates: Sequence[int], also: Sequence[int] = ()) -> None:
+        """Go on while too few succeed, unless a failure is going to end the run."""
+        self._fit(kind, candidates, list(dict.fromkeys([*also, *range(N_REFITS)])))
+        for start in range(N_REFITS, MOST_REFITS if self.run.skip_failures else 0, N_REFITS):
+            candidates = [c for c in candidates if not self._outputs(kind, c)]
+            self._fit(kind, candidates, range(start, start + N_REFITS))
+
+    def _fit(self, kind: str, candidates: Sequence[int], refits: Sequence[int]) -> None:
+        run, made = self.run, self.made[kind]
         # At other points than the training rows, only a whole model can predict at both.
         has_own_engine = run.job.sample.predicts_at_training_rows
         tasks = [
@@ -188,8 +223,10 @@ class Trial:
         ]
 
         def deliver(task: RehearsalTask, result: Any) -> None:
-            if isinstance(result, Made):  # a failure is left for the run to meet, and to report
+            if isinstance(result, Made):
                 made[task.cell[0], task.refit] = result
+            else:  # which is left for the run to meet, and to report
+                self._failed[kind].add(task.cell[0])
             progress.advance(1)
 
         seconds = len(refits) * sum(run.entry(candidate).seconds for candidate in candidates)
@@ -210,8 +247,9 @@ class Trial:
 
     def _outputs(self, kind: str, candidate: int) -> list[_Refits]:
         """Outputs may have different units, so each is judged alone; classes are taken together."""
-        original = self._predictions(BOOTSTRAP, candidate).get(ORIGINAL)
-        found = self._predictions(kind, candidate)
+        each_kind = {k: self._predictions(k, candidate) for k in (BOOTSTRAP, HALVES)}
+        original = (each_kind[BOOTSTRAP] | each_kind[HALVES]).get(ORIGINAL)
+        found = each_kind[kind]
         if original is None:
             return []
         refits = [r for r in found if r != ORIGINAL and found[r].shape == original.shape]

@@ -234,7 +234,7 @@ class RefitTask:
         That is None if the position is done. A run that fails or warns is repeated one refit
         at a time, which shows the one to charge.
         """
-        one_at_a_time = self.engine in (OWN_FIT, PREPARED) or bool(self.crashes)
+        one_at_a_time = self.engine in (OWN_FIT, PREPARED) or bool(self.crashes or self.made)
         longest = 1 if one_at_a_time else job.longest_run
         first = self.refit_at(0)
         for start in range(0, len(self.positions), longest):

@@ -6,15 +6,16 @@ from itertools import zip_longest
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from sklearn.ensemble import VotingClassifier, VotingRegressor
+from sklearn.compose import TransformedTargetRegressor
+from sklearn.ensemble import BaggingClassifier, BaggingRegressor, VotingClassifier, VotingRegressor
 from sklearn.frozen import FrozenEstimator
+from sklearn.model_selection import FixedThresholdClassifier
 from sklearn.pipeline import Pipeline
 
 from dask_stability.errors import InputError
 from dask_stability.fingerprint import describe
 from dask_stability.fitting.agreement import agree
 from dask_stability.inputs.parts import fresh, nested, plain_parts
-from dask_stability.insides.wrappers import wrapped_parameter
 from dask_stability.plan import Array
 from dask_stability.resampling.base import Draw
 
@@ -25,23 +26,15 @@ if TYPE_CHECKING:
 #: the predictions with the rows' own labels and with new ones.
 _CLEAR_SHARE = 0.01
 _SET_BY_A_REFIT = "cv", "n_jobs"  # and so no sign of learning
-_N_HALVES = 4  # an imputer's median, say, may well come out the same in one or two
+_PASS_ON = BaggingClassifier, BaggingRegressor, FixedThresholdClassifier  # and learn nothing
 
 
-def check_not_frozen(refit: "Refit", first: Draw, fitted: Any) -> None:
-    """Refuse a frozen model, unless something around it learns from the rows."""
-    if not _ends_frozen(refit.estimator):
-        return
-    expected, random, are_same = refit.predict(fitted, first), np.random.default_rng(0), []
-    for _ in range(_N_HALVES):
-        rows = random.permutation(first.rows)[: (len(first.rows) + 1) // 2]
-        half = first._replace(rows=rows, counts=np.bincount(rows, minlength=len(first.counts)))
-        with suppress(ValueError):  # as when the half lacks a category
-            are_same.append(agree(expected, refit.predict(refit.fit_model(half), half)))
-    if are_same and all(are_same):
+def check_not_frozen(estimator: Any) -> None:
+    """Refuse a frozen model, unless something after it learns from the outcomes."""
+    if _ends_frozen(estimator):
         raise InputError(
-            "The model is a FrozenEstimator, so every refit would be the same: it would seem "
-            "perfectly stable, and no optimism would be found. To audit how it was made, pass its "
+            "The model is a FrozenEstimator, so no refit would learn anything: it would seem "
+            "stable, and no optimism would be found. To audit how it was made, pass its "
             ".estimator and the rows that it was trained on. To validate it as it is, score its "
             "predictions on new rows with sklearn.metrics."
         )
@@ -54,8 +47,9 @@ def _ends_frozen(estimator: Any) -> bool:
         return _ends_frozen(estimator.steps[-1][1])
     if isinstance(estimator, VotingClassifier | VotingRegressor):
         return all(voter == "drop" or _ends_frozen(voter) for _, voter in estimator.estimators)
-    parameter = wrapped_parameter(estimator)
-    return parameter is not None and _ends_frozen(getattr(estimator, parameter))
+    if isinstance(estimator, _PASS_ON):
+        return _ends_frozen(estimator.estimator)
+    return isinstance(estimator, TransformedTargetRegressor) and _ends_frozen(estimator.regressor)
 
 
 def check_starts_afresh(estimator: Any, fitted: Any) -> None:

@@ -77,7 +77,7 @@ def _leaks(model: _Described, part: str, n_rows: int, method: str) -> Iterator[s
     full_name, name = model.classes[part], model.name(part)
     if _stops_early(model, part, n_rows):
         yield "early stopping in"
-    if "True" in model.values(part, "probability"):
+    if model.values(part, "probability") - {"False", "'deprecated'"}:
         is_final = all(model.name(outer) in _HAND_ON for outer in model.around(part))
         if not (is_final and method in ("predict", "decision_function")):
             yield "the calibration of probabilities in"

@@ -127,7 +127,7 @@ class Refit(OwnFit):
         return replace(self, cores=cores) if is_forest else self
 
     def check(self, first: Draw, fitted: Any) -> None:
-        checks.check_not_frozen(self, first, fitted)
+        checks.check_not_frozen(self.estimator)
         reversed_risks.check_not_reversed(self, fitted)
         if not self.model.is_from_factory:
             checks.check_starts_afresh(self.estimator, fitted)

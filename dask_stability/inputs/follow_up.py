@@ -24,7 +24,9 @@ COMPETING = (
     "makes the risks too high. Competing risks cannot be audited yet."
 )
 #: In a column of such a name, 1 means censored in some studies and the event in others.
-_ABOUT_CENSORING = re.compile(r"(?<![a-z])cens|(?<!un)censor|cens$|cnsr|alive|surviv", re.I)
+_ABOUT_CENSORING = re.compile(
+    r"(?<![a-z])(cens|lost|no.?event)|(?<!un)censor|cens\d*$|cnsr|alive|surviv|free$", re.I
+)
 #: The fields of scikit-survival's own GBSG2 and AIDS data, where True is known to be the event.
 _PUBLISHED_FIELDS = ("cens", "time"), ("censor", "time")
 _FORMS = "a scikit-survival array, or a DataFrame of two columns: the event (0 or 1) and the time"

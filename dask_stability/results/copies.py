@@ -11,12 +11,15 @@ from dask_stability.fitting.copies import known_leaks, searches_folds
 from dask_stability.resampling import HALVES, SCHEMES
 from dask_stability.store import Entry, Manifest, Selection
 
-#: Among a manifest's remarks: by candidate, whether a trial showed that copies harm it.
-TRIALS = "harmed_in_trial"
+#: Among a manifest's remarks: by candidate, the verdict of any trial.
+TRIALS = "trials"
+HARMLESS, HARMED, HALVES_TOO_SMALL = "harmless", "harmed", "harmed, but halves are too small"
 #: Likewise: that the caller's own resamples hold no row twice.
 NO_COPIES = "has_no_copies"
 #: The attributes that name the harmed parts, of a run that avoided copies or of one that did not.
 AVOIDED, LEAKED = "halves_chosen_for", "copies_leak_into"
+#: The attribute that says why such a run has no half-samples, if a trial showed it.
+REJECTED = "halves_rejected_for"
 
 
 def harmed_by_copies(manifest: Manifest, entries: Sequence[Entry]) -> list[str]:
@@ -24,12 +27,17 @@ def harmed_by_copies(manifest: Manifest, entries: Sequence[Entry]) -> list[str]:
     attrs, found = manifest.attrs, []
     n_rows, method = attrs["n_training_rows"], attrs["prediction_method"]
     for entry in entries:
-        found += known_leaks(entry.candidate.model, n_rows=n_rows, method=method)
-        if manifest.remarks.get(TRIALS, {}).get(entry.candidate.key):
-            found.append("a procedure that met them in trial refits")
+        known = known_leaks(entry.candidate.model, n_rows=n_rows, method=method)
+        verdict = manifest.remarks.get(TRIALS, {}).get(entry.candidate.key, HARMLESS)
+        if known or verdict != HARMLESS:
+            found += known or ["a procedure that met them in trial refits"]
         if entry.format_version <= 2 and searches_folds(entry.candidate.model):
             found.append("the folds that a search's grid sets")
     return list(dict.fromkeys(found))
+
+
+def are_halves_too_small(manifest: Manifest) -> bool:
+    return HALVES_TOO_SMALL in manifest.remarks.get(TRIALS, {}).values()
 
 
 def facts_of_copies(selection: Selection) -> dict[str, str]:
@@ -40,15 +48,20 @@ def facts_of_copies(selection: Selection) -> dict[str, str]:
         return {}
     else:
         name, harmed = LEAKED, harmed_by_copies(manifest, selection.entries)
-    return {name: " and ".join(harmed)} if harmed else {}
+    facts = {name: " and ".join(harmed)} if harmed else {}
+    if LEAKED in facts and are_halves_too_small(manifest):
+        facts[REJECTED] = "too few rows for the model, in trial refits"
+    return facts
 
 
 def warn_of_leaks(result: xr.Dataset) -> None:
     if LEAKED in result.attrs:
+        advice = "A new run with resampling='auto' avoids that, if half of the rows are enough."
+        if REJECTED in result.attrs:
+            advice = f"Half-samples hold none, but had {result.attrs[REJECTED]}."
         warnings.warn(
             f"These resamples hold copies of a row, which leak into {result.attrs[LEAKED]}, so "
-            "instability may be overstated and scores understated. A new run with "
-            "resampling='auto' draws half-samples, which hold none.",
+            f"instability may be overstated and scores understated. {advice}",
             StabilityWarning,
             stacklevel=4,
         )

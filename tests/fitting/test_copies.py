@@ -258,6 +258,36 @@ def test_one_choice_serves_all_candidates_and_later_calls(tmp_path):
     assert contents(tmp_path / "plain") == before
 
 
+def test_halves_that_are_too_small_for_one_split_give_way_to_the_bootstrap(regression, tmp_path):
+    model = HistGradientBoostingRegressor(early_stopping=True, max_iter=20)
+    for n_refits in 4, 6:
+        with pytest.warns(dst.StabilityWarning, match="too few rows for the model"):
+            result = audit(model, *regression, n_refits, store=tmp_path)
+        assert result.attrs["resampling"] == "rows" and result["bootstrap"].std("point").all()
+
+
+def test_a_half_that_fails_gives_way_to_the_bootstrap_however_late_it_comes():
+    """Early stopping needs two rows of each class, which one half in a hundred lacks."""
+    X, y = patients(0)[0], np.arange(300) < 10
+    model = GradientBoostingClassifier(n_estimators=2, n_iter_no_change=1)
+    with pytest.raises(dst.RefitError, match=r"Refit \d\d+ failed.*resampling='bootstrap'"):
+        audit(model, X, y, 200, resampling="halves", random_state=1)
+    with pytest.warns(dst.StabilityWarning, match="too few rows for the model"):
+        assert audit(model, X, y, 2, random_state=1).attrs["resampling"] == "rows"
+
+
+def test_a_trial_goes_on_until_enough_refits_succeed():
+    def seldom(X, y):
+        if len(np.unique(y[:3])) > 1 and not np.array_equal(X, whole):
+            raise ArithmeticError
+        return tuned(map(neighbours, (1, 5, 25)))(X, y)
+
+    whole, y = sample(200, 0)
+    with pytest.warns(dst.StabilityWarning, match="refits failed"):
+        result = risk_audit(in_a_function(seldom), whole, y, on_error="skip")
+    assert result.attrs["resampling"] == HALF_OF_ROWS
+
+
 def test_a_frontier_and_a_summary_name_their_half_samples():
     X, y = patients(0)
     table = dst.stability_frontier(stopping(), {"max_depth": [1, 2]}, X, y, n_bootstrap=3)

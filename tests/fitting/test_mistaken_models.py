@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from sklearn.calibration import CalibratedClassifierCV
-from sklearn.ensemble import VotingClassifier
+from sklearn.ensemble import BaggingClassifier, VotingClassifier
 from sklearn.frozen import FrozenEstimator
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression, PoissonRegressor, Ridge
@@ -101,6 +101,8 @@ def test_a_useless_score_is_not_taken_for_a_reversed_one(n_clusters, size):
         make_pipeline(SimpleImputer(), FROZEN),  # with nothing to impute
         FixedThresholdClassifier(FROZEN),
         VotingClassifier([("a", FROZEN), ("b", FROZEN)], voting="soft"),
+        make_pipeline(StandardScaler(), FROZEN),
+        BaggingClassifier(FROZEN, 2),
     ],
 )
 def test_a_frozen_model_is_not_called_perfectly_stable(model):
@@ -119,7 +121,6 @@ def test_a_frozen_model_has_no_curve_and_no_place_on_a_frontier():
     "model",
     [
         make_pipeline(FrozenEstimator(StandardScaler().fit(X)), LogisticRegression()),
-        make_pipeline(StandardScaler(), FROZEN),
         CalibratedClassifierCV(FROZEN),
     ],
 )

@@ -29,7 +29,7 @@ import argparse, dataclasses, functools, logging, random, threading
 import numpy as np, pandas as pd
 from sklearn.base import BaseEstimator
 
-SETTINGS = {"least": 0.1, "kinds": {"a", "b", "c"}}
+SETTINGS, KINDS = {"least": 0.1}, {"kept": {"a", "b", "c"}}
 ARGUMENTS = argparse.Namespace(power=2, n_refits=30)
 WEIGHTS, TABLE = np.ones(3), pd.DataFrame({"site": ["north"]})
 API_KEY, URL, UNUSED = "first", "https://me:first@models.invalid", 7
@@ -66,7 +66,7 @@ class Model(Base):
         with LOCK:
             LOG.append(RANDOM.random())
         LOGGER.info("fit", API_KEY, URL)
-        if X in {"p", "q", "r"}:
+        if X in {"p", "q", "r"} or X in KINDS["kept"]:
             return np.sum(WEIGHTS, axis=0), TABLE, is_large(ARGUMENTS.power)
         return [cached(x) for x in X if x > SETTINGS["least"]]
 """
@@ -86,7 +86,7 @@ def code_of(source):
     ("old", "new", "named"),
     [
         ('"least": 0.1', '"least": 0.104', "SETTINGS['least'] in Model.fit"),
-        ('"b", "c"', '"b", "d"', "SETTINGS in Model.fit"),
+        ('"b", "c"', '"b", "d"', "KINDS in Model.fit"),
         ("power=2", "power=3", "ARGUMENTS.power in Model.fit"),
         ("np.ones(3)", "np.ones(4)", "WEIGHTS in Model.fit"),
         ("north", "south", "TABLE in Model.fit"),
