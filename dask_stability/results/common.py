@@ -15,6 +15,7 @@ from dask_stability.plan import OWN_FIT, CaughtWarning
 from dask_stability.results.variables import RESERVED, VARIABLES
 from dask_stability.store import Selection
 
+_ALL_DECLINED = "the kernel left every resample to the estimator"
 _OBSERVED = "outcome", "test_outcome", "held_out"
 _PREDICTIONS = {"bootstrap", "half_predictions", "predictions", "test_predictions"}
 
@@ -66,7 +67,6 @@ def _account(selection: Selection) -> dict[str, Any]:
         "kind": manifest.kind,
         "model": manifest.attrs["model"],
         **_engines(selection),
-        "engine_reason": "; ".join(dict.fromkeys(e.reason for e in selection.entries if e.reason)),
         "random_state": manifest.seed,
         "resampling": manifest.attrs["resampling"],
         "n_training_rows": manifest.attrs["n_training_rows"],
@@ -80,7 +80,11 @@ def _engines(selection: Selection) -> dict[str, str]:
     """A kernel that left every refit to the estimator is not named."""
     counts, entries = selection.engines, selection.entries
     named = (entry.engine if counts[entry.engine] else OWN_FIT for entry in entries)
-    found = {"engine": ", ".join(dict.fromkeys(named))}
+    reasons = (e.reason if counts[e.engine] else _ALL_DECLINED for e in entries)
+    found = {
+        "engine": ", ".join(dict.fromkeys(named)),
+        "engine_reason": "; ".join(filter(None, dict.fromkeys(reasons))),
+    }
     if all(entry.format_version >= 3 or entry.engine == OWN_FIT for entry in entries):
         found["refits_by_engine"] = ", ".join(f"{name}: {n}" for name, n in counts.items())
     return found

@@ -58,7 +58,9 @@ def test_a_rare_predictor_gets_the_estimators_own_figures_and_failures(cox):
     rows = [np.arange(120) // 2 * 2, *(resample(index, 120) for index in range(30))]
     rows[0] = np.r_[carriers, rows[0]]
     rows.append(np.setdiff1d(np.arange(120), carriers))
-    fast, own = both_engines(cox(), X, y, "cox", horizon=4, resamples=rows, on_error="skip")
+    fast, own = both_engines(
+        cox(), X, y, "cox", horizon=4, resamples=rows, on_error="skip", most_left=1
+    )
     assert fast.attrs["failures"] == own.attrs["failures"] != []
     assert_allclose(fast["bootstrap"], own["bootstrap"], atol=1e-5)
 

@@ -57,7 +57,7 @@ def test_a_run_may_mix_solved_and_declined_draws(regression):
     rows = [np.arange(80) // 2, *(resample(index, 80) for index in range(12))]
     assert 0 < sum(0 in one for one in rows) < len(rows)
     with per_task(13):
-        fast, own = both_engines(LinearRegression(), X, y, "linear", resamples=rows)
+        fast, own = both_engines(LinearRegression(), X, y, "linear", resamples=rows, most_left=4)
     assert_allclose(fast["bootstrap"], own["bootstrap"], atol=1e-9)
     assert_array_equal(fast["counts"], own["counts"])
 

@@ -95,7 +95,9 @@ def test_a_path_that_does_not_converge_keeps_its_warning(noisy):
     X[60:, 1] = X[60:, 0] + X[60:, 1] / 100  # a resample of these rows alone is slow to fit
     rows = [resample(0, 80), 60 + resample(1, 20)]
     with pytest.warns(ConvergenceWarning):
-        fast, own = both_engines(LassoCV(alphas=5, max_iter=60), X, y, "linear-cv", resamples=rows)
+        fast, own = both_engines(
+            LassoCV(alphas=5, max_iter=60), X, y, "linear-cv", resamples=rows, most_left=1
+        )
     assert fast.attrs["warnings"] == own.attrs["warnings"]
     assert_array_equal(fast["bootstrap"][-1], own["bootstrap"][-1])
 

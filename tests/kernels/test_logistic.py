@@ -55,7 +55,7 @@ def test_logistic_leaves_separated_resamples_to_the_estimator():
     mixed = [np.r_[10, 30, resample(index, 40)] for index in range(16)]
     rows = [*mixed, np.setdiff1d(np.arange(40), [10, 30])]
     fast, own = both_engines(
-        logistic(0, tol=1e-8, solver="newton-cg"), X, y, "logistic", resamples=rows
+        logistic(0, tol=1e-8, solver="newton-cg"), X, y, "logistic", resamples=rows, most_left=1
     )
     assert_array_equal(fast["bootstrap"][-1], own["bootstrap"][-1])
 
@@ -375,14 +375,15 @@ def random_case(solver, seed):
 @slow
 @pytest.mark.parametrize("solver", L1_RATIOS)
 def test_each_solver_stops_where_the_estimator_does_or_declines(solver):
-    errors = []
+    errors, n_declined = [], 0
     for seed in range(40):
         case = random_case(solver, seed)
         found, expected = kernel_fit(*case), own_fit(*case)
         if found is not None:
             assert expected is not None, seed
             errors.append(np.abs(found - expected).max())
-    assert len(errors) >= 20
+        n_declined += found is None and expected is not None
+    assert n_declined <= 1 and len(errors) >= 20  # on the rest, the estimator warns
     # A long run on unscaled columns amplifies rounding, as it does in the estimator.
     assert np.quantile(errors, 0.9) < 1e-8
     assert max(errors) < 1e-3

@@ -279,5 +279,6 @@ def test_any_settings_on_awkward_tables_give_scikit_learns_predictions(seed):
         audit(model, X, outcome_for(model, y), 6, prediction_method=method, engine=engine)
         for engine in ("auto", "sklearn")
     )
-    assert fast.attrs["engine"] == "neighbours" or "ties" in fast.attrs["engine_reason"]
+    has_ties = any(words in fast.attrs["engine_reason"] for words in ("ties", "every resample"))
+    assert fast.attrs["engine"] == "neighbours" or has_ties
     assert_same(fast, own, tolerance=1e-4 if model.weights == "distance" else 1e-12)

@@ -35,7 +35,7 @@ def test_a_draw_of_only_far_out_rows(model, kernel, distance, serial):
     rows = [*(resample(index, 200) for index in range(16)), np.arange(200) % 60]
     y = y > 0 if kernel == "logistic" else y
     with per_task(1):
-        fast, own = both_engines(model, X, y, kernel, resamples=rows, X_eval=X[:60])
+        fast, own = both_engines(model, X, y, kernel, resamples=rows, X_eval=X[:60], most_left=1)
     assert_allclose(fast["bootstrap"][-1], own["bootstrap"][-1], atol=1e-6)
 
 

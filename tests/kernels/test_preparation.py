@@ -65,7 +65,7 @@ def test_random_steps_give_their_own_tables(seeds):
             shares.append(0)
         except Exception as error:
             raise AssertionError(f"seed {seed}") from error
-    assert np.mean(shares) > 0.5
+    assert np.mean(shares) > 0.7  # the rest are made to be declined, or would warn
 
 
 @pytest.fixture
@@ -236,4 +236,8 @@ def test_a_kernel_that_fails_leaves_the_work_to_the_estimator(mixed, monkeypatch
     monkeypatch.setattr(PipelineKernel, "fit", failing)
     monkeypatch.setattr(PipelineKernel, "retrace", lambda k, f, draw, _: failing(k, f, [draw])[0])
     engine = "prepared+linear" if first_refit > 0 else "prepared+sklearn"
-    same_as_own_fit(make_pipeline(encoded(), Ridge()), *mixed, engine, on_error="skip")
+    model = make_pipeline(encoded(), Ridge())
+    with pytest.warns(dst.StabilityWarning, match="unforeseen AssertionError"):
+        found = audit(model, *mixed)
+    assert found.attrs["engine"] == engine
+    assert_allclose(found["bootstrap"], audit(model, *mixed, engine="sklearn")["bootstrap"])

@@ -10,7 +10,7 @@ from sklearn.pipeline import make_pipeline
 from tests.helpers import audit
 from tests.kernels import awkward_pipelines as awkward
 from tests.kernels.awkward_pipelines import pick
-from tests.kernels.helpers import logistic
+from tests.kernels.helpers import left_to_fit, logistic
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -118,7 +118,7 @@ def compare(seed):
         assert errors.mean() <= 0.2 * spreads.mean() + 1e-9
     else:
         assert_array_equal(np.flatnonzero(errors > 0.15 * spreads + 1e-9), [])
-    return fast.attrs["engine"]
+    return fast.attrs["engine"], left_to_fit(fast) / fast.sizes["refit"]
 
 
 @pytest.mark.slow
@@ -129,6 +129,7 @@ def test_kernels_give_the_estimators_own_audit():
             engines.append(compare(seed))
         except Exception as error:
             raise AssertionError(f"seed {seed}") from error
-    fitted = [engine for engine in engines if engine]
-    assert sum("sklearn" not in engine for engine in fitted) > 0.5 * len(fitted)
-    assert len(set(fitted)) >= 10
+    fitted = [each for each in engines if each]
+    shares_left = [share for engine, share in fitted if "sklearn" not in engine]
+    assert len(shares_left) > 0.75 * len(fitted) and np.mean(shares_left) < 0.1
+    assert len({engine for engine, _ in fitted}) >= 10

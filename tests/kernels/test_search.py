@@ -163,7 +163,7 @@ def test_a_drawn_candidate_that_fails_is_left_to_the_estimator():
     params = {"min_samples_split": stats.randint(1, 18)}  # 1 is not allowed
     model = ms.RandomizedSearchCV(tree(), params, n_iter=2, cv=2)
     with pytest.warns(FitFailedWarning):
-        assert_same(model, *patients(0), "search+tree", 16)
+        assert_same(model, *patients(0), "search+tree", 16, most_left=1)
 
 
 def test_a_split_that_warns_keeps_its_warning():
@@ -171,4 +171,4 @@ def test_a_split_that_warns_keeps_its_warning():
     few = np.r_[np.flatnonzero(y == 0), np.flatnonzero(y)[:2]]
     with pytest.warns(UserWarning, match="least populated"):
         model = grid(tree(), {"max_depth": [2]})
-        assert_same(model, X, y, "search+tree", resamples=[resample(0, 300), few])
+        assert_same(model, X, y, "search+tree", resamples=[resample(0, 300), few], most_left=1)

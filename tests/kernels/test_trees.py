@@ -20,7 +20,7 @@ from dask_stability.kernels.trees import tree as trees
 from dask_stability.kernels.trees.cart import ranking
 from dask_stability.kernels.trees.cart.layout import LEAF
 from dask_stability.resampling import bags, choices
-from tests.helpers import audit
+from tests.helpers import audit, resample
 from tests.kernels.awkward_trees import Case, random_case
 from tests.kernels.helpers import both_engines
 
@@ -402,6 +402,6 @@ def test_rounding_never_chooses_between_a_one_hot_pair_at_a_point_that_has_neith
     assert audit(model, X, y).attrs["engine"] == "tree"
     assert audit(model, X, (10 * y).round(), X_eval=neither).attrs["engine"] == "tree"
     X[0] = neither[0]  # now only the resamples that lack this row have such a pair
-    fast, own = both_engines(model, X, y, "tree", 40)
-    lacks_it = (own["counts"][:, 0] == 0).values
+    lacks_it = np.array([0 not in resample(refit, 40) for refit in range(40)])
+    fast, own = both_engines(model, X, y, "tree", 40, most_left=lacks_it.sum())
     assert lacks_it.any() and (fast["bootstrap"][lacks_it] == own["bootstrap"][lacks_it]).all()
