@@ -67,7 +67,8 @@ def corrected_calibration(
         - ``apparent``, ``corrected``: the mean outcome there, before and after the correction.
         - ``lower``, ``upper``: a confidence interval for each step alone, not for the whole curve.
         - ``n_refits_used``: the refits behind the correction.
-        - ``by_median``: where their median stands for their mean, as in `corrected_performance`.
+        - ``by_median``: where their median stands for their mean, as it may for a calibration
+          slope. A curve of risks always keeps the mean.
 
         The coordinate ``method`` is the correction used, and ``classes`` names the class.
 
@@ -110,9 +111,9 @@ def calibration_curve(audit: xr.Dataset, class_label: Any, n_steps: int) -> Curv
     )
 
 
-def _where_reached(apparent: Array, corrected: Array) -> Array:
+def _where_reached(apparent: Array, estimates: Array) -> Array:
     """A subgroup's predictions may cover only some of the steps."""
-    return np.where(np.isnan(apparent), np.nan, corrected)
+    return np.where(np.isnan(apparent), np.nan, estimates)
 
 
 def corrected_decision_curve(
@@ -128,8 +129,8 @@ def corrected_decision_curve(
 
     Net benefit is defined in `decision_curve_stability`. On the training rows it flatters the
     model, so at each threshold it is corrected as `corrected_performance` corrects a score. Where
-    the model treats every row or none, it has the net benefit of that rule. No further model is
-    fitted.
+    the model treats every row or none, it has the net benefit and the band of that rule. No further
+    model is fitted.
 
     Parameters
     ----------
@@ -205,17 +206,17 @@ def decision_curve(audit: xr.Dataset, thresholds: Any, class_label: Any, by: Any
     return Curve(score, label)
 
 
-def _without_drift(apparent: Array, corrected: Array) -> Array:
+def _without_drift(apparent: Array, estimates: Array) -> Array:
     """Treating everyone has no optimism, so its correction is only the resamples' luck in events.
 
     The model shares that luck as far as it treats rows. And if it treats all or none, it is that
     fixed rule, whatever its refits do.
     """
-    benefit, everyone, treated = np.split(apparent, 3, axis=-1)
-    drifting, drifting_everyone, rest = np.split(corrected, 3, axis=-1)
-    steady = drifting - treated * (drifting_everyone - everyone)
-    is_fixed = (treated == 0) | (treated == 1)
-    return np.concatenate([np.where(is_fixed, benefit, steady), everyone, rest], axis=-1)
+    _, everyone, treated = np.split(apparent, 3, axis=-1)
+    of_model, of_everyone, rest = np.split(estimates, 3, axis=-1)
+    drift = of_everyone[0] - everyone
+    steady = np.select([treated == 0, treated == 1], [0, of_everyone], of_model) - treated * drift
+    return np.concatenate([steady, of_everyone, rest], axis=-1)
 
 
 def _as_curve(found: xr.Dataset, dim: str) -> xr.Dataset:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dask_stability.plan import Array
-from dask_stability.reducers.over_refits import are_wild, average, deviation
+from dask_stability.reducers.over_refits import are_unlike, are_wild, average, moments
 
 METHODS = "auto", "optimism", "oob", ".632", ".632+"
 
@@ -58,7 +58,9 @@ class Evidence:
     scales: Array
     ignores_pairing: Array
     needs_all_rows: Array
-    can_be_wild: Array
+    #: Which scores have a denominator that may be all but zero. Only these may go by the median:
+    #: a loss that is huge in a few refits is part of what is estimated.
+    is_ratio: Array
     #: By refit, the original's unit over the refit's: as their slopes on their own rows show it,
     #: and as the spreads of their predictions do. NaN for a score that has no unit.
     unit_by_slope: Array
@@ -75,10 +77,11 @@ class Evidence:
         """A model that memorises its rows has no telling slope on them, but it has a spread."""
         return self.unit_by_slope if method == "optimism" else self.unit_by_spread
 
-    def is_wild(self, method: str) -> Array:
-        """Which scores have a mean that is decided by a few refits, or by those of a huge unit."""
-        comparable = self.in_unit(self.unit_for(method), where=self.can_be_wild)
-        return self.can_be_wild & are_wild(self.averaged(method), comparable.averaged(method))
+    def needs_median(self, method: str) -> Array:
+        """The ratios whose mean is decided by a few refits, or is not in the original's unit."""
+        comparable = self.in_unit(self.unit_for(method), where=self.is_ratio)
+        is_wild = are_wild(self.averaged(method), comparable.averaged(method))
+        return np.asarray(self.is_ratio & (is_wild | are_unlike(self.unit_by_spread)))
 
     def in_unit(self, unit: Array, *, where: Array) -> "Evidence":
         """With some scores as they would be if each refit were shrunk as much as the original.
@@ -105,7 +108,7 @@ class Evidence:
             _unbounded(method, self).corrected[..., lead] for method in ("optimism", ".632+", "oob")
         )
         hope = by_632_plus - by_optimism if is_loss else by_optimism - by_632_plus
-        spread = deviation(self.out_of_bag, self.is_wild("oob"))
+        spread = moments(self.out_of_bag)[1]
         is_modest = hope <= _MOST_HOPE * spread[..., lead] + _ROUNDING
         # With many predictors a refit is far worse than the original, so .632+ is too low as well.
         # But if bagging changes nothing, the out-of-bag mean is a leave-one-out prediction.
@@ -125,15 +128,14 @@ def correct(method: str, evidence: Evidence) -> Correction:
 
 
 def _unbounded(method: str, evidence: Evidence) -> Correction:
-    apparent, by_median = evidence.apparent, evidence.is_wild(method)
+    apparent, by_median = evidence.apparent, evidence.needs_median(method)
     evidence = evidence.in_unit(evidence.unit_for(method), where=by_median)
     centre, error, n_used = average(evidence.averaged(method), by_median)
     if method == "optimism":
         return Correction(apparent, centre, apparent - centre, error, n_used, by_median)
     assert evidence.pooled is not None
-    is_pooled = evidence.is_pooled & ~by_median
-    centre = np.where(is_pooled, evidence.pooled[..., 0, :], centre)
-    error = np.where(is_pooled, evidence.pooled[..., 1, :], error)
+    centre = np.where(evidence.is_pooled, evidence.pooled[..., 0, :], centre)
+    error = np.where(evidence.is_pooled, evidence.pooled[..., 1, :], error)
     low, corrected, high = (_blend(method, evidence, centre + step) for step in (-error, 0, error))
     error = np.abs(high - low) / 2
     return Correction(apparent, apparent - corrected, corrected, error, n_used, by_median)

@@ -5,14 +5,12 @@ from scipy.special import ndtri
 
 from dask_stability.plan import Array
 
-#: The central range leaves out this share of the refits on each side. It is well below the 37% that
-#: lack any one row, so a loss that one awkward row causes is never put down to a few refits.
-_TAIL = 0.1
+_TAIL = 0.1  # the central range leaves out this share of the refits on each side
 #: Scores are wild if their standard deviation is this many times what their central range implies.
 #: In simulations, the slopes of plain logistic regression with 30 events stayed below it.
 _WILD = 3.0
-#: A Monte Carlo error below this share of the spread adds under 1% to a score's whole error.
-_SMALL_ERROR = 0.1
+#: Units are unlike if they differ by this factor. Logistic regression of pure noise has about 1.4.
+_UNLIKE = 3.0
 _MEDIAN_ERROR = np.sqrt(np.pi / 2)  # over that of a mean, for normal values
 _TIED = 1e-12  # of the standard deviation: a central range so short is only rounding
 
@@ -36,21 +34,26 @@ def quantile(scores: Array, share: float) -> Array:
     return np.asarray((below + (above - below) * (place % 1))[..., 0, :])
 
 
-def _central_spread(scores: Array) -> Array:
+def central_spread(scores: Array) -> Array:
     """The standard deviation of a normal distribution with the same central range."""
     return np.asarray((quantile(scores, 1 - _TAIL) - quantile(scores, _TAIL)) / -ndtri(_TAIL) / 2)
 
 
 def are_wild(scores: Array, comparable: Array) -> Array:
     """Whether a few refits decide the mean. ``comparable`` is the scores, in a common unit."""
-    (_, spread, n_used), usual = moments(scores), _central_spread(comparable)
-    limit = np.maximum(_WILD, _SMALL_ERROR * np.sqrt(n_used))
-    return np.asarray((spread > limit * usual) & (usual > _TIED * spread))
+    spread, usual = moments(scores)[1], central_spread(comparable)
+    return np.asarray((spread > _WILD * usual) & (usual > _TIED * spread))
+
+
+def are_unlike(units: Array) -> Array:
+    """Whether the central range of the refits' units reaches far from the original's, of 1."""
+    low, high = quantile(units, _TAIL), quantile(units, 1 - _TAIL)
+    return np.asarray((low < 1 / _UNLIKE) | (high > _UNLIKE))
 
 
 def deviation(scores: Array, is_wild: Array) -> Array:
     """The standard deviation, or for wild scores that which their central range implies."""
-    return np.where(is_wild, _central_spread(scores), moments(scores)[1])
+    return np.where(is_wild, central_spread(scores), moments(scores)[1])
 
 
 def average(scores: Array, is_wild: Array) -> tuple[Array, Array, Array]:

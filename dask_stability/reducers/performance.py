@@ -72,8 +72,9 @@ def corrected_performance(
         - ``lower``, ``upper``: a confidence interval for the score on new data. Report these.
         - ``standard_error``: only the Monte Carlo error, which more refits would remove.
         - ``n_refits_used``: the refits on whose rows the score is defined.
-        - ``by_median``: true where a few wild refits would have decided the mean of an unbounded
-          score, such as a tuned model's calibration slope, so that their median was taken.
+        - ``by_median``: true for a calibration slope or intercept that was corrected by the median
+          over refits, because some were extreme or were shrunk unlike the original. Every other
+          score, your own functions included, is corrected by the mean.
         - ``n_never_out_of_bag``: rows that every resample drew, which an out-of-bag score leaves
           out. It is absent if ``method="optimism"`` was asked for.
         - ``difference``, ``difference_lower``, ``difference_upper``: with several candidates, each

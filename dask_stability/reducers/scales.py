@@ -32,6 +32,7 @@ class Scaling:
     least: Array
     most: Array
     centre: Array  # the corrected scores; one that is at a bound stays on a linear scale
+    noise: Array  # the spread of each score out of bag
 
     def forward(self, scores: Array) -> Array:
         has_least, has_most = self._opened()
@@ -40,7 +41,7 @@ class Scaling:
             below = np.log(np.maximum(self.most - scores, _NEAREST * (self.most - self.centre)))
             return np.select(
                 [has_least & has_most, has_least, has_most, self.scales == Scale.ASINH],
-                [above - below, above, -below, np.arcsinh(scores)],
+                [above - below, above, -below, np.arcsinh(scores / self._bend())],
                 scores,
             )
 
@@ -50,10 +51,23 @@ class Scaling:
             between = least + (most - least) * expit(values)
             scores = np.select(
                 [has_least & has_most, has_least, has_most, self.scales == Scale.ASINH],
-                [between, least + np.exp(values), most - np.exp(-values), np.sinh(values)],
+                [
+                    between,
+                    least + np.exp(values),
+                    most - np.exp(-values),
+                    np.sinh(values) * self._bend(),
+                ],
                 values,
             )
         return np.asarray(np.clip(scores, least, most))
+
+    def _bend(self) -> Array:
+        """Where ``ASINH`` turns into the log, which would stretch noise that crosses 0.
+
+        That is at 1 for an ordinary slope, and far beyond the noise for a model that is all but
+        constant.
+        """
+        return np.asarray(np.fmax(self.noise, 1) ** 2)
 
     def _opened(self) -> tuple[Array, Array]:
         is_open = (self.scales == Scale.OPEN) & (self.least < self.centre)

@@ -31,8 +31,8 @@ class Score:
     units: Measure | None = None
     ignores_pairing: bool = False  # whether it matters not which outcome goes with which prediction
     needs_all_rows: bool = False  # whether it is biased on a part of them, and so not given there
-    #: From the apparent and corrected numbers, better corrected ones. The interval moves with them.
-    amend: Callable[[Array, Array], Array] = lambda apparent, corrected: corrected
+    #: From the apparent numbers and a stack of the corrected, lower and upper ones, a better stack.
+    amend: Callable[[Array, Array], Array] = lambda apparent, estimates: estimates
 
 
 def measured(scores: Sequence[Score], sample: Sample, wanted: Sequence[bool] = ()) -> Array:

@@ -11,7 +11,7 @@ from scipy.special import ndtri, stdtrit
 from dask_stability.plan import Array
 from dask_stability.reducers.bands import Sums, reduce_points
 from dask_stability.reducers.corrections import ORDINARY_DRAW, Correction, Evidence, is_ordinary
-from dask_stability.reducers.over_refits import are_wild, deviation
+from dask_stability.reducers.over_refits import are_wild, central_spread, deviation
 from dask_stability.reducers.scales import Scaling
 from dask_stability.resampling import SCHEMES
 
@@ -34,8 +34,9 @@ class Confidence:
 
     def limits(self, correction: Correction, evidence: Evidence) -> tuple[Array, Array]:
         """On each score's own scale, the corrected score less and plus its reach."""
-        centre = correction.corrected[..., None, :]
-        scaling = Scaling(evidence.scales, evidence.bounds[0], evidence.bounds[1], centre)
+        evidence, centre = _comparable(correction, evidence), correction.corrected[..., None, :]
+        noise = central_spread(evidence.out_of_bag)[..., None, :]
+        scaling = Scaling(evidence.scales, evidence.bounds[0], evidence.bounds[1], centre, noise)
         reach = self._reach(correction, evidence, scaling.forward)
         other = np.where(self._may_be_noise(evidence), evidence.uninformed[..., None, :], centre)
         ends = scaling.forward(centre), scaling.forward(other)
@@ -50,7 +51,7 @@ class Confidence:
         def paired(scores: Array) -> Array:
             return np.asarray(scores - scores.take([reference], axis))
 
-        reach = self._reach(correction, evidence, paired)[..., 0, :]
+        reach = self._reach(correction, _comparable(correction, evidence), paired)[..., 0, :]
         difference, span = paired(correction.corrected), evidence.bounds[1] - evidence.bounds[0]
         lower, upper = (np.clip(difference + step, -span, span) for step in (-reach, reach))
         return difference, lower, upper
@@ -65,11 +66,9 @@ class Confidence:
         """
 
         def variance(by_refit: Array) -> Array:
-            is_wild = evidence.can_be_wild & are_wild(by_refit, by_refit)
+            is_wild = evidence.is_ratio & are_wild(by_refit, by_refit)
             return np.square(deviation(by_refit, is_wild))[..., None, :]
 
-        # In the unit of their own slopes, refits that were shrunk by chance would look too alike.
-        evidence = evidence.in_unit(evidence.unit_by_spread, where=correction.by_median)
         on_all_rows, out_of_bag = view(evidence.on_all_rows), view(evidence.out_of_bag)
         multiple = self._quantile() * self._allowance()
         if self.method != "optimism":
@@ -117,6 +116,11 @@ class Confidence:
         if self.method == "optimism" or not 0 < left_out < 1:
             return np.nan
         return float(np.sqrt(left_out / (1 - left_out) * (1 - usual) / usual))
+
+
+def _comparable(correction: Correction, evidence: Evidence) -> Evidence:
+    """In the unit of their own slopes, refits that were shrunk by chance would look too alike."""
+    return evidence.in_unit(evidence.unit_by_spread, where=correction.by_median)
 
 
 def draw_of(audit: xr.Dataset, counts: xr.DataArray) -> dict[str, xr.DataArray]:

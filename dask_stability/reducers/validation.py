@@ -12,13 +12,7 @@ from dask_stability.errors import InputError, check_level, check_option
 from dask_stability.plan import Array
 from dask_stability.reducers import pooling, views
 from dask_stability.reducers.bands import map_refits, reduce_points, require
-from dask_stability.reducers.corrections import (
-    METHODS,
-    ORDINARY_DRAW,
-    Correction,
-    Evidence,
-    correct,
-)
+from dask_stability.reducers.corrections import METHODS, Correction, Evidence, correct
 from dask_stability.reducers.scored import Meaning, Sample, Scored, exit_order
 from dask_stability.reducers.scores import Score, measured, menu_for, units_of
 from dask_stability.reducers.subgroups import by_subgroup, check_enough_for_a_curve
@@ -30,9 +24,6 @@ _TYPES = {"n_refits_used": int, "by_median": bool}  # other figures are floats
 _DIFFERENCES = "difference", "difference_lower", "difference_upper"
 #: Along the dimension ``of``: a refit's three scores, then its two units and its out-of-bag slope.
 _ON_RESAMPLE, _ON_ALL_ROWS, _OUT_OF_BAG, _UNITS, _UNSEEN_SLOPE = 0, 1, 2, slice(3, 5), 5
-#: If resamples leave out a smaller share, a score that is far out in a few refits may be the true
-#: loss at one row, which only they left out.
-_LEAST_LEFT_OUT = 0.25
 _KEEP_CENSORING = (
     "Scores of a censored outcome need the coordinates sample_weight, design_weight, follow_up "
     "and had_event. Keep them all."
@@ -266,7 +257,7 @@ def _evidence(scores: Sequence[Score], gathered: Mapping[str, Array]) -> Evidenc
     widths = [score.width for score in scores]
     bounds = np.repeat([score.bounds for score in scores], widths, axis=0).T
     units = of_original[..., None, 2:, :] / by_refit[..., _UNITS, :]
-    leaves_out_enough = gathered.get("draw", ORDINARY_DRAW)[..., 1].min() >= _LEAST_LEFT_OUT
+    has_units = np.repeat([score.units is not None for score in scores], widths)
     return Evidence(
         apparent=of_original[..., 0, :],
         uninformed=of_original[..., 1, :],
@@ -279,7 +270,7 @@ def _evidence(scores: Sequence[Score], gathered: Mapping[str, Array]) -> Evidenc
         scales=np.repeat([score.scale for score in scores], widths),
         ignores_pairing=np.repeat([score.ignores_pairing for score in scores], widths),
         needs_all_rows=np.repeat([score.needs_all_rows for score in scores], widths),
-        can_be_wild=np.isinf(bounds).any(axis=0) & leaves_out_enough,
+        is_ratio=has_units & np.isinf(bounds).all(axis=0),
         unit_by_slope=units[..., 0, :],
         unit_by_spread=units[..., 1, :],
         unseen_slope=by_refit[..., _UNSEEN_SLOPE, :],
@@ -312,17 +303,16 @@ def _finish(
         )
     confidence = Confidence(method, level, gathered.get("draw"), gathered.get("n_clusters"))
     correction = correct(method, evidence)
-    amended = _amended(scores, correction)
-    shift, limits = amended - correction.corrected, confidence.limits(correction, evidence)
-    lower, upper = (np.clip(limit + shift, *evidence.bounds) for limit in limits)
-    figures = *correction._replace(corrected=amended), lower, upper
+    estimates = np.array([correction.corrected, *confidence.limits(correction, evidence)])
+    corrected, *limits = _amended(scores, correction.apparent, estimates)
+    figures = *correction._replace(corrected=corrected), *np.clip(limits, *evidence.bounds)
     if compared is None:
         return figures
     return *figures, *confidence.differences(correction, evidence, *compared)
 
 
-def _amended(scores: Sequence[Score], found: Correction) -> Array:
+def _amended(scores: Sequence[Score], apparent: Array, estimates: Array) -> Array:
     starts = np.cumsum([score.width for score in scores])[:-1]
-    parts = (np.split(figure, starts, axis=-1) for figure in (found.apparent, found.corrected))
+    parts = (np.split(figure, starts, axis=-1) for figure in (apparent, estimates))
     amended = [score.amend(*figures) for score, *figures in zip(scores, *parts, strict=True)]
     return np.concatenate(amended, axis=-1)

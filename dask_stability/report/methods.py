@@ -269,15 +269,13 @@ def _performance(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
             f"(out-of-bag; Efron and Tibshirani, 1997). {why}, and it tends to understate "
             "performance."
         )
-    sentences.append(
-        "For an unbounded score, the median over refits replaced a mean that a few would decide."
-    )
+    if "calibration_slope" in in_full:
+        sentences.append(
+            "If some refits' calibration lines were extreme, or shrunk unlike the original's, all "
+            "were rescaled to the original's shrinkage and their median replaced the mean."
+        )
     if wild := [names.NAMES[name].short for name in in_full if f"median of {name}" in done]:
         sentences.append(f"That was so for: {listed(wild)}.")
-    if done.keys() & {"median of calibration_slope", "median of calibration_intercept"}:
-        sentences.append(
-            "Each refit's calibration line was first rescaled to the original's shrinkage."
-        )
     if "undefined scores" in done:
         sentences.append("A refit was left out of any score that it left undefined.")
     return sentences
@@ -303,9 +301,13 @@ def _intervals(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
     sentences = [
         f"Approximate 95% confidence intervals used {quantile} and {spread}.",
         "They were found on a logit, log, inverse hyperbolic sine or linear scale, as suited the "
-        "range of each score, and with a spread from the 10th and 90th percentiles if a few refits "
-        "were extreme.",
+        "range of each score.",
     ]
+    if "calibration_slope" in present:
+        sentences.append(
+            "The spread of calibration lines came from their 10th and 90th percentiles if a few "
+            "were extreme."
+        )
     if scores["method"] == "optimism" and "calibration_slope" in present:
         sentences.append(
             "If over 5% of out-of-bag slopes were negative, the intervals of the calibration line "

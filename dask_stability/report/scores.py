@@ -55,7 +55,7 @@ def in_order(scores: xr.Dataset) -> list[str]:
 
 
 def by_median(scores: xr.Dataset) -> dict[str, bool]:
-    """For the methods paragraph, the scores whose mean a few refits would have decided."""
+    """For the methods paragraph, the scores that the median over refits corrected."""
     wild = (name for name in in_order(scores) if scores["by_median"].sel(score=name).any())
     return {f"median of {name}": True for name in wild}
 
@@ -64,7 +64,8 @@ def median_notes(scores: xr.Dataset) -> list[str]:
     wild = [NAMES[name].short for name in NAMES if f"median of {name}" in by_median(scores)]
     if not wild:
         return []
-    return [f"A few extreme refits would decide a mean, so their median corrects: {listed(wild)}."]
+    why = "Some refits are extreme, or shrunk unlike the original"
+    return [f"{why}, so the refits' median corrects: {listed(wild)}."]
 
 
 def corrected(score: xr.Dataset) -> str:

@@ -62,14 +62,16 @@ def with_error(value: Any, error: Any) -> tuple[str, str]:
         return number(value), "0" if error == 0 else number(error)
     # An error that is mere rounding does not earn its value more than six digits.
     exponent = max(_exponent(error, digits=2), _exponent(value or error, digits=1) - 5)
-    if not -8 <= exponent < 12:
-        return (
-            f"{value / 10.0**exponent:.1f}e{exponent}",
-            f"{error / 10.0**exponent:.1f}e{exponent}",
-        )
+    return _rounded(value, exponent), _rounded(error, exponent)
+
+
+def _rounded(value: float, exponent: int) -> str:
+    """To the second significant digit of a number with this exponent."""
     places = 1 - exponent
-    value_text, error_text = (f"{round(x, places):z,.{max(places, 0)}f}" for x in (value, error))
-    return value_text, error_text
+    value = round(value, places)
+    if -8 <= exponent < 12:
+        return f"{value:z,.{max(places, 0)}f}"
+    return f"{value:.{_exponent(value, digits=15) + places}e}" if value else "0"
 
 
 def like_interval(value: Any, lower: Any, upper: Any) -> str:

@@ -83,7 +83,9 @@ def test_the_report_says_what_was_measured(binary, tmp_path):
         (-0.0001, 0.0996, ("0.00", "0.10")),
         (0.5, 0.0, ("0.500", "0")),
         (1.0, 1e-17, ("1.000000", "0.000000")),
-        (3.21e-12, 1.2e-13, ("32.1e-13", "1.2e-13")),
+        (3.21e-12, 1.2e-13, ("3.21e-12", "1.2e-13")),
+        (1.3e-15, 2e-17, ("1.300e-15", "2.0e-17")),
+        (0.0, 2.44e-30, ("0", "2.4e-30")),
     ],
 )
 def test_a_value_and_its_error_are_rounded_alike(value, error, expected):

@@ -8,9 +8,9 @@ from scipy.special import expit
 from sklearn import metrics
 from sklearn.datasets import load_breast_cancer
 from sklearn.ensemble import RandomForestClassifier
-from sklearn.linear_model import LinearRegression, LogisticRegression, LogisticRegressionCV
+from sklearn.linear_model import LinearRegression, LogisticRegression, LogisticRegressionCV, RidgeCV
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.preprocessing import PolynomialFeatures, StandardScaler
 
 import dask_stability as dst
 from tests.helpers import audit, risk_audit
@@ -62,21 +62,51 @@ def test_refits_that_are_all_but_constant_do_not_move_a_calibration_line(method,
     assert_allclose(found["upper"] - found["lower"], usual["upper"] - usual["lower"], rtol=0.5)
 
 
-@pytest.fixture(scope="module")
-def line():
+@pytest.mark.parametrize("method", ["optimism", "oob"])
+def test_the_slope_of_an_original_that_is_all_but_constant_is_in_its_own_unit(method):
+    """To shrink predictions a thousandfold is to multiply their true slope by 1,000."""
     X = sample(200, 0)[0]
-    return audit(LinearRegression(), X[:, :2], X[:, 0] + X[:, 5], 40).compute()
-
-
-@pytest.mark.parametrize("method", METHODS)
-def test_one_refit_that_blows_up_decides_no_unbounded_score(line, method):
-    wild = line.copy(deep=True)
-    wild["bootstrap"][0] += 1000 * (wild["counts"][0] == 0)
-    scores = {"mse": "mse", "r2": "r2", "own": lambda y, predicted: np.mean(abs(y - predicted))}
-    usual, found = (figures(one, scores, method) for one in (line, wild))
-    assert found["by_median"].all() and not usual["by_median"].any()
+    plain = audit(LinearRegression(), X[:, :5], 0.4 * X[:, 0] + X[:, 5], 40).compute()
+    flat = plain.assign(original=plain["original"] / 1000)
+    usual, found = (figures(one, "calibration_slope", method) for one in (plain, flat))
+    assert found["by_median"] and not usual["by_median"]
     for name in "corrected", "lower", "upper":
-        assert_allclose(found[name], usual[name], atol=0.1)
+        assert found[name] / 1000 == pytest.approx(usual[name].item(), abs=0.3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("resampling", ["bootstrap", "halves"])
+def test_the_interval_holds_the_slope_of_a_ridge_model_at_its_top_penalty(resampling):
+    random, effects = np.random.default_rng(14), 0.15 * (np.arange(15) < 4)
+    X = random.normal(size=(120, 15))
+    y = X @ effects + random.normal(size=120)
+    model = RidgeCV(np.logspace(-2, 5, 20)).fit(X, y)
+    truth = model.coef_ @ effects / (model.coef_ @ model.coef_)
+    result = audit(model, X, y, 200, resampling=resampling).compute()
+    for method in "auto", "oob":
+        found = figures(result, "calibration_slope", method)
+        assert -4 * truth < found["lower"] < truth < found["upper"] < 4 * truth
+
+
+@pytest.mark.parametrize("method", ["optimism", "oob"])
+def test_losses_and_own_functions_keep_the_published_mean_however_long_its_tail(method):
+    random = np.random.default_rng(0)
+    X = random.lognormal(size=(200, 3))
+    y = np.log(X).sum(axis=1) + random.normal(size=200)
+    result = audit(make_pipeline(PolynomialFeatures(2), LinearRegression()), X, y, 40).compute()
+    errors, counts = (result["bootstrap"].values - y) ** 2, result["counts"].values
+    errors[0] *= 1 + 99 * (counts[0] == 0)
+    result["bootstrap"][0] = y + np.sqrt(errors[0])
+    scores = {"mse": "mse", "metric": metrics.mean_squared_error}
+    found = figures(result, scores | {"own": lambda y, said: np.mean((y - said) ** 2)}, method)
+    if method == "optimism":
+        expected = [found["apparent"][0].item() - np.mean(errors * (counts - 1.0))] * 3
+    else:
+        by_row, by_refit = (errors.mean(axis, where=counts == 0).mean() for axis in (0, 1))
+        expected = [by_row, by_refit, by_refit]
+    assert_allclose(found["corrected"], expected)
+    assert not found["by_median"].any() and not figures(result, "r2", method)["by_median"]
+    assert found["upper"][2] - found["corrected"][2] > 5 * found["standard_error"][2]
 
 
 @pytest.mark.parametrize("n_left_out", [None, 5])
@@ -133,6 +163,7 @@ def test_a_model_that_treats_all_or_none_is_as_good_as_that_rule(method):
     found = dst.corrected_decision_curve(result, cuts, method).compute()
     assert_allclose(found["corrected"], [*found["treat_all"][:2], 0, 0], atol=1e-12)
     assert found["lower"][0] < found["corrected"][0] - 0.04  # the prevalence is still uncertain
+    assert not found["lower"][2:].any() and not found["upper"][2:].any()
 
 
 @pytest.mark.parametrize("method", ["auto", "oob", ".632", ".632+"])
