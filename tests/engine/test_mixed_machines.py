@@ -84,7 +84,7 @@ def test_after_an_edit_no_refit_may_differ_and_the_original_is_made_again(
     machine, tmp_path, monkeypatch
 ):
     bootstrap(store=tmp_path)
-    monkeypatch.setattr(Solved, "unused", 1)
+    monkeypatch.setattr(Solved, "unused", "edited")
     vars(machine).update(processor="second", error=1e-3, tipped=[3])
     with pytest.raises(dst.StoreMismatchError, match=r"refit 3 .*unused in Solved.*processor"):
         bootstrap(store=tmp_path)

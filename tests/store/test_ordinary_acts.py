@@ -102,9 +102,9 @@ def test_an_edited_scorer_or_predict_is_noticed(regression, binary, store, tmp_p
         lambda: dst.stability_frontier(Ridge(), {"alpha": [1, 9]}, *regression, **options),
         lambda: audit(Thresholded(), *binary, **risks),
     ):
-        sign = 1
+        sign = np.array(1)  # a plain number would be a setting, and be refused with no replay
         call(), call()
-        sign = -1
+        sign = np.array(-1)
         with pytest.raises(dst.StoreMismatchError, match="fit on all rows"):
             call()
 

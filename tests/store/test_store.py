@@ -11,6 +11,7 @@ import pytest
 import xarray as xr
 import zarr
 from numpy.testing import assert_array_equal
+from sklearn.ensemble import VotingRegressor
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import Ridge
 from sklearn.model_selection import GridSearchCV, KFold
@@ -171,8 +172,8 @@ def test_changed_inputs_are_named_and_nothing_is_written(regression, store, chan
     [
         lambda X, k: make_pipeline(FunctionTransformer(lambda X: X * k), Ridge()),
         lambda X, k: make_pipeline(FrozenEstimator(StandardScaler().fit(X * k)), Ridge()),
-        lambda X, k: make_pipeline(
-            StandardScaler(), FrozenEstimator(KNeighborsRegressor().fit(X, k * X[:, 0]))
+        lambda X, k: VotingRegressor(
+            [("new", Ridge()), ("old", FrozenEstimator(KNeighborsRegressor().fit(X, k * X[:, 0])))]
         ),
         lambda X, k: make_pipeline(FunctionTransformer(np.diag([1, 1, 1, k]).__rmatmul__), Ridge()),
         lambda X, k: GridSearchCV(
