@@ -86,7 +86,7 @@ class Code:
     """The user's own code that a candidate's fits run, and the libraries that they use."""
 
     digests: dict[str, str]  # of each function, class and variable, by what a message calls it
-    #: Those that only an edit changes: neither a fit, by keeping count, nor a new credential.
+    #: Those that the code does not assign to, as it does in keeping count.
     edits: frozenset[str]
     settings: frozenset[str]  # of those, the numbers that it reads from variables
     libraries: frozenset[str]  # as they are imported

@@ -96,9 +96,7 @@ class ToRecord:
                 with suppress(RecordError):  # a function needs no names from the steps
                     return refit.offered_columns()
                 return {"": Offered(size=1.0, is_rare=True)}  # for all that is known
-        if not hasattr(X := refit.sample.X, "columns"):
-            return {}
-        return dict(zip(map(str, X.columns), described_columns(X), strict=True))
+        return _own_columns(refit.sample)
 
     def _described_in(
         self, plan: Plan, features: FeatureAxis | None, refits: Sequence[OwnFit]
@@ -118,8 +116,16 @@ class ToRecord:
         )
 
 
+def _own_columns(sample: Sample) -> dict[str, Offered]:
+    if not hasattr(X := sample.X, "columns"):
+        return {}
+    return dict(zip(map(str, X.columns), described_columns(X), strict=True))
+
+
 def _facts_of_names(offered: Sequence[Mapping[str, Offered]], sample: Sample) -> dict[str, Any]:
     """Which recorded names a report may show. The rare ones are only counted."""
+    # An imputer can make a rare dummy look common, so the table's own are counted too.
+    offered = [*offered, {name: own for name, own in _own_columns(sample).items() if own.is_rare}]
     common = common_columns(offered)
     n_rare = len(set().union(*offered)) - len(common) + n_rare_texts(sample.X)
     if sample.classes is not None:

@@ -27,7 +27,7 @@ _GAP = (
 #: What typing or exporting adds to a category: spaces, control and colour codes, a full stop.
 _NOISE = r"\x1b\[[\d;]*m|[\s\x00-\x1f]|\.$"
 #: What people and R call a column of row ids.
-_ID_NAME = r"(^|[\s_.-])(p?id|P?ID|Id|no|nr|index|row|rownames)$|[a-z]I[dD]$"
+_ID_NAME = r"(^|[\s_.-])(p?id|P?ID|Id|no|nr|mrn|MRN|record|index|row|rownames)$|[a-z]I[dD]$"
 _MANY = 10  # fewer different values may be marks, or differ by chance
 
 

@@ -8,6 +8,7 @@ from contextlib import suppress
 from csv import Error as CsvError
 from dataclasses import dataclass
 from functools import partial
+from math import ceil
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
@@ -53,7 +54,7 @@ class Source:
         return self.suffix in (*_PARQUET, *_SAS, *_LABELLED)
 
     def read(self) -> pd.DataFrame:
-        if self.suffix in (".xls", ".ods", ".rds"):
+        if self.suffix in (".xls", ".xlsm", ".ods", ".rds", ".zsav"):
             raise InputError(f"Save {self.table} as CSV, .xlsx or Parquet.")
         try:
             with warnings.catch_warnings(action="error", category=pd.errors.ParserWarning):
@@ -76,10 +77,17 @@ class Source:
         if self.is_parquet:
             return pd.read_parquet(self.table)
         if self.suffix in _SAS:
-            return pd.read_sas(self.table, encoding=self.encoding).replace(_XPORT_ZERO, 0.0)
+            return self._sas()
         # Value labels do not make categories: an age may have just one, such as "refused".
         frame = _LABELLED[self.suffix](self.table)
         return frame.astype(dict.fromkeys(frame.select_dtypes("category"), object))
+
+    def _sas(self) -> pd.DataFrame:
+        with pd.read_sas(self.table, encoding=self.encoding, iterator=True) as reader:
+            if self.suffix == ".xpt":  # pandas takes blank text in the last row for padding
+                n_bytes = len(Path(self.table).read_bytes()[reader.record_start :].rstrip(b" "))
+                reader.nobs = ceil(n_bytes / reader.record_length)
+            return reader.read().replace(_XPORT_ZERO, 0.0)
 
     def _parsed(self, read: Callable[..., pd.DataFrame], **options: Any) -> pd.DataFrame:
         options |= {"header": None if self.header is False else 0, "skiprows": self.skip_rows}
@@ -101,7 +109,8 @@ class Source:
     def _text(self) -> pd.DataFrame:
         read = partial(pd.read_csv, self.table, encoding=self.encoding, engine="python")
         split = partial(self._parsed, read, skipinitialspace=True, index_col=False)
-        frame = split(sep="\t" if self.sep in ("\\t", "tab") else self.sep)
+        has_tabs = self.sep in ("\\t", "tab") or (not self.sep and self.suffix == ".tsv")
+        frame = split(sep="\t" if has_tabs else self.sep)
 
         def is_split_by(sep: str) -> bool:  # pandas does not tell which one it detected
             with suppress(ValueError, CsvError, pd.errors.ParserWarning):

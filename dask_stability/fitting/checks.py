@@ -60,7 +60,7 @@ def check_starts_afresh(estimator: Any, fitted: Any) -> None:
             raise InputError(
                 f"This {name} may be fitted already: it has no get_params, and its constructor "
                 "does not make the same object from its attributes. Each refit would start from "
-                "what it has learnt. Pass a function that builds the model, such as "
+                "what it has learnt. Pass a function that builds it and all that it holds, such as "
                 f"lambda: {name}(...)."
             )
 

@@ -120,17 +120,17 @@ def _sets(part: Any, names: Sequence[str]) -> bool:
     return any(part.get_params().get(name) is not None for name in names)
 
 
-def give_lightgbm_pandas(model: Any) -> None:
-    """Polars' categories make LightGBM abort the process, so it gets such a table as pandas."""
+def give_boosters_pandas(model: Any) -> None:
+    """Polars' categories crash LightGBM and CatBoost, so they get such a table as pandas."""
 
     def on_pandas(method: Method, part: Any, X: Any, *args: Any, **options: Any) -> Any:
         if is_polars(X) and X.head(0).to_pandas().select_dtypes("category").shape[1]:
             X = X.to_pandas()
         return method(part, X, *args, **options)
 
-    for _, part, _ in parts(model):
-        if _comes_from("lightgbm", part):
-            _intercept(part, ["fit", *_PREDICTING], on_pandas)
+    of_lightgbm = [part for _, part, _ in parts(model) if _comes_from("lightgbm", part)]
+    for part in of_lightgbm + _unfitted_catboost(model):
+        _intercept(part, ["fit", *_PREDICTING], on_pandas)
 
 
 def _limit_catboost(part: Any, threads: int) -> None:
@@ -143,10 +143,6 @@ def _limit_catboost(part: Any, threads: int) -> None:
     _intercept(part.set_params(thread_count=threads), _PREDICTING, limited)
 
 
-class _Intercepted:
-    """Marks the parts that `_intercept` has changed."""
-
-
 def _intercept(part: Any, names: Sequence[str], around: Method) -> None:
     """Have these methods of a part, and of its clones, call ``around(method, part, ...)``."""
 
@@ -155,7 +151,8 @@ def _intercept(part: Any, names: Sequence[str], around: Method) -> None:
         return wraps(method)(lambda *args, **options: around(method, *args, **options))
 
     methods = {name: getattr(type(part), name) for name in names if hasattr(part, name)}
-    extend(part, _Intercepted, **{name: intercepted(method) for name, method in methods.items()})
+    mixin = type("Intercepted", (), {name: intercepted(method) for name, method in methods.items()})
+    extend(part, mixin)
 
 
 def _is_unseeded(part: Any, name: str, params: Any) -> bool:

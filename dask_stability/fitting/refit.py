@@ -210,7 +210,7 @@ class Refit(OwnFit):
             libraries.seed_catboost(model, *refit_seeds(self.seed, draw.refit, 1))
         libraries.hush_catboost(model)
         if self.sample.has_polars:
-            libraries.give_lightgbm_pandas(model)
+            libraries.give_boosters_pandas(model)
         if draw.stands_for != 1:
             copies.stop_as_at_full_size(model, draw.stands_for)
         self._quirks.limit_threads(model, self.threads)

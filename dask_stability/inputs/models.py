@@ -15,7 +15,16 @@ from dask_stability.disclosure import differences, public
 from dask_stability.errors import InputError
 from dask_stability.fingerprint import describe
 from dask_stability.inputs import grid
-from dask_stability.inputs.parts import OwnSearch, Path, assign, fresh, is_open, is_search, seeds
+from dask_stability.inputs.parts import (
+    OwnSearch,
+    Path,
+    assign,
+    fresh,
+    is_open,
+    is_search,
+    nested,
+    seeds,
+)
 
 _FACTORY_CALLS = 4  # a seed drawn from a small range is unlikely to come out the same in all
 
@@ -26,7 +35,7 @@ class Model:
 
     estimator: Any
     open_seeds: list[Path]
-    is_from_factory: bool  # which made a new object at each call
+    is_from_factory: bool  # which made new objects at each call
 
 
 def is_estimator(value: Any) -> bool:
@@ -66,7 +75,13 @@ def make_model(source: Any, cell: Mapping[str, Any]) -> Model:
                 f"model_factory returns another model at each call: {change}. Only seeds may "
                 "vary; draw anything else inside the estimator's fit."
             )
-    return Model(made[0], open_seeds, is_from_factory=len(set(map(id, given))) > 1)
+    objects = [{id(part) for part in nested(each) if _is_plain(part)} for each in given[:2]]
+    is_from_factory = len(given) > 1 and given[0] is not given[1] and not objects[0] & objects[1]
+    return Model(made[0], open_seeds, is_from_factory=is_from_factory)
+
+
+def _is_plain(part: Any) -> bool:
+    return is_estimator(part) and not hasattr(part, "get_params")
 
 
 def _instances(source: Any, cell: Mapping[str, Any]) -> list[Any]:

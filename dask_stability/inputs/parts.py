@@ -126,7 +126,7 @@ def extend(part: Any, methods: type, **attributes: Any) -> None:
 
 def restore_class(part: Any) -> None:
     """Undo `extend`, so that the part can be pickled."""
-    if isinstance(part, _Extended):
+    while isinstance(part, _Extended):
         part.__class__ = type(part).__bases__[1]
 
 

@@ -47,6 +47,9 @@ def marks_few_rows(table: Table) -> Array:
     values = frame.loc[:, is_numeric].to_numpy(np.float64, na_value=np.nan)
     is_above, is_below = values > np.fmin.reduce(values), values < np.fmax.reduce(values)
     is_rare = np.zeros(len(is_numeric), bool)
+    for at in np.flatnonzero(~is_numeric):  # such as a dummy whose dtype is a category
+        sizes = frame.iloc[:, at].value_counts()
+        is_rare[at] = sizes.iloc[1:].sum() < LEAST_ROWS
     is_rare[is_numeric] = np.minimum(is_above.sum(axis=0), is_below.sum(axis=0)) < LEAST_ROWS
     return is_rare
 

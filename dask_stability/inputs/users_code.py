@@ -7,7 +7,7 @@ is better to see a change that does not matter than to miss one.
 import inspect
 import re
 import sys
-from collections import Counter, deque
+from collections import ChainMap, Counter, UserDict, UserList, deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -39,6 +39,7 @@ _HOLDERS: dict[Any, tuple[str, ...]] = {
     re.Pattern: ("pattern", "flags"),
 }
 _PYTHON_VERSION = "{}.{}".format(*sys.version_info)  # each compiles to other instructions
+_MOST_TYPED_DIGITS = 9  # fewer than a time in seconds has
 _LONGEST_PATH = 200  # characters; its end is enough to tell a credential by
 
 
@@ -68,7 +69,9 @@ class _Reader:
         given = _contents("", roots)
         pending, libraries = given.code, given.libraries
         digests: dict[str, str] = {}
-        edits, numbers, assigned = set[str](), dict[str, str](), set[str]()
+        assigned, held_whole = set[str](), set[str]()  # the names of variables and attributes
+        names: dict[str, str] = {}  # of each subject that is a variable
+        typed = set[str]()  # the subjects that are numbers, as a person would type them
         seen, namesakes = set[int](), Counter[str]()
         for code in pending:  # grows
             if id(code) in seen:
@@ -87,24 +90,24 @@ class _Reader:
                 assigned |= steps.assigns
                 libraries.update(filter(None, map(_imported_library, steps.imports)))
                 variables = _variables(code, steps)
-            edits.add(title)
             for name, value in variables:
                 contents = self._contents(name, value)
                 pending += contents.code
                 libraries |= contents.libraries
                 subject = f"{name} in {title}"
                 digests[subject] = contents.digest
-                if isinstance(value, Number):
-                    numbers[subject] = name.partition("[")[0].rpartition(".")[2]
+                names[subject] = name.partition("[")[0].rpartition(".")[2]
+                if _is_typed_number(value):
+                    typed.add(subject)
                 elif isinstance(value, dict):  # code that holds it whole may change its numbers
-                    assigned.add(name.rpartition(".")[2])
+                    held_whole.add(names[subject])
+        edits = frozenset(subject for subject in digests if names.get(subject) not in assigned)
         if digests:
             digests[PYTHON] = _PYTHON_VERSION
-        settings = frozenset(subject for subject, name in numbers.items() if name not in assigned)
         return Code(
             digests=digests,
-            edits=settings | edits,
-            settings=settings,
+            edits=edits,
+            settings=frozenset(s for s in typed & edits if names[s] not in held_whole),
             libraries=frozenset(libraries - sys.stdlib_module_names),
         )
 
@@ -112,6 +115,11 @@ class _Reader:
         if (name, id(value)) not in self._read:
             self._read[name, id(value)] = value, _contents(name, value)
         return self._read[name, id(value)][1]
+
+
+def _is_typed_number(value: Any) -> bool:
+    """A start time is no setting. A number that was worked out is left to the replay to judge."""
+    return isinstance(value, Number) and sum(map(str.isdigit, str(value))) <= _MOST_TYPED_DIGITS
 
 
 def _is_own(module: str | None) -> bool:
@@ -252,17 +260,19 @@ def _opened(value: Any, found: _Contents) -> tuple[str, Mapping[Any, Any]]:
 
 
 def _wrapped(value: Any) -> dict[str, Any]:
-    """The function that a decorator was given."""
-    inner = inspect.getattr_static(value, "__wrapped__", None)
-    return {} if inner is None else {"wrapped": inner}
+    """The function that a decorator was given, and any that ``singledispatch`` has registered."""
+    found = {
+        name: inspect.getattr_static(value, name, None) for name in ("__wrapped__", "registry")
+    }
+    return {} if found["__wrapped__"] is None else found
 
 
 def _state(value: Any) -> Mapping[Any, Any]:
     kind, state = type(value), dict[Any, Any]()
     package = _package(str(kind.__module__))
-    if isinstance(value, dict | MappingProxyType):
+    if isinstance(value, dict | MappingProxyType | ChainMap | UserDict):
         state = dict(value)
-    elif isinstance(value, list | tuple | deque):
+    elif isinstance(value, list | tuple | deque | UserList):
         state = dict(enumerate(value))
     elif isinstance(value, Number | range | bytearray):
         return {"value": repr(value)}
@@ -279,7 +289,9 @@ def _state(value: Any) -> Mapping[Any, Any]:
         slots = inspect.getmembers_static(kind, inspect.ismemberdescriptor) if has_slots else []
         attributes = {name: getattr(value, name, None) for name, _ in slots}
         attributes |= _members(value)
-    elif package in _OF_SETTINGS or hasattr(kind, "get_params"):
+    elif hasattr(kind, "get_params"):
         # What an estimator has learnt includes timings, which no two processes share.
         attributes = {k: v for k, v in getattr(value, "__dict__", {}).items() if k[-1] != "_"}
+    elif package in _OF_SETTINGS:
+        attributes = dict(getattr(value, "__dict__", {}))
     return {0: state, 1: attributes} if state and attributes else state or attributes

@@ -21,6 +21,7 @@ from dask_stability.report import scores as names
 from dask_stability.report.inside import inside_methods
 from dask_stability.report.sections import Section
 from dask_stability.report.subject import has_named_models
+from dask_stability.report.withheld import without_column_lists
 from dask_stability.report.wording import counted, listed, time
 from dask_stability.resampling import HALVES, SCHEMES
 from dask_stability.results.copies import AVOIDED, LEAKED
@@ -80,7 +81,7 @@ def _has_several(audit: xr.Dataset) -> bool:
 
 def _model(audit: xr.Dataset) -> str:
     """The subject of the first sentence."""
-    model = audit.attrs["model"]
+    model = without_column_lists(audit.attrs["model"])
     is_readable = len(model) <= _LONGEST_TITLE and "FunctionModel" not in model
     if "settings" not in audit.coords:
         return f"The model, {model}," if is_readable else "The model"

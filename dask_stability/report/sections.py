@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
-from dask_stability.report.withheld import without_message
+from dask_stability.report.withheld import without_column_lists, without_message
 from dask_stability.report.wording import number
 
 _MOST_FAILURES = 20  # that are listed; the rest mostly repeat their causes
@@ -48,7 +48,11 @@ def provenance(attrs: Mapping[Any, Any], extra: Mapping[str, Any]) -> list[Secti
     if ", " in attrs.get("refits_by_engine", ""):
         engine = f"refits by {attrs['refits_by_engine']}"
     engine = engine.replace("sklearn", "the estimator's own fit")
-    facts = {"Model": attrs["model"], "Training rows": number(attrs["n_training_rows"]), **extra}
+    facts = {
+        "Model": without_column_lists(attrs["model"]),
+        "Training rows": number(attrs["n_training_rows"]),
+        **extra,
+    }
     facts |= {"Seed": attrs["random_state"], "Engine": engine, "Versions": attrs["versions"]}
     how = Section("How the run was made", rows=[list(fact) for fact in facts.items()])
     return [_problems(attrs["failures"], attrs["warnings"]), how]

@@ -20,6 +20,13 @@ from dask_stability.insides.names import for_readers
 _MAY_HOLD_CLASSES = "classes", "event", "outcome", "original", "original_labels", "bootstrap"
 #: As a result lists a failure or a warning: any refit, the type, the message, and any count.
 _PROBLEM = re.compile(r"(refit \d+: )?(?:(\w+): )?(.*?)( \(\d+ fits\))?", re.DOTALL)
+#: A list of text in a model's title, unless it is a grid's values. The last may be cut short.
+_NAMES = re.compile(r"(?<!': )\[(?:'[^']*'(?:, )?)+(?:\]|'?[^'\]]*\.\.\.$)")
+
+
+def without_column_lists(title: str) -> str:
+    """The columns that a pipeline lists may be dummies, each named after a category."""
+    return _NAMES.sub("[...]", title)
 
 
 def _stand_ins(names: Iterable[Any], common: Iterable[Any]) -> dict[Any, str]:

@@ -399,6 +399,15 @@ def test_sas_and_spss_files_give_the_clean_result(run, table, name):
     assert dst.open_predictions("s")["classes"].values.tolist() == [0, 1]
 
 
+def test_blank_text_in_the_last_row_of_a_sas_file_is_no_padding(run):
+    pyreadstat = pytest.importorskip("pyreadstat")
+    table = pd.DataFrame(np.random.default_rng(0).normal(size=(61, 3)), columns=["y", "a", "b"])
+    table["reason"] = np.where(np.arange(61) % 3 == 1, "Adverse event, serious", "")
+    pyreadstat.write_xport(table, "t.xpt", file_format_version=5)
+    run("audit", "t.xpt", "--target", "y", "--model", "ridge", "--n-bootstrap", "2", "--store", "s")
+    assert dst.open_predictions("s")["outcome"].values == pytest.approx(table["y"].to_numpy())
+
+
 def test_a_users_model_gets_parquet_categories_as_declared(run, table, tmp_path):
     lightgbm = pytest.importorskip("lightgbm")
     levels = pd.CategoricalDtype(["Zürich", "Århus", "Köln"], ordered=True)

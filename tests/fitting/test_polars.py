@@ -140,6 +140,16 @@ def test_lightgbm_gets_categories_as_pandas_since_those_of_polars_would_crash_it
     assert_allclose(risk_audit(model, table, DIED, 2)["bootstrap"], expected["bootstrap"])
 
 
+def test_catboost_gets_them_as_pandas_too():
+    model = import_module("catboost").CatBoostClassifier(3, cat_features=["ward"], random_seed=0)
+    table = X[["age", "ward"]].drop_nulls().cast({"ward": pl.Categorical})
+    died = np.arange(len(table)) % 2
+    expected = risk_audit(model, table.to_pandas(), died, 2, resampling="halves")
+    assert_allclose(
+        risk_audit(model, table, died, 2, resampling="halves").bootstrap, expected.bootstrap
+    )
+
+
 def test_a_censored_outcome():
     cox = encoded(import_module("sksurv.linear_model").CoxPHSurvivalAnalysis(alpha=1))
     y = pl.DataFrame({"event": DIED == 1, "time": STAY.exp()})

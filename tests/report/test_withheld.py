@@ -8,6 +8,7 @@ import pytest
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 from sklearn.compose import make_column_transformer
+from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, PolynomialFeatures, StandardScaler
@@ -69,6 +70,17 @@ def test_recorded_names_are_withheld_below_five_rows(page, model, record):
 
 def test_columns_that_were_encoded_beforehand_are_judged_alike(page):
     text = page(audit(Ridge(), pd.get_dummies(X), Y, 5, record="coefficients"))
+    assert "Rare" not in text and "ward_Five" in text
+
+
+@pytest.mark.parametrize("dtype", [float, "category"])
+def test_a_rare_dummy_is_withheld_though_it_is_imputed_or_listed(page, dtype):
+    dummies = pd.get_dummies(X[["ward"]], dtype=float)
+    dummies.iloc[-8:] = np.nan
+    columns = make_column_transformer((SimpleImputer(), list(dummies)))
+    text = page(
+        audit(make_pipeline(columns, Ridge()), dummies.astype(dtype), Y, 5, record="coefficients")
+    )
     assert "Rare" not in text and "ward_Five" in text
 
 

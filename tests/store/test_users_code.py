@@ -257,6 +257,64 @@ def test_a_model_that_no_replay_can_check_resumes_unless_it_was_edited(tmp_path,
         bootstrap(edited, 6, store=tmp_path)
 
 
+@pytest.mark.parametrize(
+    "holder",
+    [
+        "types.SimpleNamespace(lambda_={})",
+        "collections.ChainMap({{'cut': {}}})",
+        "collections.UserDict(cut={})",
+        "functools.singledispatch(abs); held.register(int, lambda x: {})",
+    ],
+)
+def test_a_setting_is_seen_in_whatever_holds_it(holder):
+    def digests(cut):
+        source = f"import collections, functools, types\nheld = {holder.format(cut)}\n"
+        [code] = fingerprints([run(source + "def fit():\n    return print(held)")["fit"]])
+        return code.digests
+
+    assert digests(0.24) == digests(0.24) != digests(0.243)
+
+
+def test_a_start_time_is_no_setting(tmp_path):
+    source = SELECTION.replace("    return select(X, y)", "    str(START)\n    return select(X, y)")
+    for n_refits, start in (4, 1.8e9 + 0.25), (6, 1.8e9 + 60.5):
+        model = run(f"START = {start}\n{source}")["models"]["counted"]
+        assert len(bootstrap(model, n_refits, store=tmp_path)) == n_refits
+
+
+def test_any_edit_that_no_replay_can_check_is_refused(tmp_path):
+    source = SELECTION.replace("0.5 * generator", "max(OPTIONS.values()) * generator")
+    bootstrap(run(f"OPTIONS = dict(depth=1)\n{source}")["models"]["noisy"], 4, store=tmp_path)
+    with pytest.raises(dst.StoreMismatchError, match="OPTIONS in noisy"):
+        bootstrap(run(f"OPTIONS = dict(depth=2)\n{source}")["models"]["noisy"], 4, store=tmp_path)
+
+
+def test_a_factory_does_not_vouch_for_a_fitted_object_that_it_wraps():
+    class Total:
+        seen = 0
+
+        def fit(self, X, y):
+            self.seen += y.mean()
+
+    class Wrapper:
+        def __init__(self, inner):
+            self.inner = inner
+
+        def fit(self, X, y):
+            self.inner.fit(X, y)
+
+        def predict(self, X):
+            return np.full(len(X), self.inner.seen)
+
+    fitted = Total()
+    fitted.fit(X, Y)
+    assert bootstrap(lambda: Wrapper(Total()), 2)[0, 0] == pytest.approx(
+        Y[resample(0, len(Y))].mean()
+    )
+    with pytest.raises(dst.InputError, match="fitted already"):
+        bootstrap(lambda: Wrapper(fitted), 2)
+
+
 def test_another_version_of_a_functions_library_resumes_if_fits_replay(tmp_path, monkeypatch):
     library = ModuleType("their_booster")
     vars(library).update(__file__="/site-packages/their_booster.py", __version__="1.0", gain=1)
