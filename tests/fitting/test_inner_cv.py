@@ -1,5 +1,7 @@
 """A model's own cross-validation never sees copies of a row, or of a cluster, on both sides."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -16,10 +18,12 @@ from sklearn.preprocessing import StandardScaler, TargetEncoder
 from sklearn.tree import DecisionTreeRegressor
 
 import dask_stability as dst
-from tests.helpers import audit, resample
+from tests import helpers
+from tests.helpers import resample
 
 pytestmark = pytest.mark.usefixtures("serial")
 OVERLAPS = []
+audit = partial(helpers.audit, resampling="bootstrap")  # a spy would otherwise get a trial
 
 
 class Spy(ClassifierMixin, BaseEstimator):
