@@ -1,4 +1,5 @@
 import logging
+import os
 
 import dask
 import matplotlib
@@ -9,6 +10,13 @@ from hypothesis import settings
 matplotlib.use("Agg")
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("quick")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call():
+    """Local workers start anew whenever the environment changes, which costs seconds a test."""
+    os.environ.pop("PYTEST_CURRENT_TEST", None)
+    return (yield)
 
 
 @pytest.fixture

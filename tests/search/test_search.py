@@ -146,7 +146,7 @@ def test_a_search_stopped_halfway_fits_only_what_is_missing(regression, tmp_path
     fits(log)
     with task_names() as names:
         xr.testing.assert_identical(clone(search).fit(*regression).risk_, expected)
-    assert (names.count("refit"), len(fits(log))) == (12, 12 + 4)  # two checks per candidate
+    assert (names.count("refit"), len(fits(log))) == (12, 12 + 2 * 6)  # six checks per candidate
     with task_names() as names:
         search.set_params(estimator__n_estimators=7, param_grid={"max_samples": [0.9, 0.7]}).fit(
             *regression
