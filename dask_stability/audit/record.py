@@ -128,7 +128,7 @@ def _facts_of_names(offered: Sequence[Mapping[str, Offered]], sample: Sample) ->
     offered = [*offered, {name: own for name, own in _own_columns(sample).items() if own.is_rare}]
     common = common_columns(offered)
     n_rare = len(set().union(*offered)) - len(common) + n_rare_texts(sample.X)
-    if sample.classes is not None:
+    if sample.classes is not None and sample.horizon is None:
         n_rare += n_rare_texts(sample.y)
     return {"common_columns": common, "n_rare_categories": n_rare}
 
