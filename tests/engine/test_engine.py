@@ -156,7 +156,7 @@ from tests.helpers import Probe
 class Mine(Probe): pass
 print("top level")
 X = np.random.default_rng(0).normal(size=(30, 2))
-print(dst.bootstrap_predictions(Mine(seconds=0.2), X, X[:, 0], n_bootstrap=24).sizes["refit"])
+print(dst.bootstrap_predictions(Mine(seconds=0.2), X, X[:, 0], n_bootstrap=48).sizes["refit"])
 """
 
 
@@ -167,8 +167,9 @@ def test_a_script_needs_no_main_guard_and_logs_plain_progress(tmp_path):
     done = subprocess.run(
         [sys.executable, "script.py"], cwd=tmp_path, env=environment, capture_output=True, text=True
     )
-    assert done.stdout == "top level\n24\n"
-    assert "24 of 24 refits" in done.stderr and "left" in done.stderr and "\r" not in done.stderr
+    assert done.stdout == "top level\n48\n"
+    assert "21 of 21 trial refits" in done.stderr
+    assert "48 of 48 refits" in done.stderr and "left" in done.stderr and "\r" not in done.stderr
 
 
 def test_a_terminal_gets_one_bar(regression, capsys, monkeypatch, serial):
