@@ -22,7 +22,7 @@ import xarray as xr
 from sklearn.ensemble import BaggingRegressor
 
 import dask_stability as dst
-from dask_stability.results.stored import store_status
+from dask_stability.api.results.stored import store_status
 from tests.helpers import Probe, audit, per_task, wait_until
 
 MANIFESTS = "zarr.json", "records/manifest.json"
@@ -55,8 +55,8 @@ _FORKS.set_forkserver_preload(
     [
         "tests.helpers",
         "sklearn.ensemble",
-        "dask_stability.audit.api",
-        "dask_stability.search.predictions",
+        "dask_stability.api.bootstrap",
+        "dask_stability.api.search.predictions",
     ]
 )
 

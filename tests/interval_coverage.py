@@ -18,10 +18,10 @@ from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.pipeline import make_pipeline
 
 import dask_stability as dst
-from dask_stability.inputs.follow_up import FollowUp
-from dask_stability.reducers.concordance import harrells_concordance
-from dask_stability.reducers.curves import log_odds, logistic_line, smooth_curve
-from dask_stability.reducers.scored import exit_order
+from dask_stability.metrics.calibration import log_odds, logistic_line, smooth_curve
+from dask_stability.metrics.compiled import harrells_concordance
+from dask_stability.metrics.rows import exit_order
+from dask_stability.study.follow_up import FollowUp
 
 N_ROWS, N_FRESH, N_REFITS = 300, 20_000, 60
 HORIZON, THRESHOLD, LEAST_RISK = 1.0, 0.3, 1 / (2 * N_ROWS)

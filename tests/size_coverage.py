@@ -18,7 +18,7 @@ from sklearn.neighbors import KNeighborsClassifier
 from sklearn.tree import DecisionTreeClassifier
 
 import dask_stability as dst
-from dask_stability.reducers.sample_size import answer_for, computed, lines_of
+from dask_stability.reducers.sample_size.required import answer_for, computed, lines_of
 
 EFFECTS = np.array([1.0, -0.7, 0.5, 0.3, 0, 0, 0, 0, 0, 0])
 

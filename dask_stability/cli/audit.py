@@ -11,7 +11,7 @@ import xarray as xr
 from sklearn.datasets import load_breast_cancer
 
 import dask_stability as dst
-from dask_stability.audit.api import figures_of
+from dask_stability.api.bootstrap import figures_of
 from dask_stability.cli import inside, presets
 from dask_stability.cli.shared import (
     client,

@@ -8,15 +8,15 @@ import pandas as pd
 from pandas.api.types import is_numeric_dtype
 
 from dask_stability.errors import InputError
-from dask_stability.inputs.follow_up import (
+from dask_stability.study.follow_up import (
     COMPETING,
     EVENT_STATUS,
     FollowUp,
     as_horizon,
     may_flag_censoring,
 )
-from dask_stability.inputs.labels import conventional_event
-from dask_stability.inputs.rare import WITHHELD, common_values
+from dask_stability.study.rare import WITHHELD, common_values
+from dask_stability.study.tables import conventional_event
 
 _MOST_STATUSES = 10  # more than this are no ways for follow-up to end
 

@@ -10,7 +10,7 @@ import dask_stability as dst
 from dask_stability.cli.shared import echo_rows, echo_table, manifest_of
 from dask_stability.cli.table import printable
 from dask_stability.errors import InputError, RecordError
-from dask_stability.reducers.features import most_notable
+from dask_stability.reducers.structure import most_notable
 from dask_stability.report.withheld import column_names
 from dask_stability.report.wording import number
 

@@ -16,13 +16,13 @@ from sklearn.impute import SimpleImputer
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
-from dask_stability.audit.data import task_of_outcome
+from dask_stability.api.data import task_of_outcome
 from dask_stability.cli.cells import GAP
 from dask_stability.cli.shared import manifest_of
 from dask_stability.cli.table import Table
 from dask_stability.errors import InputError
-from dask_stability.fingerprint import describe_data
-from dask_stability.inputs import models
+from dask_stability.study import models
+from dask_stability.study.fingerprint import describe_data
 
 
 def _both(regressor: Any, classifier: Any, **params: Any) -> dict[str, Any]:

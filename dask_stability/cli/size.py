@@ -18,7 +18,7 @@ from dask_stability.cli.shared import (
 )
 from dask_stability.cli.study import read_study
 from dask_stability.errors import InputError, StabilityWarning
-from dask_stability.reducers.sample_size import computed, lines_of, predicted
+from dask_stability.reducers.sample_size.required import computed, lines_of, predicted
 from dask_stability.report.scores import NAMES
 from dask_stability.report.wording import number
 

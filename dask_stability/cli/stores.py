@@ -6,11 +6,11 @@ import click
 from dask.utils import format_bytes
 
 import dask_stability as dst
+from dask_stability.api.results.stored import store_status
 from dask_stability.cli.shared import check_report_path, echo_rows, write_report
 from dask_stability.cli.study import class_named
 from dask_stability.cli.table import printable
 from dask_stability.report.wording import number
-from dask_stability.results.stored import store_status
 
 _MOST_FAILURES, _MOST_DAMAGED = 5, 20  # that are listed, so that the status fits on one screen
 

@@ -13,8 +13,8 @@ from dask_stability.cli.overview import describe
 from dask_stability.cli.shared import check_report_path
 from dask_stability.cli.table import Table, TableFile
 from dask_stability.errors import InputError
-from dask_stability.inputs.labels import as_class, conventional_event
-from dask_stability.reducers.intervals import as_thresholds
+from dask_stability.reducers.instability.intervals import as_thresholds
+from dask_stability.study.tables import as_class, conventional_event
 
 
 def class_named(option: str, text: str | None, classes: list[Any]) -> Any:

@@ -15,8 +15,8 @@ from dask_stability.cli.advice import Doubt, TableError
 from dask_stability.cli.cells import GAP, Notation
 from dask_stability.cli.files import LAYOUT_ADVICE, Source
 from dask_stability.errors import InputError
-from dask_stability.inputs.tables import is_pandas
 from dask_stability.reducers.subgroups import looks_continuous
+from dask_stability.study.tables import is_pandas
 
 _NAMES_SHOWN, _LETTERS_SHOWN = 12, 300  # enough of a header to recognise it by
 

@@ -12,6 +12,9 @@ from sklearn.ensemble import BaggingClassifier, BaggingRegressor
 from sklearn.pipeline import make_pipeline
 
 import dask_stability as dst
+from dask_stability.api.search import candidates
+from dask_stability.api.search.scorer import as_scorer
+from dask_stability.api.search.steps import taken_apart
 from dask_stability.cli import presets
 from dask_stability.cli.overview import describe
 from dask_stability.cli.shared import (
@@ -25,14 +28,11 @@ from dask_stability.cli.shared import (
 from dask_stability.cli.study import class_named
 from dask_stability.cli.table import TableFile, printable
 from dask_stability.errors import InputError
-from dask_stability.inputs.labels import conventional_event
-from dask_stability.redaction import Redactor, cause_of
 from dask_stability.report.search import ranked_rows
 from dask_stability.report.wording import number
-from dask_stability.resampling.bags import with_one_member
-from dask_stability.search import candidates
-from dask_stability.search.scorer import as_scorer
-from dask_stability.search.steps import taken_apart
+from dask_stability.study.disclosure import Redactor, cause_of
+from dask_stability.study.resampling.bags import with_one_member
+from dask_stability.study.tables import conventional_event
 
 #: Twenty give the slope of a risk curve, but leave the order of close candidates to luck.
 _N_MEMBERS = 100

@@ -10,7 +10,7 @@ import dask
 from dask.delayed import Delayed
 from dask.system import CPU_COUNT
 
-from dask_stability import settings
+from dask_stability.engine import settings
 from dask_stability.engine.pool import CRASHED
 from dask_stability.engine.progress import notice
 from dask_stability.engine.schedulers import WAVE, Cost, Deliver, Scheduler, Task, as_node, delay

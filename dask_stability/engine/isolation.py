@@ -17,7 +17,7 @@ from typing import Any
 from joblib import parallel_config
 from threadpoolctl import ThreadpoolController
 
-from dask_stability.plan import CaughtWarning
+from dask_stability.study.plan import CaughtWarning
 
 #: Freed memory that a fitting process may keep for its next refit.
 _KEPT_BYTES = 2**27

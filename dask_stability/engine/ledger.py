@@ -6,8 +6,8 @@ from typing import Any
 from dask_stability.engine.pool import CRASHED
 from dask_stability.engine.schedulers import Cost, Scheduler
 from dask_stability.engine.tasks import Made, RefitTask, VerifyTask
-from dask_stability.plan import Block, Record
 from dask_stability.store import Positions, Tensor
+from dask_stability.study.plan import Block, Record
 
 #: One task checks this many bytes, or this many blocks: some tens of milliseconds of reading.
 _VERIFY_BYTES, _VERIFY_BLOCKS = 32 * 2**20, 256

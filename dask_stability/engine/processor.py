@@ -8,8 +8,8 @@ import numpy as np
 from llvmlite.binding import get_host_cpu_name
 from threadpoolctl import threadpool_info
 
-from dask_stability.fingerprint import digest
 from dask_stability.store.manifest import library_versions
+from dask_stability.study.fingerprint import digest
 
 _DIGITS = 8  # every record holds one, and a run meets only a few kinds
 

@@ -5,7 +5,7 @@ import time
 
 from tqdm import tqdm
 
-from dask_stability import settings
+from dask_stability.engine import settings
 from dask_stability.engine.isolation import is_inside_a_fit
 
 _QUIET_SECONDS = 2.0  # runs shorter than this show nothing

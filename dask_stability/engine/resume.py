@@ -10,9 +10,9 @@ from dask_stability.engine.replay import Replay, refuse
 from dask_stability.engine.schedulers import Cost, Scheduler
 from dask_stability.engine.tasks import RetryTask
 from dask_stability.errors import StoreMismatchError
-from dask_stability.fingerprint import UNSEEN, is_users
-from dask_stability.plan import OWN_FIT, Plan
 from dask_stability.store import Backend, Entry, Manifest, ZarrTensor
+from dask_stability.study.fingerprint import UNSEEN, is_users
+from dask_stability.study.plan import OWN_FIT, Plan
 
 #: The cause of a crash has these words, also where the rest of it is withheld.
 _KILLED_WORDS = "killed its worker"

@@ -7,8 +7,7 @@ from contextlib import ExitStack, closing, nullcontext, suppress
 from math import prod
 from typing import Any, Self
 
-from dask_stability import settings
-from dask_stability.engine import sizing
+from dask_stability.engine import settings, sizing
 from dask_stability.engine.isolation import repeat_warnings
 from dask_stability.engine.ledger import Ledger
 from dask_stability.engine.pilots import Pilots, run_pilots
@@ -20,7 +19,6 @@ from dask_stability.engine.tasks import RefitTask
 from dask_stability.engine.workload import Workload
 from dask_stability.errors import StoreError
 from dask_stability.fitting.job import Job
-from dask_stability.plan import NAMED, Cell, Plan, Record
 from dask_stability.store import (
     Backend,
     Entry,
@@ -33,6 +31,7 @@ from dask_stability.store import (
     open_backend,
 )
 from dask_stability.store.manifest import versions_for
+from dask_stability.study.plan import NAMED, Cell, Plan, Record
 
 _ROUNDS = 3  # of writing a block, before it is clear that the store does not keep it
 
@@ -93,7 +92,7 @@ class Run:
             else:
                 self.ledger, self._unsaved = self._begin()
             self.tensor = self.ledger.tensor
-            self.tensor.manifest.take_remarks(self.plan)
+            self.tensor.manifest.take_metadata(self.plan)
             self._exits = exits.pop_all()
         return self
 

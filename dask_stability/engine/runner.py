@@ -11,8 +11,8 @@ from dask_stability.engine.progress import Progress
 from dask_stability.engine.schedulers import Cost, Scheduler
 from dask_stability.engine.tasks import BlockResult, RefitTask
 from dask_stability.errors import ClusterError, RecordError, RefitError
-from dask_stability.plan import Cell, Record
 from dask_stability.store import Tensor
+from dask_stability.study.plan import Cell, Record
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,9 @@ from dask_stability.errors import (
 from dask_stability.fitting.agreement import Values, Verdict, compare
 from dask_stability.fitting.job import Job
 from dask_stability.fitting.stages import Stages
-from dask_stability.plan import (
+from dask_stability.store import ChunkFiles, Layout
+from dask_stability.study.disclosure import cause_of, redacted
+from dask_stability.study.plan import (
     NAMED,
     OWN_FIT,
     PREPARED,
@@ -32,8 +34,6 @@ from dask_stability.plan import (
     Pilot,
     Record,
 )
-from dask_stability.redaction import cause_of, redacted
-from dask_stability.store import ChunkFiles, Layout
 
 #: Work that took less than this is cheaper to repeat after a power cut than to flush to disk.
 _DURABLE_SECONDS = 1.0

@@ -20,11 +20,11 @@ import sklearn
 from dask_stability.engine.isolation import isolated
 from dask_stability.engine.processor import processor_kind
 from dask_stability.errors import ClusterError
-from dask_stability.fingerprint import is_editable, is_users
 from dask_stability.fitting.agreement import Values, Verdict, compare, shows_change
 from dask_stability.fitting.job import Job
-from dask_stability.plan import ORIGINAL, OWN_FIT, Cell, Plan
 from dask_stability.store.manifest import versions_for
+from dask_stability.study.fingerprint import is_editable, is_users
+from dask_stability.study.plan import ORIGINAL, OWN_FIT, Cell, Plan
 
 _LEAST_FRAME_BYTES = 2**20  # smaller arrays are cheaper to copy into the pickle than to send apart
 _MACHINERY = "__builtins__", "__loader__", "__spec__"  # of a module, and not its state

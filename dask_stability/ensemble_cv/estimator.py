@@ -11,10 +11,10 @@ from sklearn.utils.validation import check_is_fitted
 from dask_stability.ensemble_cv.fitted import fitted_dataset, member_predictions
 from dask_stability.ensemble_cv.parameters import documented
 from dask_stability.errors import InputError, check_count, check_option
-from dask_stability.plan import Array
-from dask_stability.reducers import gcv
-from dask_stability.reducers.members import as_sizes
-from dask_stability.reducers.risk import ecv_curve, extrapolate, holdout_risk
+from dask_stability.reducers.ensembles import gcv
+from dask_stability.reducers.ensembles.members import as_sizes
+from dask_stability.reducers.ensembles.risk import ecv_curve, extrapolate, holdout_risk
+from dask_stability.study.plan import Array
 
 _GCV_PARAMETERS = """
 M : int, optional

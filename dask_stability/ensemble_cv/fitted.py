@@ -7,14 +7,13 @@ import xarray as xr
 from sklearn.utils.validation import validate_data
 
 from dask_stability.errors import InputError
-from dask_stability.fingerprint import describe
 from dask_stability.fitting import smoother
 from dask_stability.fitting.recorders import DegreesOfFreedom
-from dask_stability.inputs import tables
-from dask_stability.inputs.outcomes.base import finite_numbers
-from dask_stability.plan import Array
-from dask_stability.reducers.gcv import NO_SMOOTHER
-from dask_stability.results.member_kinds import member_kind
+from dask_stability.reducers.ensembles.gcv import NO_SMOOTHER, member_kind
+from dask_stability.study import tables
+from dask_stability.study.fingerprint import describe
+from dask_stability.study.outcomes import finite_numbers
+from dask_stability.study.plan import Array
 
 _DIMS = {"predictions": ("point",), "counts": ("point",), "test_predictions": ("test_point",)}
 

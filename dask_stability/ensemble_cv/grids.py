@@ -9,9 +9,9 @@ import pandas as pd
 import xarray as xr
 from sklearn.ensemble import BaggingRegressor
 
+from dask_stability.api.search.predictions import ensemble_predictions
 from dask_stability.errors import InputError
-from dask_stability.plan import Array
-from dask_stability.search.predictions import ensemble_predictions
+from dask_stability.study.plan import Array
 
 Params = dict[str, Any]
 

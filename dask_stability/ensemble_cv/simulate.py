@@ -6,7 +6,7 @@ import numpy as np
 from scipy import linalg
 
 from dask_stability.errors import InputError, check_count, check_option
-from dask_stability.plan import Array
+from dask_stability.study.plan import Array
 
 _random = np.random  # these two functions are defined by the global stream
 _MOST_FEATURES = 50_000  # whose covariance takes 20 GB

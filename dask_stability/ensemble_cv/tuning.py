@@ -10,11 +10,16 @@ from dask_stability.ensemble_cv.estimator import Ensemble, aggregation, refuse_m
 from dask_stability.ensemble_cv.grids import Grid, Params
 from dask_stability.ensemble_cv.parameters import documented
 from dask_stability.errors import InputError, check_count
-from dask_stability.plan import Array
-from dask_stability.reducers.gcv import cgcv_risk, gcv_risk
-from dask_stability.reducers.members import on_line
-from dask_stability.reducers.risk import ecv_curve, extrapolate, holdout_risk, smallest_size
-from dask_stability.resampling.seeds import SEED_LIMIT
+from dask_stability.reducers.ensembles.gcv import cgcv_risk, gcv_risk
+from dask_stability.reducers.ensembles.members import on_line
+from dask_stability.reducers.ensembles.risk import (
+    ecv_curve,
+    extrapolate,
+    holdout_risk,
+    smallest_size,
+)
+from dask_stability.study.plan import Array
+from dask_stability.study.resampling.seeds import SEED_LIMIT
 
 _LARGEST_SIZE = 1_000_000  # the results have a column for every size up to M_max
 

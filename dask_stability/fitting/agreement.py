@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from dask_stability.insides.tuned import same_texts
-from dask_stability.plan import NAMED, Array
+from dask_stability.attributes.tuned import same_texts
+from dask_stability.study.plan import NAMED, Array
 
 Values = Mapping[str, Array]
 

@@ -8,16 +8,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from dask_stability import kernels
+from dask_stability.attributes import Attributes
 from dask_stability.errors import Unsupported
 from dask_stability.fitting.stages import Stages
-from dask_stability.inputs.outcomes import Outcome
-from dask_stability.inputs.outcomes.base import check_finite
-from dask_stability.inputs.sample import Sample
-from dask_stability.inputs.tables import Table, copy_of
-from dask_stability.insides import Insides
 from dask_stability.kernels import Features, Kernel, Trial, UsersFeatures
-from dask_stability.plan import Array, Cell
-from dask_stability.resampling.base import Draw, stacked
+from dask_stability.study.outcomes import Outcome, check_finite
+from dask_stability.study.plan import Array, Cell
+from dask_stability.study.resampling.base import Draw, stacked
+from dask_stability.study.sample import Sample
+from dask_stability.study.tables import Table, copy_of
 
 if TYPE_CHECKING:
     from dask_stability.fitting.prepared import PreparedFit
@@ -31,7 +30,7 @@ class Fits:
     predictions: Array  # a fit to a row, at the points of every table in turn
     models: Sequence[Any] = ()
     leverage: Sequence[Array | None] = ()
-    insides: Sequence[Insides] = ()
+    attributes: Sequence[Attributes] = ()
 
 
 class Fitter(ABC):
@@ -138,7 +137,7 @@ class KernelFit(Fitter):
         else:
             found = self.kernel.attempt(features, seeded, leverage=self.wants_leverage)
         if wanted := self.own.sample.recorded:
-            found = [f if f and f.insides and f.insides.has(wanted) else None for f in found]
+            found = [f if f and f.attributes and f.attributes.has(wanted) else None for f in found]
         accepted = [fitted for fitted in found if fitted]
         if not accepted:
             return Fits([], np.empty(0))
@@ -148,7 +147,10 @@ class KernelFit(Fitter):
         predictions = stacked(found, "predictions")  # which a kernel may have stacked already
         check_finite(predictions)
         leverage = [fitted.leverage for fitted in accepted]
-        insides = [fitted.insides for fitted in accepted if fitted.insides]
+        attributes = [fitted.attributes for fitted in accepted if fitted.attributes]
         return Fits(
-            draws, self.own.outcome.from_kernel(predictions), leverage=leverage, insides=insides
+            draws,
+            self.own.outcome.from_kernel(predictions),
+            leverage=leverage,
+            attributes=attributes,
         )

@@ -13,11 +13,11 @@ from sklearn.model_selection import FixedThresholdClassifier
 from sklearn.pipeline import Pipeline
 
 from dask_stability.errors import InputError
-from dask_stability.fingerprint import describe
 from dask_stability.fitting.agreement import agree
-from dask_stability.inputs.parts import fresh, nested, plain_parts
-from dask_stability.plan import Array
-from dask_stability.resampling.base import Draw
+from dask_stability.study.fingerprint import describe
+from dask_stability.study.parts import fresh, nested, plain_parts
+from dask_stability.study.plan import Array
+from dask_stability.study.resampling.base import Draw
 
 if TYPE_CHECKING:
     from dask_stability.fitting.refit import Refit

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from dask_stability.attributes import COEFFICIENTS, Attributes, Names
 from dask_stability.errors import RecordError
 from dask_stability.fitting.base import OwnFit
-from dask_stability.insides import COEFFICIENTS, Insides, Names
-from dask_stability.plan import Array
+from dask_stability.study.plan import Array
 
 #: Below this share of a fit's largest, a value is rounding and no selection. A lasso leaves about
 #: 1e-16 on the second of the two opposite columns that one-hot coding makes of a yes/no predictor;
@@ -28,7 +28,7 @@ class FeatureAxis:
     rows: str  # the dimension of a model's rows of coefficients, if it has several
 
     def aligned(
-        self, kind: str, insides: Sequence[Insides], own: OwnFit
+        self, kind: str, attributes: Sequence[Attributes], own: OwnFit
     ) -> tuple[Array, list[dict[str, Any]]]:
         """A fit to a row; and for each fit, by name, the values that have no place on the axis.
 
@@ -36,10 +36,10 @@ class FeatureAxis:
         """
         with_names = defaultdict(list)  # the positions of the fits that have the same columns
         rows, beyond = {}, {}
-        for position, inside in enumerate(insides):
+        for position, inside in enumerate(attributes):
             with_names[inside.names or ()].append(position)
         for names, positions in with_names.items():
-            values = np.array([_by_class(kind, insides[at], own) for at in positions])
+            values = np.array([_by_class(kind, attributes[at], own) for at in positions])
             sizes = np.ones(len(names))
             if kind == COEFFICIENTS:
                 sizes = np.array([self.offered[own.position].get(name, np.nan) for name in names])
@@ -48,7 +48,7 @@ class FeatureAxis:
             for at, of_fit in zip(positions, widened, strict=True):
                 rows[at], rest = of_fit[: len(self.names)], of_fit[len(self.names) :]
                 beyond[at] = dict(zip(others, rest.tolist(), strict=True))
-        order = range(len(insides))
+        order = range(len(attributes))
         return np.array([rows[at] for at in order]), [beyond[at] for at in order]
 
     def _widened(self, values: Array, names: Names, candidate: int) -> tuple[list[str], Array]:
@@ -64,7 +64,7 @@ class FeatureAxis:
         return list(place_of)[len(self.names) :], by_feature
 
 
-def _by_class(kind: str, inside: Insides, own: OwnFit) -> Array:
+def _by_class(kind: str, inside: Attributes, own: OwnFit) -> Array:
     """One row, or one for each class or output. A class that the fit lacks has NaN."""
     if kind != COEFFICIENTS:
         return np.asarray(inside.importances)[None]

@@ -12,10 +12,10 @@ from typing import Any
 
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 
-from dask_stability.fingerprint import is_users, join
-from dask_stability.inputs.function_model import FunctionModel
-from dask_stability.inputs.parts import extend, nested
-from dask_stability.resampling.base import MOST_ROWS_UNSTOPPED
+from dask_stability.study.fingerprint import is_users, join
+from dask_stability.study.function_model import FunctionModel
+from dask_stability.study.parts import extend, nested
+from dask_stability.study.resampling.base import MOST_ROWS_UNSTOPPED
 
 _CLASS = re.compile(r"[a-z]\w*(\.\w+)*\.[A-Z]\w*")
 #: The search, any position in its list of grids, and the parameter's own name.

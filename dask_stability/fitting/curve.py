@@ -10,8 +10,8 @@ from dask_stability.errors import InputError
 from dask_stability.fitting.base import Fits, OwnFit
 from dask_stability.fitting.job import Job
 from dask_stability.fitting.recorders import Recorder
-from dask_stability.plan import OWN_FIT, Array, Cell, Pilot
-from dask_stability.resampling.halves import Half, Halves
+from dask_stability.study.plan import OWN_FIT, Array, Cell, Pilot
+from dask_stability.study.resampling.halves import Half, Halves
 
 #: A pilot tries so many halves before it blames the model, as one of them may be unlucky.
 _PILOT_ATTEMPTS = 5

@@ -20,8 +20,8 @@ from sklearn.multioutput import ClassifierChain, RegressorChain
 from sklearn.preprocessing import TargetEncoder
 
 from dask_stability.errors import StabilityWarning
-from dask_stability.inputs.follow_up import is_records
-from dask_stability.inputs.parts import (
+from dask_stability.study.follow_up import is_records
+from dask_stability.study.parts import (
     OwnSearch,
     Path,
     assign,
@@ -31,15 +31,15 @@ from dask_stability.inputs.parts import (
     restore_class,
     tried_values,
 )
-from dask_stability.inputs.tables import as_table, take
-from dask_stability.plan import Array
-from dask_stability.resampling.splits import (
+from dask_stability.study.plan import Array
+from dask_stability.study.resampling.splits import (
     GROUP_SPLITTERS,
     MOST_RIDGE_FOLDS,
     Split,
     is_labels,
     split_together,
 )
+from dask_stability.study.tables import as_table, take
 
 #: The words by which a run's warnings show that copies may have been parted after all.
 UNTRACED = "cannot be traced to the training rows"

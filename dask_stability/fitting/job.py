@@ -14,10 +14,10 @@ from dask_stability.errors import RefitError, Unsupported, fault_of_kernel
 from dask_stability.fitting.base import Fits, Fitter, KernelFit, OwnFit
 from dask_stability.fitting.recorders import Recorder
 from dask_stability.fitting.stages import Stages
-from dask_stability.inputs.sample import Sample
 from dask_stability.kernels import Kernel, Trial
-from dask_stability.kernels.fidelity_of_insides import check_insides
-from dask_stability.plan import (
+from dask_stability.kernels.fidelity_of_attributes import check_attributes
+from dask_stability.study.disclosure import Redactor
+from dask_stability.study.plan import (
     ANY_ENGINE,
     NAMED,
     OWN_FIT,
@@ -27,11 +27,11 @@ from dask_stability.plan import (
     Field,
     Pilot,
 )
-from dask_stability.redaction import Redactor
-from dask_stability.resampling.base import Draw, Resampler
+from dask_stability.study.resampling.base import Draw, Resampler
+from dask_stability.study.sample import Sample
 
 #: The fit on all rows and the first resample, which the check of predictions nearly always makes.
-_N_INSIDES_CHECKED = 2
+_N_ATTRIBUTES_CHECKED = 2
 
 
 class _Choice(NamedTuple):
@@ -205,6 +205,6 @@ class Job:
         if not rivals:
             raise Unsupported(f"the run began with the engine {engine}")
         faithful = kernels.first_faithful(rivals, features, draws, trial)
-        for i in range(_N_INSIDES_CHECKED if self.sample.recorded else 0):
-            check_insides(faithful, features, draws[i], trial(i).fitted)
+        for i in range(_N_ATTRIBUTES_CHECKED if self.sample.recorded else 0):
+            check_attributes(faithful, features, draws[i], trial(i).fitted)
         return kernels.required(found, faithful.name)

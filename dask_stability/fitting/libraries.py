@@ -11,7 +11,7 @@ import numpy as np
 from sklearn.model_selection import check_cv
 from sklearn.preprocessing import TargetEncoder
 
-from dask_stability.inputs.parts import (
+from dask_stability.study.parts import (
     Path,
     assign,
     catboost_parts,
@@ -20,8 +20,8 @@ from dask_stability.inputs.parts import (
     parts,
     tried_values,
 )
-from dask_stability.inputs.tables import is_polars
-from dask_stability.plan import Array
+from dask_stability.study.plan import Array
+from dask_stability.study.tables import is_polars
 
 Method = Callable[..., Any]
 _PREDICTING = "predict", "predict_proba", "decision_function"

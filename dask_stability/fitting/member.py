@@ -11,12 +11,10 @@ from scipy import sparse
 from dask_stability.errors import Unsupported
 from dask_stability.fitting.base import OwnFit
 from dask_stability.fitting.libraries import Quirks, hush_catboost
-from dask_stability.inputs.parts import fresh
-from dask_stability.inputs.sample import Sample
-from dask_stability.inputs.tables import take
 from dask_stability.kernels import Features, Kernel, Trial
-from dask_stability.plan import Array, Cell
-from dask_stability.resampling.bags import (
+from dask_stability.study.parts import fresh
+from dask_stability.study.plan import Array, Cell
+from dask_stability.study.resampling.bags import (
     FORESTS,
     draws_rows,
     drew,
@@ -24,8 +22,10 @@ from dask_stability.resampling.bags import (
     shows_its_draws,
     with_one_member,
 )
-from dask_stability.resampling.base import Draw
-from dask_stability.resampling.seeds import SEED_LIMIT
+from dask_stability.study.resampling.base import Draw
+from dask_stability.study.resampling.seeds import SEED_LIMIT
+from dask_stability.study.sample import Sample
+from dask_stability.study.tables import take
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,15 +8,15 @@ import numpy as np
 from sklearn.impute import SimpleImputer
 from sklearn.pipeline import Pipeline
 
+from dask_stability.attributes.fitted import read
 from dask_stability.errors import Unsupported
 from dask_stability.fitting.base import Fits, Fitter
-from dask_stability.inputs.parts import fresh, parts
-from dask_stability.inputs.tables import take
-from dask_stability.insides.fitted import read
 from dask_stability.kernels import Features, UsersFeatures
 from dask_stability.kernels.base import require_defaults
 from dask_stability.kernels.preparation import Head
-from dask_stability.resampling.base import Draw
+from dask_stability.study.parts import fresh, parts
+from dask_stability.study.resampling.base import Draw
+from dask_stability.study.tables import take
 
 if TYPE_CHECKING:
     from dask_stability.fitting.refit import Refit
@@ -61,7 +61,7 @@ class PreparedFit(Fitter):
             self.head.retrace(self.features, draw, fitted, is_handed_on=True)
 
     def fit(self, draws: Sequence[Draw]) -> Fits:
-        accepted, predictions, insides, wanted = [], [], [], self.own.sample.recorded
+        accepted, predictions, attributes, wanted = [], [], [], self.own.sample.recorded
         for draw in draws:
             try:
                 prepared = self.head.named(self.features, draw)
@@ -72,6 +72,6 @@ class PreparedFit(Fitter):
             model = self.last.fit_in_place(fresh(self.last.estimator), draw, X=X)
             accepted.append(draw)
             if wanted:
-                insides.append(read(model, wanted, names=prepared.names, points=points))
+                attributes.append(read(model, wanted, names=prepared.names, points=points))
             predictions.append(self.own.outcome.predict(model, points))
-        return Fits(accepted, np.array(predictions), insides=insides)
+        return Fits(accepted, np.array(predictions), attributes=attributes)

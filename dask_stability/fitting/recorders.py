@@ -9,8 +9,8 @@ import numpy as np
 
 from dask_stability.fitting import smoother
 from dask_stability.fitting.base import Fits, OwnFit
-from dask_stability.plan import Array
-from dask_stability.resampling.base import stacked
+from dask_stability.study.plan import Array
+from dask_stability.study.resampling.base import stacked
 
 Shape = tuple[int, ...]
 

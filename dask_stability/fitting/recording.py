@@ -10,18 +10,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from dask_stability.attributes import BEST_PARAMS, COEFFICIENTS, IMPORTANCES, SPLITS, Attributes
+from dask_stability.attributes.fitted import check_coefficients, read
+from dask_stability.attributes.names import distinct, names_of
+from dask_stability.attributes.splits import path_codes, top_splits
+from dask_stability.attributes.tuned import as_texts
 from dask_stability.errors import RecordError
 from dask_stability.fitting.base import Fits, OwnFit
 from dask_stability.fitting.columns import FeatureAxis
 from dask_stability.fitting.libraries import OnClassesPresent
 from dask_stability.fitting.recorders import Recorder, Shape
-from dask_stability.inputs.tables import take
-from dask_stability.insides import BEST_PARAMS, COEFFICIENTS, IMPORTANCES, SPLITS, Insides
-from dask_stability.insides.fitted import check_coefficients, read
-from dask_stability.insides.names import distinct, names_of
-from dask_stability.insides.splits import path_codes, top_splits
-from dask_stability.insides.tuned import as_texts
-from dask_stability.plan import NAMED, OF_ORIGINAL, Array, Named
+from dask_stability.study.plan import NAMED, OF_ORIGINAL, Array, Named
+from dask_stability.study.tables import take
 
 _MOST_DIMENSIONS = 4  # of a function's array, whose axes are named before any fit shows its shape
 _ROWS_CHECKED = 200  # at which the original's coefficients must give its predictions
@@ -59,7 +59,7 @@ class Recording(Recorder):
 
     def read(self, fits: Fits, own: OwnFit) -> dict[str, Array]:
         named: list[Named] = [{} for _ in fits.draws]
-        fields = self._read_insides(fits, own, named) if own.sample.recorded else {}
+        fields = self._read_attributes(fits, own, named) if own.sample.recorded else {}
         for name, function in self.functions.items():
             results = [_called(name, function, _unwrapped(model)) for model in fits.models]
             if isinstance(results[0], dict):
@@ -69,15 +69,15 @@ class Recording(Recorder):
                 fields[name] = np.array(results)
         return {self._field(name): rows for name, rows in fields.items()} | {NAMED: np.array(named)}
 
-    def _read_insides(self, fits: Fits, own: OwnFit, named: list[Named]) -> dict[str, Array]:
+    def _read_attributes(self, fits: Fits, own: OwnFit, named: list[Named]) -> dict[str, Array]:
         kinds, fields = own.sample.recorded, {}
-        insides = fits.insides or [
-            _insides_of(model, own, own.points(draw)[0] if SPLITS in kinds else None)
+        attributes = fits.attributes or [
+            _attributes_of(model, own, own.points(draw)[0] if SPLITS in kinds else None)
             for draw, model in zip(fits.draws, fits.models, strict=True)
         ]
         for kind in sorted(kinds & {COEFFICIENTS, IMPORTANCES}):
             assert self.features is not None
-            fields[kind], beyond = self.features.aligned(kind, insides, own)
+            fields[kind], beyond = self.features.aligned(kind, attributes, own)
             for of_fit, values in zip(named, beyond, strict=True):
                 if values:
                     of_fit[kind] = {name: json.dumps(value) for name, value in values.items()}
@@ -86,9 +86,9 @@ class Recording(Recorder):
             points = take(X, np.linspace(0, n_rows - 1, min(n_rows, _ROWS_CHECKED), dtype=int))
             check_coefficients(_unwrapped(fits.models[0]), names=names_of(X), points=points)
         if BEST_PARAMS in kinds:
-            for of_fit, inside in zip(named, insides, strict=True):
+            for of_fit, inside in zip(named, attributes, strict=True):
                 of_fit[BEST_PARAMS] = as_texts(inside.best_params or {})
-        return fields | (_splits(insides, named) if SPLITS in kinds else {})
+        return fields | (_splits(attributes, named) if SPLITS in kinds else {})
 
     def unexpected(self, name: str) -> Exception:
         return RecordError(
@@ -109,15 +109,15 @@ def _unwrapped(model: Any) -> Any:
     return model.model if isinstance(model, OnClassesPresent) else model
 
 
-def _insides_of(model: Any, own: OwnFit, points: Any) -> Insides:
+def _attributes_of(model: Any, own: OwnFit, points: Any) -> Attributes:
     names = own.sample.shared("names", lambda: names_of(own.sample.X))
-    insides = read(_unwrapped(model), own.sample.recorded, names=names, points=points)
-    return insides._replace(classes=getattr(model, "classes_", None))
+    attributes = read(_unwrapped(model), own.sample.recorded, names=names, points=points)
+    return attributes._replace(classes=getattr(model, "classes_", None))
 
 
-def _splits(insides: Sequence[Insides], named: list[Named]) -> dict[str, Array]:
+def _splits(attributes: Sequence[Attributes], named: list[Named]) -> dict[str, Array]:
     thresholds, paths = [], []
-    for of_fit, inside in zip(named, insides, strict=True):
+    for of_fit, inside in zip(named, attributes, strict=True):
         assert inside.splits is not None and inside.names is not None
         of_fit["split_feature"], own_thresholds = top_splits(inside.splits, inside.names)
         thresholds.append(own_thresholds)

@@ -17,22 +17,22 @@ from sklearn.ensemble import (
 from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.utils import get_tags
 
-from dask_stability.fingerprint import describe, digest
+from dask_stability.attributes.names import names_after, names_of
+from dask_stability.attributes.offered import Offered, described_columns, open_steps
 from dask_stability.fitting import checks, copies, inner_cv, libraries, reversed_risks
 from dask_stability.fitting.base import OwnFit
 from dask_stability.fitting.prepared import PreparedFit
-from dask_stability.inputs.function_model import FunctionModel
-from dask_stability.inputs.models import Model, weight_keyword
-from dask_stability.inputs.parts import Path, assign, fresh
-from dask_stability.inputs.survival_curves import has_cox_model
-from dask_stability.inputs.tables import Table, as_pandas, is_pandas, take
-from dask_stability.insides.names import names_after, names_of
-from dask_stability.insides.offered import Offered, described_columns, open_steps
 from dask_stability.kernels import last_step
-from dask_stability.plan import ORIGINAL, Array
-from dask_stability.resampling.bags import FORESTS
-from dask_stability.resampling.base import Draw, InnerCV
-from dask_stability.resampling.seeds import refit_seeds
+from dask_stability.study.fingerprint import describe, digest
+from dask_stability.study.function_model import FunctionModel
+from dask_stability.study.models import Model, weight_keyword
+from dask_stability.study.parts import Path, assign, fresh
+from dask_stability.study.plan import ORIGINAL, Array
+from dask_stability.study.resampling.bags import FORESTS
+from dask_stability.study.resampling.base import Draw, InnerCV
+from dask_stability.study.resampling.seeds import refit_seeds
+from dask_stability.study.survival_curves import has_cox_model
+from dask_stability.study.tables import Table, as_pandas, is_pandas, take
 
 _RANDOM_FORESTS = RandomForestClassifier, RandomForestRegressor
 #: Boosting gets more trees than a forest, as its first few fit residuals that tie.

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import numpy as np
 
 from dask_stability.errors import InputError, RefitError
-from dask_stability.inputs.function_model import FunctionModel
-from dask_stability.inputs.outcomes import Probabilities, RiskAtHorizon
-from dask_stability.inputs.parts import final_model
-from dask_stability.inputs.tables import copy_of
-from dask_stability.plan import Array
+from dask_stability.study.function_model import FunctionModel
+from dask_stability.study.outcomes import Probabilities, RiskAtHorizon
+from dask_stability.study.parts import final_model
+from dask_stability.study.plan import Array
+from dask_stability.study.tables import copy_of
 
 if TYPE_CHECKING:
     from dask_stability.fitting.refit import Refit

@@ -11,9 +11,9 @@ from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import TargetEncoder
 from sklearn.utils import check_array
 
-from dask_stability.inputs.tables import Table
 from dask_stability.kernels.linear import cholesky
-from dask_stability.plan import Array
+from dask_stability.study.plan import Array
+from dask_stability.study.tables import Table
 
 _LINEAR = LinearRegression, Ridge, Lasso, ElasticNet
 _ROUNDING = 1e-9  # of a sum of leverages, which is the number of rows if a member interpolates

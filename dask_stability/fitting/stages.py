@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from dask_stability.errors import Unsupported
 from dask_stability.kernels import Features, Fitted, Kernel
-from dask_stability.resampling.base import Draw
+from dask_stability.study.resampling.base import Draw
 
 
 class Stages:

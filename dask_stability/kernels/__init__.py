@@ -10,11 +10,11 @@ from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
 from sklearn.pipeline import Pipeline
 
 from dask_stability.errors import ClusterError, Unsupported
-from dask_stability.inputs.sample import Sample
 from dask_stability.kernels.base import Fitted, Kernel, last_step
 from dask_stability.kernels.features import Features
 from dask_stability.kernels.fidelity import Trial, first_faithful
 from dask_stability.kernels.users_features import UsersFeatures
+from dask_stability.study.sample import Sample
 
 __all__ = [
     "Features",

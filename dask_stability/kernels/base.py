@@ -10,13 +10,13 @@ import sklearn
 from sklearn.pipeline import Pipeline
 from sklearn.utils import get_tags
 
+from dask_stability.attributes import Attributes
 from dask_stability.errors import Unsupported
-from dask_stability.fingerprint import describe
-from dask_stability.inputs.sample import Sample
-from dask_stability.insides import Insides
 from dask_stability.kernels.features import Features
-from dask_stability.plan import Array
-from dask_stability.resampling.base import Draw
+from dask_stability.study.fingerprint import describe
+from dask_stability.study.plan import Array
+from dask_stability.study.resampling.base import Draw
+from dask_stability.study.sample import Sample
 
 
 class Fitted(NamedTuple):
@@ -24,7 +24,7 @@ class Fitted(NamedTuple):
 
     predictions: Array
     leverage: Array | None = None
-    insides: Insides | None = None  # as much as it can of what the sample has ``recorded``
+    attributes: Attributes | None = None  # as much as it can of what the sample has ``recorded``
 
 
 class Kernel(ABC):

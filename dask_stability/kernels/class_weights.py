@@ -6,7 +6,7 @@ import numpy as np
 from sklearn.utils.class_weight import compute_class_weight
 
 from dask_stability.errors import Unsupported
-from dask_stability.plan import Array
+from dask_stability.study.plan import Array
 
 
 def balancing(totals: Array, *, if_absent: float) -> Array:

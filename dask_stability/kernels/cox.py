@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dask_stability.inputs.follow_up import FollowUp
-from dask_stability.inputs.sample import Sample
-from dask_stability.inputs.survival_curves import proportional_risks
-from dask_stability.inputs.tables import as_pandas
-from dask_stability.insides import Insides
+from dask_stability.attributes import Attributes
 from dask_stability.kernels.base import Fitted, Kernel, require_defaults, unknown_value
 from dask_stability.kernels.features import Features
-from dask_stability.plan import Array
-from dask_stability.resampling.base import Draw
+from dask_stability.study.follow_up import FollowUp
+from dask_stability.study.plan import Array
+from dask_stability.study.resampling.base import Draw
+from dask_stability.study.sample import Sample
+from dask_stability.study.survival_curves import proportional_risks
+from dask_stability.study.tables import as_pandas
 
 #: Of the Hessian, with columns in units of their spread. Beyond it, rounding decides the step.
 _MOST_CONDITION = 1e9
@@ -70,8 +70,8 @@ class CoxKernel(Kernel):
         is_early = time[likelihood.starts] <= self.sample.horizon
         hazards = likelihood.n_events / likelihood.at_risk(counts[rows] * np.exp(scores))
         risks = proportional_risks(hazards[is_early].sum(), at_points)
-        insides = Insides(names=features.names, coefficients=coef[None])
-        return Fitted(np.column_stack([1 - risks, risks]), insides=insides)
+        attributes = Attributes(names=features.names, coefficients=coef[None])
+        return Fitted(np.column_stack([1 - risks, risks]), attributes=attributes)
 
     def _minimise(self, likelihood: "_PartialLikelihood") -> Array | None:
         """The coefficients of least loss; None unless they are finite and well determined."""

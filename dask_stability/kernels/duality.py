@@ -1,7 +1,7 @@
 """The duality gap of an elastic net, at which scikit-learn's coordinate descent stops."""
 
 from dask_stability.jit import inlined
-from dask_stability.plan import Array
+from dask_stability.study.plan import Array
 
 
 @inlined

@@ -9,9 +9,9 @@ import numpy as np
 import sklearn
 from scipy import sparse
 
-from dask_stability.inputs.sample import Memo
-from dask_stability.inputs.tables import Table
-from dask_stability.plan import Array
+from dask_stability.study.plan import Array
+from dask_stability.study.sample import Memo
+from dask_stability.study.tables import Table
 
 FLOAT, OBJECT = np.dtype(np.float64), np.dtype(object)
 #: Values in the dense form of a sparse table: 32 MB.
@@ -73,7 +73,7 @@ class Features:
 
     A kernel predicts at the rows ``points``. What it keeps in ``shared`` must not depend on them.
 
-    If a fit's insides are recorded, the columns have ``names``. Between the steps of a pipeline
+    If a fit's attributes are recorded, the columns have ``names``. Between the steps of a pipeline
     these are only keys, which say where a column came from; see `preparation.Head.named`.
     """
 

@@ -14,8 +14,8 @@ import numpy as np
 from dask_stability.errors import Unsupported
 from dask_stability.kernels.base import Kernel
 from dask_stability.kernels.features import Features
-from dask_stability.plan import Array
-from dask_stability.resampling.base import Draw
+from dask_stability.study.plan import Array
+from dask_stability.study.resampling.base import Draw
 
 #: A point's mean error may be this share of its spread. In simulations with rare predictors, the
 #: errors that moved a point's MAPE by a quarter were above 0.25; those below 0.15 moved it by 5%.

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from dask_stability.plan import Array
+from dask_stability.study.plan import Array
 
 CACHE_LINE = 64  # bytes
 

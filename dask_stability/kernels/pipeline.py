@@ -8,11 +8,11 @@ from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import StandardScaler
 
 from dask_stability.errors import Unsupported
-from dask_stability.inputs.sample import Sample
 from dask_stability.kernels.base import Fitted, Kernel, require_defaults
 from dask_stability.kernels.features import Features
 from dask_stability.kernels.preparation import Head
-from dask_stability.resampling.base import Draw
+from dask_stability.study.resampling.base import Draw
+from dask_stability.study.sample import Sample
 
 
 def in_pipeline(kind: type[Kernel], pipeline: Pipeline, sample: Sample) -> Kernel:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from dask_stability.jit import compiled, inlined, vectorised
-from dask_stability.plan import Array
+from dask_stability.study.plan import Array
 
 MOST_NARROW_COLUMNS = 64  # beyond, BLAS is as fast, and a product outweighs the Python around it
 _LEAST_SHARE = 0.25  # with fewer of the rows in a draw, picking them out pays

@@ -7,12 +7,12 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from dask_stability.attributes.names import names_of
 from dask_stability.errors import Unsupported
-from dask_stability.inputs.sample import Sample
-from dask_stability.inputs.tables import Table, as_pandas, copy_of, take
-from dask_stability.insides.names import names_of
 from dask_stability.kernels.features import FLOAT, OBJECT, Column, Features
-from dask_stability.plan import Array
+from dask_stability.study.plan import Array
+from dask_stability.study.sample import Sample
+from dask_stability.study.tables import Table, as_pandas, copy_of, take
 
 
 class UsersFeatures(Features):

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from dask_stability.plan import Array
+from dask_stability.study.plan import Array
 
 _EPSILON = float(np.finfo(np.float64).eps)
 #: Of the mean square. A smaller variance, found by taking away the squared mean, keeps fewer than

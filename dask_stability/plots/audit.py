@@ -10,12 +10,11 @@ import xarray as xr
 from matplotlib.axes import Axes
 
 from dask_stability.errors import check_count
-from dask_stability.plan import Array
 from dask_stability.plots import style
-from dask_stability.plots.sketch import Sketch
+from dask_stability.plots.style import Sketch
 from dask_stability.reducers.bands import read_again
-from dask_stability.reducers.instability import instability
-from dask_stability.reducers.intervals import LEVEL, instability_interval
+from dask_stability.reducers.instability.intervals import LEVEL, instability_interval
+from dask_stability.reducers.instability.summary import instability
 from dask_stability.reducers.views import (
     compared,
     holds_labels,
@@ -23,6 +22,7 @@ from dask_stability.reducers.views import (
     numbers_of,
     one_class,
 )
+from dask_stability.study.plan import Array
 
 _MOST_VALUES = 2_000_000  # that a plot brings into memory
 _MOST_DOTS = 40_000  # more would take longer to draw, and show no more

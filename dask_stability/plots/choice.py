@@ -11,11 +11,10 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator, NullFormatter
 
-from dask_stability.audit.frontier import frontier_table
-from dask_stability.audit.pareto import pareto_front
 from dask_stability.errors import InputError
 from dask_stability.plots import style
-from dask_stability.search.risk import estimated_risk
+from dask_stability.reducers.ensembles.choice import estimated_risk
+from dask_stability.reducers.instability.frontier import frontier_table, pareto_front
 
 _WIDEST_LINEAR = 50  # a ratio of instabilities, beyond which the steadiest would merge at 0
 _INSTABILITY = {"pairwise": "Pairwise instability", "mape": "Mean absolute prediction error (MAPE)"}

@@ -9,11 +9,10 @@ from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 
 from dask_stability.errors import InputError
-from dask_stability.plan import Array
 from dask_stability.plots import style
-from dask_stability.plots.sketch import Sketch
-from dask_stability.reducers import clinical
-from dask_stability.reducers.intervals import classification_instability
+from dask_stability.plots.style import Sketch
+from dask_stability.reducers.instability import curves as clinical
+from dask_stability.reducers.instability.intervals import classification_instability
 from dask_stability.reducers.views import (
     CENTRE,
     is_censored,
@@ -21,6 +20,7 @@ from dask_stability.reducers.views import (
     numbers_of,
     with_centre,
 )
+from dask_stability.study.plan import Array
 
 # More curves or dots than these would take longer to draw, and show no more.
 _MOST_CURVES = 200

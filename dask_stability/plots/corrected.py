@@ -8,12 +8,15 @@ import xarray as xr
 from matplotlib.axes import Axes
 
 from dask_stability.errors import InputError
-from dask_stability.plan import Array
 from dask_stability.plots import clinical, style
-from dask_stability.plots.sketch import Sketch
+from dask_stability.plots.style import Sketch
 from dask_stability.reducers import views
-from dask_stability.reducers.corrected_curves import corrected_calibration, corrected_decision_curve
 from dask_stability.reducers.subgroups import Subgroups
+from dask_stability.reducers.validation.curves import (
+    corrected_calibration,
+    corrected_decision_curve,
+)
+from dask_stability.study.plan import Array
 
 _LEVEL = 0.95
 N_STEPS = 100  # enough for a subgroup that covers only part of the axis

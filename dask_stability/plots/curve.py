@@ -10,7 +10,7 @@ from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
 from dask_stability.errors import InputError, check_option
 from dask_stability.plots import style
-from dask_stability.reducers.sample_size import (
+from dask_stability.reducers.sample_size.required import (
     Line,
     answer_for,
     as_target,

@@ -7,11 +7,11 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 
+from dask_stability.attributes.names import for_readers
 from dask_stability.errors import check_count, check_option
-from dask_stability.insides.names import for_readers
 from dask_stability.plots import style
-from dask_stability.plots.sketch import Sketch
-from dask_stability.reducers.features import (
+from dask_stability.plots.style import Sketch
+from dask_stability.reducers.structure import (
     along_features,
     feature_stability,
     most_notable,

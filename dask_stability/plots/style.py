@@ -1,8 +1,10 @@
 """What the plots share: colours, axes, and users' words kept as plain text."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
+import dask
 import xarray as xr
 from matplotlib.axes import Axes
 
@@ -98,3 +100,15 @@ def only_one_along(result: xr.Dataset, dims: Iterable[Any]) -> xr.Dataset:
 def faintness(n_marks: int, solid: float) -> float:
     """An opacity at which ``n_marks`` overlapping marks still show where they are dense."""
     return float(min(0.6, max(0.02, (solid / n_marks) ** 0.5)))
+
+
+@dataclass(frozen=True)
+class Sketch:
+    """The lazy figures that a plot ``needs``, and what will ``draw`` them, given axes first."""
+
+    needs: tuple[Any, ...]
+    draw: Callable[..., Axes]
+
+    def plot(self, ax: Axes | None) -> Axes:
+        figures = dask.compute(*self.needs)
+        return self.draw(axes(ax), *figures)

@@ -6,6 +6,7 @@ A reducer sees either all refits of some points (``reduce_points``) or all point
 
 import operator
 import uuid
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial, reduce
 from typing import Any
@@ -13,9 +14,14 @@ from typing import Any
 import dask.array as da
 import numpy as np
 import xarray as xr
+from dask.base import unpack_collections
+from dask.core import flatten
+from dask.delayed import Delayed
+from dask.highlevelgraph import HighLevelGraph
+from dask.task_spec import List, Task, TaskRef
 
 from dask_stability.errors import InputError
-from dask_stability.plan import Array
+from dask_stability.study.plan import Array
 
 _BAND_BYTES = 32 * 2**20  # of an array in memory, so that a band's temporaries stay small
 _FAN_IN = 8  # the most sums that one task adds
@@ -242,3 +248,39 @@ def map_refits(
     )
     dims = [*kept, *sizes]
     return xr.DataArray(data, coordinates_along(first, dims), dims)
+
+
+def compute_together(audit: xr.Dataset, *results: Any) -> tuple[Any, ...]:
+    """As ``dask.compute``, for results that come from ``audit`` and not from one another."""
+    collections, repack = unpack_collections(*results)
+    if not collections:
+        return results
+    keys = [collection.__dask_keys__() for collection in collections]
+    layers = HighLevelGraph.merge(*(collection.__dask_graph__() for collection in collections))
+    graph = layers.cull(set(flatten(keys))).to_dict()
+    # A reducer that the audit itself rests on, as for a mask, must run before the others.
+    earlier = getattr(audit.__dask_graph__(), "layers", {})
+    _join_bands(graph, {n for n in layers.layers if n.startswith(BAND_SUMS) and n not in earlier})
+    name = unique_name("together")
+    graph[name] = Task(name, list, _references(keys))
+    computed = Delayed(name, graph).compute(optimize_graph=False)
+    finishers = (collection.__dask_postcompute__() for collection in collections)
+    return repack(
+        [finish(parts, *more) for (finish, more), parts in zip(finishers, computed, strict=True)]
+    )
+
+
+def _references(keys: Any) -> Any:
+    return List(*map(_references, keys)) if isinstance(keys, list) else TaskRef(keys)
+
+
+def _join_bands(graph: dict[Any, Any], names: set[str]) -> None:
+    """Make one task of those that have one of these names and the same position."""
+    bands, name = defaultdict(list), unique_name("band")
+    for key in graph:
+        if isinstance(key, tuple) and key[0] in names:
+            bands[(name, *key[1:])].append(key)
+    for band, keys in bands.items():
+        graph[band] = Task(band, list, List(*(graph[key] for key in keys)))
+        for position, key in enumerate(keys):
+            graph[key] = Task(key, operator.getitem, TaskRef(band), position)

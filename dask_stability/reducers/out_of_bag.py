@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dask_stability.plan import Array
+from dask_stability.study.plan import Array
 
 #: A row's own pull on its prediction, as a share of the variance there, beyond which the figures
 #: from all refits stray from those of fresh samples. Logistic regression has about 0.1.

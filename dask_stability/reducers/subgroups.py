@@ -9,11 +9,11 @@ import pandas as pd
 import xarray as xr
 
 from dask_stability.errors import InputError
-from dask_stability.inputs import tables
-from dask_stability.inputs.follow_up import FollowUp
-from dask_stability.plan import Array
 from dask_stability.reducers import views
 from dask_stability.reducers.bands import read_again, require
+from dask_stability.study import tables
+from dask_stability.study.follow_up import FollowUp
+from dask_stability.study.plan import Array
 
 #: Numbers with more values than this are a measurement, unless they look like codes of centres.
 _MOST_LEVELS = 20

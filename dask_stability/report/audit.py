@@ -6,14 +6,14 @@ import numpy as np
 import xarray as xr
 
 from dask_stability.errors import InputError
-from dask_stability.reducers.instability import FIGURES, instability, run_counts
-from dask_stability.reducers.performance import corrected_performance
+from dask_stability.reducers.instability.summary import FIGURES, instability, run_counts
+from dask_stability.reducers.validation.performance import corrected_performance
 from dask_stability.reducers.views import is_censored, is_out_of_bag
+from dask_stability.report.attributes import inside_drafts
 from dask_stability.report.classification import choose_threshold, classification_drafts
 from dask_stability.report.comparison import comparison_drafts
 from dask_stability.report.data import data_section
 from dask_stability.report.drafts import Draft, Part, attempt, finish, is_refusal, refused
-from dask_stability.report.inside import inside_drafts
 from dask_stability.report.methods import methods_section
 from dask_stability.report.performance import performance_draft, validate
 from dask_stability.report.scores import lead_of
@@ -27,7 +27,7 @@ from dask_stability.report.subject import (
     subjects,
 )
 from dask_stability.report.wording import listed, number
-from dask_stability.resampling import SCHEMES
+from dask_stability.study.resampling import SCHEMES
 
 _MOST_OUTPUTS = 8  # each has a page's worth of plots
 

@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 
-from dask_stability.plan import Array
 from dask_stability.plots import clinical
-from dask_stability.plots.sketch import Sketch
+from dask_stability.plots.style import Sketch
 from dask_stability.reducers import views
-from dask_stability.reducers.intervals import as_thresholds
+from dask_stability.reducers.instability.intervals import as_thresholds
 from dask_stability.report import data
 from dask_stability.report.drafts import Draft, Part, attempt
 from dask_stability.report.sections import Section, picture
 from dask_stability.report.subject import Events, Subject
 from dask_stability.report.wording import how_many, number, percent, risk_of
+from dask_stability.study.plan import Array
 
 #: A decision counts as doubtful when more than these shares of the refits reverse it.
 _DOUBTFUL = 0.05, 0.25

@@ -8,9 +8,9 @@ import xarray as xr
 
 from dask_stability.plots.curve import plot_stability_curve
 from dask_stability.reducers.bands import require
-from dask_stability.reducers.pairs import redealt_share
-from dask_stability.reducers.power_law import FURTHEST, HALF_LIFE
-from dask_stability.reducers.sample_size import (
+from dask_stability.reducers.sample_size.pairs import redealt_share
+from dask_stability.reducers.sample_size.power_law import FURTHEST, HALF_LIFE
+from dask_stability.reducers.sample_size.required import (
     Line,
     answer_for,
     as_target,
@@ -33,7 +33,7 @@ from dask_stability.report.wording import (
     with_error,
     with_interval,
 )
-from dask_stability.resampling import SCHEMES
+from dask_stability.study.resampling import SCHEMES
 
 _MOST_FINDINGS = 6  # a larger grid is left to the tables
 

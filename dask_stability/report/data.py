@@ -6,12 +6,12 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from dask_stability.inputs.follow_up import FollowUp
-from dask_stability.plan import Array
 from dask_stability.reducers import views
-from dask_stability.reducers.events import Source, event_of, n_classes
+from dask_stability.reducers.views import Source, event_of, n_classes
 from dask_stability.report.sections import Section
 from dask_stability.report.wording import counted, how_many, number, percent, time
+from dask_stability.study.follow_up import FollowUp
+from dask_stability.study.plan import Array
 
 _MOST_CLASSES = 12  # that are counted one by one
 

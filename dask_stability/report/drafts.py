@@ -7,8 +7,8 @@ from typing import Any
 import xarray as xr
 
 from dask_stability.errors import InputError
-from dask_stability.plots.sketch import Sketch
-from dask_stability.reducers.together import compute_together
+from dask_stability.plots.style import Sketch
+from dask_stability.reducers.bands import compute_together
 from dask_stability.report.sections import Section, picture
 
 

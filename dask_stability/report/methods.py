@@ -11,20 +11,20 @@ import numpy as np
 import xarray as xr
 
 from dask_stability import __version__
+from dask_stability.api.results.copies import AVOIDED, LEAKED
 from dask_stability.fitting.inner_cv import UNTRACED
-from dask_stability.plan import OWN_FIT
 from dask_stability.reducers import views
-from dask_stability.reducers.events import n_classes
-from dask_stability.reducers.instability import run_counts
+from dask_stability.reducers.instability.summary import run_counts
+from dask_stability.reducers.views import n_classes
 from dask_stability.report import data
 from dask_stability.report import scores as names
-from dask_stability.report.inside import inside_methods
+from dask_stability.report.attributes import inside_methods
 from dask_stability.report.sections import Section
 from dask_stability.report.subject import has_named_models
 from dask_stability.report.withheld import without_column_lists
 from dask_stability.report.wording import counted, listed, time
-from dask_stability.resampling import HALVES, SCHEMES
-from dask_stability.results.copies import AVOIDED, LEAKED
+from dask_stability.study.plan import OWN_FIT
+from dask_stability.study.resampling import HALVES, SCHEMES
 
 #: Each is listed if the paragraph cites it.
 _REFERENCES = {

@@ -6,13 +6,16 @@ from typing import Any, NamedTuple
 import xarray as xr
 
 from dask_stability.errors import InputError
+from dask_stability.metrics.rows import Meaning
 from dask_stability.plots import corrected
 from dask_stability.plots.clinical import thresholds_for
 from dask_stability.reducers import views
-from dask_stability.reducers.corrected_curves import calibration_curve, decision_curve
-from dask_stability.reducers.performance import validation_of_scores
-from dask_stability.reducers.scored import Meaning
-from dask_stability.reducers.scores_with_curves import scores_with_curves
+from dask_stability.reducers.validation.curves import (
+    calibration_curve,
+    decision_curve,
+    scores_with_curves,
+)
+from dask_stability.reducers.validation.performance import validation_of_scores
 from dask_stability.report import data
 from dask_stability.report import scores as names
 from dask_stability.report.drafts import Draft, Part, add_pictures, attempt, is_refusal

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import xarray as xr
 
-from dask_stability.reducers.scored import Meaning
-from dask_stability.reducers.scores import menu_for
+from dask_stability.metrics.rows import Meaning
+from dask_stability.metrics.table import menu_for
 from dask_stability.report.wording import listed, with_interval
 
 

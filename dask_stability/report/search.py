@@ -8,10 +8,9 @@ import xarray as xr
 
 from dask_stability.errors import InputError
 from dask_stability.plots.choice import plot_risk_curve, risk_of
+from dask_stability.reducers.ensembles.choice import NEGATED, enough_members, score_name
 from dask_stability.report.sections import Section, picture, provenance
 from dask_stability.report.wording import number, with_error
-from dask_stability.search.extrapolated import enough_members
-from dask_stability.search.scorer import NEGATED, score_name
 
 _METHODS = {
     "ecv": "extrapolated cross-validation (ECV)",

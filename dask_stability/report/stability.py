@@ -9,7 +9,7 @@ import xarray as xr
 from dask_stability.plots import audit as plots
 from dask_stability.plots import clinical, style
 from dask_stability.reducers import views
-from dask_stability.reducers.intervals import instability_interval
+from dask_stability.reducers.instability.intervals import instability_interval
 from dask_stability.report import wording
 from dask_stability.report.drafts import Draft, Part, add_pictures, attempt, is_refusal
 from dask_stability.report.sections import Section

@@ -6,17 +6,17 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from dask_stability.inputs.rare import LEAST_ROWS
 from dask_stability.reducers import views
-from dask_stability.reducers.instability import summarize
-from dask_stability.reducers.performance import corrected_performance
+from dask_stability.reducers.instability.summary import summarize
 from dask_stability.reducers.subgroups import Subgroups
+from dask_stability.reducers.validation.performance import corrected_performance
 from dask_stability.report import data
 from dask_stability.report import scores as names
 from dask_stability.report.drafts import Draft, Part, attempt, compute_all, is_refusal
 from dask_stability.report.sections import Section
 from dask_stability.report.subject import Subject
 from dask_stability.report.wording import counted, how_many, mape_heading, number
+from dask_stability.study.rare import LEAST_ROWS
 
 _MOST_GROUPS = 30  # each takes a reading of its own to score
 #: Beside the lead score, those that the table has room for.

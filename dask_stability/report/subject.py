@@ -8,8 +8,8 @@ import xarray as xr
 
 from dask_stability.errors import InputError
 from dask_stability.reducers import views
-from dask_stability.reducers.events import Source, event_of
-from dask_stability.reducers.instability import instability
+from dask_stability.reducers.instability.summary import instability
+from dask_stability.reducers.views import Source, event_of
 
 #: Each has a page's worth of plots. More named models than this are treated as a grid is.
 _MOST_MODELS = 4

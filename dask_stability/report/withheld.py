@@ -12,10 +12,10 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from dask_stability.attributes.names import for_readers
 from dask_stability.errors import KILLED, StabilityWarning
-from dask_stability.inputs.labels import conventional_event
-from dask_stability.inputs.rare import LEAST_ROWS, WITHHELD, common_values
-from dask_stability.insides.names import for_readers
+from dask_stability.study.rare import LEAST_ROWS, WITHHELD, common_values
+from dask_stability.study.tables import conventional_event
 
 _MAY_HOLD_CLASSES = "classes", "event", "outcome", "original", "original_labels", "bootstrap"
 #: As a result lists a failure or a warning: any refit, the type, the message, and any count.

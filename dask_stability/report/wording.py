@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from dask_stability.plan import Array
+from dask_stability.api.results.copies import LEAKED
 from dask_stability.reducers.views import (
     holds_labels,
     holds_probabilities,
@@ -14,8 +14,8 @@ from dask_stability.reducers.views import (
     is_masked,
     is_out_of_bag,
 )
-from dask_stability.resampling import SCHEMES
-from dask_stability.results.copies import LEAKED
+from dask_stability.study.plan import Array
+from dask_stability.study.resampling import SCHEMES
 
 
 def mape_note(audit: xr.Dataset, summary: xr.Dataset) -> str:

@@ -21,7 +21,7 @@ from fsspec.implementations.cached import CachingFileSystem
 from fsspec.implementations.dirfs import DirFileSystem
 
 from dask_stability.errors import InputError, StabilityWarning, StoreError
-from dask_stability.fingerprint import without_secrets
+from dask_stability.study.fingerprint import without_secrets
 
 LOCK = "records/lock"
 TEMPORARY = ".dask-stability-partial"

@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from dask_stability.errors import StoreDamagedError, StoreError
-from dask_stability.plan import ORIGINAL, Array, Block, Record
 from dask_stability.store import encoding
 from dask_stability.store.backends import Backend
 from dask_stability.store.layout import Layout
 from dask_stability.store.manifest import MARKER
+from dask_stability.study.plan import ORIGINAL, Array, Block, Record
 
 
 def _place(block: Block) -> list[int]:

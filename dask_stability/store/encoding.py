@@ -14,8 +14,8 @@ import google_crc32c
 import numpy as np
 from numcodecs import VLenUTF8
 
-from dask_stability.fingerprint import digest
-from dask_stability.plan import Array, Field, KnownArray
+from dask_stability.study.fingerprint import digest
+from dask_stability.study.plan import Array, Field, KnownArray
 
 _TRAILER = 4  # bytes at the end of every chunk: the CRC-32C of the rest
 _TIME_UNITS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}

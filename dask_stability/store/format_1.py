@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from dask_stability.disclosure import hides_something, shown
-from dask_stability.plan import OWN_FIT, CaughtWarning, Record
+from dask_stability.study.disclosure import hides_something, shown
+from dask_stability.study.plan import OWN_FIT, CaughtWarning, Record
 
 #: Ends a title that may have quoted a hidden value. The same call spells it anew.
 CUT = "(...)"

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from math import ceil
 from typing import Any
 
-from dask_stability.plan import ORIGINAL, Block, Field
 from dask_stability.store import encoding
+from dask_stability.study.plan import ORIGINAL, Block, Field
 
 #: Some cells: the chosen candidates, then the chosen positions along each other axis.
 Positions = tuple[Sequence[int], ...]

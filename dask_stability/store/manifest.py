@@ -8,12 +8,12 @@ from importlib import import_module
 from importlib.metadata import version
 from typing import Any, Self
 
-from dask_stability.disclosure import differences, shortened
 from dask_stability.errors import StoreDamagedError, StoreError, StoreMismatchError
-from dask_stability.plan import Candidate, Code, Field, Pilot, Plan
 from dask_stability.store import encoding, format_1
 from dask_stability.store.backends import Backend
 from dask_stability.store.layout import Layout
+from dask_stability.study.disclosure import differences, shortened
+from dask_stability.study.plan import Candidate, Code, Field, Pilot, Plan
 
 FORMAT_VERSION = 3
 #: Other tools replace the root's attributes as a matter of course, so there is a second copy.
@@ -106,15 +106,17 @@ class Manifest:
     entries: list[Entry]
     known: dict[str, Field] = field(default_factory=dict)
     known_digests: dict[str, str] = field(default_factory=dict)
-    remarks: dict[str, Any] = field(default_factory=dict)
+    metadata: dict[str, Any] = field(default_factory=dict)
     revision: int = 0  # tells which copy is the later, if a kill comes between the two
 
-    def take_remarks(self, plan: Plan) -> None:
+    def take_metadata(self, plan: Plan) -> None:
         """Keep the caller's latest word on each subject; an empty one withdraws the last."""
-        self.remarks = {name: said for name, said in (self.remarks | plan.remarks).items() if said}
+        self.metadata = {
+            name: said for name, said in (self.metadata | plan.metadata).items() if said
+        }
         # Facts that only describe a run are no reason for a store to leave format 1.
         if all(entry.format_version == 1 for entry in self.entries):
-            self.remarks.pop("facts", None)
+            self.metadata.pop("facts", None)
 
     def with_stored_keys(self, plan: Plan) -> Plan:
         """The plan, with the keys that the records of a store begun in an earlier format name."""
@@ -205,8 +207,10 @@ class Manifest:
         """Return the manifest in a file, or None unless it is whole."""
         try:
             content = encoding.unseal(_sealed(data)) or {}
-            if content.pop("format_version") == 1:
+            if (format_version := content.pop("format_version")) == 1:
                 content = format_1.upgraded(content)
+            if format_version <= 2:
+                content["metadata"] = content.pop("remarks", {})
             layout = content["layout"] | {"fields": _parse_fields(content["layout"]["fields"])}
             entries = [
                 Entry(**entry | {"candidate": Candidate(**entry["candidate"])})

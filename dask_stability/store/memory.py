@@ -7,10 +7,10 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from dask_stability.plan import ORIGINAL, Array, Block, KnownArray, Record
 from dask_stability.store.layout import Positions
 from dask_stability.store.manifest import Manifest
 from dask_stability.store.tensor import Tensor
+from dask_stability.study.plan import ORIGINAL, Array, Block, KnownArray, Record
 
 
 class MemoryTensor(Tensor):

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from dask_stability.fingerprint import digest
-from dask_stability.plan import ORIGINAL, Array, Block, Record
 from dask_stability.store.chunks import Chunk, ChunkFiles
 from dask_stability.store.layout import Positions
+from dask_stability.study.fingerprint import digest
+from dask_stability.study.plan import ORIGINAL, Array, Block, Record
 
 
 class Reader:

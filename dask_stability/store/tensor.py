@@ -12,10 +12,19 @@ import dask.array as da
 import numpy as np
 import xarray as xr
 
-from dask_stability.plan import ORIGINAL, OWN_FIT, Array, Block, Field, KnownArray, Named, Record
 from dask_stability.store.chunks import ChunkFiles
 from dask_stability.store.layout import Positions
 from dask_stability.store.manifest import Entry, Manifest
+from dask_stability.study.plan import (
+    ORIGINAL,
+    OWN_FIT,
+    Array,
+    Block,
+    Field,
+    KnownArray,
+    Named,
+    Record,
+)
 
 
 def band_bytes(total: int) -> int:

@@ -7,10 +7,7 @@ from dataclasses import replace
 import dask.array as da
 import numpy as np
 
-from dask_stability.disclosure import hides_something
 from dask_stability.errors import StoreError
-from dask_stability.fingerprint import digest
-from dask_stability.plan import Array, Block, KnownArray, Record
 from dask_stability.store import encoding, format_1
 from dask_stability.store.backends import Backend
 from dask_stability.store.chunks import ChunkFiles, damaged, record_key
@@ -18,6 +15,9 @@ from dask_stability.store.layout import Positions
 from dask_stability.store.manifest import COPY, KEY, MARKER, Manifest
 from dask_stability.store.reader import Reader
 from dask_stability.store.tensor import Tensor
+from dask_stability.study.disclosure import hides_something
+from dask_stability.study.fingerprint import digest
+from dask_stability.study.plan import Array, Block, KnownArray, Record
 
 
 class ZarrTensor(Tensor):

@@ -34,16 +34,15 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from sklearn.tree import DecisionTreeRegressor
 
 import dask_stability as dst
-from dask_stability.audit.data import AuditData
-from dask_stability.audit.overlap import check_points_are_new
-from dask_stability.audit.regressions import has_fixed_coefficients
+from dask_stability.api.curve import has_fixed_coefficients
+from dask_stability.api.data import AuditData, check_points_are_new
+from dask_stability.api.results.stored import store_status
 from dask_stability.kernels.linear.kernel import LinearKernel
-from dask_stability.plan import Block
-from dask_stability.reducers.pairs import figures_of_pairs, variation_over_points
-from dask_stability.reducers.sample_size import computed, lines_of
-from dask_stability.resampling.halves import Halves, Units
-from dask_stability.results.stored import store_status
+from dask_stability.reducers.sample_size.pairs import figures_of_pairs, variation_over_points
+from dask_stability.reducers.sample_size.required import computed, lines_of
 from dask_stability.store.chunks import record_key
+from dask_stability.study.plan import Block
+from dask_stability.study.resampling.halves import Halves, Units
 from tests import size_coverage
 from tests.helpers import Probe, fits, no_compute, patients, per_task
 

@@ -10,9 +10,9 @@ import pytest
 import dask_stability as dst
 from dask_stability.cli import presets
 from dask_stability.cli.cells import GAP
+from tests.attributes.helpers import assert_recorded, by_name, plain_loop
 from tests.cli import test_cli
 from tests.helpers import audit
-from tests.insides.helpers import assert_recorded, by_name, plain_loop
 
 pytestmark = pytest.mark.usefixtures("serial")
 run, table = test_cli.run, test_cli.table

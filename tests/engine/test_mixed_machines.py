@@ -14,8 +14,8 @@ from numpy.testing import assert_allclose
 import dask_stability as dst
 from dask_stability.engine import workload
 from dask_stability.fitting.agreement import Verdict, compare
-from dask_stability.plan import NAMED
 from dask_stability.store import manifest
+from dask_stability.study.plan import NAMED
 from tests.helpers import Probe, audit, resample
 
 X = np.random.default_rng(0).normal(size=(80, 4))

@@ -16,7 +16,7 @@ from sklearn.tree import DecisionTreeRegressor
 import dask_stability as dst
 from dask_stability.engine import local
 from dask_stability.engine.pool import POOL
-from dask_stability.inputs import sample
+from dask_stability.study import sample
 from tests.helpers import Probe, audit, fits, per_task
 
 MODEL = """

@@ -27,8 +27,8 @@ from sklearn.svm import SVC
 from sklearn.tree import DecisionTreeClassifier
 
 import dask_stability as dst
-from dask_stability.disclosure import public
 from dask_stability.fitting.copies import known_leaks, may_leak
+from dask_stability.study.disclosure import public
 from tests import leaky_models
 from tests.data import leaky_calls
 from tests.helpers import Probe, audit, contents, fits, patients, risk_audit

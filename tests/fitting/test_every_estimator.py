@@ -13,7 +13,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils import all_estimators
 
-from dask_stability.inputs.parts import assign, seeds
+from dask_stability.study.parts import assign, seeds
 from tests.helpers import audit
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("serial")]

@@ -9,8 +9,8 @@ from sklearn.base import clone, is_classifier
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
 from dask_stability import kernels
-from dask_stability.inputs.sample import Sample
-from dask_stability.resampling.base import Draw
+from dask_stability.study.resampling.base import Draw
+from dask_stability.study.sample import Sample
 
 
 class Case(NamedTuple):

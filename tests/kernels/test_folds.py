@@ -14,14 +14,14 @@ from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
 from dask_stability.errors import Unsupported
 from dask_stability.fitting.refit import Refit
-from dask_stability.inputs.models import make_model
-from dask_stability.inputs.outcomes import Labels
-from dask_stability.inputs.sample import Sample
 from dask_stability.kernels.tuning.folds import Fold, folds
 from dask_stability.kernels.tuning.scoring import Scorer
-from dask_stability.plan import ORIGINAL
-from dask_stability.resampling import splits
-from dask_stability.resampling.base import Draw
+from dask_stability.study.models import make_model
+from dask_stability.study.outcomes import Labels
+from dask_stability.study.plan import ORIGINAL
+from dask_stability.study.resampling import splits
+from dask_stability.study.resampling.base import Draw
+from dask_stability.study.sample import Sample
 
 N = 240
 SEEN = []

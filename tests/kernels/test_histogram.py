@@ -14,10 +14,10 @@ from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder
 
 from dask_stability import kernels
 from dask_stability.errors import Unsupported
-from dask_stability.inputs.sample import Sample
-from dask_stability.inputs.tables import take
 from dask_stability.kernels.histogram.holdout import held_out
-from dask_stability.resampling.base import Draw
+from dask_stability.study.resampling.base import Draw
+from dask_stability.study.sample import Sample
+from dask_stability.study.tables import take
 from tests.helpers import audit
 from tests.kernels.helpers import both_engines
 

@@ -8,10 +8,10 @@ from sklearn.linear_model import ElasticNet, Lasso, LinearRegression, Ridge
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
-from dask_stability.inputs.sample import Sample
 from dask_stability.kernels import UsersFeatures
 from dask_stability.kernels.linear.kernel import LinearKernel
-from dask_stability.resampling.base import Draw
+from dask_stability.study.resampling.base import Draw
+from dask_stability.study.sample import Sample
 from tests.helpers import per_task, resample
 from tests.kernels.helpers import AWKWARD, awkward, both_engines, mixed_table
 

@@ -14,10 +14,10 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from threadpoolctl import threadpool_limits
 
 from dask_stability import kernels
-from dask_stability.inputs.sample import Sample
 from dask_stability.kernels.neighbours import ties
 from dask_stability.kernels.neighbours.search import nearest
-from dask_stability.resampling.base import Draw
+from dask_stability.study.resampling.base import Draw
+from dask_stability.study.sample import Sample
 from tests.helpers import audit
 from tests.kernels.helpers import both_engines
 

@@ -20,10 +20,10 @@ from sklearn.tree import DecisionTreeRegressor
 
 import dask_stability as dst
 from dask_stability.errors import Unsupported
-from dask_stability.inputs.sample import Sample
 from dask_stability.kernels import UsersFeatures
 from dask_stability.kernels.pipeline import PipelineKernel
 from dask_stability.kernels.preparation import Head, impute
+from dask_stability.study.sample import Sample
 from tests.helpers import audit
 from tests.kernels import awkward_pipelines as awkward
 

@@ -19,7 +19,7 @@ from dask_stability.kernels.features import Column
 from dask_stability.kernels.trees import tree as trees
 from dask_stability.kernels.trees.cart import ranking
 from dask_stability.kernels.trees.cart.layout import LEAF
-from dask_stability.resampling import bags, choices
+from dask_stability.study.resampling import bags, twister
 from tests.helpers import audit, resample
 from tests.kernels.awkward_trees import Case, random_case
 from tests.kernels.helpers import both_engines
@@ -331,7 +331,7 @@ def test_a_fresh_table_sorts_only_its_new_columns(monkeypatch):
 def test_weighted_draws_are_numpys(n_rows):
     weights = np.random.default_rng(0).gamma(0.1, size=n_rows).round(3)
     weights[n_rows // 2] = 1
-    for seed, found in enumerate(choices.weighted(np.arange(3), weights, size=5000)):
+    for seed, found in enumerate(twister.weighted(np.arange(3), weights, size=5000)):
         stream = np.random.RandomState(seed)
         assert_array_equal(found, stream.choice(n_rows, 5000, p=weights / weights.sum()))
 

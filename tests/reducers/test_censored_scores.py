@@ -7,10 +7,10 @@ from scipy.special import expit, logit
 from sklearn import metrics
 
 import dask_stability as dst
-from dask_stability.inputs.follow_up import FollowUp
-from dask_stability.reducers.concordance import harrells_concordance
-from dask_stability.reducers.curves import fit_curve
-from dask_stability.reducers.scored import exit_order
+from dask_stability.metrics.calibration import fit_curve
+from dask_stability.metrics.compiled import harrells_concordance
+from dask_stability.metrics.rows import exit_order
+from dask_stability.study.follow_up import FollowUp
 from tests.audit.test_censored import cohort, kaplan_meier_risk
 from tests.helpers import audit, no_compute
 

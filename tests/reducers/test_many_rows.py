@@ -9,7 +9,8 @@ from sklearn import metrics
 from sklearn.linear_model import LogisticRegression
 
 import dask_stability as dst
-from dask_stability.reducers import curves, many_rows
+from dask_stability.metrics import calibration as curves
+from dask_stability.metrics import compiled as many_rows
 
 N_ROWS, N_REFITS = curves.MANY_ROWS + 37, 3
 #: From the true log odds and some noise, to the risks that a model gives.

@@ -10,7 +10,7 @@ from sklearn.naive_bayes import GaussianNB
 from sklearn.tree import DecisionTreeRegressor
 
 import dask_stability as dst
-from dask_stability.reducers.sample_size import computed, lines_of
+from dask_stability.reducers.sample_size.required import computed, lines_of
 
 SIZES = np.array([50, 100, 200, 400])
 

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from numpy.testing import assert_allclose
 
 import dask_stability as dst
-from dask_stability.reducers.together import compute_together
+from dask_stability.reducers.bands import compute_together
 from dask_stability.reducers.views import with_centre
 
 N_BANDS = 40

@@ -16,7 +16,7 @@ from sklearn.naive_bayes import GaussianNB
 from sklearn.tree import DecisionTreeClassifier
 
 import dask_stability as dst
-from dask_stability.reducers.curves import smooth_curve
+from dask_stability.metrics.calibration import smooth_curve
 from tests.helpers import audit, no_compute, patients, risk_audit
 
 X, Y = patients(0)

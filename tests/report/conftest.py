@@ -1,6 +1,6 @@
 import pytest
 
-from dask_stability.plots.sketch import Sketch
+from dask_stability.plots.style import Sketch
 from dask_stability.report import classification, drafts
 
 

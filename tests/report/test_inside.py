@@ -7,8 +7,8 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.tree import DecisionTreeClassifier
 
 import dask_stability as dst
+from tests.attributes.helpers import plain_loop
 from tests.helpers import audit, risk_audit
-from tests.insides.helpers import plain_loop
 from tests.report.pages import report, shows
 
 

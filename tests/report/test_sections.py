@@ -11,12 +11,12 @@ from sklearn.naive_bayes import GaussianNB
 from sklearn.tree import DecisionTreeClassifier
 
 import dask_stability as dst
-from dask_stability.inputs.follow_up import FollowUp
 from dask_stability.report import comparison, drafts
 from dask_stability.report.data import data_section
 from dask_stability.report.performance import validate
 from dask_stability.report.sections import provenance
 from dask_stability.report.wording import with_interval
+from dask_stability.study.follow_up import FollowUp
 from tests.audit.test_censored import by_smoking, cohort, kaplan_meier_risk
 from tests.helpers import audit, patients, risk_audit
 from tests.reducers.test_corrections import with_flat_refits

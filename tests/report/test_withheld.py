@@ -97,7 +97,7 @@ def test_a_store_without_counts_shows_no_name_until_its_call_is_repeated(
         return page(dst.open_predictions(tmp_path / "s"))
 
     with monkeypatch.context() as patch:
-        patch.setattr("dask_stability.audit.record._facts_of_names", lambda *_: {})
+        patch.setattr("dask_stability.api.record._facts_of_names", lambda *_: {})
         text = run()
     assert "ward_" not in text and "Repeat the call" in text
     text = run()

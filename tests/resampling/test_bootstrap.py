@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import dask_stability as dst
-from dask_stability.resampling.bootstrap import Bootstrap
+from dask_stability.study.resampling.bootstrap import Bootstrap
 from tests.helpers import resample
 
 

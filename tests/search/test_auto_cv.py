@@ -17,7 +17,7 @@ from sklearn.model_selection import KFold
 
 import dask_stability as dst
 from dask_stability import ensemble_cv as ec
-from dask_stability.resampling.bags import chances_left_out
+from dask_stability.study.resampling.bags import chances_left_out
 from tests.helpers import no_compute
 
 pytestmark = pytest.mark.usefixtures("serial")

@@ -18,7 +18,7 @@ from sklearn.model_selection import GridSearchCV, KFold, ParameterSampler
 from sklearn.pipeline import make_pipeline
 
 import dask_stability as dst
-from dask_stability.resampling.bags import chances_left_out
+from dask_stability.study.resampling.bags import chances_left_out
 from tests.helpers import Probe, task_names
 
 pytestmark = pytest.mark.usefixtures("serial")

@@ -12,8 +12,8 @@ from numpy.testing import assert_allclose
 
 import dask_stability as dst
 from dask_stability import kernels
+from dask_stability.api.results.stored import store_status
 from dask_stability.errors import Unsupported
-from dask_stability.results.stored import store_status
 from dask_stability.store.manifest import FORMAT_VERSION
 from tests.data import released_calls
 from tests.data.make_stores import values

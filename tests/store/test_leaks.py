@@ -23,11 +23,10 @@ from sklearn.preprocessing import OneHotEncoder
 from sklearn.tree import DecisionTreeClassifier
 
 import dask_stability as dst
-from dask_stability import disclosure
-from dask_stability.disclosure import public, spell
-from dask_stability.fingerprint import describe, digest
-from dask_stability.redaction import Redactor
-from dask_stability.results.stored import store_status
+from dask_stability.api.results.stored import store_status
+from dask_stability.study import disclosure
+from dask_stability.study.disclosure import Redactor, public, spell
+from dask_stability.study.fingerprint import describe, digest
 from tests.data import released_secrets
 from tests.data.released_calls import X, Y
 from tests.data.released_secrets import Remote, on_columns, unchanged, with_keywords

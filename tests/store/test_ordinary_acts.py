@@ -12,8 +12,8 @@ from sklearn.linear_model import Ridge
 from sklearn.metrics import make_scorer
 
 import dask_stability as dst
+from dask_stability.api.results.stored import store_status
 from dask_stability.engine import Run
-from dask_stability.results.stored import store_status
 from dask_stability.store import manifest
 from tests.helpers import Probe, audit, contents, resample
 

@@ -21,10 +21,10 @@ from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardSc
 from sklearn.tree import DecisionTreeRegressor
 
 import dask_stability as dst
+from dask_stability.api.results.stored import store_status
 from dask_stability.engine import sizing
-from dask_stability.fingerprint import describe_data
-from dask_stability.results.stored import store_status
 from dask_stability.store import tensor
+from dask_stability.study.fingerprint import describe_data
 from tests.helpers import Probe, audit, contents, fits, per_task, task_names
 
 pytestmark = pytest.mark.usefixtures("serial")

@@ -14,9 +14,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.linear_model import Ridge
 
 import dask_stability as dst
-from dask_stability.disclosure import public
-from dask_stability.inputs.users_code import fingerprints
-from dask_stability.plan import PYTHON
+from dask_stability.study.disclosure import public
+from dask_stability.study.plan import PYTHON
+from dask_stability.study.users_code import fingerprints
 from tests.data import released_functions
 from tests.helpers import Probe, audit, contents, fits, resample
 
@@ -126,7 +126,7 @@ def test_what_changes_no_fit_changes_no_fingerprint(old, new):
 @pytest.mark.slow
 def test_a_fingerprint_is_the_same_in_any_process_and_file(tmp_path, monkeypatch):
     ending = (
-        "import json; from dask_stability.inputs.users_code import fingerprints\n"
+        "import json; from dask_stability.study.users_code import fingerprints\n"
         "print(json.dumps(fingerprints([Model()])[0].digests))"
     )
     (tmp_path / "moved.py").write_text(PROGRAM + ending)
@@ -252,7 +252,7 @@ def test_a_model_that_no_replay_can_check_resumes_unless_it_was_edited(tmp_path,
         bootstrap(model, 6, store=tmp_path)
     with pytest.raises(dst.StoreMismatchError, match="change to noisy"):
         bootstrap(edited, 6, store=tmp_path)
-    monkeypatch.setattr("dask_stability.inputs.users_code._PYTHON_VERSION", "4.0")
+    monkeypatch.setattr("dask_stability.study.users_code._PYTHON_VERSION", "4.0")
     with pytest.warns(dst.StabilityWarning, match="version of Python"):
         bootstrap(edited, 6, store=tmp_path)
 

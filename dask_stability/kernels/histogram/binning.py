@@ -13,7 +13,7 @@ from dask_stability.kernels.features import Column
 from dask_stability.kernels.histogram.cells import CELL
 from dask_stability.kernels.histogram.release import IS_BEFORE_1_10
 from dask_stability.kernels.histogram.training import Members, Training
-from dask_stability.plan import Array
+from dask_stability.study.plan import Array
 
 _SUBSAMPLE = 200_000  # rows, above which scikit-learn finds its bins on so many drawn at random
 _LARGEST = 1e300  # it moves thresholds down to this

@@ -8,7 +8,7 @@ from dask_stability.kernels.histogram.growing import add_leaves, grow
 from dask_stability.kernels.histogram.layout import MARGIN, NODE, Problem, Work
 from dask_stability.kernels.histogram.losses import differentiate, fill_cells, mean_loss
 from dask_stability.kernels.memory import aligned
-from dask_stability.plan import Array
+from dask_stability.study.plan import Array
 
 
 @inlined

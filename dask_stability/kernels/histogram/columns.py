@@ -13,8 +13,8 @@ from dask_stability.kernels.features import Column, Features
 from dask_stability.kernels.histogram.release import IS_BEFORE_1_10
 from dask_stability.kernels.histogram.training import own_seeds
 from dask_stability.kernels.users_features import UsersFeatures
-from dask_stability.plan import Array
-from dask_stability.resampling.base import Draw
+from dask_stability.study.plan import Array
+from dask_stability.study.resampling.base import Draw
 
 _MOST_CHOICES = 2**24  # searches times columns: their random numbers take up to 256 MB
 _MOST_BY_FLOYD = 10_000  # columns, beyond which NumPy may choose in another way

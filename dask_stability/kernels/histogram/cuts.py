@@ -14,7 +14,7 @@ from dask_stability.jit import inlined
 from dask_stability.jit.lanes import WIDTH, as_floats, lane, numbered, spread, where
 from dask_stability.kernels.histogram.cells import CELL, cell, load, running_totals
 from dask_stability.kernels.histogram.layout import LEAST_HESSIAN, Problem, Work
-from dask_stability.plan import Array
+from dask_stability.study.plan import Array
 
 _NOT_ZERO = 1e-15  # scikit-learn adds this to a divisor
 #: A cut's place in the order of search is ``scan * _SCAN + steps taken``; see ``_course``.

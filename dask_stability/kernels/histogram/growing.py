@@ -9,7 +9,7 @@ from dask_stability.jit import inlined
 from dask_stability.kernels.histogram.cuts import leaf_value, search_categories, search_numbers
 from dask_stability.kernels.histogram.layout import LEAST_HESSIAN, MARGIN, Problem, Work
 from dask_stability.kernels.histogram.tallies import tally, total_root
-from dask_stability.plan import Array
+from dask_stability.study.plan import Array
 
 _int: Any = np.int64  # Numba's own ``int`` would leave an unsigned number unsigned
 

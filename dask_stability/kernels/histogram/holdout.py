@@ -6,7 +6,7 @@ from numbers import Integral
 import numpy as np
 
 from dask_stability.errors import Unsupported
-from dask_stability.plan import Array
+from dask_stability.study.plan import Array
 
 
 def held_out(

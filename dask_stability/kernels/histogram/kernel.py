@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from dask_stability.errors import Unsupported
-from dask_stability.inputs.sample import Sample
 from dask_stability.kernels.base import Fitted, Kernel, require_defaults, unknown_value
 from dask_stability.kernels.features import Features
 from dask_stability.kernels.histogram import columns
@@ -17,7 +16,8 @@ from dask_stability.kernels.histogram.layout import MOST_LEAVES, Problem
 from dask_stability.kernels.histogram.release import IS_BEFORE_1_10
 from dask_stability.kernels.histogram.tallies import summed_blocks
 from dask_stability.kernels.histogram.training import Training
-from dask_stability.resampling.base import Draw
+from dask_stability.study.resampling.base import Draw
+from dask_stability.study.sample import Sample
 
 _KNOWN = (
     *("loss", "learning_rate", "max_iter", "l2_regularization", "max_bins", "class_weight"),

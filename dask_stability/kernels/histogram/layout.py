@@ -6,7 +6,7 @@ import numpy as np
 
 from dask_stability.jit.lanes import WIDTH
 from dask_stability.kernels.histogram.cells import CELL
-from dask_stability.plan import Array
+from dask_stability.study.plan import Array
 
 SQUARED_ERROR, POISSON, BINOMIAL, MULTINOMIAL = range(4)
 #: Numbers before and after the histograms, as a scan reads ``WIDTH`` cells at a time.

@@ -18,7 +18,7 @@ from dask_stability.kernels.histogram.layout import (
     Problem,
     Work,
 )
-from dask_stability.plan import Array
+from dask_stability.study.plan import Array
 
 _FAR_BELOW = -37.0  # log-odds at which scikit-learn takes a probability to be their exponential
 

@@ -9,7 +9,7 @@ from dask_stability.jit import inlined
 from dask_stability.jit.lanes import lane, store
 from dask_stability.kernels.histogram.cells import CELL, cell, load
 from dask_stability.kernels.histogram.layout import MARGIN, Problem, Work
-from dask_stability.plan import Array
+from dask_stability.study.plan import Array
 
 
 @inlined

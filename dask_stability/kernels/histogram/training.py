@@ -7,14 +7,14 @@ import numpy as np
 from scipy import special
 
 from dask_stability.errors import Unsupported
-from dask_stability.inputs.sample import Sample
 from dask_stability.kernels.class_weights import balancing, looked_up
 from dask_stability.kernels.features import Features
 from dask_stability.kernels.histogram.holdout import held_out
 from dask_stability.kernels.histogram.layout import BINOMIAL, MULTINOMIAL, POISSON, SQUARED_ERROR
-from dask_stability.plan import Array
-from dask_stability.resampling.base import MOST_ROWS_UNSTOPPED, Draw
-from dask_stability.resampling.seeds import legacy_stream
+from dask_stability.study.plan import Array
+from dask_stability.study.resampling.base import MOST_ROWS_UNSTOPPED, Draw
+from dask_stability.study.resampling.seeds import legacy_stream
+from dask_stability.study.sample import Sample
 
 _EPSILON = np.finfo(np.float64).eps
 

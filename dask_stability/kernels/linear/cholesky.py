@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dask_stability.plan import Array
+from dask_stability.study.plan import Array
 
 _LEAST_RCOND = 1e-9  # normal equations this ill-conditioned have lost too many digits
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from dask_stability.jit import borrowed, compiled, inlined
 from dask_stability.kernels.duality import duality_gap
-from dask_stability.plan import Array
+from dask_stability.study.plan import Array
 
 LEAST_TOL = 1e-12  # below, rounding decides whether coordinate descent is said to converge
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from dask_stability.inputs.sample import Sample
 from dask_stability.kernels.features import Column, Features
 from dask_stability.kernels.products import MOST_NARROW_COLUMNS, cross_products, rows_of
-from dask_stability.plan import Array
-from dask_stability.resampling.base import Draw, stacked
+from dask_stability.study.plan import Array
+from dask_stability.study.resampling.base import Draw, stacked
+from dask_stability.study.sample import Sample
 
 _CACHE_BYTES = 64 * 2**20  # of recent draws' cross-products, which a grid's next cell may want
 _ENTRY_BYTES = 300  # what Python spends on a key, an array and their place in the cache

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 from sklearn.linear_model import ElasticNet, LinearRegression, Ridge
 
-from dask_stability.inputs.sample import Sample
-from dask_stability.insides import Insides
+from dask_stability.attributes import Attributes
 from dask_stability.kernels.base import Fitted, Kernel, require_defaults, unknown_value
 from dask_stability.kernels.features import Features
 from dask_stability.kernels.linear import cholesky
@@ -17,8 +16,9 @@ from dask_stability.kernels.linear.design import Design
 from dask_stability.kernels.linear.normal_equations import Equations, Frame
 from dask_stability.kernels.products import count_true
 from dask_stability.kernels.variances import is_blurred, scaler_variances
-from dask_stability.plan import Array
-from dask_stability.resampling.base import Draw, Stacked
+from dask_stability.study.plan import Array
+from dask_stability.study.resampling.base import Draw, Stacked
+from dask_stability.study.sample import Sample
 
 _KNOWN = "fit_intercept", "copy_X", "n_jobs"
 _PENALISED = "alpha", "l1_ratio", "max_iter", "tol", "random_state", "precompute"
@@ -134,8 +134,8 @@ class _Solver:
             return _with_leverage(predictions[i], weights[i], rows, in_bag)
 
         def without_leverage(i: int) -> Fitted:
-            insides = Insides(names=self.names, coefficients=coefs[i]) if self.names else None
-            return Fitted(predictions[i], insides=insides)
+            attributes = Attributes(names=self.names, coefficients=coefs[i]) if self.names else None
+            return Fitted(predictions[i], attributes=attributes)
 
         one_fit = with_leverage if leverage else without_leverage
         fits = [
@@ -172,8 +172,8 @@ class _Solver:
         points = design.every_row[self.points]
         predictions = points[:, columns] @ slopes + (intercept + design.shift[-1])
         if not leverage:
-            insides = Insides(names=self.names, coefficients=(slopes / np.sqrt(scale))[None])
-            return Fitted(predictions, insides=insides)
+            attributes = Attributes(names=self.names, coefficients=(slopes / np.sqrt(scale))[None])
+            return Fitted(predictions, attributes=attributes)
         diagonal = cholesky.squared_lengths(cholesky.invert(factor))
         diagonal -= solved[:, 1] ** 2 / solved[:, 1].sum()
         return _with_leverage(predictions, weights, rows, 1 - self.alpha / w * diagonal)

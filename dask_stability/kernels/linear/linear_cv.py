@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dask_stability.attributes import Attributes
+from dask_stability.attributes.tuned import rounded
 from dask_stability.errors import Unsupported
-from dask_stability.inputs.sample import Sample
-from dask_stability.insides import Insides
-from dask_stability.insides.tuned import rounded
 from dask_stability.kernels.base import Fitted, Kernel, last_step, require_defaults, unknown_value
 from dask_stability.kernels.features import Features
 from dask_stability.kernels.linear.descent import LEAST_TOL
@@ -27,9 +26,10 @@ from dask_stability.kernels.tuning.folds import (
     split_rows,
 )
 from dask_stability.kernels.tuning.scoring import Scorer, are_same_scores
-from dask_stability.plan import Array
-from dask_stability.resampling.base import Draw
-from dask_stability.resampling.splits import MOST_RIDGE_FOLDS, Split
+from dask_stability.study.plan import Array
+from dask_stability.study.resampling.base import Draw
+from dask_stability.study.resampling.splits import MOST_RIDGE_FOLDS, Split
+from dask_stability.study.sample import Sample
 
 _MSE = "neg_mean_squared_error"
 _LEAST_PULL = 1e-14  # scikit-learn has another grid where the largest penalty is below 1e-15
@@ -46,12 +46,12 @@ class _Tuned(NamedTuple):
 
 
 def _as_fitted(tuned: _Tuned, design: Design, features: Features) -> Fitted:
-    insides = Insides(
+    attributes = Attributes(
         names=features.names,
         coefficients=(tuned.line[:-2] / tuned.scales[0, :-1])[None],
         best_params={name: rounded(value) for name, value in tuned.choices.items()},
     )
-    return Fitted(design.predict(tuned.line, features.points), insides=insides)
+    return Fitted(design.predict(tuned.line, features.points), attributes=attributes)
 
 
 class _TunedKernel(Kernel):

@@ -7,7 +7,7 @@ import numpy as np
 from dask_stability.kernels.linear import cholesky
 from dask_stability.kernels.linear.descent import descend
 from dask_stability.kernels.variances import is_blurred, scaler_variances
-from dask_stability.plan import Array
+from dask_stability.study.plan import Array
 
 #: ``LinearRegression`` drops the directions whose eigenvalues are below 1e-12 of the largest.
 #: Between these two shares, cross-products are too rough to tell that, or to solve.

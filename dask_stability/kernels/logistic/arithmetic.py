@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from dask_stability.jit import inlined, inlined_in_order
-from dask_stability.plan import Array
+from dask_stability.study.plan import Array
 
 _LN2, _ROOT2 = math.log(2), math.sqrt(2)
 _BIAS, _FRACTION_BITS = 1023, 52  # of a float64

@@ -6,7 +6,7 @@ from dask_stability.jit import subroutine
 from dask_stability.kernels.logistic.arithmetic import exp_of_negative
 from dask_stability.kernels.logistic.loss import Problem
 from dask_stability.kernels.products import plus_four
-from dask_stability.plan import Array
+from dask_stability.study.plan import Array
 
 
 @subroutine

@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
+from dask_stability.attributes import Attributes
 from dask_stability.errors import Unsupported
-from dask_stability.inputs.sample import Sample
-from dask_stability.insides import Insides
 from dask_stability.kernels.base import Fitted, Kernel, last_step, require_defaults
 from dask_stability.kernels.features import Features
 from dask_stability.kernels.logistic.problem import Bag, Table, bag_of, predict
 from dask_stability.kernels.logistic.settings import ClassWeights, Penalty, intercept_of, penalty_of
 from dask_stability.kernels.logistic.solvers import solver_for
-from dask_stability.plan import Array
-from dask_stability.resampling.base import Draw, Stacked
+from dask_stability.study.plan import Array
+from dask_stability.study.resampling.base import Draw, Stacked
+from dask_stability.study.sample import Sample
 
 #: With a smaller share of entries, a loop over those beats SIMD over every cell.
 _LEAST_DENSITY = 0.1
@@ -100,13 +100,13 @@ class SolverKernel(Kernel):
         if not self.sample.recorded:
             return Fitted(out)
         assert self.sample.classes is not None
-        insides = Insides(
+        attributes = Attributes(
             names=features.names,
             coefficients=coefs.reshape(-1, bag.width)[:, : features.n_columns],
             classes=self.sample.classes[bag.classes],
             best_params=choices,
         )
-        return Fitted(out, insides=insides)
+        return Fitted(out, attributes=attributes)
 
     def _table(self, features: Features) -> Table:
         sample, keeps_sparse = self.sample, self._keeps_sparse(features)

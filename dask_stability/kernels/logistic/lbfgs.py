@@ -7,7 +7,7 @@ from dask_stability.kernels.logistic import line_search
 from dask_stability.kernels.logistic.arithmetic import add, dot, largest, scale
 from dask_stability.kernels.logistic.line_search import Point
 from dask_stability.kernels.logistic.loss import Problem, SparsePart, evaluate, to_penalised_mean
-from dask_stability.plan import Array
+from dask_stability.study.plan import Array
 
 _EPSILON = float(np.finfo(np.float64).eps)
 _MEMORY, _MOST_EVALUATIONS = 10, 15_000  # SciPy's defaults

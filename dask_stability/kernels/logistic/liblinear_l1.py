@@ -17,7 +17,7 @@ from dask_stability.kernels.logistic.curvature import binomial_curvatures
 from dask_stability.kernels.logistic.loss import Problem, evaluate
 from dask_stability.kernels.logistic.quadratic import Quadratic
 from dask_stability.kernels.logistic.shuffling import Stream, shuffle, stream_of
-from dask_stability.plan import Array
+from dask_stability.study.plan import Array
 
 # These are LIBLINEAR's, as scikit-learn ships it.
 _MOST_SWEEPS, _MOST_TRIALS, _MOST_IDLE = 1000, 20, 10

@@ -10,7 +10,7 @@ from dask_stability.jit import inlined, vectorised
 from dask_stability.kernels.logistic.arithmetic import add, dot, scale
 from dask_stability.kernels.logistic.curvature import binomial_curvatures
 from dask_stability.kernels.logistic.loss import STRIP, Problem, add_pulls, add_scores, evaluate
-from dask_stability.plan import Array
+from dask_stability.study.plan import Array
 
 # These are LIBLINEAR's.
 _RESIDUAL = 0.1  # of the gradient's length: the Newton equations are solved no better

@@ -9,7 +9,7 @@ import numpy as np
 
 from dask_stability.jit import borrowed, inlined, subroutine
 from dask_stability.kernels.logistic.arithmetic import exp_of_negative, log1p
-from dask_stability.plan import Array
+from dask_stability.study.plan import Array
 
 STRIP = 128  # rows whose columns are still in the cache when the gradient reads them again
 

@@ -11,7 +11,7 @@ from dask_stability.kernels.duality import duality_gap
 from dask_stability.kernels.logistic.arithmetic import add, dot, scale
 from dask_stability.kernels.logistic.curvature import binomial_curvatures, products
 from dask_stability.kernels.logistic.loss import Problem, evaluate, to_penalised_mean
-from dask_stability.plan import Array
+from dask_stability.study.plan import Array
 
 _EPSILON = float(np.finfo(np.float64).eps)
 # These are scikit-learn's.

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dask_stability.inputs.sample import Sample
 from dask_stability.jit import inlined, vectorised
 from dask_stability.kernels.base import Fitted, Kernel, last_step, require_defaults, unknown_value
 from dask_stability.kernels.features import Features
@@ -14,8 +13,9 @@ from dask_stability.kernels.logistic.settings import SAFE_ITERATIONS, limits_of,
 from dask_stability.kernels.products import cross_products
 from dask_stability.kernels.users_features import UsersFeatures
 from dask_stability.kernels.variances import is_blurred, scaler_variances
-from dask_stability.plan import Array
-from dask_stability.resampling.base import Draw, Stacked, stacked
+from dask_stability.study.plan import Array
+from dask_stability.study.resampling.base import Draw, Stacked, stacked
+from dask_stability.study.sample import Sample
 
 _KNOWN = "C", "alpha", "penalty", "solver", "tol", "max_iter", "random_state", "n_jobs"
 _SOLVERS = "auto", "lbfgs", "newton-cg", "newton-cholesky"

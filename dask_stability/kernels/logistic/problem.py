@@ -5,15 +5,15 @@ from typing import NamedTuple
 import numpy as np
 
 from dask_stability.errors import Unsupported
-from dask_stability.inputs.sample import Sample
 from dask_stability.jit import inlined, vectorised
 from dask_stability.kernels.features import Features
 from dask_stability.kernels.logistic.arithmetic import exp_of_negative
 from dask_stability.kernels.logistic.loss import Problem, SparsePart
 from dask_stability.kernels.memory import CACHE_LINE, aligned
 from dask_stability.kernels.variances import is_constant
-from dask_stability.plan import Array
-from dask_stability.resampling.base import Draw
+from dask_stability.study.plan import Array
+from dask_stability.study.resampling.base import Draw
+from dask_stability.study.sample import Sample
 
 _LINE = CACHE_LINE // 8  # numbers in one. Columns that start on a line are read a fifth faster.
 _NEAR_TIE = 1e-12  # between log odds this close, the estimator's rounding picks the label

@@ -10,7 +10,7 @@ import numpy as np
 
 from dask_stability.jit import inlined
 from dask_stability.kernels.logistic.curvature import products
-from dask_stability.plan import Array
+from dask_stability.study.plan import Array
 
 _RIDGE = 1e-12  # LIBLINEAR adds this to the Hessian's diagonal
 

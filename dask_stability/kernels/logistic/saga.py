@@ -7,7 +7,7 @@ import numpy as np
 from dask_stability.jit import inlined, vectorised
 from dask_stability.kernels.logistic.arithmetic import exp_of_negative
 from dask_stability.kernels.xorshift import below, next_state
-from dask_stability.plan import Array
+from dask_stability.study.plan import Array
 
 LANES = 8  # rows are padded to a multiple of this, so that no loop has a remainder
 

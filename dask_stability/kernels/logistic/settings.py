@@ -7,10 +7,10 @@ import numpy as np
 from sklearn.linear_model import LogisticRegression
 
 from dask_stability.errors import Unsupported
-from dask_stability.inputs.sample import Sample
 from dask_stability.kernels.base import unknown_value
 from dask_stability.kernels.class_weights import balancing, looked_up
-from dask_stability.plan import Array
+from dask_stability.study.plan import Array
+from dask_stability.study.sample import Sample
 
 #: 1.10 names the penalty ``alpha``, and weighs rows in other ways than 1.9 did.
 HAS_ALPHA = "alpha" in LogisticRegression().get_params()

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from dask_stability.jit import inlined
-from dask_stability.plan import Array
-from dask_stability.resampling import twister
+from dask_stability.study.plan import Array
+from dask_stability.study.resampling import twister
 
 _N_WORDS = 2**32  # that there can be
 _FIRST_SUPPLY = 1248  # two rounds of the generator, which is enough for most small fits

@@ -19,8 +19,8 @@ from dask_stability.kernels.logistic.settings import (
     limits_of,
     solver_of,
 )
-from dask_stability.plan import Array
-from dask_stability.resampling.seeds import SEED_LIMIT, legacy_stream
+from dask_stability.study.plan import Array
+from dask_stability.study.resampling.seeds import SEED_LIMIT, legacy_stream
 
 
 class Solver(ABC):

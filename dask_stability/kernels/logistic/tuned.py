@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from dask_stability.attributes.tuned import logistic_choices, rounded
 from dask_stability.errors import Unsupported
-from dask_stability.inputs.sample import Sample
-from dask_stability.insides.tuned import logistic_choices, rounded
 from dask_stability.kernels.base import Fitted
 from dask_stability.kernels.features import Features
 from dask_stability.kernels.logistic.kernel import SolverKernel
@@ -16,8 +15,9 @@ from dask_stability.kernels.logistic.problem import Bag, predict
 from dask_stability.kernels.logistic.settings import HAS_ALPHA, Penalty, paths_of
 from dask_stability.kernels.tuning.folds import folds, require_known_splitter
 from dask_stability.kernels.tuning.scoring import Scorer
-from dask_stability.plan import Array
-from dask_stability.resampling.base import Draw
+from dask_stability.study.plan import Array
+from dask_stability.study.resampling.base import Draw
+from dask_stability.study.sample import Sample
 
 _READS_NO_LABELS = "neg_log_loss", "neg_brier_score", "roc_auc", "average_precision"
 _SAME_SCORES = 1e-5  # in the median, as rounding may move where some long fits stop

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 import sklearn
 
-from dask_stability.inputs.sample import Sample
 from dask_stability.kernels.base import Fitted, Kernel, require_defaults, unknown_value
 from dask_stability.kernels.features import Features
 from dask_stability.kernels.neighbours import ties
@@ -26,8 +25,9 @@ from dask_stability.kernels.neighbours.votes import (
     vote,
 )
 from dask_stability.kernels.users_features import UsersFeatures
-from dask_stability.plan import Array
-from dask_stability.resampling.base import Draw
+from dask_stability.study.plan import Array
+from dask_stability.study.resampling.base import Draw
+from dask_stability.study.sample import Sample
 
 #: Lists are kept by insertion, whose cost grows with the square of their length.
 _MOST_NEIGHBOURS, _MOST_DEPTH = 200, 512

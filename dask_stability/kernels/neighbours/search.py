@@ -14,7 +14,7 @@ from llvmlite import binding
 from dask_stability.jit import compiled, inlined
 from dask_stability.jit.lanes import is_any, loader, magnitude, multiply_add, spreader, store, where
 from dask_stability.kernels.memory import CACHE_LINE
-from dask_stability.plan import Array
+from dask_stability.study.plan import Array
 
 _PROCESSOR = vars(numba.config)["CPU_FEATURES"] or binding.get_host_cpu_features().flatten()
 #: Points in a packet. More would not leave four running sums in registers. It affects only speed.

@@ -12,11 +12,11 @@ import sklearn
 from sklearn.base import clone
 from threadpoolctl import ThreadpoolController
 
-from dask_stability.inputs.sample import Sample
-from dask_stability.inputs.tables import Table, take
 from dask_stability.kernels.features import Features
-from dask_stability.plan import Array
-from dask_stability.resampling.base import Draw
+from dask_stability.study.plan import Array
+from dask_stability.study.resampling.base import Draw
+from dask_stability.study.sample import Sample
+from dask_stability.study.tables import Table, take
 
 #: With more of the points to ask about, the kernel saves too little to be worth its own search.
 _MOST_ASKED = 0.5

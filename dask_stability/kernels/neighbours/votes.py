@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dask_stability.jit import compiled, inlined
-from dask_stability.plan import Array
+from dask_stability.study.plan import Array
 
 #: What may become of a point: it has its prediction; its list is too short to tell; or only
 #: scikit-learn can say. A longer list never changes the first or the last.

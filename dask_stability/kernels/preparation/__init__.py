@@ -11,16 +11,16 @@ import numpy as np
 from scipy import sparse
 from sklearn.pipeline import Pipeline
 
+from dask_stability.attributes import Names
+from dask_stability.attributes.names import changes_columns, names_after
 from dask_stability.errors import Unsupported
-from dask_stability.inputs.parts import fresh
-from dask_stability.inputs.sample import Sample
-from dask_stability.insides import Names
-from dask_stability.insides.names import changes_columns, names_after
 from dask_stability.kernels.base import require_no_routing
 from dask_stability.kernels.features import Features
 from dask_stability.kernels.preparation.compose import in_turn, steps_for
-from dask_stability.plan import Array
-from dask_stability.resampling.base import Draw
+from dask_stability.study.parts import fresh
+from dask_stability.study.plan import Array
+from dask_stability.study.resampling.base import Draw
+from dask_stability.study.sample import Sample
 
 #: Of a column's largest value. A mean summed in another order differs by about a millionth of this.
 _ROUNDING = 1e-9

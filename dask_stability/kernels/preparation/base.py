@@ -8,7 +8,7 @@ import numpy as np
 from dask_stability.errors import Unsupported
 from dask_stability.kernels.base import require_defaults
 from dask_stability.kernels.features import Column, Features
-from dask_stability.plan import Array
+from dask_stability.study.plan import Array
 
 
 class Step(ABC):

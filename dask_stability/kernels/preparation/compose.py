@@ -15,7 +15,7 @@ from dask_stability.kernels.features import Column, Features
 from dask_stability.kernels.preparation import encode, expand, impute, scale
 from dask_stability.kernels.preparation.base import Step
 from dask_stability.kernels.users_features import UsersFeatures
-from dask_stability.plan import Array
+from dask_stability.study.plan import Array
 
 
 def steps_for(transformers: Sequence[Any]) -> list[Step]:

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from dask_stability.inputs.sample import Memo
 from dask_stability.kernels.base import unknown_value
 from dask_stability.kernels.features import Column, Features
 from dask_stability.kernels.preparation.base import Step
-from dask_stability.plan import Array
+from dask_stability.study.plan import Array
+from dask_stability.study.sample import Memo
 
 _UNKNOWN = -1
 _N_RECENT = 4  # encodings kept of each column; draws differ only in a rare category or two

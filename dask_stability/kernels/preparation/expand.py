@@ -10,7 +10,7 @@ from scipy.interpolate import BSpline
 from dask_stability.kernels.base import unknown_value
 from dask_stability.kernels.features import Column, Features
 from dask_stability.kernels.preparation.base import Step, quantiles
-from dask_stability.plan import Array
+from dask_stability.study.plan import Array
 
 
 class _Expansion(Step):

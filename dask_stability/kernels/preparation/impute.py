@@ -10,7 +10,7 @@ import numpy as np
 from dask_stability.kernels.base import unknown_value
 from dask_stability.kernels.features import FLOAT, OBJECT, Column, Features, Levels, WholeColumn
 from dask_stability.kernels.preparation.base import Step, median
-from dask_stability.plan import Array
+from dask_stability.study.plan import Array
 
 
 class Imputer(Step):

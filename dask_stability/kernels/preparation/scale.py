@@ -7,7 +7,7 @@ import numpy as np
 from dask_stability.kernels.features import Features
 from dask_stability.kernels.preparation.base import Step, median, quantiles
 from dask_stability.kernels.variances import is_constant
-from dask_stability.plan import Array
+from dask_stability.study.plan import Array
 
 _EPSILON = np.finfo(np.float64).eps
 

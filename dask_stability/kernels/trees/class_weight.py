@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from dask_stability.errors import Unsupported
-from dask_stability.inputs.sample import Sample
 from dask_stability.kernels.class_weights import balancing, looked_up
-from dask_stability.plan import Array
+from dask_stability.study.plan import Array
+from dask_stability.study.sample import Sample
 
 
 class ClassWeight:

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from dask_stability.attributes import IMPORTANCES, Attributes
 from dask_stability.errors import Unsupported
-from dask_stability.inputs.sample import Sample
-from dask_stability.insides import IMPORTANCES, Insides
 from dask_stability.kernels.base import Fitted
 from dask_stability.kernels.features import Features
 from dask_stability.kernels.trees.cart.grower import Bags, Grower, require_fair
@@ -28,11 +27,12 @@ from dask_stability.kernels.trees.tree import (
     has_fractions,
     stream_starts,
 )
-from dask_stability.plan import Array
-from dask_stability.resampling import twister
-from dask_stability.resampling.bags import Bag, bag_of, draws_a_share, is_bagging, member_of
-from dask_stability.resampling.base import Draw
-from dask_stability.resampling.seeds import SEED_LIMIT, member_seeds
+from dask_stability.study.plan import Array
+from dask_stability.study.resampling import twister
+from dask_stability.study.resampling.bags import Bag, bag_of, draws_a_share, is_bagging, member_of
+from dask_stability.study.resampling.base import Draw
+from dask_stability.study.resampling.seeds import SEED_LIMIT, member_seeds
+from dask_stability.study.sample import Sample
 
 _ENSEMBLE = {"n_estimators": is_count, "bootstrap": is_flag, "oob_score": is_flag}
 _FOREST = {
@@ -120,7 +120,7 @@ class ForestKernel(EnsembleKernel):
             if len(never_left_out):
                 raise self.refusal("has too few members to give each row an out-of-bag score")
             shares = None if importances is None else importances / (importances.sum() or 1)
-            fits.append(self.as_fitted(out / size, Insides(grower.names, importances=shares)))
+            fits.append(self.as_fitted(out / size, Attributes(grower.names, importances=shares)))
             n_done = size
         return fits
 

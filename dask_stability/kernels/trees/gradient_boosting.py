@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from scipy.special import expit, logit, softmax
 
-from dask_stability.inputs.sample import Sample
 from dask_stability.kernels.base import Fitted
 from dask_stability.kernels.features import Features
 from dask_stability.kernels.trees.cart.boosting import Boosting, Trees, add_trees
@@ -15,9 +14,10 @@ from dask_stability.kernels.trees.cart.grower import Grower, require_fair
 from dask_stability.kernels.trees.cart.layout import SQUARED_ERROR
 from dask_stability.kernels.trees.cart.ranges import TREE_SIZE, is_count, is_share, require_within
 from dask_stability.kernels.trees.tree import EnsembleKernel, stream_starts
-from dask_stability.plan import Array
-from dask_stability.resampling.base import Draw
-from dask_stability.resampling.seeds import SEED_LIMIT, legacy_stream
+from dask_stability.study.plan import Array
+from dask_stability.study.resampling.base import Draw
+from dask_stability.study.resampling.seeds import SEED_LIMIT, legacy_stream
+from dask_stability.study.sample import Sample
 
 _RANGES = {
     **TREE_SIZE,

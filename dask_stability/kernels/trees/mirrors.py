@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 from dask_stability.kernels.features import Column, Features
-from dask_stability.plan import Array
+from dask_stability.study.plan import Array
 
 _MARK_BITS = 30  # so that a sum of marks is exact, and equal for other rows only by a freak
 

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
+from dask_stability.attributes import IMPORTANCES, SPLITS, Attributes
 from dask_stability.errors import Unsupported
-from dask_stability.inputs.sample import Sample
-from dask_stability.insides import IMPORTANCES, SPLITS, Insides
 from dask_stability.kernels.base import Fitted, Kernel
 from dask_stability.kernels.features import Features
 from dask_stability.kernels.trees import mirrors
@@ -18,9 +17,10 @@ from dask_stability.kernels.trees.cart.grower import Bags, Grower, criterion_of,
 from dask_stability.kernels.trees.cart.ranges import TREE_SIZE, is_one_of, require_within
 from dask_stability.kernels.trees.class_weight import ClassWeight
 from dask_stability.kernels.users_features import UsersFeatures
-from dask_stability.plan import Array
-from dask_stability.resampling.bags import next_seed
-from dask_stability.resampling.base import Draw
+from dask_stability.study.plan import Array
+from dask_stability.study.resampling.bags import next_seed
+from dask_stability.study.resampling.base import Draw
+from dask_stability.study.sample import Sample
 
 _RANGES = {**TREE_SIZE, "class_weight": lambda v: isinstance(v, dict) or is_one_of(v, "balanced")}
 
@@ -78,8 +78,8 @@ class TreeFamilyKernel(Kernel):
             raise self.refusal("has a random_state that is not an integer")
         return int(draw.seed)
 
-    def as_fitted(self, out: Array, insides: Insides | None = None) -> Fitted:
-        return Fitted(out[:, 0] if self.sample.classes is None else out, insides=insides)
+    def as_fitted(self, out: Array, attributes: Attributes | None = None) -> Fitted:
+        return Fitted(out[:, 0] if self.sample.classes is None else out, attributes=attributes)
 
 
 class EnsembleKernel(TreeFamilyKernel):
@@ -155,7 +155,7 @@ class TreeKernel(TreeFamilyKernel):
             raise self.refusal("leaves it to rounding which of two equally good columns is split")
         importances = np.zeros(len(grower.every_column))
         tree = grower.last_tree(grower.add(problem, bags, out, fitted, importances=importances))
-        return self.as_fitted(out, Insides(grower.names, importances=importances, splits=tree))
+        return self.as_fitted(out, Attributes(grower.names, importances=importances, splits=tree))
 
 
 def has_fractions(*arrays: Array | None) -> bool:

@@ -12,14 +12,14 @@ from sklearn.base import clone
 
 from dask_stability import kernels
 from dask_stability.errors import Unsupported
-from dask_stability.fingerprint import describe, digest
-from dask_stability.inputs.parts import Path, assign, fresh, is_open, seeds
-from dask_stability.inputs.sample import Sample
 from dask_stability.kernels.base import Kernel
 from dask_stability.kernels.features import Features
 from dask_stability.kernels.pipeline import PipelineKernel
-from dask_stability.plan import Array
-from dask_stability.resampling.base import Draw
+from dask_stability.study.fingerprint import describe, digest
+from dask_stability.study.parts import Path, assign, fresh, is_open, seeds
+from dask_stability.study.plan import Array
+from dask_stability.study.resampling.base import Draw
+from dask_stability.study.sample import Sample
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,12 @@ import numpy as np
 from sklearn import model_selection as ms
 
 from dask_stability.errors import Unsupported
-from dask_stability.inputs.sample import Sample
 from dask_stability.kernels.base import unknown_value
-from dask_stability.plan import Array
-from dask_stability.resampling import splits
-from dask_stability.resampling.base import Draw, InnerCV
-from dask_stability.resampling.splits import GROUP_SPLITTERS, Split
+from dask_stability.study.plan import Array
+from dask_stability.study.resampling import splits
+from dask_stability.study.resampling.base import Draw, InnerCV
+from dask_stability.study.resampling.splits import GROUP_SPLITTERS, Split
+from dask_stability.study.sample import Sample
 
 #: Those that warn of a class with fewer members than there are folds.
 _WARY = ms.StratifiedKFold, ms.RepeatedStratifiedKFold, ms.StratifiedGroupKFold

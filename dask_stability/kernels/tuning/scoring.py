@@ -11,10 +11,10 @@ import numpy as np
 from sklearn.base import is_classifier
 
 from dask_stability.errors import Unsupported
-from dask_stability.inputs.sample import Sample
 from dask_stability.kernels.base import unknown_value
 from dask_stability.kernels.tuning.folds import Fold
-from dask_stability.plan import Array
+from dask_stability.study.plan import Array
+from dask_stability.study.sample import Sample
 
 _EPSILON = np.finfo(np.float64).eps
 #: Nearer than this to 0 or 1, probabilities may tie where the margins behind them do not.

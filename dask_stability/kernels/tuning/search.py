@@ -13,11 +13,8 @@ from sklearn.model_selection import (
     RandomizedSearchCV,
 )
 
+from dask_stability.attributes import Attributes
 from dask_stability.errors import Unsupported
-from dask_stability.inputs.models import weight_keyword
-from dask_stability.inputs.sample import Memo, Sample
-from dask_stability.inputs.tables import is_pandas, take
-from dask_stability.insides import Insides
 from dask_stability.kernels.base import (
     Fitted,
     Kernel,
@@ -36,8 +33,11 @@ from dask_stability.kernels.tuning.candidates import (
 )
 from dask_stability.kernels.tuning.folds import Fold, folds, require_known_splitter
 from dask_stability.kernels.tuning.scoring import Scorer, are_same_scores
-from dask_stability.plan import Array
-from dask_stability.resampling.base import Draw
+from dask_stability.study.models import weight_keyword
+from dask_stability.study.plan import Array
+from dask_stability.study.resampling.base import Draw
+from dask_stability.study.sample import Memo, Sample
+from dask_stability.study.tables import is_pandas, take
 
 _KNOWN = (
     *("estimator", "param_grid", "param_distributions", "n_iter", "random_state", "scoring", "cv"),
@@ -217,9 +217,9 @@ def _best(scores: Array) -> int:
 def _with_choice(fitted: Fitted | None, winner: Entrant) -> Fitted | None:
     if fitted is None:
         return None
-    insides = fitted.insides or Insides()
-    chosen = {**(insides.best_params or {}), **winner.candidate.params}
-    return fitted._replace(insides=insides._replace(best_params=chosen))
+    attributes = fitted.attributes or Attributes()
+    chosen = {**(attributes.best_params or {}), **winner.candidate.params}
+    return fitted._replace(attributes=attributes._replace(best_params=chosen))
 
 
 def _retraced(entrant: Entrant, features: Features, draw: Draw, fitted: Any) -> Fitted | None:

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dask_stability.attributes import Tree
 from dask_stability.errors import Unsupported
-from dask_stability.inputs.sample import Sample
-from dask_stability.insides import Tree
 from dask_stability.jit.lanes import WIDTH
 from dask_stability.kernels.base import unknown_value
 from dask_stability.kernels.features import Features
@@ -18,7 +17,8 @@ from dask_stability.kernels.trees.cart import growth, guide, layout
 from dask_stability.kernels.trees.cart.layout import Nodes, Problem, Work
 from dask_stability.kernels.trees.cart.members import Members, add_members
 from dask_stability.kernels.trees.cart.ranking import ranked
-from dask_stability.plan import Array
+from dask_stability.study.plan import Array
+from dask_stability.study.sample import Sample
 
 _CRITERIA = {
     "squared_error": layout.SQUARED_ERROR,

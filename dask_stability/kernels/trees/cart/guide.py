@@ -10,7 +10,7 @@ import numpy as np
 
 from dask_stability.kernels.trees.cart import layout
 from dask_stability.kernels.trees.cart.layout import LEAF, PURE, SQUARED_ERROR, Nodes, Problem, Work
-from dask_stability.plan import Array
+from dask_stability.study.plan import Array
 
 _EXACT_SUMS = 2.0**53
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from dask_stability.errors import Unsupported
 from dask_stability.kernels.features import Features
-from dask_stability.plan import Array
+from dask_stability.study.plan import Array
 
 SAME_VALUE = np.float32(1e-7)  # scikit-learn never cuts between values as close as this
 _LARGEST = float(np.finfo(np.float32).max)

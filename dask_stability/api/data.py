@@ -1,0 +1,322 @@
+"""Check the user's tables, and say what a store keeps of them."""
+
+import re
+import sys
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+from typing import Any, NamedTuple, Self
+
+import dask
+import numpy as np
+import pandas as pd
+from dask.utils import key_split
+from scipy import sparse
+from scipy.stats import hypergeom
+
+from dask_stability.errors import InputError
+from dask_stability.store.index import from_index
+from dask_stability.study import tables
+from dask_stability.study.fingerprint import describe_data
+from dask_stability.study.follow_up import EVENT_STATUS
+from dask_stability.study.outcomes import Outcome, RiskAtHorizon
+from dask_stability.study.plan import Array, KnownArray
+from dask_stability.study.rare import common_classes
+from dask_stability.study.sample import Sample
+from dask_stability.study.tables import Table, as_class, is_pandas
+
+#: The names of the tasks that move a DataFrame's rows about. Only Dask's "tasks" method puts
+#: them in the same order each time.
+_SHUFFLE = re.compile(r"(?P<unordered>diskshuffle|p2p|barrier)|(task|simple)shuffle")
+
+
+def computed_together(*inputs: Any) -> list[Any]:
+    """Compute the lazy ones among inputs that have the same rows, so that those still line up."""
+    polars = sys.modules.get("polars")
+    if polars and any(isinstance(value, polars.LazyFrame) for value in inputs):
+        raise InputError(
+            "A Polars LazyFrame may give its rows in another order each time, so they need not "
+            "line up with the other inputs'. Call .collect() once, and pass columns of the result."
+        )
+    lazy = {id(value): value for value in inputs if dask.is_dask_collection(value)}
+    if not lazy:
+        return list(inputs)
+    with dask.config.set({"dataframe.shuffle.method": "tasks"}):
+        if len({_shuffles(value) for value in inputs if value is not None}) > 1:
+            raise InputError(
+                "The rows of these inputs need not line up: they do not all come from one shuffle "
+                "or merge of a Dask DataFrame. Pass columns of the same DataFrame, or compute it "
+                "first."
+            )
+        found = dict(zip(lazy, dask.compute(*lazy.values()), strict=True))
+    return [found.get(id(value), value) for value in inputs]
+
+
+def _shuffles(value: Any) -> frozenset[Any]:
+    """Whether rows are shuffled, and by which tasks if their order is left to chance.
+
+    An array made from a DataFrame has its shuffles built in already.
+    """
+    keys = value.__dask_graph__() if dask.is_dask_collection(value) else ()
+    matches = ((key, _SHUFFLE.search(key_split(key))) for key in keys)
+    return frozenset(key if match["unordered"] else "ordered" for key, match in matches if match)
+
+
+class ModelTables(NamedTuple):
+    """An audit's tables as the user's code gets them, which is as Polars if they came so."""
+
+    X: Table
+    y: Table
+    X_eval: Table
+    y_eval: Table | None
+
+
+@dataclass(frozen=True)
+class AuditData:
+    """The tables of an audit, lined up. ``X_eval`` is ``X`` itself for the training rows."""
+
+    X: Table
+    y: Table
+    X_eval: Table
+    y_eval: Table | None
+    for_model: ModelTables
+    index: pd.Index
+    clusters: Array | None
+    strata: Array | None
+    weights: Array | None
+    eval_weights: Array | None
+    points_are_named: bool  # by the caller, even if they equal the training rows
+    last_level: Any  # of an ordered Categorical outcome
+
+    @classmethod
+    def check(
+        cls, X: Any, y: Any, *, X_eval: Any, y_eval: Any, groups: Any, weights: Any, strata: Any
+    ) -> Self:
+        X, y, groups, weights, strata = computed_together(X, y, groups, weights, strata)
+        X_eval, y_eval = computed_together(X_eval, y_eval)
+        given = X, y, X if X_eval is None else X_eval, y_eval
+        points_are_named, last_level = X_eval is not None, _last_level(y)
+        X = tables.as_table("X_train", X)
+        y = tables.as_aligned("y_train", y, "X_train", X)
+        if X_eval is None and y_eval is not None:
+            raise InputError("y_eval was given without X_eval. Pass both, or neither.")
+        X_eval = X if X_eval is None else tables.as_table("X_eval", X_eval)
+        tables.check_same_columns("X_eval", X_eval, "X_train", X)
+        if y_eval is not None:
+            y_eval = tables.as_aligned("y_eval", y_eval, "X_eval", X_eval)
+            tables.check_same_columns("y_eval", y_eval, "y_train", y)
+        index = tables.index_of(X_eval)
+        if _same(X, X_eval) and (y_eval is None or _same(y, y_eval)):
+            X_eval, y_eval, given = X, y, given[:2] * 2
+        elif X_eval is X:  # with other outcomes, these are not the training rows
+            X_eval = X.copy()
+        for_model = ModelTables(*map(tables.for_model, given, (X, y, X_eval, y_eval)))
+        if X_eval is not X and for_model.X_eval is for_model.X:
+            for_model = for_model._replace(X_eval=tables.copy_of(for_model.X))
+        weights = tables.as_weights(weights, "X_train", X)
+        return cls(
+            X=X,
+            y=y,
+            X_eval=X_eval,
+            y_eval=y_eval,
+            for_model=for_model,
+            index=index,
+            clusters=tables.group_codes(groups, "X_train", X),
+            strata=tables.stratum_codes(strata, "X_train", X),
+            weights=weights,
+            eval_weights=weights if X_eval is X else None,
+            points_are_named=points_are_named,
+            last_level=last_level,
+        )
+
+    def infer_task(self, declared: set[str | None], *, is_custom: bool) -> str:
+        """Ask the estimators, and failing that the outcome."""
+        said = {task for task in declared if task}
+        if len(said) > 1:
+            raise InputError("param_grid mixes classifiers and regressors. Audit them separately.")
+        if said:
+            return said.pop()
+        if is_custom:
+            return "continuous"
+        if task := task_of_outcome(tables.plain_values("y_train", self.y)):
+            return task
+        raise InputError(
+            "Neither the estimator nor y_train shows whether these are classes or quantities. "
+            "Pass task='categorical' or task='continuous'."
+        )
+
+    def sample(self, outcome: Outcome) -> Sample:
+        return Sample(
+            X=self.for_model.X,
+            y=self.for_model.y,
+            points=(self.for_model.X_eval,),
+            target=outcome.target,
+            classes=outcome.classes,
+            weights=self.weights,
+            horizon=outcome.horizon,
+        )
+
+    def fingerprints(self) -> dict[str, dict[str, str]]:
+        given = {"X_train": self.X, "y_train": self.y, "groups": self.clusters}
+        given["sample_weight"] = self.weights
+        if self.strata is not None:
+            given["strata"] = self.strata
+        if self.X_eval is not self.X:
+            given |= {"X_eval": self.X_eval, "y_eval": self.y_eval}
+        described = {name: describe_data(table) for name, table in given.items()}
+        labels, _ = self.points
+        index = {name: describe_data(level.values)["values"] for name, level in labels.items()}
+        return described | {"the index": index}
+
+    @cached_property
+    def points(self) -> tuple[dict[str, KnownArray], list[dict[str, Any]]]:
+        return from_index(self.index)
+
+    def known(self, outcome: Outcome) -> dict[str, KnownArray]:
+        labels, _ = self.points
+        return labels | outcome.at_points(self.y_eval, self.eval_weights)
+
+    def facts(self, outcome: Outcome) -> dict[str, Any]:
+        """What a paper says of the training data. Of its values, it names only classes."""
+        n_missing = _missing_per_row(self.X)
+        n_weighted = None if self.weights is None else int(np.count_nonzero(self.weights))
+        is_frame = isinstance(self.y, pd.DataFrame)
+        names = self.y.columns if is_frame else [getattr(self.y, "name", None)]
+        return {
+            "outcome_names": [str(name) for name in names if name is not None],
+            "n_predictors": prod(self.X.shape[1:]),
+            "n_missing_values": int(n_missing.sum()),
+            "n_incomplete_rows": int(np.count_nonzero(n_missing)),
+            "n_groups": None if self.clusters is None else int(self.clusters.max()) + 1,
+            "n_strata": None if self.strata is None else int(self.strata.max()) + 1,
+            "strata_of": "the outcome" if self._strata_fix(outcome) else None,
+            "n_weighted_rows": n_weighted,
+            "common_classes": common_classes(outcome.classes, outcome.class_codes),
+        } | self._event_status(outcome)
+
+    def _event_status(self, outcome: Outcome) -> dict[str, str]:
+        """The column and value that mean the event, where a censored outcome codes it as 1.
+
+        Booleans may have been made from any status, which is known only if their maker says.
+        """
+        if not (isinstance(outcome, RiskAtHorizon) and isinstance(self.y, pd.DataFrame)):
+            return {}
+        if EVENT_STATUS in self.y.attrs:
+            return dict(self.y.attrs[EVENT_STATUS])
+        for name, column in self.y.items():
+            if column.dtype.kind in "iuf" and np.array_equal(column, outcome.follow_up.had_event):
+                return {"event_status": f"{name} = 1"}
+        return {}
+
+    def _strata_fix(self, outcome: Outcome) -> bool:
+        """Whether each stratum has one class, as in a case-control sample."""
+        if self.strata is None or outcome.class_codes is None:
+            return False
+        n_classes = pd.DataFrame(outcome.class_codes).groupby(self.strata).nunique()
+        return bool(n_classes.max(axis=None) == 1)
+
+    def metadata(self, sample: Sample, event: Any) -> dict[str, Any]:
+        """What the store keeps about the run, beside its numbers."""
+        found: dict[str, Any] = {
+            "points_are_named": self.points_are_named and self.X_eval is self.X,
+        }
+        if sample.classes is None:
+            if event is not None:
+                raise InputError("event names a class, but the task is 'continuous'. Leave it out.")
+            return found
+        classes = sample.classes.tolist()
+        if event is not None:
+            found["event"] = {"label": as_class("event", event, classes), "by": "argument"}
+        elif self.last_level in classes:
+            found["event"] = {"label": as_class("y", self.last_level, classes), "by": "order"}
+        return found
+
+
+def _missing_per_row(X: Table) -> Array:
+    if sparse.issparse(X):
+        is_missing = sparse.csr_array((np.isnan(X.data), X.indices, X.indptr), X.shape)
+        return np.ravel(is_missing.sum(axis=1))
+    return np.asarray(np.asarray(pd.isna(X)).reshape(len(X), -1).sum(axis=1))
+
+
+def _last_level(y: Any) -> Any:
+    if isinstance(y, pd.DataFrame) and y.shape[1] == 1:
+        y = y.iloc[:, 0]
+    dtype = getattr(y, "dtype", None)
+    if isinstance(dtype, pd.CategoricalDtype) and dtype.ordered and len(dtype.categories):
+        return dtype.categories[-1]
+    return None
+
+
+def task_of_outcome(values: Array) -> str | None:
+    """What the values alone show; several whole numbers could be classes or counts."""
+    if values.dtype.kind not in "iuf":
+        return "categorical"
+    if (values % 1).any():
+        return "continuous"
+    return "categorical" if len(np.unique(values)) <= 2 else None
+
+
+def _same(first: Table, second: Table) -> bool:
+    if first is second:
+        return True
+    return first.shape == second.shape and describe_data(first) == describe_data(second)
+
+
+#: Of the points. Fewer leaked ones move a mean over points by little.
+_MOST_LEAKED = 0.05
+#: Small, as copies come in sets, so their count varies more than that of independent rows.
+_CHANCE = 1e-6
+
+
+def check_points_are_new(data: AuditData) -> None:
+    """A new row equals a training row about as often as one training row equals another."""
+    if data.X_eval is data.X:
+        return
+    n_rows, n_points = data.X.shape[0], data.X_eval.shape[0]
+    keys = _row_keys(data.X, data.X_eval)
+    if data.y_eval is not None:
+        keys = _hashed(pd.DataFrame({"X": keys, "y": _row_keys(data.y, data.y_eval)}))
+    of_rows, of_points = pd.Series(keys[:n_rows]), pd.Series(keys[n_rows:])
+    n_repeated = int(of_rows.duplicated(keep=False).sum())
+    n_found = int(of_points.isin(of_rows).sum())
+    if n_found / n_points - n_repeated / n_rows <= _MOST_LEAKED:
+        return
+    chance = hypergeom.sf(n_found - 1, n_rows + n_points, n_repeated + n_found, n_points)
+    if chance < _CHANCE:
+        raise InputError(
+            f"{n_found:,} of the {n_points:,} rows of X_eval are also in X_train, so fits would be "
+            "judged on rows that they have seen. Pass new rows. For the curve at some training "
+            "rows, leave X_eval out and select them from the result with .isel(point=...)."
+        )
+
+
+def _row_keys(first: Table, second: Table) -> Array:
+    """A number for each row of one table and then the other, equal where the rows are."""
+    if sparse.issparse(first) or sparse.issparse(second):
+        return np.concatenate([_sparse_keys(first), _sparse_keys(second)])
+    return _hashed(pd.concat([_as_frame(first), _as_frame(second)], ignore_index=True))
+
+
+def _as_frame(table: Table) -> pd.DataFrame:
+    """With numbered columns, so that an array lines up with a frame."""
+    if not is_pandas(table) and table.ndim > 2:
+        table = table.reshape(len(table), -1)
+    frame = pd.DataFrame(table)
+    return frame.set_axis(range(frame.shape[1]), axis="columns")
+
+
+def _hashed(frame: pd.DataFrame) -> Array:
+    try:
+        return np.asarray(pd.util.hash_pandas_object(frame, index=False))
+    except (TypeError, ValueError):  # cells such as lists of tokens
+        return np.asarray(pd.util.hash_pandas_object(frame.map(repr), index=False))
+
+
+def _sparse_keys(table: Table) -> Array:
+    matrix = sparse.csr_array(table, dtype=np.float64, copy=True)
+    matrix.eliminate_zeros()
+    columns = np.split(matrix.indices.astype(np.int64), matrix.indptr[1:-1])
+    values = np.split(matrix.data, matrix.indptr[1:-1])
+    rows = zip(columns, values, strict=True)
+    return np.array([hash((at.tobytes(), held.tobytes())) for at, held in rows])

@@ -1,0 +1,297 @@
+"""Score against instability, over a grid of models."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+from sklearn.model_selection import GroupShuffleSplit, train_test_split
+
+from dask_stability.api.data import AuditData
+from dask_stability.api.refits import AuditRequest
+from dask_stability.api.request import settle_outcome
+from dask_stability.engine import open_store
+from dask_stability.errors import InputError, check_option
+from dask_stability.metrics.held_out import BRIER, Scoring
+from dask_stability.reducers.instability.frontier import frontier_table, pareto_front
+from dask_stability.study import models, tables
+from dask_stability.study.outcomes import Outcome, Probabilities
+from dask_stability.study.plan import Array
+from dask_stability.study.resampling.seeds import resolve_seed
+
+_SPLIT_TRIES = 100  # as many as stable-cart makes, so that both arrive at the same split
+
+
+def hold_out(data: AuditData, classes: Array | None, test_size: float, seed: int) -> AuditData:
+    """Move some rows to ``X_eval``: whole clusters, or else rows stratified by ``classes``."""
+    try:
+        if data.clusters is None:
+            rows = np.arange(len(data.y))
+            train, test = train_test_split(
+                rows, test_size=test_size, random_state=seed, stratify=classes
+            )
+        else:
+            train, test = _split_groups(data.clusters, classes, test_size, seed)
+    except ValueError as error:
+        raise InputError(f"Cannot hold out test_size={test_size!r}: {error}") from None
+    whole = data.for_model
+    X, y, groups, weights, strata = (
+        None if table is None else tables.take(table, train)
+        for table in (whole.X, whole.y, data.clusters, data.weights, data.strata)
+    )
+    held = AuditData.check(
+        X,
+        y,
+        X_eval=tables.take(whole.X, test),
+        y_eval=tables.take(whole.y, test),
+        groups=groups,
+        weights=weights,
+        strata=strata,
+    )
+    eval_weights = None if data.weights is None else data.weights[test]
+    return replace(
+        held, index=data.index[test], eval_weights=eval_weights, last_level=data.last_level
+    )
+
+
+def _split_groups(
+    clusters: Array, classes: Array | None, size: float, seed: int
+) -> tuple[Array, Array]:
+    """Take the first split with every class on both sides, or failing that, in training."""
+    n_classes = 0 if classes is None else len(np.unique(classes))
+    fallback = None
+    splitter = GroupShuffleSplit(_SPLIT_TRIES, test_size=size, random_state=seed)
+    for train, test in splitter.split(clusters, groups=clusters):
+        if classes is None:
+            return train, test
+        if len(np.unique(classes[train])) == n_classes:
+            if len(np.unique(classes[test])) == n_classes:
+                return train, test
+            fallback = fallback or (train, test)
+    if fallback is None:
+        raise ValueError(
+            "no split of the groups leaves every class for training. Pass X_eval and y_eval."
+        )
+    return fallback
+
+
+class FrontierTable(pd.DataFrame):
+    """A DataFrame that also answers to the keys of the dict that stable-cart returns.
+
+    A column wins over a key of the same name. A table that is derived from this one is a plain
+    DataFrame, as the cost of the run is not that of a selection of its rows.
+    """
+
+    # The facts stay out of attrs, all of which pandas.concat drops once any of them differs.
+    _metadata: ClassVar[list[str]] = ["_facts"]
+    _facts: Mapping[str, Any] = {}
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, str) and key not in self.columns:
+            if key == "points":
+                draws = ("n_resample_attempts", "n_rejected_resamples")
+                counts = {name: self._facts[name] for name in draws}
+                return [row | counts for row in self.to_dict("records")]
+            if key == "frontier":
+                return pareto_front(self["points"])
+            if key in self._facts:
+                return self._facts[key]
+        return super().__getitem__(key)
+
+
+def stability_frontier(
+    estimator: Any = None,
+    param_grid: Any = None,
+    X: Any = None,
+    y: Any = None,
+    task: str | None = None,
+    n_bootstrap: int = 200,
+    test_size: float = 0.3,
+    random_state: Any = None,
+    *,
+    X_eval: Any = None,
+    y_eval: Any = None,
+    prediction_method: Any = "predict",
+    instability_metric: str = "pairwise",
+    scoring: Any = None,
+    groups: Any = None,
+    sample_weight: Any = None,
+    strata: Any = None,
+    horizon: float | None = None,
+    resampling: str = "auto",
+    inner_cv: str = "grouped",
+    precision: float | None = None,
+    on_error: str = "raise",
+    engine: str = "auto",
+    store: Any = None,
+    estimator_factory: Any = None,
+) -> pd.DataFrame:
+    """Audit and score every cell of a grid, on the same resamples and validation rows.
+
+    A candidate is on the frontier if no other is at least as accurate and as stable, and better
+    in one of the two. Fitting is eager. With a ``store``, the same call resumes the run.
+
+    Parameters
+    ----------
+    estimator : estimator, callable or dict
+        The model. A callable is given each cell's parameters as keywords, and returns a model.
+        With a dict from names to models, leave ``param_grid`` out; the names label the rows.
+    param_grid : dict or list of dict, optional
+        The values to try, as for `sklearn.model_selection.GridSearchCV`. They may be whole
+        estimators: for a pipeline's step, or under the key ``"estimator"`` in place of the
+        estimator itself. None or ``{}`` gives one row, for the model as it is.
+    X : array-like, pandas or sparse
+        The predictors, one row per case. It is required.
+    y : array-like
+        The outcome, in one column; or with a ``horizon``, an event and a time. It is required.
+    task : {"continuous", "categorical"}, optional
+        By default the estimator is asked.
+    n_bootstrap : int, default 200
+        How many times each candidate is refitted.
+    test_size : float, default 0.3
+        The share of rows, or of groups, held out when ``X_eval`` is not given. The split is
+        stratified for classes, and keeps ``groups`` whole.
+    random_state : int, optional
+        Seeds the split and the resamples. None adopts the store's seed, or else draws one and
+        records it in ``attrs``.
+    X_eval : array-like, optional
+        Your own validation rows. All of ``X`` is then used for fitting.
+    y_eval : array-like, optional
+        The outcomes at ``X_eval``.
+    prediction_method : {"predict", "predict_proba", "decision_function"} or callable
+        Which predictions' instability is measured. A callable takes ``(model, X)``.
+    instability_metric : {"pairwise", "mape"}
+        The frontier's measure of instability: the mean squared difference between two refits,
+        or the mean absolute difference between a refit and the fit on all training rows; with
+        half-samples, between a refit and their mean.
+    scoring : str or scorer, optional
+        Any scikit-learn scorer, so higher is better. By default R² for numbers, minus the Brier
+        score for probabilities, and accuracy for labels. With a ``horizon``, it scores the risk
+        by then, with censoring weights.
+    groups : array-like, optional
+        A cluster label for each row. Whole clusters are then held out and resampled.
+    sample_weight : array-like, optional
+        Goes with each row to ``fit``. Held-out rows keep their weights in the score.
+    strata : array-like, optional
+        Labels of groups whose sizes were fixed by design. Each resample keeps those sizes.
+    horizon : float, optional
+        For a censored outcome, the time by which the risk of the event is predicted.
+    resampling : {"auto", "bootstrap", "halves"}
+        As in `bootstrap_predictions`. One kind serves all candidates, and ``attrs`` names it.
+    inner_cv : {"grouped", "naive"}
+        Whether all copies of a row stay in one fold of the model's own cross-validation.
+    precision : float, optional
+        Stop once the standard errors of instability are within this share of its values.
+        ``n_bootstrap`` is then the cap.
+    on_error : {"raise", "skip"}
+        ``"skip"`` leaves out refits that fail, and counts them in ``n_failed_refits``.
+    engine : {"auto", "sklearn"}
+        ``"auto"`` uses a fast kernel where one fits the same model; ``"sklearn"`` never does.
+    store : path, URL or Zarr store, optional
+        Keeps every prediction. ``open_predictions(store).sel(candidate=i)`` is then the full
+        audit of row ``i``.
+    estimator_factory : callable, optional
+        The name that stable-cart gives to ``estimator``. Pass one of the two.
+
+    Returns
+    -------
+    pandas.DataFrame
+        One row per candidate: its parameters (also as a dict, in ``params``), ``family``,
+        ``score``, ``instability``, ``instability_standard_error``, ``on_frontier``, and both
+        ``mape`` and ``pairwise`` with their standard errors.
+
+        It also answers to stable-cart's keys. ``table["n_fits"]`` counts each candidate's
+        original fit and its refits, whether they were made now or read from the store, and
+        ``table["seconds"]`` is how long the call took. ``table["points"]`` and
+        ``table["frontier"]`` are all rows, and those on the frontier, as lists of dicts.
+
+    See Also
+    --------
+    bootstrap_predictions : The audit that is made of each candidate.
+    pareto_front : Keep the rows on the frontier, of one table or of several.
+    plot_stability_frontier : Draw the table.
+
+    References
+    ----------
+    .. [1] Riley and Collins (2023). Stability of clinical prediction models developed using
+       statistical or machine learning methods. Biometrical Journal 65, 2200302.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_diabetes
+    >>> from sklearn.linear_model import Ridge
+    >>> X, y = load_diabetes(return_X_y=True)
+    >>> grid = {"alpha": [0.1, 10.0]}
+    >>> table = stability_frontier(Ridge(), grid, X, y, n_bootstrap=20, random_state=0)
+    >>> table["on_frontier"].tolist()  # the first is more accurate, and the second more stable
+    [True, True]
+    >>> table["n_fits"]
+    42
+    """
+    started = time.perf_counter()
+    check_option("instability_metric", instability_metric, ("pairwise", "mape"))
+    if estimator is not None and estimator_factory is not None:
+        raise InputError("estimator and estimator_factory are two names for one thing. Pass one.")
+    if X is None or y is None:
+        raise InputError("X and y are required. They follow estimator and param_grid.")
+    if X_eval is not None and y_eval is None:
+        raise InputError("X_eval needs y_eval, on which each candidate is scored.")
+    source = estimator if estimator_factory is None else estimator_factory
+    is_named = isinstance(source, Mapping)
+    if param_grid is None or (isinstance(param_grid, Mapping) and not param_grid):
+        param_grid = None if is_named else [{}]
+    cells, made = models.make_models(source, param_grid)
+    chosen = [model.estimator for model in made]
+    data = AuditData.check(
+        X, y, X_eval=X_eval, y_eval=y_eval, groups=groups, weights=sample_weight, strata=strata
+    )
+    # This is the outcome of all rows, which the split needs. The audit's is of those that it fits.
+    outcome = settle_outcome(chosen, data, task=task, method=prediction_method, horizon=horizon)
+    seed = resolve_seed(random_state, open_store(store)[1])
+    if X_eval is None:
+        data = hold_out(data, classes=outcome.class_codes, test_size=test_size, seed=seed)
+    scoring = _default_scoring(outcome) if scoring is None else scoring
+    audit = AuditRequest(
+        source=source,
+        data=data,
+        task=outcome.task,
+        n_bootstrap=n_bootstrap,
+        random_state=seed,
+        method=prediction_method,
+        param_grid=param_grid,
+        resampling=resampling,
+        inner_cv=inner_cv,
+        on_error=on_error,
+        engine=engine,
+        store=store,
+        precision=precision,
+        horizon=horizon,
+        scoring=Scoring.of(scoring, data, outcome),
+    ).run()
+    figures = frontier_table(audit, instability_metric)
+    cells = [{} for _ in cells] if is_named else cells
+    own = pd.DataFrame({"params": cells, "family": list(map(_family, chosen))}, figures.index)
+    table = FrontierTable(figures.assign(**own))
+    table.attrs = figures.attrs | {"score_name": scoring if isinstance(scoring, str) else "score"}
+    facts = ("task", "prediction_method", "n_resample_attempts", "n_rejected_resamples")
+    table._facts = {
+        **table.attrs,
+        **{name: audit[name].item() for name in facts},
+        "n_fits": len(cells) * int(audit["n_fit_attempts"]),
+        "seconds": time.perf_counter() - started,
+    }
+    return table
+
+
+def _default_scoring(outcome: Outcome) -> str:
+    if isinstance(outcome, Probabilities):
+        return BRIER
+    return "r2" if outcome.classes is None else "accuracy"
+
+
+def _family(estimator: Any) -> str:
+    if hasattr(estimator, "steps"):
+        return _family(estimator.steps[-1][1])
+    return type(estimator).__name__

@@ -1,0 +1,233 @@
+"""One of an audit's refits, fitted again and checked against what the audit holds."""
+
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from dask_stability.api.data import AuditData
+from dask_stability.api.refits import AuditRequest
+from dask_stability.engine import settings
+from dask_stability.engine.isolation import isolated, repeat_warnings
+from dask_stability.errors import ClusterError, InputError, StabilityWarning, Unsupported
+from dask_stability.fitting import inner_cv
+from dask_stability.fitting.agreement import agree
+from dask_stability.fitting.job import Job
+from dask_stability.fitting.libraries import OnClassesPresent
+from dask_stability.reducers.instability.summary import representative_refit
+from dask_stability.reducers.views import holds_labels, predictions_of
+from dask_stability.study.plan import OWN_FIT, Array, Plan
+from dask_stability.study.resampling import BOOTSTRAP, SCHEMES
+from dask_stability.study.resampling.given import GivenResamples
+
+#: A gap between a kernel and ``fit`` below this share of the predictions' range shows in no plot.
+_UNNOTICEABLE = 1e-3
+
+
+def rebuild_refit(
+    model: Any,
+    X: Any,
+    y: Any,
+    audit: xr.Dataset,
+    refit: int | str = "representative",
+    *,
+    X_eval: Any = None,
+    groups: Any = None,
+    sample_weight: Any = None,
+    strata: Any = None,
+    resamples: Any = None,
+    param_grid: Any = None,
+    prediction_method: Callable[[Any, Any], Any] | None = None,
+) -> Any:
+    """Return one of an audit's refits as a fitted estimator.
+
+    A store holds no models, so the refit is fitted again, on the same rows and with the same seeds.
+    Its predictions must equal the stored ones, or else `InputError` is raised. Pass the model, the
+    data and the keyword arguments as they were passed to `bootstrap_predictions`.
+
+    Parameters
+    ----------
+    model : estimator, callable or dict
+        The audited model, its factory, or the dict of named models.
+    X, y : array-like, pandas or sparse
+        The training data.
+    audit : xarray.Dataset
+        With all its points. Of a grid or of named models, select one ``candidate`` first.
+    refit : int or "representative"
+        A value of the audit's ``refit`` coordinate. The representative refit is the one whose
+        predictions are nearest, in squared distance, to the mean of all refits; or for labels, the
+        one that most often gives the commonest label. Ties go to the first.
+    X_eval : array-like, optional
+        The points at which the audit compared predictions, unless those are the training rows.
+    groups, sample_weight, strata : array-like, optional
+        As in the audit.
+    resamples : sequence of sequences of int, optional
+        As in the audit.
+    param_grid : dict or list of dict, optional
+        As in the audit.
+    prediction_method : callable, optional
+        Needed only if the audit was given a function.
+
+    Returns
+    -------
+    estimator
+        A fitted copy of the model.
+
+    Warns
+    -----
+    StabilityWarning
+        If a kernel made the stored refit, and the estimator's own fit is noticeably another. That
+        happens where rounding chooses between equally good splits, as in a deep regression tree.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_diabetes
+    >>> from sklearn.linear_model import Ridge
+    >>> from dask_stability import bootstrap_predictions
+    >>> X, y = load_diabetes(return_X_y=True)
+    >>> audit = bootstrap_predictions(Ridge(), X, y, n_bootstrap=20, random_state=0)
+    >>> third = rebuild_refit(Ridge(), X, y, audit, refit=2)
+    >>> bool(abs(third.predict(X) - audit["bootstrap"].sel(refit=2)).max() < 1e-9)
+    True
+    """
+    audit = _one_candidate(audit)
+    number = _number_of(refit, audit)
+    data = AuditData.check(
+        X, y, X_eval=X_eval, y_eval=None, groups=groups, weights=sample_weight, strata=strata
+    )
+    horizon = audit["horizon"].item() if "horizon" in audit.coords else None
+    plan, job = AuditRequest(
+        source=model,
+        data=data,
+        task=audit["task"].item(),
+        n_bootstrap=number + 1,
+        random_state=int(audit.attrs["random_state"]),
+        method=_method_of(audit, prediction_method),
+        param_grid=param_grid,
+        inner_cv=audit.attrs.get("inner_cv", "grouped"),
+        on_error="raise",
+        engine=OWN_FIT,
+        store=None,
+        resampling=SCHEMES[audit.attrs["resampling"]].kind or BOOTSTRAP,
+        resamples=resamples,
+        event=audit["event"].item() if "event" in audit.coords and horizon is None else None,
+        horizon=horizon,
+    ).planned()
+    job = replace(job, candidates=[job.candidates[_position_of(audit, plan)]])
+    _check_same_design(job, audit, number)
+    with isolated(settings.threads_per_refit()) as caught:
+        fits = job.candidates[0].fit(job.resampler.draws((0,), [number]))
+    repeat_warnings(Counter(caught))
+    _check_predictions(fits.predictions[0], job, audit, number)
+    [fitted] = fits.models
+    inner_cv.give_back_splitters(fitted.model if isinstance(fitted, OnClassesPresent) else fitted)
+    return fitted
+
+
+def _one_candidate(audit: xr.Dataset) -> xr.Dataset:
+    predictions_of(audit)  # refuses what is no audit
+    if audit.sizes.get("candidate", 1) > 1:
+        raise InputError(
+            f"The audit has {audit.sizes['candidate']} candidates. Choose one, as in "
+            "audit.isel(candidate=0)."
+        )
+    return audit.squeeze("candidate") if "candidate" in audit.dims else audit
+
+
+def _number_of(refit: Any, audit: xr.Dataset) -> int:
+    if isinstance(refit, str) and refit == "representative":
+        return representative_refit(audit)
+    refit = refit.item() if isinstance(refit, xr.DataArray) and refit.size == 1 else refit
+    numbers = audit["refit"].values
+    if isinstance(refit, bool) or not isinstance(refit, Integral) or refit not in numbers:
+        raise InputError(
+            "refit must be 'representative', or one of the audit's refits, which run from "
+            f"{numbers.min()} to {numbers.max()} less any that failed; got {refit!r}."
+        )
+    return int(refit)
+
+
+def _position_of(audit: xr.Dataset, plan: Plan) -> int:
+    """Candidates are found by their titles, as a store may hold them in another order."""
+    if not plan.has_grid:
+        return 0
+    titles = [candidate.title for candidate in plan.candidates]
+    title = audit["settings"].item() if "settings" in audit.coords else None
+    if title not in titles:
+        raise InputError(f"The audit's candidate, {title}, is not among the models that are given.")
+    position = audit["candidate"].item()  # which tells apart two lambdas, say
+    is_in_place = isinstance(position, int) and titles[position : position + 1] == [title]
+    return position if is_in_place else titles.index(title)
+
+
+def _method_of(audit: xr.Dataset, given: Any) -> Any:
+    name = audit["prediction_method"].item()
+    if name == "callable" and not callable(given):
+        raise InputError("The audit predicted with a function. Pass it as prediction_method.")
+    return given if name == "callable" else name
+
+
+def _check_same_design(job: Job, audit: xr.Dataset, number: int) -> None:
+    """Name what can be named, before a fit that may be long."""
+    sample, stored = job.sample, audit.attrs
+    if sample.n_rows != stored["n_training_rows"]:
+        raise InputError(
+            f"X has {sample.n_rows:,} rows, but the audit's had {stored['n_training_rows']:,}."
+        )
+    if job.resampler.name != stored["resampling"]:
+        raise InputError(
+            f"The audit resampled {stored['resampling']!r}, but these arguments would resample "
+            f"{job.resampler.name!r}. Pass the audit's groups, strata and resamples."
+        )
+    if (n_points := sample.points[0].shape[0]) != audit.sizes.get("point", 1):
+        raise InputError(
+            f"The audit has {audit.sizes.get('point', 1):,} points, but {n_points:,} are given. "
+            "Pass the audit's X_eval, and an audit with all its points."
+        )
+    if isinstance(job.resampler, GivenResamples) and number >= len(job.resampler.resamples):
+        raise InputError(f"resamples is too short to hold refit {number}.")
+
+
+def _check_predictions(found: Array, job: Job, audit: xr.Dataset, number: int) -> None:
+    stored = _stored_predictions(job, audit, number)
+    if agree(stored, found):
+        return
+    if not any(agree(stored, each) for each in _by_kernels(job, audit, number)):
+        raise InputError(
+            f"Refit {number}, fitted again, does not give the audit's predictions. The model, the "
+            "data, X_eval, sample_weight or groups differ from the audit's, or points or classes "
+            "have been selected from it, or the model draws random numbers that no random_state "
+            f"controls. The audit was made with {audit.attrs['versions']}."
+        )
+    gaps = np.abs(stored - found.astype(np.float64)).reshape(len(stored), -1).max(axis=1)
+    if n_apart := np.count_nonzero(gaps > _UNNOTICEABLE * np.ptp(stored)):
+        warnings.warn(
+            f"This is the estimator's own fit to the rows of refit {number}. The audit's came "
+            f"from a kernel, which rounds otherwise, and differs at {n_apart:,} of {len(gaps):,} "
+            "points. An audit with engine='sklearn' can be rebuilt exactly.",
+            StabilityWarning,
+            stacklevel=3,
+        )
+
+
+def _stored_predictions(job: Job, audit: xr.Dataset, number: int) -> Array:
+    """As a fit gives them, which for labels is by their position among the classes."""
+    values = audit["bootstrap"].sel(refit=number).transpose("point", ...).values
+    if not holds_labels(audit):
+        return values
+    classes = pd.Index(job.sample.classes)
+    return classes.get_indexer(values.ravel()).reshape(values.shape)
+
+
+def _by_kernels(job: Job, audit: xr.Dataset, number: int) -> Iterator[Array]:
+    """The refit's predictions from each engine of the audit that this model can have."""
+    for engine in set(audit.attrs["engine"].split(", ")) - {OWN_FIT}:
+        with suppress(ClusterError, Unsupported):
+            yield from job.fit((0,), [number], engine)[1].get("bootstrap", ())

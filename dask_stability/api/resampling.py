@@ -1,0 +1,390 @@
+"""Choose between bootstrap resamples and half-samples, for all of an audit's candidates."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import starmap
+from typing import Any
+
+import numpy as np
+
+from dask_stability.api.data import AuditData
+from dask_stability.api.results.copies import (
+    HALVES_TOO_SMALL,
+    HARMED,
+    HARMLESS,
+    TRIALS,
+    are_halves_too_small,
+    harmed_by_copies,
+)
+from dask_stability.engine import Run
+from dask_stability.engine.progress import Progress
+from dask_stability.engine.schedulers import Cost
+from dask_stability.engine.tasks import Made, RehearsalTask
+from dask_stability.errors import StoreMismatchError
+from dask_stability.fitting import copies
+from dask_stability.fitting.base import Fits, OwnFit
+from dask_stability.fitting.job import Job
+from dask_stability.fitting.recorders import Recorder
+from dask_stability.reducers.out_of_bag import own_row_pull
+from dask_stability.store import Backend, Manifest
+from dask_stability.study.plan import ORIGINAL, OWN_FIT, Array, Cell, Plan
+from dask_stability.study.resampling import BOOTSTRAP, HALVES, SCHEMES
+from dask_stability.study.resampling.base import Draw, Resampler, stacked
+from dask_stability.study.resampling.bootstrap import Bootstrap
+from dask_stability.study.resampling.halves import HalfSamples, Units
+from dask_stability.study.tables import take
+
+N_REFITS = 20  # of each kind; in simulations, thirty gave the same verdicts
+MOST_REFITS = 5 * N_REFITS  # that are tried, where many fail
+_LEAST_REFITS = 10  # with fewer that succeed, the figures below are noise
+_N_REORDERED = 5  # a search may well choose alike in another order, but seldom five times
+_MOST_ROWS = 1000  # at which the refits are compared
+_MOST_KEPT_BYTES = 2**28  # of refits that the driver holds for the run; more are fitted again
+
+# The shift is the squared gap between the mean refit and the original, over the refits' variance.
+_NO_SHIFT = 0.05  # regressions stay below 0.03, and models that meet their copies above 0.15
+_LARGE_SHIFT = 0.7  # stepwise selection stays below 0.55, and editing by neighbours above 0.8
+_HUGE_SHIFT = 2.0  # halves that serve stay below this, and those that underfit are above 15
+_WIDER = 1.25  # the bootstrap's standard deviation over that of halves; a leak gives 1.4 to 4
+_SOMEWHAT_WIDER = 1.1  # which is enough in a model that is seen to split its rows
+_MORE_PULL = 0.3  # in variances of halves; harmless models gain under 0.15, and leaks over 0.6
+_REORDERING = 0.01  # a squared change, over the refits' variance, that is more than rounding
+
+_SHUFFLED = "shuffled"
+
+
+@dataclass(frozen=True)
+class _AtTrainingRows(Recorder):
+    """The predictions at some training rows, and how often each of those was drawn."""
+
+    rows: Array
+
+    @property
+    def dims(self) -> Mapping[str, tuple[str, ...]]:
+        return dict.fromkeys(("trial_predictions", "trial_counts"), ("trial_point",))
+
+    def read(self, fits: Fits, own: OwnFit) -> dict[str, Array]:
+        if own.sample.predicts_at_training_rows:
+            predictions = fits.predictions[:, self.rows]
+        else:
+            there = replace(
+                own, sample=replace(own.sample, points=(take(own.sample.X, self.rows),))
+            )
+            predictions = np.array(list(map(there.predict, fits.models, fits.draws)))
+        counts = stacked(fits.draws, "counts")[:, self.rows]
+        return {"trial_predictions": predictions, "trial_counts": counts}
+
+
+class _Shuffled(Resampler):
+    """Another resampler's draws, each with its rows in another order."""
+
+    def __init__(self, resampler: Resampler) -> None:
+        self.resampler = resampler
+
+    def draws(self, cell: Cell, refits: Sequence[int]) -> list[Draw]:
+        return [
+            draw._replace(
+                rows=np.random.default_rng(draw.refit).permutation(draw.rows),
+                key=(_SHUFFLED, draw.refit),
+            )
+            for draw in self.resampler.draws(cell, refits)
+        ]
+
+
+def added_to(job: Job, resamplers: Mapping[str, Resampler]) -> Job:
+    """The job, with all that its workers need for a trial; given a resampler of each kind."""
+    rows = np.unique(np.linspace(0, job.sample.n_rows - 1, _MOST_ROWS).astype(np.int64))
+    return replace(
+        job,
+        other_resamplers={**resamplers, _SHUFFLED: _Shuffled(resamplers[BOOTSTRAP])},
+        rehearsal_recorders=[_AtTrainingRows(rows)],
+    )
+
+
+@dataclass(frozen=True)
+class _Refits:
+    """One kind's predictions, by refit, row and column; and the original's."""
+
+    values: Array
+    counts: Array
+    original: Array
+
+    @cached_property
+    def variance(self) -> float:
+        return float(self.values.var(axis=0, ddof=1).sum())
+
+    @cached_property
+    def squared_shift(self) -> float:
+        """Of their mean from the original, less what their finite number explains."""
+        gaps = self.values.mean(axis=0) - self.original
+        return float(np.sum(gaps**2)) - self.variance / len(self.values)
+
+    @cached_property
+    def pull_and_variance(self) -> tuple[float, float]:
+        """For a typical row: the squared pull of one copy of it, and the variance without it."""
+        pull, variance = own_row_pull(
+            self.values, is_unseen=self.counts == 0, is_seen=self.counts == 1
+        )
+        return (float(pull.mean()), float(variance.mean())) if len(pull) else (0.0, 0.0)
+
+
+def _is_shifted(refits: _Refits, others: _Refits, *, least: float) -> bool:
+    """Whether one kind of draw gives another model than the original, and the other does not."""
+    return refits.squared_shift > max(least * refits.variance, 2 * others.squared_shift)
+
+
+def _is_wider(bootstrap: _Refits, halves: _Refits, *, least: float) -> bool:
+    return bootstrap.pull_and_variance[1] > least**2 * halves.pull_and_variance[1]
+
+
+def _leaks(bootstrap: _Refits, halves: _Refits) -> bool:
+    if _is_shifted(bootstrap, halves, least=_LARGE_SHIFT):
+        return True
+    return _is_wider(bootstrap, halves, least=_WIDER) and _memorises_more(bootstrap, halves)
+
+
+def _may_leak(bootstrap: _Refits, halves: _Refits) -> bool:
+    """A lasso that tunes itself looks like this, but so can stepwise selection."""
+    is_further = bootstrap.squared_shift > halves.squared_shift
+    return is_further and _is_wider(bootstrap, halves, least=_SOMEWHAT_WIDER)
+
+
+def _memorises_more(bootstrap: _Refits, halves: _Refits) -> bool:
+    """A row weighs half as much in a resample as in a half-sample, so it should pull no more."""
+    pull, variance = halves.pull_and_variance
+    return bootstrap.pull_and_variance[0] > pull + _MORE_PULL * variance
+
+
+class Trial:
+    """The trial refits of some of a run's candidates, which are fitted as they are needed."""
+
+    def __init__(self, run: Run, candidates: Sequence[int]) -> None:
+        self.run, self.candidates = run, candidates
+        #: By kind, then by candidate and refit.
+        self.made = defaultdict[str, dict[tuple[int, int], Made]](dict)
+        self._failed = defaultdict[str, set[int]](set)  # the candidates, by kind
+        n_bytes = 2 * N_REFITS * len(candidates) * run.tensor.layout.bytes_per_refit
+        self._keeps_refits = n_bytes <= _MOST_KEPT_BYTES
+
+    def of_unknown_code(self) -> dict[int, str]:
+        """The verdict on each candidate, of which nothing is known."""
+        self._fit_enough(BOOTSTRAP, self.candidates, also=[ORIGINAL])
+        moved = [c for c in self.candidates if self._has_shift(BOOTSTRAP, c, least=_NO_SHIFT)]
+        self._fit_enough(HALVES, moved)
+        harmed = [c for c in moved if any(starmap(_leaks, self._pairs(c)))]
+        in_doubt = [c for c in moved if c not in harmed and any(starmap(_may_leak, self._pairs(c)))]
+        self._fit(_SHUFFLED, in_doubt, range(_N_REORDERED))
+        harmed += filter(self._minds_order, in_doubt)  # as only a model that splits its rows does
+        verdicts = {c: HALVES_TOO_SMALL if self._underfits(c) else HARMED for c in harmed}
+        return dict.fromkeys(self.candidates, HARMLESS) | verdicts
+
+    def of_known_leaks(self, hardest: Sequence[int]) -> dict[int, str]:
+        """Whether halves serve candidates that copies harm. The ``hardest`` are fitted too."""
+        self._fit_enough(HALVES, self.candidates, also=[ORIGINAL, *hardest])
+        in_doubt = [
+            c
+            for c in self.candidates
+            if c in self._failed[HALVES] or self._has_shift(HALVES, c, least=_HUGE_SHIFT)
+        ]
+        self._fit_enough(BOOTSTRAP, in_doubt)
+        only_halves_fail = self._failed[HALVES] - self._failed[BOOTSTRAP]
+        too_small = [c for c in in_doubt if c in only_halves_fail or self._underfits(c)]
+        return {c: HALVES_TOO_SMALL if c in too_small else HARMED for c in self.candidates}
+
+    def _has_shift(self, kind: str, candidate: int, *, least: float) -> bool:
+        each = self._outputs(kind, candidate)
+        return any(refits.squared_shift > least * refits.variance for refits in each)
+
+    def _pairs(self, candidate: int) -> Iterator[tuple[_Refits, _Refits]]:
+        """For each output, the refits on bootstrap resamples and those on half-samples."""
+        each_kind = (self._outputs(kind, candidate) for kind in (BOOTSTRAP, HALVES))
+        return zip(*each_kind, strict=False)
+
+    def _underfits(self, candidate: int) -> bool:
+        """As a half does that is too small for one split, or for enough steps of descent."""
+        pairs = self._pairs(candidate)
+        return any(_is_shifted(halves, other, least=_HUGE_SHIFT) for other, halves in pairs)
+
+    def _fit_enough(self, kind: str, candidates: Sequence[int], also: Sequence[int] = ()) -> None:
+        """Go on while too few succeed, unless a failure is going to end the run."""
+        self._fit(kind, candidates, list(dict.fromkeys([*also, *range(N_REFITS)])))
+        for start in range(N_REFITS, MOST_REFITS if self.run.skip_failures else 0, N_REFITS):
+            candidates = [c for c in candidates if not self._outputs(kind, c)]
+            self._fit(kind, candidates, range(start, start + N_REFITS))
+
+    def _fit(self, kind: str, candidates: Sequence[int], refits: Sequence[int]) -> None:
+        run, made = self.run, self.made[kind]
+        # At other points than the training rows, only a whole model can predict at both.
+        has_own_engine = run.job.sample.predicts_at_training_rows
+        tasks = [
+            RehearsalTask(
+                cell=run.plan.first_cell(candidate),
+                refit=refit,
+                resampler=kind,
+                engine=run.entry(candidate).engine if has_own_engine else OWN_FIT,
+                keeps_fields=self._keeps_refits,
+            )
+            for candidate in candidates
+            for refit in refits
+        ]
+
+        def deliver(task: RehearsalTask, result: Any) -> None:
+            if isinstance(result, Made):
+                made[task.cell[0], task.refit] = result
+            else:  # which is left for the run to meet, and to report
+                self._failed[kind].add(task.cell[0])
+            progress.advance(1)
+
+        seconds = len(refits) * sum(run.entry(candidate).seconds for candidate in candidates)
+        with closing(Progress(total=len(tasks), done=0, what="trial refits")) as progress:
+            run.scheduler.run(tasks, deliver, Cost(seconds=seconds))
+
+    def _predictions(self, kind: str, candidate: int) -> dict[int, Array]:
+        """By refit, an array of rows and columns. Labels get a column for each class."""
+        outcome, found = self.run.job.candidates[0].outcome, {}
+        for (owner, refit), made in sorted(self.made[kind].items()):
+            if owner == candidate:
+                values = made.rehearsed["trial_predictions"][0]
+                if "bootstrap" in outcome.coded_fields:
+                    assert outcome.classes is not None
+                    values = values[..., None] == np.arange(len(outcome.classes))
+                found[refit] = values.reshape(len(values), -1).astype(np.float64)
+        return found
+
+    def _outputs(self, kind: str, candidate: int) -> list[_Refits]:
+        """Outputs may have different units, so each is judged alone; classes are taken together."""
+        each_kind = {k: self._predictions(k, candidate) for k in (BOOTSTRAP, HALVES)}
+        original = (each_kind[BOOTSTRAP] | each_kind[HALVES]).get(ORIGINAL)
+        found = each_kind[kind]
+        if original is None:
+            return []
+        refits = [r for r in found if r != ORIGINAL and found[r].shape == original.shape]
+        if len(refits) < _LEAST_REFITS:
+            return []
+        values = np.array([found[refit] for refit in refits])
+        made = (self.made[kind][candidate, refit] for refit in refits)
+        counts = np.concatenate([each.rehearsed["trial_counts"] for each in made])
+        if self.run.job.sample.classes is not None:
+            return [_Refits(values, counts, original)]
+        return [_Refits(values[..., [k]], counts, original[:, [k]]) for k in range(values.shape[2])]
+
+    def _minds_order(self, candidate: int) -> bool:
+        drawn, shuffled = (self._predictions(kind, candidate) for kind in (BOOTSTRAP, _SHUFFLED))
+        variance = sum(refits.variance for refits in self._outputs(BOOTSTRAP, candidate))
+        changes = (np.sum((shuffled[r] - drawn[r]) ** 2) for r in shuffled.keys() & drawn.keys())
+        return any(change > _REORDERING * variance for change in changes)
+
+
+AUTO = "auto"
+#: With no more rows than this, or rows of some class, a half may be too small for a model.
+_FEW_ROWS, _FEW_OF_A_CLASS = 2000, 100
+_USUAL_REFITS = 200  # among so many half-samples, a trial looks for the hardest to fit
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resampling:
+    """The argument ``resampling``, and the design that either kind of draw follows."""
+
+    asked: str
+    data: AuditData
+    codes: Array | None  # the rows' classes
+    seed: int
+
+    def resampler(self, kind: str, count: int) -> Resampler:
+        data, n_rows = self.data, len(self.data.y)
+        if kind == HALVES:
+            units = Units(
+                n_rows=n_rows, clusters=data.clusters, strata=data.strata, codes=self.codes
+            )
+            return HalfSamples(units=units, count=count, seed=self.seed, codes=self.codes)
+        return Bootstrap(
+            n_rows=n_rows,
+            count=count,
+            seed=self.seed,
+            clusters=data.clusters,
+            codes=self.codes,
+            strata=data.strata,
+        )
+
+    def first_kind(self, plan: Plan, backend: Backend | None) -> str:
+        """That of a stored run, which is checked as it is; else the choice before any trial."""
+        stored = Manifest.read(backend) if backend else None
+        if stored and stored.kind == plan.kind and (kind := _kind_of(stored)):
+            return kind
+        return self._choice(wants_halves=bool(_known_to_leak(plan)))
+
+    def ready_for_trial(self, plan: Plan, job: Job) -> Job:
+        if not (self.asked == AUTO and self._to_try(plan, job)):
+            return job
+        each = {kind: self.resampler(kind, MOST_REFITS) for kind in (BOOTSTRAP, HALVES)}
+        return added_to(job, each)
+
+    def settle(self, run: Run) -> tuple[str, dict[tuple[int, int], Made]]:
+        """Return the kind that a run should have, and any refits of that kind that a trial made.
+
+        The verdicts are noted in the run's manifest, so that no candidate is tried twice.
+        """
+        manifest = run.tensor.manifest
+        earlier = manifest.metadata.get(TRIALS, {})
+        made: Mapping[str, dict[tuple[int, int], Made]] = {}
+        if run.job.other_resamplers:
+            keys = {at: run.entry(at).candidate.key for at in self._to_try(run.plan, run.job)}
+            tried = Trial(run, [at for at, key in keys.items() if key not in earlier])
+            verdicts = {keys[at]: verdict for at, verdict in self._verdicts(tried).items()}
+            manifest.metadata, made = manifest.metadata | {TRIALS: earlier | verdicts}, tried.made
+        harmed = harmed_by_copies(manifest, manifest.entries)
+        kind = self._choice(wants_halves=bool(harmed) and not are_halves_too_small(manifest))
+        if run.is_resumed and kind != _kind_of(manifest):
+            raise self._mismatch(run, harmed)
+        return kind, made.get(kind, {})
+
+    def _to_try(self, plan: Plan, job: Job) -> list[int]:
+        """The candidates that are known to leak, if the data are few; else those that may."""
+        if known := _known_to_leak(plan):
+            return known if len(self.data.y) <= _FEW_ROWS or self._rare_rows() is not None else []
+        return [at for at, refit in enumerate(job.candidates) if copies.may_leak(refit.estimator)]
+
+    def _verdicts(self, tried: Trial) -> dict[int, str]:
+        if not (tried.candidates and _known_to_leak(tried.run.plan)):
+            return tried.of_unknown_code()
+        if (is_rare := self._rare_rows()) is None:
+            return tried.of_known_leaks(hardest=[])
+        halves = tried.run.job.other_resamplers[HALVES]
+        n_rare = [is_rare[halves.draws((0,), [i])[0].rows].sum() for i in range(_USUAL_REFITS)]
+        return tried.of_known_leaks(hardest=[int(np.argmin(n_rare))])
+
+    def _rare_rows(self) -> Array | None:
+        """Which rows are of the rarest class, if they are few."""
+        if self.codes is None or self.codes.ndim > 1:
+            return None
+        sizes = np.bincount(self.codes)
+        return self.codes == sizes.argmin() if sizes.min() <= _FEW_OF_A_CLASS else None
+
+    def _choice(self, *, wants_halves: bool) -> str:
+        if self.asked != AUTO:
+            return self.asked
+        return HALVES if wants_halves else BOOTSTRAP
+
+    def _mismatch(self, run: Run, harmed: list[str]) -> StoreMismatchError:
+        assert run.backend is not None
+        stored, why = _kind_of(run.tensor.manifest), ""
+        if self.asked == AUTO and stored == BOOTSTRAP:
+            why = f", whose copies of a row leak into {' and '.join(harmed)}"
+        held = "bootstrap resamples" if stored == BOOTSTRAP else "half-samples"
+        return StoreMismatchError(
+            f"{run.backend.name} holds refits on {held}{why}. This call would draw the other kind, "
+            f"so pass a new store; or pass resampling={stored!r} to carry on as before."
+        )
+
+
+def _known_to_leak(plan: Plan) -> list[int]:
+    n_rows, method = plan.attrs["n_training_rows"], plan.attrs["prediction_method"]
+    leaks = (copies.known_leaks(c.model, n_rows=n_rows, method=method) for c in plan.candidates)
+    return [at for at, found in enumerate(leaks) if found]
+
+
+def _kind_of(manifest: Manifest) -> str:
+    return SCHEMES[manifest.attrs["resampling"]].kind

@@ -1,0 +1,67 @@
+"""What a stored audit shows of the harm that copies of a row do to its models."""
+
+import warnings
+from collections.abc import Sequence
+
+import xarray as xr
+
+from dask_stability.errors import StabilityWarning
+from dask_stability.fitting.copies import known_leaks, searches_folds
+from dask_stability.store import Entry, Manifest, Selection
+from dask_stability.study.fingerprint import describe
+from dask_stability.study.resampling import HALVES, SCHEMES
+
+#: Among a manifest's metadata: by candidate, the verdict of any trial.
+TRIALS = "trials"
+HARMLESS, HARMED, HALVES_TOO_SMALL = "harmless", "harmed", "harmed, but halves are too small"
+#: Likewise: that the caller's own resamples hold no row twice.
+NO_COPIES = "has_no_copies"
+#: The attributes that name the harmed parts, of a run that avoided copies or of one that did not.
+AVOIDED, LEAKED = "halves_chosen_for", "copies_leak_into"
+#: The attribute that says why such a run has no half-samples, if a trial showed it.
+REJECTED = "halves_rejected_for"
+
+
+def harmed_by_copies(manifest: Manifest, entries: Sequence[Entry]) -> list[str]:
+    """Name the parts of these candidates that would meet their rows' copies."""
+    attrs, found = manifest.attrs, []
+    n_rows, method = attrs["n_training_rows"], attrs["prediction_method"]
+    for entry in entries:
+        known = known_leaks(entry.candidate.model, n_rows=n_rows, method=method)
+        verdict = manifest.metadata.get(TRIALS, {}).get(entry.candidate.key, HARMLESS)
+        if known or verdict != HARMLESS:
+            found += known or ["a procedure that met them in trial refits"]
+        if entry.format_version <= 2 and searches_folds(entry.candidate.model):
+            found.append("the folds that a search's grid sets")
+    return list(dict.fromkeys(found))
+
+
+def are_halves_too_small(manifest: Manifest) -> bool:
+    return HALVES_TOO_SMALL in manifest.metadata.get(TRIALS, {}).values()
+
+
+def facts_of_copies(selection: Selection) -> dict[str, str]:
+    manifest = selection.manifest
+    if SCHEMES[manifest.attrs["resampling"]].kind == HALVES:  # one choice served all candidates
+        name, harmed = AVOIDED, harmed_by_copies(manifest, manifest.entries)
+    elif manifest.metadata.get(NO_COPIES) or manifest.inputs["inner_cv"] == describe("naive"):
+        return {}
+    else:
+        name, harmed = LEAKED, harmed_by_copies(manifest, selection.entries)
+    facts = {name: " and ".join(harmed)} if harmed else {}
+    if LEAKED in facts and are_halves_too_small(manifest):
+        facts[REJECTED] = "too few rows for the model, in trial refits"
+    return facts
+
+
+def warn_of_leaks(result: xr.Dataset) -> None:
+    if LEAKED in result.attrs:
+        advice = "A new run with resampling='auto' avoids that, if half of the rows are enough."
+        if REJECTED in result.attrs:
+            advice = f"Half-samples hold none, but had {result.attrs[REJECTED]}."
+        warnings.warn(
+            f"These resamples hold copies of a row, which leak into {result.attrs[LEAKED]}, so "
+            f"instability may be overstated and scores understated. {advice}",
+            StabilityWarning,
+            stacklevel=4,
+        )

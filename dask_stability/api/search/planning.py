@@ -1,0 +1,322 @@
+"""From a search's arguments to its plan and job, on the engine and store that audits use."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from dask_stability.api.results.datasets import search_dataset
+from dask_stability.api.search import candidates, method
+from dask_stability.api.search.data import Data
+from dask_stability.api.search.failures import Failures
+from dask_stability.api.search.splits import make_splits
+from dask_stability.api.search.steps import Preparer, taken_apart
+from dask_stability.engine import PilotsFailedError, Run, check_room, settings
+from dask_stability.engine.isolation import repeat_warnings
+from dask_stability.errors import InputError, check_count, check_option
+from dask_stability.fitting import recorders
+from dask_stability.fitting.job import Job
+from dask_stability.fitting.member import Member
+from dask_stability.reducers.ensembles.choice import ESTIMATES
+from dask_stability.reducers.ensembles.gcv import kind_of_members, refuse_learned_features
+from dask_stability.store import Backend
+from dask_stability.store.index import from_index
+from dask_stability.study import grid, tables
+from dask_stability.study.disclosure import public
+from dask_stability.study.fingerprint import UNSEEN, describe, describe_data, digest
+from dask_stability.study.parts import fresh
+from dask_stability.study.plan import Array, KnownArray, Plan
+from dask_stability.study.resampling.bags import EnsembleBags, with_one_member
+from dask_stability.study.sample import Memo, Sample
+from dask_stability.study.users_code import fingerprints
+
+#: The arguments behind the arrays that are known before any fit.
+_SOURCES = {"outcome": "y", "test_outcome": "y_test", "held_out": "cv's validation rows"}
+_BYTES_PER_ROW = 10  # that a member yields at the least: a prediction and a count
+_USES_OUTCOME = (
+    "the steps before the ensemble do not give the same table without y as with it, so members "
+    "fitted on all rows would be judged by outcomes that the steps have seen."
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """What a call asks for."""
+
+    estimator: Any
+    cells: list[dict[str, Any]]
+    has_grid: bool
+    data: Data
+    cv: Any
+    scoring: Any = None
+    #: How the winner is chosen, which a report on the store must follow.
+    choice: dict[str, Any] = field(default_factory=dict)
+    seed: int
+    engine: str
+    backend: Backend | None
+    resumes: bool  # whether the store holds a run already
+
+    def __post_init__(self) -> None:
+        check_option("engine", self.engine, ("auto", "sklearn"))
+        check_count("n_estimators, the number of members,", self.n_members, 1)
+        if isinstance(self.cv, str):
+            name = "cv, unless it is a number of folds or a splitter,"
+            check_option(name, self.cv, ("auto", *ESTIMATES))
+        method.refuse_unsuited(self.cv, self.data, has_scorer=self.has_scorer)
+
+    @property
+    def has_scorer(self) -> bool:
+        return self.scoring is not None
+
+    @property
+    def n_members(self) -> Any:
+        return candidates.ensemble_in(self.estimator).n_estimators
+
+    def configured(self, position: int) -> Any:
+        cell = self.cells[position]
+        return candidates.configured(self.estimator, cell, self.data.sample.X, self.seed)
+
+
+class Search:
+    """A request with its method settled and its tables made. Positions are the grid's."""
+
+    def __init__(self, request: Request, *, tolerates_failures: bool = False) -> None:
+        self.request, self.data, cells = request, request.data, request.cells
+        self.failures = Failures(len(cells), are_tolerated=tolerates_failures)
+        self._estimators = list(map(request.configured, range(len(cells))))
+        self._pieces = list(map(taken_apart, self._estimators))
+        # The number of members is how far a run has gone, and no part of what it is.
+        self.ensembles = [with_one_member(pieces.ensemble) for pieces in self._pieces]
+        self._samples: dict[int, list[Sample]] = {}  # by candidate, then by split
+        self.training_rows = [np.arange(self.data.sample.n_rows)]
+        self.held_out: Array | None = None
+        preparer = Preparer(self.data)
+        self.cv = request.cv
+        if self.cv is None or isinstance(self.cv, str):
+            self.cv = self._settle(preparer)
+        if not (self.cv is None or isinstance(self.cv, str)):
+            self._split(preparer)
+        repeat_warnings(preparer.warnings)
+        self.described, self._modules = grid.candidates(cells, self._estimators)
+
+    def _title(self, position: int) -> str:
+        cell, estimator = self.request.cells[position], self._estimators[position]
+        return grid.candidates([cell], [estimator])[0][0].title
+
+    def _settle(self, preparer: Preparer) -> Any:
+        """Return ``cv`` if members can be fitted on all rows; if not, folds for "auto"."""
+        request, reason = self.request, None
+        for at in self.failures.sound:
+            with self.failures.charged_to(at, self._estimators[at]):
+                if sample := preparer.on_all_rows(self._pieces[at], request.cells[at]):
+                    self._samples[at] = [sample]
+                else:
+                    reason = f"{self._title(at)}: {_USES_OUTCOME}"
+                    break
+        if reason and request.cv != "auto":
+            raise InputError(f"{reason} Use cv='auto' or folds, which refit the steps in each.")
+        if request.cv not in ("auto", "ecv"):
+            return request.cv
+        ensembles = {at: self.ensembles[at] for at in self.failures.sound}
+        n_members = None if request.has_scorer else request.n_members
+        if request.cv == "auto":
+            reason = reason or method.objection_to_scorer(request.scoring)
+        reason = reason or method.objection_to_ecv(ensembles, self.data, n_members, self._title)
+        return method.settle(request.cv, reason, ensembles, self.data, request.backend)
+
+    def _split(self, preparer: Preparer) -> None:
+        splits = make_splits(self.cv, self.data.sample, self.data.clusters, self.request.seed)
+        self.training_rows, self.held_out = splits
+        for at in self.failures.sound:
+            with self.failures.charged_to(at, self._estimators[at]):
+                cell = self.request.cells[at]
+                self._samples[at] = preparer.on_splits(self._pieces[at], cell, *splits)
+
+    @property
+    def method_name(self) -> str:
+        return (self.cv or "ecv") if self.held_out is None else "splits"
+
+    @contextmanager
+    def running(self, capacity: int) -> Iterator["Members"]:
+        """Begin or resume the run, with room for so many members of each candidate and split."""
+        with ExitStack() as exits:
+            while True:
+                positions = self.failures.sound
+                try:
+                    run = exits.enter_context(self._run(positions, capacity))
+                    break
+                except PilotsFailedError as error:
+                    self.failures.add({positions[at]: c for at, c in error.causes.items()})
+            yield Members(search=self, run=run, places={p: at for at, p in enumerate(positions)})
+
+    def _run(self, positions: list[int], capacity: int) -> Run:
+        request, smoothers = self.request, self._smoothers(positions)
+        # A race writes far less than it might, and each round checks the disk for itself.
+        if not (request.resumes or (request.backend and request.has_scorer)):
+            n_fits = len(positions) * len(self.training_rows) * capacity
+            check_room(n_fits * self.data.sample.n_rows * _BYTES_PER_ROW, request.backend)
+        return Run(
+            self._plan(positions, smoothers),
+            self._job(positions, smoothers, capacity),
+            request.backend,
+            capacity=capacity,
+            engine=request.engine,
+            skip_failures=self.failures.are_tolerated,
+            tries_all_pilots=self.failures.are_tolerated,
+        )
+
+    def _smoothers(self, positions: list[int]) -> str | None:
+        if self.held_out is not None or self.data.weights is not None:
+            return None
+        ensembles = [self.ensembles[at] for at in positions]
+        given = [self._samples[at][0].X for at in positions]
+        kind = candidates.smoother_kind(ensembles, given, self.cv)
+        if kind == "linear" and self.cv in ("gcv", "cgcv"):
+            refuse_learned_features([kind_of_members(self.described[at].model) for at in positions])
+        return kind
+
+    @property
+    def _resampling(self) -> str:
+        return "rows" if self.data.clusters is None else "clusters"
+
+    @cached_property
+    def _known(self) -> dict[str, KnownArray]:
+        if self.held_out is None:
+            return self.data.known
+        return self.data.known | {"held_out": KnownArray(("split", "point"), self.held_out)}
+
+    def _plan(self, positions: list[int], smoothers: str | None) -> Plan:
+        request, sample = self.request, self.data.sample
+        base = grid.with_params(request.estimator, {})
+        with_one_member(candidates.ensemble_in(base)).set_params(random_state=request.seed)
+        inputs = {
+            "estimator": public(base),
+            "cv": {"splits": digest([digest(rows) for rows in self.training_rows])},
+            "degrees of freedom": describe(smoothers),
+        }
+        if request.backend:
+            given = {"X": sample.X, "groups": self.data.clusters}
+            given["X_test"] = (*sample.points, None)[1]
+            given |= {_SOURCES.get(name, name): a.values for name, a in self._known.items()}
+            inputs |= {name: describe_data(tables.as_pandas(t)) for name, t in given.items()}
+        points, levels = from_index(tables.index_of(sample.X))
+        choice = request.choice and request.choice | {"cv": self.method_name}
+        unseen = {UNSEEN} if sample.has_polars else set()
+        return Plan(
+            kind="search",
+            seed=request.seed,
+            inputs=inputs,
+            candidates=tuple(self.described[at] for at in positions),
+            has_grid=request.has_grid,
+            axes={} if self.held_out is None else {"split": len(self.held_out)},
+            known=self._known | points,
+            attrs={
+                "model": grid.title(request.estimator),
+                "resampling": self._resampling,
+                "n_training_rows": sample.n_rows,
+                "index": levels,
+                "cv": self.method_name,
+            },
+            modules=tuple(self._modules[at] | unseen for at in positions),
+            code=fingerprints(
+                self._estimators[at] if self._modules[at] else None for at in positions
+            ),
+            metadata={"choice": choice} | ({"raced": True} if request.has_scorer else {}),
+        )
+
+    def _job(self, positions: list[int], smoothers: str | None, capacity: int) -> Job:
+        # A sample keeps kernels by position in the job, so no earlier job's may be used again.
+        samples = {id(sample): sample for at in positions for sample in self._samples[at]}
+        unused = {key: replace(sample, shared=Memo()) for key, sample in samples.items()}
+        return Job(
+            resampler=EnsembleBags(
+                name=self._resampling,
+                ensembles=[self.ensembles[at] for at in positions],
+                training_rows=self.training_rows,
+                n_rows=self.data.sample.n_rows,
+                n_columns=[list(map(_n_columns, self._samples[at])) for at in positions],
+                weights=self.data.weights,
+                n_members=capacity,
+            ),
+            candidates=[
+                self._fitter(at, [unused[id(s)] for s in self._samples[at]]) for at in positions
+            ],
+            recorders=[
+                recorders.Predictions({"predictions": "point", "test_predictions": "test_point"}),
+                recorders.Counts("uint16"),
+                *([recorders.DegreesOfFreedom()] if smoothers else []),
+            ],
+        )
+
+    def _fitter(self, position: int, samples: list[Sample]) -> Member:
+        ensemble, (first, *later) = self.ensembles[position], samples
+        shared: dict[str, Any] = {
+            "outcome": self.data.outcome,
+            "weights": self.data.weights,
+            "threads": settings.threads_per_refit(),
+        }
+        if not self._pieces[position].steps:
+            return Member(estimator=ensemble, sample=first, **shared)
+
+        def on(sample: Sample, later_splits: list[Member]) -> Member:
+            return Member(
+                estimator=candidates.keep_column_names(fresh(ensemble), sample.X),
+                sample=sample,
+                is_prepared=True,
+                later_splits=later_splits,
+                **shared,
+            )
+
+        return on(first, [on(sample, []) for sample in later])
+
+
+def _n_columns(sample: Sample) -> int:
+    if len(sample.X.shape) != 2:
+        raise InputError(
+            f"X must have a row per case and a column per feature; got {sample.X.shape}."
+        )
+    return int(sample.X.shape[1])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Members:
+    """A search's run, addressed by positions in the grid, of which it lacks those that failed."""
+
+    search: Search
+    run: Run
+    places: Mapping[int, int]  # in the run
+
+    def _only(self, positions: list[int]) -> dict[str, list[int]]:
+        return {"candidate": [self.places[at] for at in positions]}
+
+    def grow(self, wanted: Mapping[int, int]) -> None:
+        """Fit at least so many members of these candidates, and note those that fail."""
+        # All get the most that any wants, as one set of tasks keeps every core busy.
+        self.run.fill(max(wanted.values()), self._only(list(wanted)))
+        for at, n_members in wanted.items():
+            if causes := self.run.failures(n_members, self.places[at]):
+                self.search.failures.add({at: causes[0]})
+
+    def arrays(self, position: int, n_members: int) -> dict[str, Any]:
+        """One candidate's fields, to be sliced."""
+        return self.run.select(n_members, self._only([position])).sources
+
+    def dataset(self, n_members: int) -> xr.Dataset:
+        """The first members of every candidate that has not failed, numbered as in the grid."""
+        search, sound = self.search, self.search.failures.sound
+        selection = self.run.complete(n_members, self._only(sound))
+        found = search_dataset(selection, tables.index_of(search.data.sample.X))
+        found = found.assign_attrs(cv=search.method_name)
+        return found.assign_coords(candidate=sound) if search.request.has_grid else found
+
+    def seconds(self) -> Array:
+        """By candidate and split, the time that this call spent on fitting members."""
+        n_candidates, n_splits = len(self.search.ensembles), len(self.search.training_rows)
+        seconds, positions = np.zeros((n_candidates, n_splits)), list(self.places)
+        for (place, *split), spent in self.run.seconds.items():
+            seconds[positions[place], split or 0] = spent
+        return seconds

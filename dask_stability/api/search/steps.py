@@ -1,0 +1,181 @@
+"""The steps of a pipeline that come before its ensemble, and the tables that they make."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+from sklearn.pipeline import Pipeline
+
+from dask_stability.api.search.data import Data
+from dask_stability.engine import settings
+from dask_stability.engine.isolation import isolated
+from dask_stability.errors import InputError
+from dask_stability.fitting.libraries import Quirks, hush_catboost
+from dask_stability.study.disclosure import Redactor, redacted
+from dask_stability.study.fingerprint import describe_data, scalar
+from dask_stability.study.parts import assign, fresh, is_open, seeds
+from dask_stability.study.plan import Array
+from dask_stability.study.sample import Memo, Sample
+from dask_stability.study.tables import (
+    Table,
+    as_pandas,
+    as_table,
+    copy_of,
+    for_model,
+    is_polars,
+    take,
+)
+
+
+class Pieces(NamedTuple):
+    """An estimator's own parts, not copies."""
+
+    steps: list[Any]
+    ensemble: Any
+    prefix: str  # of the ensemble's parameters, in the estimator's
+
+
+def taken_apart(estimator: Any) -> Pieces:
+    """Anything but a pipeline is an ensemble with no steps."""
+    if not isinstance(estimator, Pipeline) or not estimator.steps:
+        return Pieces([], estimator, "")
+    if not type(estimator).fit.__module__.startswith(("sklearn.", "imblearn.")):
+        raise InputError(
+            f"{type(estimator).__name__} has a fit of its own, which a search would not call. Use "
+            "scikit-learn's Pipeline."
+        )
+    *earlier, (name, last) = estimator.steps
+    steps = [step for _, step in earlier if not (step is None or isinstance(step, str))]
+    for step in steps:
+        if hasattr(step, "fit_resample"):
+            raise InputError(
+                f"{type(step).__name__} resamples the rows, and a search needs each member's "
+                "count of every row. Use class_weight, sample_weight or imbalanced-learn's "
+                "BalancedRandomForestClassifier in its place, or use GridSearchCV."
+            )
+    inner = taken_apart(last)
+    return Pieces(steps + inner.steps, inner.ensemble, f"{name}__{inner.prefix}")
+
+
+def seed_steps(steps: list[Any], seed: int) -> None:
+    """Close every seed that the steps leave open, in place."""
+    for path, value in seeds(steps).items():
+        if is_open(path, value):
+            assign(steps, path, seed)
+    Quirks.of(steps).seed(steps, seed)
+
+
+def fit_steps(steps: Sequence[Any], X: Any, y: Any) -> Any:
+    """Fit the steps in place, and return what their pipeline would hand its last one."""
+    hush_catboost(steps)
+    for step in steps:
+        is_joint = hasattr(step, "fit_transform")
+        X = step.fit_transform(X, y) if is_joint else step.fit(X, y).transform(X)
+    return X
+
+
+class Preparer:
+    """Makes candidates' samples. Those whose steps have the same settings share them."""
+
+    def __init__(self, data: Data) -> None:
+        self.data, self._made = data, Memo()
+        self.warnings = Counter[str]()
+
+    def on_all_rows(self, pieces: Pieces, cell: Mapping[str, Any]) -> Sample | None:
+        """The sample that the steps make without the outcome; None if it is another with it."""
+        if not pieces.steps:
+            return self.data.sample
+        return self._made(("all", _key(pieces, cell)), lambda: self._blind(pieces.steps))
+
+    def on_splits(
+        self, pieces: Pieces, cell: Mapping[str, Any], training_rows: list[Array], held_out: Array
+    ) -> list[Sample]:
+        """For each split, the sample that the steps make when fitted to its training rows."""
+        if not pieces.steps:
+            return [self.data.sample] * len(training_rows)
+        splits = zip(training_rows, held_out, strict=True)
+        return self._made(
+            ("splits", _key(pieces, cell)), lambda: [self._split(pieces.steps, *s) for s in splits]
+        )
+
+    def _blind(self, steps: list[Any]) -> Sample | None:
+        everyone, threads = np.arange(self.data.sample.n_rows), settings.threads_per_refit()
+        with self._fitting(steps):
+            _, informed = self._fitted(steps, everyone, take(self.data.given_y, everyone))
+        with isolated(threads), suppress(Exception):  # most steps that use y fail without it
+            fitted, table = self._fitted(steps, everyone, None)
+            if describe_data(as_pandas(table)) == describe_data(as_pandas(informed)):
+                informed = None
+        if informed is not None:
+            return None
+        with self._fitting(steps):
+            return self._sample(fitted, table)
+
+    def _split(self, steps: list[Any], train: Array, is_held_out: Array) -> Sample:
+        if len(np.unique(train)) < len(train):
+            raise InputError("With a pipeline, a split of cv may not repeat a training row.")
+        X, held_out = self.data.sample.X, np.flatnonzero(is_held_out)
+        unused = np.setdiff1d(np.flatnonzero(~is_held_out), train)
+        with self._fitting(steps):
+            fitted, table = self._fitted(steps, train, take(self.data.given_y, train))
+            others = [_applied(fitted, take(X, rows)) for rows in (held_out, unused) if len(rows)]
+            order = np.concatenate([train, held_out, unused]).argsort()
+            return self._sample(fitted, take(_joined([table, *others]), order))
+
+    def _fitted(self, steps: list[Any], rows: Array, y: Table | None) -> tuple[list[Any], Table]:
+        copies = list(map(fresh, steps))
+        Quirks.of(copies).limit_threads(copies, settings.threads_per_refit())
+        return copies, _checked(fit_steps(copies, take(self.data.sample.X, rows), y), len(rows))
+
+    def _sample(self, fitted: list[Any], table: Table) -> Sample:
+        tests = [_applied(fitted, copy_of(test)) for test in self.data.sample.points[1:]]
+        return replace(self.data.sample, X=table, points=(table, *tests), shared=Memo())
+
+    @contextmanager
+    def _fitting(self, steps: list[Any]) -> Iterator[None]:
+        """With the threads of a refit, so that no sum depends on the number of cores."""
+        with isolated(settings.threads_per_refit()) as caught:
+            yield
+        self.warnings.update(redacted(caught, Redactor(*steps)))
+
+
+def _key(pieces: Pieces, cell: Mapping[str, Any]) -> tuple[Any, ...]:
+    """Objects count by identity, since two functions may be described alike."""
+    of_steps = (name for name in cell if not f"{name}__".startswith(pieces.prefix))
+    return pieces.prefix, *((name, scalar(cell[name]) or id(cell[name])) for name in of_steps)
+
+
+def _applied(fitted: list[Any], X: Table) -> Table:
+    n_rows = X.shape[0]
+    for step in fitted:
+        X = step.transform(X)
+    return _checked(X, n_rows)
+
+
+def _checked(made: Any, n_rows: int) -> Table:
+    table = as_table("The table that the pipeline's steps make", made)
+    if table.ndim != 2 or table.shape[0] != n_rows:
+        raise InputError(
+            f"The pipeline's steps turn {n_rows} rows into a table of shape {table.shape}. They "
+            "must keep every row, and give a column per feature."
+        )
+    return for_model(made, table)
+
+
+def _joined(parts: list[Table]) -> Table:
+    if sparse.issparse(parts[0]):
+        return sparse.vstack(parts, format="csr")
+    if not (isinstance(parts[0], pd.DataFrame) or is_polars(parts[0])):
+        return np.concatenate(parts)
+    if not all(pd.Index(part.columns).equals(pd.Index(parts[0].columns)) for part in parts):
+        raise InputError("The pipeline's steps give held-out rows other columns than the rest.")
+    if is_polars(parts[0]):
+        import polars
+
+        return polars.concat(parts, how="vertical_relaxed")
+    return pd.concat(parts)

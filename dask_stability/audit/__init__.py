@@ -1,1 +1,0 @@
-"""How far would a model's predictions move with another training sample?"""

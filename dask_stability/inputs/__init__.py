@@ -1,1 +1,0 @@
-"""The user's tables, outcomes, estimators and grids, checked."""

@@ -1,0 +1,1 @@
+"""Scores: each is declared once, in `table`."""

@@ -1,0 +1,157 @@
+"""The compiled parts of scores and calibration fits."""
+
+from math import factorial
+
+import numpy as np
+
+from dask_stability.jit import compiled, inlined, vectorised
+from dask_stability.study.plan import Array
+
+_STRIP = 512  # rows taken together, so that every sum over them finds them in the cache
+# The C library's exp and log1p take one number at a time; these series compile to SIMD. Each has
+# the terms, highest first, that bring it within 1e-15 over the range where it is used.
+_EXP_SERIES = tuple(1 / factorial(power) for power in reversed(range(13)))
+_ATANH_SERIES = tuple(1 / (2 * power + 1) for power in reversed(range(15)))
+_LEAST_EXPONENT = -708.0  # exp of less is not a normal float
+_LOG_2 = float(np.log(2))
+
+
+@inlined
+def _exp_of_negative(x: float) -> float:
+    bounded = max(x, _LEAST_EXPONENT)
+    twos = np.floor(bounded * (1 / _LOG_2) + 0.5)
+    rest, total = bounded - twos * _LOG_2, 0.0
+    for coefficient in _EXP_SERIES:
+        total = total * rest + coefficient
+    power_of_two = np.int64((np.int32(twos) + 1023) << 52).view(np.float64)
+    return float(total * power_of_two) if x > _LEAST_EXPONENT else 0.0
+
+
+@inlined
+def _log1p_of_share(x: float) -> float:
+    """For x from 0 to 1, as twice the atanh of x / (2 + x)."""
+    ratio, total = x / (2 + x), 0.0
+    square = ratio * ratio
+    for coefficient in _ATANH_SERIES:
+        total = total * square + coefficient
+    return 2 * ratio * total
+
+
+@vectorised
+def likelihood(basis: Array, y: Array, weights: Array, coef: Array) -> tuple[float, Array, Array]:
+    """The logistic loss, the direction in which it falls, and its Hessian."""
+    n_terms = len(coef)
+    loss, descent, hessian = 0.0, np.zeros(n_terms), np.zeros((n_terms, n_terms))
+    scores, tails = np.empty(_STRIP), np.empty(_STRIP)
+    residuals, curvatures = np.empty(_STRIP), np.empty(_STRIP)
+    for start in range(0, len(y), _STRIP):
+        stop = min(start + _STRIP, len(y))
+        outcomes, masses, width = y[start:stop], weights[start:stop], stop - start
+        scores[:] = 0.0
+        for term in range(n_terms):
+            row, factor = basis[term, start:stop], coef[term]
+            for i in range(width):
+                scores[i] += factor * row[i]
+        for i in range(width):
+            tails[i] = _exp_of_negative(-abs(scores[i]))
+        for i in range(width):
+            excess = max(scores[i], 0.0) - outcomes[i] * scores[i]
+            loss += masses[i] * (excess + _log1p_of_share(tails[i]))
+        for i in range(width):
+            tail = tails[i]
+            risk = (1.0 if scores[i] > 0 else tail) / (1 + tail)
+            residuals[i] = masses[i] * (outcomes[i] - risk)
+            curvatures[i] = masses[i] * risk * (1 - risk)
+        for term in range(n_terms):
+            row, total = basis[term, start:stop], 0.0
+            for i in range(width):
+                total += row[i] * residuals[i]
+            descent[term] += total
+            for other in range(term + 1):
+                other_row, total = basis[other, start:stop], 0.0
+                for i in range(width):
+                    total += row[i] * other_row[i] * curvatures[i]
+                hessian[term, other] += total
+                hessian[other, term] = hessian[term, other]
+    return loss, descent, hessian
+
+
+@compiled
+def concordance(order: Array, is_new: Array, happened: Array, mass: Array) -> float:
+    """The AUC. ``is_new`` and ``happened`` follow ``order``; the first marks where ties end."""
+    cases = controls = below = level = above = 0.0
+    for rank in range(len(order)):
+        weight = mass[order[rank]]
+        of_case = weight * happened[rank]
+        if is_new[rank]:
+            below, level = controls, cases
+        # Each pair is met once, at its later row: half for a tie, and all for a case above.
+        above += of_case * (below + controls) + (weight - of_case) * (cases - level)
+        cases += of_case
+        controls += weight - of_case
+    return above / (2 * cases * controls)
+
+
+@compiled
+def natural_spline(x: Array, knots: Array) -> Array:
+    """As ``curves._natural_spline``."""
+    basis = np.empty((max(len(knots), 2), len(x)))
+    for i in range(len(x)):
+        basis[0, i], basis[1, i] = 1.0, x[i]
+    for term in range(2, len(knots)):
+        row, knot, last_inner, last = basis[term], knots[term - 2], knots[-2], knots[-1]
+        scale, last_scale = 1 / (last - knot), 1 / (last - last_inner)
+        for i in range(len(x)):
+            outer = max(x[i] - last, 0.0) ** 3
+            bend = (max(x[i] - knot, 0.0) ** 3 - outer) * scale
+            row[i] = bend - (max(x[i] - last_inner, 0.0) ** 3 - outer) * last_scale
+    return basis
+
+
+_TIED = 1e-8  # risks this close are tied, as in scikit-survival
+
+
+@inlined
+def _add(tree: Array, place: int, weight: float) -> None:
+    """The tree is Fenwick's, counted from its end so that sums run over later places."""
+    node = len(tree) - 1 - place
+    while node < len(tree):
+        tree[node] += weight
+        node += node & -node
+
+
+@inlined
+def _weight_after(tree: Array, place: int) -> float:
+    node, total = len(tree) - 2 - place, 0.0
+    while node > 0:
+        total += tree[node]
+        node -= node & -node
+    return total
+
+
+@compiled
+def harrells_concordance(risk: Array, exits: Array, mass: Array) -> float:
+    """Of the pairs in which one row's event came first, the share where it had the higher risk.
+
+    The rows are in order of risk, and ``exits`` is their `scored.exit_order`. A pair weighs the
+    product of its rows' masses, and counts half if its risks are tied. NaN if there is no pair.
+    """
+    tree = np.zeros(exits.max() + 2)
+    events = np.flatnonzero((exits % 2 == 0) & (mass > 0))
+    halves, n_below, n_tied = 0.0, 0, 0
+    # Rows enter the tree by rising risk. An event earns a half for each later exit there, once
+    # before the rows that tie with it have entered, and once after.
+    for row in range(len(risk) + 1):
+        entering = risk[row] if row < len(risk) else np.inf
+        while n_below < len(events) and risk[events[n_below]] - entering <= _TIED:
+            halves += mass[events[n_below]] * _weight_after(tree, exits[events[n_below]])
+            n_below += 1
+        while n_tied < len(events) and entering - risk[events[n_tied]] > _TIED:
+            halves += mass[events[n_tied]] * _weight_after(tree, exits[events[n_tied]])
+            n_tied += 1
+        if row < len(risk) and mass[row] > 0:
+            _add(tree, exits[row], mass[row])
+    pairs = 0.0
+    for event in events:
+        pairs += mass[event] * _weight_after(tree, exits[event])
+    return halves / (2 * pairs)

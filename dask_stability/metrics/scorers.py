@@ -1,0 +1,330 @@
+"""Score stored predictions with scikit-learn's scorers and metrics, or the user's own function."""
+
+import inspect
+import re
+import threading
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from sklearn import metrics
+from sklearn.base import BaseEstimator
+from sklearn.exceptions import UndefinedMetricWarning
+from sklearn.utils.metaestimators import available_if
+
+from dask_stability.errors import InputError
+from dask_stability.metrics.rows import Meaning, Sample, Scored
+from dask_stability.metrics.table import UNBOUNDED, Menu, Score
+from dask_stability.reducers.views import Source
+from dask_stability.study.outcomes import Numbers
+from dask_stability.study.plan import Array
+from dask_stability.study.tables import as_class
+
+
+class CodedOutcomes(np.ndarray[Any, Any]):
+    """Outcomes coded 0 and 1. Compared with a text label, a plain array is silently all False."""
+
+    def _checked(self, other: Any) -> Array:
+        if isinstance(other, str):
+            raise InputError(
+                f"The score compares outcomes with {other!r}, but they are coded: 1 for the event "
+                "and 0 otherwise. Compare with 1, or give the function a pos_label argument."
+            )
+        return self.view(np.ndarray)
+
+    def __eq__(self, other: Any) -> Any:
+        return self._checked(other) == other
+
+    def __ne__(self, other: Any) -> Any:
+        return self._checked(other) != other
+
+
+class StandIn(BaseEstimator):
+    """To a scorer, a fitted model whose features are the positions of rows."""
+
+    def __init__(self, rows: Scored, is_coded: bool) -> None:
+        self.rows, self.is_coded = rows, is_coded
+        if rows.meaning.classes is not None:
+            self.classes_ = np.array([0, 1]) if is_coded else rows.meaning.classes
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.estimator_type = "classifier" if hasattr(self, "classes_") else "regressor"
+        return tags
+
+    def named(self, values: Array) -> Array:
+        """Class positions under the labels that the score expects; numbers as they are."""
+        if self.is_coded:
+            return np.asarray(values == self.rows.meaning.event, np.int64)
+        return self.classes_[values.astype(np.int64)] if hasattr(self, "classes_") else values
+
+    def rising_with(self, column: int | None) -> Array:
+        """The predictions that rise with one of ``classes_``; with None, those of all."""
+        if column is None:
+            return self.rows.values
+        if not self.is_coded:
+            return self.rows.rising_with(column)
+        if column == 1:
+            return self.rows.risk
+        return (1 if self.rows.meaning.has_risks else 0) - self.rows.risk  # a margin changes sign
+
+    def predict(self, at: Any) -> Array:
+        values = self.rows.labels if hasattr(self, "classes_") else self.rows.values
+        return self.named(values)[at]
+
+    @available_if(lambda self: self.rows.meaning.has_risks)
+    def predict_proba(self, at: Any) -> Array:
+        return np.column_stack([self.rising_with(i) for i in range(len(self.classes_))])[at]
+
+    @available_if(
+        lambda self: hasattr(self, "classes_") and self.rows.meaning.kind.metric == Numbers.metric
+    )
+    def decision_function(self, at: Any) -> Array:
+        return self.rising_with(1)[at]
+
+
+#: The metrics that get predicted labels. Any other function gets risks.
+_OF_LABELS = (
+    *(metrics.accuracy_score, metrics.balanced_accuracy_score, metrics.cohen_kappa_score),
+    *(metrics.f1_score, metrics.fbeta_score, metrics.precision_score, metrics.recall_score),
+    *(metrics.hamming_loss, metrics.zero_one_loss, metrics.jaccard_score),
+    *(metrics.matthews_corrcoef, *(getattr(metrics.cluster, n) for n in metrics.cluster.__all__)),
+)
+#: The range of scikit-learn's metrics, by a pattern for their names. The first match holds.
+_BOUNDS = {
+    r"r2_score|explained_variance_score|d2_\w+": (-np.inf, 1.0),
+    r"matthews_corrcoef|cohen_kappa_score": (-1.0, 1.0),
+    r"(\w*accuracy|\w*precision|recall|f1|fbeta|jaccard|roc_auc)_score": (0.0, 1.0),
+    r"\w+_(loss|error|deviance)": (0.0, np.inf),
+}
+_N_SHUFFLES = 50  # for the no-information value, which .632+ uses only in a small correction
+_WARNING_FILTERS = threading.Lock()  # they belong to the process, and reducers run in threads
+
+
+def choose_scores(wanted: Any, meaning: Meaning, menu: Menu) -> dict[str, Score]:
+    """Resolve names, scorers and metrics, given singly, as a list or as a dict by name."""
+    wanted = menu.defaults if wanted is None else wanted
+    wanted = [wanted] if isinstance(wanted, str) or callable(wanted) else wanted
+    if not isinstance(wanted, Mapping):
+        named = {getattr(_unwrapped(score), "__name__", str(score)): score for score in wanted}
+        if len(named) < len(wanted) or not named:
+            raise InputError("scores must have distinct names. Pass a dict from name to score.")
+        wanted = named
+    chosen = {}
+    for name, score in wanted.items():
+        if isinstance(score, str) and score in menu.scores:
+            chosen[name] = menu.scores[score]
+        elif callable(score) or score in metrics.get_scorer_names():
+            metric = _Metric.of(name, score, meaning)
+            chosen[name] = Score(metric.of_sample, metric.uninformed, bounds=metric.bounds)
+        else:
+            lacks_risks = meaning.classes is not None and not meaning.has_risks
+            advice = " A score of risks needs prediction_method='predict_proba'." * lacks_risks
+            raise InputError(
+                f"For this audit, scores may name {', '.join(menu.scores)} or a scikit-learn "
+                f"scorer, or be a function of (y_true, y_pred); got {score!r}.{advice}"
+            )
+    return chosen
+
+
+def _unwrapped(function: Any) -> Any:
+    return _unwrapped(function.func) if isinstance(function, partial) else function
+
+
+def _can_take(function: Any, *arguments: Any, **keywords: Any) -> bool:
+    try:
+        inspect.signature(function).bind(*arguments, **keywords)
+    except TypeError:
+        return False
+    return True
+
+
+def _is_sklearns(function: Any) -> bool:
+    return (getattr(_unwrapped(function), "__module__", None) or "").startswith("sklearn.")
+
+
+def _pos_label(function: Any) -> Any:
+    parameter = inspect.signature(function).parameters.get("pos_label")
+    return None if parameter is None else parameter.default
+
+
+def _named_labels(function: Any) -> dict[str, Any]:
+    """The arguments by which the user has pointed a function at some classes."""
+    given = dict(getattr(function, "keywords", {}))
+    if not _is_sklearns(function):
+        given["pos_label"] = _pos_label(function)
+    return {name: given[name] for name in ("pos_label", "labels") if given.get(name) is not None}
+
+
+def _for_coded_outcomes(name: str, function: Any, meaning: Meaning, is_scorer: bool) -> Any:
+    """Keep a score that names the user's own labels from taking them for the codes 0 and 1."""
+    assert meaning.classes is not None and meaning.event is not None
+    event = meaning.classes[meaning.event]
+    if is_scorer:  # a scorer shows its arguments only in its repr
+        named = dict(re.findall(r"\b(pos_label|labels)=(?!None)([^,)]*)", repr(function)))
+    elif (named := _named_labels(function)) == {"pos_label": event}:
+        return partial(function, pos_label=1)
+    means_the_code = meaning.source == Source.CHOSEN or event == 1
+    if named and not (means_the_code and named in ({"pos_label": 1}, {"pos_label": "1"})):
+        raise InputError(
+            f"The score {name!r} names classes, but {event} is scored against the rest, coded 1 "
+            f"and 0. Leave {' and '.join(named)} out of the score, or score all classes of "
+            "audit.drop_vars('event', errors='ignore') with no class_label."
+        )
+    return function
+
+
+def _check_takes_weights(name: str, function: Any, meaning: Meaning, is_scorer: bool) -> None:
+    arguments = ["estimator", "X", "y"] if is_scorer else ["y_true", "y_pred"]
+    if _can_take(function, *arguments, sample_weight=None):
+        return
+    if meaning.is_censored:
+        raise InputError(
+            f"The score {name!r} takes no sample_weight, without which it would be biased "
+            "by censoring. Give it a sample_weight argument, and weigh the rows by that."
+        )
+    raise InputError(
+        f"The audit has sample_weight, but the score {name!r} takes none. Give it a "
+        "sample_weight argument, or score audit.drop_vars('sample_weight')."
+    )
+
+
+def _coding_and_column(
+    function: Any, meaning: Meaning, *, must_code: bool, is_known: bool
+) -> tuple[bool, int | None]:
+    """Whether a function of ``(y_true, y_pred)`` gets outcomes of 0 and 1, and whose risk it gets.
+
+    Unless they ``must_code``, outcomes are coded only where the event ``is_known`` and the function
+    names no class of its own.
+    """
+    assert meaning.classes is not None
+    classes = meaning.classes.tolist()
+    positive, is_sklearns = _pos_label(function), _is_sklearns(function)
+    if is_sklearns:
+        names_labels = bool(_named_labels(function))
+        is_coded = must_code or (is_known and not names_labels)
+        if not names_labels and (is_coded or len(classes) > 2 or positive not in classes):
+            positive = None  # its default, which it does not use or will itself refuse
+    else:  # under the user's own labels, the risk is understood to be that of the last
+        is_plain = meaning.source == Source.CONVENTION and meaning.event == len(classes) - 1
+        is_coded = must_code or (is_known and not is_plain and positive is None)
+    if positive is not None:
+        labels = [0, 1] if is_coded else classes
+        return is_coded, labels.index(as_class("pos_label", positive, labels))
+    if is_coded or (is_sklearns and meaning.event is not None):
+        return is_coded, 1  # the greater label, as scikit-learn takes it
+    return is_coded, meaning.event
+
+
+@dataclass(frozen=True)
+class _Metric:
+    """A scorer or function, and how outcomes and predictions are put to it."""
+
+    function: Any
+    is_scorer: bool
+    takes_labels: bool = False
+    is_coded: bool = False  # the event is 1 and all else 0, in place of the user's own labels
+    column: int | None = None  # the class whose risk a function gets; None gives it all
+
+    @classmethod
+    def of(cls, name: str, score: Any, meaning: Meaning) -> "_Metric":
+        function = metrics.get_scorer(score)
+        is_scorer = not _can_take(function, "y_true", "y_pred")
+        if meaning.is_weighted:
+            _check_takes_weights(name, function, meaning, is_scorer)
+        if meaning.classes is None:
+            return cls(function, is_scorer)
+        is_one_of_many = meaning.event is not None and meaning.n_classes > 2
+        must_code = meaning.source == Source.CHOSEN or is_one_of_many
+        is_known = meaning.event is not None and meaning.source > Source.UNKNOWN
+        if must_code:
+            function = _for_coded_outcomes(name, function, meaning, is_scorer)
+        if is_scorer:  # an object may hold a pos_label, which is one of the user's own labels
+            is_coded = must_code or (is_known and isinstance(score, str))
+            return cls(function, is_scorer=True, is_coded=is_coded)
+        is_coded, column = _coding_and_column(
+            function, meaning, must_code=must_code, is_known=is_known
+        )
+        takes_labels = meaning.has_labels or _unwrapped(function) in _OF_LABELS
+        return cls(
+            function, is_scorer=False, takes_labels=takes_labels, is_coded=is_coded, column=column
+        )
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        """Known only for scikit-learn's own metrics, and not if an option rescales them."""
+        shown = repr(self.function)  # a scorer shows its metric only here
+        if self.is_scorer:
+            name = shown.removeprefix("make_scorer(").split(",")[0]
+        else:
+            name = getattr(_unwrapped(self.function), "__name__", "")
+        is_known = _is_sklearns(self.function) and hasattr(metrics, name)
+        if not is_known or re.search("adjusted=|normalize=", shown):
+            return UNBOUNDED
+        matches = (ends for pattern, ends in _BOUNDS.items() if re.fullmatch(pattern, name))
+        low, high = next(matches, UNBOUNDED)
+        return (-high, -low) if "greater_is_better=False" in shown else (low, high)
+
+    def _call(self, rows: Scored) -> float:
+        model = StandIn(rows, self.is_coded)
+        repeated: Any = slice(None)
+        if rows.copies is not None:
+            repeated = np.repeat(np.arange(len(rows.y)), rows.copies)
+        y = model.named(rows.y)[repeated]
+        weights = {"sample_weight": rows.weights[repeated]} if rows.meaning.is_weighted else {}
+        if self.is_scorer:
+            return float(self.function(model, np.arange(len(rows.y))[repeated], y, **weights))
+        if self.takes_labels or rows.meaning.classes is None:
+            predicted = model.predict(repeated)
+        else:
+            predicted = model.rising_with(self.column)[repeated]
+        if self.is_coded:
+            y = y.view(CodedOutcomes)
+        return float(self.function(y, predicted, **weights))
+
+    def of_sample(self, sample: Sample) -> float:
+        return self.measure(sample.rows)
+
+    def measure(self, rows: Scored) -> float:
+        """NaN where these rows leave the score undefined, by its own account."""
+        n_wanted = 2 if self.is_coded else rows.meaning.n_classes
+        lacks_class = len(np.unique(rows.happened if self.is_coded else rows.y)) < n_wanted
+        doubt = Warning if lacks_class else UndefinedMetricWarning
+        try:
+            return _unless_warned(partial(self._call, rows), doubt)
+        except (ValueError, ArithmeticError) as error:
+            # A score that fails for the original model is at fault, and must be heard.
+            if isinstance(error, InputError) or not rows.is_refit:
+                raise
+            return np.nan
+
+    def uninformed(self, sample: Sample) -> float:
+        """The mean score when outcomes are dealt to the predictions at random."""
+        rows, random, found = sample.whole, np.random.default_rng(0), []
+        for _ in range(_N_SHUFFLES):
+            order = random.permutation(len(rows.y))
+            weights = rows.cohort_weights * rows.weights[order]
+            shuffled = replace(rows, y=rows.y[order], weights=weights)
+            found.append(self.of_sample(Sample.of_all(shuffled)))
+        return float(np.mean(found))
+
+
+def _unless_warned(compute: Callable[[], float], category: type[Warning]) -> float:
+    """Return ``compute()``, or NaN if it gives such a warning."""
+    caught, thread = [], threading.get_ident()
+    with _WARNING_FILTERS, warnings.catch_warnings(action="always", category=category):
+        show = warnings.showwarning
+
+        def note(message: Any, kind: type[Warning], *more: Any) -> None:
+            is_about_code = issubclass(kind, DeprecationWarning | FutureWarning)
+            if threading.get_ident() == thread and issubclass(kind, category) and not is_about_code:
+                caught.append(message)
+            else:
+                show(message, kind, *more)
+
+        warnings.showwarning = note  # type: ignore[assignment]
+        value = compute()
+    return np.nan if caught else value

@@ -1,0 +1,1 @@
+"""An ensemble's risk at every size."""

@@ -1,0 +1,1 @@
+"""How far predictions, decisions and curves move between refits."""

@@ -1,0 +1,234 @@
+"""The stability of calibration and of net benefit (Riley and Collins, 2023)."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from dask_stability.errors import InputError, check_count
+from dask_stability.metrics.calibration import smooth_curve
+from dask_stability.reducers import views
+from dask_stability.reducers.bands import Sums, map_refits, reduce_points
+from dask_stability.reducers.instability.intervals import as_thresholds
+from dask_stability.reducers.subgroups import Subgroups, by_subgroup, check_enough_for_a_curve
+from dask_stability.study.plan import Array
+
+
+def calibration_stability(
+    audit: xr.Dataset, *, class_label: Any = None, n_steps: int = 50, by: Any = None
+) -> xr.Dataset:
+    """Fit a calibration curve to the original model and to every refit.
+
+    A calibration curve gives the mean observed outcome at each predicted value, so that of a
+    well-calibrated model is the diagonal. Each is a natural cubic spline with four knots. For
+    probabilities it is a logistic fit on the log odds, and for numbers a least-squares fit.
+
+    Parameters
+    ----------
+    audit : xarray.Dataset
+        An audit of numbers or probabilities, with the outcomes at its points. Rows count by their
+        ``sample_weight``, and predictions that are masked with NaN are left out.
+    class_label : optional
+        The class whose probability is used. By default the audit's event, or else the second of
+        two classes.
+    n_steps : int, default 50
+        At how many predicted values to read each curve.
+    by : array-like, str, DataFrame, list or dict, optional
+        Subgroups of the points, as in `summarize`.
+
+    Returns
+    -------
+    xarray.Dataset
+        Lazy. ``predicted`` (``step``) is evenly spaced over the central 99% of the original
+        predictions. ``original`` (``step``) and ``bootstrap`` (``refit``, ``step``) are the curves
+        there, and are NaN outside the range that their model predicts. The coordinate ``classes``
+        names the class.
+
+        If the audit's ``out_of_bag`` is true, each refit's curve comes from the rows that it left
+        out, and ``original`` is the mean of those curves. With ``by``, the curves gain the
+        dimension ``group``, and all share the same ``predicted``.
+
+    See Also
+    --------
+    corrected_calibration : The original model's curve as it would be on new data.
+
+    References
+    ----------
+    Riley and Collins (2023). Stability of clinical prediction models developed using statistical
+    or machine learning methods. Biometrical Journal 65, 2200302.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_diabetes
+    >>> from sklearn.linear_model import Ridge
+    >>> import dask_stability as dst
+    >>> X, y = load_diabetes(return_X_y=True)
+    >>> audit = dst.bootstrap_predictions(Ridge(0.1), X, y, n_bootstrap=20, random_state=0)
+    >>> curves = dst.calibration_stability(audit, n_steps=3).compute()
+    >>> print(curves["predicted"].values.round(), curves["original"].values.round())
+    [ 55. 169. 283.] [ 65. 168. 296.]
+    >>> curves["bootstrap"].shape
+    (20, 3)
+    """
+    audit = views.for_curves(audit)
+    _, reference, event = views.numbers_of(audit, class_label)
+    if event is None and "classes" in audit.coords:
+        raise InputError("Calibration of a classifier needs prediction_method='predict_proba'.")
+    steps = {"step": check_count("n_steps", n_steps, 2, 10_000)}
+    at = map_refits([reference], partial(_central_range, n_steps), steps)
+
+    def curves(part: xr.Dataset) -> xr.Dataset:
+        if by is not None:
+            check_enough_for_a_curve(part, event)
+        return _calibration(part, class_label, at)
+
+    return by_subgroup(audit, by, curves, shared=["predicted"])
+
+
+def _calibration(audit: xr.Dataset, class_label: Any, at: xr.DataArray) -> xr.Dataset:
+    refits, reference, event = views.numbers_of(audit, class_label)
+    rows = views.outcome_of(audit, event), views.weights_of(audit)
+    steps = {"step": at.sizes["step"]}
+    curve = partial(smooth_curve, least_risk=None if event is None else views.least_risk(audit))
+    by_refit = map_refits([refits, *rows, at], curve, steps)
+    if views.is_out_of_bag(audit):
+        original = _typical_curve(by_refit)
+    else:
+        original = map_refits([reference, *rows, at], curve, steps)
+    return xr.Dataset({"predicted": at, "original": original, "bootstrap": by_refit})
+
+
+def _typical_curve(by_refit: xr.DataArray) -> xr.DataArray:
+    """What stands in for the curve of an original model that has memorised every row.
+
+    The curve of the refits' mean prediction will not do: that is a bagged model, and better.
+    """
+    count = by_refit.count("refit")
+    return by_refit.sum("refit") / count.where(count > 0)
+
+
+def _central_range(n_steps: int, predicted: Array) -> Array:
+    if np.isnan(predicted).all():
+        return np.full(n_steps, np.nan)
+    low, high = np.nanquantile(predicted, [0.005, 0.995])
+    return np.linspace(low, high, n_steps)
+
+
+def decision_curve_stability(
+    audit: xr.Dataset, thresholds: Any = None, *, class_label: Any = None, by: Any = None
+) -> xr.Dataset:
+    """Compute a decision curve for the original model and for every refit.
+
+    A decision curve gives the net benefit of treating every row whose risk is above a threshold
+    ``t``. That is ``TP/n - (FP/n) * t / (1 - t)``, where ``TP`` counts the treated rows that have
+    the event, ``FP`` the treated rows that do not, and ``n`` all rows.
+
+    Parameters
+    ----------
+    audit : xarray.Dataset
+        An audit of probabilities, with the outcomes at its points. Rows count by their
+        ``sample_weight``, and predictions that are masked with NaN are left out.
+    thresholds : float or sequence of float, optional
+        Risks from 0 up to, but not including, 1. By default 0.01, 0.02 and so on to 0.99.
+    class_label : optional
+        The class that is the event. By default the audit's event; if it has none, this is needed.
+    by : array-like, str, DataFrame, list or dict, optional
+        Subgroups of the points, as in `summarize`.
+
+    Returns
+    -------
+    xarray.Dataset
+        Lazy. ``bootstrap`` (``refit``, ``threshold``) and ``original`` (``threshold``) are the
+        models' curves. ``treat_all`` and ``treat_none`` are those of the two rules that need no
+        model. The coordinate ``classes`` names the event.
+
+        If the audit's ``out_of_bag`` is true, each refit's curve comes from the rows that it left
+        out, and ``original`` is the mean of those curves. With ``by``, all gain the dimension
+        ``group``.
+
+    See Also
+    --------
+    corrected_decision_curve : The original model's curve as it would be on new data.
+
+    References
+    ----------
+    Vickers and Elkin (2006). Decision curve analysis: a novel method for evaluating prediction
+    models. Medical Decision Making 26, 565-574.
+
+    Riley and Collins (2023). Stability of clinical prediction models developed using statistical
+    or machine learning methods. Biometrical Journal 65, 2200302.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_breast_cancer
+    >>> from sklearn.linear_model import LogisticRegression
+    >>> import dask_stability as dst
+    >>> X, y = load_breast_cancer(return_X_y=True)
+    >>> size, is_malignant = X[:, :1], y == 0
+    >>> options = {"n_bootstrap": 20, "random_state": 0, "prediction_method": "predict_proba"}
+    >>> audit = dst.bootstrap_predictions(LogisticRegression(), size, is_malignant, **options)
+    >>> curves = dst.decision_curve_stability(audit, [0.1, 0.3]).compute()
+    >>> print(curves["original"].values.round(2), curves["treat_all"].values.round(2))
+    [0.33 0.28] [0.3 0.1]
+    """
+    audit = views.for_curves(audit)
+    refits, reference, event = views.numbers_of(audit, class_label, needs_event="Net benefit")
+    if event is None:
+        raise InputError("A decision curve needs risks: use prediction_method='predict_proba'.")
+    cuts = as_thresholds(
+        np.arange(1, 100) / 100 if thresholds is None else thresholds, are_risks=True
+    )
+    y, groups = views.outcome_of(audit, event), Subgroups.of(audit, by, n_sums=len(cuts))
+    weights = views.weights_of(audit) if by is None else groups.weights_for_curves(audit, event)
+    grouped, each = {"group": len(groups.labels)}, {"threshold": len(cuts)}
+    shapes = dict.fromkeys(("original", "treat_all", "treat_none"), grouped | each)
+    shapes["bootstrap"] = grouped | {"refit": refits.sizes["refit"]} | each
+    result = reduce_points(
+        [refits, reference, y, weights, xr.DataArray(groups.codes, dims="point")],
+        partial(_by_risk, cuts, len(groups.labels)),
+        partial(_net_benefit, cuts),
+        shapes,
+    )
+    result = result.squeeze("group") if by is None else groups.label(result)
+    if views.is_out_of_bag(audit):
+        result["original"] = _typical_curve(result["bootstrap"])
+    return result.assign_coords(threshold=cuts)
+
+
+def _by_risk(
+    cuts: Array,
+    n_groups: int,
+    values: Array,
+    reference: Array,
+    y: Array,
+    weights: Array,
+    codes: Array,
+) -> dict[str, Array]:
+    from dask_stability.reducers.instability.compiled import weight_by_risk
+
+    risks = np.vstack([reference, values], dtype=np.float64)
+    rising = np.append(np.sort(cuts), np.inf)
+    totals = np.zeros((n_groups, len(risks), 2, len(rising)))
+    for code in np.unique(codes):
+        at: Any = slice(None) if n_groups == 1 else codes == code
+        own_risks, own_y, own_weights = (
+            np.require(array[..., at], np.float64, ["C", "W"]) for array in (risks, y, weights)
+        )
+        totals[code] = weight_by_risk(own_risks, own_y, own_weights, rising)
+    return {"weight": totals}
+
+
+def _net_benefit(cuts: Array, sums: Sums) -> dict[str, Array]:
+    # By subgroup, model and outcome, the share of rows above at least 0, 1, ... of the cuts.
+    above = sums["weight"][..., ::-1].cumsum(axis=-1)[..., ::-1]
+    total = above[..., :1].sum(axis=2, keepdims=True)
+    others, events = np.moveaxis(above / np.where(total > 0, total, np.nan), 2, 0)
+    rank, odds = np.searchsorted(np.sort(cuts), cuts, "right"), cuts / (1 - cuts)
+    benefit = events[..., rank] - odds * others[..., rank]
+    return {
+        "original": benefit[:, 0],
+        "bootstrap": benefit[:, 1:],
+        "treat_all": events[:, 0, :1] - odds * others[:, 0, :1],
+        "treat_none": np.zeros((len(benefit), len(cuts))),
+    }

@@ -1,0 +1,217 @@
+"""The stability of single predictions, and of decisions made on them (Riley and Collins, 2023)."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from dask_stability.errors import InputError, check_level
+from dask_stability.reducers.bands import Sums, reduce_points
+from dask_stability.reducers.instability.summary import jackknife_error
+from dask_stability.reducers.subgroups import Subgroups
+from dask_stability.reducers.views import compared, holds_labels, holds_probabilities, numbers_of
+from dask_stability.study.plan import Array
+
+#: Riley and Collins's instability interval holds this share of the refits.
+LEVEL = 0.95
+
+
+def instability_interval(audit: xr.Dataset, level: float = LEVEL, *, by: Any = None) -> xr.Dataset:
+    """Find the range in which the refits' predictions lie at each point.
+
+    The range runs from the ``(1 - level) / 2`` quantile over refits to the ``(1 + level) / 2``
+    quantile, interpolated linearly. It shows how far a prediction moves with the training sample.
+    It is not a confidence interval for the true value.
+
+    Parameters
+    ----------
+    audit : xarray.Dataset
+        An audit of numbers or probabilities. Predictions that are masked with NaN are left out.
+    level : float, default 0.95
+        The share of the refits that the range holds.
+    by : array-like, str, DataFrame, list or dict, optional
+        Subgroups of the points, as in `summarize`.
+
+    Returns
+    -------
+    xarray.Dataset
+        Lazy ``lower``, ``upper`` and ``original``, along ``point`` and any ``candidate``,
+        ``classes`` or ``output``. A point with fewer than two refits gets NaN bounds.
+
+        If the audit's ``out_of_bag`` is true, all three come from the refits that left the point
+        out, and ``original`` is their mean. ``by`` adds ``mean_width`` along ``group``, and the
+        coordinate ``point_group``, which names each point's subgroup.
+
+    References
+    ----------
+    Riley and Collins (2023). Stability of clinical prediction models developed using statistical
+    or machine learning methods. Biometrical Journal 65, 2200302.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_diabetes
+    >>> from sklearn.linear_model import Ridge
+    >>> import dask_stability as dst
+    >>> X, y = load_diabetes(return_X_y=True)
+    >>> audit = dst.bootstrap_predictions(Ridge(0.1), X, y, n_bootstrap=20, random_state=0)
+    >>> first = dst.instability_interval(audit).isel(point=0).compute()
+    >>> [round(first[name].item()) for name in ("lower", "original", "upper")]
+    [185, 200, 210]
+    """
+    refits, reference = compared(audit)
+    if holds_labels(audit):
+        numbers_of(audit)  # explains that labels have no quantiles
+    check_level(level)
+    sizes: dict[str, int] = {
+        dim: refits.sizes[dim] for dim in ("point", "classes") if dim in refits.dims
+    }
+    bounds = partial(_bounds, ((1 - level) / 2, (1 + level) / 2))
+    shapes = {"lower": sizes, "upper": sizes}
+    groups = None if by is None else Subgroups.of(audit, by)
+    if groups is not None:
+        by_class = {dim: size for dim, size in sizes.items() if dim != "point"}
+        shapes["mean_width"] = {"group": len(groups.labels)} | by_class
+    result = reduce_points([refits], bounds, partial(_joined, groups), shapes)
+    result = result.assign(original=reference).transpose(..., *reference.dims)
+    return (result if groups is None else groups.label(result)).assign_attrs(level=level)
+
+
+def _bounds(levels: tuple[float, float], values: Array) -> dict[str, Any]:
+    ordered = np.moveaxis(values, 0, -1).copy()
+    ordered.sort()  # NaN goes last. With SIMD, this beats numpy.quantile's partition.
+    last = np.sum(values == values, axis=0)[..., None] - 1
+    bounds = {}
+    for name, level in zip(("lower", "upper"), levels, strict=True):
+        below, share = np.divmod(level * last, 1)
+        low, high = (
+            np.take_along_axis(ordered, at.astype(np.int64), axis=-1)
+            for at in (below, np.minimum(below + 1, last))
+        )
+        bounds[name] = [np.where(last > 0, low + share * (high - low), np.nan)[..., 0]]
+    return bounds
+
+
+def _joined(groups: Subgroups | None, sums: Sums) -> dict[str, Array]:
+    bounds = {name: np.concatenate(parts) for name, parts in sums.items()}
+    if groups is None:
+        return bounds
+    return bounds | {"mean_width": groups.means(bounds["upper"] - bounds["lower"])}
+
+
+def as_thresholds(thresholds: Any, *, are_risks: bool) -> Array:
+    values = np.atleast_1d(np.asarray(thresholds, np.float64))
+    is_valid = (values >= 0) & (values < 1) if are_risks else np.isfinite(values)
+    if values.ndim != 1 or not values.size or not is_valid.all():
+        kind = "risks from 0 up to 1, such as 0.1 for 10%" if are_risks else "finite numbers"
+        raise InputError(f"thresholds must be one or more {kind}; got {thresholds!r}.")
+    return values
+
+
+def classification_instability(
+    audit: xr.Dataset, thresholds: Any = 0.5, *, class_label: Any = None, by: Any = None
+) -> xr.Dataset:
+    """Find how often a refit reverses the decision that the original model makes at a threshold.
+
+    At each point, this is the share of refits for which ``refit > threshold`` differs from
+    ``original > threshold``. If the audit's ``out_of_bag`` is true, only the refits that left the
+    point out count, and their mean takes the place of the original.
+
+    Parameters
+    ----------
+    audit : xarray.Dataset
+        An audit of numbers or probabilities. Predictions that are masked with NaN are left out.
+    thresholds : float or sequence of float, default 0.5
+        In the units of the prediction. For probabilities, any but 0.5 needs a known event.
+    class_label : optional
+        The class whose probability is used. By default the audit's event, or else the second of
+        two classes.
+    by : array-like, str, DataFrame, list or dict, optional
+        Subgroups of the points, as in `summarize`.
+
+    Returns
+    -------
+    xarray.Dataset
+        Lazy. ``classification_instability`` (``threshold``, ``point``) is that share, ``mean``
+        (``threshold``) is its mean over points, and ``standard_error`` is the Monte Carlo error of
+        the mean. A single threshold gives no ``threshold`` dimension. The coordinate ``classes``
+        names the class.
+
+        With ``by``, the mean and its error gain the dimension ``group``, and the coordinate
+        ``point_group`` names each point's subgroup.
+
+    References
+    ----------
+    Riley and Collins (2023). Stability of clinical prediction models developed using statistical
+    or machine learning methods. Biometrical Journal 65, 2200302.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_breast_cancer
+    >>> from sklearn.linear_model import LogisticRegression
+    >>> import dask_stability as dst
+    >>> X, y = load_breast_cancer(return_X_y=True)
+    >>> size, is_malignant = X[:, :1], y == 0
+    >>> options = {"n_bootstrap": 20, "random_state": 0, "prediction_method": "predict_proba"}
+    >>> audit = dst.bootstrap_predictions(LogisticRegression(), size, is_malignant, **options)
+    >>> print(dst.classification_instability(audit, [0.2, 0.5])["mean"].values.round(2))
+    [0.01 0.01]
+    """
+    cuts = as_thresholds(thresholds, are_risks=holds_probabilities(audit))
+    needs_event = "" if (cuts == 0.5).all() else "A threshold other than 0.5"
+    refits, reference, _ = numbers_of(audit, class_label, needs_event=needs_event)
+    each = {"threshold": len(cuts)}
+    groups = Subgroups.of(audit, by, n_sums=len(cuts))
+    shapes = dict.fromkeys(("mean", "standard_error"), {"group": len(groups.labels)} | each)
+    result = reduce_points(
+        [refits, reference, xr.DataArray(groups.codes, dims="point")],
+        partial(_crossings_by_group, cuts, len(groups.labels)),
+        partial(_crossing_rates, groups),
+        {"classification_instability": each | {"point": refits.sizes["point"]}} | shapes,
+    ).assign_coords(threshold=cuts)
+    result = result.squeeze("group") if by is None else groups.label(result)
+    return result if np.ndim(thresholds) else result.squeeze("threshold")
+
+
+def _crossings_by_group(
+    cuts: Array, n_groups: int, values: Array, reference: Array, codes: Array
+) -> dict[str, Any]:
+    by_point = np.empty((len(cuts), len(codes)))
+    influence = np.zeros((n_groups, len(cuts), len(values)))
+    n_points = np.zeros((n_groups, len(values)))
+    for code in np.unique(codes):
+        at: Any = slice(None) if n_groups == 1 else codes == code
+        found = _crossings(cuts, values[:, at], reference[at])
+        by_point[:, at], influence[code], n_points[code] = found
+    return {"by_point": [by_point], "influence": influence, "n_points": n_points}
+
+
+def _crossings(cuts: Array, values: Array, reference: Array) -> tuple[Array, Array, Array]:
+    """Each point's share; and each refit's influence on their sum, and its count of points."""
+    takes_part = (values == values) & (reference == reference)
+    takes_part &= takes_part.sum(axis=0) >= 2
+    count = np.maximum(takes_part.sum(axis=0), 2)
+    by_point, influence = np.empty((len(cuts), len(count))), np.empty((len(cuts), len(values)))
+    for i, cut in enumerate(cuts):
+        crossed = ((values > cut) != (reference > cut)) & takes_part
+        by_point[i] = crossed.sum(axis=0) / count
+        influence[i] = np.einsum("bi,i->b", crossed, 1 / (count - 1))
+    influence -= by_point / (count - 1) @ takes_part.T
+    by_point[:, ~takes_part.any(axis=0)] = np.nan
+    return by_point, influence, takes_part.sum(axis=1)
+
+
+def _crossing_rates(groups: Subgroups, sums: Sums) -> dict[str, Any]:
+    by_point = np.concatenate(sums["by_point"], axis=1)
+    n_usable = np.bincount(groups.codes, ~np.isnan(by_point[0]))
+    errors = [
+        jackknife_error(influence / (n or np.nan), int(np.count_nonzero(n_points)))
+        for influence, n_points, n in zip(
+            sums["influence"], sums["n_points"], n_usable, strict=True
+        )
+    ]
+    return {
+        "classification_instability": by_point,
+        "mean": groups.means(by_point.T),
+        "standard_error": errors,
+    }

@@ -1,0 +1,1 @@
+"""The scores and curves to expect on new data."""

@@ -1,0 +1,291 @@
+"""Calibration and net benefit, corrected step by step as the scores are."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import xarray as xr
+
+from dask_stability.metrics.rows import Meaning, Sample
+from dask_stability.metrics.table import SHARE, UNBOUNDED, Score, units_of_line
+from dask_stability.reducers.instability.curves import (
+    calibration_stability,
+    decision_curve_stability,
+)
+from dask_stability.reducers.validation.internal import Validation
+from dask_stability.reducers.validation.intervals import Scale
+from dask_stability.reducers.views import event_of
+from dask_stability.study.plan import Array
+
+_ONLY_OF_SCORES = ["optimism", "standard_error", "n_never_out_of_bag"]
+_ONLY_OF_SCORES += ["difference", "difference_lower", "difference_upper"]
+
+
+class Curve(NamedTuple):
+    """A curve as a wide score, and what will ``label`` its part of a validation's result."""
+
+    score: Score
+    label: Callable[[xr.Dataset], xr.Dataset]
+    steps: xr.DataArray | None = None
+
+
+def corrected_calibration(
+    audit: xr.Dataset,
+    method: str = "auto",
+    *,
+    level: float = 0.95,
+    class_label: Any = None,
+    by: Any = None,
+    n_steps: int = 50,
+) -> xr.Dataset:
+    """Estimate the original model's calibration curve on new data, with a confidence band.
+
+    The curve on the training rows, from `calibration_stability`, flatters the model. Here its
+    height at each predicted value is corrected as `corrected_performance` corrects a score. No
+    further model is fitted.
+
+    Parameters
+    ----------
+    audit : xarray.Dataset
+        An audit of numbers or probabilities at its own training rows (``X_eval=None``).
+    method : {"auto", "optimism", "oob", ".632", ".632+"}, default "auto"
+        How to correct, as in `corrected_performance`. ``"auto"`` makes the same choice as there.
+    level : float, default 0.95
+        The confidence level of the band.
+    class_label : optional
+        The class whose probability is used. By default the audit's event, or else the second of
+        two classes.
+    by : array-like, str, DataFrame, list or dict, optional
+        Subgroups of the points, as in `summarize`.
+    n_steps : int, default 50
+        At how many predicted values to read the curve.
+
+    Returns
+    -------
+    xarray.Dataset
+        Lazy, along ``step``, any ``candidate``, and with ``by`` also ``group``.
+
+        - ``predicted``: where the curve is read.
+        - ``apparent``, ``corrected``: the mean outcome there, before and after the correction.
+        - ``lower``, ``upper``: a confidence interval for each step alone, not for the whole curve.
+        - ``n_refits_used``: the refits behind the correction.
+        - ``by_median``: where their median stands for their mean, as it may for a calibration
+          slope. A curve of risks always keeps the mean.
+
+        The coordinate ``method`` is the correction used, and ``classes`` names the class.
+
+    References
+    ----------
+    Harrell, Lee and Mark (1996). Multivariable prognostic models: issues in developing models,
+    evaluating assumptions and adequacy, and measuring and reducing errors. Statistics in Medicine
+    15, 361-387.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_diabetes
+    >>> from sklearn.linear_model import Ridge
+    >>> import dask_stability as dst
+    >>> X, y = load_diabetes(return_X_y=True)
+    >>> audit = dst.bootstrap_predictions(Ridge(0.1), X, y, n_bootstrap=20, random_state=0)
+    >>> curve = dst.corrected_calibration(audit, n_steps=5).isel(step=2).compute()
+    >>> [round(curve[name].item()) for name in ("predicted", "lower", "corrected", "upper")]
+    [169, 159, 167, 175]
+    """
+    curve = calibration_curve(audit, class_label, n_steps)
+    validation = Validation(_meaning(audit, class_label), [curve.score], method, level)
+    return curve.label(validation.of(audit, by, curve.steps))
+
+
+def calibration_curve(audit: xr.Dataset, class_label: Any, n_steps: int) -> Curve:
+    steps = calibration_stability(audit, class_label=class_label, n_steps=n_steps)["predicted"]
+    bounds = SHARE if _meaning(audit, class_label).has_risks else UNBOUNDED
+    score = Score(
+        _calibration,
+        _mean_outcome,
+        bounds=bounds,
+        width=n_steps,
+        scale=Scale.LINEAR,
+        units=units_of_line,
+        amend=_where_reached,
+    )
+    return Curve(
+        score, lambda found: _as_curve(found, "step").assign(predicted=steps.variable), steps
+    )
+
+
+def _where_reached(apparent: Array, estimates: Array) -> Array:
+    """A subgroup's predictions may cover only some of the steps."""
+    return np.where(np.isnan(apparent), np.nan, estimates)
+
+
+def corrected_decision_curve(
+    audit: xr.Dataset,
+    thresholds: Any = None,
+    method: str = "auto",
+    *,
+    level: float = 0.95,
+    class_label: Any = None,
+    by: Any = None,
+) -> xr.Dataset:
+    """Estimate the original model's net benefit on new data, with a confidence band.
+
+    Net benefit is defined in `decision_curve_stability`. On the training rows it flatters the
+    model, so at each threshold it is corrected as `corrected_performance` corrects a score. Where
+    the model treats every row or none, it has the net benefit and the band of that rule. No further
+    model is fitted.
+
+    Parameters
+    ----------
+    audit : xarray.Dataset
+        An audit of probabilities at its own training rows (``X_eval=None``).
+    thresholds : float or sequence of float, optional
+        Risks from 0 up to, but not including, 1. By default 0.01, 0.02 and so on to 0.99.
+    method : {"auto", "optimism", "oob", ".632", ".632+"}, default "auto"
+        How to correct, as in `corrected_performance`. ``"auto"`` makes the same choice as there.
+    level : float, default 0.95
+        The confidence level of the band.
+    class_label : optional
+        The class that is the event. By default the audit's event; if it has none, this is needed.
+    by : array-like, str, DataFrame, list or dict, optional
+        Subgroups of the points, as in `summarize`.
+
+    Returns
+    -------
+    xarray.Dataset
+        Lazy, along ``threshold``, any ``candidate``, and with ``by`` also ``group``.
+
+        - ``apparent``, ``corrected``: net benefit before and after the correction.
+        - ``lower``, ``upper``: a confidence interval for each threshold alone.
+        - ``treat_all``, ``treat_none``: the net benefit of the two rules that need no model.
+        - ``n_refits_used``: the refits behind the correction.
+
+        The coordinate ``method`` is the correction used, and ``classes`` names the event.
+
+    References
+    ----------
+    Vickers and Elkin (2006). Decision curve analysis: a novel method for evaluating prediction
+    models. Medical Decision Making 26, 565-574.
+
+    Harrell, Lee and Mark (1996). Multivariable prognostic models: issues in developing models,
+    evaluating assumptions and adequacy, and measuring and reducing errors. Statistics in Medicine
+    15, 361-387.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_breast_cancer
+    >>> from sklearn.linear_model import LogisticRegression
+    >>> import dask_stability as dst
+    >>> X, y = load_breast_cancer(return_X_y=True)
+    >>> size, is_malignant = X[:, :1], y == 0
+    >>> options = {"n_bootstrap": 20, "random_state": 0, "prediction_method": "predict_proba"}
+    >>> audit = dst.bootstrap_predictions(LogisticRegression(), size, is_malignant, **options)
+    >>> curve = dst.corrected_decision_curve(audit, [0.3]).compute()
+    >>> [round(curve[name].item(), 2) for name in ("treat_all", "lower", "corrected", "upper")]
+    [0.1, 0.23, 0.28, 0.32]
+    """
+    curve = decision_curve(audit, thresholds, class_label, by)
+    validation = Validation(_meaning(audit, class_label), [curve.score], method, level)
+    return curve.label(validation.of(audit, by))
+
+
+def decision_curve(audit: xr.Dataset, thresholds: Any, class_label: Any, by: Any = None) -> Curve:
+    plain = decision_curve_stability(audit, thresholds, class_label=class_label, by=by)
+    cuts = plain["threshold"].values
+    score = Score(
+        partial(_decisions, cuts),
+        partial(_decisions_by_chance, cuts),
+        bounds=(-np.max(cuts / (1 - cuts)), 1.0),
+        width=3 * len(cuts),
+        scale=Scale.LINEAR,
+        amend=_without_drift,
+    )
+
+    def label(found: xr.Dataset) -> xr.Dataset:
+        found = found.isel(score=slice(len(cuts))).drop_vars("by_median")
+        found = _as_curve(found, "threshold").assign_coords(threshold=cuts)
+        return found.assign({name: plain[name].variable for name in ("treat_all", "treat_none")})
+
+    return Curve(score, label)
+
+
+def _without_drift(apparent: Array, estimates: Array) -> Array:
+    """Treating everyone has no optimism, so its correction is only the resamples' luck in events.
+
+    The model shares that luck as far as it treats rows. And if it treats all or none, it is that
+    fixed rule, whatever its refits do.
+    """
+    _, everyone, treated = np.split(apparent, 3, axis=-1)
+    of_model, of_everyone, rest = np.split(estimates, 3, axis=-1)
+    drift = of_everyone[0] - everyone
+    steady = np.select([treated == 0, treated == 1], [0, of_everyone], of_model) - treated * drift
+    return np.concatenate([steady, of_everyone, rest], axis=-1)
+
+
+def _as_curve(found: xr.Dataset, dim: str) -> xr.Dataset:
+    return found.drop_vars(_ONLY_OF_SCORES, errors="ignore").rename_dims(score=dim)
+
+
+def _meaning(audit: xr.Dataset, class_label: Any) -> Meaning:
+    """A curve is about one class, even where scores would be about all."""
+    meaning = Meaning.of(audit, class_label)
+    if meaning.classes is None or meaning.event is not None:
+        return meaning
+    return Meaning.of(audit, event_of(audit).required())
+
+
+def _calibration(sample: Sample) -> Array:
+    """To count only the refits that reach a step would pick those that erred outwards."""
+    assert sample.whole.steps is not None
+    return sample.calibration.at(sample.whole.steps, extends=sample.whole.is_refit)
+
+
+def _mean_outcome(sample: Sample) -> float:
+    if sample.whole.meaning.has_risks:
+        return sample.event_rate
+    return float(sample.mass @ sample.whole.y)
+
+
+def _above(cuts: Array, sample: Sample, *masses: Array) -> list[Array]:
+    """How much of each mass lies at risks strictly above each cut."""
+    order = sample.whole.ranking[0]
+    n_above = len(order) - sample.whole.risk[order].searchsorted(cuts, "right")
+    return [np.append(0, mass[order[::-1]].cumsum())[n_above] for mass in masses]
+
+
+def _decisions(cuts: Array, sample: Sample) -> Array:
+    """The net benefit of the model, that of treating everyone, and the share that is treated."""
+    of_events = sample.mass * sample.whole.happened
+    events, others = _above(cuts, sample, of_events, sample.mass - of_events)
+    return np.hstack([events - others * cuts / (1 - cuts), *_everyone_and_treated(cuts, sample)])
+
+
+def _decisions_by_chance(cuts: Array, sample: Sample) -> Array:
+    """If as many rows are treated as by the model, but they are picked at random."""
+    everyone, treated = _everyone_and_treated(cuts, sample)
+    return np.hstack([treated * everyone, everyone, treated])
+
+
+def _everyone_and_treated(cuts: Array, sample: Sample) -> tuple[Array, Array]:
+    [above], rate = _above(np.append(cuts, -np.inf), sample, sample.cohort_mass), sample.event_rate
+    # Over the same running sum, so that all rows make a share of exactly 1.
+    return rate - (1 - rate) * cuts / (1 - cuts), above[:-1] / above[-1]
+
+
+def scores_with_curves(
+    audit: xr.Dataset, validation: Validation, names: list[str], curves: Sequence[Curve]
+) -> list[xr.Dataset]:
+    """The lazy results of `corrected_performance`, then of each corrected curve.
+
+    ``validation`` is that of the scores with these ``names``. The curves must be about the class
+    that they are about, and only one may have steps.
+    """
+    steps = next((curve.steps for curve in curves if curve.steps is not None), None)
+    joint = replace(validation, scores=[*validation.scores, *(curve.score for curve in curves)])
+    found, start = joint.of(audit, None, steps), len(names)
+    results = [found.isel(score=slice(start)).assign_coords(score=names)]
+    for curve in curves:
+        results.append(curve.label(found.isel(score=slice(start, start + curve.score.width))))
+        start += curve.score.width
+    return results

@@ -1,0 +1,414 @@
+"""Internal validation of any scores or curves, lazily, from the refits that an audit holds."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from dask_stability.errors import InputError, check_level, check_option
+from dask_stability.metrics.rows import Meaning, Sample, Scored, exit_order
+from dask_stability.metrics.table import Score, measured, menu_for, units_of
+from dask_stability.reducers import views
+from dask_stability.reducers.bands import Sums, map_refits, reduce_points, require
+from dask_stability.reducers.subgroups import by_subgroup, check_enough_for_a_curve
+from dask_stability.reducers.validation.corrections import METHODS, Correction, Evidence, correct
+from dask_stability.reducers.validation.intervals import Confidence, clusters_of, draw_of
+from dask_stability.study.plan import Array
+from dask_stability.study.resampling import HALVES, SCHEMES
+
+#: A band is taken in strips of about this many predictions, so that its temporaries stay small.
+_STRIP_VALUES = 2**17
+_LEAST_STRIP = 64  # points; with fewer, NumPy's loops are mostly overhead
+
+
+def of_band(
+    meaning: Meaning,
+    scores: Sequence[Score],
+    lead: Score | None,
+    values: Array,
+    counts: Array,
+    y: Array,
+    weights: Array,
+    original: Array,
+) -> dict[str, Any]:
+    """Given a ``lead`` score, this also keeps each row's out-of-bag mean prediction."""
+    strips, width = [], max(_STRIP_VALUES // len(values), _LEAST_STRIP)
+    for start in range(0, len(y), width):
+        at = slice(start, start + width)
+        strip = values[:, at], counts[:, at], y[at], weights[at]
+        sums = _row_by_row(meaning, scores, *strip)
+        strips.append(Sums(sums | _bagged(*strip, original[at]) if lead else sums))
+    return sum(strips[1:], strips[0])
+
+
+def of_all_bands(meaning: Meaning, method: str, lead: Score | None, sums: Sums) -> dict[str, Any]:
+    if not sums["weight"] and method != "auto":
+        raise InputError("No row is out of bag in any resample. Use method='optimism'.")
+    totals, influences = (
+        sums[name] / (sums["weight"] or np.nan) for name in ("totals", "influences")
+    )
+    error = influences.std(axis=1, ddof=1) * np.sqrt(influences.shape[1])
+    return {
+        "pooled": [totals, error],
+        "n_never_out_of_bag": sums["n_never_out_of_bag"],
+        "bagged": _score_of_bagged(meaning, lead, sums) if lead else [np.nan, np.nan],
+    }
+
+
+def _row_by_row(
+    meaning: Meaning,
+    scores: Sequence[Score],
+    values: Array,
+    counts: Array,
+    y: Array,
+    weights: Array,
+) -> dict[str, Any]:
+    """Weighted sums of each row's mean out-of-bag loss, and of each refit's influence on that."""
+    is_masked = np.isnan(values if values.ndim == 2 else values[..., 0])
+    is_unseen = (counts == 0) & ~is_masked
+    unseen = is_unseen.astype(np.float64)
+    n_unseen = np.ones(len(unseen)) @ unseen
+    share = 1 / np.maximum(n_unseen, 1)
+    totals, influences = np.zeros(len(scores)), np.zeros((len(scores), len(values)))
+    for i, score in enumerate(scores):
+        if score.per_row is not None:
+            losses = score.per_row(Scored(meaning, y, values, weights))
+            # A product is quicker than a choice, but would keep a NaN.
+            losses = np.where(is_unseen, losses, 0) if np.isnan(losses).any() else losses * unseen
+            by_row = share * losses.sum(axis=0)
+            totals[i] = by_row @ weights
+            influences[i] = losses @ (share * weights) - unseen @ (share * weights * by_row)
+    return {
+        "totals": totals,
+        "influences": influences,
+        "weight": weights[n_unseen > 0].sum(),
+        "n_never_out_of_bag": np.sum(n_unseen == 0),
+    }
+
+
+def _bagged(values: Array, counts: Array, y: Array, weights: Array, original: Array) -> Any:
+    """Each row's out-of-bag mean prediction, and two sums over rows that `Evidence.choose` needs.
+
+    ``shift`` is the squared gap between the mean refit and the original, less its sampling
+    variance. ``variance`` is that between refits.
+    """
+    unseen, gaps = (counts == 0).astype(np.float64), values - original
+    n_unseen = unseen.sum(axis=0)
+    by_class = np.moveaxis(gaps.reshape(*unseen.shape, -1), 2, 0)
+    totals = np.array([np.einsum("bi,bi->i", unseen, column) for column in by_class])
+    unseen_gap = (totals / np.where(n_unseen, n_unseen, np.nan)).T.reshape(original.shape)
+    shift = np.sum(gaps.mean(axis=0) ** 2)
+    variance = (np.vdot(gaps, gaps) - len(gaps) * shift) / (len(gaps) - 1)
+    rows = {"y": [y], "values": [original + unseen_gap], "weights": [weights]}
+    return rows | {"shift": shift - variance / len(gaps), "variance": variance}
+
+
+def _score_of_bagged(meaning: Meaning, lead: Score, sums: Sums) -> list[float]:
+    if meaning.has_labels or not sums["variance"] > 0:
+        return [np.nan, np.nan]
+    y, values, weights = (np.concatenate(sums[name]) for name in ("y", "values", "weights"))
+    bagged = Scored(meaning, y, values, weights)
+    [score] = measured([lead], Sample.of_all(bagged.rows(bagged.usable() & (y == y))))
+    return [score, sums["shift"] / sums["variance"]]
+
+
+_METHOD_TYPE = "U8"  # text with room for the longest name of a method
+_TYPES = {"n_refits_used": int, "by_median": bool}  # other figures are floats
+_DIFFERENCES = "difference", "difference_lower", "difference_upper"
+#: Along the dimension ``of``: a refit's three scores, then its two units and its out-of-bag slope.
+_ON_RESAMPLE, _ON_ALL_ROWS, _OUT_OF_BAG, _UNITS, _UNSEEN_SLOPE = 0, 1, 2, slice(3, 5), 5
+_KEEP_CENSORING = (
+    "Scores of a censored outcome need the coordinates sample_weight, design_weight, follow_up "
+    "and had_event. Keep them all."
+)
+
+
+@dataclass(frozen=True)
+class Validation:
+    """What is asked for. Results lie along ``score``, where a curve takes one place a step."""
+
+    meaning: Meaning
+    scores: Sequence[Score]
+    method: str
+    level: float
+    reference: int | None = None  # the position of the candidate that the others are compared with
+
+    def __post_init__(self) -> None:
+        check_option("method", self.method, METHODS)
+        check_level(self.level)
+
+    def of(self, audit: xr.Dataset, by: Any, steps: xr.DataArray | None = None) -> xr.Dataset:
+        """Validate on all rows, or in subgroups. A calibration curve is read at ``steps``.
+
+        The method is chosen on all rows, so every subgroup, score and curve gets the same.
+        """
+        is_half = SCHEMES[audit.attrs.get("resampling", "given")].kind == HALVES
+        if is_half and self.method not in ("auto", "oob"):
+            raise InputError(
+                f"method={self.method!r} needs bootstrap resamples, but this audit has "
+                "half-samples. Leave method out, or run the audit with resampling='bootstrap'."
+            )
+        lead = menu_for(self.meaning).lead if self.method == "auto" else None
+        scores = list(self.scores) if by is None else []
+        if lead is not None and lead not in scores:
+            scores.append(lead)
+        shared = draw_of(audit, _counts_of(audit))
+        gathered = self._gather(audit, scores, steps, lead) if scores else {}
+        shared["method"] = xr.DataArray(np.array(self.method, _METHOD_TYPE))
+        if lead is not None:
+            choose = partial(_choose, scores, lead)
+            [shared["method"]] = _at_once(choose, gathered | shared, dims=[], dtypes=[_METHOD_TYPE])
+        if by is None:
+            result = self._figures(audit, scores, gathered | shared)
+        else:
+            result = by_subgroup(audit, by, partial(self._of_subgroup, steps, shared))
+        return result.assign_coords(method=shared["method"].variable)
+
+    def _of_subgroup(
+        self, steps: xr.DataArray | None, shared: dict[str, xr.DataArray], part: xr.Dataset
+    ) -> xr.Dataset:
+        event = None if self.meaning.has_labels else self.meaning.event_label
+        check_enough_for_a_curve(part, event, what="a score")
+        return self._figures(
+            part, self.scores, self._gather(part, self.scores, steps, None) | shared
+        )
+
+    def _gather(
+        self,
+        audit: xr.Dataset,
+        scores: Sequence[Score],
+        steps: xr.DataArray | None,
+        lead: Score | None,
+    ) -> dict[str, xr.DataArray]:
+        """All that is read from the predictions; with a ``lead``, enough to choose a method."""
+        meaning, method = self.meaning, self.method
+        refits, original, y = _what_is_scored(audit, meaning)
+        counts, weights = _counts_of(audit), views.weights_of(audit)
+        rows = {"y": y, "weights": weights} | _censoring_of(audit, meaning)
+        if steps is not None:
+            rows["steps"] = steps
+        width = sum(score.width for score in scores)
+        each_refit = partial(_of_refit, meaning, scores, method, list(rows))
+        by_refit = map_refits(
+            [refits, counts, *rows.values()], each_refit, {"of": 6, "score": width}
+        )
+        if meaning.has_risks and "original_labels" in audit:
+            rows["own_labels"] = _as_codes(views.along_points(audit["original_labels"]), meaning)
+        blended = scores if method == ".632+" else [lead]
+        once = partial(_of_original, meaning, scores, blended, list(rows))
+        of_original = map_refits([original, *rows.values()], once, {"figure": 4, "score": width})
+        gathered = {"of_original": of_original, "by_refit": by_refit}
+        if method == "optimism":
+            return gathered
+        # Means over rows are pooled row by row, as Efron's is; other scores go refit by refit.
+        pooled = reduce_points(
+            [refits, counts, y, weights, original],
+            partial(of_band, meaning, scores, lead),
+            partial(of_all_bands, meaning, method, lead),
+            {
+                "pooled": {"part": 2, "measure": len(scores)},
+                "bagged": {"part": 2},
+                "n_never_out_of_bag": {},
+            },
+            counts=["n_never_out_of_bag"],
+        )
+        return gathered | {str(name): array for name, array in pooled.items()}
+
+    def _figures(
+        self, audit: xr.Dataset, scores: Sequence[Score], gathered: dict[str, xr.DataArray]
+    ) -> xr.Dataset:
+        """``scores`` are those asked for, and perhaps then the lead, which is left out."""
+        dims = [dim for dim in gathered["of_original"].dims if dim != "figure"]
+        names, compared = [*Correction._fields, "lower", "upper"], None
+        if self.reference is not None:
+            names, compared = [*names, *_DIFFERENCES], (dims.index("candidate"), self.reference)
+        arrays = _at_once(
+            partial(_finish, scores, self.level, compared, audit.attrs.get("subgroup")),
+            gathered | clusters_of(audit, _counts_of(audit)),
+            dims,
+            dtypes=[_TYPES.get(name, float) for name in names],
+        )
+        result = xr.Dataset(dict(zip(names, arrays, strict=True)))
+        if "n_never_out_of_bag" in gathered:
+            result["n_never_out_of_bag"] = gathered["n_never_out_of_bag"]
+        if self.meaning.event is not None:
+            result = result.assign_coords(classes=self.meaning.event_label)
+        result = result.isel(score=slice(sum(score.width for score in self.scores)))
+        return result.drop_vars(["out_of_bag", "event"], errors="ignore")
+
+
+def _counts_of(audit: xr.Dataset) -> xr.DataArray:
+    counts = require(
+        audit,
+        "counts",
+        "Internal validation needs predictions at the training rows, but this audit was made "
+        "at other points. Run it with X_eval=None.",
+    )
+    return counts if "point" in counts.dims else counts.expand_dims("point")
+
+
+def _censoring_of(audit: xr.Dataset, meaning: Meaning) -> dict[str, xr.DataArray]:
+    if not meaning.is_censored:
+        return {}
+    _, design_weights, *follow_up = (
+        views.along_points(require(audit, name, _KEEP_CENSORING))
+        for name in ("sample_weight", "design_weight", "follow_up", "had_event")
+    )
+    whole = (array.chunk(-1) for array in follow_up)
+    exits = xr.apply_ufunc(exit_order, *whole, dask="parallelized", output_dtypes=[np.int64])
+    return {"design_weights": design_weights, "exits": exits}
+
+
+def _what_is_scored(
+    audit: xr.Dataset, meaning: Meaning
+) -> tuple[xr.DataArray, xr.DataArray, xr.DataArray]:
+    refits, original = views.predictions_of(audit)
+    y = views.outcome_of(audit)
+    if meaning.has_labels:
+        refits, original = _as_codes(refits, meaning), _as_codes(original, meaning)
+    elif meaning.has_risks and "classes" not in refits.dims:
+        refits, original = refits.expand_dims("classes"), original.expand_dims("classes")
+    elif meaning.has_risks and np.any(meaning.classes != audit["classes"].values):
+        refits, original = (array.sel(classes=meaning.classes) for array in (refits, original))
+    return refits, original, y if meaning.classes is None else _as_codes(y, meaning)
+
+
+def _as_codes(labels: xr.DataArray, meaning: Meaning) -> xr.DataArray:
+    return xr.apply_ufunc(meaning.codes, labels, dask="parallelized", output_dtypes=[float])
+
+
+def _of_original(
+    meaning: Meaning,
+    scores: Sequence[Score],
+    blended: Sequence[Score | None],
+    names: Sequence[str],
+    predicted: Array,
+    *rows: Any,
+) -> Array:
+    """The apparent scores, the no-information values that are needed, and the two units."""
+    whole = Scored(meaning, values=predicted, is_refit=False, **dict(zip(names, rows, strict=True)))
+    sample = Sample.of_all(whole.rows(whole.usable()))
+    apparent, has_rows = measured(scores, sample), sample.is_present.any()
+    needed = [score for score in scores if has_rows and (score in blended or score.units)]
+    uninformed = [
+        np.full(score.width, score.uninformed(sample) if score in needed else np.nan)
+        for score in scores
+    ]
+    return np.array([apparent, np.hstack(uninformed), *units_of(scores, sample)])
+
+
+def _of_refit(
+    meaning: Meaning,
+    scores: Sequence[Score],
+    method: str,
+    names: Sequence[str],
+    predicted: Array,
+    counts: Array,
+    *rows: Any,
+) -> Array:
+    """A refit's scores on its resample, on all rows and out of bag, as far as they are needed."""
+    whole = Scored(meaning, values=predicted, **dict(zip(names, rows, strict=True)))
+    found = np.full((6, sum(score.width for score in scores)), np.nan)
+    if not (is_usable := whole.usable()).all():
+        whole, counts = whole.rows(is_usable), counts[is_usable]
+    # A masked count is NaN, which puts its row in none of the samples.
+    resample, has_optimism = Sample(whole, np.fmax(counts, 0)), method in ("auto", "optimism")
+    if has_optimism:
+        found[_ON_RESAMPLE] = measured(scores, resample)
+    wanted = [has_optimism or score.ignores_pairing for score in scores]
+    found[_ON_ALL_ROWS] = measured(scores, Sample(whole, counts >= 0), wanted)
+    unseen = Sample(whole, counts == 0)
+    found[_OUT_OF_BAG], found[_UNSEEN_SLOPE] = measured(scores, unseen), units_of(scores, unseen)[0]
+    found[_UNITS] = units_of(scores, resample)
+    return found
+
+
+def _at_once(
+    function: Callable[[dict[str, Array]], Any],
+    arrays: Mapping[str, xr.DataArray],
+    dims: Sequence[Any],
+    dtypes: Sequence[Any],
+) -> Sequence[xr.DataArray]:
+    """One task sees every candidate's scores, which are few, as one choice must serve them all."""
+    found = xr.apply_ufunc(
+        partial(_by_name, function, list(arrays)),
+        *(array.chunk(-1) for array in arrays.values()),
+        input_core_dims=[array.dims for array in arrays.values()],
+        output_core_dims=[dims] * len(dtypes),
+        output_dtypes=dtypes,
+        dask="parallelized",
+    )
+    return found if len(dtypes) > 1 else [found]
+
+
+def _by_name(function: Callable[..., Any], names: Sequence[str], *arrays: Array) -> Any:
+    return function(dict(zip(names, arrays, strict=True)))
+
+
+def _evidence(scores: Sequence[Score], gathered: Mapping[str, Array]) -> Evidence:
+    of_original, by_refit = gathered["of_original"], gathered["by_refit"]
+    widths = [score.width for score in scores]
+    bounds = np.repeat([score.bounds for score in scores], widths, axis=0).T
+    units = of_original[..., None, 2:, :] / by_refit[..., _UNITS, :]
+    has_units = np.repeat([score.units is not None for score in scores], widths)
+    return Evidence(
+        apparent=of_original[..., 0, :],
+        uninformed=of_original[..., 1, :],
+        on_resample=by_refit[..., _ON_RESAMPLE, :],
+        on_all_rows=by_refit[..., _ON_ALL_ROWS, :],
+        out_of_bag=by_refit[..., _OUT_OF_BAG, :],
+        pooled=gathered["pooled"].repeat(widths, axis=-1) if "pooled" in gathered else None,
+        is_pooled=np.repeat([score.per_row is not None for score in scores], widths),
+        bounds=bounds,
+        scales=np.repeat([score.scale for score in scores], widths),
+        ignores_pairing=np.repeat([score.ignores_pairing for score in scores], widths),
+        needs_all_rows=np.repeat([score.needs_all_rows for score in scores], widths),
+        is_ratio=has_units & np.isinf(bounds).all(axis=0),
+        unit_by_slope=units[..., 0, :],
+        unit_by_spread=units[..., 1, :],
+        unseen_slope=by_refit[..., _UNSEEN_SLOPE, :],
+    )
+
+
+def _choose(scores: Sequence[Score], lead: Score, gathered: Mapping[str, Array]) -> Array:
+    place = sum(score.width for score in scores[: scores.index(lead)])
+    evidence = _evidence(scores, gathered)
+    method = evidence.choose(
+        place, is_loss=lead.is_loss, bagged=gathered["bagged"], draw=gathered.get("draw")
+    )
+    return np.array(method, _METHOD_TYPE)
+
+
+def _finish(
+    scores: Sequence[Score],
+    level: float,
+    compared: tuple[int, int] | None,
+    subgroup: str | None,
+    gathered: Mapping[str, Array],
+) -> tuple[Array, ...]:
+    """``compared`` is the axis of the candidates, and the position on it of the reference."""
+    method, evidence = str(gathered["method"]), _evidence(scores, gathered)
+    if subgroup is not None and method != "oob" and np.any(gathered.get("n_clusters") == 1):
+        raise InputError(
+            f"In the subgroup '{subgroup}': its rows are one cluster, which a resample takes or "
+            "leaves whole, so its optimism cannot be measured. Use method='oob', which scores it "
+            "by the refits that left it out."
+        )
+    confidence = Confidence(method, level, gathered.get("draw"), gathered.get("n_clusters"))
+    correction = correct(method, evidence)
+    estimates = np.array([correction.corrected, *confidence.limits(correction, evidence)])
+    corrected, *limits = _amended(scores, correction.apparent, estimates)
+    figures = *correction._replace(corrected=corrected), *np.clip(limits, *evidence.bounds)
+    if compared is None:
+        return figures
+    return *figures, *confidence.differences(correction, evidence, *compared)
+
+
+def _amended(scores: Sequence[Score], apparent: Array, estimates: Array) -> Array:
+    starts = np.cumsum([score.width for score in scores])[:-1]
+    parts = (np.split(figure, starts, axis=-1) for figure in (apparent, estimates))
+    amended = [score.amend(*figures) for score, *figures in zip(scores, *parts, strict=True)]
+    return np.concatenate(amended, axis=-1)

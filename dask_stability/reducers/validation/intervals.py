@@ -1,0 +1,232 @@
+"""Confidence intervals for corrected scores and their differences, with no further fit."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import IntEnum, auto
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from scipy.special import expit, ndtri, stdtrit
+
+from dask_stability.reducers.bands import Sums, reduce_points
+from dask_stability.reducers.validation.corrections import (
+    ORDINARY_DRAW,
+    Correction,
+    Evidence,
+    are_wild,
+    central_spread,
+    deviation,
+    is_ordinary,
+)
+from dask_stability.study.plan import Array
+from dask_stability.study.resampling import SCHEMES
+
+#: A score at a bound, such as an AUC of 1, has no logit. So none counts as nearer to a bound than
+#: this share of the corrected score's distance from it.
+_NEAREST = 0.1
+
+
+class Scale(IntEnum):
+    """``OPEN`` moves bounds to infinity: the logit between two, the log of the distance from one.
+
+    ``ASINH`` is like the log for large values, but passes through 0 in a straight line.
+    """
+
+    OPEN = auto()
+    ASINH = auto()
+    LINEAR = auto()
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """Takes scores to their scales and back. Each array broadcasts against the scores."""
+
+    scales: Array
+    least: Array
+    most: Array
+    centre: Array  # the corrected scores; one that is at a bound stays on a linear scale
+    noise: Array  # the spread of each score out of bag
+
+    def forward(self, scores: Array) -> Array:
+        has_least, has_most = self._opened()
+        with np.errstate(all="ignore"):  # for the bounds that a score lacks
+            above = np.log(np.maximum(scores - self.least, _NEAREST * (self.centre - self.least)))
+            below = np.log(np.maximum(self.most - scores, _NEAREST * (self.most - self.centre)))
+            return np.select(
+                [has_least & has_most, has_least, has_most, self.scales == Scale.ASINH],
+                [above - below, above, -below, np.arcsinh(scores / self._bend())],
+                scores,
+            )
+
+    def back(self, values: Array) -> Array:
+        (has_least, has_most), least, most = self._opened(), self.least, self.most
+        with np.errstate(all="ignore"):
+            between = least + (most - least) * expit(values)
+            scores = np.select(
+                [has_least & has_most, has_least, has_most, self.scales == Scale.ASINH],
+                [
+                    between,
+                    least + np.exp(values),
+                    most - np.exp(-values),
+                    np.sinh(values) * self._bend(),
+                ],
+                values,
+            )
+        return np.asarray(np.clip(scores, least, most))
+
+    def _bend(self) -> Array:
+        """Where ``ASINH`` turns into the log, which would stretch noise that crosses 0.
+
+        That is at 1 for an ordinary slope, and far beyond the noise for a model that is all but
+        constant.
+        """
+        return np.asarray(np.fmax(self.noise, 1) ** 2)
+
+    def _opened(self) -> tuple[Array, Array]:
+        is_open = (self.scales == Scale.OPEN) & (self.least < self.centre)
+        is_open &= self.centre < self.most
+        return is_open & np.isfinite(self.least), is_open & np.isfinite(self.most)
+
+
+#: The optimism is measured as if the sample were the population, so it too is uncertain. This share
+#: of it is added as a standard error: at 95%, that allows for anything from none to twice as much.
+_DOUBT_OF_OPTIMISM = 0.5
+#: A score on a share f of the rows varies between draws by sqrt((1 - f) / f) of its own error.
+_OUT_OF_BAG_INFLATION = np.sqrt(1 / ORDINARY_DRAW[1] - 1)
+_MARK_BITS = 30  # so that a sum of marks over millions of refits is exact in a float
+
+
+@dataclass(frozen=True)
+class Confidence:
+    """How far the refits' scores spread gives the width of an interval."""
+
+    method: str
+    level: float
+    draw: Array | None  # see draw_of
+    n_clusters: Array | None  # see clusters_of
+
+    def limits(self, correction: Correction, evidence: Evidence) -> tuple[Array, Array]:
+        """On each score's own scale, the corrected score less and plus its reach."""
+        evidence, centre = _comparable(correction, evidence), correction.corrected[..., None, :]
+        noise = central_spread(evidence.out_of_bag)[..., None, :]
+        scaling = Scaling(evidence.scales, evidence.bounds[0], evidence.bounds[1], centre, noise)
+        reach = self._reach(correction, evidence, scaling.forward)
+        other = np.where(self._may_be_noise(evidence), evidence.uninformed[..., None, :], centre)
+        ends = scaling.forward(centre), scaling.forward(other)
+        lower, upper = np.minimum(*ends) - reach, np.maximum(*ends) + reach
+        return scaling.back(lower)[..., 0, :], scaling.back(upper)[..., 0, :]
+
+    def differences(
+        self, correction: Correction, evidence: Evidence, axis: int, reference: int
+    ) -> tuple[Array, Array, Array]:
+        """From the reference along the axis of candidates, which share their resamples."""
+
+        def paired(scores: Array) -> Array:
+            return np.asarray(scores - scores.take([reference], axis))
+
+        reach = self._reach(correction, _comparable(correction, evidence), paired)[..., 0, :]
+        difference, span = paired(correction.corrected), evidence.bounds[1] - evidence.bounds[0]
+        lower, upper = (np.clip(difference + step, -span, span) for step in (-reach, reach))
+        return difference, lower, upper
+
+    def _reach(
+        self, correction: Correction, evidence: Evidence, view: Callable[[Array], Array]
+    ) -> Array:
+        """Half the width of an interval, when every score is seen through ``view``.
+
+        A refit's score on all rows is its true score in the bootstrap's world. So its distance
+        from that on the resample, or out of bag, varies as the error of a score does.
+        """
+
+        def variance(by_refit: Array) -> Array:
+            is_wild = evidence.is_ratio & are_wild(by_refit, by_refit)
+            return np.square(deviation(by_refit, is_wild))[..., None, :]
+
+        on_all_rows, out_of_bag = view(evidence.on_all_rows), view(evidence.out_of_bag)
+        multiple = self._quantile() * self._allowance()
+        if self.method != "optimism":
+            # A resample with many events gives high risks and leaves few events out, which counts
+            # the error of O/E twice. The score on all rows takes out the refit's own part.
+            varying = np.where(evidence.ignores_pairing, out_of_bag - on_all_rows, out_of_bag)
+            return np.asarray(multiple * np.sqrt(variance(varying)))
+        seen = variance(view(evidence.on_resample) - on_all_rows)
+        unseen = variance(out_of_bag - on_all_rows) / _OUT_OF_BAG_INFLATION**2
+        sampling = np.where(np.isnan(unseen), seen, (seen + unseen) / 2)
+        apparent, corrected = (
+            view(figure[..., None, :]) for figure in (evidence.apparent, correction.corrected)
+        )
+        doubt = _DOUBT_OF_OPTIMISM * (apparent - corrected)
+        return np.asarray(multiple * np.sqrt(sampling + doubt**2))
+
+    def _may_be_noise(self, evidence: Evidence) -> Array:
+        """Where the interval of a calibration line or curve must also hold that of no information.
+
+        The optimism correction takes the signal in the sample to be real, and so gives a slope of
+        about a half to a model of pure noise. Out of bag, such slopes fall on both sides of 0.
+        """
+        slopes = evidence.unseen_slope
+        n_negative, n_defined = (
+            holds.sum(axis=-2, keepdims=True) for holds in (slopes < 0, np.isfinite(slopes))
+        )
+        return np.asarray((n_negative > (1 - self.level) * n_defined) & (self.method == "optimism"))
+
+    def _quantile(self) -> float:
+        """Student's for clusters, which are often few; so NaN for one."""
+        tail = (1 + self.level) / 2
+        if self.n_clusters is None:
+            return float(ndtri(tail))
+        return float(stdtrit(self.n_clusters.min() - 1, tail))
+
+    def _allowance(self) -> float:
+        """For resamples unlike a bootstrap's, what brings their spread to that of one.
+
+        A score on a share f of the rows varies between draws as (1 - f) / f. Optimism has no
+        such rule, and gets no interval.
+        """
+        if self.draw is None or is_ordinary(self.draw):
+            return 1.0
+        left_out, usual = self.draw[..., 1].max(), ORDINARY_DRAW[1]
+        if self.method == "optimism" or not 0 < left_out < 1:
+            return np.nan
+        return float(np.sqrt(left_out / (1 - left_out) * (1 - usual) / usual))
+
+
+def _comparable(correction: Correction, evidence: Evidence) -> Evidence:
+    """In the unit of their own slopes, refits that were shrunk by chance would look too alike."""
+    return evidence.in_unit(evidence.unit_by_spread, where=correction.by_median)
+
+
+def draw_of(audit: xr.Dataset, counts: xr.DataArray) -> dict[str, xr.DataArray]:
+    """``draw``, as `is_ordinary` takes it, if the resamples are the caller's own."""
+    if SCHEMES[audit.attrs.get("resampling", "given")].is_bootstrap:
+        return {}
+    return {"draw": reduce_points([counts], _copies, _draw, {"draw": {"part": 2}})["draw"]}
+
+
+def clusters_of(audit: xr.Dataset, counts: xr.DataArray) -> dict[str, xr.DataArray]:
+    """``n_clusters`` among the selected rows, if there are clusters. Only the counts show them."""
+    if not SCHEMES[audit.attrs.get("resampling", "given")].has_clusters:
+        return {}
+    counted = reduce_points([counts], _marks, _distinct, {"n_clusters": {}})
+    return {"n_clusters": counted["n_clusters"]}
+
+
+def _copies(counts: Array) -> dict[str, Any]:
+    n_left_out, n_counts = np.count_nonzero(counts == 0), np.count_nonzero(counts == counts)
+    return {"copies": np.array([np.nansum(counts), n_left_out]), "n_counts": n_counts}
+
+
+def _draw(sums: Sums) -> dict[str, Any]:
+    return {"draw": sums["copies"] / max(sums["n_counts"], 1)}
+
+
+def _marks(counts: Array) -> dict[str, Any]:
+    """The rows of a cluster have the same count in every refit, and so get the same mark."""
+    of_refits = np.random.default_rng(0).integers(2**_MARK_BITS, size=len(counts))
+    marks = np.einsum("b,bi->i", of_refits, np.fmax(counts, 0))
+    return {"marks": [np.unique(marks[(counts == counts).any(axis=0)])]}
+
+
+def _distinct(sums: Sums) -> dict[str, Any]:
+    return {"n_clusters": len(np.unique(np.concatenate(sums["marks"])))}

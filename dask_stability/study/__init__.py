@@ -1,0 +1,1 @@
+"""What a run is: its data, outcome, models and draws, checked and described."""

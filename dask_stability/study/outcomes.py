@@ -1,0 +1,430 @@
+"""What a model predicts. A new kind is a subclass of `Outcome`, and a line in ``OUTCOMES``."""
+
+import warnings
+from abc import ABC, abstractmethod
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+from sklearn.pipeline import Pipeline
+
+from dask_stability.errors import InputError, RefitError, StabilityWarning, check_option
+from dask_stability.study import tables
+from dask_stability.study.follow_up import FollowUp, check_names_the_event, is_records
+from dask_stability.study.function_model import FunctionModel, as_risks
+from dask_stability.study.parts import final_model, only_scores
+from dask_stability.study.plan import Array, KnownArray
+from dask_stability.study.survival_curves import risks_by
+from dask_stability.study.tables import Table
+
+
+class Outcome(ABC):
+    """Checks the training outcomes, and turns a fitted model into predictions of them.
+
+    The class methods say what stored predictions mean, so reducers need no instance.
+    """
+
+    task: ClassVar[str]
+    methods: ClassVar[tuple[str, ...]]  # the prediction methods that ask for this kind
+    metric: ClassVar[str] = "numeric_prediction"  # stable-cart's word for it
+    axis: ClassVar[str] = "output"  # of a prediction that is a row of values
+    coded_fields: ClassVar[tuple[str, ...]] = ()  # those that hold classes by their position
+    predicts_like_a_kernel: ClassVar[bool] = True
+    scores: ClassVar[tuple[str, ...]]  # the defaults
+
+    horizon: float | None = None  # by which a censored outcome's event is counted
+    classes: Array | None = None
+    target: Array | None = None  # y as floats, or as positions in ``classes``, if it is either
+
+    def __init__(self, y: Table, method: Any, *, name: str) -> None:
+        self.method, self.name = method, name
+        self._read(y)
+
+    @abstractmethod
+    def _read(self, y: Table) -> None:
+        """Check the outcomes, and set ``target`` and any ``classes``."""
+
+    @property
+    def class_codes(self) -> Array | None:
+        """Each training row's position in ``classes``; None for a quantity."""
+        return None if self.classes is None else self.target
+
+    def known(self, y: Table | None, *, name: str, field: str, dim: str) -> dict[str, KnownArray]:
+        """Any classes, and the outcomes at some points in the form that scores take."""
+        known = {} if self.classes is None else {"classes": KnownArray(("classes",), self.classes)}
+        if y is not None and self.target is not None:
+            values = tables.plain_values(name, y)
+            tables.check_coded_alike(name, values, self.name, self.target, self.classes)
+            values = values.astype(np.float64) if self.classes is None else values
+            known[field] = KnownArray((dim, "output")[: values.ndim], values)
+        return known
+
+    def at_points(self, y: Table | None, weights: Array | None) -> dict[str, KnownArray]:
+        """What an audit keeps of the outcomes and weights at its evaluation points."""
+        known = self.known(y, name="y_eval", field="outcome", dim="point")
+        if weights is not None:
+            known["sample_weight"] = KnownArray(("point",), weights)
+        return known
+
+    def check_model(self, estimator: Any) -> None:
+        """Refuse an estimator that cannot give these predictions."""
+        # The class is asked too, as some estimators show a method only once they are fitted.
+        owners, method = (estimator, type(estimator)), self.method
+        if isinstance(method, str) and not any(hasattr(owner, method) for owner in owners):
+            raise InputError(
+                f"prediction_method is {method!r}, but {type(estimator).__name__} has no such "
+                "method. Use 'predict', or a model that has it."
+            )
+
+    def for_fit(self, estimator: Any, y: Table, rows: Array) -> Table:
+        """These rows' outcomes, as the estimator takes them."""
+        return tables.take(y, rows)
+
+    def predict(self, model: Any, points: Table) -> Array:
+        """Return one value, or one row of values, per point. The model may spoil ``points``."""
+        n_points, method = points.shape[0], self.method
+        raw = method(model, points) if callable(method) else getattr(model, method)(points)
+        predictions = self._tidy(model, tables.in_order_of(points, raw))
+        if predictions.ndim not in (1, 2) or len(predictions) != n_points:
+            raise RefitError(
+                f"it gave predictions of shape {predictions.shape} for {n_points} points; "
+                "one value, or one row of values, per point is needed"
+            )
+        return predictions
+
+    def _tidy(self, model: Any, raw: Any) -> Array:
+        return finite_numbers(raw)
+
+    @property
+    def has_kernels(self) -> bool:
+        return self.method in ("predict", "predict_proba")
+
+    def like_a_kernel(self, model: Any, points: Table) -> Array:
+        """What a kernel gives in place of this model: numbers, or each class's probability."""
+        return self.predict(model, points)
+
+    def from_kernel(self, stack: Array) -> Array:
+        """Turn a kernel's predictions, a refit to a row, into this outcome's."""
+        return stack
+
+    def of_original(self, model: Any, points: Table, predictions: Array) -> dict[str, Array]:
+        """What is kept of the fit on all rows."""
+        return {"original": predictions}
+
+    @classmethod
+    def predicted_classes(cls, values: Array, n_classes: int) -> Array:
+        """The positions of the classes that stored predictions stand for."""
+        raise InputError("These predictions have no threshold, so they give no labels.")
+
+    @classmethod
+    def rising_with(cls, values: Array, position: int, event: int | None) -> Array:
+        """From stored predictions, a number that rises with the chance of one class."""
+        raise InputError("This score needs risks. Audit prediction_method='predict_proba'.")
+
+
+def finite_numbers(predictions: Any) -> Array:
+    """Return predictions as floats, one row per point; a single column becomes a vector."""
+    try:
+        values = np.asarray(predictions, np.float64)
+    except (TypeError, ValueError):
+        raise RefitError(
+            "its predictions are not an array of numbers; for class labels pass task='categorical'"
+        ) from None
+    check_finite(values)
+    return values[:, 0] if values.shape[1:] == (1,) else values
+
+
+def check_finite(values: Array) -> None:
+    if not np.isfinite(values).all():
+        raise RefitError(f"it predicted NaN or infinity ({np.sum(~np.isfinite(values))} values)")
+
+
+class Numbers(Outcome):
+    """One number per point, or one for each output."""
+
+    task = "continuous"
+    methods = "predict", "decision_function", "callable"
+    scores = "mse", "r2", "calibration_slope"
+
+    def _read(self, y: tables.Table) -> None:
+        if callable(self.method) and not _is_numeric_vector(y):
+            return  # outcomes that only the user's model understands
+        values = tables.plain_values(self.name, y)
+        if values.dtype.kind == "U":
+            raise InputError(
+                f"{self.name} holds text, such as {str(values.flat[0])!r}, but the task is "
+                "'continuous'. Convert it to numbers, or use a classifier."
+            )
+        self.target = values.astype(np.float64)
+
+
+def _is_numeric_vector(y: tables.Table) -> bool:
+    values = np.asarray(y)
+    return values.ndim == 1 and values.dtype.kind in "biuf" and not pd.isna(values).any()
+
+
+class _Classes(Outcome):
+    task = "categorical"
+    classes: Array
+
+    def _read(self, y: Table) -> None:
+        self.classes, self.target = np.unique(
+            tables.plain_values(self.name, y), return_inverse=True
+        )
+        if len(self.classes) < 2:
+            raise InputError(
+                f"{self.name} holds only the class {self.classes[0].item()!r}. Two are needed."
+            )
+
+    def _codes(self, labels: Any) -> Array:
+        """Return the position of each label among the training classes."""
+        labels = np.asarray(labels)
+        if self.classes.dtype == bool and np.isin(labels, [0, 1]).all():  # as XGBoost returns them
+            labels = labels.astype(bool)
+        codes = pd.Index(self.classes).get_indexer(pd.Index(labels.ravel()))
+        if codes.min() < 0:
+            stranger = labels.ravel()[codes.argmin()]
+            raise RefitError(
+                f"it predicted {stranger!r}, which is not a class of the training data"
+            )
+        codes = codes.reshape(labels.shape).astype(np.min_scalar_type(-len(self.classes)))
+        return np.asarray(codes[:, 0] if codes.shape[1:] == (1,) else codes)
+
+    def _aligned(self, model: Any, probabilities: Any) -> Array:
+        """Give every training class its column; one that the model never saw gets 0."""
+        given = np.asarray(probabilities, np.float64)
+        seen = getattr(model, "classes_", self.classes)
+        if given.ndim != 2 or given.shape[1] != len(seen):
+            raise RefitError(
+                f"predict_proba gave shape {given.shape} for {len(seen)} classes, and the model's "
+                "classes_ does not say which column is which"
+            )
+        aligned = np.zeros((len(given), len(self.classes)))
+        aligned[:, self._codes(seen)] = given
+        return finite_numbers(aligned)
+
+    def like_a_kernel(self, model: Any, points: Table) -> Array:
+        return self._aligned(model, model.predict_proba(points))
+
+
+class Labels(_Classes):
+    """The predicted class, kept as its position."""
+
+    methods = ("predict",)
+    metric = "class_label"
+    scores = ("accuracy",)
+    coded_fields = "bootstrap", "original"
+    predicts_like_a_kernel = False
+
+    def _tidy(self, model: Any, raw: Any) -> Array:
+        return self._codes(raw)
+
+    def from_kernel(self, stack: Array) -> Array:
+        return np.asarray(stack.argmax(axis=-1))
+
+    @classmethod
+    def predicted_classes(cls, values: Array, n_classes: int) -> Array:
+        return values
+
+
+class Probabilities(_Classes):
+    """A probability for each class of the training data."""
+
+    methods: ClassVar[tuple[str, ...]] = ("predict_proba",)
+    metric = "probability_vector"
+    axis = "classes"
+    scores: ClassVar[tuple[str, ...]] = "auc", "brier", "calibration_intercept", "calibration_slope"
+    coded_fields = ("original_labels",)
+
+    def _tidy(self, model: Any, raw: Any) -> Array:
+        return self._aligned(model, raw)
+
+    def of_original(self, model: Any, points: Table, predictions: Array) -> dict[str, Array]:
+        labels = self.classes[predictions.argmax(axis=1)]
+        if hasattr(model, "predict"):
+            labels = model.predict(tables.copy_of(points))
+        return {"original": predictions, "original_labels": self._codes(labels)}
+
+    @classmethod
+    def predicted_classes(cls, values: Array, n_classes: int) -> Array:
+        if values.shape[-1] == n_classes:
+            return np.asarray(values.argmax(axis=-1))
+        if n_classes == 2:  # the other class is not selected, so it has no position
+            return np.where(values[..., 0] > 0.5, 0, -1)
+        raise InputError("A score of labels needs every class. Pass class_label, not a selection.")
+
+    @classmethod
+    def rising_with(cls, values: Array, position: int, event: int | None) -> Array:
+        return np.ascontiguousarray(values[..., position])
+
+
+class Margins(_Classes):
+    """A decision function, which for two classes is positive for the second."""
+
+    methods = ("decision_function",)
+    scores = ("auc",)
+
+    @classmethod
+    def predicted_classes(cls, values: Array, n_classes: int) -> Array:
+        return np.asarray(values > 0, np.int64)
+
+    @classmethod
+    def rising_with(cls, values: Array, position: int, event: int | None) -> Array:
+        return values if position == 1 else -values
+
+
+class Rankings(_Classes):
+    """A callable's numbers, which are taken to rise with the class that is scored."""
+
+    methods = ("callable",)
+    scores = ("auc",)
+
+    @classmethod
+    def rising_with(cls, values: Array, position: int, event: int | None) -> Array:
+        return values if position == event else -values
+
+
+_FEW_EVENTS = 5  # as few would not do for a subgroup's scores
+
+
+class RiskAtHorizon(Probabilities):
+    """Class 1 is the event by the horizon, and class 0 is lasting until then without it."""
+
+    task = "censored"
+    methods = "predict", "predict_proba", "predict_survival_function", "callable"
+    scores = "concordance", *Probabilities.scores
+    horizon: float
+
+    def __init__(self, y: Table, method: Any, *, name: str, horizon: float) -> None:
+        self.horizon = horizon
+        super().__init__(y, method, name=name)
+
+    def _read(self, y: Table) -> None:
+        self.follow_up = self._checked(self.name, y)
+        self.classes = np.array([0, 1])
+        self.target = self.follow_up.happened_by(self.horizon).astype(np.int64)
+        if (n_events := int(self.target.sum())) < _FEW_EVENTS:
+            warnings.warn(
+                f"{self.name} has only {n_events} event(s) by horizon={self.horizon:g}, too few to "
+                f"judge a model by. Its times run to {self.follow_up.time.max():g}; check that the "
+                "horizon is in their units.",
+                StabilityWarning,
+                stacklevel=6,
+            )
+
+    def _checked(self, name: str, y: Table) -> FollowUp:
+        follow_up = FollowUp.read(name, y)
+        check_names_the_event(name, y)
+        follow_up.check_horizon(name, self.horizon)
+        return follow_up
+
+    def at_points(self, y: Table | None, weights: Array | None) -> dict[str, KnownArray]:
+        known = {"classes": KnownArray(("classes",), self.classes)}
+        if y is None:
+            return known
+        follow_up = self._checked("y_eval", y)
+        by_design = np.ones(len(y)) if weights is None else weights
+        values = {
+            "outcome": follow_up.happened_by(self.horizon).astype(np.int64),
+            "sample_weight": by_design * follow_up.censoring_weights(self.horizon, by_design),
+            "design_weight": by_design,
+            "follow_up": follow_up.time,
+            "had_event": follow_up.had_event,
+        }
+        return known | {name: KnownArray(("point",), array) for name, array in values.items()}
+
+    def check_model(self, estimator: Any) -> None:
+        model = final_model(estimator)
+        if isinstance(model, FunctionModel) and model.predicts != "risk":
+            raise InputError("With a horizon, a FunctionModel must have predicts='risk'.")
+        has_risks = isinstance(model, FunctionModel) or hasattr(model, "predict_survival_function")
+        if not (has_risks or callable(self.method)):
+            raise InputError(
+                "horizon needs a model with scikit-survival's predict_survival_function, and "
+                f"{type(estimator).__name__} has none. Use one that has, or a FunctionModel that "
+                "gives the risk by then."
+            )
+
+    def for_fit(self, estimator: Any, y: Table, rows: Array) -> Table:
+        """scikit-survival needs records. Any other model gets the outcomes as they were given."""
+        if is_records(y) or not hasattr(final_model(estimator), "predict_survival_function"):
+            return tables.take(y, rows)
+        return self._records[rows]
+
+    @cached_property
+    def _records(self) -> Array:
+        return self.follow_up.as_records()
+
+    def predict(self, model: Any, points: Table) -> Array:
+        n_points = points.shape[0]
+        raw = self.method(model, points) if callable(self.method) else self._risks(model, points)
+        risks = as_risks(tables.in_order_of(points, raw), n_points)
+        return np.column_stack([1 - risks, risks])
+
+    def _risks(self, model: Any, points: Table) -> Any:
+        if isinstance(model, Pipeline):
+            prepared = model[:-1].transform(points) if len(model) > 1 else points
+            return self._risks(model[-1], prepared)
+        if isinstance(model, FunctionModel):
+            return model.numbers(points)
+        if hasattr(model, "best_estimator_"):
+            return self._risks(model.best_estimator_, points)
+        if only_scores(model):
+            return self._risks(model.estimator_, points)
+        return risks_by(self.horizon, model, tables.for_model(points, tables.as_table("X", points)))
+
+    @property
+    def has_kernels(self) -> bool:
+        return not callable(self.method)
+
+    def like_a_kernel(self, model: Any, points: Table) -> Array:
+        return self.predict(model, points)
+
+    def of_original(self, model: Any, points: Table, predictions: Array) -> dict[str, Array]:
+        return {"original": predictions, "original_labels": self._codes(predictions.argmax(axis=1))}
+
+
+__all__ = [
+    "OUTCOMES",
+    "Labels",
+    "Numbers",
+    "Outcome",
+    "Probabilities",
+    "Rankings",
+    "RiskAtHorizon",
+    "kind_for",
+    "method_name",
+]
+
+OUTCOMES: tuple[type[Outcome], ...] = (
+    Numbers,
+    Labels,
+    Probabilities,
+    Margins,
+    Rankings,
+    RiskAtHorizon,
+)
+
+
+def method_name(method: Any) -> str:
+    """A ``prediction_method`` as a store keeps it."""
+    if callable(method):
+        return "callable"
+    check_option(
+        "prediction_method",
+        method,
+        dict.fromkeys(name for kind in OUTCOMES for name in kind.methods if name != "callable"),
+    )
+    return str(method)
+
+
+def kind_for(task: str, method: str) -> type[Outcome]:
+    """The kind of outcome that a task and the name of a prediction method ask for."""
+    for kind in OUTCOMES:
+        if kind.task == task and method in kind.methods:
+            return kind
+    raise InputError(
+        f"prediction_method={method!r} needs a classifier and task='categorical', but the task is "
+        f"{task!r}. Use prediction_method='predict'."
+    )

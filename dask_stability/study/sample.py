@@ -1,0 +1,70 @@
+"""A run's data, with whatever its fits can share computed once per process."""
+
+import threading
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any, TypeVar
+
+from dask_stability.study.plan import Array
+from dask_stability.study.tables import Table, is_polars
+
+T = TypeVar("T")
+_LARGE_SIZE = 2**23  # values: 64 MB of floats
+
+
+class Memo:
+    """Called with a key and ``build``, returns ``build()``, computed once however many ask."""
+
+    def __init__(self) -> None:
+        self._values: dict[Hashable, Any] = {}
+        self._lock = threading.RLock()
+
+    def __call__(self, key: Hashable, build: Callable[[], T]) -> T:
+        if key not in self._values:
+            with self._lock:
+                if key not in self._values:
+                    self._values[key] = build()
+        value: T = self._values[key]
+        return value
+
+
+@dataclass
+class Sample:
+    """Training rows, and the tables at which each fit predicts."""
+
+    X: Table
+    y: Table  # as the user gave it
+    points: tuple[Table, ...]
+    target: Array | None  # y as floats or class codes; None if it is neither
+    classes: Array | None
+    weights: Array | None = None
+    horizon: float | None = None  # if y is censored, the time by which ``target`` counts the event
+    recorded: frozenset[str] = frozenset()  # what a kernel is to give of a fit's attributes
+    shared: Memo = field(default_factory=Memo, repr=False)  # by the fits of this process
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        tables = self.X, self.y, self.points
+        outcomes = self.target, self.classes, self.weights, self.horizon
+        return Sample, (*tables, *outcomes, self.recorded)
+
+    @property
+    def n_rows(self) -> int:
+        return int(self.X.shape[0])
+
+    @property
+    def predicts_at_training_rows(self) -> bool:
+        return len(self.points) == 1 and self.points[0] is self.X
+
+    @property
+    def has_polars(self) -> bool:
+        """Fingerprints are of its pandas form, which a model may read otherwise, as None for NaN.
+
+        So only a replay shows that a store's refits are those that this table would give.
+        """
+        return any(map(is_polars, (self.X, self.y, *self.points)))
+
+    @property
+    def is_large(self) -> bool:
+        """Whether a copy of X is worth some trouble to avoid."""
+        return prod(self.X.shape) > _LARGE_SIZE
