@@ -2,11 +2,13 @@
 
 import time
 from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any, ClassVar
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
+from sklearn.metrics import accuracy_score, get_scorer, r2_score
 from sklearn.model_selection import GroupShuffleSplit, train_test_split
 
 from dask_stability.api.data import AuditData
@@ -14,12 +16,16 @@ from dask_stability.api.refits import AuditRequest
 from dask_stability.api.request import settle_outcome
 from dask_stability.engine import open_store
 from dask_stability.errors import InputError, check_option
-from dask_stability.metrics.held_out import BRIER, Scoring
+from dask_stability.metrics.exact import Truth
+from dask_stability.metrics.scorers import StandIn, as_scorer
+from dask_stability.metrics.table import VARIANTS
 from dask_stability.reducers.instability.frontier import frontier_table, pareto_front
 from dask_stability.study import models, tables
+from dask_stability.study.disclosure import public
 from dask_stability.study.outcomes import Outcome, Probabilities
 from dask_stability.study.plan import Array
 from dask_stability.study.resampling.seeds import resolve_seed
+from dask_stability.study.tables import Table
 
 _SPLIT_TRIES = 100  # as many as stable-cart makes, so that both arrive at the same split
 
@@ -75,6 +81,51 @@ def _split_groups(
             "no split of the groups leaves every class for training. Pass X_eval and y_eval."
         )
     return fallback
+
+
+@dataclass(frozen=True)
+class HeldOutScore:
+    """A scorer, or the name of one, and the held-out rows on which it judges a fitted model."""
+
+    scoring: Any
+    X: Table
+    y: Table
+    weights: Array | None
+    outcome: Outcome
+
+    @classmethod
+    def of(cls, scoring: Any, data: AuditData, outcome: Outcome) -> Self:
+        y, weights = data.for_model.y_eval, data.eval_weights
+        if outcome.horizon is not None:
+            known = outcome.at_points(data.y_eval, weights)
+            y, weights = known["outcome"].values, known["sample_weight"].values
+        as_scorer(scoring, has_weights=weights is not None)
+        return cls(scoring, X=data.for_model.X_eval, y=y, weights=weights, outcome=outcome)
+
+    @property
+    def _weighting(self) -> dict[str, Array]:
+        return {} if self.weights is None else {"sample_weight": self.weights}
+
+    def describe(self, user_modules: set[str]) -> dict[str, str]:
+        described = public(get_scorer(self.scoring), user_modules)
+        return described | dict.fromkeys(self._weighting, "used")
+
+    def __call__(self, model: Any) -> float:
+        """The default scores ask the model for nothing but predictions, so any object will do."""
+        X, outcome = tables.copy_of(self.X), self.outcome
+        if outcome.horizon is not None:  # to a scorer, a classifier of the event by then
+            model = StandIn({"predict_proba": partial(outcome.predict, model)}, outcome.classes)
+        if self.scoring == "neg_brier_score":  # scikit-learn's refuses text, and a missing class
+            is_class = np.ravel(self.y)[:, None] == np.asarray(
+                getattr(model, "classes_", outcome.classes)
+            )
+            codes = np.where(is_class.any(axis=1), is_class.argmax(axis=1), -1)
+            risks = np.asarray(model.predict_proba(X), np.float64)[None]
+            return float(VARIANTS[self.scoring].function(risks, Truth(codes, self.weights, 1))[0])
+        if self.scoring in ("accuracy", "r2"):
+            metric = accuracy_score if self.scoring == "accuracy" else r2_score
+            return float(metric(self.y, model.predict(X), **self._weighting))
+        return float(get_scorer(self.scoring)(model, X, self.y, **self._weighting))
 
 
 class FrontierTable(pd.DataFrame):
@@ -268,7 +319,7 @@ def stability_frontier(
         store=store,
         precision=precision,
         horizon=horizon,
-        scoring=Scoring.of(scoring, data, outcome),
+        scoring=HeldOutScore.of(scoring, data, outcome),
     ).run()
     figures = frontier_table(audit, instability_metric)
     cells = [{} for _ in cells] if is_named else cells
@@ -287,7 +338,7 @@ def stability_frontier(
 
 def _default_scoring(outcome: Outcome) -> str:
     if isinstance(outcome, Probabilities):
-        return BRIER
+        return "neg_brier_score"
     return "r2" if outcome.classes is None else "accuracy"
 
 

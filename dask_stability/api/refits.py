@@ -27,7 +27,6 @@ from dask_stability.errors import (
 from dask_stability.fitting import recorders
 from dask_stability.fitting.job import Job
 from dask_stability.fitting.refit import Refit
-from dask_stability.metrics.held_out import Scoring
 from dask_stability.reducers.instability.summary import instability
 from dask_stability.study import models
 from dask_stability.study.fingerprint import describe, describe_data, digest
@@ -94,7 +93,7 @@ class AuditRequest(Request):
     resamples: Any = None
     precision: float | None = None
     out_of_bag: bool | str = "auto"
-    scoring: Scoring | None = None
+    scoring: Any = None  # a frontier's HeldOutScore
     record: Any = None
 
     def _complete(
@@ -188,13 +187,13 @@ class AuditRequest(Request):
         kept = [recorders.Original(self.scoring), recorders.Predictions({"bootstrap": "point"})]
         if refits[0].sample.predicts_at_training_rows:
             kept.append(recorders.Counts("uint8" if self.resamples is None else "uint32"))
-        also_given = self.method, self.scoring and self.scoring.scorer
+        also_given = self.method, self.scoring and self.scoring.scoring
         return Job(resampler=resampler, candidates=refits, recorders=kept, also_given=also_given)
 
     def _facts(self, outcome: Outcome, refits: list[Refit]) -> dict[str, Any]:
         facts = super()._facts(outcome, refits)
-        if self.scoring and isinstance(self.scoring.scorer, str):
-            facts["score_name"] = self.scoring.scorer
+        if self.scoring and isinstance(self.scoring.scoring, str):
+            facts["score_name"] = self.scoring.scoring
         return facts
 
     def _fingerprints(self, outcome: Outcome, modules: set[str]) -> dict[str, dict[str, str]]:

@@ -18,8 +18,8 @@ from dask_stability.cli.shared import (
 )
 from dask_stability.cli.study import read_study
 from dask_stability.errors import InputError, StabilityWarning
+from dask_stability.metrics.table import BY_NAME
 from dask_stability.reducers.sample_size.required import computed, lines_of, predicted
-from dask_stability.report.scores import NAMES
 from dask_stability.report.wording import number
 
 _FIGURES = "mape", "pairwise", "score"
@@ -76,7 +76,7 @@ def _parse_sizes(text: str | None) -> list[int] | None:
 def _echo_curve(figures: xr.Dataset, needed: xr.Dataset | None) -> None:
     titles = {"mape": "MAPE"}
     if "score" in figures:
-        titles["score"] = f"Held-out {NAMES[figures['score'].attrs['name']].short}"
+        titles["score"] = f"Held-out {BY_NAME[figures['score'].attrs['name']].label}"
     rows = [["Training rows", *titles.values()]]
     for n_rows in figures["train_size"].values:
         at = figures.sel(train_size=n_rows)

@@ -13,7 +13,6 @@ from sklearn.pipeline import make_pipeline
 
 import dask_stability as dst
 from dask_stability.api.search import candidates
-from dask_stability.api.search.scorer import as_scorer
 from dask_stability.api.search.steps import taken_apart
 from dask_stability.cli import presets
 from dask_stability.cli.overview import describe
@@ -28,6 +27,7 @@ from dask_stability.cli.shared import (
 from dask_stability.cli.study import class_named
 from dask_stability.cli.table import TableFile, printable
 from dask_stability.errors import InputError
+from dask_stability.metrics.scorers import as_scorer
 from dask_stability.report.search import ranked_rows
 from dask_stability.report.wording import number
 from dask_stability.study.disclosure import Redactor, cause_of

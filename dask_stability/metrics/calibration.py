@@ -10,9 +10,6 @@ from scipy.special import logit
 
 from dask_stability.study.plan import Array
 
-#: From this many rows, ``many_rows`` saves a report more than Numba takes to load, and repays its
-#: compile of two seconds within a few.
-MANY_ROWS = 20_000
 _FIRST_ROWS = 256  # which nearly always show that the classes overlap, if they do
 _KNOTS = 0.05, 0.35, 0.65, 0.95  # quantiles of the predictions: Harrell's choice for four knots
 _NEWTON_STEPS = 8  # for an offset, before a slower search that cannot fail takes over
@@ -23,7 +20,7 @@ _WELL_CONDITIONED = 1e6  # the normal equations then keep ten digits
 _ROUNDING = 1e-15  # a risk this near 1 is lost to rounding, so its mirror near 0 is too
 
 
-def log_odds(risk: Array, least_risk: float) -> Array:
+def log_odds(risk: Array | float, least_risk: float) -> Array:
     """Risks of 0 and 1, which trees give, count as ``least_risk`` away; no other is moved."""
     risk = np.asarray(risk)
     if not _ROUNDING <= risk.min() <= risk.max() <= 1 - _ROUNDING:
@@ -43,12 +40,12 @@ def surprise(chance: Array, least_risk: float) -> Array:
     return np.asarray(-np.log(np.where(chance < _ROUNDING, least_risk, chance)))
 
 
-def offset_for(rate: float, odds: Array, mass: Array) -> float:
+def offset_for(rate: float, odds: Array, weights: Array) -> float:
     """What must be added to these log odds to bring the mean risk to ``rate``."""
     offset = 0.0
     for _ in range(_NEWTON_STEPS):
         risk = expit(odds + offset)
-        weighted = mass * risk
+        weighted = weights * risk
         mean = weighted.sum()
         gap, slope = rate - mean, mean - weighted @ risk
         if not abs(gap) < slope:  # from so far away, Newton's method may overshoot
@@ -60,7 +57,7 @@ def offset_for(rate: float, odds: Array, mass: Array) -> float:
     from scipy.optimize import brentq  # slow to import, and few audits need it
 
     def excess(offset: float) -> float:
-        return float(mass @ expit(odds + offset) - rate)
+        return float(weights @ expit(odds + offset) - rate)
 
     # At either end, every risk lies on one side of the rate.
     return float(brentq(excess, logit(rate) - odds.max() - 1, logit(rate) - odds.min() + 1))
@@ -85,28 +82,16 @@ def _overlap(x: Array, y: Array, weights: Array) -> bool:
 def logistic_fit(basis: Array, y: Array, weights: Array, guess: Array, ridge: float = 0.0) -> Array:
     """Maximise the likelihood, with one basis function to a row; NaN if there is no maximum.
 
-    ``guess`` only saves time, and only with many rows.
+    ``guess`` only saves time.
     """
-    weights, zero = weights * (len(y) / weights.sum()), np.zeros(len(basis))
-    if len(y) < MANY_ROWS:
-        return _newton(partial(_likelihood, basis, y, weights), zero, ridge)
-    from dask_stability.metrics.compiled import likelihood
+    from dask_stability.metrics.compiled import likelihood  # on demand: Numba is slow to import
 
+    weights = weights * (len(y) / weights.sum())
     arrays = (np.require(array, np.float64, ["C", "W"]) for array in (basis, y, weights))
     likelihood_at = partial(likelihood, *arrays)
     # A guess that is worse than a risk of a half for all would save nothing.
     coef = _newton(likelihood_at, guess, ridge, most_loss=len(y) * np.log(2))
-    return _newton(likelihood_at, zero, ridge) if np.isnan(coef[0]) else coef
-
-
-def _likelihood(basis: Array, y: Array, weights: Array, coef: Array) -> tuple[float, Array, Array]:
-    """The logistic loss, the direction in which it falls, and its Hessian."""
-    scores = coef @ basis
-    tail = np.exp(-np.abs(scores))
-    losses = np.maximum(scores, 0) + np.log1p(tail) - y * scores
-    risk = np.where(scores > 0, 1, tail) / (1 + tail)
-    hessian = (basis * (weights * risk * (1 - risk))) @ basis.T
-    return weights @ losses, basis @ (weights * (y - risk)), hessian
+    return _newton(likelihood_at, np.zeros(len(basis)), ridge) if np.isnan(coef[0]) else coef
 
 
 def _newton(
@@ -140,20 +125,6 @@ def _newton(
     return np.full(len(coef), np.nan)
 
 
-def _natural_spline(x: Array, knots: Array) -> Array:
-    """A cubic spline that is straight beyond its outer knots."""
-    if len(x) >= MANY_ROWS:
-        from dask_stability.metrics.compiled import natural_spline
-
-        return natural_spline(x, knots)
-
-    def bend(knot: float) -> Array:
-        inner, outer = np.maximum(x - knot, 0), np.maximum(x - knots[-1], 0)
-        return np.asarray((inner * inner * inner - outer * outer * outer) / (knots[-1] - knot))
-
-    return np.array([np.ones(len(x)), x, *(bend(k) - bend(knots[-2]) for k in knots[:-2])])
-
-
 @dataclass(frozen=True)
 class SmoothCurve:
     """The mean outcome as a function of the prediction."""
@@ -180,7 +151,12 @@ def smooth_curve(
 def fit_curve(
     predicted: Array, y: Array, weights: Array, *, least_risk: float | None
 ) -> SmoothCurve:
-    """``least_risk`` is None unless the predictions are risks."""
+    """Fit a natural cubic spline: by least squares, or for risks logistically, in the log odds.
+
+    ``least_risk`` is None unless the predictions are risks.
+    """
+    from dask_stability.metrics.compiled import natural_spline
+
     is_usable = (predicted == predicted) & (weights > 0)
     if not is_usable.any():
         return SmoothCurve((np.nan, np.nan), lambda new: np.full(len(new), np.nan))
@@ -197,7 +173,7 @@ def fit_curve(
     mean, spread = x.mean(), x.std()
 
     def basis_at(values: Array) -> Array:
-        return _natural_spline((values - mean) / spread, (knots - mean) / spread)
+        return natural_spline((values - mean) / spread, (knots - mean) / spread)
 
     basis = basis_at(x)
     if least_risk is None:
@@ -210,10 +186,10 @@ def fit_curve(
 
 
 def _least_squares(basis: Array, y: Array, weights: Array) -> Array:
-    if len(y) >= MANY_ROWS:
-        weighted = basis * weights
-        products = np.array([weighted @ row for row in basis])
-        if np.linalg.cond(products) < _WELL_CONDITIONED:
-            return np.asarray(np.linalg.solve(products, weighted @ y))
+    """By the normal equations where they are accurate, as they are far quicker on many rows."""
+    weighted = basis * weights
+    products = np.array([weighted @ row for row in basis])
+    if np.linalg.cond(products) < _WELL_CONDITIONED:
+        return np.asarray(np.linalg.solve(products, weighted @ y))
     root = np.sqrt(weights)
     return np.asarray(np.linalg.lstsq((basis * root).T, y * root)[0])

@@ -46,7 +46,7 @@ def likelihood(basis: Array, y: Array, weights: Array, coef: Array) -> tuple[flo
     residuals, curvatures = np.empty(_STRIP), np.empty(_STRIP)
     for start in range(0, len(y), _STRIP):
         stop = min(start + _STRIP, len(y))
-        outcomes, masses, width = y[start:stop], weights[start:stop], stop - start
+        outcomes, shares, width = y[start:stop], weights[start:stop], stop - start
         scores[:] = 0.0
         for term in range(n_terms):
             row, factor = basis[term, start:stop], coef[term]
@@ -56,12 +56,12 @@ def likelihood(basis: Array, y: Array, weights: Array, coef: Array) -> tuple[flo
             tails[i] = _exp_of_negative(-abs(scores[i]))
         for i in range(width):
             excess = max(scores[i], 0.0) - outcomes[i] * scores[i]
-            loss += masses[i] * (excess + _log1p_of_share(tails[i]))
+            loss += shares[i] * (excess + _log1p_of_share(tails[i]))
         for i in range(width):
             tail = tails[i]
             risk = (1.0 if scores[i] > 0 else tail) / (1 + tail)
-            residuals[i] = masses[i] * (outcomes[i] - risk)
-            curvatures[i] = masses[i] * risk * (1 - risk)
+            residuals[i] = shares[i] * (outcomes[i] - risk)
+            curvatures[i] = shares[i] * risk * (1 - risk)
         for term in range(n_terms):
             row, total = basis[term, start:stop], 0.0
             for i in range(width):
@@ -77,11 +77,15 @@ def likelihood(basis: Array, y: Array, weights: Array, coef: Array) -> tuple[flo
 
 
 @compiled
-def concordance(order: Array, is_new: Array, happened: Array, mass: Array) -> float:
-    """The AUC. ``is_new`` and ``happened`` follow ``order``; the first marks where ties end."""
+def auc(order: Array, is_new: Array, happened: Array, weights: Array) -> float:
+    """The area under the ROC curve; NaN without both classes.
+
+    ``order`` sorts the rows by risk. In that order, ``is_new`` marks each row whose risk is above
+    that of the last, and ``happened`` marks the events.
+    """
     cases = controls = below = level = above = 0.0
     for rank in range(len(order)):
-        weight = mass[order[rank]]
+        weight = weights[order[rank]]
         of_case = weight * happened[rank]
         if is_new[rank]:
             below, level = controls, cases
@@ -94,7 +98,7 @@ def concordance(order: Array, is_new: Array, happened: Array, mass: Array) -> fl
 
 @compiled
 def natural_spline(x: Array, knots: Array) -> Array:
-    """As ``curves._natural_spline``."""
+    """The basis of a cubic spline that is straight beyond its outer knots, a function to a row."""
     basis = np.empty((max(len(knots), 2), len(x)))
     for i in range(len(x)):
         basis[0, i], basis[1, i] = 1.0, x[i]
@@ -130,28 +134,28 @@ def _weight_after(tree: Array, place: int) -> float:
 
 
 @compiled
-def harrells_concordance(risk: Array, exits: Array, mass: Array) -> float:
+def harrells_concordance(risk: Array, exits: Array, weights: Array) -> float:
     """Of the pairs in which one row's event came first, the share where it had the higher risk.
 
-    The rows are in order of risk, and ``exits`` is their `scored.exit_order`. A pair weighs the
-    product of its rows' masses, and counts half if its risks are tied. NaN if there is no pair.
+    The rows are in order of risk, and ``exits`` is their `rows.exit_order`. A pair weighs the
+    product of its rows' weights, and counts half if its risks are tied. NaN if there is no pair.
     """
     tree = np.zeros(exits.max() + 2)
-    events = np.flatnonzero((exits % 2 == 0) & (mass > 0))
+    events = np.flatnonzero((exits % 2 == 0) & (weights > 0))
     halves, n_below, n_tied = 0.0, 0, 0
     # Rows enter the tree by rising risk. An event earns a half for each later exit there, once
     # before the rows that tie with it have entered, and once after.
     for row in range(len(risk) + 1):
         entering = risk[row] if row < len(risk) else np.inf
         while n_below < len(events) and risk[events[n_below]] - entering <= _TIED:
-            halves += mass[events[n_below]] * _weight_after(tree, exits[events[n_below]])
+            halves += weights[events[n_below]] * _weight_after(tree, exits[events[n_below]])
             n_below += 1
         while n_tied < len(events) and entering - risk[events[n_tied]] > _TIED:
-            halves += mass[events[n_tied]] * _weight_after(tree, exits[events[n_tied]])
+            halves += weights[events[n_tied]] * _weight_after(tree, exits[events[n_tied]])
             n_tied += 1
-        if row < len(risk) and mass[row] > 0:
-            _add(tree, exits[row], mass[row])
+        if row < len(risk) and weights[row] > 0:
+            _add(tree, exits[row], weights[row])
     pairs = 0.0
     for event in events:
-        pairs += mass[event] * _weight_after(tree, exits[event])
+        pairs += weights[event] * _weight_after(tree, exits[event])
     return halves / (2 * pairs)

@@ -1,12 +1,12 @@
 """What a score is computed on: some rows, one model's predictions there, and what those mean."""
 
 from dataclasses import dataclass, replace
+from enum import IntEnum
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import xarray as xr
 
 from dask_stability.errors import InputError
 from dask_stability.metrics.calibration import (
@@ -16,17 +16,23 @@ from dask_stability.metrics.calibration import (
     logistic_line,
     surprise,
 )
-from dask_stability.reducers import views
-from dask_stability.reducers.views import Source, event_of, n_classes
 from dask_stability.study.outcomes import (
     Labels,
-    Numbers,
     Outcome,
     Probabilities,
-    Rankings,
     RiskAtHorizon,
 )
 from dask_stability.study.plan import Array
+
+
+class EventSource(IntEnum):
+    """How the event is known, from least sure to most."""
+
+    UNKNOWN = 0
+    CONVENTION = 1
+    ORDER = 2  # the last level of an ordered Categorical
+    DECLARED = 3  # by ``event=``
+    CHOSEN = 4  # by ``class_label=``, or by selecting one class
 
 
 @dataclass(frozen=True)
@@ -38,36 +44,8 @@ class Meaning:
     classes: Array | None = None  # those selected, sorted
     n_classes: int = 0  # in the run
     event: int | None = None  # the class that is scored against the rest; None scores them all
-    source: Source = Source.UNKNOWN
+    source: EventSource = EventSource.UNKNOWN
     least_risk: float = 0.0
-
-    @classmethod
-    def of(cls, audit: xr.Dataset, class_label: Any) -> "Meaning":
-        kind, is_weighted = views.kind_of(audit), "sample_weight" in audit.variables
-        if "classes" not in audit.coords:
-            views.numbers_of(audit, class_label)  # refuses a class_label
-            return cls(Numbers, is_weighted)
-        event, n_in_run = event_of(audit, class_label), n_classes(audit)
-        classes = np.sort(np.array(event.classes))
-        # An order says which of several classes is worst, but not that the others are alike.
-        scores_all = event.source < Source.DECLARED and len(classes) == n_in_run > 2
-        if kind.metric == Numbers.metric and (len(classes) != 2 or "output" in audit.dims):
-            raise InputError("Scoring several classes needs prediction_method='predict_proba'.")
-        is_implied = Source.UNKNOWN < event.source < Source.CHOSEN
-        if kind is Rankings and is_implied and event.label != classes[-1]:
-            raise InputError(
-                "Nothing says which class the callable's predictions rise with. Pass that class "
-                "as class_label."
-            )
-        return cls(
-            kind=kind,
-            is_weighted=is_weighted,
-            classes=classes,
-            n_classes=n_in_run,
-            event=None if scores_all else classes.tolist().index(event.required()),
-            source=event.source,
-            least_risk=views.least_risk(audit),
-        )
 
     @property
     def has_labels(self) -> bool:
@@ -218,18 +196,18 @@ def _sorted(values: Array) -> tuple[Array, Array]:
 
 
 @dataclass(frozen=True)
-class Sample:
-    """Some of a model's usable rows, told by how many copies there are of each.
+class Subset:
+    """Some of a model's usable rows, given as the number of copies of each.
 
-    A refit is scored on three samples, which share all that ``whole`` has worked out, such as its
-    order. ``copies`` is boolean where no row can be repeated.
+    A refit is scored on its resample, on all rows and out of bag. The three share what ``whole``
+    has computed, such as the order of the risks. ``copies`` is boolean where no row can be repeated.
     """
 
     whole: Scored
     copies: Array
 
     @classmethod
-    def of_all(cls, whole: Scored) -> "Sample":
+    def of_all(cls, whole: Scored) -> "Subset":
         return cls(whole, np.ones(len(whole.y), bool))
 
     @cached_property
@@ -240,24 +218,24 @@ class Sample:
         return np.asarray((self.copies > 0) & (self.whole.weights > 0))
 
     @cached_property
-    def mass(self) -> Array:
+    def weights(self) -> Array:
         """Each row's share of the total weight, which is 0 outside the sample."""
         return self._shares(self.whole.weights)
 
     @cached_property
-    def cohort_mass(self) -> Array:
-        """As ``mass``, but a censored row counts like any other."""
+    def cohort_weights(self) -> Array:
+        """As ``weights``, but a censored row counts like any other."""
         weights = self.whole.design_weights
-        return self.mass if weights is None else self._shares(weights)
+        return self.weights if weights is None else self._shares(weights)
 
     def _shares(self, weights: Array) -> Array:
-        mass = np.multiply(weights, self.copies, dtype=np.float64)
-        mass *= 1 / mass.sum()
-        return np.asarray(mass)
+        shares = np.multiply(weights, self.copies, dtype=np.float64)
+        shares *= 1 / shares.sum()
+        return np.asarray(shares)
 
     @cached_property
     def event_rate(self) -> float:
-        return float(self.mass @ self.whole.happened)
+        return float(self.weights @ self.whole.happened)
 
     @cached_property
     def rows(self) -> Scored:
@@ -273,10 +251,10 @@ class Sample:
         """The one smooth fit of the outcome on the prediction."""
         rows, meaning = self.whole, self.whole.meaning
         if not meaning.has_risks:
-            return fit_curve(rows.values, rows.y, self.mass, least_risk=None)
-        return fit_curve(rows.risk, rows.happened, self.mass, least_risk=meaning.least_risk)
+            return fit_curve(rows.values, rows.y, self.weights, least_risk=None)
+        return fit_curve(rows.risk, rows.happened, self.weights, least_risk=meaning.least_risk)
 
     @cached_property
     def recalibration(self) -> Array:
         """The intercept and slope of the one logistic fit of the outcome on the log odds."""
-        return logistic_line(self.whole.line_basis, self.whole.happened, self.mass)
+        return logistic_line(self.whole.line_basis, self.whole.happened, self.weights)

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from sklearn import metrics
@@ -16,12 +16,12 @@ from sklearn.exceptions import UndefinedMetricWarning
 from sklearn.utils.metaestimators import available_if
 
 from dask_stability.errors import InputError
-from dask_stability.metrics.rows import Meaning, Sample, Scored
-from dask_stability.metrics.table import UNBOUNDED, Menu, Score
-from dask_stability.reducers.views import Source
-from dask_stability.study.outcomes import Numbers
+from dask_stability.metrics.rows import EventSource, Meaning, Scored, Subset
+from dask_stability.metrics.table import UNBOUNDED, Score, suited
 from dask_stability.study.plan import Array
 from dask_stability.study.tables import as_class
+
+STAND_IN = "A scorer gets a stand-in for the model, which holds only its predictions."
 
 
 class CodedOutcomes(np.ndarray[Any, Any]):
@@ -43,47 +43,75 @@ class CodedOutcomes(np.ndarray[Any, Any]):
 
 
 class StandIn(BaseEstimator):
-    """To a scorer, a fitted model whose features are the positions of rows."""
+    """To a scorer, a fitted model. ``methods`` has a function of X for each way that it predicts."""
 
-    def __init__(self, rows: Scored, is_coded: bool) -> None:
-        self.rows, self.is_coded = rows, is_coded
-        if rows.meaning.classes is not None:
-            self.classes_ = np.array([0, 1]) if is_coded else rows.meaning.classes
+    def __init__(
+        self, methods: Mapping[str, Callable[[Any], Array]], classes: Array | None
+    ) -> None:
+        self.methods, self.classes = methods, classes
+        if classes is not None:
+            self.classes_ = classes
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.estimator_type = "classifier" if hasattr(self, "classes_") else "regressor"
+        tags.estimator_type = "regressor" if self.classes is None else "classifier"
         return tags
 
-    def named(self, values: Array) -> Array:
-        """Class positions under the labels that the score expects; numbers as they are."""
-        if self.is_coded:
-            return np.asarray(values == self.rows.meaning.event, np.int64)
-        return self.classes_[values.astype(np.int64)] if hasattr(self, "classes_") else values
+    def __sklearn_is_fitted__(self) -> bool:
+        return True
 
-    def rising_with(self, column: int | None) -> Array:
-        """The predictions that rise with one of ``classes_``; with None, those of all."""
-        if column is None:
-            return self.rows.values
-        if not self.is_coded:
-            return self.rows.rising_with(column)
-        if column == 1:
-            return self.rows.risk
-        return (1 if self.rows.meaning.has_risks else 0) - self.rows.risk  # a margin changes sign
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"{STAND_IN} It has no {name}.")
 
-    def predict(self, at: Any) -> Array:
-        values = self.rows.labels if hasattr(self, "classes_") else self.rows.values
-        return self.named(values)[at]
+    def __repr__(self, N_CHAR_MAX: int = 0) -> str:
+        return "StandIn()"
 
-    @available_if(lambda self: self.rows.meaning.has_risks)
-    def predict_proba(self, at: Any) -> Array:
-        return np.column_stack([self.rising_with(i) for i in range(len(self.classes_))])[at]
+    def fit(self, *_: Any, **__: Any) -> NoReturn:
+        raise InputError(f"{STAND_IN} It cannot be fitted.")
 
-    @available_if(
-        lambda self: hasattr(self, "classes_") and self.rows.meaning.kind.metric == Numbers.metric
-    )
-    def decision_function(self, at: Any) -> Array:
-        return self.rising_with(1)[at]
+    def predict(self, X: Any) -> Array:
+        if self.classes is not None and "predict" not in self.methods:
+            return np.asarray(self.classes[self.predict_proba(X).argmax(axis=1)])
+        return self.methods["predict"](X)
+
+    @available_if(lambda self: "predict_proba" in self.methods)
+    def predict_proba(self, X: Any) -> Array:
+        return self.methods["predict_proba"](X)
+
+    @available_if(lambda self: "predict_proba" in self.methods)
+    def predict_log_proba(self, X: Any) -> Array:
+        with np.errstate(divide="ignore"):
+            return np.asarray(np.log(self.predict_proba(X)))
+
+    @available_if(lambda self: "decision_function" in self.methods)
+    def decision_function(self, X: Any) -> Array:
+        return self.methods["decision_function"](X)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        metric = metrics.r2_score if self.classes is None else metrics.accuracy_score
+        return float(metric(y, self.predict(X), sample_weight=sample_weight))
+
+
+def as_scorer(scoring: Any, *, has_weights: bool) -> Any:
+    """Return the argument ``scoring`` as ``scorer(estimator, X, y)``, or refuse it."""
+    if isinstance(scoring, str):
+        if scoring not in metrics.get_scorer_names():
+            raise InputError(
+                f"scoring={scoring!r} is not a scorer's name. sklearn.metrics.get_scorer_names() "
+                "lists them: neg_log_loss, roc_auc, accuracy, r2 and more."
+            )
+        return metrics.get_scorer(scoring)
+    if not callable(scoring):
+        raise InputError(
+            "scoring must be one scorer: a name, the result of make_scorer, or a function of "
+            f"(estimator, X, y); got {type(scoring).__name__}."
+        )
+    if not _can_take(scoring, "estimator", "X", "y", **{"sample_weight": 0} if has_weights else {}):
+        raise InputError(
+            f"scoring must take (estimator, X, y{', sample_weight' * has_weights}). Pass a metric "
+            "of (y_true, y_pred) through make_scorer."
+        )
+    return scoring
 
 
 #: The metrics that get predicted labels. Any other function gets risks.
@@ -104,9 +132,9 @@ _N_SHUFFLES = 50  # for the no-information value, which .632+ uses only in a sma
 _WARNING_FILTERS = threading.Lock()  # they belong to the process, and reducers run in threads
 
 
-def choose_scores(wanted: Any, meaning: Meaning, menu: Menu) -> dict[str, Score]:
+def choose_scores(wanted: Any, meaning: Meaning) -> dict[str, Score]:
     """Resolve names, scorers and metrics, given singly, as a list or as a dict by name."""
-    wanted = menu.defaults if wanted is None else wanted
+    built_in = suited(meaning)
     wanted = [wanted] if isinstance(wanted, str) or callable(wanted) else wanted
     if not isinstance(wanted, Mapping):
         named = {getattr(_unwrapped(score), "__name__", str(score)): score for score in wanted}
@@ -115,16 +143,18 @@ def choose_scores(wanted: Any, meaning: Meaning, menu: Menu) -> dict[str, Score]
         wanted = named
     chosen = {}
     for name, score in wanted.items():
-        if isinstance(score, str) and score in menu.scores:
-            chosen[name] = menu.scores[score]
+        if isinstance(score, str) and score in built_in:
+            chosen[name] = built_in[score]
         elif callable(score) or score in metrics.get_scorer_names():
             metric = _Metric.of(name, score, meaning)
-            chosen[name] = Score(metric.of_sample, metric.uninformed, bounds=metric.bounds)
+            chosen[name] = Score(
+                measure=metric.of_subset, uninformed=metric.uninformed, bounds=metric.bounds
+            )
         else:
             lacks_risks = meaning.classes is not None and not meaning.has_risks
             advice = " A score of risks needs prediction_method='predict_proba'." * lacks_risks
             raise InputError(
-                f"For this audit, scores may name {', '.join(menu.scores)} or a scikit-learn "
+                f"For this audit, scores may name {', '.join(built_in)} or a scikit-learn "
                 f"scorer, or be a function of (y_true, y_pred); got {score!r}.{advice}"
             )
     return chosen
@@ -167,7 +197,7 @@ def _for_coded_outcomes(name: str, function: Any, meaning: Meaning, is_scorer: b
         named = dict(re.findall(r"\b(pos_label|labels)=(?!None)([^,)]*)", repr(function)))
     elif (named := _named_labels(function)) == {"pos_label": event}:
         return partial(function, pos_label=1)
-    means_the_code = meaning.source == Source.CHOSEN or event == 1
+    means_the_code = meaning.source == EventSource.CHOSEN or event == 1
     if named and not (means_the_code and named in ({"pos_label": 1}, {"pos_label": "1"})):
         raise InputError(
             f"The score {name!r} names classes, but {event} is scored against the rest, coded 1 "
@@ -209,7 +239,7 @@ def _coding_and_column(
         if not names_labels and (is_coded or len(classes) > 2 or positive not in classes):
             positive = None  # its default, which it does not use or will itself refuse
     else:  # under the user's own labels, the risk is understood to be that of the last
-        is_plain = meaning.source == Source.CONVENTION and meaning.event == len(classes) - 1
+        is_plain = meaning.source == EventSource.CONVENTION and meaning.event == len(classes) - 1
         is_coded = must_code or (is_known and not is_plain and positive is None)
     if positive is not None:
         labels = [0, 1] if is_coded else classes
@@ -238,8 +268,8 @@ class _Metric:
         if meaning.classes is None:
             return cls(function, is_scorer)
         is_one_of_many = meaning.event is not None and meaning.n_classes > 2
-        must_code = meaning.source == Source.CHOSEN or is_one_of_many
-        is_known = meaning.event is not None and meaning.source > Source.UNKNOWN
+        must_code = meaning.source == EventSource.CHOSEN or is_one_of_many
+        is_known = meaning.event is not None and meaning.source > EventSource.UNKNOWN
         if must_code:
             function = _for_coded_outcomes(name, function, meaning, is_scorer)
         if is_scorer:  # an object may hold a pos_label, which is one of the user's own labels
@@ -268,28 +298,54 @@ class _Metric:
         low, high = next(matches, UNBOUNDED)
         return (-high, -low) if "greater_is_better=False" in shown else (low, high)
 
-    def _call(self, rows: Scored) -> float:
-        model = StandIn(rows, self.is_coded)
-        repeated: Any = slice(None)
-        if rows.copies is not None:
-            repeated = np.repeat(np.arange(len(rows.y)), rows.copies)
-        y = model.named(rows.y)[repeated]
-        weights = {"sample_weight": rows.weights[repeated]} if rows.meaning.is_weighted else {}
-        if self.is_scorer:
-            return float(self.function(model, np.arange(len(rows.y))[repeated], y, **weights))
-        if self.takes_labels or rows.meaning.classes is None:
-            predicted = model.predict(repeated)
-        else:
-            predicted = model.rising_with(self.column)[repeated]
+    def _named(self, values: Array, meaning: Meaning) -> Array:
+        """Class positions under the labels that the function expects; numbers as they are."""
         if self.is_coded:
-            y = y.view(CodedOutcomes)
+            return np.asarray(values == meaning.event, np.int64)
+        return values if meaning.classes is None else meaning.classes[values.astype(np.int64)]
+
+    def _rising_with(self, rows: Scored, column: int | None) -> Array:
+        """The predictions that rise with one of those labels; with None, those of all."""
+        if column is None:
+            return rows.values
+        if not self.is_coded:
+            return rows.rising_with(column)
+        if column == 1:
+            return rows.risk
+        return (1 if rows.meaning.has_risks else 0) - rows.risk  # a margin changes sign
+
+    def _stand_in(self, rows: Scored) -> StandIn:
+        """A model whose X is the positions of rows."""
+        meaning = rows.meaning
+        if meaning.classes is None:
+            return StandIn({"predict": lambda at: rows.values[at]}, None)
+        classes = np.array([0, 1]) if self.is_coded else meaning.classes
+        methods = {"predict": lambda at: self._named(rows.labels, meaning)[at]}
+        if meaning.has_risks:
+            methods["predict_proba"] = lambda at: np.column_stack(
+                [self._rising_with(rows, column) for column in range(len(classes))]
+            )[at]
+        elif not meaning.has_labels:
+            methods["decision_function"] = lambda at: self._rising_with(rows, 1)[at]
+        return StandIn(methods, classes)
+
+    def _call(self, rows: Scored) -> float:
+        at = np.arange(len(rows.y))
+        at = at if rows.copies is None else np.repeat(at, rows.copies)
+        model, y = self._stand_in(rows), self._named(rows.y, rows.meaning)[at]
+        weights = {"sample_weight": rows.weights[at]} if rows.meaning.is_weighted else {}
+        if self.is_scorer:
+            return float(self.function(model, at, y, **weights))
+        if self.takes_labels or rows.meaning.classes is None:
+            predicted = model.predict(at)
+        else:
+            predicted = self._rising_with(rows, self.column)[at]
+        y = y.view(CodedOutcomes) if self.is_coded else y
         return float(self.function(y, predicted, **weights))
 
-    def of_sample(self, sample: Sample) -> float:
-        return self.measure(sample.rows)
-
-    def measure(self, rows: Scored) -> float:
+    def of_subset(self, subset: Subset) -> float:
         """NaN where these rows leave the score undefined, by its own account."""
+        rows = subset.rows
         n_wanted = 2 if self.is_coded else rows.meaning.n_classes
         lacks_class = len(np.unique(rows.happened if self.is_coded else rows.y)) < n_wanted
         doubt = Warning if lacks_class else UndefinedMetricWarning
@@ -301,14 +357,14 @@ class _Metric:
                 raise
             return np.nan
 
-    def uninformed(self, sample: Sample) -> float:
+    def uninformed(self, subset: Subset) -> float:
         """The mean score when outcomes are dealt to the predictions at random."""
-        rows, random, found = sample.whole, np.random.default_rng(0), []
+        rows, random, found = subset.whole, np.random.default_rng(0), []
         for _ in range(_N_SHUFFLES):
             order = random.permutation(len(rows.y))
             weights = rows.cohort_weights * rows.weights[order]
             shuffled = replace(rows, y=rows.y[order], weights=weights)
-            found.append(self.of_sample(Sample.of_all(shuffled)))
+            found.append(self.of_subset(Subset.of_all(shuffled)))
         return float(np.mean(found))
 
 

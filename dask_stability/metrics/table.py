@@ -1,244 +1,406 @@
-"""The built-in measures of performance. Each weighs its rows, and is NaN where undefined."""
+"""Every score, declared once. Audits, curves, frontiers, searches and reports read these tables.
+
+To add a score, write its measure, and declare it in `SCORES`.
+"""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from enum import IntEnum, auto
+from typing import Any, Literal
 
 import numpy as np
 
-from dask_stability.metrics.calibration import MANY_ROWS, log_odds, offset_for, surprise
-from dask_stability.metrics.rows import Meaning, Sample, Scored
-from dask_stability.reducers.validation.intervals import Scale
+from dask_stability.metrics import exact
+from dask_stability.metrics.calibration import log_odds, offset_for, surprise
+from dask_stability.metrics.rows import Meaning, Scored, Subset
 from dask_stability.study.plan import Array
 
-Measure = Callable[[Sample], Any]
-UNBOUNDED, SHARE, _POSITIVE = (-np.inf, np.inf), (0.0, 1.0), (0.0, np.inf)
+UNBOUNDED, SHARE, POSITIVE = (-np.inf, np.inf), (0.0, 1.0), (0.0, np.inf)
 
 
-@dataclass(frozen=True)
+class Scale(IntEnum):
+    """The scale on which a score errs about equally far up and down, and gets its interval.
+
+    ``OPEN`` moves bounds to infinity: the logit between two, the log of the distance from one.
+    ``ASINH`` is like the log for large values, but passes through 0 in a straight line.
+    """
+
+    OPEN = auto()
+    ASINH = auto()
+    LINEAR = auto()
+
+
+@dataclass(frozen=True, kw_only=True)
 class Score:
-    """A measure, and its value when predictions carry no information about outcomes."""
+    """A measure of performance on weighted rows. It is NaN where the rows leave it undefined."""
 
-    measure: Measure
-    uninformed: Measure
-    per_row: Callable[[Scored], Array] | None = None  # where the measure is the mean of these
-    is_loss: bool = False  # matters only in a score that leads
-    bounds: tuple[float, float] = UNBOUNDED  # of what it can be
+    name: str = ""  # as ``scores=`` takes it
+    label: str = ""  # in a table
+    in_words: str = ""  # in a methods paragraph
+    gloss: str = ""  # what it tells a lay reader; only a score that may be a headline needs one
+    suits: Callable[[Meaning], bool] = lambda meaning: True
+    is_reported: bool = True  # or else given only on request
+    measure: Callable[[Subset], Any]
+    #: Its value if the predictions said nothing about the outcomes, which .632+ needs.
+    uninformed: Callable[[Subset], Any]
+    per_row: Callable[[Scored], Array] | None = None  # if the measure is the mean of these
+    is_loss: bool = False  # whether lower is better
+    bounds: tuple[float, float] = UNBOUNDED
+    scale: Scale = Scale.OPEN
     width: int = 1  # how many numbers it gives: a curve has one for each step
-    scale: Scale = Scale.OPEN  # on which its interval is drawn
-    #: For a score that grows as predictions shrink, two measures of how large they make it: their
-    #: slope, and one over their spread.
-    units: Measure | None = None
-    ignores_pairing: bool = False  # whether it matters not which outcome goes with which prediction
-    needs_all_rows: bool = False  # whether it is biased on a part of them, and so not given there
+    #: For a score that grows as predictions are shrunk, two measures of that shrinkage: the
+    #: calibration slope, and one over the predictions' spread.
+    units: Callable[[Subset], Any] | None = None
+    ignores_pairing: bool = False  # whether shuffling the outcomes would leave it as it is
+    needs_all_rows: bool = False  # whether it is biased out of bag, and so not given there
     #: From the apparent numbers and a stack of the corrected, lower and upper ones, a better stack.
     amend: Callable[[Array, Array], Array] = lambda apparent, estimates: estimates
 
 
-def measured(scores: Sequence[Score], sample: Sample, wanted: Sequence[bool] = ()) -> Array:
-    """The numbers of all the scores, end to end; NaN for any that is not ``wanted``."""
-    has_rows = sample.is_present.any()
-    numbers = [
-        score.measure(sample) if has_rows and is_wanted else np.full(score.width, np.nan)
-        for score, is_wanted in zip(scores, wanted or [True] * len(scores), strict=True)
-    ]
-    return np.hstack(numbers, dtype=np.float64)
+@dataclass(frozen=True)
+class Variant:
+    """A score under the name of a scikit-learn scorer, and equal to that scorer to the last bit.
+
+    The two may differ by convention: a risk of 0 for what happened adds 36 to scikit-learn's log
+    loss, and the log of twice the training rows to an audit's.
+    """
+
+    function: Callable[[Array, exact.Truth], Array]
+    needs: Literal["numbers", "labels", "a label", "ranks", "probabilities"]
+    event: int = 1  # the position of the positive class
+
+    def __call__(self, predictions: Array, y: Array, weights: Array | None) -> Array:
+        """Score a stack of numbers, or of probabilities if ``y`` holds the positions of classes."""
+        if weights is not None and not weights.any():
+            raise exact.undefined()
+        if self.needs in ("ranks", "probabilities"):
+            self.check_classes(y, predictions)
+        return self.function(np.ascontiguousarray(predictions), exact.Truth(y, weights, self.event))
+
+    def check_classes(self, codes: Array, predictions: Array) -> None:
+        """Give up if the scorer looks for a class, and these rows lack one."""
+        if self.needs in ("numbers", "labels"):
+            return
+        if not np.bincount(codes, minlength=predictions.shape[-1]).all():
+            raise exact.undefined()
 
 
-def units_of(scores: Sequence[Score], sample: Sample) -> Array:
-    """Two rows that lie as `measured` does, with NaN for a score that has no units."""
-    has_rows = sample.is_present.any()
-    units = [score.units(sample) if score.units and has_rows else [np.nan] * 2 for score in scores]
-    return np.repeat(units, [score.width for score in scores], axis=0).T
+def _auc(subset: Subset) -> float:
+    from dask_stability.metrics.compiled import auc  # on demand: Numba is slow to import
+
+    return auc(*subset.whole.ranking, subset.weights)
 
 
-def _auc(sample: Sample) -> float:
-    order, is_new, happened = sample.whole.ranking
-    if len(order) >= MANY_ROWS:
-        from dask_stability.metrics.compiled import concordance
-
-        return concordance(order, is_new, happened, sample.mass)
-    mass, ties = sample.mass[order], np.flatnonzero(is_new)
-    of_cases = mass * happened
-    cases, controls = np.add.reduceat(of_cases, ties), np.add.reduceat(mass - of_cases, ties)
-    pairs = cases.sum() * controls.sum()
-    return float(cases @ (controls.cumsum() - controls / 2) / pairs) if pairs else np.nan
-
-
-def _slope(sample: Sample) -> float:
-    rows, mass = sample.whole, sample.mass
-    if not sample.varies(rows.values):
-        return np.nan
-    centred = rows.values - mass @ rows.values
-    weighted = mass * centred
-    return float(weighted @ (rows.y - mass @ rows.y) / (weighted @ centred))
-
-
-def units_of_line(sample: Sample) -> tuple[float, float]:
-    """The `Score.units` of calibration: of the log odds of risks, or else of the predictions."""
-    rows = sample.whole
-    if rows.meaning.has_risks:
-        slope, predicted = sample.recalibration[1], rows.line_basis[1]
-    else:
-        slope, predicted = _slope(sample), rows.values
-    if not slope or not sample.varies(predicted):
-        return np.nan, np.nan
-    return slope, float(_variance(predicted, sample.mass) ** -0.5)
-
-
-def _variance(values: Array, mass: Array) -> Array:
-    return np.asarray(mass @ (values - mass @ values) ** 2)
-
-
-def _concordance(sample: Sample) -> float:
+def _concordance(subset: Subset) -> float:
     from dask_stability.metrics.compiled import harrells_concordance
 
-    rows, order = sample.whole, sample.whole.ranking[0]
+    rows, order = subset.whole, subset.whole.ranking[0]
     assert rows.exits is not None
-    share = harrells_concordance(rows.risk[order], rows.exits[order], sample.cohort_mass[order])
+    share = harrells_concordance(rows.risk[order], rows.exits[order], subset.cohort_weights[order])
     # Class 0 is lasting without the event, whose chance should fall as the event comes sooner.
     return share if rows.meaning.event_label == 1 else 1 - share
 
 
-def _mixed_squared_error(sample: Sample) -> float:
+def _slope(subset: Subset) -> float:
+    rows, weights = subset.whole, subset.weights
+    if rows.meaning.has_risks:
+        return float(subset.recalibration[1])
+    if not subset.varies(rows.values):
+        return np.nan
+    centred = rows.values - weights @ rows.values
+    weighted = weights * centred
+    return float(weighted @ (rows.y - weights @ rows.y) / (weighted @ centred))
+
+
+def units_of_line(subset: Subset) -> tuple[float, float]:
+    """The `Score.units` of calibration: of the log odds of risks, or else of the predictions."""
+    rows, slope = subset.whole, _slope(subset)
+    predicted = rows.line_basis[1] if rows.meaning.has_risks else rows.values
+    if not slope or not subset.varies(predicted):
+        return np.nan, np.nan
+    return slope, float(_variance(predicted, subset.weights) ** -0.5)
+
+
+def _variance(values: Array, weights: Array) -> Array:
+    return np.asarray(weights @ (values - weights @ values) ** 2)
+
+
+def _squared_error_by_chance(subset: Subset) -> float:
     """The mean over every pairing of an outcome with a prediction."""
-    (y, predicted), mass, cohort = sample.whole.targets, sample.mass, sample.cohort_mass
-    gap = mass @ y - cohort @ predicted
-    return float(np.sum(_variance(y, mass) + _variance(predicted, cohort) + gap**2))
+    (y, predicted), weights, cohort = subset.whole.targets, subset.weights, subset.cohort_weights
+    gap = weights @ y - cohort @ predicted
+    return float(np.sum(_variance(y, weights) + _variance(predicted, cohort) + gap**2))
 
 
-def _mixed_log_loss(sample: Sample) -> float:
+def _log_loss_by_chance(subset: Subset) -> float:
     """The mean over every pairing of an outcome with a prediction."""
-    seen, said = sample.whole.targets
-    if said.shape[-1] == 1:
-        seen, said = np.hstack([seen, 1 - seen]), np.hstack([said, 1 - said])
-    by_class = sample.cohort_mass @ surprise(said, sample.whole.meaning.least_risk)
-    return float(sample.mass @ seen @ by_class)
+    observed, predicted = subset.whole.targets
+    if predicted.shape[-1] == 1:
+        observed, predicted = (np.hstack([side, 1 - side]) for side in (observed, predicted))
+    by_class = subset.cohort_weights @ surprise(predicted, subset.whole.meaning.least_risk)
+    return float(subset.weights @ observed @ by_class)
 
 
-def _as_r2(error: float, sample: Sample) -> float:
-    y = sample.whole.y
-    return float(1 - error / _variance(y, sample.mass)) if sample.varies(y) else np.nan
+def _as_r2(squared_error: float, subset: Subset) -> float:
+    y = subset.whole.y
+    return float(1 - squared_error / _variance(y, subset.weights)) if subset.varies(y) else np.nan
 
 
-def _seen_and_said(rows: Scored) -> tuple[Array, Array]:
+def _observed_and_predicted_labels(rows: Scored) -> tuple[Array, Array]:
     if rows.meaning.event is None:
         return rows.y, rows.labels
     return rows.happened, rows.labels == rows.meaning.event
 
 
-def _right_by_chance(sample: Sample) -> float:
-    rows, masses = sample.whole, (sample.mass, sample.cohort_mass)
-    seen, said = (
-        np.bincount(labels.astype(np.int64), mass, rows.meaning.n_classes)
-        for labels, mass in zip(_seen_and_said(rows), masses, strict=True)
-    )
-    return float(seen @ said)
+def _accuracy_by_chance(subset: Subset) -> float:
+    observed, predicted = _observed_and_predicted_labels(subset.whole)
+    n_classes = subset.whole.meaning.n_classes
+    of_observed = np.bincount(observed.astype(np.int64), subset.weights, n_classes)
+    of_predicted = np.bincount(predicted.astype(np.int64), subset.cohort_weights, n_classes)
+    return float(of_observed @ of_predicted)
 
 
-def _in_the_large(sample: Sample) -> float:
+def _in_the_large(subset: Subset) -> float:
     """The intercept of a logistic fit with the log odds as an offset."""
-    if not sample.varies(sample.whole.happened):
+    if not subset.varies(subset.whole.happened):
         return np.nan
-    return offset_for(sample.event_rate, sample.whole.line_basis[1], sample.cohort_mass)
+    return offset_for(subset.event_rate, subset.whole.line_basis[1], subset.cohort_weights)
 
 
-def _observed_over_expected(sample: Sample) -> float:
-    expected = sample.cohort_mass @ sample.whole.risk
-    return float(sample.event_rate / expected) if expected else np.nan
+def _observed_over_expected(subset: Subset) -> float:
+    expected = subset.cohort_weights @ subset.whole.risk
+    return float(subset.event_rate / expected) if expected else np.nan
 
 
-def _ici(sample: Sample) -> float:
+def _ici(subset: Subset) -> float:
     """The mean absolute gap between a risk and the calibration curve there."""
-    rows, mass = sample.whole, sample.cohort_mass
-    if not sample.varies(rows.happened):
+    rows, weights = subset.whole, subset.cohort_weights
+    if not subset.varies(rows.happened):
         return np.nan
-    counted = np.flatnonzero(mass > 0)
+    counted = np.flatnonzero(weights > 0)
     risk = rows.risk.take(counted)
-    return float(mass.take(counted) @ np.abs(sample.calibration.at(risk, extends=True) - risk))
+    return float(weights.take(counted) @ np.abs(subset.calibration.at(risk, extends=True) - risk))
 
 
-def _mean_of(per_row: Callable[[Scored], Array], uninformed: Measure, **facts: Any) -> Score:
-    return Score(lambda sample: sample.mass @ per_row(sample.whole), uninformed, per_row, **facts)
-
-
-def _squared_error(most: float) -> Score:
-    return _mean_of(
-        lambda rows: rows.squared_errors, _mixed_squared_error, is_loss=True, bounds=(0.0, most)
+def _mean_of(per_row: Callable[[Scored], Array], **declared: Any) -> Score:
+    return Score(
+        measure=lambda subset: subset.weights @ per_row(subset.whole), per_row=per_row, **declared
     )
 
 
-_MSE = _squared_error(np.inf)
-_OF_NUMBERS = {
-    "mse": _MSE,
-    "r2": Score(
-        lambda sample: _as_r2(_MSE.measure(sample), sample),
-        lambda sample: _as_r2(_mixed_squared_error(sample), sample),
+def _of_numbers(meaning: Meaning) -> bool:
+    return meaning.classes is None
+
+
+def _of_one_risk(meaning: Meaning) -> bool:
+    return meaning.has_risks and meaning.event is not None
+
+
+_MSE = _mean_of(
+    lambda rows: rows.squared_errors,
+    name="mse",
+    label="Mean squared error",
+    in_words="the mean squared error",
+    suits=_of_numbers,
+    uninformed=_squared_error_by_chance,
+    is_loss=True,
+    bounds=POSITIVE,
+)
+_BRIER = replace(
+    _MSE,
+    name="brier",
+    label="Brier score",
+    in_words="the Brier score",
+    gloss="the mean squared gap between the probabilities and what happened, ideally 0",
+    suits=_of_one_risk,
+    bounds=SHARE,
+)
+
+#: In the order of a report's table: discrimination, then overall fit, then calibration. Of scores
+#: with one name, the first that suits the predictions is used.
+SCORES = (
+    Score(
+        name="concordance",
+        label="Harrell's C",
+        in_words="Harrell's C",
+        gloss="how often, of two cases, the one that has the event sooner gets the higher risk",
+        suits=lambda meaning: meaning.is_censored,
+        measure=_concordance,
+        uninformed=lambda subset: 0.5,
+        bounds=SHARE,
+    ),
+    Score(
+        name="auc",
+        label="AUC",
+        in_words="the area under the ROC curve (AUC)",
+        gloss="how often a case that has the outcome is ranked above one that does not",
+        suits=lambda meaning: meaning.event is not None and not meaning.has_labels,
+        measure=_auc,
+        uninformed=lambda subset: 0.5,
+        bounds=SHARE,
+    ),
+    Score(
+        name="r2",
+        label="R²",
+        in_words="R²",
+        gloss="the share of the outcome's variation that the model explains",
+        suits=_of_numbers,
+        measure=lambda subset: _as_r2(_MSE.measure(subset), subset),
+        uninformed=lambda subset: _as_r2(_squared_error_by_chance(subset), subset),
         bounds=(-np.inf, 1.0),
     ),
-    "calibration_slope": Score(
-        _slope,
-        lambda sample: 0.0,
+    _MSE,
+    _BRIER,
+    # With no event, it is summed over all classes.
+    replace(_BRIER, suits=lambda meaning: meaning.has_risks, bounds=(0.0, 2.0)),
+    _mean_of(
+        lambda rows: np.equal(*_observed_and_predicted_labels(rows)),
+        name="accuracy",
+        label="Accuracy",
+        in_words="accuracy",
+        gloss="the share of cases that get the right class",
+        suits=lambda meaning: meaning.classes is not None,
+        is_reported=False,
+        uninformed=_accuracy_by_chance,
+        bounds=SHARE,
+    ),
+    _mean_of(
+        lambda rows: rows.log_losses,
+        name="log_loss",
+        label="Log loss",
+        in_words="the log loss",
+        suits=lambda meaning: meaning.has_risks,
+        is_reported=False,
+        uninformed=_log_loss_by_chance,
+        is_loss=True,
+        bounds=POSITIVE,
+    ),
+    Score(
+        name="calibration_slope",
+        label="Calibration slope",
+        in_words="the calibration slope",
+        suits=lambda meaning: _of_numbers(meaning) or _of_one_risk(meaning),
+        measure=_slope,
+        uninformed=lambda subset: 0.0,
         scale=Scale.ASINH,
         units=units_of_line,
     ),
-}
-_OF_ALL_CLASSES = {
-    "brier": _squared_error(2.0),
-    "accuracy": _mean_of(
-        lambda rows: np.equal(*_seen_and_said(rows)), _right_by_chance, bounds=SHARE
-    ),
-    "log_loss": _mean_of(lambda rows: rows.log_losses, _mixed_log_loss, bounds=_POSITIVE),
-}
-_OF_AN_EVENT = _OF_ALL_CLASSES | {
-    "concordance": Score(_concordance, lambda sample: 0.5, bounds=SHARE),
-    "auc": Score(_auc, lambda sample: 0.5, bounds=SHARE),
-    "brier": _squared_error(1.0),
-    "calibration_intercept": Score(
-        lambda sample: sample.recalibration[0],
-        lambda sample: log_odds(np.array(sample.event_rate), sample.whole.meaning.least_risk),
+    Score(
+        name="calibration_intercept",
+        label="Calibration intercept",
+        in_words="the intercept fitted with that slope",
+        suits=_of_one_risk,
+        measure=lambda subset: subset.recalibration[0],
+        uninformed=lambda subset: log_odds(subset.event_rate, subset.whole.meaning.least_risk),
         units=units_of_line,
     ),
-    "calibration_slope": Score(
-        lambda sample: sample.recalibration[1],
-        lambda sample: 0.0,
-        scale=Scale.ASINH,
-        units=units_of_line,
+    Score(
+        name="calibration_in_the_large",
+        label="Calibration-in-the-large",
+        in_words="calibration-in-the-large",
+        suits=_of_one_risk,
+        measure=_in_the_large,
+        uninformed=_in_the_large,
+        ignores_pairing=True,
     ),
-    "calibration_in_the_large": Score(_in_the_large, _in_the_large, ignores_pairing=True),
-    "observed_expected": Score(
-        _observed_over_expected, _observed_over_expected, bounds=_POSITIVE, ignores_pairing=True
+    Score(
+        name="observed_expected",
+        label="O/E ratio",
+        in_words="the ratio of observed to expected risk (O/E)",
+        suits=_of_one_risk,
+        measure=_observed_over_expected,
+        uninformed=_observed_over_expected,
+        bounds=POSITIVE,
+        ignores_pairing=True,
     ),
-    # A curve through a part of the rows is noisy, and noise adds to an absolute gap.
-    "ici": Score(
-        _ici,
-        lambda sample: sample.cohort_mass @ np.abs(sample.whole.risk - sample.event_rate),
+    Score(
+        name="ici",
+        label="ICI",
+        in_words="the integrated calibration index (ICI; Austin and Steyerberg, 2019)",
+        suits=_of_one_risk,
+        measure=_ici,
+        uninformed=lambda subset: (
+            subset.cohort_weights @ np.abs(subset.whole.risk - subset.event_rate)
+        ),
+        is_loss=True,
         bounds=SHARE,
         scale=Scale.LINEAR,  # as the truth is often all but 0
-        needs_all_rows=True,
+        needs_all_rows=True,  # a curve through fewer rows is noisier, and noise adds to a gap
     ),
+)
+#: For a score's words, which do not depend on the predictions that it is of.
+BY_NAME = {score.name: score for score in SCORES}
+#: The first of these that suits the predictions is their primary score.
+_PRIMARY = "auc", "r2", "brier", "accuracy"
+
+#: By the name of scikit-learn's scorer.
+VARIANTS = {
+    "r2": Variant(exact.r2, "numbers"),
+    "neg_mean_squared_error": Variant(exact.negative_mse, "numbers"),
+    "neg_root_mean_squared_error": Variant(exact.negative_rmse, "numbers"),
+    "neg_mean_absolute_error": Variant(exact.negative_mae, "numbers"),
+    "accuracy": Variant(exact.accuracy, "labels"),
+    "balanced_accuracy": Variant(exact.balanced_accuracy, "labels"),
+    "f1": Variant(exact.f1, "a label"),
+    "roc_auc": Variant(exact.roc_auc, "ranks"),
+    "average_precision": Variant(exact.average_precision, "ranks"),
+    "neg_log_loss": Variant(exact.negative_log_loss, "probabilities"),
+    "neg_brier_score": Variant(exact.negative_brier, "probabilities"),
 }
-#: Any audit of probabilities has these too, on request.
-_MORE_OF_RISKS = "calibration_in_the_large", "observed_expected", "ici", "log_loss"
-#: The first of these that an audit has is its lead score.
-_LEADS = "auc", "r2", "brier", "accuracy"
 
 
-@dataclass(frozen=True)
-class Menu:
-    """The built-in scores that suit some predictions."""
+def suited(meaning: Meaning) -> dict[str, Score]:
+    """The built-in scores that these predictions can have, by name and in the table's order."""
+    found: dict[str, Score] = {}
+    for score in SCORES:
+        if score.suits(meaning):
+            found.setdefault(score.name, score)
+    return found
 
-    scores: dict[str, Score]
-    defaults: tuple[str, ...]
-    lead: Score  # decides between the methods of validation
+
+def default_names(meaning: Meaning) -> list[str]:
+    """The few that the kind of outcome asks for."""
+    return [name for name in meaning.kind.scores if name in suited(meaning)]
 
 
-def menu_for(meaning: Meaning) -> Menu:
-    if meaning.classes is None:
-        known = _OF_NUMBERS
-    else:
-        known = _OF_ALL_CLASSES if meaning.event is None else _OF_AN_EVENT
-    offered = *meaning.kind.scores, "accuracy", *(_MORE_OF_RISKS if meaning.has_risks else ())
-    scores = {name: known[name] for name in offered if name in known}
-    defaults = tuple(name for name in meaning.kind.scores if name in known)
-    return Menu(scores, defaults, next(scores[name] for name in _LEADS if name in scores))
+def reported_names(meaning: Meaning) -> list[str]:
+    """Those that an `Audit` and a report give. The first is the headline."""
+    scores, defaults = suited(meaning), meaning.kind.scores
+    return [name for name, score in scores.items() if score.is_reported or name in defaults]
+
+
+def primary(meaning: Meaning) -> Score:
+    """The score that decides between methods of validation, and that a stability curve gives."""
+    scores = suited(meaning)
+    return next(scores[name] for name in _PRIMARY if name in scores)
+
+
+def exact_scorer(name: Any, classes: Array | None) -> Variant | None:
+    """The variant for a scorer's name, unless scikit-learn's own would refuse these classes."""
+    variant = VARIANTS.get(name) if isinstance(name, str) else None
+    if variant is None or (variant.needs == "numbers") != (classes is None):
+        return None
+    labels = [] if classes is None else classes.tolist()
+    if variant.needs in ("a label", "ranks") and len(labels) != 2:
+        return None
+    if name in ("f1", "average_precision"):  # their positive class is the label 1
+        return replace(variant, event=labels.index(1)) if 1 in labels else None
+    is_refused = name == "neg_brier_score" and len(labels) == 2 and isinstance(labels[0], str)
+    return None if is_refused else variant
+
+
+def measured(scores: Sequence[Score], subset: Subset, wanted: Sequence[bool] = ()) -> Array:
+    """The numbers of all the scores, end to end; NaN for any that is not ``wanted``."""
+    has_rows = subset.is_present.any()
+    numbers = [
+        score.measure(subset) if has_rows and is_wanted else np.full(score.width, np.nan)
+        for score, is_wanted in zip(scores, wanted or [True] * len(scores), strict=True)
+    ]
+    return np.hstack(numbers, dtype=np.float64)
+
+
+def units_of(scores: Sequence[Score], subset: Subset) -> Array:
+    """Two rows that lie as `measured` does, with NaN for a score that has no units."""
+    has_rows = subset.is_present.any()
+    units = [score.units(subset) if score.units and has_rows else [np.nan] * 2 for score in scores]
+    return np.repeat(units, [score.width for score in scores], axis=0).T

@@ -1,6 +1,5 @@
 """Pick out of an audit the arrays that a reducer or plot needs, or say what is missing."""
 
-from enum import IntEnum
 from typing import Any, NamedTuple
 
 import dask.array as da
@@ -9,28 +8,26 @@ import pandas as pd
 import xarray as xr
 
 from dask_stability.errors import InputError
+from dask_stability.metrics.rows import EventSource, Meaning
 from dask_stability.reducers.bands import across_refits, check_two_refits, require
 from dask_stability.reducers.out_of_bag import centre
-from dask_stability.study.outcomes import OUTCOMES, Labels, Numbers, Outcome, Probabilities
+from dask_stability.study.outcomes import (
+    OUTCOMES,
+    Labels,
+    Numbers,
+    Outcome,
+    Probabilities,
+    Rankings,
+)
 from dask_stability.study.plan import Array
 from dask_stability.study.tables import as_class, conventional_event
-
-
-class Source(IntEnum):
-    """How the event is known, from least sure to most."""
-
-    UNKNOWN = 0
-    CONVENTION = 1
-    ORDER = 2  # the last level of an ordered Categorical
-    DECLARED = 3  # by ``event=``
-    CHOSEN = 4  # by ``class_label=``, or by selecting one class
 
 
 class Event(NamedTuple):
     """An audit's event. If it is unknown, ``label`` is the last of two classes, or None of more."""
 
     label: Any
-    source: Source
+    source: EventSource
     classes: list[Any]
 
     def required(self, result: str = "") -> Any:
@@ -39,7 +36,7 @@ class Event(NamedTuple):
             raise InputError(
                 f"The audit has more than two classes. Pass class_label=, one of {self.classes}."
             )
-        if result and self.source == Source.UNKNOWN:
+        if result and self.source == EventSource.UNKNOWN:
             raise InputError(
                 f"{result} depends on which class is the event, and the labels {self.classes} do "
                 "not say. Pass class_label= here, or event= to bootstrap_predictions."
@@ -56,17 +53,19 @@ def event_of(audit: xr.Dataset, class_label: Any = None) -> Event:
     """Return the event of an audit of a classifier."""
     classes = np.atleast_1d(audit["classes"].values).tolist()
     if class_label is not None:
-        return Event(as_class("class_label", class_label, classes), Source.CHOSEN, classes)
+        return Event(as_class("class_label", class_label, classes), EventSource.CHOSEN, classes)
     if len(classes) == 1:
-        return Event(classes[0], Source.CHOSEN, classes)
+        return Event(classes[0], EventSource.CHOSEN, classes)
     if "event" in audit.coords and (label := audit["event"].item()) in classes:
-        source = Source.ORDER if audit["event"].attrs.get("by") == "order" else Source.DECLARED
+        source = (
+            EventSource.ORDER if audit["event"].attrs.get("by") == "order" else EventSource.DECLARED
+        )
         return Event(label, source, classes)
     if n_classes(audit) > 2:
-        return Event(None, Source.UNKNOWN, classes)
+        return Event(None, EventSource.UNKNOWN, classes)
     if (label := conventional_event(classes)) is not None:
-        return Event(label, Source.CONVENTION, classes)
-    return Event(max(classes), Source.UNKNOWN, classes)
+        return Event(label, EventSource.CONVENTION, classes)
+    return Event(max(classes), EventSource.UNKNOWN, classes)
 
 
 _NO_AUDIT = (
@@ -244,3 +243,32 @@ def design_weights_of(audit: xr.Dataset) -> xr.DataArray:
 def least_risk(audit: xr.Dataset) -> float:
     """What a risk of 0 counts as in log odds: half a case among the training rows."""
     return 1 / (2 * int(audit.attrs.get("n_training_rows", audit.sizes.get("point", 1))))
+
+
+def meaning_of(audit: xr.Dataset, class_label: Any) -> Meaning:
+    """What the audit's predictions mean to a score."""
+    kind, is_weighted = kind_of(audit), "sample_weight" in audit.variables
+    if "classes" not in audit.coords:
+        numbers_of(audit, class_label)  # refuses a class_label
+        return Meaning(Numbers, is_weighted)
+    event, n_in_run = event_of(audit, class_label), n_classes(audit)
+    classes = np.sort(np.array(event.classes))
+    # An order says which of several classes is worst, but not that the others are alike.
+    scores_all = event.source < EventSource.DECLARED and len(classes) == n_in_run > 2
+    if kind.metric == Numbers.metric and (len(classes) != 2 or "output" in audit.dims):
+        raise InputError("Scoring several classes needs prediction_method='predict_proba'.")
+    is_implied = EventSource.UNKNOWN < event.source < EventSource.CHOSEN
+    if kind is Rankings and is_implied and event.label != classes[-1]:
+        raise InputError(
+            "Nothing says which class the callable's predictions rise with. Pass that class "
+            "as class_label."
+        )
+    return Meaning(
+        kind=kind,
+        is_weighted=is_weighted,
+        classes=classes,
+        n_classes=n_in_run,
+        event=None if scores_all else classes.tolist().index(event.required()),
+        source=event.source,
+        least_risk=least_risk(audit),
+    )

@@ -6,9 +6,10 @@ import numpy as np
 import xarray as xr
 
 from dask_stability.errors import InputError
+from dask_stability.metrics.table import reported_names
 from dask_stability.reducers.instability.summary import FIGURES, instability, run_counts
 from dask_stability.reducers.validation.performance import corrected_performance
-from dask_stability.reducers.views import is_censored, is_out_of_bag
+from dask_stability.reducers.views import is_censored, is_out_of_bag, meaning_of
 from dask_stability.report.attributes import inside_drafts
 from dask_stability.report.classification import choose_threshold, classification_drafts
 from dask_stability.report.comparison import comparison_drafts
@@ -16,7 +17,6 @@ from dask_stability.report.data import data_section
 from dask_stability.report.drafts import Draft, Part, attempt, finish, is_refusal, refused
 from dask_stability.report.methods import methods_section
 from dask_stability.report.performance import performance_draft, validate
-from dask_stability.report.scores import lead_of
 from dask_stability.report.sections import Section, provenance
 from dask_stability.report.stability import instability_draft, least_stable_draft
 from dask_stability.report.subgroups import subgroups_draft
@@ -86,8 +86,8 @@ def _drafts(audit: xr.Dataset, class_label: Any, given_threshold: Any, by: Any) 
 
 def _lead_scores(audit: xr.Dataset, class_label: Any) -> xr.Dataset:
     """Of every candidate. Only one of a grid is worth all the scores and curves."""
-    lead = lead_of(audit, class_label)
-    return corrected_performance(audit, scores=lead, class_label=class_label).compute()
+    headline = reported_names(meaning_of(audit, class_label))[0]
+    return corrected_performance(audit, scores=headline, class_label=class_label).compute()
 
 
 def _findings(parts: list[Part]) -> list[str]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import xarray as xr
 
+from dask_stability.metrics.table import BY_NAME
 from dask_stability.plots.choice import plot_stability_frontier
 from dask_stability.report import scores as names
 from dask_stability.report import wording
@@ -54,11 +55,11 @@ def _write_overview(
     labels, text, done = audit["settings"].values, ["All saw the same resamples."], {}
     columns = {"Model" if has_named_models(audit) else "Settings": list(labels)}
     if isinstance(scores, xr.Dataset):
-        lead = names.in_order(scores)[0]
-        each = [scores.sel(score=lead).isel(candidate=at) for at in range(len(labels))]
-        columns[f"{names.NAMES[lead].short}, corrected (95% CI)"] = [*map(names.corrected, each)]
+        headline = names.in_order(scores)[0]
+        each = [scores.sel(score=headline).isel(candidate=at) for at in range(len(labels))]
+        columns[f"{BY_NAME[headline].label}, corrected (95% CI)"] = [*map(names.corrected, each)]
         columns["Difference (95% CI)"] = ["reference", *map(names.difference, each[1:])]
-        text += [_PAIRED, *names.median_notes(scores.sel(score=[lead]))]
+        text += [_PAIRED, *names.median_notes(scores.sel(score=[headline]))]
         done["reference"] = labels[0]
     if "score" in audit.data_vars:
         score_name = audit.attrs.get("score_name")
@@ -96,7 +97,7 @@ def _write_pair(at: int, section: Section, scores: xr.Dataset) -> Part:
     section.columns = ["Score", *(f"{label} (95% CI)" for label in labels), "Difference (95% CI)"]
     section.rows = [
         [
-            names.NAMES[name].short,
+            BY_NAME[name].label,
             names.corrected(reference.sel(score=name)),
             names.corrected(other.sel(score=name)),
             names.difference(other.sel(score=name)),
@@ -104,7 +105,7 @@ def _write_pair(at: int, section: Section, scores: xr.Dataset) -> Part:
         for name in names.in_order(scores)
     ]
     section.notes = names.median_notes(scores.isel(candidate=[0, at]))
-    lead = names.in_order(scores)[0]
-    gap = names.in_words(names.difference(other.sel(score=lead)))
-    finding = f"The corrected difference in {names.NAMES[lead].in_a_sentence} is {gap}."
+    headline = names.in_order(scores)[0]
+    gap = names.in_words(names.difference(other.sel(score=headline)))
+    finding = f"The corrected difference in {names.in_a_sentence(headline)} is {gap}."
     return Part(section, finding=finding, about=section.title)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from dask_stability.metrics.table import BY_NAME
 from dask_stability.plots.curve import plot_stability_curve
 from dask_stability.reducers.bands import require
 from dask_stability.reducers.sample_size.pairs import redealt_share
@@ -22,7 +23,6 @@ from dask_stability.reducers.sample_size.required import (
     selected,
 )
 from dask_stability.report.methods import software
-from dask_stability.report.scores import NAMES
 from dask_stability.report.sections import Section, picture, provenance
 from dask_stability.report.subject import has_named_models
 from dask_stability.report.wording import (
@@ -100,7 +100,7 @@ def _pictures(figures: xr.Dataset, target: float | None) -> Section:
 def _table(curve: xr.Dataset, lines: list[Line]) -> Section:
     headings = {"mape": "MAPE", "pairwise": "Pairwise instability"}
     if "score" in curve:
-        headings["score"] = NAMES[curve["score"].attrs["name"]].short
+        headings["score"] = BY_NAME[curve["score"].attrs["name"]].label
     has_constant_fits = any(line.constant_shares.any() for line in lines)
     rows = []
     for line in lines:
@@ -238,7 +238,7 @@ def _measures(curve: xr.Dataset) -> list[str]:
         gap += ", averaged over classes"
     sentences = [f"Instability (MAPE) was measured at {where}, as {gap}, divided by √2."]
     if "score" in curve:
-        score = NAMES[curve["score"].attrs["name"]].in_full
+        score = BY_NAME[curve["score"].attrs["name"]].in_words
         sentences.append(f"Performance was measured at the same points, as {score}.")
     if "score" in curve and "horizon" in curve.coords:
         sentences.append(

@@ -6,8 +6,9 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from dask_stability.metrics.rows import EventSource
 from dask_stability.reducers import views
-from dask_stability.reducers.views import Source, event_of, n_classes
+from dask_stability.reducers.views import event_of, n_classes
 from dask_stability.report.sections import Section
 from dask_stability.report.wording import counted, how_many, number, percent, time
 from dask_stability.study.follow_up import FollowUp
@@ -54,7 +55,7 @@ def known_event(audit: xr.Dataset, class_label: Any) -> Any:
     if "classes" not in audit.coords or "output" in audit.dims:
         return None
     event = event_of(audit, class_label)
-    return None if event.source == Source.UNKNOWN else event.label
+    return None if event.source == EventSource.UNKNOWN else event.label
 
 
 def data_section(audit: xr.Dataset, class_label: Any) -> Section:

@@ -13,6 +13,7 @@ import xarray as xr
 from dask_stability import __version__
 from dask_stability.api.results.copies import AVOIDED, LEAKED
 from dask_stability.fitting.inner_cv import UNTRACED
+from dask_stability.metrics.table import BY_NAME
 from dask_stability.reducers import views
 from dask_stability.reducers.instability.summary import run_counts
 from dask_stability.reducers.views import n_classes
@@ -244,7 +245,7 @@ def _curves_of_refits(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
 def _performance(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
     if (scores := done.get("scores")) is None:
         return []
-    in_full = {name: names.NAMES[name].in_full for name in names.in_order(scores)}
+    in_full = {name: BY_NAME[name].in_words for name in names.in_order(scores)}
     if views.is_censored(audit) and "calibration_slope" in in_full:
         in_full["calibration_slope"] += " (by logistic regression at the horizon)"
     if "concordance" in in_full:
@@ -275,7 +276,7 @@ def _performance(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
             "If some refits' calibration lines were extreme, or shrunk unlike the original's, all "
             "were rescaled to the original's shrinkage and their median replaced the mean."
         )
-    if wild := [names.NAMES[name].short for name in in_full if f"median of {name}" in done]:
+    if wild := [BY_NAME[name].label for name in in_full if f"median of {name}" in done]:
         sentences.append(f"That was so for: {listed(wild)}.")
     if "undefined scores" in done:
         sentences.append("A refit was left out of any score that it left undefined.")

@@ -7,6 +7,7 @@ import xarray as xr
 
 from dask_stability.errors import InputError
 from dask_stability.metrics.rows import Meaning
+from dask_stability.metrics.table import BY_NAME, reported_names
 from dask_stability.plots import corrected
 from dask_stability.plots.clinical import thresholds_for
 from dask_stability.reducers import views
@@ -60,7 +61,8 @@ def validate(audit: xr.Dataset, class_label: Any, method: str) -> Validated:
         audit,
         method,
         level=0.95,
-        scores=names.to_ask_for(audit, class_label),
+        scores=None,
+        by_default=reported_names,
         class_label=class_label,
         reference=None,
     )
@@ -110,7 +112,7 @@ def _write(
     for name in names.in_order(scores):
         score = scores.sel(score=name)
         apparent = like_interval(score["apparent"], score["lower"], score["upper"])
-        section.rows.append([names.NAMES[name].short, apparent, names.corrected(score)])
+        section.rows.append([BY_NAME[name].label, apparent, names.corrected(score)])
     section.notes = [" ".join(_notes(subject.audit, scores))]
     add_pictures(section, captions, sketches)
     done = {"scores": scores, "uses_outcomes": True} | dict.fromkeys(drawn, True)
@@ -123,14 +125,14 @@ def _write(
 
 
 def _finding(scores: xr.Dataset) -> str:
-    lead = names.in_order(scores)[0]
-    score, how = scores.sel(score=lead), "for optimism"
+    headline = names.in_order(scores)[0]
+    score, how = scores.sel(score=headline), "for optimism"
     if score["corrected"].isnull():
         return ""
     if scores["method"] == "oob":
         how = "out of bag"
     value = names.in_words(names.corrected(score))
-    return f"Corrected {how}, {names.NAMES[lead].in_a_sentence} is {value}."
+    return f"Corrected {how}, {names.in_a_sentence(headline)} is {value}."
 
 
 def _notes(audit: xr.Dataset, scores: xr.Dataset) -> list[str]:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from dask_stability.metrics.table import BY_NAME
 from dask_stability.reducers import views
 from dask_stability.reducers.instability.summary import summarize
 from dask_stability.reducers.subgroups import Subgroups
@@ -19,7 +20,7 @@ from dask_stability.report.wording import counted, how_many, mape_heading, numbe
 from dask_stability.study.rare import LEAST_ROWS
 
 _MOST_GROUPS = 30  # each takes a reading of its own to score
-#: Beside the lead score, those that the table has room for.
+#: Beside the headline score, those that the table has room for.
 _SCORES = "mse", "brier", "calibration_slope", "observed_expected"
 
 
@@ -56,12 +57,12 @@ def _write(
     if groups.name:
         done["subgroups"] += f" by {groups.name}"
     if labels and not is_refusal(overall):
-        lead, *others = names.in_order(overall)
-        chosen = [lead, *(name for name in others if name in _SCORES)]
+        headline, *others = names.in_order(overall)
+        chosen = [headline, *(name for name in others if name in _SCORES)]
         options = {"method": overall["method"].item(), "scores": chosen, "class_label": class_label}
         each = _scores_of(audit, dict(zip(labels, members, strict=True)), options)
         for name in chosen:
-            columns[f"{names.NAMES[name].short} (95% CI)"] = [
+            columns[f"{BY_NAME[name].label} (95% CI)"] = [
                 "not given" if is_refusal(found) else names.corrected(found.sel(score=name))
                 for found in each
             ]

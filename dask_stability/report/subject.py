@@ -7,9 +7,10 @@ import numpy as np
 import xarray as xr
 
 from dask_stability.errors import InputError
+from dask_stability.metrics.rows import EventSource
 from dask_stability.reducers import views
 from dask_stability.reducers.instability.summary import instability
-from dask_stability.reducers.views import Source, event_of
+from dask_stability.reducers.views import event_of
 
 #: Each has a page's worth of plots. More named models than this are treated as a grid is.
 _MOST_MODELS = 4
@@ -46,7 +47,7 @@ def choose_events(audit: xr.Dataset, class_label: Any) -> Events:
             "The report of a censored outcome is about the risk of the event, which is class 1. "
             "Leave class_label out, and keep that class."
         )
-    if event.source != Source.UNKNOWN:
+    if event.source != EventSource.UNKNOWN:
         return Events([event.label])
     if event.label is not None:
         note = "Nothing says which class is the event, so what depends on it is shown for both."

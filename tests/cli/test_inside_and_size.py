@@ -116,7 +116,7 @@ def test_a_yes_no_predictor_is_one_column(name, kind):
     random = np.random.default_rng(0)
     X = pd.DataFrame({"smokes": np.where(random.random(90) < 0.4, "yes", "no")})
     X["rare"] = ["yes", *["no"] * 89]
-    X["gaps"] = pd.Series(np.resize(["a", "a", "b", None], 90))
+    X["gaps"] = pd.Series(["a", "a", "b", np.nan] * 23)[:90]
     X["site"] = ["Ely", *np.resize(["York", "Bath"], 89)]
     y = 3 * (X["smokes"] == "yes") + random.normal(size=90)
     model = presets.audited_preset(name, "continuous", X)

@@ -1,18 +1,19 @@
-"""Scores and curves on many rows, which are compiled, against scikit-learn and plain NumPy."""
+"""Scores and curves on many rows, against scikit-learn and SciPy."""
 
 import numpy as np
 import pytest
 import xarray as xr
 from numpy.testing import assert_allclose
+from scipy.interpolate import CubicSpline
 from scipy.special import expit, logit
 from sklearn import metrics
-from sklearn.linear_model import LogisticRegression
+from sklearn.linear_model import LinearRegression, LogisticRegression
 
 import dask_stability as dst
 from dask_stability.metrics import calibration as curves
 from dask_stability.metrics import compiled as many_rows
 
-N_ROWS, N_REFITS = curves.MANY_ROWS + 37, 3
+N_ROWS, N_REFITS = 20_037, 3
 #: From the true log odds and some noise, to the risks that a model gives.
 RISKS = {
     "calibrated": lambda truth, noise: expit(truth + noise / 10),
@@ -81,14 +82,25 @@ def test_classes_that_a_cut_parts_have_no_calibration_line(n_rows, n_tied):
 
 @pytest.mark.parametrize("name", RISKS)
 @pytest.mark.parametrize("least_risk", [None, 1e-4])
-def test_curves_are_those_of_the_path_for_few_rows(name, least_risk, monkeypatch):
+def test_curves_are_fits_to_scipys_natural_splines(name, least_risk):
     audit = made_up(RISKS[name])
-    rows = audit["original"].values[:, 1], audit["outcome"].values, np.resize([0.5, 1, 7], N_ROWS)
-    at = np.linspace(0.2, 0.8, 7)
-    found = curves.smooth_curve(*rows, at, least_risk=least_risk)
-    monkeypatch.setattr(curves, "MANY_ROWS", np.inf)
-    assert np.isfinite(found).all()
-    assert_allclose(found, curves.smooth_curve(*rows, at, least_risk=least_risk), rtol=1e-8)
+    risk, y = audit["original"].values[:, 1], audit["outcome"].values
+    weights, at = np.resize([0.5, 1, 7], N_ROWS), np.linspace(0.2, 0.8, 7)
+    x, new = (risk, at) if least_risk is None else (logit(risk), logit(at))
+    knots = np.unique(np.quantile(x, [0.05, 0.35, 0.65, 0.95], method="nearest"))
+    splines = CubicSpline(knots, np.eye(len(knots)), bc_type="natural")
+
+    def basis(values):
+        inside = values.clip(knots[0], knots[-1])
+        return splines(inside) + (values - inside)[:, None] * splines(inside, 1)
+
+    if least_risk is None:
+        truth = LinearRegression(fit_intercept=False).fit(basis(x), y, weights).predict(basis(new))
+    else:
+        fit = LogisticRegression(fit_intercept=False, solver="newton-cholesky", tol=1e-12)
+        truth = fit.fit(basis(x), y, 1e9 * weights).predict_proba(basis(new))[:, 1]
+    found = curves.smooth_curve(risk, y, weights, at, least_risk=least_risk)
+    assert_allclose(found, truth, rtol=1e-4)  # ours has a trace of a penalty
 
 
 @pytest.mark.parametrize("score", [-1e300, -700, -40, -1, -0.3466, 0, 1e-9, 0.35, 5, 36, 800])

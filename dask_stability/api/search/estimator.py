@@ -21,11 +21,11 @@ from dask_stability.api.search.extrapolated import extrapolated
 from dask_stability.api.search.failures import AllFailedError
 from dask_stability.api.search.planning import Request, Search
 from dask_stability.api.search.race import race
-from dask_stability.api.search.scorer import as_scorer
 from dask_stability.api.search.standings import Standings
 from dask_stability.api.search.steps import taken_apart
 from dask_stability.engine import open_store
 from dask_stability.errors import InputError, check_count, check_option
+from dask_stability.metrics.scorers import as_scorer
 from dask_stability.reducers.ensembles.choice import loss_name, score_name
 from dask_stability.study.parts import OwnSearch
 from dask_stability.study.resampling.seeds import resolve_seed

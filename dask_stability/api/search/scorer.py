@@ -1,29 +1,24 @@
 """A scikit-learn scorer, applied to averaged members' predictions."""
 
-import inspect
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 from math import isclose
 from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
-from sklearn.metrics import get_scorer, get_scorer_names
-from sklearn.model_selection import GridSearchCV
+from sklearn.metrics import get_scorer
 
 from dask_stability.api.search import jackknife
-from dask_stability.api.search.candidates import ensemble_in
 from dask_stability.api.search.jackknife import Parts
 from dask_stability.api.search.planning import Request
-from dask_stability.api.search.stand_in import AveragedClassifier, AveragedRegressor
 from dask_stability.errors import InputError, Unsupported
-from dask_stability.kernels.tuning.folds import Fold
-from dask_stability.kernels.tuning.scoring import Scorer as KernelScorer
+from dask_stability.metrics.scorers import STAND_IN, StandIn, as_scorer
+from dask_stability.metrics.table import exact_scorer
+from dask_stability.study.fingerprint import describe_data
 from dask_stability.study.plan import OWN_FIT, Array
-from dask_stability.study.resampling.base import Draw
-from dask_stability.study.tables import copy_of, take
+from dask_stability.study.tables import as_pandas, as_table, copy_of, take
 
 _ROUNDING = 1e-10  # relative; far above that of a long sum, and far below any real difference
 _MADE_BY_MAKE_SCORER = type(get_scorer("accuracy"))
@@ -36,67 +31,38 @@ class Predicted(NamedTuple):
     values: Array
 
 
-def as_scorer(scoring: Any, *, has_weights: bool) -> Any:
-    """Return ``scorer(estimator, X, y)``, or refuse."""
-    if isinstance(scoring, str):
-        if scoring not in get_scorer_names():
-            raise InputError(
-                f"scoring={scoring!r} is not a scorer's name. sklearn.metrics.get_scorer_names() "
-                "lists them: neg_log_loss, roc_auc, accuracy, r2 and more."
-            )
-        return get_scorer(scoring)
-    if not callable(scoring):
-        raise InputError(
-            "scoring must be one scorer: a name, the result of make_scorer, or a function of "
-            f"(estimator, X, y); got {type(scoring).__name__}."
-        )
-    try:
-        inspect.signature(scoring).bind(0, 0, 0, **({"sample_weight": 0} if has_weights else {}))
-    except TypeError:
-        raise InputError(
-            f"scoring must take (estimator, X, y{', sample_weight' * has_weights}). Pass a metric "
-            "of (y_true, y_pred) through make_scorer."
-        ) from None
-    return scoring
-
-
 class Scorer:
     """Scores predictions at some of the data's rows.
 
     A race scores far more often than it reports, and scikit-learn's checks of its inputs would
-    take a quarter of the time. So the commonest named scorers have a kernel, which is used for as
+    take a quarter of the time. So a named scorer's variant in the table of scores is used, for as
     long as it has given just what the scorer did.
     """
 
     def __init__(self, scoring: Any, request: Request) -> None:
         self.data, self._is_named = request.data, isinstance(scoring, str)
         self.function = as_scorer(scoring, has_weights=self.data.weights is not None)
-        self._kernel: KernelScorer | None = None
-        if request.engine != OWN_FIT and self.data.sample.y.ndim == 1:
-            with suppress(Unsupported):
-                self._kernel = KernelScorer(
-                    GridSearchCV(ensemble_in(request.estimator), {}, scoring=scoring),
-                    replace(self.data.sample, weights=self.data.weights),
-                )
-        everyone = np.arange(self.data.sample.n_rows)
-        self._training = Draw(0, everyone, np.ones_like(everyone), None)  # it knows every class
+        sample = self.data.sample
+        may_be_quick = request.engine != OWN_FIT and sample.y.ndim == 1
+        self._variant = exact_scorer(scoring, sample.classes) if may_be_quick else None
 
     def __call__(self, predicted: Predicted) -> float:
-        quick = self._by_kernel(predicted)
+        quick = self._by_variant(predicted)
         return self._by_scorer(predicted) if quick is None else quick
 
     def checked(self, predicted: Predicted) -> float:
-        """The scorer's own figure, against which its kernel is tested."""
-        score, quick = self._by_scorer(predicted), self._by_kernel(predicted)
+        """The scorer's own figure, against which its variant is tested."""
+        score, quick = self._by_scorer(predicted), self._by_variant(predicted)
         if quick is not None and not isclose(quick, score, rel_tol=_ROUNDING):
-            self._kernel = None
+            self._variant = None
         return score
 
-    def _by_kernel(self, predicted: Predicted) -> float | None:
-        if self._kernel is not None:
+    def _by_variant(self, predicted: Predicted) -> float | None:
+        (rows, values), target, weights = predicted, self.data.sample.target, self.data.weights
+        if self._variant is not None and target is not None:
             with suppress(Unsupported):
-                fold = Fold(self._training, predicted.rows)
-                return float(self._kernel(predicted.values[None], fold, has_margins=False)[0])
+                weights = None if weights is None else weights[rows]
+                return float(self._variant(values[None], target[rows], weights)[0])
         return None
 
     def _by_scorer(self, predicted: Predicted) -> float:
@@ -108,11 +74,17 @@ class Scorer:
         else:  # it might change its X, and then ask about the result
             X = take(sample.X, rows)
             shown = copy_of(X)
-        stand_in = (
-            AveragedRegressor(X, values)
-            if sample.classes is None
-            else AveragedClassifier(X, values, sample.classes)
-        )
+
+        def answer(asked: Any) -> Array:
+            if asked is X or describe_data(as_table("X", asked)) == describe_data(as_pandas(X)):
+                return values.copy()
+            raise InputError(
+                f"{STAND_IN} They are for the rows that are passed with it, but the scorer asked "
+                "about another table. Predict for X as it is given, and take any subset afterwards."
+            )
+
+        method = "predict" if sample.classes is None else "predict_proba"
+        stand_in = StandIn({method: answer}, sample.classes)
         options = {} if weights is None else {"sample_weight": weights[rows]}
         score = self.function(stand_in, shown, y, **options)
         if isinstance(score, np.ndarray) and score.size == 1:

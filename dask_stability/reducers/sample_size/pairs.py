@@ -7,10 +7,12 @@ import numpy as np
 import xarray as xr
 
 from dask_stability.errors import InputError
-from dask_stability.metrics.rows import Meaning, Sample, Scored
-from dask_stability.metrics.table import Score, measured, menu_for
+from dask_stability.metrics import table
+from dask_stability.metrics.rows import Meaning, Scored, Subset
+from dask_stability.metrics.table import Score, measured
 from dask_stability.reducers import views
 from dask_stability.reducers.bands import Sums, map_refits, reduce_points, require
+from dask_stability.reducers.views import meaning_of
 from dask_stability.study.outcomes import Numbers
 from dask_stability.study.plan import Array
 
@@ -170,7 +172,7 @@ def _meaning(halves: xr.Dataset) -> Meaning | None:
     if "classes" not in halves.coords:
         return Meaning(Numbers, is_weighted="sample_weight" in halves.coords)
     try:
-        return Meaning.of(halves, None)
+        return meaning_of(halves, None)
     except InputError:  # margins or rankings, of which nothing says what class they are about
         return None
 
@@ -178,10 +180,10 @@ def _meaning(halves: xr.Dataset) -> Meaning | None:
 def _scores(
     halves: xr.Dataset, arrays: list[xr.DataArray], meaning: Meaning
 ) -> dict[str, xr.Variable]:
-    menu, y = menu_for(meaning), views.outcome_of(halves)
+    primary, y = table.primary(meaning), views.outcome_of(halves)
     if meaning.classes is not None:
         y = y.copy(data=meaning.codes(y.values))
-    each = partial(_score, meaning, menu.lead)
+    each = partial(_score, meaning, primary)
     by_refit = map_refits([*arrays, y, views.weights_of(halves)], each, {})
     score, error = xr.apply_ufunc(
         _of_scores,
@@ -191,8 +193,7 @@ def _scores(
         dask="parallelized",
         output_dtypes=[np.float64, np.float64],
     )
-    name = next(name for name, one in menu.scores.items() if one is menu.lead)
-    score.attrs = {"name": name}
+    score.attrs = {"name": primary.name}
     return {"score": score, "score_standard_error": error}
 
 
@@ -206,7 +207,7 @@ def _score(
     values = values.take(at, axis=0)
     values = meaning.codes(values) if meaning.has_labels else values
     rows = Scored(meaning, y.take(at), values, weights.take(at))
-    return float(measured([score], Sample.of_all(rows))[0])
+    return float(measured([score], Subset.of_all(rows))[0])
 
 
 def _of_scores(by_refit: Array) -> tuple[Array, Array]:

@@ -155,20 +155,21 @@ class Evidence:
             converted[name] = np.where(where, origin + (scores - origin) * unit, scores)
         return replace(self, **converted)
 
-    def choose(self, lead: int, *, is_loss: bool, bagged: Array, draw: Array | None) -> str:
-        """Optimism only if the lead score bears it out for all, and the resamples are ordinary.
+    def choose(self, primary: int, *, is_loss: bool, bagged: Array, draw: Array | None) -> str:
+        """Optimism only if the primary score bears it out for all, and the resamples are ordinary.
 
-        ``bagged`` holds the lead score of each row's out-of-bag mean prediction, then how far
+        ``bagged`` holds the primary score of each row's out-of-bag mean prediction, then how far
         bagging shifts the model. ``draw`` describes the caller's own resamples.
         """
         if not is_ordinary(draw):
             return "oob"
         by_optimism, by_632_plus, by_oob = (
-            _unbounded(method, self).corrected[..., lead] for method in ("optimism", ".632+", "oob")
+            _unbounded(method, self).corrected[..., primary]
+            for method in ("optimism", ".632+", "oob")
         )
         hope = by_632_plus - by_optimism if is_loss else by_optimism - by_632_plus
         spread = moments(self.out_of_bag)[1]
-        is_modest = hope <= _MOST_HOPE * spread[..., lead] + _ROUNDING
+        is_modest = hope <= _MOST_HOPE * spread[..., primary] + _ROUNDING
         # With many predictors a refit is far worse than the original, so .632+ is too low as well.
         # But if bagging changes nothing, the out-of-bag mean is a leave-one-out prediction.
         left_out, shift = bagged[..., 0], bagged[..., 1]

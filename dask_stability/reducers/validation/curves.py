@@ -8,15 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 
-from dask_stability.metrics.rows import Meaning, Sample
-from dask_stability.metrics.table import SHARE, UNBOUNDED, Score, units_of_line
+from dask_stability.metrics.rows import Meaning, Subset
+from dask_stability.metrics.table import SHARE, UNBOUNDED, Scale, Score, units_of_line
 from dask_stability.reducers.instability.curves import (
     calibration_stability,
     decision_curve_stability,
 )
 from dask_stability.reducers.validation.internal import Validation
-from dask_stability.reducers.validation.intervals import Scale
-from dask_stability.reducers.views import event_of
+from dask_stability.reducers.views import event_of, meaning_of
 from dask_stability.study.plan import Array
 
 _ONLY_OF_SCORES = ["optimism", "standard_error", "n_never_out_of_bag"]
@@ -102,8 +101,8 @@ def calibration_curve(audit: xr.Dataset, class_label: Any, n_steps: int) -> Curv
     steps = calibration_stability(audit, class_label=class_label, n_steps=n_steps)["predicted"]
     bounds = SHARE if _meaning(audit, class_label).has_risks else UNBOUNDED
     score = Score(
-        _calibration,
-        _mean_outcome,
+        measure=_calibration,
+        uninformed=_mean_outcome,
         bounds=bounds,
         width=n_steps,
         scale=Scale.LINEAR,
@@ -194,8 +193,8 @@ def decision_curve(audit: xr.Dataset, thresholds: Any, class_label: Any, by: Any
     plain = decision_curve_stability(audit, thresholds, class_label=class_label, by=by)
     cuts = plain["threshold"].values
     score = Score(
-        partial(_decisions, cuts),
-        partial(_decisions_by_chance, cuts),
+        measure=partial(_decisions, cuts),
+        uninformed=partial(_decisions_by_chance, cuts),
         bounds=(-np.max(cuts / (1 - cuts)), 1.0),
         width=3 * len(cuts),
         scale=Scale.LINEAR,
@@ -229,46 +228,49 @@ def _as_curve(found: xr.Dataset, dim: str) -> xr.Dataset:
 
 def _meaning(audit: xr.Dataset, class_label: Any) -> Meaning:
     """A curve is about one class, even where scores would be about all."""
-    meaning = Meaning.of(audit, class_label)
+    meaning = meaning_of(audit, class_label)
     if meaning.classes is None or meaning.event is not None:
         return meaning
-    return Meaning.of(audit, event_of(audit).required())
+    return meaning_of(audit, event_of(audit).required())
 
 
-def _calibration(sample: Sample) -> Array:
+def _calibration(subset: Subset) -> Array:
     """To count only the refits that reach a step would pick those that erred outwards."""
-    assert sample.whole.steps is not None
-    return sample.calibration.at(sample.whole.steps, extends=sample.whole.is_refit)
+    assert subset.whole.steps is not None
+    return subset.calibration.at(subset.whole.steps, extends=subset.whole.is_refit)
 
 
-def _mean_outcome(sample: Sample) -> float:
-    if sample.whole.meaning.has_risks:
-        return sample.event_rate
-    return float(sample.mass @ sample.whole.y)
+def _mean_outcome(subset: Subset) -> float:
+    if subset.whole.meaning.has_risks:
+        return subset.event_rate
+    return float(subset.weights @ subset.whole.y)
 
 
-def _above(cuts: Array, sample: Sample, *masses: Array) -> list[Array]:
-    """How much of each mass lies at risks strictly above each cut."""
-    order = sample.whole.ranking[0]
-    n_above = len(order) - sample.whole.risk[order].searchsorted(cuts, "right")
-    return [np.append(0, mass[order[::-1]].cumsum())[n_above] for mass in masses]
+def _above(cuts: Array, subset: Subset, *weightings: Array) -> list[Array]:
+    """How much of each set of weights lies at risks strictly above each cut."""
+    order = subset.whole.ranking[0]
+    n_above = len(order) - subset.whole.risk[order].searchsorted(cuts, "right")
+    return [np.append(0, weights[order[::-1]].cumsum())[n_above] for weights in weightings]
 
 
-def _decisions(cuts: Array, sample: Sample) -> Array:
+def _decisions(cuts: Array, subset: Subset) -> Array:
     """The net benefit of the model, that of treating everyone, and the share that is treated."""
-    of_events = sample.mass * sample.whole.happened
-    events, others = _above(cuts, sample, of_events, sample.mass - of_events)
-    return np.hstack([events - others * cuts / (1 - cuts), *_everyone_and_treated(cuts, sample)])
+    of_events = subset.weights * subset.whole.happened
+    events, others = _above(cuts, subset, of_events, subset.weights - of_events)
+    return np.hstack([events - others * cuts / (1 - cuts), *_everyone_and_treated(cuts, subset)])
 
 
-def _decisions_by_chance(cuts: Array, sample: Sample) -> Array:
+def _decisions_by_chance(cuts: Array, subset: Subset) -> Array:
     """If as many rows are treated as by the model, but they are picked at random."""
-    everyone, treated = _everyone_and_treated(cuts, sample)
+    everyone, treated = _everyone_and_treated(cuts, subset)
     return np.hstack([treated * everyone, everyone, treated])
 
 
-def _everyone_and_treated(cuts: Array, sample: Sample) -> tuple[Array, Array]:
-    [above], rate = _above(np.append(cuts, -np.inf), sample, sample.cohort_mass), sample.event_rate
+def _everyone_and_treated(cuts: Array, subset: Subset) -> tuple[Array, Array]:
+    [above], rate = (
+        _above(np.append(cuts, -np.inf), subset, subset.cohort_weights),
+        subset.event_rate,
+    )
     # Over the same running sum, so that all rows make a share of exactly 1.
     return rate - (1 - rate) * cuts / (1 - cuts), above[:-1] / above[-1]
 

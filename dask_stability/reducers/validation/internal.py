@@ -9,8 +9,9 @@ import numpy as np
 import xarray as xr
 
 from dask_stability.errors import InputError, check_level, check_option
-from dask_stability.metrics.rows import Meaning, Sample, Scored, exit_order
-from dask_stability.metrics.table import Score, measured, menu_for, units_of
+from dask_stability.metrics import table
+from dask_stability.metrics.rows import Meaning, Scored, Subset, exit_order
+from dask_stability.metrics.table import Score, measured, units_of
 from dask_stability.reducers import views
 from dask_stability.reducers.bands import Sums, map_refits, reduce_points, require
 from dask_stability.reducers.subgroups import by_subgroup, check_enough_for_a_curve
@@ -27,24 +28,26 @@ _LEAST_STRIP = 64  # points; with fewer, NumPy's loops are mostly overhead
 def of_band(
     meaning: Meaning,
     scores: Sequence[Score],
-    lead: Score | None,
+    primary: Score | None,
     values: Array,
     counts: Array,
     y: Array,
     weights: Array,
     original: Array,
 ) -> dict[str, Any]:
-    """Given a ``lead`` score, this also keeps each row's out-of-bag mean prediction."""
+    """Given a ``primary`` score, this also keeps each row's out-of-bag mean prediction."""
     strips, width = [], max(_STRIP_VALUES // len(values), _LEAST_STRIP)
     for start in range(0, len(y), width):
         at = slice(start, start + width)
         strip = values[:, at], counts[:, at], y[at], weights[at]
         sums = _row_by_row(meaning, scores, *strip)
-        strips.append(Sums(sums | _bagged(*strip, original[at]) if lead else sums))
+        strips.append(Sums(sums | _bagged(*strip, original[at]) if primary else sums))
     return sum(strips[1:], strips[0])
 
 
-def of_all_bands(meaning: Meaning, method: str, lead: Score | None, sums: Sums) -> dict[str, Any]:
+def of_all_bands(
+    meaning: Meaning, method: str, primary: Score | None, sums: Sums
+) -> dict[str, Any]:
     if not sums["weight"] and method != "auto":
         raise InputError("No row is out of bag in any resample. Use method='optimism'.")
     totals, influences = (
@@ -54,7 +57,7 @@ def of_all_bands(meaning: Meaning, method: str, lead: Score | None, sums: Sums) 
     return {
         "pooled": [totals, error],
         "n_never_out_of_bag": sums["n_never_out_of_bag"],
-        "bagged": _score_of_bagged(meaning, lead, sums) if lead else [np.nan, np.nan],
+        "bagged": _score_of_bagged(meaning, primary, sums) if primary else [np.nan, np.nan],
     }
 
 
@@ -106,12 +109,12 @@ def _bagged(values: Array, counts: Array, y: Array, weights: Array, original: Ar
     return rows | {"shift": shift - variance / len(gaps), "variance": variance}
 
 
-def _score_of_bagged(meaning: Meaning, lead: Score, sums: Sums) -> list[float]:
+def _score_of_bagged(meaning: Meaning, primary: Score, sums: Sums) -> list[float]:
     if meaning.has_labels or not sums["variance"] > 0:
         return [np.nan, np.nan]
     y, values, weights = (np.concatenate(sums[name]) for name in ("y", "values", "weights"))
     bagged = Scored(meaning, y, values, weights)
-    [score] = measured([lead], Sample.of_all(bagged.rows(bagged.usable() & (y == y))))
+    [score] = measured([primary], Subset.of_all(bagged.rows(bagged.usable() & (y == y))))
     return [score, sums["shift"] / sums["variance"]]
 
 
@@ -151,15 +154,15 @@ class Validation:
                 f"method={self.method!r} needs bootstrap resamples, but this audit has "
                 "half-samples. Leave method out, or run the audit with resampling='bootstrap'."
             )
-        lead = menu_for(self.meaning).lead if self.method == "auto" else None
+        primary = table.primary(self.meaning) if self.method == "auto" else None
         scores = list(self.scores) if by is None else []
-        if lead is not None and lead not in scores:
-            scores.append(lead)
+        if primary is not None and primary not in scores:
+            scores.append(primary)
         shared = draw_of(audit, _counts_of(audit))
-        gathered = self._gather(audit, scores, steps, lead) if scores else {}
+        gathered = self._gather(audit, scores, steps, primary) if scores else {}
         shared["method"] = xr.DataArray(np.array(self.method, _METHOD_TYPE))
-        if lead is not None:
-            choose = partial(_choose, scores, lead)
+        if primary is not None:
+            choose = partial(_choose, scores, primary)
             [shared["method"]] = _at_once(choose, gathered | shared, dims=[], dtypes=[_METHOD_TYPE])
         if by is None:
             result = self._figures(audit, scores, gathered | shared)
@@ -181,9 +184,9 @@ class Validation:
         audit: xr.Dataset,
         scores: Sequence[Score],
         steps: xr.DataArray | None,
-        lead: Score | None,
+        primary: Score | None,
     ) -> dict[str, xr.DataArray]:
-        """All that is read from the predictions; with a ``lead``, enough to choose a method."""
+        """All that is read from the predictions; with a ``primary`` score, enough to choose a method."""
         meaning, method = self.meaning, self.method
         refits, original, y = _what_is_scored(audit, meaning)
         counts, weights = _counts_of(audit), views.weights_of(audit)
@@ -197,7 +200,7 @@ class Validation:
         )
         if meaning.has_risks and "original_labels" in audit:
             rows["own_labels"] = _as_codes(views.along_points(audit["original_labels"]), meaning)
-        blended = scores if method == ".632+" else [lead]
+        blended = scores if method == ".632+" else [primary]
         once = partial(_of_original, meaning, scores, blended, list(rows))
         of_original = map_refits([original, *rows.values()], once, {"figure": 4, "score": width})
         gathered = {"of_original": of_original, "by_refit": by_refit}
@@ -206,8 +209,8 @@ class Validation:
         # Means over rows are pooled row by row, as Efron's is; other scores go refit by refit.
         pooled = reduce_points(
             [refits, counts, y, weights, original],
-            partial(of_band, meaning, scores, lead),
-            partial(of_all_bands, meaning, method, lead),
+            partial(of_band, meaning, scores, primary),
+            partial(of_all_bands, meaning, method, primary),
             {
                 "pooled": {"part": 2, "measure": len(scores)},
                 "bagged": {"part": 2},
@@ -220,7 +223,7 @@ class Validation:
     def _figures(
         self, audit: xr.Dataset, scores: Sequence[Score], gathered: dict[str, xr.DataArray]
     ) -> xr.Dataset:
-        """``scores`` are those asked for, and perhaps then the lead, which is left out."""
+        """``scores`` are those asked for, and perhaps then the primary score, which is left out."""
         dims = [dim for dim in gathered["of_original"].dims if dim != "figure"]
         names, compared = [*Correction._fields, "lower", "upper"], None
         if self.reference is not None:
@@ -290,14 +293,14 @@ def _of_original(
 ) -> Array:
     """The apparent scores, the no-information values that are needed, and the two units."""
     whole = Scored(meaning, values=predicted, is_refit=False, **dict(zip(names, rows, strict=True)))
-    sample = Sample.of_all(whole.rows(whole.usable()))
-    apparent, has_rows = measured(scores, sample), sample.is_present.any()
+    subset = Subset.of_all(whole.rows(whole.usable()))
+    apparent, has_rows = measured(scores, subset), subset.is_present.any()
     needed = [score for score in scores if has_rows and (score in blended or score.units)]
     uninformed = [
-        np.full(score.width, score.uninformed(sample) if score in needed else np.nan)
+        np.full(score.width, score.uninformed(subset) if score in needed else np.nan)
         for score in scores
     ]
-    return np.array([apparent, np.hstack(uninformed), *units_of(scores, sample)])
+    return np.array([apparent, np.hstack(uninformed), *units_of(scores, subset)])
 
 
 def _of_refit(
@@ -315,12 +318,12 @@ def _of_refit(
     if not (is_usable := whole.usable()).all():
         whole, counts = whole.rows(is_usable), counts[is_usable]
     # A masked count is NaN, which puts its row in none of the samples.
-    resample, has_optimism = Sample(whole, np.fmax(counts, 0)), method in ("auto", "optimism")
+    resample, has_optimism = Subset(whole, np.fmax(counts, 0)), method in ("auto", "optimism")
     if has_optimism:
         found[_ON_RESAMPLE] = measured(scores, resample)
     wanted = [has_optimism or score.ignores_pairing for score in scores]
-    found[_ON_ALL_ROWS] = measured(scores, Sample(whole, counts >= 0), wanted)
-    unseen = Sample(whole, counts == 0)
+    found[_ON_ALL_ROWS] = measured(scores, Subset(whole, counts >= 0), wanted)
+    unseen = Subset(whole, counts == 0)
     found[_OUT_OF_BAG], found[_UNSEEN_SLOPE] = measured(scores, unseen), units_of(scores, unseen)[0]
     found[_UNITS] = units_of(scores, resample)
     return found
@@ -373,11 +376,11 @@ def _evidence(scores: Sequence[Score], gathered: Mapping[str, Array]) -> Evidenc
     )
 
 
-def _choose(scores: Sequence[Score], lead: Score, gathered: Mapping[str, Array]) -> Array:
-    place = sum(score.width for score in scores[: scores.index(lead)])
+def _choose(scores: Sequence[Score], primary: Score, gathered: Mapping[str, Array]) -> Array:
+    place = sum(score.width for score in scores[: scores.index(primary)])
     evidence = _evidence(scores, gathered)
     method = evidence.choose(
-        place, is_loss=lead.is_loss, bagged=gathered["bagged"], draw=gathered.get("draw")
+        place, is_loss=primary.is_loss, bagged=gathered["bagged"], draw=gathered.get("draw")
     )
     return np.array(method, _METHOD_TYPE)
 

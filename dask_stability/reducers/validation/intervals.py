@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from enum import IntEnum, auto
 from typing import Any
 
 import numpy as np
 import xarray as xr
 from scipy.special import expit, ndtri, stdtrit
 
+from dask_stability.metrics.table import Scale
 from dask_stability.reducers.bands import Sums, reduce_points
 from dask_stability.reducers.validation.corrections import (
     ORDINARY_DRAW,
@@ -25,17 +25,6 @@ from dask_stability.study.resampling import SCHEMES
 #: A score at a bound, such as an AUC of 1, has no logit. So none counts as nearer to a bound than
 #: this share of the corrected score's distance from it.
 _NEAREST = 0.1
-
-
-class Scale(IntEnum):
-    """``OPEN`` moves bounds to infinity: the logit between two, the log of the distance from one.
-
-    ``ASINH`` is like the log for large values, but passes through 0 in a straight line.
-    """
-
-    OPEN = auto()
-    ASINH = auto()
-    LINEAR = auto()
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The scores of the original model, corrected by internal validation."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,10 @@ import xarray as xr
 from dask_stability.errors import InputError
 from dask_stability.metrics.rows import Meaning
 from dask_stability.metrics.scorers import choose_scores
-from dask_stability.metrics.table import menu_for
+from dask_stability.metrics.table import default_names
 from dask_stability.reducers import views
 from dask_stability.reducers.validation.internal import Validation
+from dask_stability.reducers.views import meaning_of
 
 
 def corrected_performance(
@@ -110,13 +112,20 @@ def corrected_performance(
 
 
 def validation_of_scores(
-    audit: xr.Dataset, method: str, *, level: float, scores: Any, class_label: Any, reference: Any
+    audit: xr.Dataset,
+    method: str,
+    *,
+    level: float,
+    scores: Any,
+    class_label: Any,
+    reference: Any,
+    by_default: Callable[[Meaning], list[str]] = default_names,
 ) -> tuple[Validation, list[str]]:
     """What the arguments of `corrected_performance` ask for, and the names of the scores."""
-    meaning = Meaning.of(audit, class_label)
+    meaning = meaning_of(audit, class_label)
     if scores is None and meaning.classes is None:
         _refuse_hidden_risks(audit)
-    chosen = choose_scores(scores, meaning, menu_for(meaning))
+    chosen = choose_scores(by_default(meaning) if scores is None else scores, meaning)
     validation = Validation(
         meaning, list(chosen.values()), method, level, reference=_position(audit, reference)
     )
