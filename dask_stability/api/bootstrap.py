@@ -9,7 +9,7 @@ import xarray as xr
 from dask_stability.api.data import AuditData
 from dask_stability.api.refits import AuditRequest
 from dask_stability.reducers.instability.summary import summarize
-from dask_stability.study.resampling import HALVES, SCHEMES
+from dask_stability.reducers.views import study_of
 
 
 def bootstrap_predictions(
@@ -211,7 +211,7 @@ def figures_of(audit: xr.Dataset) -> dict[str, Any]:
     if "precision_reached" in audit:
         variables["precision_reached"] = audit["precision_reached"]
     figures = {str(name): variable.values.tolist() for name, variable in variables.items()}
-    if SCHEMES[audit.attrs["resampling"]].kind == HALVES:
+    if study_of(audit).design.scheme.is_subsample:
         figures["resampling"] = audit.attrs["resampling"]
     return figures
 

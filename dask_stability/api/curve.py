@@ -16,7 +16,7 @@ from sklearn.preprocessing import OneHotEncoder, TargetEncoder
 
 from dask_stability.api.data import AuditData, check_points_are_new
 from dask_stability.api.request import Request
-from dask_stability.api.results.datasets import curve_dataset, remark_on_coefficients
+from dask_stability.api.results.datasets import curve_dataset, fixed_coefficients_key
 from dask_stability.engine import open_store
 from dask_stability.errors import InputError, RefitError, check_count
 from dask_stability.fitting import recorders
@@ -27,9 +27,12 @@ from dask_stability.study import models
 from dask_stability.study.fingerprint import describe
 from dask_stability.study.outcomes import Outcome
 from dask_stability.study.parts import final_model, parts
-from dask_stability.study.plan import KnownArray, Plan
-from dask_stability.study.resampling.halves import Halves, Units
+from dask_stability.study.plan import KnownArray
+from dask_stability.study.resampling import PAIRS
+from dask_stability.study.resampling.halves import Halves
 from dask_stability.study.resampling.seeds import resolve_seed
+from dask_stability.study.resampling.units import Units
+from dask_stability.study.study import Plan
 from dask_stability.study.tables import Table, as_class
 
 #: Two halves of this share leave a fifth of the rows at which to compare them.
@@ -334,6 +337,7 @@ class CurveRequest(Request):
     """The arguments of ``stability_curve``."""
 
     kind = "curve"
+    scheme = PAIRS
 
     sizes: Any
     n_pairs: int
@@ -374,7 +378,7 @@ class CurveRequest(Request):
         metadata = dict(plan.metadata)
         for candidate, model in zip(plan.candidates, chosen, strict=True):
             is_fixed = has_fixed_coefficients(model.estimator, self.data.X, largest)
-            metadata[remark_on_coefficients(candidate)] = is_fixed
+            metadata[fixed_coefficients_key(candidate)] = is_fixed
         return replace(plan, metadata=metadata)
 
     def _job(self, halves: Halves, refits: list[Refit]) -> CurveJob:

@@ -4,7 +4,6 @@ import re
 import sys
 from dataclasses import dataclass
 from functools import cached_property
-from math import prod
 from typing import Any, NamedTuple, Self
 
 import dask
@@ -18,12 +17,10 @@ from dask_stability.errors import InputError
 from dask_stability.store.index import from_index
 from dask_stability.study import tables
 from dask_stability.study.fingerprint import describe_data
-from dask_stability.study.follow_up import EVENT_STATUS
-from dask_stability.study.outcomes import Outcome, RiskAtHorizon
+from dask_stability.study.outcomes import Outcome
 from dask_stability.study.plan import Array, KnownArray
-from dask_stability.study.rare import common_classes
 from dask_stability.study.sample import Sample
-from dask_stability.study.tables import Table, as_class, is_pandas
+from dask_stability.study.tables import Table, is_pandas
 
 #: The names of the tasks that move a DataFrame's rows about. Only Dask's "tasks" method puts
 #: them in the same order each time.
@@ -174,69 +171,10 @@ class AuditData:
 
     def known(self, outcome: Outcome) -> dict[str, KnownArray]:
         labels, _ = self.points
-        return labels | outcome.at_points(self.y_eval, self.eval_weights)
-
-    def facts(self, outcome: Outcome) -> dict[str, Any]:
-        """What a paper says of the training data. Of its values, it names only classes."""
-        n_missing = _missing_per_row(self.X)
-        n_weighted = None if self.weights is None else int(np.count_nonzero(self.weights))
-        is_frame = isinstance(self.y, pd.DataFrame)
-        names = self.y.columns if is_frame else [getattr(self.y, "name", None)]
-        return {
-            "outcome_names": [str(name) for name in names if name is not None],
-            "n_predictors": prod(self.X.shape[1:]),
-            "n_missing_values": int(n_missing.sum()),
-            "n_incomplete_rows": int(np.count_nonzero(n_missing)),
-            "n_groups": None if self.clusters is None else int(self.clusters.max()) + 1,
-            "n_strata": None if self.strata is None else int(self.strata.max()) + 1,
-            "strata_of": "the outcome" if self._strata_fix(outcome) else None,
-            "n_weighted_rows": n_weighted,
-            "common_classes": common_classes(outcome.classes, outcome.class_codes),
-        } | self._event_status(outcome)
-
-    def _event_status(self, outcome: Outcome) -> dict[str, str]:
-        """The column and value that mean the event, where a censored outcome codes it as 1.
-
-        Booleans may have been made from any status, which is known only if their maker says.
-        """
-        if not (isinstance(outcome, RiskAtHorizon) and isinstance(self.y, pd.DataFrame)):
-            return {}
-        if EVENT_STATUS in self.y.attrs:
-            return dict(self.y.attrs[EVENT_STATUS])
-        for name, column in self.y.items():
-            if column.dtype.kind in "iuf" and np.array_equal(column, outcome.follow_up.had_event):
-                return {"event_status": f"{name} = 1"}
-        return {}
-
-    def _strata_fix(self, outcome: Outcome) -> bool:
-        """Whether each stratum has one class, as in a case-control sample."""
-        if self.strata is None or outcome.class_codes is None:
-            return False
-        n_classes = pd.DataFrame(outcome.class_codes).groupby(self.strata).nunique()
-        return bool(n_classes.max(axis=None) == 1)
-
-    def metadata(self, sample: Sample, event: Any) -> dict[str, Any]:
-        """What the store keeps about the run, beside its numbers."""
-        found: dict[str, Any] = {
-            "points_are_named": self.points_are_named and self.X_eval is self.X,
-        }
-        if sample.classes is None:
-            if event is not None:
-                raise InputError("event names a class, but the task is 'continuous'. Leave it out.")
-            return found
-        classes = sample.classes.tolist()
-        if event is not None:
-            found["event"] = {"label": as_class("event", event, classes), "by": "argument"}
-        elif self.last_level in classes:
-            found["event"] = {"label": as_class("y", self.last_level, classes), "by": "order"}
-        return found
-
-
-def _missing_per_row(X: Table) -> Array:
-    if sparse.issparse(X):
-        is_missing = sparse.csr_array((np.isnan(X.data), X.indices, X.indptr), X.shape)
-        return np.ravel(is_missing.sum(axis=1))
-    return np.asarray(np.asarray(pd.isna(X)).reshape(len(X), -1).sum(axis=1))
+        known = labels | outcome.at_points(self.y_eval, self.eval_weights)
+        if self.clusters is not None and self.X_eval is self.X:
+            known["resampled_cluster"] = KnownArray(("point",), self.clusters)
+        return known
 
 
 def _last_level(y: Any) -> Any:

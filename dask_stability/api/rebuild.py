@@ -22,10 +22,11 @@ from dask_stability.fitting.agreement import agree
 from dask_stability.fitting.job import Job
 from dask_stability.fitting.libraries import OnClassesPresent
 from dask_stability.reducers.instability.summary import representative_refit
-from dask_stability.reducers.views import holds_labels, predictions_of
-from dask_stability.study.plan import OWN_FIT, Array, Plan
-from dask_stability.study.resampling import BOOTSTRAP, SCHEMES
-from dask_stability.study.resampling.given import GivenResamples
+from dask_stability.reducers.views import predictions_of, study_of
+from dask_stability.study.plan import OWN_FIT, Array
+from dask_stability.study.resampling import BOOTSTRAP
+from dask_stability.study.resampling.base import GivenResamples
+from dask_stability.study.study import Plan
 
 #: A gap between a kernel and ``fit`` below this share of the predictions' range shows in no plot.
 _UNNOTICEABLE = 1e-3
@@ -102,26 +103,26 @@ def rebuild_refit(
     data = AuditData.check(
         X, y, X_eval=X_eval, y_eval=None, groups=groups, weights=sample_weight, strata=strata
     )
-    horizon = audit["horizon"].item() if "horizon" in audit.coords else None
+    study = study_of(audit)
     plan, job = AuditRequest(
         source=model,
         data=data,
-        task=audit["task"].item(),
+        task=study.outcome.task,
         n_bootstrap=number + 1,
         random_state=int(audit.attrs["random_state"]),
         method=_method_of(audit, prediction_method),
         param_grid=param_grid,
-        inner_cv=audit.attrs.get("inner_cv", "grouped"),
+        inner_cv="naive" if study.design.inner_cv == "naive" else "grouped",
         on_error="raise",
         engine=OWN_FIT,
         store=None,
-        resampling=SCHEMES[audit.attrs["resampling"]].kind or BOOTSTRAP,
+        resampling=study.design.resampling if study.design.scheme.resampler else BOOTSTRAP,
         resamples=resamples,
-        event=audit["event"].item() if "event" in audit.coords and horizon is None else None,
-        horizon=horizon,
+        event=study.event,
+        horizon=study.horizon,
     ).planned()
     job = replace(job, candidates=[job.candidates[_position_of(audit, plan)]])
-    _check_same_design(job, audit, number)
+    _check_same_design(plan, job, audit, number)
     with isolated(settings.threads_per_refit()) as caught:
         fits = job.candidates[0].fit(job.resampler.draws((0,), [number]))
     repeat_warnings(Counter(caught))
@@ -168,23 +169,21 @@ def _position_of(audit: xr.Dataset, plan: Plan) -> int:
 
 
 def _method_of(audit: xr.Dataset, given: Any) -> Any:
-    name = audit["prediction_method"].item()
+    name = study_of(audit).prediction_method
     if name == "callable" and not callable(given):
         raise InputError("The audit predicted with a function. Pass it as prediction_method.")
     return given if name == "callable" else name
 
 
-def _check_same_design(job: Job, audit: xr.Dataset, number: int) -> None:
+def _check_same_design(plan: Plan, job: Job, audit: xr.Dataset, number: int) -> None:
     """Name what can be named, before a fit that may be long."""
-    sample, stored = job.sample, audit.attrs
-    if sample.n_rows != stored["n_training_rows"]:
+    sample, given, stored = job.sample, plan.study.design, study_of(audit).design
+    if given.n_rows != stored.n_rows:
+        raise InputError(f"X has {given.n_rows:,} rows, but the audit's had {stored.n_rows:,}.")
+    if given.label != stored.label:
         raise InputError(
-            f"X has {sample.n_rows:,} rows, but the audit's had {stored['n_training_rows']:,}."
-        )
-    if job.resampler.name != stored["resampling"]:
-        raise InputError(
-            f"The audit resampled {stored['resampling']!r}, but these arguments would resample "
-            f"{job.resampler.name!r}. Pass the audit's groups, strata and resamples."
+            f"The audit resampled {stored.label!r}, but these arguments would resample "
+            f"{given.label!r}. Pass the audit's groups, strata and resamples."
         )
     if (n_points := sample.points[0].shape[0]) != audit.sizes.get("point", 1):
         raise InputError(
@@ -220,7 +219,7 @@ def _check_predictions(found: Array, job: Job, audit: xr.Dataset, number: int) -
 def _stored_predictions(job: Job, audit: xr.Dataset, number: int) -> Array:
     """As a fit gives them, which for labels is by their position among the classes."""
     values = audit["bootstrap"].sel(refit=number).transpose("point", ...).values
-    if not holds_labels(audit):
+    if not study_of(audit).outcome.has_labels:
         return values
     classes = pd.Index(job.sample.classes)
     return classes.get_indexer(values.ravel()).reshape(values.shape)

@@ -20,9 +20,10 @@ from dask_stability.fitting.refit import Refit
 from dask_stability.store import Backend, Manifest
 from dask_stability.study.disclosure import public
 from dask_stability.study.outcomes import Outcome
-from dask_stability.study.plan import OF_ORIGINAL, Plan
+from dask_stability.study.plan import OF_ORIGINAL
 from dask_stability.study.rare import n_rare_texts
 from dask_stability.study.sample import Memo, Sample
+from dask_stability.study.study import Plan
 
 _FORMS = (
     f"record must be one of {', '.join(map(repr, KINDS))}, a dict from names to functions of the "

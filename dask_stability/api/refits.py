@@ -12,8 +12,7 @@ import xarray as xr
 
 from dask_stability.api.record import ToRecord
 from dask_stability.api.request import Request
-from dask_stability.api.resampling import AUTO, Resampling
-from dask_stability.api.results.copies import NO_COPIES
+from dask_stability.api.resampling import Resampling
 from dask_stability.api.results.datasets import audit_dataset, check_out_of_bag
 from dask_stability.engine import Run, check_room, open_store
 from dask_stability.engine.tasks import Made
@@ -31,12 +30,12 @@ from dask_stability.reducers.instability.summary import instability
 from dask_stability.study import models
 from dask_stability.study.fingerprint import describe, describe_data, digest
 from dask_stability.study.outcomes import Outcome
-from dask_stability.study.plan import Plan
-from dask_stability.study.resampling import BOOTSTRAP, HALVES
-from dask_stability.study.resampling.base import Resampler
-from dask_stability.study.resampling.given import GivenResamples
+from dask_stability.study.resampling import AUTO, BOOTSTRAP, CHOICES, GIVEN
+from dask_stability.study.resampling.base import GivenResamples, Resampler
 from dask_stability.study.resampling.halves import LEAST_UNITS
 from dask_stability.study.resampling.seeds import resolve_seed
+from dask_stability.study.resampling.units import Units
+from dask_stability.study.study import Plan
 
 _FIRST_LOOK = 50  # a standard error from fewer refits is too noisy to stop on
 _GROWTH = 1.15  # from one look to the next, and so about the most by which a run overshoots
@@ -64,7 +63,7 @@ def until_precise(audit_of: Callable[[int], xr.Dataset], precision: float, cap: 
     if error > precision:
         warnings.warn(
             f"precision={precision:g} was not reached: after {cap} refits the relative standard "
-            f"error is {error:.3g}. Raise n_bootstrap; with a store, the run carries on.",
+            f"error is {error:.3g}. Ask for more refits; with a store, the run carries on.",
             StabilityWarning,
             stacklevel=4,
         )
@@ -96,6 +95,12 @@ class AuditRequest(Request):
     scoring: Any = None  # a frontier's HeldOutScore
     record: Any = None
 
+    @property
+    def scheme(self) -> str:
+        if self.resamples is not None:
+            return GIVEN
+        return BOOTSTRAP if self.resampling == AUTO else self.resampling
+
     def _complete(
         self, cells: list[dict[str, Any]], chosen: list[models.Model], outcome: Outcome
     ) -> xr.Dataset:
@@ -114,6 +119,7 @@ class AuditRequest(Request):
             with self._start(plan, job, backend, cap) as run:
                 return self._finish(run, {})
         first_kind = resampling.first_kind(plan, backend)
+        plan = replace(plan, study=plan.study.with_design(resampling=first_kind))
         job = self._job(resampling.resampler(first_kind, cap), refits)
         plan, job = to_record.added_to(plan, resampling.ready_for_trial(plan, job), backend)
         with self._start(plan, job, backend, cap) as run:
@@ -121,7 +127,11 @@ class AuditRequest(Request):
             if kind == first_kind:
                 return self._finish(run, made)
         # Nothing is written yet. Kernels are judged on a run's own draws, so this one starts anew.
-        plan = replace(run.plan, metadata=run.tensor.manifest.metadata)
+        plan = replace(
+            run.plan,
+            study=plan.study.with_design(resampling=kind),
+            metadata=run.tensor.manifest.metadata,
+        )
         job = replace(job, resampler=resampling.resampler(kind, cap))
         with self._start(plan, job, backend, cap) as run:
             return self._finish(run, made)
@@ -149,16 +159,21 @@ class AuditRequest(Request):
         return plan, self._job(resampler, refits)
 
     def _resampling(self, outcome: Outcome, seed: int) -> Resampling:
-        asked, clusters = self.resampling, self.data.clusters
-        n_units = len(self.data.y) if clusters is None else clusters.max() + 1
-        if asked == AUTO and (self.inner_cv == "naive" or n_units < LEAST_UNITS):
+        data, asked = self.data, self.resampling
+        units = Units(
+            n_rows=len(data.y),
+            clusters=data.clusters,
+            strata=data.strata,
+            codes=outcome.class_codes,
+        )
+        if asked == AUTO and (self.inner_cv == "naive" or units.count < LEAST_UNITS):
             asked = BOOTSTRAP
-        return Resampling(asked=asked, data=self.data, codes=outcome.class_codes, seed=seed)
+        return Resampling(asked=asked, units=units, codes=outcome.class_codes, seed=seed)
 
     def _with_resamples(self, plan: Plan, given: GivenResamples | None) -> Plan:
         """The plan, with what a store must know of the caller's own resamples."""
         if given and not given.has_copies:
-            plan = replace(plan, metadata=plan.metadata | {NO_COPIES: True})
+            plan = replace(plan, study=plan.study.with_design(has_copies=False))
         if self.store is None:
             return plan
         rows = given and [describe_data(given.rows(i)) for i in range(len(given.resamples))]
@@ -171,11 +186,11 @@ class AuditRequest(Request):
 
     def _check_options(self) -> None:
         super()._check_options()
-        check_option("resampling", self.resampling, (AUTO, BOOTSTRAP, HALVES))
+        check_option("resampling", self.resampling, CHOICES)
         check_out_of_bag(self.out_of_bag, self.data.X_eval is self.data.X)
         if self.resamples is not None and self.data.strata is not None:
             raise InputError("resamples are drawn already, so strata would do nothing. Pass one.")
-        if self.resamples is not None and self.resampling == HALVES:
+        if self.resamples is not None and self.resampling not in (AUTO, BOOTSTRAP):
             raise InputError("resamples are drawn already, so leave resampling out.")
         precision = self.precision
         if precision is not None and not (isinstance(precision, Real) and 0 < precision < 1):
@@ -190,8 +205,8 @@ class AuditRequest(Request):
         also_given = self.method, self.scoring and self.scoring.scoring
         return Job(resampler=resampler, candidates=refits, recorders=kept, also_given=also_given)
 
-    def _facts(self, outcome: Outcome, refits: list[Refit]) -> dict[str, Any]:
-        facts = super()._facts(outcome, refits)
+    def _facts(self, outcome: Outcome) -> dict[str, Any]:
+        facts = super()._facts(outcome)
         if self.scoring and isinstance(self.scoring.scoring, str):
             facts["score_name"] = self.scoring.scoring
         return facts

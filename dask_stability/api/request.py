@@ -3,12 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from math import prod
 from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
 import sklearn
 import xarray as xr
+from scipy import sparse
 
 from dask_stability.api.data import AuditData
 from dask_stability.api.results.copies import warn_of_leaks
@@ -22,13 +24,15 @@ from dask_stability.store import Backend
 from dask_stability.study import grid, models, outcomes, users_code
 from dask_stability.study.disclosure import public
 from dask_stability.study.fingerprint import UNSEEN, describe, is_users
-from dask_stability.study.follow_up import as_horizon, is_records
+from dask_stability.study.follow_up import EVENT_STATUS, as_horizon, is_records
 from dask_stability.study.function_model import FunctionModel
-from dask_stability.study.outcomes import Outcome, RiskAtHorizon
+from dask_stability.study.outcomes import Outcome, Probabilities, RiskAtHorizon
 from dask_stability.study.parts import final_model
-from dask_stability.study.plan import Plan
-from dask_stability.study.resampling import HALVES, SCHEMES
-from dask_stability.study.tables import Table, conventional_event
+from dask_stability.study.plan import Array
+from dask_stability.study.rare import common_classes
+from dask_stability.study.resampling import GIVEN
+from dask_stability.study.study import Design, Plan, Study
+from dask_stability.study.tables import Table, as_class, conventional_event
 
 _NEEDS_HORIZON = (
     "The outcome is a censored time. Pass horizon=, in the units of the times, to audit the risk "
@@ -46,6 +50,11 @@ def settle_outcome(
         )
     if task is not None:
         check_option("task", task, dict.fromkeys(kind.task for kind in outcomes.OUTCOMES))
+    if isinstance(method, str) and method == "auto":
+        is_one_column = horizon is None and prod(data.y.shape[1:]) == 1
+        gives_risks = all(hasattr(estimator, "predict_proba") for estimator in estimators)
+        has_risks = is_one_column and gives_risks and task in (None, Probabilities.task)
+        method = "predict_proba" if has_risks else "predict"
     method_name = outcomes.method_name(method)
     if horizon is None:
         outcome = _uncensored(estimators, data, task, method)
@@ -98,20 +107,6 @@ def _is_binary(y: Table) -> bool:
     return values.dtype.kind in "biuf" and bool(np.isin(values, [0, 1]).all())
 
 
-def settle_event(estimators: Sequence[Any], outcome: Outcome, event: Any) -> Any:
-    """The audit's event is by default the one whose risk the user's functions say they give."""
-    if outcome.horizon is not None or outcome.classes is None:
-        return event
-    said = {model.event for model in _of_functions(estimators) if model.predicts == "risk"}
-    assumed = conventional_event(outcome.classes.tolist())
-    if None in said and event is not None and event != assumed:
-        raise InputError(
-            f"The audit's event is {event!r}, but nothing says whose risk the FunctionModel gives. "
-            "Pass event= to FunctionModel too."
-        )
-    return said.pop() if event is None and len(said) == 1 else event
-
-
 _ON_FAILURE = "To count such refits and leave them out, pass on_error='skip'."
 _ON_FAILURE_OF_A_HALF = (
     " If half of the rows are too few for the model, pass resampling='bootstrap'."
@@ -153,6 +148,11 @@ class Request(ABC):
         )
         return cells, chosen, outcome
 
+    @property
+    @abstractmethod
+    def scheme(self) -> str:
+        """The key in ``SCHEMES`` of the draws; until a trial has chosen, of the usual ones."""
+
     @abstractmethod
     def _complete(
         self, cells: list[dict[str, Any]], chosen: list[models.Model], outcome: Outcome
@@ -171,9 +171,9 @@ class Request(ABC):
         pairs = zip(job.candidates, plan.modules, strict=True)
         estimators = (own.estimator if modules else None for own, modules in pairs)
         code = plan.code or users_code.fingerprints(estimators, job.also_given)
-        is_half = SCHEMES[job.resampler.name].kind == HALVES
+        is_half = plan.study.design.scheme.is_subsample
         return Run(
-            replace(plan, attrs=plan.attrs | {"resampling": job.resampler.name}, code=code),
+            replace(plan, code=code),
             job,
             backend,
             capacity=capacity,
@@ -207,11 +207,12 @@ class Request(ABC):
             )
             for model, own_modules in zip(chosen, modules, strict=True)
         ]
-        event = settle_event(estimators, outcome, self.event)
         has_grid = self.param_grid is not None or isinstance(self.source, Mapping)
+        title = grid.title(self.source) if has_grid else described[0].title
         _, index_levels = self.data.points
         plan = Plan(
             kind=self.kind,
+            study=self._study(title, estimators, outcome),
             seed=seed,
             inputs=inputs,
             candidates=tuple(
@@ -221,36 +222,55 @@ class Request(ABC):
             has_grid=has_grid,
             axes={},
             known=self.data.known(outcome),
-            attrs={
-                "task": outcome.task,
-                "metric": outcome.metric,
-                "prediction_method": outcomes.method_name(outcome.method),
-                "model": grid.title(self.source) if has_grid else described[0].title,
-                "horizon": outcome.horizon,
-                "n_training_rows": sample.n_rows,
-                "index": index_levels,
-                "outputs": self._output_names(outcome),
-            },
+            attrs={"index": index_levels},
             modules=tuple(own_modules | shared_modules for own_modules in modules),
-            metadata=self.data.metadata(sample, event) | {"facts": self._facts(outcome, refits)},
+            metadata={"facts": self._facts(outcome)},
         )
         return plan, refits
 
-    def _facts(self, outcome: Outcome, refits: list[Refit]) -> dict[str, Any]:
-        """What a report says of the run, which no number depends on."""
-        return self.data.facts(outcome) | {"inner_cv": self._inner_cv(refits)}
-
-    def _output_names(self, outcome: Outcome) -> list[str] | None:
-        """The names of y's columns, if there are several and the model predicts each."""
-        y = self.data.y
-        has_outputs = outcome.method == "predict" and outcome.horizon is None
+    def _study(self, title: str, estimators: list[Any], outcome: Outcome) -> Study:
+        data, y = self.data, self.data.y
+        has_outputs = outcome.method == "predict" and not outcome.is_censored
         has_names = has_outputs and isinstance(y, pd.DataFrame) and y.shape[1] > 1
-        return [str(name) for name in y.columns] if has_names else None
+        event, event_by = _event(estimators, outcome, self.event, data.last_level)
+        is_drawn = self.scheme != GIVEN
+        return Study(
+            model=title,
+            outcome=type(outcome),
+            prediction_method=outcomes.method_name(outcome.method),
+            n_classes=0 if outcome.classes is None else len(outcome.classes),
+            event=event,
+            event_by=event_by,
+            horizon=outcome.horizon,
+            outputs=tuple(map(str, y.columns)) if has_names else (),
+            design=Design(
+                resampling=self.scheme,
+                n_rows=len(y),
+                at_training_rows=data.X_eval is data.X,
+                points_are_named=data.points_are_named and data.X_eval is data.X,
+                has_clusters=is_drawn and data.clusters is not None,
+                n_groups=None if data.clusters is None else int(data.clusters.max()) + 1,
+                has_strata=data.strata is not None,
+                n_strata=None if data.strata is None else int(data.strata.max()) + 1,
+                strata_fix_outcome=_has_one_class_each(data.strata, outcome.class_codes),
+                is_weighted=data.weights is not None,
+                n_weighted_rows=None if data.weights is None else int(np.sum(data.weights > 0)),
+                inner_cv=self.inner_cv if any(map(inner_cv.tuned_steps, estimators)) else None,
+            ),
+        )
 
-    def _inner_cv(self, refits: list[Refit]) -> str | None:
-        """How the models' own cross-validation split the rows, if any has one."""
-        is_tuned = any(inner_cv.tuned_steps(refit.estimator) for refit in refits)
-        return self.inner_cv if is_tuned else None
+    def _facts(self, outcome: Outcome) -> dict[str, Any]:
+        """What a report says of the training data. Of its values, this names only classes."""
+        X, y = self.data.X, self.data.y
+        n_missing = _missing_per_row(X)
+        names = y.columns if isinstance(y, pd.DataFrame) else [getattr(y, "name", None)]
+        return {
+            "outcome_names": [str(name) for name in names if name is not None],
+            "n_predictors": prod(X.shape[1:]),
+            "n_missing_values": int(n_missing.sum()),
+            "n_incomplete_rows": int(np.count_nonzero(n_missing)),
+            "common_classes": common_classes(outcome.classes, outcome.class_codes),
+        } | _event_status(y, outcome)
 
     def _fingerprints(self, outcome: Outcome, modules: set[str]) -> dict[str, dict[str, str]]:
         """Describe what every candidate shares, adding to ``modules`` the code that it runs."""
@@ -269,3 +289,53 @@ class Request(ABC):
         if self.store is not None:
             inputs |= self.data.fingerprints()
         return inputs
+
+
+def _event(
+    estimators: Sequence[Any], outcome: Outcome, event: Any, last_level: Any
+) -> tuple[Any, str]:
+    """The event, and what says so. By default it is the class whose risk a function gives."""
+    if outcome.classes is None:
+        if event is not None:
+            raise InputError("event names a class, but the task is 'continuous'. Leave it out.")
+        return None, ""
+    classes = outcome.classes.tolist()
+    of_risks = [model for model in _of_functions(estimators) if model.predicts == "risk"]
+    said = set() if outcome.is_censored else {model.event for model in of_risks}
+    if None in said and event is not None and event != conventional_event(classes):
+        raise InputError(
+            f"The audit's event is {event!r}, but nothing says whose risk the FunctionModel gives. "
+            "Pass event= to FunctionModel too."
+        )
+    event = said.pop() if event is None and len(said) == 1 else event
+    if event is not None:
+        return as_class("event", event, classes), "argument"
+    return (as_class("y", last_level, classes), "order") if last_level in classes else (None, "")
+
+
+def _has_one_class_each(strata: Array | None, codes: Array | None) -> bool:
+    if strata is None or codes is None:
+        return False
+    return bool(pd.DataFrame(codes).groupby(strata).nunique().max(axis=None) == 1)
+
+
+def _event_status(y: Table, outcome: Outcome) -> dict[str, str]:
+    """The column and value that mean the event, where a censored outcome codes it as 1.
+
+    Booleans may have been made from any status, which is known only if their maker says.
+    """
+    if not (isinstance(outcome, RiskAtHorizon) and isinstance(y, pd.DataFrame)):
+        return {}
+    if EVENT_STATUS in y.attrs:
+        return dict(y.attrs[EVENT_STATUS])
+    for name, column in y.items():
+        if column.dtype.kind in "iuf" and np.array_equal(column, outcome.follow_up.had_event):
+            return {"event_status": f"{name} = 1"}
+    return {}
+
+
+def _missing_per_row(X: Table) -> Array:
+    if sparse.issparse(X):
+        is_missing = sparse.csr_array((np.isnan(X.data), X.indices, X.indptr), X.shape)
+        return np.ravel(is_missing.sum(axis=1))
+    return np.asarray(np.asarray(pd.isna(X)).reshape(len(X), -1).sum(axis=1))

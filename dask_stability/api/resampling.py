@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from dask_stability.api.data import AuditData
 from dask_stability.api.results.copies import (
     HALVES_TOO_SMALL,
     HARMED,
@@ -30,11 +29,11 @@ from dask_stability.fitting.job import Job
 from dask_stability.fitting.recorders import Recorder
 from dask_stability.reducers.out_of_bag import own_row_pull
 from dask_stability.store import Backend, Manifest
-from dask_stability.study.plan import ORIGINAL, OWN_FIT, Array, Cell, Plan
-from dask_stability.study.resampling import BOOTSTRAP, HALVES, SCHEMES
+from dask_stability.study.plan import ORIGINAL, OWN_FIT, Array, Cell
+from dask_stability.study.resampling import AUTO, BOOTSTRAP, HALVES, SCHEMES
 from dask_stability.study.resampling.base import Draw, Resampler, stacked
-from dask_stability.study.resampling.bootstrap import Bootstrap
-from dask_stability.study.resampling.halves import HalfSamples, Units
+from dask_stability.study.resampling.units import Units
+from dask_stability.study.study import Plan
 from dask_stability.study.tables import take
 
 N_REFITS = 20  # of each kind; in simulations, thirty gave the same verdicts
@@ -278,7 +277,6 @@ class Trial:
         return any(change > _REORDERING * variance for change in changes)
 
 
-AUTO = "auto"
 #: With no more rows than this, or rows of some class, a half may be too small for a model.
 _FEW_ROWS, _FEW_OF_A_CLASS = 2000, 100
 _USUAL_REFITS = 200  # among so many half-samples, a trial looks for the hardest to fit
@@ -289,31 +287,20 @@ class Resampling:
     """The argument ``resampling``, and the design that either kind of draw follows."""
 
     asked: str
-    data: AuditData
+    units: Units
     codes: Array | None  # the rows' classes
     seed: int
 
     def resampler(self, kind: str, count: int) -> Resampler:
-        data, n_rows = self.data, len(self.data.y)
-        if kind == HALVES:
-            units = Units(
-                n_rows=n_rows, clusters=data.clusters, strata=data.strata, codes=self.codes
-            )
-            return HalfSamples(units=units, count=count, seed=self.seed, codes=self.codes)
-        return Bootstrap(
-            n_rows=n_rows,
-            count=count,
-            seed=self.seed,
-            clusters=data.clusters,
-            codes=self.codes,
-            strata=data.strata,
-        )
+        make = SCHEMES[kind].resampler
+        assert make is not None
+        return make(units=self.units, count=count, seed=self.seed)
 
     def first_kind(self, plan: Plan, backend: Backend | None) -> str:
         """That of a stored run, which is checked as it is; else the choice before any trial."""
         stored = Manifest.read(backend) if backend else None
-        if stored and stored.kind == plan.kind and (kind := _kind_of(stored)):
-            return kind
+        if stored and stored.study.design.scheme.resampler:
+            return stored.study.design.resampling
         return self._choice(wants_halves=bool(_known_to_leak(plan)))
 
     def ready_for_trial(self, plan: Plan, job: Job) -> Job:
@@ -337,14 +324,14 @@ class Resampling:
             manifest.metadata, made = manifest.metadata | {TRIALS: earlier | verdicts}, tried.made
         harmed = harmed_by_copies(manifest, manifest.entries)
         kind = self._choice(wants_halves=bool(harmed) and not are_halves_too_small(manifest))
-        if run.is_resumed and kind != _kind_of(manifest):
+        if run.is_resumed and kind != manifest.study.design.resampling:
             raise self._mismatch(run, harmed)
         return kind, made.get(kind, {})
 
     def _to_try(self, plan: Plan, job: Job) -> list[int]:
         """The candidates that are known to leak, if the data are few; else those that may."""
         if known := _known_to_leak(plan):
-            return known if len(self.data.y) <= _FEW_ROWS or self._rare_rows() is not None else []
+            return known if self.units.n_rows <= _FEW_ROWS or self._rare_rows() is not None else []
         return [at for at, refit in enumerate(job.candidates) if copies.may_leak(refit.estimator)]
 
     def _verdicts(self, tried: Trial) -> dict[int, str]:
@@ -370,21 +357,17 @@ class Resampling:
 
     def _mismatch(self, run: Run, harmed: list[str]) -> StoreMismatchError:
         assert run.backend is not None
-        stored, why = _kind_of(run.tensor.manifest), ""
+        stored, why = run.tensor.manifest.study.design.resampling, ""
         if self.asked == AUTO and stored == BOOTSTRAP:
             why = f", whose copies of a row leak into {' and '.join(harmed)}"
-        held = "bootstrap resamples" if stored == BOOTSTRAP else "half-samples"
+        held = f"{SCHEMES[stored].noun}s"
         return StoreMismatchError(
-            f"{run.backend.name} holds refits on {held}{why}. This call would draw the other kind, "
+            f"{run.backend.name} holds refits on {held}{why}. This call would draw another kind, "
             f"so pass a new store; or pass resampling={stored!r} to carry on as before."
         )
 
 
 def _known_to_leak(plan: Plan) -> list[int]:
-    n_rows, method = plan.attrs["n_training_rows"], plan.attrs["prediction_method"]
+    n_rows, method = plan.study.design.n_rows, plan.study.prediction_method
     leaks = (copies.known_leaks(c.model, n_rows=n_rows, method=method) for c in plan.candidates)
     return [at for at, found in enumerate(leaks) if found]
-
-
-def _kind_of(manifest: Manifest) -> str:
-    return SCHEMES[manifest.attrs["resampling"]].kind

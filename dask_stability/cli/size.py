@@ -19,7 +19,8 @@ from dask_stability.cli.shared import (
 from dask_stability.cli.study import read_study
 from dask_stability.errors import InputError, StabilityWarning
 from dask_stability.metrics.table import BY_NAME
-from dask_stability.reducers.sample_size.required import computed, lines_of, predicted
+from dask_stability.reducers.sample_size.required import computed, lines_of
+from dask_stability.reducers.views import study_of
 from dask_stability.report.wording import number
 
 _FIGURES = "mape", "pairwise", "score"
@@ -81,7 +82,9 @@ def _echo_curve(figures: xr.Dataset, needed: xr.Dataset | None) -> None:
     for n_rows in figures["train_size"].values:
         at = figures.sel(train_size=n_rows)
         rows.append([number(n_rows), *(plus_or_minus(at, name) for name in titles)])
-    click.echo(f"How far the {predicted(figures)} moves with another sample of each size:\n")
+    click.echo(
+        f"How far the {study_of(figures).prediction_name()} moves with another sample of each size:\n"
+    )
     echo_table(rows)
     answer = "Pass --mape for the rows that a target needs."
     if needed is None:

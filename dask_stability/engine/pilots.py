@@ -8,7 +8,8 @@ from dask_stability.engine.pool import CRASHED
 from dask_stability.engine.schedulers import Cost, Scheduler
 from dask_stability.engine.tasks import FailedPilot, PilotTask
 from dask_stability.errors import RefitError, StabilityWarning
-from dask_stability.study.plan import OWN_FIT, Pilot, Plan
+from dask_stability.study.plan import OWN_FIT, Pilot
+from dask_stability.study.study import Plan
 
 #: By the candidate's position in the plan.
 Pilots = dict[int, Pilot]

@@ -22,7 +22,8 @@ from dask_stability.engine.tasks import ReplayTask, StoredRefits
 from dask_stability.errors import RefitError, StabilityWarning, StoreMismatchError
 from dask_stability.fitting.agreement import Verdict, are_same, shows_change
 from dask_stability.store import Entry
-from dask_stability.study.plan import ORIGINAL, OWN_FIT, PYTHON, Block, Candidate, Cell, Pilot, Plan
+from dask_stability.study.plan import ORIGINAL, OWN_FIT, PYTHON, Block, Candidate, Cell, Pilot
+from dask_stability.study.study import Plan
 
 #: So many refits outvote two that rounding has tipped, and show how far apart refits are.
 N_REPLAYS = 5

@@ -12,7 +12,8 @@ from dask_stability.engine.tasks import RetryTask
 from dask_stability.errors import StoreMismatchError
 from dask_stability.store import Backend, Entry, Manifest, ZarrTensor
 from dask_stability.study.fingerprint import UNSEEN, is_users
-from dask_stability.study.plan import OWN_FIT, Plan
+from dask_stability.study.plan import OWN_FIT
+from dask_stability.study.study import Plan
 
 #: The cause of a crash has these words, also where the rest of it is withheld.
 _KILLED_WORDS = "killed its worker"

@@ -31,7 +31,8 @@ from dask_stability.store import (
     open_backend,
 )
 from dask_stability.store.manifest import versions_for
-from dask_stability.study.plan import NAMED, Cell, Plan, Record
+from dask_stability.study.plan import NAMED, Cell, Record
+from dask_stability.study.study import Plan
 
 _ROUNDS = 3  # of writing a block, before it is clear that the store does not keep it
 
@@ -110,6 +111,7 @@ class Run:
         manifest = Manifest(
             run_id=uuid.uuid4().hex,
             kind=plan.kind,
+            study=plan.study,
             seed=plan.seed,
             versions=versions_for(plan.libraries),
             inputs=plan.inputs,

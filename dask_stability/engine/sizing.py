@@ -10,7 +10,8 @@ from dask_stability.engine import settings
 from dask_stability.errors import InputError, StoreError
 from dask_stability.store import Backend, Layout
 from dask_stability.store.tensor import band_bytes, even_part, point_bytes
-from dask_stability.study.plan import Field, Pilot, Plan
+from dask_stability.study.plan import Field, Pilot
+from dask_stability.study.study import Plan
 
 _SURELY_FITS_BYTES = 2**27  # less is not worth importing distributed to ask about
 #: The least and the most that a task aims at; scheduling and writing cost about 10 ms a task.

@@ -24,7 +24,8 @@ from dask_stability.fitting.agreement import Values, Verdict, compare, shows_cha
 from dask_stability.fitting.job import Job
 from dask_stability.store.manifest import versions_for
 from dask_stability.study.fingerprint import is_editable, is_users
-from dask_stability.study.plan import ORIGINAL, OWN_FIT, Cell, Plan
+from dask_stability.study.plan import ORIGINAL, OWN_FIT, Cell
+from dask_stability.study.study import Plan
 
 _LEAST_FRAME_BYTES = 2**20  # smaller arrays are cheaper to copy into the pickle than to send apart
 _MACHINERY = "__builtins__", "__loader__", "__spec__"  # of a module, and not its state

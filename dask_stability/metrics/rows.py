@@ -17,10 +17,7 @@ from dask_stability.metrics.calibration import (
     surprise,
 )
 from dask_stability.study.outcomes import (
-    Labels,
     Outcome,
-    Probabilities,
-    RiskAtHorizon,
 )
 from dask_stability.study.plan import Array
 
@@ -49,11 +46,11 @@ class Meaning:
 
     @property
     def has_labels(self) -> bool:
-        return issubclass(self.kind, Labels)
+        return self.kind.has_labels
 
     @property
     def has_risks(self) -> bool:
-        return issubclass(self.kind, Probabilities)
+        return self.kind.has_risks
 
     @property
     def event_label(self) -> Any:
@@ -61,7 +58,7 @@ class Meaning:
 
     @property
     def is_censored(self) -> bool:
-        return issubclass(self.kind, RiskAtHorizon)
+        return self.kind.is_censored
 
     def codes(self, labels: Array) -> Array:
         """Labels as positions: -1 for a class that is not selected, and NaN where masked."""
@@ -200,7 +197,8 @@ class Subset:
     """Some of a model's usable rows, given as the number of copies of each.
 
     A refit is scored on its resample, on all rows and out of bag. The three share what ``whole``
-    has computed, such as the order of the risks. ``copies`` is boolean where no row can be repeated.
+    has computed, such as the order of the risks.
+    ``copies`` is boolean where no row can be repeated.
     """
 
     whole: Scored

@@ -43,7 +43,7 @@ class CodedOutcomes(np.ndarray[Any, Any]):
 
 
 class StandIn(BaseEstimator):
-    """To a scorer, a fitted model. ``methods`` has a function of X for each way that it predicts."""
+    """To a scorer, a fitted model. Each of its ``methods`` is a function of X."""
 
     def __init__(
         self, methods: Mapping[str, Callable[[Any], Array]], classes: Array | None

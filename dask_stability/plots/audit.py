@@ -15,13 +15,7 @@ from dask_stability.plots.style import Sketch
 from dask_stability.reducers.bands import read_again
 from dask_stability.reducers.instability.intervals import LEVEL, instability_interval
 from dask_stability.reducers.instability.summary import instability
-from dask_stability.reducers.views import (
-    compared,
-    holds_labels,
-    is_out_of_bag,
-    numbers_of,
-    one_class,
-)
+from dask_stability.reducers.views import compared, is_out_of_bag, numbers_of, one_class, study_of
 from dask_stability.study.plan import Array
 
 _MOST_VALUES = 2_000_000  # that a plot brings into memory
@@ -162,7 +156,7 @@ def prediction_instability(
     n_bins: int = _N_BAND_BINS,
 ) -> Sketch:
     audit = style.one_model(result)
-    if holds_labels(audit):
+    if study_of(audit).outcome.has_labels:
         n_points = max(10_000, _MOST_VALUES // audit.sizes["refit"])
         sample = _sampled(*compared(audit), n_points, _MOST_VALUES, random_state)
         return Sketch(sample, partial(_draw_label_moves, audit))
@@ -279,7 +273,7 @@ def mape_by_prediction(
     result: xr.Dataset, class_label: Any, *, n_bins: int = _N_MAPE_BINS
 ) -> Sketch:
     audit, event = style.one_model(result), None
-    if not holds_labels(audit):
+    if not study_of(audit).outcome.has_labels:
         event = numbers_of(audit, class_label).event
         audit = one_class(audit, event)
     needs = instability(audit, ["mape_per_point"])["mape_per_point"].data, compared(audit)[1].data
@@ -289,7 +283,7 @@ def mape_by_prediction(
 def _draw_mape(
     audit: xr.Dataset, event: Any, n_bins: int, ax: Axes, mape: Array, base: Array
 ) -> Axes:
-    has_mape, is_labels = ~np.isnan(mape), holds_labels(audit)
+    has_mape, is_labels = ~np.isnan(mape), study_of(audit).outcome.has_labels
     mape, base = mape[has_mape], base[has_mape]
     if is_labels:
         base, classes = pd.factorize(base.astype(audit["original"].dtype), sort=True)

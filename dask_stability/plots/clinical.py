@@ -13,13 +13,7 @@ from dask_stability.plots import style
 from dask_stability.plots.style import Sketch
 from dask_stability.reducers.instability import curves as clinical
 from dask_stability.reducers.instability.intervals import classification_instability
-from dask_stability.reducers.views import (
-    CENTRE,
-    is_censored,
-    is_out_of_bag,
-    numbers_of,
-    with_centre,
-)
+from dask_stability.reducers.views import CENTRE, is_out_of_bag, numbers_of, study_of, with_centre
 from dask_stability.study.plan import Array
 
 # More curves or dots than these would take longer to draw, and show no more.
@@ -176,7 +170,10 @@ def calibration_labels(audit: xr.Dataset, event: Any) -> tuple[str, str]:
     if event is None:
         return "Prediction", "Mean observed outcome"
     what = style.quantity(audit, event)
-    return f"Predicted {what}", f"Observed {what if is_censored(audit) else 'share'}"
+    return (
+        f"Predicted {what}",
+        f"Observed {what if study_of(audit).outcome.is_censored else 'share'}",
+    )
 
 
 def _draw_calibration(labels: tuple[str, str], ax: Axes, curves: xr.Dataset) -> Axes:

@@ -14,11 +14,10 @@ from dask_stability.reducers.sample_size.required import (
     Line,
     answer_for,
     as_target,
-    compares_labels,
     computed,
     lines_of,
-    predicted,
 )
+from dask_stability.reducers.views import study_of
 
 _SCORES = {"auc": "AUC", "r2": "R²", "brier": "Brier score", "accuracy": "accuracy"}
 _MARGIN = 1.25  # how far an extrapolation is drawn past the size that it must reach
@@ -70,7 +69,7 @@ def plot_stability_curve(
     if mape is not None:
         mape = as_target(mape, figures)
         needed = [answer_for(line, mape).size for line in lines]
-    ax, n_rows = style.axes(ax), curve.attrs["n_training_rows"]
+    ax, n_rows = style.axes(ax), study_of(curve).design.n_rows
     is_extended = metric == "mape" and any(line.has_law for line in lines)
     for line, colour, marker in zip(lines, cycle(style.SERIES), cycle("os^DvPX"), strict=False):
         ax.errorbar(
@@ -145,7 +144,7 @@ def _name(figures: xr.Dataset, metric: str) -> str:
     if metric == "score":
         return f"Held-out {_SCORES[figures['score'].attrs['name']]}"
     if metric == "mape":
-        return f"MAPE of the {predicted(figures)}"
-    if compares_labels(figures):
+        return f"MAPE of the {study_of(figures).prediction_name()}"
+    if study_of(figures).outcome.has_labels:
         return "Share of cases on which two fits disagree"
     return "Mean squared gap between two fits"

@@ -9,7 +9,7 @@ import xarray as xr
 from matplotlib.axes import Axes
 
 from dask_stability.errors import InputError
-from dask_stability.reducers.views import is_censored, is_out_of_bag, predictions_of
+from dask_stability.reducers.views import is_out_of_bag, predictions_of, study_of
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 BLUE, ORANGE, GREEN, RED, SKY, PINK = (
@@ -21,6 +21,7 @@ BLUE, ORANGE, GREEN, RED, SKY, PINK = (
     "#CC79A7",
 )
 SERIES = BLUE, ORANGE, GREEN, RED, PINK, SKY
+_LONGEST_CLASS = 24  # characters of its name that fit along an axis
 GREY, PALE_GREY = "#767676", "#C8C8C8"
 #: Without these, Matplotlib reads a "$" in a class or column name as mathematics.
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
@@ -59,11 +60,8 @@ def legend_name(text: Any, width: int) -> str:
 
 def quantity(audit: xr.Dataset, event: Any) -> str:
     """Name what is predicted; ``event`` is None unless that is a class's probability."""
-    if event is None:
-        return "prediction"
-    if not is_censored(audit):
-        return f"probability of class {shorten(event, 24)}"
-    return f"{'risk' if event else 'chance of no event'} by {float(audit['horizon']):g}"
+    is_long = len(str(event)) > _LONGEST_CLASS
+    return study_of(audit).prediction_name(shorten(event, _LONGEST_CLASS) if is_long else event)
 
 
 def reference(audit: xr.Dataset, what: str) -> str:

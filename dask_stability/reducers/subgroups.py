@@ -11,6 +11,7 @@ import xarray as xr
 from dask_stability.errors import InputError
 from dask_stability.reducers import views
 from dask_stability.reducers.bands import read_again, require
+from dask_stability.reducers.views import study_of
 from dask_stability.study import tables
 from dask_stability.study.follow_up import FollowUp
 from dask_stability.study.plan import Array
@@ -157,7 +158,7 @@ def _read_apart(audit: xr.Dataset) -> xr.Dataset:
 
 def _with_own_censoring(part: xr.Dataset) -> xr.Dataset:
     """Censoring often differs by subgroup, whose event rate must be its own Kaplan-Meier risk."""
-    if not views.is_censored(part):
+    if not study_of(part).outcome.is_censored:
         return part
     advice = "a censored audit must keep its coordinates follow_up, had_event and design_weight."
     time, had_event, own = (

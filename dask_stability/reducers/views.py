@@ -1,5 +1,6 @@
 """Pick out of an audit the arrays that a reducer or plot needs, or say what is missing."""
 
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import dask.array as da
@@ -15,11 +16,10 @@ from dask_stability.study.outcomes import (
     OUTCOMES,
     Labels,
     Numbers,
-    Outcome,
-    Probabilities,
     Rankings,
 )
 from dask_stability.study.plan import Array
+from dask_stability.study.study import Study
 from dask_stability.study.tables import as_class, conventional_event
 
 
@@ -44,11 +44,6 @@ class Event(NamedTuple):
         return self.label
 
 
-def n_classes(audit: xr.Dataset) -> int:
-    """How many classes the run had, whichever of them are selected."""
-    return int(audit["bootstrap"].attrs.get("n_classes", audit["classes"].size))
-
-
 def event_of(audit: xr.Dataset, class_label: Any = None) -> Event:
     """Return the event of an audit of a classifier."""
     classes = np.atleast_1d(audit["classes"].values).tolist()
@@ -61,7 +56,7 @@ def event_of(audit: xr.Dataset, class_label: Any = None) -> Event:
             EventSource.ORDER if audit["event"].attrs.get("by") == "order" else EventSource.DECLARED
         )
         return Event(label, source, classes)
-    if n_classes(audit) > 2:
+    if study_of(audit).n_classes > 2:
         return Event(None, EventSource.UNKNOWN, classes)
     if (label := conventional_event(classes)) is not None:
         return Event(label, EventSource.CONVENTION, classes)
@@ -72,16 +67,14 @@ _NO_AUDIT = (
     "This needs an audit, as bootstrap_predictions returns, with 'bootstrap' and 'original'."
 )
 
+_NO_CLASSES = "class_label applies only to an audit of predict_proba. Leave it out."
 #: The variable that `with_centre` adds.
 CENTRE = "centre of the refits"
 
-#: The attributes of ``out_of_bag`` where the points are no training rows, so every refit counts.
-AT_NEW_POINTS = {"points": "new"}
 
 NO_WEIGHTS = (
     "Scores and curves need this run's sample_weight, which its store, of format 1, does not "
-    "hold. Repeat the call that made it, which adds the weights and fits nothing again; or use "
-    "audit.assign_coords(sample_weight=('point', weights))."
+    "hold. Use audit.assign_coords(sample_weight=('point', weights))."
 )
 
 
@@ -93,26 +86,46 @@ class OneNumber(NamedTuple):
     event: Any  # the class whose probability they are, or None
 
 
-def kind_of(audit: xr.Dataset) -> type[Outcome]:
-    """What the audit compares; for a bare Dataset, whatever its ``metric`` or values suggest."""
-    refits = require(audit, "bootstrap", _NO_AUDIT)
-    metric = refits.attrs.get("metric", audit["metric"].values.flat[0] if "metric" in audit else "")
-    named = [kind for kind in OUTCOMES if kind.__name__ == refits.attrs.get("outcome")]
-    if found := named or [kind for kind in OUTCOMES if kind.metric == metric]:
-        return found[0]
-    return Numbers if refits.dtype.kind == "f" else Labels
+class HoldsDataset:
+    """A handle on a run, such as an `Audit`. Whatever takes its Dataset takes it too."""
+
+    dataset: xr.Dataset
 
 
-def holds_labels(audit: xr.Dataset) -> bool:
-    return issubclass(kind_of(audit), Labels)
+Result = xr.Dataset | HoldsDataset
 
 
-def holds_probabilities(audit: xr.Dataset) -> bool:
-    return issubclass(kind_of(audit), Probabilities)
+def as_dataset(result: Any) -> Any:
+    return result.dataset if isinstance(result, HoldsDataset) else result
 
 
-def is_censored(audit: xr.Dataset) -> bool:
-    return "horizon" in audit.coords
+def study_of(result: xr.Dataset) -> Study:
+    """The study that a result carries, in its own attrs or in those of its predictions."""
+    if not isinstance(result, xr.Dataset) or "study" not in result.attrs:
+        predictions = require(result, "bootstrap", _NO_AUDIT)
+        if "study" not in predictions.attrs:
+            return _study_of_plain(result)
+        return _parsed(predictions.attrs["study"])
+    return _parsed(result.attrs["study"])
+
+
+_parsed = lru_cache(Study.from_json)
+
+
+def _study_of_plain(audit: xr.Dataset) -> Study:
+    """For a Dataset that the user has put together, or that an earlier release has exported."""
+    refits, scalars = audit["bootstrap"], ("metric", "prediction_method", "horizon")
+    said = {name: np.ravel(audit[name]).tolist()[0] for name in scalars if name in audit}
+    attrs = {"n_training_rows": audit.sizes.get("point", 1)} | audit.attrs | said | refits.attrs
+    kinds = [kind for kind in OUTCOMES if kind.__name__ == attrs.get("outcome")]
+    kinds += [kind for kind in OUTCOMES if kind.metric == attrs.get("metric")]
+    kinds.append(Numbers if refits.dtype.kind == "f" else Labels)
+    return Study.from_attributes(
+        attrs,
+        kinds[0],
+        n_classes=int(attrs.get("n_classes", audit["classes"].size if "classes" in audit else 0)),
+        at_training_rows="counts" in audit or is_out_of_bag(audit),
+    )
 
 
 def is_out_of_bag(result: xr.Dataset | xr.DataArray) -> bool:
@@ -128,7 +141,7 @@ def is_out_of_bag(result: xr.Dataset | xr.DataArray) -> bool:
 
 def is_masked(audit: xr.Dataset) -> bool:
     """Whether some refits do not count at a point, because they were fitted to it."""
-    return is_out_of_bag(audit) and not AT_NEW_POINTS.items() <= audit["out_of_bag"].attrs.items()
+    return is_out_of_bag(audit) and study_of(audit).design.at_training_rows
 
 
 def for_curves(audit: xr.Dataset) -> xr.Dataset:
@@ -174,7 +187,7 @@ def compared(audit: xr.Dataset) -> tuple[xr.DataArray, xr.DataArray]:
         return refits, original
     if CENTRE in audit:
         return refits, audit[CENTRE]
-    return refits, across_refits(refits, centre(holds_labels(audit)))
+    return refits, across_refits(refits, centre(study_of(audit).outcome.has_labels))
 
 
 def with_centre(audit: xr.Dataset) -> xr.Dataset:
@@ -193,14 +206,14 @@ def numbers_of(audit: xr.Dataset, class_label: Any = None, *, needs_event: str =
     Of two classes that name no event, the second serves, unless ``needs_event`` names a result
     that would be more than mirrored by taking the other.
     """
-    if holds_labels(audit):
+    if study_of(audit).outcome.has_labels:
         raise InputError(
             "This needs numbers, but the audit holds class labels. Run it with "
             "prediction_method='predict_proba'."
         )
-    if not holds_probabilities(audit):
+    if not study_of(audit).outcome.has_risks:
         if class_label is not None:
-            raise InputError("class_label applies only to an audit of predict_proba. Leave it out.")
+            raise InputError(_NO_CLASSES)
         return OneNumber(*compared(audit), None)
     label = event_of(audit, class_label).required(needs_event)
     # A result names its class in ``classes``, which the audit's own event may contradict.
@@ -237,25 +250,25 @@ def weights_of(audit: xr.Dataset) -> xr.DataArray:
 
 def design_weights_of(audit: xr.Dataset) -> xr.DataArray:
     """Return the weight of each point in a figure that needs no outcome, and so no censoring."""
-    return along_points(audit["design_weight"]) if is_censored(audit) else weights_of(audit)
-
-
-def least_risk(audit: xr.Dataset) -> float:
-    """What a risk of 0 counts as in log odds: half a case among the training rows."""
-    return 1 / (2 * int(audit.attrs.get("n_training_rows", audit.sizes.get("point", 1))))
+    return (
+        along_points(audit["design_weight"])
+        if study_of(audit).outcome.is_censored
+        else weights_of(audit)
+    )
 
 
 def meaning_of(audit: xr.Dataset, class_label: Any) -> Meaning:
     """What the audit's predictions mean to a score."""
-    kind, is_weighted = kind_of(audit), "sample_weight" in audit.variables
-    if "classes" not in audit.coords:
-        numbers_of(audit, class_label)  # refuses a class_label
+    study, is_weighted = study_of(audit), "sample_weight" in audit.variables
+    if not study.n_classes:
+        if class_label is not None:
+            raise InputError(_NO_CLASSES)
         return Meaning(Numbers, is_weighted)
-    event, n_in_run = event_of(audit, class_label), n_classes(audit)
+    kind, event, n_in_run = study.outcome, event_of(audit, class_label), study.n_classes
     classes = np.sort(np.array(event.classes))
     # An order says which of several classes is worst, but not that the others are alike.
     scores_all = event.source < EventSource.DECLARED and len(classes) == n_in_run > 2
-    if kind.metric == Numbers.metric and (len(classes) != 2 or "output" in audit.dims):
+    if not (kind.has_labels or kind.has_risks) and (len(classes) != 2 or "output" in audit.dims):
         raise InputError("Scoring several classes needs prediction_method='predict_proba'.")
     is_implied = EventSource.UNKNOWN < event.source < EventSource.CHOSEN
     if kind is Rankings and is_implied and event.label != classes[-1]:
@@ -270,5 +283,5 @@ def meaning_of(audit: xr.Dataset, class_label: Any) -> Meaning:
         n_classes=n_in_run,
         event=None if scores_all else classes.tolist().index(event.required()),
         source=event.source,
-        least_risk=least_risk(audit),
+        least_risk=study.design.least_risk,
     )

@@ -9,7 +9,7 @@ from dask_stability.errors import InputError
 from dask_stability.metrics.table import reported_names
 from dask_stability.reducers.instability.summary import FIGURES, instability, run_counts
 from dask_stability.reducers.validation.performance import corrected_performance
-from dask_stability.reducers.views import is_censored, is_out_of_bag, meaning_of
+from dask_stability.reducers.views import is_out_of_bag, meaning_of, study_of
 from dask_stability.report.attributes import inside_drafts
 from dask_stability.report.classification import choose_threshold, classification_drafts
 from dask_stability.report.comparison import comparison_drafts
@@ -27,7 +27,6 @@ from dask_stability.report.subject import (
     subjects,
 )
 from dask_stability.report.wording import listed, number
-from dask_stability.study.resampling import SCHEMES
 
 _MOST_OUTPUTS = 8  # each has a page's worth of plots
 
@@ -100,21 +99,20 @@ def _findings(parts: list[Part]) -> list[str]:
 
 
 def _facts(audit: xr.Dataset) -> dict[str, Any]:
+    study = study_of(audit)
     facts = {
         "Evaluation points": number(audit.sizes["point"]),
         "Refits": number(audit.sizes["refit"]),
-        "Resamples": SCHEMES[audit.attrs["resampling"]].all_of_them,
-        "Predictions": audit["prediction_method"].item(),
+        "Resamples": study.design.draws,
+        "Compared": f"the {study.prediction_name()}",
     }
     if has_named_models(audit):
         facts["Model"] = listed(np.atleast_1d(audit["settings"].values))
-    if is_censored(audit):
-        facts["Predictions"] = "the risk of the event by the horizon"
-    if "counts" in audit:
+    if study.design.at_training_rows:
         facts["Refits that count at a row"] = (
             "those that left it out" if is_out_of_bag(audit) else "all"
         )
-    if "classes" in audit.coords:
+    if study.n_classes:
         facts["One-class draws redrawn"] = number(run_counts(audit)["n_rejected_resamples"])
         facts["Refits that lacked a class"] = number(audit["n_refits_lacking_class"])
     return facts

@@ -10,11 +10,12 @@ from dask_stability.plots import clinical
 from dask_stability.plots.style import Sketch
 from dask_stability.reducers import views
 from dask_stability.reducers.instability.intervals import as_thresholds
+from dask_stability.reducers.views import study_of
 from dask_stability.report import data
 from dask_stability.report.drafts import Draft, Part, attempt
 from dask_stability.report.sections import Section, picture
 from dask_stability.report.subject import Events, Subject
-from dask_stability.report.wording import how_many, number, percent, risk_of
+from dask_stability.report.wording import how_many, number, percent
 from dask_stability.study.plan import Array
 
 #: A decision counts as doubtful when more than these shares of the refits reverse it.
@@ -28,7 +29,7 @@ class Threshold(NamedTuple):
 
 def choose_threshold(audit: xr.Dataset, events: Events, given: Any) -> Threshold | None:
     """The user's, or else the risk of the event: 0.5 is one that few reach if the event is rare."""
-    has_risks = views.holds_probabilities(audit)
+    has_risks = study_of(audit).outcome.has_risks
     if given is not None:
         as_thresholds(given, are_risks=has_risks)
         return Threshold(given)
@@ -37,7 +38,7 @@ def choose_threshold(audit: xr.Dataset, events: Events, given: Any) -> Threshold
     event, risk, source = events.labels[0], np.nan, ""
     if "outcome" in audit and not views.lacks_weights(audit):
         risk = data.observed_risk(audit, event)
-        source = "Kaplan-Meier risk" if views.is_censored(audit) else "prevalence"
+        source = "Kaplan-Meier risk" if study_of(audit).outcome.is_censored else "prevalence"
         source = f"the {'weighted' if data.has_own_weights(audit) else 'observed'} {source}"
     if not 0 < risk < 1:
         risk = float(views.one_class(audit, event)["original"].mean())
@@ -87,7 +88,7 @@ def _write(
     if views.is_out_of_bag(audit):
         other_side = "its out-of-bag refits that put it on the other side from their mean"
     section.text = (
-        f"The threshold for the {risk_of(audit, event)} is {threshold.value:g}, {why}. A point's "
+        f"The threshold for the {study_of(audit).prediction_name(event)} is {threshold.value:g}, {why}. A point's "
         f"classification instability index is the share of {other_side}."
     )
     section.columns = ["Points", "Number", "Mean index"]

@@ -7,6 +7,7 @@ import xarray as xr
 
 from dask_stability.metrics.table import BY_NAME
 from dask_stability.plots.choice import plot_stability_frontier
+from dask_stability.reducers.instability.summary import in_terms_of_risk
 from dask_stability.report import scores as names
 from dask_stability.report import wording
 from dask_stability.report.drafts import Draft, Part, add_pictures, selected
@@ -51,7 +52,7 @@ def _write_overview(
     scores: Any,
     *sketches: Any,
 ) -> Part:
-    summary, of_what = wording.in_terms_of_risk(audit, summary)
+    summary, of_what = in_terms_of_risk(audit, summary), wording.squared_figures_of(audit)
     labels, text, done = audit["settings"].values, ["All saw the same resamples."], {}
     columns = {"Model" if has_named_models(audit) else "Settings": list(labels)}
     if isinstance(scores, xr.Dataset):

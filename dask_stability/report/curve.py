@@ -15,13 +15,11 @@ from dask_stability.reducers.sample_size.required import (
     Line,
     answer_for,
     as_target,
-    compares_labels,
-    compares_risks,
     computed,
     lines_of,
-    predicted,
     selected,
 )
+from dask_stability.reducers.views import study_of
 from dask_stability.report.methods import software
 from dask_stability.report.sections import Section, picture, provenance
 from dask_stability.report.subject import has_named_models
@@ -33,7 +31,6 @@ from dask_stability.report.wording import (
     with_error,
     with_interval,
 )
-from dask_stability.study.resampling import SCHEMES
 
 _MOST_FINDINGS = 6  # a larger grid is left to the tables
 
@@ -60,11 +57,11 @@ def curve_sections(curve: xr.Dataset, target: float | None) -> tuple[list[str], 
 
 
 def _finding(line: Line, target: float | None) -> str:
-    last, n_rows = line.curve.isel(train_size=-1), line.curve.attrs["n_training_rows"]
+    last, n_rows = line.curve.isel(train_size=-1), study_of(line.curve).design.n_rows
     mape, error = with_error(last["mape"], last["mape_standard_error"])
     said = [] if target is None else [answer_for(line, target).message]
     said.append(
-        f"With {int(last['train_size']):,} training rows, the MAPE of the {predicted(last)} is "
+        f"With {int(last['train_size']):,} training rows, the MAPE of the {study_of(last).prediction_name()} is "
         f"{mape} (standard error {error})."
     )
     if target is None and line.caveat:  # which an answer includes
@@ -88,7 +85,7 @@ def _pictures(figures: xr.Dataset, target: float | None) -> Section:
         "its average over training samples, in the units of the prediction. It is not a "
         "percentage error, and a steady model may still predict badly."
     )
-    if compares_labels(figures):
+    if study_of(figures).outcome.has_labels:
         text = (
             "These figures are about predicted classes, not risks. MAPE is about the share of "
             "cases whose class differs from its commonest one over training samples. A steady "
@@ -111,9 +108,9 @@ def _table(curve: xr.Dataset, lines: list[Line]) -> Section:
                 cells.append(percent(share))
             rows.append(_after_name(line.name, cells))
     pairwise = "the mean squared gap between two fits"
-    if compares_labels(curve):
+    if study_of(curve).outcome.has_labels:
         pairwise = "how often two fits disagree"
-    elif compares_risks(curve):
+    elif study_of(curve).outcome.has_risks:
         pairwise += ", summed over classes"
     note = (
         "In brackets are Monte Carlo standard errors: what other pairs from the same data would "
@@ -160,8 +157,8 @@ def _needed(lines: list[Line], target: float) -> Section:
 def _facts(curve: xr.Dataset) -> dict[str, Any]:
     facts = {
         "Pairs at each size": number(curve.sizes["refit"] // 2),
-        "Halves": SCHEMES[curve.attrs["resampling"]].all_of_them,
-        "Compared": f"the {predicted(curve)}",
+        "Halves": study_of(curve).design.draws,
+        "Compared": f"the {study_of(curve).prediction_name()}",
     }
     if has_named_models(curve):
         facts["Model"] = listed(np.atleast_1d(curve["settings"].values))
@@ -181,25 +178,25 @@ def _methods(curve: xr.Dataset, lines: list[Line], target: float | None) -> list
 
 
 def _fitting(curve: xr.Dataset) -> list[str]:
-    attrs, sizes = curve.attrs, np.sort(np.atleast_1d(curve["train_size"].values))
+    design, sizes = study_of(curve).design, np.sort(np.atleast_1d(curve["train_size"].values))
     model = "each model" if curve.sizes.get("candidate", 1) > 1 else "the model"
     sentences = [
         f"At {listed(map(number, sizes))} rows, {model} was fitted, with every step that it "
         f"contains, to {curve.sizes['refit'] // 2:,} pairs of disjoint random subsets of the "
-        f"{attrs['n_training_rows']:,} rows."
+        f"{design.n_rows:,} rows."
     ]
-    if "n_groups" in attrs:
+    if design.n_groups:
         sentences.append(
-            f"Subsets were made of whole clusters ({attrs['n_groups']:,} in all), so these sizes "
+            f"Subsets were made of whole clusters ({design.n_groups:,} in all), so these sizes "
             "are expected numbers of rows."
         )
-        if attrs.get("inner_cv") == "grouped":
+        if design.inner_cv == "grouped":
             sentences.append("Any cross-validation inside a model kept each cluster in one fold.")
-    if "n_strata" in attrs:
-        strata = counted(attrs["n_strata"], "stratum", "strata")
+    if design.n_strata:
+        strata = counted(design.n_strata, "stratum", "strata")
         sentences.append(f"Each subset kept the proportions of the {strata}.")
-    if "n_weighted_rows" in attrs:
-        is_scored = "score" in curve and attrs["points"] == "training rows"
+    if design.n_weighted_rows:
+        is_scored = "score" in curve and design.at_training_rows
         scores = " and weighted the score" if is_scored else ""
         sentences.append(
             f"Sample weights were passed to every fit{scores}; instability counted each point once."
@@ -210,9 +207,7 @@ def _fitting(curve: xr.Dataset) -> list[str]:
 def _lost_pairs(curve: xr.Dataset) -> list[str]:
     sentences = []
     if redealt := {size: share for size, share in redealt_share(curve).items() if share}:
-        fault = "only one class"
-        if "horizon" in curve.coords:
-            fault = "no event by the horizon, or nothing but such events,"
+        fault = study_of(curve).outcome.one_class_draw
         shares = listed(f"{percent(share)} at {size:,} rows" for size, share in redealt.items())
         sentences.append(f"Pairs in which a subset had {fault} were drawn again ({shares}).")
     if n_failed := int(curve["n_failed_pairs"].max()):
@@ -225,22 +220,22 @@ def _lost_pairs(curve: xr.Dataset) -> list[str]:
 
 def _measures(curve: xr.Dataset) -> list[str]:
     n_points = curve.sizes.get("point", curve.attrs["n_points"])
-    if curve.attrs["points"] == "X_eval":
+    if not study_of(curve).design.at_training_rows:
         where = counted(n_points, "evaluation point")
     elif n_points == curve.attrs["n_points"]:
         where = "the rows in neither subset"
     else:
         where = f"those of {counted(n_points, 'selected row')} that were in neither subset"
-    gap = f"the mean absolute difference in the {predicted(curve)} between the two fits of a pair"
-    if compares_labels(curve):
+    gap = f"the mean absolute difference in the {study_of(curve).prediction_name()} between the two fits of a pair"
+    if study_of(curve).outcome.has_labels:
         gap = "the share of points at which the two fits of a pair predicted different classes"
-    elif compares_risks(curve) and curve.sizes.get("classes", 1) > 2:
+    elif study_of(curve).outcome.has_risks and curve.sizes.get("classes", 1) > 2:
         gap += ", averaged over classes"
     sentences = [f"Instability (MAPE) was measured at {where}, as {gap}, divided by √2."]
     if "score" in curve:
         score = BY_NAME[curve["score"].attrs["name"]].in_words
         sentences.append(f"Performance was measured at the same points, as {score}.")
-    if "score" in curve and "horizon" in curve.coords:
+    if "score" in curve and study_of(curve).outcome.is_censored:
         sentences.append(
             "For that, outcomes at the horizon were weighted by the inverse probability of "
             "remaining uncensored, which was estimated once by Kaplan-Meier."

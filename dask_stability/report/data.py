@@ -8,7 +8,7 @@ import xarray as xr
 
 from dask_stability.metrics.rows import EventSource
 from dask_stability.reducers import views
-from dask_stability.reducers.views import event_of, n_classes
+from dask_stability.reducers.views import event_of, study_of
 from dask_stability.report.sections import Section
 from dask_stability.report.wording import counted, how_many, number, percent, time
 from dask_stability.study.follow_up import FollowUp
@@ -19,19 +19,20 @@ _MOST_CLASSES = 12  # that are counted one by one
 
 def covers_training_rows(audit: xr.Dataset) -> bool:
     """Whether the evaluation points are the training rows, all of them."""
-    return "counts" in audit and audit.sizes["point"] == audit.attrs["n_training_rows"]
+    design = study_of(audit).design
+    return design.at_training_rows and audit.sizes["point"] == design.n_rows
 
 
 def has_own_weights(audit: xr.Dataset) -> bool:
     """Whether the points have weights of the user's, apart from any for censoring."""
-    if views.is_censored(audit):
+    if study_of(audit).outcome.is_censored:
         return "design_weight" in audit.coords and bool((audit["design_weight"] != 1).any())
     return "sample_weight" in audit.variables
 
 
 def observed_risk(audit: xr.Dataset, event: Any) -> float:
     """The weighted share of the event; for a censored outcome, by Kaplan-Meier."""
-    if not views.is_censored(audit):
+    if not study_of(audit).outcome.is_censored:
         return _mean(audit["outcome"].values == event, views.weights_of(audit).values)
     follow_up, own = _follow_up(audit)
     horizon = float(audit["horizon"])
@@ -52,7 +53,7 @@ def _follow_up(audit: xr.Dataset) -> tuple[FollowUp, Array]:
 
 def known_event(audit: xr.Dataset, class_label: Any) -> Any:
     """The class that is the event, or None if nothing says."""
-    if "classes" not in audit.coords or "output" in audit.dims:
+    if not study_of(audit).n_classes or "output" in audit.dims:
         return None
     event = event_of(audit, class_label)
     return None if event.source == EventSource.UNKNOWN else event.label
@@ -62,12 +63,12 @@ def data_section(audit: xr.Dataset, class_label: Any) -> Section:
     event = known_event(audit, class_label)
     about, training = _about_outcome(audit, event), _training_data(audit)
     observed = _observed(audit, event)
-    n_rows = number(audit.attrs["n_training_rows"])
+    n_rows = number(study_of(audit).design.n_rows)
     if covers_training_rows(audit):
         text = "The model was fitted to these rows, and its predictions are compared at them."
         return Section("Data", text, rows=_rows(about, {"Rows": n_rows}, observed, training))
     n_points = number(audit.sizes["point"])
-    if "counts" in audit:
+    if study_of(audit).design.at_training_rows:
         n_points += ", of the training rows"
     points = {"Evaluation points": n_points}
     text = "The model was fitted to the training rows, and its predictions are compared at the "
@@ -83,17 +84,13 @@ def _rows(*facts: dict[str, str]) -> list[list[Any]]:
 
 
 def _about_outcome(audit: xr.Dataset, event: Any) -> dict[str, str]:
-    if views.is_censored(audit):
-        kind = "time to an event, with censoring"
-    elif "classes" in audit.coords:
-        kind = "binary" if n_classes(audit) == 2 else f"{n_classes(audit):,} classes"
-    else:
-        kind = "continuous"
+    study = study_of(audit)
+    kind = study.outcome.in_words(study.n_classes)
     names = audit.attrs.get("outcome_names")
     if "output" in audit.coords and names:  # of which some may be selected
         names = np.atleast_1d(audit["output"].values).tolist()
     facts = {"Outcome": f"{', '.join(names)} ({kind})" if names else kind}
-    if views.is_censored(audit):
+    if study_of(audit).outcome.is_censored:
         if "censored_statuses" in audit.attrs:
             facts["Event"] = audit.attrs["event_status"]
             facts["Counted as censored"] = (
@@ -109,23 +106,23 @@ def _about_outcome(audit: xr.Dataset, event: Any) -> dict[str, str]:
 
 
 def _training_data(audit: xr.Dataset) -> dict[str, str]:
-    attrs, facts = audit.attrs, {}
+    attrs, design, facts = audit.attrs, study_of(audit).design, {}
     if "n_predictors" in attrs:
         facts["Predictors"] = f"{counted(attrs['n_predictors'], 'column')}, as given to the model"
     if attrs.get("n_missing_values"):
         incomplete = attrs["n_incomplete_rows"]
         facts["Missing values"] = (
             f"{attrs['n_missing_values']:,}, in {counted(incomplete, 'row')} "
-            f"({percent(incomplete / attrs['n_training_rows'])})"
+            f"({percent(incomplete / design.n_rows)})"
         )
     elif "n_missing_values" in attrs:
         facts["Missing values"] = "none"
-    if "n_groups" in attrs:
-        facts["Clusters"] = number(attrs["n_groups"])
-    if "n_strata" in attrs:
-        facts["Strata"] = number(attrs["n_strata"])
-    if "n_weighted_rows" in attrs:
-        facts["Sample weights"] = f"given; above zero in {counted(attrs['n_weighted_rows'], 'row')}"
+    if design.n_groups:
+        facts["Clusters"] = number(design.n_groups)
+    if design.n_strata:
+        facts["Strata"] = number(design.n_strata)
+    if design.n_weighted_rows:
+        facts["Sample weights"] = f"given; above zero in {counted(design.n_weighted_rows, 'row')}"
     elif has_own_weights(audit):
         facts["Sample weights"] = "given"
     return facts
@@ -135,11 +132,11 @@ def _observed(audit: xr.Dataset, event: Any) -> dict[str, str]:
     """The outcomes at the points. Counts are of rows; only what says so is weighted."""
     if "outcome" not in audit or "output" in audit.dims:
         return {}
-    if views.is_censored(audit):
+    if study_of(audit).outcome.is_censored:
         return _observed_follow_up(audit)
     y = audit["outcome"].values
     can_weigh = has_own_weights(audit) and not views.lacks_weights(audit)
-    if "classes" not in audit.coords:
+    if not study_of(audit).n_classes:
         facts = {"Mean outcome": f"{number(y.mean())} (SD {number(pd.Series(y).std())})"}
         if can_weigh:
             facts["Weighted mean outcome"] = number(_mean(y, views.weights_of(audit).values))
@@ -149,7 +146,9 @@ def _observed(audit: xr.Dataset, event: Any) -> dict[str, str]:
         facts["Events"] = how_many(y == event)
         if can_weigh:
             facts["Weighted share of events"] = percent(observed_risk(audit, event))
-    if (event is None or n_classes(audit) > 2) and n_classes(audit) <= _MOST_CLASSES:
+    if (event is None or study_of(audit).n_classes > 2) and study_of(
+        audit
+    ).n_classes <= _MOST_CLASSES:
         facts |= {f"Class {label}": how_many(y == label) for label in np.unique(y)}
     return facts
 

@@ -11,21 +11,18 @@ import numpy as np
 import xarray as xr
 
 from dask_stability import __version__
-from dask_stability.api.results.copies import AVOIDED, LEAKED
-from dask_stability.fitting.inner_cv import UNTRACED
 from dask_stability.metrics.table import BY_NAME
 from dask_stability.reducers import views
 from dask_stability.reducers.instability.summary import run_counts
-from dask_stability.reducers.views import n_classes
+from dask_stability.reducers.views import study_of
 from dask_stability.report import data
 from dask_stability.report import scores as names
 from dask_stability.report.attributes import inside_methods
 from dask_stability.report.sections import Section
 from dask_stability.report.subject import has_named_models
 from dask_stability.report.withheld import without_column_lists
-from dask_stability.report.wording import counted, listed, time
+from dask_stability.report.wording import counted, listed
 from dask_stability.study.plan import OWN_FIT
-from dask_stability.study.resampling import HALVES, SCHEMES
 
 #: Each is listed if the paragraph cites it.
 _REFERENCES = {
@@ -82,7 +79,7 @@ def _has_several(audit: xr.Dataset) -> bool:
 
 def _model(audit: xr.Dataset) -> str:
     """The subject of the first sentence."""
-    model = without_column_lists(audit.attrs["model"])
+    model = without_column_lists(study_of(audit).model)
     is_readable = len(model) <= _LONGEST_TITLE and "FunctionModel" not in model
     if "settings" not in audit.coords:
         return f"The model, {model}," if is_readable else "The model"
@@ -98,38 +95,27 @@ def _model(audit: xr.Dataset) -> str:
     return f"One setting{base}{which}"
 
 
-def _resamples(audit: xr.Dataset) -> str:
-    attrs, scheme = audit.attrs, SCHEMES[audit.attrs["resampling"]]
-    count = f"{'the same ' * _has_several(audit)}{audit.sizes['refit']:,}"
-    if not scheme.kind:
-        return f"{count} resamples of them that the analyst supplied"
-    in_all = f" ({attrs['n_groups']:,} in all)" if "n_groups" in attrs else ""
-    units = f"clusters{in_all}" if scheme.has_clusters else "rows"
-    drawn = f"half-samples, made by drawing half of the {units} without replacement"
-    if scheme.is_bootstrap:
-        units = f"whole {units}" if scheme.has_clusters else units
-        drawn = f"bootstrap resamples, made by drawing {units} with replacement"
-    if scheme.has_strata:
-        drawn += f" within {counted(attrs['n_strata'], 'stratum', 'strata')}"
-    return f"{count} {drawn}"
-
-
 def _fitting(audit: xr.Dataset) -> list[str]:
-    attrs = audit.attrs
+    design = study_of(audit).design
+    count = f"{'the same ' * _has_several(audit)}{audit.sizes['refit']:,}"
+    resamples = f"{count} resamples of them that the analyst supplied"
+    if design.scheme.resampler:
+        resamples = f"{count} {design.scheme.noun}s, made by drawing {design.draws}"
     sentences = [
-        f"{_model(audit)} was fitted to {attrs['n_training_rows']:,} rows and then refitted, with "
-        f"every step that it contains, to {_resamples(audit)}."
+        f"{_model(audit)} was fitted to {design.n_rows:,} rows and then refitted, with every step "
+        f"that it contains, to {resamples}."
     ]
-    if AVOIDED in attrs:
+    if design.harmed_by_copies and design.scheme.is_subsample:
         sentences.append(
             "The software chose these over bootstrap resamples, whose copies of a row would leak "
-            f"into {attrs[AVOIDED]}."
+            f"into {design.harmed_by_copies}."
         )
-    if LEAKED in attrs:
+    elif design.harmed_by_copies:
         sentences.append(
-            f"Copies of a row could leak into {attrs[LEAKED]}, which may overstate instability."
+            f"Copies of a row could leak into {design.harmed_by_copies}, which may overstate "
+            "instability."
         )
-    if "strata_of" in attrs and "n_weighted_rows" not in attrs:
+    if design.strata_fix_outcome and not design.is_weighted:
         sentences.append(
             "The strata fixed the number of each outcome, so risks, their calibration and net "
             "benefit hold only for that mix of outcomes."
@@ -144,9 +130,7 @@ def _fitting(audit: xr.Dataset) -> list[str]:
 def _lost_resamples(audit: xr.Dataset) -> list[str]:
     counts, sentences = run_counts(audit), []
     if n_redrawn := counts["n_rejected_resamples"]:
-        fault = "only one class"
-        if views.is_censored(audit):
-            fault = "no event by the horizon, or nothing but such events,"
+        fault = study_of(audit).outcome.one_class_draw
         sentences.append(f"{_were(n_redrawn, 'draw', f'with {fault}')} discarded and made again.")
     if n_failed := counts.get("n_failed_refits"):
         whose = " for all models" if _has_several(audit) else ""
@@ -164,44 +148,36 @@ def _were(count: int, thing: str, which: str) -> str:
 
 
 def _tuning(audit: xr.Dataset) -> list[str]:
-    if "inner_cv" not in audit.attrs:
+    design = study_of(audit).design
+    if not design.inner_cv:
         return []
     # Of several candidates, the audit knows only that some have a cross-validation.
     whose = "Any" if "settings" in audit.coords else "The"
     repeated = f"{whose} cross-validation inside the model was repeated within each resample"
-    is_half = SCHEMES[audit.attrs["resampling"]].kind == HALVES
-    if is_half and ("n_groups" not in audit.attrs or audit.attrs["inner_cv"] == "naive"):
+    if design.scheme.is_subsample and (not design.n_groups or design.inner_cv == "naive"):
         return [f"{repeated}."]
-    if audit.attrs["inner_cv"] == "naive":
+    if design.inner_cv == "naive":
         return [f"{repeated}, where copies of a row could fall in different folds."]
-    if any(UNTRACED in warning for warning in audit.attrs["warnings"]):
+    if design.inner_cv == "identical":
         return [f"{repeated}, with identical rows kept in one fold."]
-    unit = "cluster" if "n_groups" in audit.attrs else "row"
+    unit = "cluster" if design.n_groups else "row"
     return [f"{repeated}, with all copies of a {unit} kept in one fold."]
 
 
-def _prediction(audit: xr.Dataset) -> str:
-    if views.is_censored(audit):
-        return f"predicted risk of the event by time {time(audit['horizon'])}"
-    if views.holds_probabilities(audit):
-        return "predicted probability"
-    return "predicted class" if views.holds_labels(audit) else "prediction"
-
-
 def _instability(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
-    n_points, what = audit.sizes["point"], _prediction(audit)
+    n_points, what = audit.sizes["point"], study_of(audit).prediction_name()
     where = counted(n_points, "evaluation point")
-    if "counts" in audit:
+    if study_of(audit).design.at_training_rows:
         is_whole = data.covers_training_rows(audit)
         where = "the training rows" if is_whole else f"{n_points:,} of the training rows"
     reference, source = "the original model's", " (Riley and Collins, 2023)"
     if views.is_out_of_bag(audit):
-        centre = "commonest class" if views.holds_labels(audit) else "mean"
+        centre = "commonest class" if study_of(audit).outcome.has_labels else "mean"
         reference, source = f"the {centre} over refits", ""
     measure = f"the mean absolute difference (MAPE) between a refit's {what} and {reference}"
-    if views.holds_labels(audit):
+    if study_of(audit).outcome.has_labels:
         measure = f"the share of points at which a refit's {what} differed from {reference}"
-    elif audit.sizes.get("classes", 1) > 2 and views.holds_probabilities(audit):
+    elif audit.sizes.get("classes", 1) > 2 and study_of(audit).outcome.has_risks:
         measure += ", averaged over classes"
     sentences = [f"Instability was measured at {where}, as {measure}{source}."]
     if views.is_out_of_bag(audit):
@@ -223,8 +199,11 @@ def _classification(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
     if "threshold" not in done:
         return []
     value, source = done["threshold"]
-    what, which = _prediction(audit), f"{value:g} ({source}, rounded)" if source else f"{value:g}"
-    if views.holds_probabilities(audit) and not views.is_censored(audit):
+    what, which = (
+        study_of(audit).prediction_name(),
+        f"{value:g} ({source}, rounded)" if source else f"{value:g}",
+    )
+    if study_of(audit).outcome.has_risks and not study_of(audit).outcome.is_censored:
         what += f" of {done['classified_as']}"
     refits, reference = "refits", "the original model"
     if views.is_out_of_bag(audit):
@@ -238,7 +217,7 @@ def _classification(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
 def _curves_of_refits(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
     if "curves of refits" not in done:
         return []
-    kinds = "Calibration and decision" if views.holds_probabilities(audit) else "Calibration"
+    kinds = "Calibration and decision" if study_of(audit).outcome.has_risks else "Calibration"
     return [f"{kinds} curves were plotted for individual refits."]
 
 
@@ -246,13 +225,13 @@ def _performance(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
     if (scores := done.get("scores")) is None:
         return []
     in_full = {name: BY_NAME[name].in_words for name in names.in_order(scores)}
-    if views.is_censored(audit) and "calibration_slope" in in_full:
+    if study_of(audit).outcome.is_censored and "calibration_slope" in in_full:
         in_full["calibration_slope"] += " (by logistic regression at the horizon)"
     if "concordance" in in_full:
         in_full["concordance"] += " (of that risk, over all follow-up, with no censoring weights)"
         in_full["auc"] += " at the horizon"
     about = ""
-    if "classes" in scores.coords and n_classes(audit) > 2:
+    if "classes" in scores.coords and study_of(audit).n_classes > 2:
         about = f", for class {scores['classes'].item()} against the rest,"
     elif "brier" in in_full and "classes" not in scores.coords:
         in_full["brier"] += ", summed over classes"
@@ -264,8 +243,8 @@ def _performance(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
         )
     else:
         why = "The software chose this over the optimism correction by a fixed rule"
-        if SCHEMES[audit.attrs["resampling"]].kind == HALVES:
-            why = "Half-samples allow no optimism correction, so this was used"
+        if (scheme := study_of(audit).design.scheme).is_subsample:
+            why = f"{scheme.noun.capitalize()}s allow no optimism correction, so this was used"
         sentences.append(
             "Corrected scores came from scoring each refit on the rows that its resample left out "
             f"(out-of-bag; Efron and Tibshirani, 1997). {why}, and it tends to understate "
@@ -286,7 +265,7 @@ def _performance(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
 def _intervals(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
     if "intervals" not in done:
         return []
-    scores = done["scores"]
+    scores, design = done["scores"], study_of(audit).design
     present = names.in_order(scores)
     spread = "the standard deviation over refits of the out-of-bag score"
     if scores["method"] == "optimism":
@@ -296,10 +275,11 @@ def _intervals(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
         )
     elif "observed_expected" in present:
         spread += " (for O/E and calibration-in-the-large, less the score on the original rows)"
-    if scores["method"] != "optimism" and not SCHEMES[audit.attrs["resampling"]].is_bootstrap:
+    if scores["method"] != "optimism" and not design.is_bootstrap:
         spread += ", rescaled if the resamples left out another share than a bootstrap's"
-    is_clustered = SCHEMES[audit.attrs["resampling"]].has_clusters or "n_groups" in audit.attrs
-    quantile = "a t quantile for the number of clusters" if is_clustered else "a normal quantile"
+    quantile = (
+        "a t quantile for the number of clusters" if design.has_clusters else "a normal quantile"
+    )
     sentences = [
         f"Approximate 95% confidence intervals used {quantile} and {spread}.",
         "They were found on a logit, log, inverse hyperbolic sine or linear scale, as suited the "
@@ -327,7 +307,7 @@ def _intervals(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
 def _curves(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
     curves = []
     if "calibration curve" in done:
-        fit = "logistic, in the log odds" if views.holds_probabilities(audit) else "least squares"
+        fit = "logistic, in the log odds" if study_of(audit).outcome.has_risks else "least squares"
         curves.append(f"calibration curve (a restricted cubic spline of up to four knots; {fit})")
     if "decision curve" in done:
         curves.append("decision curve (Vickers and Elkin, 2006)")
@@ -370,7 +350,7 @@ def _scope(done: Mapping[str, Any]) -> list[str]:
 
 def _weights(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
     uses = []
-    if "n_weighted_rows" in audit.attrs or views.lacks_weights(audit):
+    if study_of(audit).design.is_weighted:
         uses.append("were passed to every fit")
     if data.has_own_weights(audit) and done.get("uses_outcomes"):
         uses.append("weighted the comparisons with observed outcomes")
@@ -380,7 +360,7 @@ def _weights(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
 
 
 def _censoring(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
-    if not (views.is_censored(audit) and done.get("uses_outcomes")):
+    if not (study_of(audit).outcome.is_censored and done.get("uses_outcomes")):
         return []
     again = ", and once for each subgroup," if "subgroup scores" in done else ""
     return [

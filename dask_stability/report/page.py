@@ -9,6 +9,7 @@ import xarray as xr
 from jinja2 import Environment, PackageLoader
 
 from dask_stability.errors import InputError
+from dask_stability.reducers.views import study_of
 from dask_stability.report.audit import audit_sections
 from dask_stability.report.curve import curve_sections
 from dask_stability.report.search import search_sections
@@ -72,7 +73,11 @@ def write_report(
     if mape is not None and kind != "curve":
         raise InputError("mape is a target for the result of stability_curve. Leave it out.")
     if kind == "audit":
-        title = "Validation and stability" if "counts" in result else "Prediction stability"
+        title = (
+            "Validation and stability"
+            if study_of(result).design.at_training_rows
+            else "Prediction stability"
+        )
         result, class_label = without_rare_classes(result, class_label)
         findings, sections = audit_sections(
             result, class_label=class_label, threshold=threshold, by=by

@@ -17,6 +17,7 @@ from dask_stability.reducers.validation.curves import (
     scores_with_curves,
 )
 from dask_stability.reducers.validation.performance import validation_of_scores
+from dask_stability.reducers.views import study_of
 from dask_stability.report import data
 from dask_stability.report import scores as names
 from dask_stability.report.drafts import Draft, Part, add_pictures, attempt, is_refusal
@@ -138,11 +139,11 @@ def _finding(scores: xr.Dataset) -> str:
 def _notes(audit: xr.Dataset, scores: xr.Dataset) -> list[str]:
     """How to read the table, as far as a reader could go wrong."""
     present, notes = names.in_order(scores), []
-    if views.is_censored(audit):
+    if study_of(audit).outcome.is_censored:
         notes.append("Harrell's C covers all follow-up; the other scores are at the horizon.")
-    elif "classes" in scores.coords and views.holds_probabilities(audit):
+    elif "classes" in scores.coords and study_of(audit).outcome.has_risks:
         notes.append(f"Risks are those of the class {scores['classes'].item()}.")
-    elif views.holds_probabilities(audit):
+    elif study_of(audit).outcome.has_risks:
         notes.append("The Brier score is summed over all classes.")
     if "observed_expected" in present:
         notes.append(

@@ -10,6 +10,7 @@ from dask_stability.plots import audit as plots
 from dask_stability.plots import clinical, style
 from dask_stability.reducers import views
 from dask_stability.reducers.instability.intervals import instability_interval
+from dask_stability.reducers.views import study_of
 from dask_stability.report import wording
 from dask_stability.report.drafts import Draft, Part, add_pictures, attempt, is_refusal
 from dask_stability.report.sections import Section
@@ -33,7 +34,7 @@ def _sketches(subject: Subject, summary: xr.Dataset) -> list[tuple[str, Any]]:
     def drawn(caption: str, sketch: Any, labels: list[Any]) -> list[tuple[str, Any]]:
         return [(caption, attempt(sketch, audit, label)) for label in labels]
 
-    has_risks, first = views.holds_probabilities(audit), events[:1]
+    has_risks, first = study_of(audit).outcome.has_risks, events[:1]
     found = drawn("A stable model keeps to the diagonal.", plots.prediction_instability, first)
     found += drawn("Which predictions move most.", plots.mape_by_prediction, first)
     noise = " Each has its own rows, which widens the spread." if views.is_masked(audit) else ""
@@ -74,7 +75,7 @@ def _write_least_stable(subject: Subject, section: Section, mape: Any) -> Part:
         section.text = "No row has two refits that count."
         return Part(section)
     cases, columns = audit.isel(point=worst), dict[str, Any]()
-    if views.holds_labels(audit):
+    if study_of(audit).outcome.has_labels:
         labels = views.compared(cases)[1].values.astype(audit["original"].dtype)
         columns[style.reference(audit, "class")] = labels.astype(str)
         columns["Share of refits that differ"] = mape[worst]
@@ -82,7 +83,7 @@ def _write_least_stable(subject: Subject, section: Section, mape: Any) -> Part:
         event = views.numbers_of(cases, subject.events.labels[0]).event
         interval = instability_interval(views.one_class(cases, event)).compute()
         section.text = (
-            f"The {wording.risk_of(audit, event)}, and the range that holds 95% of the "
+            f"The {study_of(audit).prediction_name(event)}, and the range that holds 95% of the "
             f"{style.refitted(audit)}. That range is no confidence interval."
         )
         columns[style.reference(audit, "prediction")] = interval["original"]

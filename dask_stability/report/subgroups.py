@@ -7,10 +7,10 @@ import numpy as np
 import xarray as xr
 
 from dask_stability.metrics.table import BY_NAME
-from dask_stability.reducers import views
 from dask_stability.reducers.instability.summary import summarize
 from dask_stability.reducers.subgroups import Subgroups
 from dask_stability.reducers.validation.performance import corrected_performance
+from dask_stability.reducers.views import study_of
 from dask_stability.report import data
 from dask_stability.report import scores as names
 from dask_stability.report.drafts import Draft, Part, attempt, compute_all, is_refusal
@@ -48,7 +48,7 @@ def _write(
     }
     if "outcome" in audit and (event := data.known_event(audit, class_label)) is not None:
         happened = audit["outcome"].values == event
-        heading = "Events by the horizon" if views.is_censored(audit) else "Events"
+        heading = "Events by the horizon" if study_of(audit).outcome.is_censored else "Events"
         columns[heading] = [how_many(happened[rows]) for rows in members]
     mapes = [number(mape) for mape in summary["mape"].values[shown]]
     columns[mape_heading(audit)] = mapes

@@ -10,7 +10,7 @@ from dask_stability.errors import InputError
 from dask_stability.metrics.rows import EventSource
 from dask_stability.reducers import views
 from dask_stability.reducers.instability.summary import instability
-from dask_stability.reducers.views import event_of
+from dask_stability.reducers.views import event_of, study_of
 
 #: Each has a page's worth of plots. More named models than this are treated as a grid is.
 _MOST_MODELS = 4
@@ -37,12 +37,12 @@ class Subject:
 
 
 def choose_events(audit: xr.Dataset, class_label: Any) -> Events:
-    if not views.holds_probabilities(audit):
-        if class_label is not None and not views.holds_labels(audit):
+    if not study_of(audit).outcome.has_risks:
+        if class_label is not None and not study_of(audit).outcome.has_labels:
             views.numbers_of(audit, class_label)  # refuses it
         return Events([class_label])
     event = event_of(audit, class_label)
-    if views.is_censored(audit) and event.label != 1:
+    if study_of(audit).outcome.is_censored and event.label != 1:
         raise InputError(
             "The report of a censored outcome is about the risk of the event, which is class 1. "
             "Leave class_label out, and keep that class."
@@ -59,7 +59,7 @@ def choose_events(audit: xr.Dataset, class_label: Any) -> Events:
 
 def has_curves(audit: xr.Dataset) -> bool:
     """Whether predictions are on the scale of the outcome, and so have a calibration curve."""
-    return views.holds_probabilities(audit) or "classes" not in audit.coords
+    return study_of(audit).outcome.has_risks or not study_of(audit).n_classes
 
 
 def has_named_models(audit: xr.Dataset) -> bool:

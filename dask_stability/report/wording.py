@@ -6,20 +6,14 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from dask_stability.api.results.copies import LEAKED
-from dask_stability.reducers.views import (
-    holds_labels,
-    holds_probabilities,
-    is_censored,
-    is_masked,
-    is_out_of_bag,
-)
+from dask_stability.reducers.instability.summary import in_terms_of_risk
+from dask_stability.reducers.views import is_masked, is_out_of_bag, study_of
 from dask_stability.study.plan import Array
-from dask_stability.study.resampling import SCHEMES
 
 
 def mape_note(audit: xr.Dataset, summary: xr.Dataset) -> str:
     """What the figures are, and are not."""
+    design = study_of(audit).design
     reference = "the centre of the refits" if is_out_of_bag(audit) else "the original model's"
     note = (
         "MAPE is the mean absolute prediction error: the distance between a refit's prediction "
@@ -29,16 +23,16 @@ def mape_note(audit: xr.Dataset, summary: xr.Dataset) -> str:
     if is_masked(audit):
         # The reason for them is not known here: they may have been asked for, or another model's.
         left_out, new = "it", "a new case"
-        if SCHEMES[audit.attrs["resampling"]].has_clusters:
+        if design.has_clusters:
             left_out, new = "its whole cluster", "a case from a new cluster"
         note += (
             f" These are out-of-bag figures: at each row, only the refits that left {left_out} out "
             f"count, so that it stands for {new}."
         )
-    if LEAKED in audit.attrs:
+    if design.harmed_by_copies and not design.scheme.is_subsample:
         note += (
-            f" These resamples hold copies of a row, which leak into {audit.attrs[LEAKED]}, so the "
-            "figures may be too high."
+            f" These resamples hold copies of a row, which leak into {design.harmed_by_copies}, so "
+            "the figures may be too high."
         )
     if n_left_out := int(summary["n_points_left_out"]):
         note += f" Rows left out for having fewer than two such refits: {n_left_out:,}."
@@ -114,13 +108,6 @@ def listed(items: Iterable[Any]) -> str:
     return f"{', '.join(others)} and {last}" if others else last
 
 
-def risk_of(audit: xr.Dataset, event: Any) -> str:
-    """Name the number that is predicted; ``event`` is None unless it is a probability."""
-    if is_censored(audit):
-        return f"risk of the event by time {time(audit['horizon'])}"
-    return "prediction" if event is None else f"probability of class {event}"
-
-
 def time(value: Any) -> str:
     return f"{float(value):,.6g}"
 
@@ -130,41 +117,25 @@ def _exponent(value: float, *, digits: int) -> int:
 
 
 def finding(audit: xr.Dataset, summary: xr.Dataset) -> str:
-    """The main result, in one sentence that says what was measured."""
-    scale = 100 if holds_labels(audit) or holds_probabilities(audit) else 1
+    """How far predictions move, in one sentence for a reader who is no statistician."""
+    study = study_of(audit)
+    outcome, what = study.outcome, study.prediction_name()
+    scale = 100 if outcome.has_labels or outcome.has_risks else 1
     mape, error = with_error(scale * summary["mape"], scale * summary["mape_standard_error"])
-    refit = f"a refit on {SCHEMES[audit.attrs['resampling']].one_of_them}"
-    reference = "the original model"
-    if is_out_of_bag(audit):
-        refit = f"at the rows that it did not see, {refit}"
-        reference = f"the {'majority' if holds_labels(audit) else 'mean'} of such refits"
-    if holds_labels(audit):
-        gap = f"on the class of {mape}% of cases"
-    elif holds_probabilities(audit):
-        gap = f"by {mape} percentage points in a predicted probability"
-    else:
-        gap = f"by {mape} in a prediction"
-    kind = "out-of-bag MAPE" if is_out_of_bag(audit) else "MAPE"
+    effect = f"moves a case's {what} by {mape}{' percentage points' * outcome.has_risks}"
+    if outcome.has_labels:
+        effect = f"changes the {what} of {mape}% of cases"
     return (
-        f"On average, {refit} differs from {reference} {gap} ({kind}; standard error {error}, "
-        f"from {audit.sizes['refit']:,} refits)."
+        f"Refitting the model to resampled data {effect}, on average "
+        f"({'out-of-bag ' * is_out_of_bag(audit)}MAPE; standard error {error}, from "
+        f"{audit.sizes['refit']:,} refits)."
     )
-
-
-def in_terms_of_risk(audit: xr.Dataset, summary: xr.Dataset) -> tuple[xr.Dataset, str]:
-    """Squared figures are summed over classes, which for two counts the one risk twice."""
-    if not holds_probabilities(audit) or audit.sizes.get("classes", 1) == 1:
-        return summary, ""
-    if audit["bootstrap"].attrs.get("n_classes") != 2:
-        return summary, ", summed over classes,"
-    squared = [name for name in summary if str(name).startswith(("instability", "pairwise"))]
-    return summary.assign(summary[squared] / 2), " in the risk"
 
 
 def figure_rows(audit: xr.Dataset, summary: xr.Dataset) -> list[list[str]]:
     """Each figure's name, value and standard error."""
-    summary, of_what = in_terms_of_risk(audit, summary)
-    if holds_labels(audit):
+    summary, of_what = in_terms_of_risk(audit, summary), squared_figures_of(audit)
+    if study_of(audit).outcome.has_labels:
         pairs, spread = "two refits disagree", "Share outside the commonest class"
     else:
         pairs = f"squared gap{of_what} between two refits"
@@ -177,3 +148,11 @@ def figure_rows(audit: xr.Dataset, summary: xr.Dataset) -> list[list[str]]:
         [f"{spread}: 90th percentile", number(summary["instability_p90"]), ""],
         [f"{spread}: largest", number(summary["instability_max"]), ""],
     ]
+
+
+def squared_figures_of(audit: xr.Dataset) -> str:
+    """What `in_terms_of_risk` leaves the squared figures about, to follow their names."""
+    study = study_of(audit)
+    if not study.outcome.has_risks or audit.sizes.get("classes", 1) == 1:
+        return ""
+    return " in the risk" if study.n_classes == 2 else ", summed over classes,"

@@ -1,12 +1,15 @@
 """Read format 1, which kept parameters in clear, as if it had been written today."""
 
+import json
 import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from dask_stability.study.disclosure import hides_something, shown
+from dask_stability.study.outcomes import Numbers, Outcome, Probabilities, kind_for
 from dask_stability.study.plan import OWN_FIT, CaughtWarning, Record
+from dask_stability.study.study import Study
 
 #: Ends a title that may have quoted a hidden value. The same call spells it anew.
 CUT = "(...)"
@@ -68,3 +71,20 @@ def without_texts(record: Record) -> Record:
         key = CaughtWarning.parse(text)._replace(message=_WITHHELD).text
         warned[key] = sorted({*warned.get(key, []), *positions})
     return replace(record, failures=failures, warnings=warned)
+
+
+def with_study(content: dict[str, Any]) -> dict[str, Any]:
+    """The content of a manifest of format 1 or 2, with its loose facts made into a `Study`."""
+    attrs, metadata, known = content["attrs"], content.pop("remarks", {}), content["known"]
+    n_classes = known["classes"]["shape"][0] if "classes" in known else 0
+    outcome: type[Outcome] = Probabilities if n_classes else Numbers  # as a search's members give
+    if "task" in attrs:
+        outcome = kind_for(attrs["task"], attrs["prediction_method"])
+    study = Study.from_attributes(
+        {"kind": content["kind"]} | attrs | metadata | metadata.get("facts", {}),
+        outcome,
+        n_classes=n_classes,
+        at_training_rows="counts" in content["layout"]["fields"],
+        is_weighted="values" in content["inputs"].get("sample_weight", {}),
+    )
+    return content | {"study": json.loads(study.to_json()), "metadata": metadata}

@@ -1,5 +1,6 @@
 """The manifest: which run a store holds, and how far it has been asked to go."""
 
+import json
 import re
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
@@ -13,7 +14,8 @@ from dask_stability.store import encoding, format_1
 from dask_stability.store.backends import Backend
 from dask_stability.store.layout import Layout
 from dask_stability.study.disclosure import differences, shortened
-from dask_stability.study.plan import Candidate, Code, Field, Pilot, Plan
+from dask_stability.study.plan import Candidate, Code, Field, Pilot
+from dask_stability.study.study import Plan, Study
 
 FORMAT_VERSION = 3
 #: Other tools replace the root's attributes as a matter of course, so there is a second copy.
@@ -98,6 +100,7 @@ class Manifest:
 
     run_id: str
     kind: str
+    study: Study
     seed: int
     versions: dict[str, str]
     inputs: dict[str, dict[str, str]]
@@ -114,9 +117,9 @@ class Manifest:
         self.metadata = {
             name: said for name, said in (self.metadata | plan.metadata).items() if said
         }
-        # Facts that only describe a run are no reason for a store to leave format 1.
-        if all(entry.format_version == 1 for entry in self.entries):
-            self.metadata.pop("facts", None)
+        stored, self.study = self.study, plan.study
+        if plan.study.event is None:
+            self.study = replace(plan.study, event=stored.event, event_by=stored.event_by)
 
     def with_stored_keys(self, plan: Plan) -> Plan:
         """The plan, with the keys that the records of a store begun in an earlier format name."""
@@ -140,8 +143,6 @@ class Manifest:
     def take_descriptions(self, plan: Plan) -> None:
         """Fill in, from the same call, what could not be shown or compared of format 1."""
         self.inputs = plan.inputs
-        if self.attrs["model"].endswith(format_1.CUT):
-            self.attrs = self.attrs | {"model": plan.attrs["model"]}
         given = {candidate.key: candidate for candidate in plan.candidates}
         for entry in self.entries:
             stored = entry.candidate
@@ -167,6 +168,7 @@ class Manifest:
     def to_bytes(self, replacing: bytes | None = None) -> bytes:
         """A group's metadata, with whatever other attributes the file to be replaced has."""
         content: dict[str, Any] = {"format_version": FORMAT_VERSION} | asdict(self)
+        content["study"] = json.loads(self.study.to_json())
         for entry in content["entries"]:
             del entry["candidate"]["former_key"]
         return encoding.group_metadata(
@@ -210,7 +212,8 @@ class Manifest:
             if (format_version := content.pop("format_version")) == 1:
                 content = format_1.upgraded(content)
             if format_version <= 2:
-                content["metadata"] = content.pop("remarks", {})
+                content = format_1.with_study(content)
+            content["study"] = Study.from_json(json.dumps(content["study"]))
             layout = content["layout"] | {"fields": _parse_fields(content["layout"]["fields"])}
             entries = [
                 Entry(**entry | {"candidate": Candidate(**entry["candidate"])})

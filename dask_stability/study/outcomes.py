@@ -22,7 +22,7 @@ from dask_stability.study.tables import Table
 class Outcome(ABC):
     """Checks the training outcomes, and turns a fitted model into predictions of them.
 
-    The class methods say what stored predictions mean, so reducers need no instance.
+    The class methods say what stored predictions mean, so a `Study` needs no instance.
     """
 
     task: ClassVar[str]
@@ -32,6 +32,12 @@ class Outcome(ABC):
     coded_fields: ClassVar[tuple[str, ...]] = ()  # those that hold classes by their position
     predicts_like_a_kernel: ClassVar[bool] = True
     scores: ClassVar[tuple[str, ...]]  # the defaults
+    has_classes: ClassVar[bool] = False
+    has_labels: ClassVar[bool] = False  # whether the predictions are classes
+    has_risks: ClassVar[bool] = False  # whether they are probabilities
+    is_censored: ClassVar[bool] = False
+    #: What was wrong with a draw that is discarded, in words.
+    one_class_draw: ClassVar[str] = "only one class"
 
     horizon: float | None = None  # by which a censored outcome's event is counted
     classes: Array | None = None
@@ -113,6 +119,16 @@ class Outcome(ABC):
         return {"original": predictions}
 
     @classmethod
+    def in_words(cls, n_classes: int) -> str:
+        """What kind of outcome it is, for a report."""
+        return {0: "continuous", 2: "binary"}.get(n_classes, f"{n_classes:,} classes")
+
+    @classmethod
+    def prediction_name(cls, label: Any, horizon: float | None) -> str:
+        """What is predicted, for a sentence or an axis; of one class, unless ``label`` is None."""
+        return "prediction"
+
+    @classmethod
     def predicted_classes(cls, values: Array, n_classes: int) -> Array:
         """The positions of the classes that stored predictions stand for."""
         raise InputError("These predictions have no threshold, so they give no labels.")
@@ -166,6 +182,7 @@ def _is_numeric_vector(y: tables.Table) -> bool:
 
 class _Classes(Outcome):
     task = "categorical"
+    has_classes = True
     classes: Array
 
     def _read(self, y: Table) -> None:
@@ -216,12 +233,17 @@ class Labels(_Classes):
     scores = ("accuracy",)
     coded_fields = "bootstrap", "original"
     predicts_like_a_kernel = False
+    has_labels = True
 
     def _tidy(self, model: Any, raw: Any) -> Array:
         return self._codes(raw)
 
     def from_kernel(self, stack: Array) -> Array:
         return np.asarray(stack.argmax(axis=-1))
+
+    @classmethod
+    def prediction_name(cls, label: Any, horizon: float | None) -> str:
+        return "predicted class"
 
     @classmethod
     def predicted_classes(cls, values: Array, n_classes: int) -> Array:
@@ -236,6 +258,7 @@ class Probabilities(_Classes):
     axis = "classes"
     scores: ClassVar[tuple[str, ...]] = "auc", "brier", "calibration_intercept", "calibration_slope"
     coded_fields = ("original_labels",)
+    has_risks = True
 
     def _tidy(self, model: Any, raw: Any) -> Array:
         return self._aligned(model, raw)
@@ -245,6 +268,10 @@ class Probabilities(_Classes):
         if hasattr(model, "predict"):
             labels = model.predict(tables.copy_of(points))
         return {"original": predictions, "original_labels": self._codes(labels)}
+
+    @classmethod
+    def prediction_name(cls, label: Any, horizon: float | None) -> str:
+        return "predicted probability" if label is None else f"probability of class {label}"
 
     @classmethod
     def predicted_classes(cls, values: Array, n_classes: int) -> Array:
@@ -294,6 +321,8 @@ class RiskAtHorizon(Probabilities):
     task = "censored"
     methods = "predict", "predict_proba", "predict_survival_function", "callable"
     scores = "concordance", *Probabilities.scores
+    is_censored = True
+    one_class_draw = "no event by the horizon, or nothing but such events,"
     horizon: float
 
     def __init__(self, y: Table, method: Any, *, name: str, horizon: float) -> None:
@@ -383,6 +412,14 @@ class RiskAtHorizon(Probabilities):
 
     def of_original(self, model: Any, points: Table, predictions: Array) -> dict[str, Array]:
         return {"original": predictions, "original_labels": self._codes(predictions.argmax(axis=1))}
+
+    @classmethod
+    def in_words(cls, n_classes: int) -> str:
+        return "time to an event, with censoring"
+
+    @classmethod
+    def prediction_name(cls, label: Any, horizon: float | None) -> str:
+        return f"{'chance of no event' if label == 0 else 'risk'} by time {horizon:,.6g}"
 
 
 __all__ = [

@@ -95,31 +95,6 @@ class Code:
         return [n for n in self.digests | stored if self.digests.get(n) != stored.get(n)]
 
 
-@dataclass(frozen=True)
-class Plan:
-    """Everything that decides a run's numbers, apart from how many refits are wanted."""
-
-    kind: str
-    seed: int
-    inputs: dict[str, dict[str, str]]  # fingerprints, by the argument's name
-    candidates: tuple[Candidate, ...]
-    has_grid: bool
-    axes: dict[str, int]  # the name and length of each axis beside the candidates
-    known: dict[str, KnownArray]
-    attrs: dict[str, Any]
-    modules: tuple[frozenset[str], ...]  # by candidate, the code that its fingerprint cannot see
-    code: tuple[Code, ...] = ()  # by candidate; a run needs it
-    #: What the caller says about the run that changes no refit. The latest word stands.
-    metadata: dict[str, Any] = field(default_factory=dict)
-
-    @property
-    def libraries(self) -> list[str]:
-        return sorted(set[str]().union(*(code.libraries for code in self.code)))
-
-    def first_cell(self, candidate: int) -> Cell:
-        return candidate, *[0] * len(self.axes)
-
-
 class Block(NamedTuple):
     """Consecutive refits of one cell: a task's work and a chunk's rows."""
 

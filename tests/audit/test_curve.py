@@ -42,7 +42,8 @@ from dask_stability.reducers.sample_size.pairs import figures_of_pairs, variatio
 from dask_stability.reducers.sample_size.required import computed, lines_of
 from dask_stability.store.chunks import record_key
 from dask_stability.study.plan import Block
-from dask_stability.study.resampling.halves import Halves, Units
+from dask_stability.study.resampling.halves import Halves
+from dask_stability.study.resampling.units import Units
 from tests import size_coverage
 from tests.helpers import Probe, fits, no_compute, patients, per_task
 

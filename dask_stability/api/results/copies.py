@@ -9,13 +9,10 @@ from dask_stability.errors import StabilityWarning
 from dask_stability.fitting.copies import known_leaks, searches_folds
 from dask_stability.store import Entry, Manifest, Selection
 from dask_stability.study.fingerprint import describe
-from dask_stability.study.resampling import HALVES, SCHEMES
 
 #: Among a manifest's metadata: by candidate, the verdict of any trial.
 TRIALS = "trials"
 HARMLESS, HARMED, HALVES_TOO_SMALL = "harmless", "harmed", "harmed, but halves are too small"
-#: Likewise: that the caller's own resamples hold no row twice.
-NO_COPIES = "has_no_copies"
 #: The attributes that name the harmed parts, of a run that avoided copies or of one that did not.
 AVOIDED, LEAKED = "halves_chosen_for", "copies_leak_into"
 #: The attribute that says why such a run has no half-samples, if a trial showed it.
@@ -24,8 +21,7 @@ REJECTED = "halves_rejected_for"
 
 def harmed_by_copies(manifest: Manifest, entries: Sequence[Entry]) -> list[str]:
     """Name the parts of these candidates that would meet their rows' copies."""
-    attrs, found = manifest.attrs, []
-    n_rows, method = attrs["n_training_rows"], attrs["prediction_method"]
+    n_rows, method, found = manifest.study.design.n_rows, manifest.study.prediction_method, []
     for entry in entries:
         known = known_leaks(entry.candidate.model, n_rows=n_rows, method=method)
         verdict = manifest.metadata.get(TRIALS, {}).get(entry.candidate.key, HARMLESS)
@@ -41,10 +37,10 @@ def are_halves_too_small(manifest: Manifest) -> bool:
 
 
 def facts_of_copies(selection: Selection) -> dict[str, str]:
-    manifest = selection.manifest
-    if SCHEMES[manifest.attrs["resampling"]].kind == HALVES:  # one choice served all candidates
+    manifest, design = selection.manifest, selection.manifest.study.design
+    if design.scheme.is_subsample:  # one choice served all candidates
         name, harmed = AVOIDED, harmed_by_copies(manifest, manifest.entries)
-    elif manifest.metadata.get(NO_COPIES) or manifest.inputs["inner_cv"] == describe("naive"):
+    elif not design.has_copies or manifest.inputs["inner_cv"] == describe("naive"):
         return {}
     else:
         name, harmed = LEAKED, harmed_by_copies(manifest, selection.entries)

@@ -8,11 +8,12 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from dask_stability.api.results.copies import facts_of_copies
+from dask_stability.api.results.copies import AVOIDED, LEAKED, facts_of_copies
 from dask_stability.api.results.recorded import recorded
 from dask_stability.api.results.variables import DERIVED, OF_A_HORIZON, RESERVED, VARIABLES
 from dask_stability.engine.isolation import MOST_WARNINGS, merge_warnings
 from dask_stability.errors import InputError, StabilityWarning
+from dask_stability.fitting.inner_cv import UNTRACED
 from dask_stability.reducers.ensembles.gcv import kind_of_members
 from dask_stability.reducers.instability.summary import instability, run_counts
 from dask_stability.reducers.out_of_bag import memorises
@@ -23,16 +24,14 @@ from dask_stability.reducers.sample_size.pairs import (
     redealt_share,
     variation_over_points,
 )
-from dask_stability.reducers.views import AT_NEW_POINTS
 from dask_stability.store import Selection
 from dask_stability.store.index import point_coordinates, to_index
 from dask_stability.study import grid
 from dask_stability.study.fingerprint import join
-from dask_stability.study.outcomes import Outcome, kind_for
-from dask_stability.study.plan import OWN_FIT, Candidate, CaughtWarning, KnownArray
-from dask_stability.study.resampling import HALVES, SCHEMES
+from dask_stability.study.plan import OWN_FIT, Array, Candidate, CaughtWarning
 
 _ALL_DECLINED = "the kernel left every resample to the estimator"
+_REFITS_TO_TELL_CLUSTERS = 50  # two clusters share their counts in one with a chance of about 0.3
 _OBSERVED = "outcome", "test_outcome", "held_out"
 _PREDICTIONS = {"bootstrap", "half_predictions", "predictions", "test_predictions"}
 
@@ -43,27 +42,31 @@ def base_dataset(
     variables: Mapping[str, Any],
     coords: Mapping[str, Any],
     index: pd.Index | None,
-    facts: Mapping[str, Any] = {},
+    copies: Mapping[str, str] = {},
 ) -> xr.Dataset:
-    """Label the variables; ``index`` is the caller's own, which the store may hold as text.
-
-    ``facts`` go on the predictions themselves, to outlive a selection of classes or variables.
-    """
+    """Label the variables; ``index`` is the caller's own, which the store may hold as text."""
     manifest, known = selection.manifest, selection.known
     coords = {**coords, "refit": selection.refits}
     taken = RESERVED[manifest.kind] | set(variables)
     if "classes" in known:
         classes = known["classes"].values
         coords["classes"] = classes.astype(str) if classes.dtype.kind == "O" else classes
-        facts = {**facts, "n_classes": len(classes)}
     if manifest.layout.has_grid:
         coords |= grid.coordinates(
             [entry.candidate for entry in selection.entries], taken | set(coords)
         )
     observed = {name: tuple(known[name]) for name in _OBSERVED if name in known}
-    dataset = xr.Dataset({**variables, **observed}, coords, _account(selection))
-    for name in _PREDICTIONS & set(variables):
-        dataset.variables[name].attrs = dict(facts)
+    study = manifest.study.with_design(
+        harmed_by_copies=copies.get(AVOIDED) or copies.get(LEAKED, "")
+    )
+    if study.design.inner_cv == "grouped" and any(UNTRACED in text for text in selection.warnings):
+        study = study.with_design(inner_cv="identical")
+    carried = {"study": study.to_json()}
+    dataset = xr.Dataset(
+        {**variables, **observed}, coords, _account(selection) | {**copies, **carried}
+    )
+    for name in _PREDICTIONS & set(variables):  # so that it outlives the Dataset's own attrs
+        dataset.variables[name].attrs = dict(carried)
     index = to_index(known, manifest.attrs["index"]) if index is None else index
     return dataset.assign_coords(point_coordinates(index, taken | set(coords)))
 
@@ -77,16 +80,18 @@ def described(dataset: xr.Dataset) -> xr.Dataset:
 
 
 def _account(selection: Selection) -> dict[str, Any]:
-    manifest = selection.manifest
+    manifest, design = selection.manifest, selection.manifest.study.design
+    counts = {"n_groups": design.n_groups, "n_strata": design.n_strata}
+    facts = manifest.metadata.get("facts", {}) | counts
     commonest = merge_warnings(selection.warnings).most_common(MOST_WARNINGS)
     warned = [(CaughtWarning.parse(text), count) for text, count in commonest]
-    return {
+    return {name: fact for name, fact in facts.items() if fact not in (None, [])} | {
         "kind": manifest.kind,
-        "model": manifest.attrs["model"],
+        "model": manifest.study.model,
         **_engines(selection),
         "random_state": manifest.seed,
-        "resampling": manifest.attrs["resampling"],
-        "n_training_rows": manifest.attrs["n_training_rows"],
+        "resampling": design.label,
+        "n_training_rows": design.n_rows,
         "versions": ", ".join(f"{name} {number}" for name, number in manifest.versions.items()),
         "failures": [f"refit {index}: {cause}" for index, cause in selection.failures.items()],
         "warnings": [f"{each.category}: {each.message} ({count} fits)" for each, count in warned],
@@ -126,22 +131,25 @@ def warn_of_failures(result: xr.Dataset) -> None:
 def audit_dataset(
     selection: Selection, index: pd.Index | None = None, out_of_bag: bool | str = "auto"
 ) -> xr.Dataset:
-    attrs = selection.manifest.attrs
-    kind = kind_for(attrs["task"], attrs["prediction_method"])
+    attrs, study = selection.manifest.attrs, selection.manifest.study
     variables: dict[str, Any] = dict(selection.variables)
-    for name in kind.coded_fields:
+    for name in study.outcome.coded_fields:
         variables[name] = decoded(variables[name], selection.known["classes"].values)
     variables.setdefault("original_labels", variables["original"].copy(deep=False))
-    variables |= {name: attrs[name] for name in ("task", "prediction_method", "metric")}
-    variables |= _resample_facts(selection)
+    variables |= {"task": study.outcome.task, "prediction_method": study.prediction_method}
+    variables |= {"metric": study.outcome.metric} | _resample_facts(selection)
     # These are coordinates so that they outlive any selection, and label what is derived.
-    coords: dict[str, Any] = {"out_of_bag": _out_of_bag(selection, kind, out_of_bag)}
-    coords |= outcome_coordinates(selection)
-    attributes, own_axes = recorded(selection)
-    variables, coords = variables | attributes, coords | own_axes
-    facts = {"metric": kind.metric, "outcome": kind.__name__}
-    audit = base_dataset(selection, variables=variables, coords=coords, index=index, facts=facts)
-    audit.attrs |= facts_of_data(selection) | facts_of_copies(selection)
+    coords = {"out_of_bag": _is_out_of_bag(selection, out_of_bag)} | outcome_coordinates(selection)
+    if study.design.has_clusters and study.design.at_training_rows:
+        coords["resampled_cluster"] = "point", _clusters(selection)
+    values, own_axes = recorded(selection)
+    audit = base_dataset(
+        selection,
+        variables=variables | values,
+        coords=coords | own_axes,
+        index=index,
+        copies=facts_of_copies(selection),
+    )
     audit.attrs |= {
         name: attrs[name] for name in ("recorded", "feature_prefixes") if attrs.get(name)
     }
@@ -154,24 +162,32 @@ def audit_dataset(
 
 def outcome_coordinates(selection: Selection) -> dict[str, Any]:
     """The outputs, event, weights and follow-up, as far as the run has them."""
-    attrs, coords = selection.manifest.attrs, dict[str, Any]()
-    if attrs["outputs"]:
-        coords["output"] = attrs["outputs"]
-    if event := selection.manifest.metadata.get("event"):
-        coords["event"] = (), event["label"], {"by": event["by"]}
-    if weights := _weights(selection):
-        coords["sample_weight"] = tuple(weights)
-    if attrs.get("horizon") is not None:
-        censored = {name: tuple(known) for name, known in selection.known.items()}
-        censored["horizon"] = (), attrs["horizon"]
+    study, known, coords = selection.manifest.study, selection.known, dict[str, Any]()
+    if study.outputs:
+        coords["output"] = list(study.outputs)
+    if study.event is not None:
+        coords["event"] = (), study.event, {"by": study.event_by}
+    if "sample_weight" in known:
+        coords["sample_weight"] = tuple(known["sample_weight"])
+    elif study.design.is_weighted and study.design.at_training_rows:  # format 1 kept no weights
+        coords["sample_weight"] = "point", np.full(study.design.n_rows, np.nan)
+    if study.outcome.is_censored:
+        censored: dict[str, Any] = {name: tuple(array) for name, array in known.items()}
+        censored["horizon"] = (), study.horizon
         for name in OF_A_HORIZON.keys() & censored:
             coords[name] = *censored[name], {"description": OF_A_HORIZON[name]}
     return coords
 
 
-def facts_of_data(selection: Selection) -> dict[str, Any]:
-    about = selection.manifest.metadata.get("facts", {})
-    return {name: fact for name, fact in about.items() if fact not in (None, [])}
+def _clusters(selection: Selection) -> Array:
+    """Before format 3 they were not kept, but a cluster's rows have equal counts in every refit."""
+    if "resampled_cluster" in selection.known:
+        return selection.known["resampled_cluster"].values
+    first_candidate = (0,) if selection.manifest.layout.has_grid else ()
+    counts = selection.sources["counts"][*first_candidate, :_REFITS_TO_TELL_CLUSTERS]
+    return np.unique(
+        pd.util.hash_pandas_object(pd.DataFrame(counts.T), index=False), return_inverse=True
+    )[1]
 
 
 def check_out_of_bag(choice: Any, at_training_rows: bool) -> None:
@@ -184,27 +200,25 @@ def check_out_of_bag(choice: Any, at_training_rows: bool) -> None:
         )
 
 
-def _out_of_bag(selection: Selection, kind: type[Outcome], choice: bool | str) -> xr.Variable:
-    is_out_of_bag = _is_out_of_bag(selection, kind, choice)
-    needs_no_counts = is_out_of_bag and "counts" not in selection.sources
-    return xr.Variable((), is_out_of_bag, AT_NEW_POINTS if needs_no_counts else {})
-
-
-def _is_out_of_bag(selection: Selection, kind: type[Outcome], choice: bool | str) -> bool:
-    manifest, sources = selection.manifest, selection.sources
-    check_out_of_bag(choice, "counts" in sources)
+def _is_out_of_bag(selection: Selection, choice: bool | str) -> bool:
+    manifest, sources, design = (
+        selection.manifest,
+        selection.sources,
+        selection.manifest.study.design,
+    )
+    check_out_of_bag(choice, design.at_training_rows)
     if not isinstance(choice, str):
         return bool(choice)
-    if SCHEMES[manifest.attrs["resampling"]].kind == HALVES:
-        return True  # with half the rows, refits differ from the original by more than chance
-    if "counts" not in sources or manifest.metadata.get("points_are_named"):
+    if design.scheme.is_subsample:
+        return True
+    if not design.at_training_rows or design.points_are_named:
         return False
     return memorises(
         sources["bootstrap"],
         sources["counts"],
         are_regressions=[_is_regression(entry.candidate.model) for entry in selection.entries],
         has_grid=manifest.layout.has_grid,
-        has_classes=kind.axis == "classes",
+        has_classes=manifest.study.outcome.has_risks,
     )
 
 
@@ -217,14 +231,6 @@ def _is_regression(model: Mapping[str, str], part: str = "") -> bool:
     if name.startswith("sklearn.model_selection."):
         return _is_regression(model, join(part, "estimator"))
     return name.startswith(("sklearn.linear_model.", "sksurv.linear_model."))
-
-
-def _weights(selection: Selection) -> KnownArray | None:
-    """The weights of the points; NaN where a store of format 1 knows only that there were some."""
-    was_weighted = "values" in selection.manifest.inputs.get("sample_weight", {})
-    if was_weighted and "counts" in selection.sources and "sample_weight" not in selection.known:
-        return KnownArray(("point",), np.full(selection.sources["counts"].shape[-1], np.nan))
-    return selection.known.get("sample_weight")
 
 
 def decoded(codes: xr.Variable, classes: Any) -> xr.Variable:
@@ -251,32 +257,26 @@ def _resample_facts(selection: Selection) -> dict[str, Any]:
 _MOST_REDEALT = 0.1
 
 
-def remark_on_coefficients(candidate: Candidate) -> str:
+def fixed_coefficients_key(candidate: Candidate) -> str:
     """Each candidate has its own, which outlasts a later call with another grid."""
     return f"{candidate.key} has fixed coefficients"
 
 
 def curve_dataset(selection: Selection, index: pd.Index | None = None) -> xr.Dataset:
-    attrs = selection.manifest.attrs
-    kind = kind_for(attrs["task"], attrs["prediction_method"])
     variables: dict[str, Any] = dict(selection.variables)
     variables["n_failed_pairs"] = len({refit // 2 for refit in selection.failures})
-    if "bootstrap" in kind.coded_fields:
+    if selection.manifest.study.outcome.has_labels:
         classes = selection.known["classes"].values
         variables["half_predictions"] = decoded(variables["half_predictions"], classes)
     # These are few, and are needed at once for the warning.
     variables["n_redeals"] = variables["n_redeals"].dims, selection.sources["n_redeals"][:]
     coords = outcome_coordinates(selection) | {"train_size": selection.known["train_size"].values}
     coords["has_fixed_coefficients"] = _has_fixed_coefficients(selection)
-    facts = {"metric": kind.metric, "outcome": kind.__name__}
-    curve = base_dataset(selection, variables=variables, coords=coords, index=index, facts=facts)
-    curve.attrs |= facts_of_data(selection) | facts
-    curve.attrs["prediction_method"] = attrs["prediction_method"]
+    curve = base_dataset(selection, variables=variables, coords=coords, index=index)
     if len(kept := paired(selection.refits)) < len(selection.refits):
         curve = curve.isel(refit=kept)
     _warn_of_redeals(curve)
     curve.attrs |= extent(curve)
-    curve.attrs["points"] = "training rows" if "held_out" in curve else "X_eval"
     figures = figures_of_pairs(curve)
     curve = curve.assign({name: figures.variables[name] for name in figures.data_vars})
     # As coordinates, these stay with the figures through any selection of variables.
@@ -285,7 +285,7 @@ def curve_dataset(selection: Selection, index: pd.Index | None = None) -> xr.Dat
 
 def _has_fixed_coefficients(selection: Selection) -> xr.Variable:
     metadata = selection.manifest.metadata
-    flags = [bool(metadata.get(remark_on_coefficients(e.candidate))) for e in selection.entries]
+    flags = [bool(metadata.get(fixed_coefficients_key(e.candidate))) for e in selection.entries]
     if selection.manifest.layout.has_grid:
         return xr.Variable("candidate", flags)
     return xr.Variable((), flags[0])

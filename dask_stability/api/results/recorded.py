@@ -88,12 +88,12 @@ class _Recorded:
 
     def face_the_event(self) -> None:
         """A model's one row of coefficients favours the later of its two classes."""
-        known, manifest = self.selection.known, self.selection.manifest
-        classes = known["classes"].values.tolist() if "classes" in known else []
-        is_censored = manifest.attrs.get("horizon") is not None
-        if len(classes) != 2 or is_censored or "classes" in self.variables[COEFFICIENTS].dims:
+        study = self.selection.manifest.study
+        has_one_row = study.n_classes == 2 and "classes" not in self.variables[COEFFICIENTS].dims
+        if not has_one_row or study.outcome.is_censored:
             return
-        event = manifest.metadata.get("event", {}).get("label", max(classes))
+        classes = self.selection.known["classes"].values.tolist()
+        event = max(classes) if study.event is None else study.event
         for name in COEFFICIENTS, OF_ORIGINAL + COEFFICIENTS:
             values = self.variables[name]
             if event != max(classes):

@@ -178,7 +178,7 @@ def store_status(store: Any, verify: bool = False) -> Status:
     ]
     return Status(
         kind=manifest.kind,
-        model=manifest.attrs["model"],
+        model=manifest.study.model,
         n_candidates=len(manifest.entries),
         n_wanted=sum(entry.n_asked for entry in manifest.entries) * prod(layout.axes.values()),
         n_finished=n_finished,

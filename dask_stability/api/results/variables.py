@@ -30,6 +30,7 @@ _OF_AN_AUDIT = {
     "out_of_bag": "whether figures at a row come only from the refits that left it out",
     "event": "the class that risks, thresholds and net benefit are about",
     "sample_weight": "each point's weight in scores and curves",
+    "resampled_cluster": "each point's cluster, by number; a resample takes or leaves it whole",
 }
 #: Only an audit of a censored outcome has these, so in any other the names stay the user's.
 OF_A_HORIZON = {

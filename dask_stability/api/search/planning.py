@@ -29,9 +29,11 @@ from dask_stability.study import grid, tables
 from dask_stability.study.disclosure import public
 from dask_stability.study.fingerprint import UNSEEN, describe, describe_data, digest
 from dask_stability.study.parts import fresh
-from dask_stability.study.plan import Array, KnownArray, Plan
+from dask_stability.study.plan import Array, KnownArray
+from dask_stability.study.resampling import BAGS
 from dask_stability.study.resampling.bags import EnsembleBags, with_one_member
 from dask_stability.study.sample import Memo, Sample
+from dask_stability.study.study import Design, Plan, Study
 from dask_stability.study.users_code import fingerprints
 
 #: The arguments behind the arrays that are known before any fit.
@@ -214,13 +216,19 @@ class Search:
             has_grid=request.has_grid,
             axes={} if self.held_out is None else {"split": len(self.held_out)},
             known=self._known | points,
-            attrs={
-                "model": grid.title(request.estimator),
-                "resampling": self._resampling,
-                "n_training_rows": sample.n_rows,
-                "index": levels,
-                "cv": self.method_name,
-            },
+            study=Study(
+                model=grid.title(request.estimator),
+                outcome=type(self.data.outcome),
+                prediction_method=self.data.outcome.method,
+                n_classes=0 if sample.classes is None else len(sample.classes),
+                design=Design(
+                    resampling=BAGS,
+                    n_rows=sample.n_rows,
+                    has_clusters=self.data.clusters is not None,
+                    is_weighted=self.data.weights is not None,
+                ),
+            ),
+            attrs={"index": levels, "cv": self.method_name},
             modules=tuple(self._modules[at] | unseen for at in positions),
             code=fingerprints(
                 self._estimators[at] if self._modules[at] else None for at in positions

@@ -12,6 +12,7 @@ from dask_stability.reducers import views
 from dask_stability.reducers.bands import Sums, map_refits, reduce_points
 from dask_stability.reducers.instability.intervals import as_thresholds
 from dask_stability.reducers.subgroups import Subgroups, by_subgroup, check_enough_for_a_curve
+from dask_stability.reducers.views import study_of
 from dask_stability.study.plan import Array
 
 
@@ -73,7 +74,7 @@ def calibration_stability(
     """
     audit = views.for_curves(audit)
     _, reference, event = views.numbers_of(audit, class_label)
-    if event is None and "classes" in audit.coords:
+    if event is None and study_of(audit).n_classes:
         raise InputError("Calibration of a classifier needs prediction_method='predict_proba'.")
     steps = {"step": check_count("n_steps", n_steps, 2, 10_000)}
     at = map_refits([reference], partial(_central_range, n_steps), steps)
@@ -90,7 +91,9 @@ def _calibration(audit: xr.Dataset, class_label: Any, at: xr.DataArray) -> xr.Da
     refits, reference, event = views.numbers_of(audit, class_label)
     rows = views.outcome_of(audit, event), views.weights_of(audit)
     steps = {"step": at.sizes["step"]}
-    curve = partial(smooth_curve, least_risk=None if event is None else views.least_risk(audit))
+    curve = partial(
+        smooth_curve, least_risk=None if event is None else study_of(audit).design.least_risk
+    )
     by_refit = map_refits([refits, *rows, at], curve, steps)
     if views.is_out_of_bag(audit):
         original = _typical_curve(by_refit)

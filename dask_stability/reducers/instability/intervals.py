@@ -10,7 +10,7 @@ from dask_stability.errors import InputError, check_level
 from dask_stability.reducers.bands import Sums, reduce_points
 from dask_stability.reducers.instability.summary import jackknife_error
 from dask_stability.reducers.subgroups import Subgroups
-from dask_stability.reducers.views import compared, holds_labels, holds_probabilities, numbers_of
+from dask_stability.reducers.views import compared, numbers_of, study_of
 from dask_stability.study.plan import Array
 
 #: Riley and Collins's instability interval holds this share of the refits.
@@ -60,7 +60,7 @@ def instability_interval(audit: xr.Dataset, level: float = LEVEL, *, by: Any = N
     [185, 200, 210]
     """
     refits, reference = compared(audit)
-    if holds_labels(audit):
+    if study_of(audit).outcome.has_labels:
         numbers_of(audit)  # explains that labels have no quantiles
     check_level(level)
     sizes: dict[str, int] = {
@@ -157,7 +157,7 @@ def classification_instability(
     >>> print(dst.classification_instability(audit, [0.2, 0.5])["mean"].values.round(2))
     [0.01 0.01]
     """
-    cuts = as_thresholds(thresholds, are_risks=holds_probabilities(audit))
+    cuts = as_thresholds(thresholds, are_risks=study_of(audit).outcome.has_risks)
     needs_event = "" if (cuts == 0.5).all() else "A threshold other than 0.5"
     refits, reference, _ = numbers_of(audit, class_label, needs_event=needs_event)
     each = {"threshold": len(cuts)}

@@ -11,7 +11,7 @@ import xarray as xr
 from dask_stability.reducers.bands import Sums, reduce_points
 from dask_stability.reducers.out_of_bag import commonest_code, mean_over_refits
 from dask_stability.reducers.subgroups import Subgroups
-from dask_stability.reducers.views import counted, holds_labels, is_out_of_bag, predictions_of
+from dask_stability.reducers.views import counted, is_out_of_bag, predictions_of, study_of
 from dask_stability.study.plan import Array
 
 _ROUNDING = 1e-12  # relative; two refits are always equally far from their mean, but for this
@@ -20,7 +20,7 @@ _ROUNDING = 1e-12  # relative; two refits are always equally far from their mean
 def representative_refit(audit: xr.Dataset) -> int:
     """The first of those nearest to the refits' mean, or commonest label, over all the points."""
     refits, n_refits = predictions_of(audit)[0], audit.sizes["refit"]
-    each = partial(_distances, are_labels=holds_labels(audit))
+    each = partial(_distances, are_labels=study_of(audit).outcome.has_labels)
     core = "refit", "point", "classes", "output"
     found = reduce_points([refits], each, dict, {"distance": {"refit": n_refits}}, core)
     distances = found["distance"].values
@@ -138,7 +138,7 @@ def instability(audit: xr.Dataset, names: Sequence[str], by: Any = None) -> xr.D
         arrays.append(predictions_of(audit)[1])
     grouped = {} if groups is None else {"group": len(groups.labels)}
     shapes = dict.fromkeys(PER_POINT, {"point": n_points}) | {"mape_per_refit": {"refit": n_refits}}
-    spread = _of_labels if holds_labels(audit) else _of_numbers
+    spread = _of_labels if study_of(audit).outcome.has_labels else _of_numbers
     result = reduce_points(
         arrays,
         partial(_contribute, spread, grouped.get("group", 1)),
@@ -223,3 +223,12 @@ def jackknife_error(influences: Array, n_refits: int, least: int = 2) -> Array:
     """A figure's standard error, from how far it would fall without each refit in turn."""
     share = (n_refits - 1) / n_refits if n_refits >= least else np.nan
     return np.sqrt(share * np.sum(influences**2, axis=-1))
+
+
+def in_terms_of_risk(audit: xr.Dataset, summary: xr.Dataset) -> xr.Dataset:
+    """`summarize` sums the squared figures over classes, which for two counts one risk twice."""
+    study = study_of(audit)
+    if not (study.outcome.has_risks and audit.sizes.get("classes") == study.n_classes == 2):
+        return summary
+    squared = [name for name in summary if str(name).startswith(("instability", "pairwise"))]
+    return summary.assign(summary[squared] / 2)

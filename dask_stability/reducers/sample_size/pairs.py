@@ -12,8 +12,7 @@ from dask_stability.metrics.rows import Meaning, Scored, Subset
 from dask_stability.metrics.table import Score, measured
 from dask_stability.reducers import views
 from dask_stability.reducers.bands import Sums, map_refits, reduce_points, require
-from dask_stability.reducers.views import meaning_of
-from dask_stability.study.outcomes import Numbers
+from dask_stability.reducers.views import meaning_of, study_of
 from dask_stability.study.plan import Array
 
 _OF_GAPS = "mape", "mape_standard_error", "pairwise", "pairwise_standard_error"
@@ -42,7 +41,7 @@ def of_what_is_left(curve: xr.Dataset) -> xr.Dataset:
     if not _is_selection(curve):
         return curve
     needed = ["half_predictions"]
-    if curve.attrs["points"] == "training rows":
+    if study_of(curve).design.at_training_rows:
         needed.append("held_out")
     for name in needed:
         require(curve, name, f"The figures of a selection need {name!r}. Keep that variable.")
@@ -74,11 +73,10 @@ def _is_selection(curve: xr.Dataset) -> bool:
 
 def variation_over_points(curve: xr.Dataset) -> dict[str, xr.Variable]:
     """Return ``constant_share`` and, unless of labels, ``prediction_spread``, lazily."""
-    halves = curve.rename(half_predictions="bootstrap")
-    are_labels = views.holds_labels(halves)
+    are_labels = study_of(curve).outcome.has_labels
     names = ["constant_share"] if are_labels else ["constant_share", "prediction_spread"]
     found = reduce_points(
-        [halves["bootstrap"]],
+        [curve["half_predictions"]],
         partial(_variation, are_labels),
         partial(_of_variation, are_labels),
         dict.fromkeys(names, {}),
@@ -119,17 +117,20 @@ def _varies(are_labels: bool, values: Array) -> Array:
 
 def figures_of_pairs(curve: xr.Dataset) -> xr.Dataset:
     """Return ``mape``, ``pairwise`` and any ``score``, with their standard errors, lazily."""
-    # Under an audit's name, the predictions can be put to the views of one.
-    halves = curve.rename(half_predictions="bootstrap")
-    if views.holds_probabilities(halves) and "classes" not in halves.dims:  # one is selected
-        of_one_class = halves["bootstrap"].expand_dims("classes", axis=-1)
-        halves = halves.drop_vars(["bootstrap", "classes"]).assign(bootstrap=of_one_class)
-    everywhere = xr.DataArray(np.ones(halves.sizes["point"], bool), dims="point")
-    arrays = [halves["bootstrap"], halves.get("held_out", everywhere)]
-    gaps = partial(_gaps, views.holds_labels(halves))
+    predictions, outcome = curve["half_predictions"], study_of(curve).outcome
+    if outcome.has_risks and "classes" not in predictions.dims:  # one is selected
+        predictions = predictions.expand_dims("classes", axis=-1)
+    everywhere = xr.DataArray(np.ones(curve.sizes["point"], bool), dims="point")
+    arrays = [predictions, curve.get("held_out", everywhere)]
+    gaps = partial(_gaps, outcome.has_labels)
     figures = reduce_points(arrays, gaps, _of_gaps, dict.fromkeys(_OF_GAPS, {}))
-    meaning = _meaning(halves)
-    return figures if meaning is None else figures.assign(_scores(halves, arrays, meaning))
+    if "outcome" not in curve:
+        return figures
+    try:
+        meaning = meaning_of(curve, None)
+    except InputError:  # margins or rankings, of which nothing says what class they are about
+        return figures
+    return figures.assign(_scores(curve, arrays, meaning))
 
 
 def redealt_share(curve: xr.Dataset) -> dict[int, float]:
@@ -165,26 +166,14 @@ def _of_gaps(sums: Sums) -> dict[str, Array]:
     return dict(zip(_OF_GAPS, (*mape, *pairwise), strict=True))
 
 
-def _meaning(halves: xr.Dataset) -> Meaning | None:
-    """What the predictions mean to a score, or None if they can have none."""
-    if "outcome" not in halves:
-        return None
-    if "classes" not in halves.coords:
-        return Meaning(Numbers, is_weighted="sample_weight" in halves.coords)
-    try:
-        return meaning_of(halves, None)
-    except InputError:  # margins or rankings, of which nothing says what class they are about
-        return None
-
-
 def _scores(
-    halves: xr.Dataset, arrays: list[xr.DataArray], meaning: Meaning
+    curve: xr.Dataset, arrays: list[xr.DataArray], meaning: Meaning
 ) -> dict[str, xr.Variable]:
-    primary, y = table.primary(meaning), views.outcome_of(halves)
+    primary, y = table.primary(meaning), views.outcome_of(curve)
     if meaning.classes is not None:
         y = y.copy(data=meaning.codes(y.values))
     each = partial(_score, meaning, primary)
-    by_refit = map_refits([*arrays, y, views.weights_of(halves)], each, {})
+    by_refit = map_refits([*arrays, y, views.weights_of(curve)], each, {})
     score, error = xr.apply_ufunc(
         _of_scores,
         by_refit.variable.chunk({"refit": -1}),

@@ -11,7 +11,7 @@ import xarray as xr
 from dask_stability.errors import InputError, StabilityWarning
 from dask_stability.reducers.sample_size.pairs import of_what_is_left
 from dask_stability.reducers.sample_size.power_law import FURTHEST, LEAST_SPAN, PowerLaw
-from dask_stability.study.outcomes import Labels, Probabilities
+from dask_stability.reducers.views import study_of
 from dask_stability.study.plan import Array
 
 #: At this slope, halving MAPE takes a thousand times the rows.
@@ -83,8 +83,8 @@ class Line(NamedTuple):
 
     @property
     def rows_per_cluster(self) -> float | None:
-        attrs = self.curve.attrs
-        return attrs["n_training_rows"] / attrs["n_groups"] if "n_groups" in attrs else None
+        design = study_of(self.curve).design
+        return design.n_rows / design.n_groups if design.n_groups else None
 
     def named(self, text: str) -> str:
         return f"{self.name}: {text}" if self.name else text
@@ -111,14 +111,13 @@ class Line(NamedTuple):
 
     def _n_units(self) -> float:
         """The scarcest thing that the data has. Numbers count as two even classes would."""
-        attrs = self.curve.attrs
-        n_rows = attrs["n_training_rows"]
+        attrs, n_rows = self.curve.attrs, study_of(self.curve).design.n_rows
         counts = [
             n_rows / 2,
-            attrs.get("n_effective_groups", attrs.get("n_groups", n_rows)),
+            attrs.get("n_effective_groups", n_rows),
             attrs.get("n_of_rarer_outcome", n_rows),
         ]
-        if compares_labels(self.curve):  # only the rows whose class changes add to MAPE
+        if study_of(self.curve).outcome.has_labels:  # only the rows whose class changes add to MAPE
             counts.append(max(n_rows * float(self.curve["mape"][-1]), 1))
         return float(min(counts))
 
@@ -244,23 +243,6 @@ def _label(figures: xr.Dataset, dim: Hashable, position: int) -> str:
     return f"{dim} {figures[dim].values[position]}"
 
 
-def compares_labels(curve: xr.Dataset) -> bool:
-    return bool(curve.attrs["metric"] == Labels.metric)
-
-
-def compares_risks(curve: xr.Dataset) -> bool:
-    return bool(curve.attrs["metric"] == Probabilities.metric)
-
-
-def predicted(curve: xr.Dataset) -> str:
-    """Name what the curve's MAPE is of."""
-    if "horizon" in curve.coords:
-        return f"risk by time {float(curve['horizon']):,.6g}"
-    if compares_labels(curve):
-        return "predicted class"
-    return "predicted probability" if compares_risks(curve) else "prediction"
-
-
 def answer_for(line: Line, target: float) -> Answer:
     if line.curve.sizes["train_size"] < 2:
         raise InputError("A sample size is read from at least 2 sizes, but the curve has 1.")
@@ -275,7 +257,7 @@ def answer_for(line: Line, target: float) -> Answer:
             "Two larger sizes are needed, or a model that learns from fewer rows, as one with "
             "smaller leaves or a lighter penalty does.",
         ]
-    if compares_labels(line.curve):
+    if study_of(line.curve).outcome.has_labels:
         said.append("For a MAPE of risks, run the curve with prediction_method='predict_proba'.")
     return answer._replace(message=" ".join(filter(None, said)))
 
@@ -284,7 +266,7 @@ def _from_law(line: Line, target: float) -> Answer:
     law = line.law
     size, lower, upper = map(float, law.sizes_for(target))
     smallest, largest = law.sizes[[0, -1]].tolist()
-    goal = f"MAPE of {target:g} in the {predicted(line.curve)}"
+    goal = f"MAPE of {target:g} in the {study_of(line.curve).prediction_name()}"
     if size == 0:
         size, status = float(smallest), "already met"
         which = "usable size" if line.n_too_small else "size tried"
@@ -339,7 +321,9 @@ def as_target(target: Any, curve: xr.Dataset) -> float:
         target = np.asarray(target).item()
     if isinstance(target, bool) or not (isinstance(target, Real) and 0 < float(target) < np.inf):
         raise InputError(f"mape must be a positive number, such as 0.02; got {target!r}.")
-    if float(target) >= 1 and (compares_labels(curve) or compares_risks(curve)):
+    if float(target) >= 1 and (
+        study_of(curve).outcome.has_labels or study_of(curve).outcome.has_risks
+    ):
         raise InputError(
             f"mape is a share here, not a percentage, so it must be below 1; got {target!r}. For "
             f"{target:g}%, pass {float(target) / 100:g}."

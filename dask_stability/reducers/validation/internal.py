@@ -17,8 +17,8 @@ from dask_stability.reducers.bands import Sums, map_refits, reduce_points, requi
 from dask_stability.reducers.subgroups import by_subgroup, check_enough_for_a_curve
 from dask_stability.reducers.validation.corrections import METHODS, Correction, Evidence, correct
 from dask_stability.reducers.validation.intervals import Confidence, clusters_of, draw_of
+from dask_stability.reducers.views import study_of
 from dask_stability.study.plan import Array
-from dask_stability.study.resampling import HALVES, SCHEMES
 
 #: A band is taken in strips of about this many predictions, so that its temporaries stay small.
 _STRIP_VALUES = 2**17
@@ -148,11 +148,11 @@ class Validation:
 
         The method is chosen on all rows, so every subgroup, score and curve gets the same.
         """
-        is_half = SCHEMES[audit.attrs.get("resampling", "given")].kind == HALVES
-        if is_half and self.method not in ("auto", "oob"):
+        scheme = study_of(audit).design.scheme
+        if scheme.is_subsample and self.method not in ("auto", "oob"):
             raise InputError(
                 f"method={self.method!r} needs bootstrap resamples, but this audit has "
-                "half-samples. Leave method out, or run the audit with resampling='bootstrap'."
+                f"{scheme.noun}s. Leave method out, or run the audit with resampling='bootstrap'."
             )
         primary = table.primary(self.meaning) if self.method == "auto" else None
         scores = list(self.scores) if by is None else []
@@ -186,7 +186,7 @@ class Validation:
         steps: xr.DataArray | None,
         primary: Score | None,
     ) -> dict[str, xr.DataArray]:
-        """All that is read from the predictions; with a ``primary`` score, enough to choose a method."""
+        """Read the predictions; given a ``primary`` score, enough of them to choose a method."""
         meaning, method = self.meaning, self.method
         refits, original, y = _what_is_scored(audit, meaning)
         counts, weights = _counts_of(audit), views.weights_of(audit)

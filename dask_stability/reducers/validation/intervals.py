@@ -9,7 +9,7 @@ import xarray as xr
 from scipy.special import expit, ndtri, stdtrit
 
 from dask_stability.metrics.table import Scale
-from dask_stability.reducers.bands import Sums, reduce_points
+from dask_stability.reducers.bands import Sums, reduce_points, require
 from dask_stability.reducers.validation.corrections import (
     ORDINARY_DRAW,
     Correction,
@@ -19,8 +19,8 @@ from dask_stability.reducers.validation.corrections import (
     deviation,
     is_ordinary,
 )
+from dask_stability.reducers.views import along_points, study_of
 from dask_stability.study.plan import Array
-from dask_stability.study.resampling import SCHEMES
 
 #: A score at a bound, such as an AUC of 1, has no logit. So none counts as nearer to a bound than
 #: this share of the corrected score's distance from it.
@@ -83,7 +83,6 @@ class Scaling:
 _DOUBT_OF_OPTIMISM = 0.5
 #: A score on a share f of the rows varies between draws by sqrt((1 - f) / f) of its own error.
 _OUT_OF_BAG_INFLATION = np.sqrt(1 / ORDINARY_DRAW[1] - 1)
-_MARK_BITS = 30  # so that a sum of marks over millions of refits is exact in a float
 
 
 @dataclass(frozen=True)
@@ -188,16 +187,23 @@ def _comparable(correction: Correction, evidence: Evidence) -> Evidence:
 
 def draw_of(audit: xr.Dataset, counts: xr.DataArray) -> dict[str, xr.DataArray]:
     """``draw``, as `is_ordinary` takes it, if the resamples are the caller's own."""
-    if SCHEMES[audit.attrs.get("resampling", "given")].is_bootstrap:
+    if study_of(audit).design.is_bootstrap:
         return {}
     return {"draw": reduce_points([counts], _copies, _draw, {"draw": {"part": 2}})["draw"]}
 
 
 def clusters_of(audit: xr.Dataset, counts: xr.DataArray) -> dict[str, xr.DataArray]:
-    """``n_clusters`` among the selected rows, if there are clusters. Only the counts show them."""
-    if not SCHEMES[audit.attrs.get("resampling", "given")].has_clusters:
+    """``n_clusters`` among the rows that are selected and not masked, if clusters were drawn."""
+    if not study_of(audit).design.has_clusters:
         return {}
-    counted = reduce_points([counts], _marks, _distinct, {"n_clusters": {}})
+    advice = "Intervals need the coordinate 'resampled_cluster'. Keep it, or open the store again."
+    clusters = along_points(require(audit, "resampled_cluster", advice))
+    counted = reduce_points(
+        [counts, clusters],
+        lambda counts, clusters: {"seen": [clusters[(counts == counts).any(axis=0)]]},
+        lambda sums: {"n_clusters": len(np.unique(np.concatenate(sums["seen"])))},
+        {"n_clusters": {}},
+    )
     return {"n_clusters": counted["n_clusters"]}
 
 
@@ -208,14 +214,3 @@ def _copies(counts: Array) -> dict[str, Any]:
 
 def _draw(sums: Sums) -> dict[str, Any]:
     return {"draw": sums["copies"] / max(sums["n_counts"], 1)}
-
-
-def _marks(counts: Array) -> dict[str, Any]:
-    """The rows of a cluster have the same count in every refit, and so get the same mark."""
-    of_refits = np.random.default_rng(0).integers(2**_MARK_BITS, size=len(counts))
-    marks = np.einsum("b,bi->i", of_refits, np.fmax(counts, 0))
-    return {"marks": [np.unique(marks[(counts == counts).any(axis=0)])]}
-
-
-def _distinct(sums: Sums) -> dict[str, Any]:
-    return {"n_clusters": len(np.unique(np.concatenate(sums["marks"])))}

@@ -12,7 +12,7 @@ from dask_stability.metrics.scorers import choose_scores
 from dask_stability.metrics.table import default_names
 from dask_stability.reducers import views
 from dask_stability.reducers.validation.internal import Validation
-from dask_stability.reducers.views import meaning_of
+from dask_stability.reducers.views import meaning_of, study_of
 
 
 def corrected_performance(
@@ -134,7 +134,7 @@ def validation_of_scores(
 
 def _refuse_hidden_risks(audit: xr.Dataset) -> None:
     """A callable's numbers for an outcome of 0 and 1 may be risks, and nothing says so."""
-    if "prediction_method" not in audit or not (audit["prediction_method"] == "callable").any():
+    if study_of(audit).prediction_method != "callable":
         return
     outcome = views.outcome_of(audit).values
     if np.isin(outcome[outcome == outcome], [0, 1]).all():

@@ -1,63 +1,49 @@
 """From a seed and a position to rows. Nothing here depends on the order of execution.
 
-A new scheme is a subclass of `Resampler`, and its words in ``SCHEMES``.
+To add a scheme, write a `RowResampler` that takes ``units``, ``count`` and ``seed``, and declare it
+in `SCHEMES`. Its key is then a value of ``resampling=``.
 """
 
-from itertools import product
+from collections.abc import Callable
 from typing import NamedTuple
 
-#: The kinds of draw that an audit's ``resampling`` may ask for.
-BOOTSTRAP, HALVES = "bootstrap", "halves"
+from dask_stability.study.resampling.base import RowResampler
+from dask_stability.study.resampling.bootstrap import Bootstrap
+from dask_stability.study.resampling.halves import HalfSamples
 
 
 class Scheme(NamedTuple):
-    """What reducers and reports know of a run's resamples, from the name in its ``attrs``."""
+    """One way of drawing rows. In its texts, ``{units}`` stands for the rows or the clusters."""
 
-    all_of_them: str
-    one_of_them: str
-    kind: str = ""  # BOOTSTRAP or HALVES, if an audit drew them
-    has_clusters: bool = False
-    has_strata: bool = False
-
-    @property
-    def is_bootstrap(self) -> bool:
-        """False if only the counts can tell."""
-        return self.kind == BOOTSTRAP
+    noun: str  # for one draw
+    how: str  # follows "made by drawing"
+    label: str  # in a result's ``attrs["resampling"]``
+    resampler: Callable[..., RowResampler] | None = None  # if ``resampling=`` may ask for it
+    #: Whether a draw has fewer rows than the data. Refits then differ from the original by more
+    #: than chance, so they are compared with their own mean, and allow no optimism correction.
+    is_subsample: bool = False
 
 
-def scheme_name(prefix: str, *, has_clusters: bool, has_strata: bool) -> str:
-    return prefix + ("clusters" if has_clusters else "rows") + " in strata" * has_strata
-
-
-def _of_a_design(*, has_clusters: bool, has_strata: bool) -> dict[str, Scheme]:
-    design = {"has_clusters": has_clusters, "has_strata": has_strata}
-    units, whole_units = ("clusters", "whole clusters") if has_clusters else ("rows", "rows")
-    within = " within strata" * has_strata
-    return {
-        scheme_name("", **design): Scheme(
-            f"{whole_units}, with replacement{within}",
-            f"a bootstrap resample{' of the clusters' * has_clusters}{within}",
-            BOOTSTRAP,
-            **design,
-        ),
-        scheme_name("half-samples of ", **design): Scheme(
-            f"half of the {units}, without replacement{within}",
-            f"a random half of the {units}{within}",
-            HALVES,
-            **design,
-        ),
-        scheme_name("halves of ", **design): Scheme(  # a curve's
-            f"pairs of disjoint sets of {whole_units}"
-            + ", each with the data's mix of strata" * has_strata,
-            f"a subset of the {units}{within}",
-            "",
-            **design,
-        ),
-    }
-
-
-SCHEMES = {"given": Scheme("the caller's own", "one of the given resamples")} | {
-    name: scheme
-    for has_clusters, has_strata in product((False, True), repeat=2)
-    for name, scheme in _of_a_design(has_clusters=has_clusters, has_strata=has_strata).items()
+AUTO, BOOTSTRAP, HALVES, GIVEN, PAIRS, BAGS = (
+    "auto",
+    "bootstrap",
+    "halves",
+    "given",
+    "pairs",
+    "bags",
+)
+SCHEMES = {
+    BOOTSTRAP: Scheme("bootstrap resample", "{units} with replacement", "{units}", Bootstrap),
+    HALVES: Scheme(
+        "half-sample",
+        "half of the {units} without replacement",
+        "half-samples of {units}",
+        HalfSamples,
+        is_subsample=True,
+    ),
+    GIVEN: Scheme("given resample", "the rows that the analyst supplied", "given"),
+    PAIRS: Scheme("subset", "pairs of disjoint sets of {units}", "halves of {units}"),
+    BAGS: Scheme("bag", "{units} as the ensemble does", "{units}"),
 }
+#: The values of ``resampling=``.
+CHOICES = AUTO, *(name for name, scheme in SCHEMES.items() if scheme.resampler)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dask_stability.errors import InputError, check_count
 from dask_stability.study.plan import ORIGINAL, Array, Cell
 
 #: A kernel is judged on this many resamples, however few are wanted, so that the number of refits
@@ -68,7 +69,6 @@ def stacked(items: Sequence[Any], field: str) -> Array:
 class Resampler(ABC):
     """Gives the draw of any refit of any cell."""
 
-    name: str  # a key of SCHEMES
     trials: Sequence[int]  # the refits on which a kernel is judged; the first is the pilot's
 
     @abstractmethod
@@ -105,3 +105,30 @@ class RowResampler(Resampler):
             return {}
         seen = np.bincount(self.codes[self.rows(refit)].ravel(), minlength=self.codes.max() + 1)
         return {} if seen.all() else {"lacks_class": 1}
+
+
+class GivenResamples(RowResampler):
+    """The caller's own row positions, one sequence per refit."""
+
+    def __init__(self, resamples: Iterable[Any], n_rows: int, codes: Array | None) -> None:
+        self.resamples = [np.asarray(rows) for rows in resamples]
+        check_count("The number of resamples", len(self.resamples), 2)
+        for index, rows in enumerate(self.resamples):
+            if rows.ndim != 1 or rows.size == 0 or rows.dtype.kind not in "iu":
+                raise InputError(
+                    f"resamples[{index}] must be a non-empty sequence of integer row positions; "
+                    f"got {rows.dtype} values of shape {rows.shape}."
+                )
+            if rows.min() < 0 or rows.max() >= n_rows:
+                raise InputError(
+                    f"resamples[{index}] runs from {rows.min()} to {rows.max()}, but row positions "
+                    f"run from 0 to {n_rows - 1}. Subtract 1 from positions that come from R."
+                )
+        super().__init__(n_rows, n_refits=len(self.resamples), codes=codes)
+
+    @property
+    def has_copies(self) -> bool:
+        return any(len(np.unique(rows)) < len(rows) for rows in self.resamples)
+
+    def rows(self, refit: int) -> Array:
+        return self.resamples[refit].astype(np.int64, copy=False)

@@ -7,43 +7,9 @@ import numpy as np
 
 from dask_stability.errors import InputError
 from dask_stability.study.plan import ORIGINAL, Array
-from dask_stability.study.resampling import scheme_name
 from dask_stability.study.resampling.base import N_TRIALS, RowResampler
 from dask_stability.study.resampling.seeds import SEED_LIMIT, legacy_stream
-
-#: Redrawing m units from m gives (m - 1) / m of the true variance. At this mean size, instability
-#: is understated by 5%; in matched pairs it would be by 29%.
-_LEAST_MEAN_SIZE = 10
-
-
-class Strata:
-    """Draws as many units from each stratum as it has. A unit is a row, or a cluster."""
-
-    def __init__(self, strata: Array, clusters: Array | None) -> None:
-        if clusters is not None:
-            of_rows, strata = strata, strata[np.unique(clusters, return_index=True)[1]]
-            if (strata[clusters] != of_rows).any():
-                raise InputError(
-                    "Some group has rows in two strata, so it cannot be drawn whole within one. "
-                    "Pass strata that are the same for all rows of a group."
-                )
-        sizes = np.bincount(strata)
-        if sizes.mean() < _LEAST_MEAN_SIZE:
-            units = "rows" if clusters is None else "groups"
-            raise InputError(
-                f"The {len(sizes)} strata have {sizes.mean():.1f} {units} on average, and drawing "
-                f"within fewer than {_LEAST_MEAN_SIZE} understates instability. Merge strata; or, "
-                "for matched sets, pass them as groups."
-            )
-        self.of_units = strata
-        self.units = np.argsort(strata, kind="stable")
-        self.sizes, self.starts = sizes[strata], (np.cumsum(sizes) - sizes)[strata]
-
-    def draw(self, seed: int) -> Array:
-        """The units, in a random order as those of any other resample are."""
-        random = np.random.default_rng(seed)
-        return random.permutation(self.units[self.starts + random.integers(self.sizes)])
-
+from dask_stability.study.resampling.units import Units
 
 _FEW_SEEDS = 500  # NumPy checks these in milliseconds, which is not worth importing Numba for
 _MOST_SEEDS = 1024  # at once, so that their first rows take 2 MB
@@ -56,37 +22,17 @@ _LEAST_REDRAWS, _REDRAWS_PER_REFIT = 100, 10
 class Bootstrap(RowResampler):
     """Rows, or whole clusters, drawn with replacement; the streams are stable-cart's."""
 
-    def __init__(
-        self,
-        *,
-        n_rows: int,
-        count: int,
-        seed: int,
-        clusters: Array | None,
-        codes: Array | None,
-        strata: Array | None = None,
-    ) -> None:
-        """``codes`` are the rows' classes; a draw that holds only one is made again."""
-        self.name = scheme_name(
-            "", has_clusters=clusters is not None, has_strata=strata is not None
-        )
-        self.n_rows = n_rows  # which the draws below need
-        self.strata = None if strata is None else Strata(strata, clusters)
-        self.is_plain = clusters is None and strata is None
-        self.members: Array | None = None
-        if clusters is not None:
-            self.members = np.argsort(clusters, kind="stable")
-            self.sizes = np.bincount(clusters)
-            self.starts = np.cumsum(self.sizes) - self.sizes
+    def __init__(self, *, units: Units, count: int, seed: int) -> None:
+        """A draw that holds only one class is made again."""
+        self.units, self.n_rows = units, units.n_rows
+        self.is_plain = not (units.are_clusters or units.strata)
         stream = np.random.default_rng(seed)
-        if codes is None:
+        if units.codes is None:
             self.seeds = stream.integers(SEED_LIMIT, size=max(count, N_TRIALS))
             self.rejections = np.zeros(len(self.seeds), np.int64)
         else:
-            combined = np.unique(codes, axis=0, return_inverse=True)[1] if codes.ndim > 1 else codes
-            self.seeds, self.rejections = self._mixed_seeds(stream, count, combined.ravel())
-        may_lack_class = codes is not None and codes.max() > 1
-        super().__init__(n_rows, n_refits=len(self.seeds), codes=codes if may_lack_class else None)
+            self.seeds, self.rejections = self._mixed_seeds(stream, count, units.codes)
+        super().__init__(units.n_rows, n_refits=len(self.seeds), codes=units.codes_to_check)
 
     def rows(self, refit: int) -> Array:
         return self._draw(int(self.seeds[refit]))
@@ -108,16 +54,12 @@ class Bootstrap(RowResampler):
         """The rows of a resample; or only those of its ``first`` rows or clusters."""
         if self.is_plain:
             return legacy_stream(seed).randint(0, self.n_rows, min(first, self.n_rows))
-        if self.strata:
-            drawn = self.strata.draw(seed)[:first]
-        else:
-            n_clusters = len(self.sizes)
-            drawn = np.random.default_rng(seed).integers(0, n_clusters, min(first, n_clusters))
-        if self.members is None:
-            return drawn
-        sizes = self.sizes[drawn]
-        shifts = np.repeat(self.starts[drawn] - (np.cumsum(sizes) - sizes), sizes)
-        return self.members[shifts + np.arange(len(shifts))]
+        units = self.units
+        if units.strata:
+            return units.rows(units.strata.draw(seed)[:first])
+        return units.rows(
+            np.random.default_rng(seed).integers(0, units.count, min(first, units.count))
+        )
 
     def _are_mixed(self, seeds: Array, classes: Array) -> Array:
         def holds_two(rows: Array) -> Array:
@@ -151,5 +93,5 @@ class Bootstrap(RowResampler):
             return seeds[are_mixed], np.diff(np.flatnonzero(are_mixed), prepend=-1) - 1
         raise InputError(
             f"Only {accepted} of {limit} resamples held two classes, and {count} are needed. "
-            "y_train needs more rows, or more groups, of its rarer class."
+            "The outcome needs more rows, or more groups, of its rarer class."
         )

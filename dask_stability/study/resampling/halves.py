@@ -9,10 +9,9 @@ import numpy as np
 
 from dask_stability.errors import InputError, RefitError
 from dask_stability.study.plan import ORIGINAL, Array, Cell
-from dask_stability.study.resampling import scheme_name
 from dask_stability.study.resampling.base import N_TRIALS, Draw, Resampler, RowResampler, Stacked
-from dask_stability.study.resampling.bootstrap import Strata
 from dask_stability.study.resampling.seeds import pair_stream
+from dask_stability.study.resampling.units import Units
 
 _MOST_DEALS = 100  # of one pair. At any size that is allowed, most deals succeed
 LEAST_UNITS = 4  # so that a half-sample has two
@@ -34,87 +33,24 @@ class _Pair(NamedTuple):
     n_redeals: int
 
 
-class Units:
-    """What is dealt: the rows, or whole clusters.
+def _deal(units: Units, size: int, random: np.random.Generator) -> list[Array]:
+    """The rows of two disjoint halves, in a random order. Each has ``size`` on average.
 
-    ``codes`` are the rows' classes, if any, and ``event`` is the code of one that the user named.
+    The number of clusters is set before they are drawn. Filling a half up to ``size`` rows
+    would favour large clusters.
     """
-
-    def __init__(
-        self,
-        *,
-        n_rows: int,
-        clusters: Array | None,
-        strata: Array | None,
-        codes: Array | None,
-        event: int | None = None,
-    ) -> None:
-        self.n_rows, self.are_clusters, self.event = n_rows, clusters is not None, event
-        self.of_rows = np.arange(n_rows) if clusters is None else clusters
-        self.lengths = np.bincount(self.of_rows)
-        self.count = len(self.lengths)
-        self.strata = None if strata is None else Strata(strata, clusters).of_units
-        self._members = np.argsort(self.of_rows, kind="stable")
-        self._starts = np.cumsum(self.lengths) - self.lengths
-        if codes is not None and codes.ndim > 1:
-            codes = np.unique(codes, axis=0, return_inverse=True)[1].ravel()
-        self.codes = codes
-
-    def scheme_name(self, prefix: str) -> str:
-        return scheme_name(
-            prefix, has_clusters=self.are_clusters, has_strata=self.strata is not None
-        )
-
-    def rows(self, units: Array) -> Array:
-        if not self.are_clusters:
-            return units
-        lengths = self.lengths[units]
-        shifts = np.repeat(self._starts[units] - (np.cumsum(lengths) - lengths), lengths)
-        return self._members[shifts + np.arange(len(shifts))]
-
-    @property
-    def effective_count(self) -> float:
-        """The number of equal units whose mean over rows would be as precise."""
-        shares = self.lengths / self.n_rows
-        return float(1 / np.sum(shares**2))
-
-    def n_of_rarer_class(self) -> int | None:
-        """The units that hold anything but the commonest class; or the event, if that is fewer."""
-        if self.codes is None:
-            return None
-        if self.event is None:
-            return self._n_beside_commonest(self.codes)
-        is_event = (self.codes == self.event).astype(np.int64)
-        return self._n_beside_commonest(is_event)
-
-    def _n_beside_commonest(self, codes: Array) -> int:
-        ordered = codes[self._members]
-        least = np.minimum.reduceat(ordered, self._starts)
-        most = np.maximum.reduceat(ordered, self._starts)
-        n_filled_by_class = np.bincount(least[least == most], minlength=1)
-        return self.count - int(n_filled_by_class.max())
-
-    def deal(self, size: int, random: np.random.Generator) -> list[Array]:
-        """The rows of two disjoint halves, in a random order. Each has ``size`` on average.
-
-        The number of clusters is set before they are drawn. Filling a half up to ``size`` rows
-        would favour large clusters.
-        """
-        n_each, remainder = divmod(size * self.count, self.n_rows)
-        if random.integers(self.n_rows) < remainder:
-            n_each += 1
-        n_each = min(n_each, self.count // 2)
-        if self.strata is None:
-            both = random.choice(self.count, 2 * n_each, replace=False)
-            return [self.rows(both[:n_each]), self.rows(both[n_each:])]
-        # Evenly spaced couples give each half its share of every stratum, rounded alike for both.
-        couples = _couples(self.strata, random)
-        steps = random.integers(len(couples)) + len(couples) * np.arange(n_each)
-        dealt = random.permuted(couples[steps // n_each], axis=1)
-        return [self.rows(random.permutation(half)) for half in dealt.T]
-
-    def has_one_class(self, rows: Array) -> bool:
-        return self.codes is not None and not np.ptp(self.codes[rows])
+    n_each, remainder = divmod(size * units.count, units.n_rows)
+    if random.integers(units.n_rows) < remainder:
+        n_each += 1
+    n_each = min(n_each, units.count // 2)
+    if units.strata is None:
+        both = random.choice(units.count, 2 * n_each, replace=False)
+        return [units.rows(both[:n_each]), units.rows(both[n_each:])]
+    # Evenly spaced couples give each half its share of every stratum, rounded alike for both.
+    couples = _couples(units.strata.of_units, random)
+    steps = random.integers(len(couples)) + len(couples) * np.arange(n_each)
+    dealt = random.permuted(couples[steps // n_each], axis=1)
+    return [units.rows(random.permutation(half)) for half in dealt.T]
 
 
 def _couples(strata: Array, random: np.random.Generator) -> Array:
@@ -135,15 +71,14 @@ class HalfSamples(RowResampler):
     rows, times n/m - 1. That factor is 1 for a half.
     """
 
-    def __init__(self, *, units: Units, count: int, seed: int, codes: Array | None) -> None:
+    def __init__(self, *, units: Units, count: int, seed: int) -> None:
         if units.count < LEAST_UNITS:
             raise InputError(
                 f"Half-samples need at least {LEAST_UNITS} "
                 f"{'groups' if units.are_clusters else 'rows'}; got {units.count}."
             )
-        self.units, self.seed, self.name = units, seed, units.scheme_name("half-samples of ")
-        may_lack_class = codes is not None and codes.max() > 1
-        super().__init__(units.n_rows, max(count, N_TRIALS), codes if may_lack_class else None)
+        self.units, self.seed = units, seed
+        super().__init__(units.n_rows, max(count, N_TRIALS), units.codes_to_check)
 
     def rows(self, refit: int) -> Array:
         return self._draw(refit)[0]
@@ -151,7 +86,7 @@ class HalfSamples(RowResampler):
     def draws(self, cell: Cell, refits: Sequence[int]) -> list[Draw]:
         drawn, counts = self._counted(refits)
         draws = (
-            Draw(refit, rows, own, key=refit if refit == ORIGINAL else (self.name, refit))
+            Draw(refit, rows, own, key=refit if refit == ORIGINAL else ("half", refit))
             for refit, rows, own in zip(refits, drawn, counts, strict=True)
         )
         return Stacked((d._replace(stands_for=self.n_rows / len(d.rows)) for d in draws), counts)
@@ -165,7 +100,7 @@ class HalfSamples(RowResampler):
         size = self.n_rows // 2
         random = pair_stream(self.seed, size, refit)
         for n_rejected in range(_MOST_DEALS):
-            half, _ = self.units.deal(size, random)
+            half, _ = _deal(self.units, size, random)
             if not self.units.has_one_class(half):
                 return half, n_rejected
         raise RefitError(f"none of {_MOST_DEALS} half-samples held two classes")
@@ -176,7 +111,6 @@ class Halves(Resampler):
 
     def __init__(self, *, units: Units, sizes: Sequence[int], seed: int) -> None:
         self.units, self.sizes, self.seed = units, sizes, seed
-        self.name = units.scheme_name("halves of ")
         self.trials = range(N_TRIALS)
 
     def with_trials_from(self, refit: int) -> Self:
@@ -199,7 +133,7 @@ class Halves(Resampler):
     def _pair(self, size: int, pair: int) -> _Pair:
         random = pair_stream(self.seed, size, pair)
         for n_redeals in range(_MOST_DEALS):
-            halves = self.units.deal(size, random)
+            halves = _deal(self.units, size, random)
             if not any(map(self.units.has_one_class, halves)):
                 held_out = np.ones(self.units.n_rows, bool)
                 held_out[np.concatenate(halves)] = False
