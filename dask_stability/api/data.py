@@ -53,9 +53,10 @@ def computed_together(*inputs: Any) -> list[Any]:
 
 
 def _shuffles(value: Any) -> frozenset[Any]:
-    """Whether rows are shuffled, and by which tasks if their order is left to chance.
+    """The shuffles in a Dask collection's graph. Inputs line up only if theirs are the same.
 
-    An array made from a DataFrame has its shuffles built in already.
+    A shuffle whose order is left to chance counts by its tasks' keys, and any other as "ordered".
+    An array made from a DataFrame may hold the first kind, since its graph is already built.
     """
     keys = value.__dask_graph__() if dask.is_dask_collection(value) else ()
     matches = ((key, _SHUFFLE.search(key_split(key))) for key in keys)
@@ -63,7 +64,7 @@ def _shuffles(value: Any) -> frozenset[Any]:
 
 
 class ModelTables(NamedTuple):
-    """An audit's tables as the user's code gets them, which is as Polars if they came so."""
+    """The tables as the user's code gets them, which is as Polars if they came so."""
 
     X: Table
     y: Table
@@ -71,9 +72,24 @@ class ModelTables(NamedTuple):
     y_eval: Table | None
 
 
+class ArgumentNames(NamedTuple):
+    """What the function that the user called names its tables. Only messages use these."""
+
+    X: str
+    y: str
+    X_eval: str
+    y_eval: str
+
+
+_AUDIT_NAMES = ArgumentNames(X="X_train", y="y_train", X_eval="X_eval", y_eval="y_eval")
+
+
 @dataclass(frozen=True)
 class AuditData:
-    """The tables of an audit, lined up. ``X_eval`` is ``X`` itself for the training rows."""
+    """The tables of an audit or a search, checked to have matching rows and columns.
+
+    Where fits predict at the training rows, ``X_eval`` is ``X`` itself, and ``y_eval`` is ``y``.
+    """
 
     X: Table
     y: Table
@@ -85,35 +101,50 @@ class AuditData:
     strata: Array | None
     weights: Array | None
     eval_weights: Array | None
-    points_are_named: bool  # by the caller, even if they equal the training rows
+    points_are_named: bool  # whether X_eval was passed, even if it equals the training rows
     last_level: Any  # of an ordered Categorical outcome
+    names: ArgumentNames
 
     @classmethod
     def check(
-        cls, X: Any, y: Any, *, X_eval: Any, y_eval: Any, groups: Any, weights: Any, strata: Any
+        cls,
+        X: Any,
+        y: Any,
+        *,
+        X_eval: Any = None,
+        y_eval: Any = None,
+        groups: Any = None,
+        weights: Any = None,
+        strata: Any = None,
+        names: ArgumentNames = _AUDIT_NAMES,
+        keeps_eval_apart: bool = False,
     ) -> Self:
+        """Evaluation rows that equal the training rows count as those, unless kept apart."""
         X, y, groups, weights, strata = computed_together(X, y, groups, weights, strata)
         X_eval, y_eval = computed_together(X_eval, y_eval)
-        given = X, y, X if X_eval is None else X_eval, y_eval
+        given = X, y, X_eval, y_eval
         points_are_named, last_level = X_eval is not None, _last_level(y)
-        X = tables.as_table("X_train", X)
-        y = tables.as_aligned("y_train", y, "X_train", X)
+        X = tables.as_table(names.X, X)
+        y = tables.as_aligned(names.y, y, names.X, X)
         if X_eval is None and y_eval is not None:
-            raise InputError("y_eval was given without X_eval. Pass both, or neither.")
-        X_eval = X if X_eval is None else tables.as_table("X_eval", X_eval)
-        tables.check_same_columns("X_eval", X_eval, "X_train", X)
+            raise InputError(
+                f"{names.y_eval} was given without {names.X_eval}. Pass both, or neither."
+            )
+        X_eval = X if X_eval is None else tables.as_table(names.X_eval, X_eval)
+        tables.check_same_columns(names.X_eval, X_eval, names.X, X)
         if y_eval is not None:
-            y_eval = tables.as_aligned("y_eval", y_eval, "X_eval", X_eval)
-            tables.check_same_columns("y_eval", y_eval, "y_train", y)
+            y_eval = tables.as_aligned(names.y_eval, y_eval, names.X_eval, X_eval)
+            tables.check_same_columns(names.y_eval, y_eval, names.y, y)
         index = tables.index_of(X_eval)
-        if _same(X, X_eval) and (y_eval is None or _same(y, y_eval)):
+        is_apart = points_are_named and keeps_eval_apart
+        if not is_apart and _same(X, X_eval) and (y_eval is None or _same(y, y_eval)):
             X_eval, y_eval, given = X, y, given[:2] * 2
-        elif X_eval is X:  # with other outcomes, these are not the training rows
+        elif X_eval is X:  # one object would mean that these are the training rows
             X_eval = X.copy()
         for_model = ModelTables(*map(tables.for_model, given, (X, y, X_eval, y_eval)))
         if X_eval is not X and for_model.X_eval is for_model.X:
             for_model = for_model._replace(X_eval=tables.copy_of(for_model.X))
-        weights = tables.as_weights(weights, "X_train", X)
+        weights = tables.as_weights(weights, names.X, X)
         return cls(
             X=X,
             y=y,
@@ -121,16 +152,17 @@ class AuditData:
             y_eval=y_eval,
             for_model=for_model,
             index=index,
-            clusters=tables.group_codes(groups, "X_train", X),
-            strata=tables.stratum_codes(strata, "X_train", X),
+            clusters=tables.group_codes(groups, names.X, X),
+            strata=tables.stratum_codes(strata, names.X, X),
             weights=weights,
             eval_weights=weights if X_eval is X else None,
             points_are_named=points_are_named,
             last_level=last_level,
+            names=names,
         )
 
     def infer_task(self, declared: set[str | None], *, is_custom: bool) -> str:
-        """Ask the estimators, and failing that the outcome."""
+        """The task that the estimators declare; failing that, the one that y's values show."""
         said = {task for task in declared if task}
         if len(said) > 1:
             raise InputError("param_grid mixes classifiers and regressors. Audit them separately.")
@@ -138,11 +170,11 @@ class AuditData:
             return said.pop()
         if is_custom:
             return "continuous"
-        if task := task_of_outcome(tables.plain_values("y_train", self.y)):
+        if task := task_of_outcome(tables.plain_values(self.names.y, self.y)):
             return task
         raise InputError(
-            "Neither the estimator nor y_train shows whether these are classes or quantities. "
-            "Pass task='categorical' or task='continuous'."
+            f"Neither the estimator nor {self.names.y} shows whether these are classes or "
+            "quantities. Pass task='categorical' or task='continuous'."
         )
 
     def sample(self, outcome: Outcome) -> Sample:
@@ -157,6 +189,7 @@ class AuditData:
         )
 
     def fingerprints(self) -> dict[str, dict[str, str]]:
+        """An audit's, under the keys that its store has, whatever the arguments are called."""
         given = {"X_train": self.X, "y_train": self.y, "groups": self.clusters}
         given["sample_weight"] = self.weights
         if self.strata is not None:
@@ -263,14 +296,18 @@ def _same(first: Table, second: Table) -> bool:
     return first.shape == second.shape and describe_data(first) == describe_data(second)
 
 
-#: Of the points. Fewer leaked ones move a mean over points by little.
+#: The share of the points that may be training rows. So few move a mean over points by little.
 _MOST_LEAKED = 0.05
-#: Small, as copies come in sets, so their count varies more than that of independent rows.
+#: The p-value for refusing. It is small, as repeated rows come in sets, so their count varies
+#: more than the test assumes.
 _CHANCE = 1e-6
 
 
 def check_points_are_new(data: AuditData) -> None:
-    """A new row equals a training row about as often as one training row equals another."""
+    """Refuse evaluation rows that include training rows.
+
+    By chance, a new row equals a training row about as often as one training row equals another.
+    """
     if data.X_eval is data.X:
         return
     n_rows, n_points = data.X.shape[0], data.X_eval.shape[0]
@@ -284,10 +321,11 @@ def check_points_are_new(data: AuditData) -> None:
         return
     chance = hypergeom.sf(n_found - 1, n_rows + n_points, n_repeated + n_found, n_points)
     if chance < _CHANCE:
+        X, _, X_eval, _ = data.names
         raise InputError(
-            f"{n_found:,} of the {n_points:,} rows of X_eval are also in X_train, so fits would be "
+            f"{n_found:,} of the {n_points:,} rows of {X_eval} are also in {X}, so fits would be "
             "judged on rows that they have seen. Pass new rows. For the curve at some training "
-            "rows, leave X_eval out and select them from the result with .isel(point=...)."
+            f"rows, leave {X_eval} out and select them from the result with .isel(point=...)."
         )
 
 

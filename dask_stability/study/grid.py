@@ -62,7 +62,7 @@ def with_params(estimator: Any, params: Mapping[str, Any]) -> Any:
 def candidates(
     cells: Sequence[Mapping[str, Any]], estimators: Sequence[Any]
 ) -> tuple[tuple[Candidate, ...], tuple[frozenset[str], ...]]:
-    """Describe each cell; and name, for each, the modules whose code that cannot describe."""
+    """Describe each cell; and name, for each, the modules whose code a description cannot see."""
     seen: Counter[str] = Counter()
     seen_formerly: Counter[str] = Counter()
     described, modules = [], []

@@ -35,7 +35,7 @@ class Model:
 
     estimator: Any
     open_seeds: list[Path]
-    is_from_factory: bool  # which made new objects at each call
+    is_from_factory: bool  # whether a factory made it, with no object shared between calls
 
 
 def is_estimator(value: Any) -> bool:
@@ -85,6 +85,7 @@ def _is_plain(part: Any) -> bool:
 
 
 def _instances(source: Any, cell: Mapping[str, Any]) -> list[Any]:
+    """One cell's estimator; or several from a factory, to show what changes between calls."""
     if is_estimator(source) or (source is None and "estimator" in cell):
         own = source.get_params(deep=False) if hasattr(source, "get_params") else {}
         if "estimator" in cell and "estimator" not in own:  # a whole other model
@@ -111,7 +112,7 @@ def _instances(source: Any, cell: Mapping[str, Any]) -> list[Any]:
 
 
 def declared_task(estimator: Any) -> str | None:
-    """What the estimator says that it is, if it says."""
+    """The task: "categorical" for a classifier, "continuous" for a regressor, or else None."""
     kind = _estimator_type(estimator)
     if kind == "classifier" or (kind is None and hasattr(estimator, "predict_proba")):
         return "categorical"
@@ -143,7 +144,7 @@ def weight_keyword(estimator: Any) -> str:
 
 
 def _weighted_step(estimator: Any) -> tuple[str, Any]:
-    """Follow the estimators that hand their keywords on: return the prefix, and where it leads."""
+    """The step that sample weights reach, and the prefix of the keyword that takes them there."""
     if isinstance(estimator, Pipeline):
         name, last = estimator.steps[-1]
         prefix, inner = _weighted_step(last)

@@ -16,10 +16,11 @@ _DEEPEST = 32  # steps of a path; objects that are not estimators may refer to t
 
 
 class OwnSearch:
-    """The base by which an audit knows `EnsembleSearchCV` among a model's parts."""
+    """Marks `EnsembleSearchCV`, so that layers which cannot import it can find it in a model."""
 
 
 def _children(value: Any) -> Mapping[Any, Any]:
+    """What a value holds directly, by name or position. Nothing frozen is ever refitted."""
     if isinstance(value, FrozenEstimator | type):
         return {}
     if hasattr(value, "get_params"):
@@ -43,7 +44,7 @@ def parts(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any, Mapping[str,
 
 
 def nested(value: Any, depth: int = 0) -> Iterator[Any]:
-    """Yield ``value`` and all that a fit of it may fit, with their parameters."""
+    """Yield ``value`` and everything within it: its parts, and their parameters."""
     yield value
     if depth < _DEEPEST:
         for child in _children(value).values():
@@ -73,13 +74,13 @@ def only_scores(estimator: Any) -> bool:
 
 
 def is_search(estimator: Any) -> bool:
-    """Their common base class is private."""
+    """Whether it is like ``GridSearchCV``. The base class of such searches is private."""
     has_grid = hasattr(estimator, "param_grid") or hasattr(estimator, "param_distributions")
     return has_grid and hasattr(estimator, "estimator")
 
 
 def tried_values(search: Any, parameter: str) -> Iterator[tuple[Path, Any]]:
-    """Yield the path from a search to each list of values of a parameter, and the step it sets."""
+    """Yield the path to each list of values that a search tries for a parameter, and its step."""
     if not (is_search(search) and hasattr(search.estimator, "get_params")):
         return
     name = "param_grid" if hasattr(search, "param_grid") else "param_distributions"
@@ -95,6 +96,7 @@ def tried_values(search: Any, parameter: str) -> Iterator[tuple[Path, Any]]:
 
 
 def follow(value: Any, path: Path) -> Any:
+    """Return the part or parameter at ``path``."""
     for step in path:
         if isinstance(value, dict | list | tuple):
             value = value[step]
@@ -145,6 +147,13 @@ def is_open(path: Path, seed: Any) -> bool:
     if seed is None:
         return bool(path[-1] == "random_state")
     return isinstance(seed, np.random.RandomState | np.random.Generator)
+
+
+def close_seeds(estimator: Any, seed: int) -> None:
+    """Set every seed that is left to chance, in place."""
+    for path, value in seeds(estimator).items():
+        if is_open(path, value):
+            assign(estimator, path, seed)
 
 
 def fresh(estimator: Any) -> Any:

@@ -36,9 +36,9 @@ def n_rare_texts(table: Table) -> int:
 
 
 def marks_few_rows(table: Table) -> Array:
-    """For each column, whether nearly all rows are at one end of its range, as in a rare dummy.
+    """For each column, whether it singles out a few rows, as a rare category's indicator does.
 
-    Scaling or centring an indicator does not hide this.
+    That is so if nearly all rows are at one end of its range, however it is scaled or centred.
     """
     if sparse.issparse(table):
         return np.asarray((table != 0).sum(axis=0)).ravel() < LEAST_ROWS

@@ -40,8 +40,8 @@ class Sample:
     classes: Array | None
     weights: Array | None = None
     horizon: float | None = None  # if y is censored, the time by which ``target`` counts the event
-    recorded: frozenset[str] = frozenset()  # what a kernel is to give of a fit's attributes
-    shared: Memo = field(default_factory=Memo, repr=False)  # by the fits of this process
+    recorded: frozenset[str] = frozenset()  # the fitted attributes that a kernel must give
+    shared: Memo = field(default_factory=Memo, repr=False)  # what this process's fits share
 
     def __reduce__(self) -> tuple[Any, ...]:
         tables = self.X, self.y, self.points
@@ -58,9 +58,10 @@ class Sample:
 
     @property
     def has_polars(self) -> bool:
-        """Fingerprints are of its pandas form, which a model may read otherwise, as None for NaN.
+        """Whether any table is Polars, so that only a replay can vouch for a store's refits.
 
-        So only a replay shows that a store's refits are those that this table would give.
+        Fingerprints are of the pandas form, which loses differences that a model may see, such as
+        that between null and NaN.
         """
         return any(map(is_polars, (self.X, self.y, *self.points)))
 

@@ -32,9 +32,9 @@ def as_pandas(table: Table) -> Table:
 
 
 def for_model(given: Any, table: Table) -> Table:
-    """Return the ``table`` that `as_table` made of what was ``given``, unless that was Polars.
+    """What the user's code gets: a Polars table as it was ``given``, any other as ``table``.
 
-    No way back from pandas would do, as it cannot tell null from NaN, and rounds large integers.
+    Converting back from pandas would confuse null with NaN, and round large integers.
     """
     return given if is_polars(given) else table
 
@@ -209,7 +209,7 @@ def as_weights(weights: Any, table_name: str, table: Table) -> Array | None:
     numeric = values.ndim == 1 and values.dtype.kind != "U"
     if not (numeric and np.isfinite(values).all() and values.min() >= 0 and values.any()):
         raise InputError(
-            "sample_weight must hold one finite, non-negative number per row, not all of them 0."
+            "sample_weight must hold one finite, non-negative number per row, not all of them zero."
         )
     return values.astype(np.float64)
 

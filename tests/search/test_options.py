@@ -184,3 +184,18 @@ def test_the_standard_error_is_the_spread_over_samples(cv, scoring, has_groups):
         found.append([search.best_score_, *search.cv_results_["test_score_standard_error"]])
     scores, errors = np.transpose(found)
     assert errors.mean() == pytest.approx(scores.std(ddof=1), rel=0.3)
+
+
+def test_test_rows_that_equal_the_training_rows_stay_test_rows(regression):
+    X, y = regression
+    forest = RandomForestRegressor(3, random_state=0)
+    members = dst.ensemble_predictions(forest, X, y, X_test=X, y_test=y)
+    np.testing.assert_array_equal(members["test_predictions"], members["predictions"])
+
+
+def test_messages_name_the_tables_as_the_search_does(regression):
+    X, y = regression
+    with pytest.raises(dst.InputError, match="y has 79 rows but X has 80"):
+        dst.ensemble_predictions(RandomForestRegressor(), X, y[1:])
+    with pytest.raises(dst.InputError, match="y_test has 79 rows but X_test has 80"):
+        dst.ensemble_predictions(RandomForestRegressor(), X, y, X_test=X, y_test=y[1:])

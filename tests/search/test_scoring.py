@@ -12,8 +12,7 @@ from sklearn.model_selection import GridSearchCV, KFold, ShuffleSplit
 from sklearn.pipeline import Pipeline
 
 import dask_stability as dst
-from dask_stability.api.search.averages import members_needed
-from dask_stability.api.search.race import settled_size
+from dask_stability.api.search.race import members_needed, settled_size
 from tests.helpers import audit, patients, per_task, task_names
 
 pytestmark = pytest.mark.usefixtures("serial")

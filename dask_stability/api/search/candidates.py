@@ -1,9 +1,9 @@
 """From the user's ensemble and grid to the estimators of a search."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 from joblib import parallel_config
@@ -15,16 +15,15 @@ from sklearn.model_selection import ParameterSampler
 from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import FunctionTransformer
 
-from dask_stability.api.search.steps import fit_steps, seed_steps, taken_apart
 from dask_stability.engine.isolation import is_inside_a_fit
 from dask_stability.engine.local import local_cores
 from dask_stability.errors import InputError, check_count
 from dask_stability.fitting import smoother
-from dask_stability.fitting.libraries import hush_catboost
+from dask_stability.fitting.libraries import Quirks, hush_catboost
 from dask_stability.reducers.ensembles.gcv import NO_SMOOTHER
 from dask_stability.study import grid
 from dask_stability.study.disclosure import Redactor
-from dask_stability.study.parts import parts
+from dask_stability.study.parts import close_seeds, parts
 from dask_stability.study.plan import Array
 from dask_stability.study.resampling.bags import bag_of, is_bagging, member_of
 from dask_stability.study.tables import Table, as_pandas, copy_of, is_polars
@@ -37,7 +36,38 @@ _KINDS = (
     ensembles.RandomForestClassifier,
     ensembles.RandomForestRegressor,
 )
+#: With more rows and columns than this, degrees of freedom are too costly to keep unasked.
 _LARGEST_UNASKED_SMOOTHER = 1000
+
+
+class Pieces(NamedTuple):
+    """A pipeline's earlier steps and its ensemble: the objects themselves, not copies."""
+
+    steps: list[Any]
+    ensemble: Any
+    prefix: str  # what the pipeline puts before the ensemble's parameters, such as "forest__"
+
+
+def taken_apart(estimator: Any) -> Pieces:
+    """Split a pipeline, nested ones included. Anything else is an ensemble with no steps."""
+    if not isinstance(estimator, Pipeline) or not estimator.steps:
+        return Pieces([], estimator, "")
+    if not type(estimator).fit.__module__.startswith(("sklearn.", "imblearn.")):
+        raise InputError(
+            f"{type(estimator).__name__} has a fit of its own, which a search would not call. Use "
+            "scikit-learn's Pipeline."
+        )
+    *earlier, (name, last) = estimator.steps
+    steps = [step for _, step in earlier if not (step is None or isinstance(step, str))]
+    for step in steps:
+        if hasattr(step, "fit_resample"):
+            raise InputError(
+                f"{type(step).__name__} resamples the rows, and a search needs each member's "
+                "count of every row. Use class_weight, sample_weight or imbalanced-learn's "
+                "BalancedRandomForestClassifier in its place, or use GridSearchCV."
+            )
+    inner = taken_apart(last)
+    return Pieces(steps + inner.steps, inner.ensemble, f"{name}__{inner.prefix}")
 
 
 def ensemble_in(estimator: Any) -> Any:
@@ -82,6 +112,7 @@ def sampled_cells(distributions: Any, n_iter: int, seed: int) -> list[dict[str, 
 
 
 def grid_cells(param_grid: Any) -> list[dict[str, Any]]:
+    """The cells that ``GridSearchCV`` would try."""
     for part in param_grid if isinstance(param_grid, list | tuple) else [param_grid]:
         for name, values in part.items() if isinstance(part, Mapping) else ():
             if hasattr(values, "rvs"):
@@ -106,7 +137,8 @@ def configured(estimator: Any, cell: Mapping[str, Any], X: Table, seed: int) -> 
         if f"{prefix}random_state" in cell:
             raise InputError("random_state in param_grid must be whole numbers.")
         ensemble.set_params(random_state=seed)
-    seed_steps(steps, seed)
+    close_seeds(steps, seed)
+    Quirks.of(steps).seed(steps, seed)
     if not steps:
         keep_column_names(ensemble, X)
     return chosen
@@ -115,9 +147,30 @@ def configured(estimator: Any, cell: Mapping[str, Any], X: Table, seed: int) -> 
 def keep_column_names(ensemble: Any, X: Table) -> Any:
     """Let members choose the columns of this table by name. The ensemble is changed in place."""
     picks_columns = any(isinstance(part, ColumnTransformer) for _, part, _ in parts(ensemble))
-    if picks_columns and isinstance(frame := as_pandas(X), pd.DataFrame):
-        _restore_frames(ensemble, frame)
+    if not (picks_columns and isinstance(frame := as_pandas(X), pd.DataFrame)):
+        return ensemble
+    bag = bag_of(ensemble, *frame.shape)
+    if bag.replace_columns or bag.n_drawn_columns != bag.n_columns:
+        raise InputError(
+            "The members choose columns by name, so each needs them all. Set max_features=1.0 and "
+            "bootstrap_features=False, or put the ColumnTransformer before the search."
+        )
+    # Bagging hands its members bare arrays, so put back the columns' names and types.
+    names = FunctionTransformer(pd.DataFrame, kw_args={"columns": list(frame.columns)})
+    types = FunctionTransformer(pd.DataFrame.astype, kw_args={"dtype": frame.dtypes.to_dict()})
+    ensemble.set_params(
+        estimator=Pipeline([("names", names), ("types", types), ("model", ensemble.estimator)])
+    )
     return ensemble
+
+
+def fit_steps(steps: Sequence[Any], X: Any, y: Any) -> Any:
+    """Fit the steps in place, and return what their pipeline would hand its last one."""
+    hush_catboost(steps)
+    for step in steps:
+        is_joint = hasattr(step, "fit_transform")
+        X = step.fit_transform(X, y) if is_joint else step.fit(X, y).transform(X)
+    return X
 
 
 def fit_whole(estimator: Any, X: Any, y: Any, weights: Array | None, *, size: int) -> Any:
@@ -135,23 +188,11 @@ def fit_whole(estimator: Any, X: Any, y: Any, weights: Array | None, *, size: in
     return estimator
 
 
-def _restore_frames(bagging: Any, X: pd.DataFrame) -> None:
-    """Bagging hands its members bare arrays, so put back the columns' names and types."""
-    bag = bag_of(bagging, *X.shape)
-    if bag.replace_columns or bag.n_drawn_columns != bag.n_columns:
-        raise InputError(
-            "The members choose columns by name, so each needs them all. Set max_features=1.0 and "
-            "bootstrap_features=False, or put the ColumnTransformer before the search."
-        )
-    names = FunctionTransformer(pd.DataFrame, kw_args={"columns": list(X.columns)})
-    types = FunctionTransformer(pd.DataFrame.astype, kw_args={"dtype": X.dtypes.to_dict()})
-    bagging.set_params(
-        estimator=Pipeline([("names", names), ("types", types), ("model", bagging.estimator)])
-    )
-
-
 def smoother_kind(chosen: list[Any], given: list[Table], cv: str | None) -> str | None:
-    """Degrees of freedom are kept where GCV asks for them, or where they come cheaply."""
+    """How these ensembles' members give degrees of freedom; None if none are to be kept.
+
+    They are kept where GCV asks for them, or where they come cheaply on the ``given`` tables.
+    """
     kinds = {smoother.kind_of(member_of(e)) if not is_classifier(e) else None for e in chosen}
     kind = kinds.pop() if len(kinds) == 1 else None
     if cv in ("gcv", "cgcv"):

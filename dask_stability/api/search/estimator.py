@@ -1,4 +1,4 @@
-"""Tune an ensemble's settings and size, as a scikit-learn estimator."""
+"""The two ways into a search: `EnsembleSearchCV` and `ensemble_predictions`."""
 
 import time
 from collections.abc import Iterator
@@ -9,26 +9,21 @@ from typing import Any, Self
 
 import numpy as np
 import xarray as xr
-from sklearn.base import BaseEstimator, MetaEstimatorMixin, is_classifier
+from sklearn.base import BaseEstimator, MetaEstimatorMixin
 from sklearn.utils import get_tags
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted, check_X_y, validate_data
 
-from dask_stability.api.data import computed_together
+from dask_stability.api.data import AuditData, computed_together
 from dask_stability.api.search import candidates
-from dask_stability.api.search.data import Data
-from dask_stability.api.search.extrapolated import extrapolated
-from dask_stability.api.search.failures import AllFailedError
-from dask_stability.api.search.planning import Request, Search
+from dask_stability.api.search.planning import AllFailedError, PreparedSearch
 from dask_stability.api.search.race import race
+from dask_stability.api.search.request import SearchRequest, checked_data
 from dask_stability.api.search.scorer import as_scorer
-from dask_stability.api.search.standings import Standings
-from dask_stability.api.search.steps import taken_apart
-from dask_stability.engine import open_store
+from dask_stability.api.search.standings import Standings, extrapolated
 from dask_stability.errors import InputError, check_count, check_option
 from dask_stability.reducers.ensembles.choice import loss_name, score_name
 from dask_stability.study.parts import OwnSearch
-from dask_stability.study.resampling.seeds import resolve_seed
 
 
 def _refits(search: "EnsembleSearchCV") -> bool:
@@ -184,7 +179,8 @@ class EnsembleSearchCV(OwnSearch, MetaEstimatorMixin, BaseEstimator):
         self.scorer_ = None
         if self.scoring is not None:
             self.scorer_ = as_scorer(self.scoring, has_weights=sample_weight is not None)
-        request = self._request(self._checked_data(X, y, groups, sample_weight))
+        self._check_input(X, y)
+        request = self._request(checked_data(X, y, groups=groups, sample_weight=sample_weight))
         standings = self._standings(request)
         search, error_score = standings.search, self.error_score
         if_failed = np.nan if isinstance(error_score, str) else float(error_score)
@@ -198,9 +194,8 @@ class EnsembleSearchCV(OwnSearch, MetaEstimatorMixin, BaseEstimator):
             self.risk_.attrs |= {"loss": loss_name(self.scoring), "is_scored": 1}
         self.best_index_ = best = int(standings.ranks.argmin())
         winner, size = request.configured(best), standings.each[best].chosen_size
-        self.best_params_ = request.cells[best] | {
-            f"{taken_apart(winner).prefix}n_estimators": size
-        }
+        prefix = candidates.taken_apart(winner).prefix
+        self.best_params_ = request.cells[best] | {f"{prefix}n_estimators": size}
         self.best_score_ = -float(self.risk_[best].sel(n_estimators=size))
         if self.refit:
             started = time.perf_counter()
@@ -217,59 +212,44 @@ class EnsembleSearchCV(OwnSearch, MetaEstimatorMixin, BaseEstimator):
         if not isinstance(self.error_score, Real):
             check_option("error_score, unless it is a number,", self.error_score, ("raise",))
 
-    def _checked_data(self, X: Any, y: Any, groups: Any, sample_weight: Any) -> Data:
+    def _check_input(self, X: Any, y: Any) -> None:
+        """Make the checks, and note the columns, that scikit-learn expects of an estimator."""
         ensemble = candidates.ensemble_in(self.estimator)
         validate_data(self, X, y, skip_check_array=True)
         is_matrix = isinstance(X, np.ndarray) and X.ndim == 2
         if is_matrix or ensemble is self.estimator:  # steps may take dates, records or documents
             loose = {"accept_sparse": True, "dtype": None, "ensure_all_finite": False}
             check_X_y(X, y, multi_output=True, ensure_min_samples=2, **loose)
-        return Data.checked(
-            X, y, has_classes=is_classifier(ensemble), groups=groups, sample_weight=sample_weight
-        )
 
-    def _request(self, data: Data) -> Request:
-        backend, stored_seed = open_store(self.store)
-        own = candidates.ensemble_in(self.estimator).random_state
-        given = None if self.random_state is None else resolve_seed(self.random_state, None)
-        seed = resolve_seed(given if own is None else own, stored_seed)
-        if self.n_iter is None:
-            is_empty = isinstance(self.param_grid, dict) and not self.param_grid
-            cells = [{}] if is_empty else candidates.grid_cells(self.param_grid)
-        else:
-            of_cells = seed if given is None else given
-            cells = candidates.sampled_cells(self.param_grid, self.n_iter, of_cells)
+    def _request(self, data: AuditData) -> SearchRequest:
+        is_empty = isinstance(self.param_grid, dict) and not self.param_grid
         cv = "auto" if self.cv is None else self.cv
-        if isinstance(cv, Iterator):  # a search may be run twice
-            cv = list(cv)
-        return Request(
-            estimator=self.estimator,
-            cells=cells,
-            has_grid=self.param_grid is not None,
-            data=data,
-            cv=cv,
+        return SearchRequest(
+            self.estimator,
+            data,
+            param_grid=[{}] if is_empty and self.n_iter is None else self.param_grid,
+            cv=list(cv) if isinstance(cv, Iterator) else cv,  # a search may be run twice
+            engine=self.engine,
+            store=self.store,
             scoring=self.scoring,
+            n_iter=self.n_iter,
+            random_state=self.random_state,
             choice={
                 "max_estimators": self._largest,
                 "tol": float(self.tol),
                 "scoring": None if self.scoring is None else score_name(self.scoring),
             },
-            seed=seed,
-            engine=self.engine,
-            backend=backend,
-            resumes=stored_seed is not None,
         )
 
     @property
     def _largest(self) -> int:
         return int(self.max_estimators or candidates.ensemble_in(self.estimator).n_estimators)
 
-    def _standings(self, request: Request) -> Standings:
+    def _standings(self, request: SearchRequest) -> Standings:
         def run(*, tolerates_failures: bool) -> Standings:
-            search = Search(request, tolerates_failures=tolerates_failures)
-            if self.scorer_ is None:
-                return extrapolated(search, max_estimators=self._largest, tol=self.tol)
-            return race(search, self.scoring, max_estimators=self._largest, tol=self.tol)
+            search = PreparedSearch(request, tolerates_failures=tolerates_failures)
+            rank = race if request.has_scorer else extrapolated
+            return rank(search, max_estimators=self._largest, tol=self.tol)
 
         if self.error_score == "raise":
             return run(tolerates_failures=False)
@@ -331,10 +311,8 @@ class EnsembleSearchCV(OwnSearch, MetaEstimatorMixin, BaseEstimator):
         float
             By ``scoring``; without it, the estimator's own score, which is R² or accuracy.
         """
-        best, options = (
-            self._best(),
-            {} if sample_weight is None else {"sample_weight": sample_weight},
-        )
+        best = self._best()
+        options = {} if sample_weight is None else {"sample_weight": sample_weight}
         if self.scorer_ is None:
             return float(best.score(X, y, **options))
         return float(self.scorer_(best, X, y, **options))
@@ -352,3 +330,78 @@ class EnsembleSearchCV(OwnSearch, MetaEstimatorMixin, BaseEstimator):
         if tags.classifier_tags:
             tags.classifier_tags.multi_label = tags.target_tags.multi_output = False
         return tags
+
+
+def ensemble_predictions(
+    ensemble: Any,
+    X: Any,
+    y: Any,
+    *,
+    param_grid: Any = None,
+    cv: Any = None,
+    X_test: Any = None,
+    y_test: Any = None,
+    groups: Any = None,
+    sample_weight: Any = None,
+    engine: str = "auto",
+    store: Any = None,
+) -> xr.Dataset:
+    """Fit an ensemble's members, for every cell of a grid, and keep each one's predictions.
+
+    The members are those that scikit-learn itself would fit for the same ``random_state``. With a
+    ``store``, the same call resumes; more members or more cells extend the run.
+
+    Parameters
+    ----------
+    ensemble : Bagging, RandomForest or ExtraTrees estimator, or a Pipeline that ends in one
+        Its ``n_estimators`` members are fitted for each cell and split. A pipeline's earlier steps
+        are fitted to each split's training rows. With no splits they are fitted once, and are
+        refused unless they give the same table without ``y`` as with it.
+    X : array-like, DataFrame or sparse matrix
+        The predictors, a row per case.
+    y : array-like
+        The outcomes: labels, numbers, or a column of numbers for each output.
+    param_grid : dict or list of dict, optional
+        As in ``GridSearchCV``. Adds a ``candidate`` dimension.
+    cv : {"auto", "ecv", "gcv", "cgcv"}, int or splitter, optional
+        A number of folds, or a splitter, adds a ``split`` dimension. Otherwise members are fitted
+        on all rows, and a name checks beforehand that its estimate will apply. ``"auto"`` is
+        ``"ecv"`` or five folds, as in `EnsembleSearchCV`.
+    X_test, y_test : array-like, optional
+        Rows for ``holdout_risk(..., on="test")`` alone. They count equally.
+    groups : array-like, optional
+        Cluster labels, which folds keep whole. ECV and GCV refuse them.
+    sample_weight : array-like, optional
+        Given to the ensemble's ``fit``, but to no earlier step. `ecv_risk` and `holdout_risk`
+        weight the rows by it, and the GCV family refuses it.
+    engine : {"auto", "sklearn"}
+        ``"auto"`` uses a fast kernel where one matches the ensemble's own fit on these data.
+    store : path, URL or Zarr store, optional
+        Where to keep the predictions. By default they stay in memory.
+
+    Returns
+    -------
+    xarray.Dataset
+        ``predictions`` and in-bag ``counts`` (``refit``, one per member, and ``point``) with
+        ``outcome``. Where they apply: ``held_out``; ``sample_weight``; ``test_predictions`` and
+        ``test_outcome``; and for linear members, ``df``, ``leverage`` and the coordinate
+        ``member_kind``. Classifiers give probabilities.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_diabetes
+    >>> from sklearn.ensemble import BaggingRegressor
+    >>> from dask_stability import ecv_risk
+    >>> bagging = BaggingRegressor(n_estimators=20, random_state=0)
+    >>> members = ensemble_predictions(bagging, *load_diabetes(return_X_y=True))
+    >>> ecv_risk(members, [1, 20, float("inf")]).round(-2).values
+    array([6700., 3500., 3400.])
+    """
+    data = checked_data(
+        X, y, groups=groups, sample_weight=sample_weight, X_test=X_test, y_test=y_test
+    )
+    request = SearchRequest(
+        ensemble, data, param_grid=param_grid, cv=cv, engine=engine, store=store
+    )
+    with PreparedSearch(request).running(request.n_members) as run:
+        return run.dataset(request.n_members)

@@ -1,32 +1,29 @@
-"""From a search's arguments to its plan and job, on the engine and store that audits use."""
+"""From a search's request to its run, on the engine and store that audits use."""
 
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import xarray as xr
+from sklearn.exceptions import FitFailedWarning
 
 from dask_stability.api.results.datasets import search_dataset
 from dask_stability.api.search import candidates, method
-from dask_stability.api.search.data import Data
-from dask_stability.api.search.failures import Failures
-from dask_stability.api.search.splits import make_splits
-from dask_stability.api.search.steps import Preparer, taken_apart
+from dask_stability.api.search.request import SearchRequest
+from dask_stability.api.search.steps import Preparer
 from dask_stability.engine import PilotsFailedError, Run, check_room, settings
 from dask_stability.engine.isolation import repeat_warnings
-from dask_stability.errors import InputError, check_count, check_option
+from dask_stability.errors import InputError, StabilityWarning, StoreError
 from dask_stability.fitting import recorders
 from dask_stability.fitting.job import Job
 from dask_stability.fitting.member import Member
-from dask_stability.reducers.ensembles.choice import ESTIMATES
 from dask_stability.reducers.ensembles.gcv import kind_of_members, refuse_learned_features
-from dask_stability.store import Backend
 from dask_stability.store.index import from_index
 from dask_stability.study import grid, tables
-from dask_stability.study.disclosure import public
+from dask_stability.study.disclosure import Redactor, cause_of, public
 from dask_stability.study.fingerprint import UNSEEN, describe, describe_data, digest
 from dask_stability.study.parts import fresh
 from dask_stability.study.plan import Array, KnownArray, Plan
@@ -34,67 +31,83 @@ from dask_stability.study.resampling.bags import EnsembleBags, with_one_member
 from dask_stability.study.sample import Memo, Sample
 from dask_stability.study.users_code import fingerprints
 
-#: The arguments behind the arrays that are known before any fit.
+_MOST_SHOWN = 3  # causes in a warning; failures in a grid tend to share one
+
+
+class CandidatesFailedWarning(StabilityWarning, FitFailedWarning):
+    """Some candidates of a search failed. A filter for either base class applies."""
+
+
+class AllFailedError(Exception):
+    """No candidate is left. It never reaches the user, who gets a candidate's own error."""
+
+
+class Failures:
+    """The first cause for each candidate that failed, by its position in the grid."""
+
+    def __init__(self, n_candidates: int, *, are_tolerated: bool) -> None:
+        self.n_candidates = n_candidates
+        self.are_tolerated = are_tolerated and n_candidates > 1
+        self.causes: dict[int, str] = {}
+
+    @property
+    def remaining(self) -> list[int]:
+        return [position for position in range(self.n_candidates) if position not in self.causes]
+
+    def add(self, causes: Mapping[int, str]) -> None:
+        self.causes = {**causes, **self.causes}
+        if len(self.causes) == self.n_candidates:
+            raise AllFailedError(self.n_candidates)
+
+    @contextmanager
+    def charged_to(self, position: int, *given: Any) -> Iterator[None]:
+        """Count an error as this candidate's failure. ``given`` may hold values to hide."""
+        try:
+            yield
+        except Exception as error:
+            # The machine's troubles say nothing about a candidate.
+            if not self.are_tolerated or isinstance(error, MemoryError | StoreError):
+                raise
+            self.add({position: cause_of(error, Redactor(*given))})
+
+    def warn(self, titles: Sequence[str], error_score: float) -> None:
+        if self.causes:
+            shown = sorted(self.causes)[:_MOST_SHOWN]
+            examples = " ".join(f"{titles[at]}: {self.causes[at].rstrip('.')}." for at in shown)
+            warnings.warn(
+                f"{len(self.causes)} of {self.n_candidates} candidates failed, and get the score "
+                f"{error_score}. {examples}",
+                CandidatesFailedWarning,
+                stacklevel=3,
+            )
+
+
+#: For each stored array that is known before any fit, the argument that a message should name.
 _SOURCES = {"outcome": "y", "test_outcome": "y_test", "held_out": "cv's validation rows"}
-_BYTES_PER_ROW = 10  # that a member yields at the least: a prediction and a count
+_BYTES_PER_ROW = 10  # the least that a member stores for a row: a prediction and a count
 _USES_OUTCOME = (
     "the steps before the ensemble do not give the same table without y as with it, so members "
     "fitted on all rows would be judged by outcomes that the steps have seen."
 )
 
 
-@dataclass(frozen=True, kw_only=True)
-class Request:
-    """What a call asks for."""
+class PreparedSearch:
+    """A request, with its rows for judging chosen and its pipelines' earlier steps fitted.
 
-    estimator: Any
-    cells: list[dict[str, Any]]
-    has_grid: bool
-    data: Data
-    cv: Any
-    scoring: Any = None
-    #: How the winner is chosen, which a report on the store must follow.
-    choice: dict[str, Any] = field(default_factory=dict)
-    seed: int
-    engine: str
-    backend: Backend | None
-    resumes: bool  # whether the store holds a run already
+    Candidates are known by their position in the grid.
+    """
 
-    def __post_init__(self) -> None:
-        check_option("engine", self.engine, ("auto", "sklearn"))
-        check_count("n_estimators, the number of members,", self.n_members, 1)
-        if isinstance(self.cv, str):
-            name = "cv, unless it is a number of folds or a splitter,"
-            check_option(name, self.cv, ("auto", *ESTIMATES))
-        method.refuse_unsuited(self.cv, self.data, has_scorer=self.has_scorer)
-
-    @property
-    def has_scorer(self) -> bool:
-        return self.scoring is not None
-
-    @property
-    def n_members(self) -> Any:
-        return candidates.ensemble_in(self.estimator).n_estimators
-
-    def configured(self, position: int) -> Any:
-        cell = self.cells[position]
-        return candidates.configured(self.estimator, cell, self.data.sample.X, self.seed)
-
-
-class Search:
-    """A request with its method settled and its tables made. Positions are the grid's."""
-
-    def __init__(self, request: Request, *, tolerates_failures: bool = False) -> None:
+    def __init__(self, request: SearchRequest, *, tolerates_failures: bool = False) -> None:
         self.request, self.data, cells = request, request.data, request.cells
         self.failures = Failures(len(cells), are_tolerated=tolerates_failures)
         self._estimators = list(map(request.configured, range(len(cells))))
-        self._pieces = list(map(taken_apart, self._estimators))
-        # The number of members is how far a run has gone, and no part of what it is.
+        self._pieces = list(map(candidates.taken_apart, self._estimators))
+        # The number of members is left out of fingerprints, so that more can extend a store.
         self.ensembles = [with_one_member(pieces.ensemble) for pieces in self._pieces]
         self._samples: dict[int, list[Sample]] = {}  # by candidate, then by split
-        self.training_rows = [np.arange(self.data.sample.n_rows)]
+        self.training_rows = [np.arange(self.request.sample.n_rows)]
         self.held_out: Array | None = None
-        preparer = Preparer(self.data)
+        preparer = Preparer(request.sample, self.data.for_model.y)
         self.cv = request.cv
         if self.cv is None or isinstance(self.cv, str):
             self.cv = self._settle(preparer)
@@ -108,9 +121,9 @@ class Search:
         return grid.candidates([cell], [estimator])[0][0].title
 
     def _settle(self, preparer: Preparer) -> Any:
-        """Return ``cv`` if members can be fitted on all rows; if not, folds for "auto"."""
+        """Fit the steps on all rows, and name the estimate; or, for "auto", perhaps give folds."""
         request, reason = self.request, None
-        for at in self.failures.sound:
+        for at in self.failures.remaining:
             with self.failures.charged_to(at, self._estimators[at]):
                 if sample := preparer.on_all_rows(self._pieces[at], request.cells[at]):
                     self._samples[at] = [sample]
@@ -121,44 +134,41 @@ class Search:
             raise InputError(f"{reason} Use cv='auto' or folds, which refit the steps in each.")
         if request.cv not in ("auto", "ecv"):
             return request.cv
-        ensembles = {at: self.ensembles[at] for at in self.failures.sound}
-        n_members = None if request.has_scorer else request.n_members
-        if request.cv == "auto":
-            reason = reason or method.objection_to_scorer(request.scoring)
-        reason = reason or method.objection_to_ecv(ensembles, self.data, n_members, self._title)
-        return method.settle(request.cv, reason, ensembles, self.data, request.backend)
+        ensembles = {at: self.ensembles[at] for at in self.failures.remaining}
+        return method.ecv_or_folds(request, ensembles, title=self._title, reason=reason)
 
     def _split(self, preparer: Preparer) -> None:
-        splits = make_splits(self.cv, self.data.sample, self.data.clusters, self.request.seed)
+        """Make the splits, and fit each candidate's steps to the training rows of each."""
+        request = self.request
+        splits = method.make_splits(self.cv, request.sample, self.data.clusters, request.seed)
         self.training_rows, self.held_out = splits
-        for at in self.failures.sound:
+        for at in self.failures.remaining:
             with self.failures.charged_to(at, self._estimators[at]):
-                cell = self.request.cells[at]
-                self._samples[at] = preparer.on_splits(self._pieces[at], cell, *splits)
+                self._samples[at] = preparer.on_splits(self._pieces[at], request.cells[at], *splits)
 
     @property
     def method_name(self) -> str:
         return (self.cv or "ecv") if self.held_out is None else "splits"
 
     @contextmanager
-    def running(self, capacity: int) -> Iterator["Members"]:
+    def running(self, capacity: int) -> Iterator["SearchRun"]:
         """Begin or resume the run, with room for so many members of each candidate and split."""
         with ExitStack() as exits:
             while True:
-                positions = self.failures.sound
+                positions = self.failures.remaining
                 try:
                     run = exits.enter_context(self._run(positions, capacity))
                     break
                 except PilotsFailedError as error:
                     self.failures.add({positions[at]: c for at, c in error.causes.items()})
-            yield Members(search=self, run=run, places={p: at for at, p in enumerate(positions)})
+            yield SearchRun(search=self, run=run, places={p: at for at, p in enumerate(positions)})
 
     def _run(self, positions: list[int], capacity: int) -> Run:
         request, smoothers = self.request, self._smoothers(positions)
-        # A race writes far less than it might, and each round checks the disk for itself.
+        # A race stops most candidates early, and each of its rounds checks the disk for itself.
         if not (request.resumes or (request.backend and request.has_scorer)):
             n_fits = len(positions) * len(self.training_rows) * capacity
-            check_room(n_fits * self.data.sample.n_rows * _BYTES_PER_ROW, request.backend)
+            check_room(n_fits * self.request.sample.n_rows * _BYTES_PER_ROW, request.backend)
         return Run(
             self._plan(positions, smoothers),
             self._job(positions, smoothers, capacity),
@@ -170,6 +180,7 @@ class Search:
         )
 
     def _smoothers(self, positions: list[int]) -> str | None:
+        """How the members give their degrees of freedom, if those are to be stored."""
         if self.held_out is not None or self.data.weights is not None:
             return None
         ensembles = [self.ensembles[at] for at in positions]
@@ -183,14 +194,11 @@ class Search:
     def _resampling(self) -> str:
         return "rows" if self.data.clusters is None else "clusters"
 
-    @cached_property
-    def _known(self) -> dict[str, KnownArray]:
-        if self.held_out is None:
-            return self.data.known
-        return self.data.known | {"held_out": KnownArray(("split", "point"), self.held_out)}
-
     def _plan(self, positions: list[int], smoothers: str | None) -> Plan:
-        request, sample = self.request, self.data.sample
+        request, sample = self.request, self.request.sample
+        known = dict(request.known)
+        if self.held_out is not None:
+            known["held_out"] = KnownArray(("split", "point"), self.held_out)
         base = grid.with_params(request.estimator, {})
         with_one_member(candidates.ensemble_in(base)).set_params(random_state=request.seed)
         inputs = {
@@ -201,7 +209,7 @@ class Search:
         if request.backend:
             given = {"X": sample.X, "groups": self.data.clusters}
             given["X_test"] = (*sample.points, None)[1]
-            given |= {_SOURCES.get(name, name): a.values for name, a in self._known.items()}
+            given |= {_SOURCES.get(name, name): a.values for name, a in known.items()}
             inputs |= {name: describe_data(tables.as_pandas(t)) for name, t in given.items()}
         points, levels = from_index(tables.index_of(sample.X))
         choice = request.choice and request.choice | {"cv": self.method_name}
@@ -213,7 +221,7 @@ class Search:
             candidates=tuple(self.described[at] for at in positions),
             has_grid=request.has_grid,
             axes={} if self.held_out is None else {"split": len(self.held_out)},
-            known=self._known | points,
+            known=known | points,
             attrs={
                 "model": grid.title(request.estimator),
                 "resampling": self._resampling,
@@ -237,7 +245,7 @@ class Search:
                 name=self._resampling,
                 ensembles=[self.ensembles[at] for at in positions],
                 training_rows=self.training_rows,
-                n_rows=self.data.sample.n_rows,
+                n_rows=self.request.sample.n_rows,
                 n_columns=[list(map(_n_columns, self._samples[at])) for at in positions],
                 weights=self.data.weights,
                 n_members=capacity,
@@ -253,9 +261,10 @@ class Search:
         )
 
     def _fitter(self, position: int, samples: list[Sample]) -> Member:
+        """What fits one candidate's members, given its sample for each split."""
         ensemble, (first, *later) = self.ensembles[position], samples
         shared: dict[str, Any] = {
-            "outcome": self.data.outcome,
+            "outcome": self.request.outcome,
             "weights": self.data.weights,
             "threads": settings.threads_per_refit(),
         }
@@ -283,12 +292,15 @@ def _n_columns(sample: Sample) -> int:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Members:
-    """A search's run, addressed by positions in the grid, of which it lacks those that failed."""
+class SearchRun:
+    """A search's run, whose candidates are asked for by their position in the grid.
 
-    search: Search
+    The run itself numbers them otherwise, as it lacks those that failed before it began.
+    """
+
+    search: PreparedSearch
     run: Run
-    places: Mapping[int, int]  # in the run
+    places: Mapping[int, int]  # from each position in the grid to that in the run
 
     def _only(self, positions: list[int]) -> dict[str, list[int]]:
         return {"candidate": [self.places[at] for at in positions]}
@@ -302,16 +314,16 @@ class Members:
                 self.search.failures.add({at: causes[0]})
 
     def arrays(self, position: int, n_members: int) -> dict[str, Any]:
-        """One candidate's fields, to be sliced."""
+        """One candidate's stored arrays, by name. They are read as they are sliced."""
         return self.run.select(n_members, self._only([position])).sources
 
     def dataset(self, n_members: int) -> xr.Dataset:
         """The first members of every candidate that has not failed, numbered as in the grid."""
-        search, sound = self.search, self.search.failures.sound
-        selection = self.run.complete(n_members, self._only(sound))
-        found = search_dataset(selection, tables.index_of(search.data.sample.X))
+        search, remaining = self.search, self.search.failures.remaining
+        selection = self.run.complete(n_members, self._only(remaining))
+        found = search_dataset(selection, tables.index_of(search.request.sample.X))
         found = found.assign_attrs(cv=search.method_name)
-        return found.assign_coords(candidate=sound) if search.request.has_grid else found
+        return found.assign_coords(candidate=remaining) if search.request.has_grid else found
 
     def seconds(self) -> Array:
         """By candidate and split, the time that this call spent on fitting members."""

@@ -3,11 +3,21 @@
 from dataclasses import dataclass
 from typing import Any
 
+import dask
 import numpy as np
 import xarray as xr
 
 from dask_stability.api.results.variables import RESERVED
-from dask_stability.api.search.planning import Search
+from dask_stability.api.search import jackknife
+from dask_stability.api.search.planning import PreparedSearch
+from dask_stability.engine import reducing_scheduler
+from dask_stability.errors import InputError
+from dask_stability.reducers.ensembles.choice import (
+    enough_members,
+    estimated_risk,
+    risk_without_each,
+)
+from dask_stability.reducers.ensembles.risk import holdout_risk
 from dask_stability.study import grid
 from dask_stability.study.plan import Array
 
@@ -32,32 +42,25 @@ class Standing:
 class Standings:
     """The results of the candidates that did not fail, by position in the grid."""
 
-    search: Search
+    search: PreparedSearch
     each: dict[int, Standing]
     sizes: Array  # the last is max_estimators
     attrs: dict[Any, Any]
     seconds: Array  # by candidate and split
 
-    @property
-    def _positions(self) -> range:
-        return range(len(self.search.described))
-
     def _column(self, name: str, if_failed: Any) -> Array:
-        return np.array(
-            [
-                getattr(self.each[at], name) if at in self.each else if_failed
-                for at in self._positions
-            ]
-        )
+        found = map(self.each.get, range(len(self.search.described)))
+        return np.array([if_failed if one is None else getattr(one, name) for one in found])
 
     @property
     def ranks(self) -> Array:
-        """Whoever went further ranks first, so a stopped or failed candidate can never win."""
+        """By the size that was scored, then by score, so a stopped or failed one never wins."""
         keys = -np.column_stack([self._column("scored_size", 0), self._column("score", 0.0)])
         _, places, counts = np.unique(keys, axis=0, return_inverse=True, return_counts=True)
         return np.asarray((counts.cumsum() - counts + 1)[places.ravel()], np.int32)
 
     def risk(self) -> xr.DataArray:
+        """The search's ``risk_``."""
         coords: dict[str, Any] = {"candidate": [0]}
         if self.search.request.has_grid:
             coords = grid.coordinates(self.search.described, RESERVED["search"])
@@ -67,7 +70,7 @@ class Standings:
         return xr.DataArray(curves, coords, ("candidate", "n_estimators"), "risk", self.attrs)
 
     def table(self, error_score: float) -> dict[str, Any]:
-        """``cv_results_``."""
+        """The search's ``cv_results_``."""
         cells, scored = self.search.request.cells, self._column("scored_size", 0)
         table: dict[str, Any] = {"params": cells}
         for name in dict.fromkeys(name for cell in cells for name in cell):
@@ -91,3 +94,71 @@ class Standings:
             table |= {f"split{number}_test_score": s for number, s in enumerate(scores.T)}
             table["std_test_score"] = np.where(scored[:, None] > 0, scores, np.nan).std(axis=1)
         return table
+
+
+#: Of the jackknife of squared error. They cost next to nothing, and give it to within about 5%.
+_N_PARTS = 200
+
+
+def extrapolated(search: PreparedSearch, *, max_estimators: int, tol: float) -> Standings:
+    """Rank candidates by squared error, which a few members give at every ensemble size."""
+    n_members, sizes = search.request.n_members, np.arange(1, max_estimators + 1)
+    with search.running(n_members) as run:
+        run.grow(dict.fromkeys(search.failures.remaining, n_members))
+        fitted, seconds = run.dataset(n_members), run.seconds()
+    if "candidate" not in fitted.dims:
+        fitted = fitted.assign_coords(candidate=0)
+    parts = jackknife.dealt(search.request, _N_PARTS, search.request.seed)
+    found = []
+    try:
+        found.append(_figures(fitted, sizes, parts))
+    except InputError:
+        if not search.failures.are_tolerated:
+            raise
+        for at in search.failures.remaining:  # find those to which the estimate does not apply
+            with search.failures.charged_to(at):
+                found.append(_figures(fitted.sel(candidate=[at]), sizes, parts))
+    return Standings(
+        search=search,
+        each={at: one for figures in found for at, one in _standings(figures, tol).items()},
+        sizes=sizes,
+        attrs=found[0]["risk"].attrs | fitted.attrs,
+        seconds=seconds,
+    )
+
+
+def _figures(fitted: xr.Dataset, sizes: Array, parts: Array) -> dict[str, xr.DataArray]:
+    """Each candidate's risk by size; and at the largest, without each part and in each split."""
+    lazy = {
+        "risk": estimated_risk(fitted, sizes),
+        "without_each": risk_without_each(fitted, sizes[-1], parts),
+    }
+    if "split" in fitted.dims:
+        lazy["by_split"] = holdout_risk(fitted, sizes[-1], per_split=True)
+    figures: dict[str, Any] = dask.compute(lazy, scheduler=reducing_scheduler())[0]
+    return {
+        k: v if "candidate" in v.dims else v.expand_dims("candidate") for k, v in figures.items()
+    }
+
+
+def _standings(figures: dict[str, xr.DataArray], tol: float) -> dict[int, Standing]:
+    risk, without_each = figures["risk"], figures["without_each"].values
+    curves, n_rows = risk.values, np.atleast_1d(risk["n_rows_used"])
+    by_split = figures["by_split"].values if "by_split" in figures else curves[:, -1:]
+    # GCV scales the training error, and so its standard error. Elsewhere the ratio is 1.
+    uncorrected = without_each.mean(axis=1)
+    scale = np.abs(curves[:, -1]) / np.where(uncorrected, np.abs(uncorrected), 1)
+    errors = jackknife.standard_error(jackknife.deviations(without_each)) * scale
+    return {
+        int(at): Standing(
+            scored_size=curves.shape[1],
+            split_scores=-by_split[row],
+            standard_error=float(errors[row]),
+            curve=curves[row],
+            chosen_size=int(size),
+            n_rows_used=int(n_rows[row]),
+        )
+        for row, (at, size) in enumerate(
+            zip(risk["candidate"].values, enough_members(curves, tol), strict=True)
+        )
+    }

@@ -1,24 +1,23 @@
-"""The steps of a pipeline that come before its ensemble, and the tables that they make."""
+"""The tables that a pipeline's earlier steps make for its ensemble, without leaking outcomes."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
-from sklearn.pipeline import Pipeline
 
-from dask_stability.api.search.data import Data
+from dask_stability.api.search.candidates import Pieces, fit_steps
 from dask_stability.engine import settings
 from dask_stability.engine.isolation import isolated
 from dask_stability.errors import InputError
-from dask_stability.fitting.libraries import Quirks, hush_catboost
+from dask_stability.fitting.libraries import Quirks
 from dask_stability.study.disclosure import Redactor, redacted
 from dask_stability.study.fingerprint import describe_data, scalar
-from dask_stability.study.parts import assign, fresh, is_open, seeds
+from dask_stability.study.parts import fresh
 from dask_stability.study.plan import Array
 from dask_stability.study.sample import Memo, Sample
 from dask_stability.study.tables import (
@@ -32,81 +31,37 @@ from dask_stability.study.tables import (
 )
 
 
-class Pieces(NamedTuple):
-    """An estimator's own parts, not copies."""
-
-    steps: list[Any]
-    ensemble: Any
-    prefix: str  # of the ensemble's parameters, in the estimator's
-
-
-def taken_apart(estimator: Any) -> Pieces:
-    """Anything but a pipeline is an ensemble with no steps."""
-    if not isinstance(estimator, Pipeline) or not estimator.steps:
-        return Pieces([], estimator, "")
-    if not type(estimator).fit.__module__.startswith(("sklearn.", "imblearn.")):
-        raise InputError(
-            f"{type(estimator).__name__} has a fit of its own, which a search would not call. Use "
-            "scikit-learn's Pipeline."
-        )
-    *earlier, (name, last) = estimator.steps
-    steps = [step for _, step in earlier if not (step is None or isinstance(step, str))]
-    for step in steps:
-        if hasattr(step, "fit_resample"):
-            raise InputError(
-                f"{type(step).__name__} resamples the rows, and a search needs each member's "
-                "count of every row. Use class_weight, sample_weight or imbalanced-learn's "
-                "BalancedRandomForestClassifier in its place, or use GridSearchCV."
-            )
-    inner = taken_apart(last)
-    return Pieces(steps + inner.steps, inner.ensemble, f"{name}__{inner.prefix}")
-
-
-def seed_steps(steps: list[Any], seed: int) -> None:
-    """Close every seed that the steps leave open, in place."""
-    for path, value in seeds(steps).items():
-        if is_open(path, value):
-            assign(steps, path, seed)
-    Quirks.of(steps).seed(steps, seed)
-
-
-def fit_steps(steps: Sequence[Any], X: Any, y: Any) -> Any:
-    """Fit the steps in place, and return what their pipeline would hand its last one."""
-    hush_catboost(steps)
-    for step in steps:
-        is_joint = hasattr(step, "fit_transform")
-        X = step.fit_transform(X, y) if is_joint else step.fit(X, y).transform(X)
-    return X
-
-
 class Preparer:
-    """Makes candidates' samples. Those whose steps have the same settings share them."""
+    """Fits candidates' steps, and makes their samples. Steps with equal settings share one fit.
 
-    def __init__(self, data: Data) -> None:
-        self.data, self._made = data, Memo()
+    ``given_y`` has any name and index, which the steps may read.
+    """
+
+    def __init__(self, sample: Sample, given_y: Table) -> None:
+        self.sample, self.given_y, self._made = sample, given_y, Memo()
         self.warnings = Counter[str]()
 
     def on_all_rows(self, pieces: Pieces, cell: Mapping[str, Any]) -> Sample | None:
-        """The sample that the steps make without the outcome; None if it is another with it."""
+        """The sample that the steps make of all rows; None if it depends on the outcome."""
         if not pieces.steps:
-            return self.data.sample
-        return self._made(("all", _key(pieces, cell)), lambda: self._blind(pieces.steps))
+            return self.sample
+        return self._made(("all", _key(pieces, cell)), lambda: self._without_outcome(pieces.steps))
 
     def on_splits(
         self, pieces: Pieces, cell: Mapping[str, Any], training_rows: list[Array], held_out: Array
     ) -> list[Sample]:
         """For each split, the sample that the steps make when fitted to its training rows."""
         if not pieces.steps:
-            return [self.data.sample] * len(training_rows)
+            return [self.sample] * len(training_rows)
         splits = zip(training_rows, held_out, strict=True)
         return self._made(
             ("splits", _key(pieces, cell)), lambda: [self._split(pieces.steps, *s) for s in splits]
         )
 
-    def _blind(self, steps: list[Any]) -> Sample | None:
-        everyone, threads = np.arange(self.data.sample.n_rows), settings.threads_per_refit()
+    def _without_outcome(self, steps: list[Any]) -> Sample | None:
+        everyone, threads = np.arange(self.sample.n_rows), settings.threads_per_refit()
         with self._fitting(steps):
-            _, informed = self._fitted(steps, everyone, take(self.data.given_y, everyone))
+            _, informed = self._fitted(steps, everyone, take(self.given_y, everyone))
         with isolated(threads), suppress(Exception):  # most steps that use y fail without it
             fitted, table = self._fitted(steps, everyone, None)
             if describe_data(as_pandas(table)) == describe_data(as_pandas(informed)):
@@ -117,35 +72,37 @@ class Preparer:
             return self._sample(fitted, table)
 
     def _split(self, steps: list[Any], train: Array, is_held_out: Array) -> Sample:
+        """Fit the steps to the training rows alone, and transform every row, in its own place."""
         if len(np.unique(train)) < len(train):
             raise InputError("With a pipeline, a split of cv may not repeat a training row.")
-        X, held_out = self.data.sample.X, np.flatnonzero(is_held_out)
+        X, held_out = self.sample.X, np.flatnonzero(is_held_out)
         unused = np.setdiff1d(np.flatnonzero(~is_held_out), train)
         with self._fitting(steps):
-            fitted, table = self._fitted(steps, train, take(self.data.given_y, train))
+            fitted, table = self._fitted(steps, train, take(self.given_y, train))
             others = [_applied(fitted, take(X, rows)) for rows in (held_out, unused) if len(rows)]
             order = np.concatenate([train, held_out, unused]).argsort()
             return self._sample(fitted, take(_joined([table, *others]), order))
 
     def _fitted(self, steps: list[Any], rows: Array, y: Table | None) -> tuple[list[Any], Table]:
+        """Copies of the steps, fitted to these rows, and the table that they make of them."""
         copies = list(map(fresh, steps))
         Quirks.of(copies).limit_threads(copies, settings.threads_per_refit())
-        return copies, _checked(fit_steps(copies, take(self.data.sample.X, rows), y), len(rows))
+        return copies, _checked(fit_steps(copies, take(self.sample.X, rows), y), len(rows))
 
     def _sample(self, fitted: list[Any], table: Table) -> Sample:
-        tests = [_applied(fitted, copy_of(test)) for test in self.data.sample.points[1:]]
-        return replace(self.data.sample, X=table, points=(table, *tests), shared=Memo())
+        tests = [_applied(fitted, copy_of(test)) for test in self.sample.points[1:]]
+        return replace(self.sample, X=table, points=(table, *tests), shared=Memo())
 
     @contextmanager
     def _fitting(self, steps: list[Any]) -> Iterator[None]:
-        """With the threads of a refit, so that no sum depends on the number of cores."""
+        """Note warnings, and use a refit's threads, so that no sum depends on the cores."""
         with isolated(settings.threads_per_refit()) as caught:
             yield
         self.warnings.update(redacted(caught, Redactor(*steps)))
 
 
 def _key(pieces: Pieces, cell: Mapping[str, Any]) -> tuple[Any, ...]:
-    """Objects count by identity, since two functions may be described alike."""
+    """The cell's settings for steps. Objects count by identity, as two functions may look alike."""
     of_steps = (name for name in cell if not f"{name}__".startswith(pieces.prefix))
     return pieces.prefix, *((name, scalar(cell[name]) or id(cell[name])) for name in of_steps)
 
