@@ -13,10 +13,11 @@ from matplotlib.ticker import LogLocator, NullFormatter
 
 from dask_stability.errors import InputError
 from dask_stability.plots import style
-from dask_stability.reducers.ensembles.choice import estimated_risk
+from dask_stability.reducers.ensembles.choice import risk_curves
 from dask_stability.reducers.instability.frontier import frontier_table, pareto_front
 
 _WIDEST_LINEAR = 50  # a ratio of instabilities, beyond which the steadiest would merge at 0
+_MOST_FINELY_TICKED = 2000  # members; beyond it, labels at 2 and 5 as well as 1 would collide
 _INSTABILITY = {"pairwise": "Pairwise instability", "mape": "Mean absolute prediction error (MAPE)"}
 
 
@@ -76,7 +77,7 @@ def plot_stability_frontier(
 
 
 def _frontier_points(result: Any, metric: str) -> tuple[pd.DataFrame, Mapping[Any, Any]]:
-    """One table with a ``family`` column, and what says which score and instability it holds."""
+    """One table with a ``family`` column, and the attrs that name its score and instability."""
     if isinstance(result, xr.Dataset) and "score" in result.data_vars:
         result = frontier_table(result)
     if isinstance(result, pd.DataFrame):
@@ -143,26 +144,6 @@ def _brief(settings: str) -> str:
     return re.sub(r"\b\w+__(?=\w+=)|\bestimator=", "", settings)
 
 
-def risk_of(result: Any) -> xr.DataArray:
-    """The computed risk curves of a fitted search, of members' predictions, or as given."""
-    risk = getattr(result, "risk_", result)
-    if isinstance(risk, xr.Dataset) and "predictions" in risk:
-        largest = risk.attrs.get("max_estimators")  # of the search that made the store
-        sizes = None if largest is None else np.arange(1, largest + 1)
-        risk = estimated_risk(risk, sizes).assign_attrs(risk.attrs)
-    if (
-        not isinstance(risk, xr.DataArray)
-        or "n_estimators" not in risk.dims
-        or "split" in risk.dims
-    ):
-        raise InputError(
-            "This needs a fitted EnsembleSearchCV, the result of ensemble_predictions, or one risk "
-            f"curve per candidate; got {type(result).__name__}."
-        )
-    risk = risk if "candidate" in risk.dims else risk.expand_dims("candidate")
-    return risk.transpose("candidate", "n_estimators").compute()
-
-
 def plot_risk_curve(result: Any, ax: Axes | None = None) -> Axes:
     """Plot each candidate's estimated risk against the number of members in the ensemble.
 
@@ -201,34 +182,29 @@ def plot_risk_curve(result: Any, ax: Axes | None = None) -> Axes:
     'Number of members'
     >>> plt.close(ax.figure)
     """
-    risk, ax = risk_of(result), style.axes(ax)
-    sizes = risk["n_estimators"].values
-    finite = np.isfinite(sizes)
-    names = (
-        risk["settings"].values.ravel() if "settings" in risk.coords else ["Ensemble"] * len(risk)
-    )
+    risk, ax = risk_curves(result), style.axes(ax)
+    is_finite = np.isfinite(risk["n_estimators"].values)
+    sizes, curves = risk["n_estimators"].values[is_finite], risk.values[:, is_finite]
+    names = ["Ensemble"] * len(risk)
+    if "settings" in risk.coords:
+        names = risk["settings"].values.ravel().tolist()
     ranked = np.argsort(risk.values[:, -1], kind="stable")
     for index, colour, dashes in zip(ranked, style.SERIES, cycle(["-", "--", "-."]), strict=False):
         label = style.legend_name(_brief(names[index]), 48)
-        ax.plot(
-            sizes[finite], risk.values[index, finite], dashes, color=colour, label=label, zorder=3
-        )
+        ax.plot(sizes, curves[index], dashes, color=colour, label=label, zorder=3)
     if len(others := ranked[len(style.SERIES) :]):
-        ax.plot(sizes[finite], risk.values[others][:, finite].T, color=style.PALE_GREY, lw=0.8)
+        ax.plot(sizes, curves[others].T, color=style.PALE_GREY, lw=0.8)
         ax.plot([], [], color=style.PALE_GREY, label=f"{len(others)} more")
-    if not finite.all():
-        ax.axhline(
-            risk.values[ranked[0], ~finite][0], color=style.GREY, ls=":", label="Limit of the best"
-        )
+    if not is_finite.all():
+        limit = risk.values[ranked[0], ~is_finite][0]
+        ax.axhline(limit, color=style.GREY, ls=":", label="Limit of the best")
     if hasattr(result, "best_params_"):
         size = result.cv_results_["n_estimators"][result.best_index_]
         ax.plot(size, -result.best_score_, "k*", ms=11, zorder=4, label=f"Chosen: {size:,} members")
     ax.set_xscale("log")
-    ax.xaxis.set_major_locator(
-        LogLocator(subs=(1, 2, 5) if sizes[finite].max(initial=1) <= 2000 else (1,))
-    )
+    ticks = (1, 2, 5) if sizes.max(initial=1) <= _MOST_FINELY_TICKED else (1,)
+    ax.xaxis.set_major_locator(LogLocator(subs=ticks))
     ax.xaxis.set_major_formatter("{x:,.0f}")
     ax.xaxis.set_minor_formatter(NullFormatter())
-    return style.finish(
-        ax, "Number of members", risk.attrs.get("loss", "Risk").capitalize(), "upper right"
-    )
+    loss = risk.attrs.get("loss", "Risk").capitalize()
+    return style.finish(ax, "Number of members", loss, "upper right")

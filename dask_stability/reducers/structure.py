@@ -112,6 +112,7 @@ def along_features(audit: xr.Dataset, recorded: str | None) -> tuple[xr.DataArra
 
 
 def _with_features(array: xr.DataArray, name: str) -> xr.DataArray:
+    """Give a ``feature`` dimension to one selected predictor, or to a function's values."""
     if name in _BY_DEFAULT and "feature" in array.coords:  # one has been selected
         return array.expand_dims("feature", -1)
     if f"{name}_0" not in array.dims or f"{name}_1" in array.dims:
@@ -121,8 +122,9 @@ def _with_features(array: xr.DataArray, name: str) -> xr.DataArray:
 
 def _percentiles(refits: xr.DataArray, percents: list[float]) -> xr.DataArray:
     def along_last(values: Array) -> Array:
-        limits, is_gap = np.percentile(values, percents, axis=-1), np.isnan(values)
-        if (has_some := is_gap.any(axis=-1) & ~is_gap.all(axis=-1)).any():  # which is far slower
+        limits, is_missing = np.percentile(values, percents, axis=-1), np.isnan(values)
+        has_some = is_missing.any(axis=-1) & ~is_missing.all(axis=-1)
+        if has_some.any():  # nanpercentile is far slower, so only these get it
             limits[:, has_some] = np.nanpercentile(values[has_some], percents, axis=-1)
         return np.moveaxis(limits, 0, -1)
 
@@ -147,7 +149,7 @@ def _stability_index(frequency: xr.DataArray, n_refits: xr.DataArray) -> xr.Data
 
 
 def selects(stability: xr.Dataset) -> bool:
-    """Whether a model's computed figures show selection, beyond the odd category gone missing."""
+    """Whether a model drops predictors, beyond the odd category that a resample lacks."""
     return bool(stability["selection_frequency"].mean() < _MOST_SELECTED)
 
 
@@ -229,7 +231,7 @@ def _of_each_candidate(function: Callable[[Array], float], tested: xr.DataArray)
 
 
 def _root_agreement(roots: Array) -> float:
-    """A tree with no split has a root of its own kind."""
+    """The share of refits with the commonest first split. Having no split counts as one."""
     return float(np.bincount(pd.factorize(roots.ravel())[0]).max() / len(roots))
 
 
@@ -253,7 +255,7 @@ def _mean_distance(tested: Array) -> float:
 
 
 def _add_paths(paths: Array) -> dict[str, Any]:
-    """Sorted, equal codes form runs, and the commonest is the longest."""
+    """Sum, over points, the share of refits on the commonest path: the longest run when sorted."""
     ordered, places = np.sort(paths, axis=0), np.arange(len(paths))[:, None]
     starts_run = np.ones(ordered.shape, bool)
     starts_run[1:] = ordered[1:] != ordered[:-1]

@@ -18,7 +18,7 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import dask_stability as dst
-from dask_stability.plots.choice import risk_of
+from dask_stability.reducers.ensembles.choice import risk_curves
 from tests.helpers import Probe, fits, task_names
 
 GRID = {"max_depth": [1, 6], "max_features": [0.5, 1.0]}
@@ -161,4 +161,4 @@ def test_a_store_is_read_by_the_method_of_its_last_search(regression, tmp_path):
     for cv in "gcv", "ecv":
         search = dst.EnsembleSearchCV(bagging, cv=cv, max_estimators=30, store=tmp_path)
         expected = search.fit(*regression).risk_
-        np.testing.assert_allclose(risk_of(dst.open_predictions(tmp_path)), expected)
+        np.testing.assert_allclose(risk_curves(dst.open_predictions(tmp_path)), expected)

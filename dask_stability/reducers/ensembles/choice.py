@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from dask_stability.errors import InputError
 from dask_stability.reducers.bands import Sums
 from dask_stability.reducers.ensembles import members
 from dask_stability.reducers.ensembles.gcv import cgcv_risk, gcv_risk
@@ -14,7 +15,10 @@ from dask_stability.study.plan import Array
 
 
 def risk_without_each(search: xr.Dataset, size: int, parts: Array) -> xr.DataArray:
-    """Along ``part``, lazily. For the GCV family it is the training error, uncorrected."""
+    """The risk at one size with each part of the rows left out, along ``part``, lazily.
+
+    For the GCV family it is the training error, uncorrected.
+    """
     weights, n_parts = members.weights_of(search), int(parts.max()) + 1
     if "held_out" in search:
         weights = search["held_out"] * weights
@@ -27,7 +31,7 @@ def risk_without_each(search: xr.Dataset, size: int, parts: Array) -> xr.DataArr
         _without_each,
         np.arange(n_parts),
     )["risk"].rename(n_estimators="part")
-    # A split whose rows are all in the part has no say.
+    # A split whose held-out rows are all in one part has no risk without it.
     return risk.mean("split", skipna=True) if "split" in risk.dims else risk
 
 
@@ -60,11 +64,28 @@ def _without_each(sums: Sums) -> dict[str, Array]:
 ESTIMATES: dict[str, Any] = {"ecv": ecv_risk, "gcv": gcv_risk, "cgcv": cgcv_risk}
 
 
-def estimated_risk(search: xr.Dataset, n_estimators: Any, cv: Any = None) -> xr.DataArray:
+def estimated_risk(search: xr.Dataset, n_estimators: Any) -> xr.DataArray:
     """The risk by which candidates are compared. Test rows play no part in it."""
     if "held_out" in search:
         return holdout_risk(search, n_estimators, on="validation")
-    return ESTIMATES[cv or search.attrs["cv"]](search, n_estimators)
+    return ESTIMATES[search.attrs["cv"]](search, n_estimators)
+
+
+def risk_curves(result: Any) -> xr.DataArray:
+    """The computed risk curves of a fitted search, of members' predictions, or as given."""
+    risk = getattr(result, "risk_", result)
+    if isinstance(risk, xr.Dataset) and "predictions" in risk:
+        largest = risk.attrs.get("max_estimators")  # of the search that made the store
+        sizes = None if largest is None else np.arange(1, largest + 1)
+        risk = estimated_risk(risk, sizes).assign_attrs(risk.attrs)
+    dims = risk.dims if isinstance(risk, xr.DataArray) else ()
+    if "n_estimators" not in dims or "split" in dims:
+        raise InputError(
+            "This needs a fitted EnsembleSearchCV, the result of ensemble_predictions, or one risk "
+            f"curve per candidate; got {type(result).__name__}."
+        )
+    risk = risk if "candidate" in risk.dims else risk.expand_dims("candidate")
+    return risk.transpose("candidate", "n_estimators").compute()
 
 
 NEGATED = "negated "

@@ -33,7 +33,7 @@ FIXED_COLUMNS, SELECTS_COLUMNS = "fixed columns", "selects columns"
 
 #: A leverage, or a share of the rows, this near 1 differs from it by rounding alone.
 _ROUNDING = 1e-9
-#: Dividing by less than this magnifies the error of an iterative solver, as sparse data get.
+#: Of 1 - leverage. Dividing by less magnifies the error of an iterative solver, as sparse data get.
 _LEAST_SLACK = 1e-4
 #: Where df passes this share of the distinct rows, the trace form drifts: up for lasso, by a
 #: third at 0.9, and down for least squares. The published formula, on distinct rows, does not.
@@ -48,7 +48,7 @@ _MOST_RISE = 1.01
 
 
 def refuse_learned_features(kinds: Any) -> Array:
-    """Return, for each ``member_kind``, whether its columns are fixed."""
+    """Refuse a step that learns features; or say, of each ``member_kind``, if it is fixed."""
     if steps := set(np.ravel(kinds)) - {FIXED_COLUMNS, SELECTS_COLUMNS}:
         raise InputError(
             f"{min(steps)} learns features from the rows that a member draws, so its residuals "
@@ -137,7 +137,7 @@ def gcv_curves(search: xr.Dataset, n_estimators: Any, type: str) -> xr.Dataset:
     """GCV's ``risk``, beside the ``training_error`` that it scales."""
     check_option("type", type, ("full", "union"))
     predictions, df, is_fixed = _checked(search, "GCV")
-    _, sizes = members.members_and_sizes(search, n_estimators, type == "union")
+    _, sizes = members.members_and_sizes(search, n_estimators, is_bounded=type == "union")
     return members.reduce_residuals(
         predictions,
         search["outcome"],
@@ -150,11 +150,13 @@ def gcv_curves(search: xr.Dataset, n_estimators: Any, type: str) -> xr.Dataset:
 
 
 def _all_rows(residuals: Array, counts: Array, df: Array, *_: Array) -> dict[str, Any]:
+    """A band's sums. A list, as of ``df``, is joined across bands and not added up."""
     moments = members.pair_moments(residuals).sum(axis=1)
     return {"moments": moments, "n": np.int64(residuals.shape[1]), "df": [df.mean()]}
 
 
 def _drawn_rows(residuals: Array, counts: Array, df: Array, *_: Array) -> dict[str, Any]:
+    """The same on the rows that any of the first M members drew, for each M."""
     drawn = np.logical_or.accumulate(counts > 0)
     errors = (members.prefix_errors(residuals) * drawn).sum(axis=1)
     return {"errors": errors, "drawn": drawn.sum(axis=1), "n": drawn[-1].sum(), "df": [df.mean()]}
@@ -218,31 +220,32 @@ def cgcv_risk(
     _, sizes = members.members_and_sizes(search, n_estimators)
     contribute: Any
     if "adjustment" in search:
-        check_option("type", "full" if type is None else type, ("full", "ovlp"))
-        contribute, others = partial(_by_hook, type), [search["adjustment"]]
-        finish = partial(_hook_curve, sizes)
+        contribute, others = partial(_adjusted, type), [search["adjustment"]]
+        finish, types = partial(_adjusted_curve, sizes), ["full", "ovlp"]
     else:
-        check_option("type", "full" if type is None else type, ("leverage", "full", "ovlp"))
         contribute, others = _every_form, [search["leverage"], search["trace_step"], is_fixed]
-        finish = partial(_linear_curve, type, sizes)
+        finish, types = partial(_linear_curve, type, sizes), ["leverage", "full", "ovlp"]
+    if type is not None:
+        check_option("type", type, types)
     result = members.reduce_residuals(
         predictions, search["outcome"], [search["counts"], df, *others], contribute, finish, sizes
     )
     return members.as_curve(result, n_estimators)
 
 
-def _drawn(residuals: Array, counts: Array, df: Array) -> dict[str, Any]:
+def _with_distinct_rows(residuals: Array, counts: Array, df: Array) -> dict[str, Any]:
+    """`_all_rows`, and the mean number of distinct rows that a member drew."""
     return _all_rows(residuals, counts, df) | {"distinct": np.count_nonzero(counts) / len(counts)}
 
 
 def _every_form(
     residuals: Array, counts: Array, df: Array, leverage: Array, step: Array, is_fixed: Array
 ) -> dict[str, Any]:
-    """The sums of all forms, since the choice between them depends on every band."""
+    """A band's sums for all forms of CGCV, since the choice of one depends on every band."""
     slack, interpolates = 1 - leverage, np.isinf(step)
     by_leverage = residuals / np.maximum(slack, _ROUNDING)
     by_trace = residuals * (1 + counts * np.where(interpolates, 0, step)[:, None])
-    return _drawn(residuals, counts, df) | {
+    return _with_distinct_rows(residuals, counts, df) | {
         "leverage": members.pair_moments(by_leverage).sum(axis=1),
         "trace": members.pair_moments(by_trace).sum(axis=1),
         "in_bag": np.einsum("mi,mi,mi->", counts, residuals, residuals) / len(counts),
@@ -253,18 +256,20 @@ def _every_form(
     }
 
 
-def _leverage_holds(sums: Sums, load: float) -> bool:
-    uneven = (1 - load) / _UNEVEN if load > _LEVERAGE_LIMIT else 0
+def _leverage_holds(sums: Sums, df_share: float) -> bool:
+    """Whether the leverage form is sound, given df as a share of the distinct rows drawn."""
+    uneven = (1 - df_share) / _UNEVEN if df_share > _LEVERAGE_LIMIT else 0
     return bool(sums["is_fixed"][0] and min(sums["slack"]) > max(_LEAST_SLACK, uneven))
 
 
 def _linear_curve(type: str | None, sizes: Array, sums: Sums) -> dict[str, Array]:
+    """CGCV of scikit-learn's linear models, in the form asked for or else one that holds."""
     df, n_rows = sums["df"][0], sums["n"]
     if df >= sums["distinct"] * (1 - _ROUNDING):
         raise InputError(_INTERPOLATES)
-    load = df / sums["distinct"]
-    holds = _leverage_holds(sums, load)
-    trace_drifts = not holds and (load > _TRACE_LIMIT or sums["interpolates"][0])
+    df_share = df / sums["distinct"]
+    holds = _leverage_holds(sums, df_share)
+    trace_drifts = not holds and (df_share > _TRACE_LIMIT or sums["interpolates"][0])
     if type == "leverage" or (type is None and holds):
         if min(sums["slack"]) < _ROUNDING:
             raise InputError("A row has leverage 1: it alone fixes a coefficient. Leave type out.")
@@ -290,12 +295,13 @@ def _linear_curve(type: str | None, sizes: Array, sums: Sums) -> dict[str, Array
     return {"risk": members.on_line(single, limit, sizes)}
 
 
-def _by_hook(
+def _adjusted(
     type: str | None, residuals: Array, counts: Array, df: Array, shift: Array
 ) -> dict[str, Any]:
+    """A band's sums for members whose own ``get_gcv_input`` says how to ``shift`` residuals."""
     undefined = np.isinf(shift)
     adjusted = residuals + np.where(undefined, 0, shift)
-    sums = _drawn(adjusted, counts, df) | {"undefined": undefined.sum()}
+    sums = _with_distinct_rows(adjusted, counts, df) | {"undefined": undefined.sum()}
     if type == "ovlp":
         in_bag = (counts > 0).astype(np.float64)
         masked = adjusted * in_bag
@@ -303,7 +309,7 @@ def _by_hook(
     return sums
 
 
-def _hook_curve(sizes: Array, sums: Sums) -> dict[str, Array]:
+def _adjusted_curve(sizes: Array, sums: Sums) -> dict[str, Array]:
     if sums["undefined"]:
         raise InputError(_INTERPOLATES)
     _warn_if_close(sums["df"][0], sums["distinct"])
@@ -321,6 +327,10 @@ def _hook_curve(sizes: Array, sums: Sums) -> dict[str, Array]:
 
 
 def _published(type: str, sums: Sums) -> tuple[float, float]:
+    """Bellec and others' risks of one member and of infinitely many.
+
+    There are n rows, of which a member draws k distinct ones, and it has d degrees of freedom.
+    """
     n, k, d = sums["n"], sums["distinct"], sums["df"][0]
     single, limit = sums["moments"] / n
     if type == "full":
@@ -331,6 +341,7 @@ def _published(type: str, sums: Sums) -> tuple[float, float]:
     return single / shrinkage - (d / (n - d)) ** 2 * (n / k - 1) * noise, limit / shrinkage
 
 
+#: In a candidate's description, the path of a step of a member's pipeline.
 _STEP = re.compile(r"estimator\.(.*\.)?((steps|transformers)\.\d+\.1|remainder)")
 #: These learn at most a few figures per column, so they treat drawn rows and new ones alike.
 _SCALERS_AND_FIXED_BASES = {

@@ -17,7 +17,8 @@ GROUPS_REFUSED = (
 )
 
 
-def members_of(search: xr.Dataset, least: int = 2) -> xr.DataArray:
+def members_of(search: xr.Dataset, *, least: int = 2) -> xr.DataArray:
+    """The members' predictions, of which there must be at least so many."""
     advice = "This needs the members' predictions, as ensemble_predictions returns them."
     predictions = require(search, "predictions", advice)
     if predictions.sizes.get("refit", 0) < least:
@@ -29,11 +30,11 @@ def members_of(search: xr.Dataset, least: int = 2) -> xr.DataArray:
 
 
 def members_and_sizes(
-    search: xr.Dataset, n_estimators: Any, is_bounded: bool = False
+    search: xr.Dataset, n_estimators: Any, *, is_bounded: bool = False
 ) -> tuple[xr.DataArray, Array]:
     """The predictions, and the sizes asked for. One member gives the risk of size 1 alone."""
     predictions = members_of(search, least=1)
-    sizes = as_sizes(n_estimators, predictions.sizes["refit"], is_bounded)
+    sizes = as_sizes(n_estimators, predictions.sizes["refit"], is_bounded=is_bounded)
     return (predictions if sizes.max() == 1 else members_of(search)), sizes
 
 
@@ -53,8 +54,11 @@ def weights_of(search: xr.Dataset) -> xr.DataArray:
     return xr.DataArray(np.ones(search.sizes["point"]), dims="point")
 
 
-def as_sizes(n_estimators: Any, n_members: int, is_bounded: bool = False) -> Array:
-    """The ensemble sizes asked for; by default, 1 to the number of members."""
+def as_sizes(n_estimators: Any, n_members: int, *, is_bounded: bool = False) -> Array:
+    """The ensemble sizes asked for; by default, 1 to the number of members.
+
+    A curve that ``is_bounded`` cannot be extended beyond the members that were fitted.
+    """
     sizes = np.arange(1, n_members + 1) if n_estimators is None else np.atleast_1d(n_estimators)
     is_numeric = sizes.dtype.kind in "iuf" and sizes.ndim == 1 and sizes.size > 0
     if not (is_numeric and (sizes >= 1).all() and (sizes == np.floor(sizes)).all()):
@@ -67,7 +71,7 @@ def as_sizes(n_estimators: Any, n_members: int, is_bounded: bool = False) -> Arr
 
 
 def on_line(single: float, limit: float, sizes: Array) -> Array:
-    """The risk of exchangeable members, given that of one and of infinitely many."""
+    """The risk at each size M, R∞ + (R₁ - R∞)/M, from that of one member and that of very many."""
     return np.where(sizes == 1, single, limit + (single - limit) / sizes)
 
 
@@ -82,7 +86,10 @@ def pair_moments(residuals: Array) -> Array:
 
 
 def unseen_moments(residuals: Array, counts: Array, weights: Array) -> tuple[Array, Array]:
-    """The points that are out of bag twice, and `pair_moments` of the members that omit each."""
+    """The points that are out of bag twice, and `pair_moments` of the members that omit each.
+
+    The in-bag ``residuals`` are set to 0, in place.
+    """
     residuals *= counts == 0
     n_unseen = (counts == 0).sum(axis=0)
     used = (n_unseen >= 2) & (weights > 0)
@@ -105,8 +112,10 @@ def reduce_residuals(
     sizes: Array,
     curves: Sequence[str] = ("risk",),
 ) -> xr.Dataset:
-    """Reduce residuals (members by points) to curves, averaged over outputs.
+    """Reduce residuals to curves over ``sizes``, lazily, averaging over any outputs.
 
+    ``contribute`` gets a band of residuals (members by points) and of each of ``others``, and
+    returns sums, with ``n`` for the rows that it used. ``finish`` turns their totals into curves.
     For classes the result is the Brier score: of one class if there are two, else summed.
     """
     if "classes" in predictions.coords:
@@ -117,9 +126,8 @@ def reduce_residuals(
         outcome = (outcome == predictions["classes"]).astype(np.float64)
     predictions = predictions.drop_vars("member_kind", errors="ignore")
     title = predictions.coords.get("settings", xr.DataArray(""))
-    shapes: dict[str, dict[str, int]] = dict.fromkeys(curves, {"n_estimators": len(sizes)}) | {
-        "n_rows_used": {}
-    }
+    shapes = {name: {"n_estimators": len(sizes)} for name in curves}
+    shapes["n_rows_used"] = {}
     result = reduce_points(
         [predictions, outcome, title, *others],
         partial(_with_residuals, contribute),
@@ -129,11 +137,8 @@ def reduce_residuals(
     ).assign_coords(n_estimators=sizes)
     if "classes" in result.dims:
         used = result["n_rows_used"].isel(classes=0, drop=True)
-        return (
-            result.sum("classes", skipna=False)
-            .assign(n_rows_used=used)
-            .assign_attrs(loss="Brier score")
-        )
+        summed = result.sum("classes", skipna=False).assign(n_rows_used=used)
+        return summed.assign_attrs(loss="Brier score")
     result = result.mean("output", skipna=False) if "output" in result.dims else result
     return result.assign_attrs(loss="mean squared error")
 
@@ -143,6 +148,7 @@ def _with_residuals(contribute: Any, values: Array, y: Array, title: Array, *oth
 
 
 def _with_title(finish: Any, sums: Sums) -> Any:
+    """Finish a candidate's curves; if they are refused, say for which settings."""
     try:
         return {"n_rows_used": sums["n"].sum()} | finish(sums)
     except InputError as error:

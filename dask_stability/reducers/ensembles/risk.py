@@ -14,8 +14,8 @@ from dask_stability.reducers.bands import Sums, require
 from dask_stability.reducers.ensembles import members
 from dask_stability.study.plan import Array
 
-#: Four members of an ordinary bootstrap give 0.47 and pass; three give 0.31. Below this,
-#: candidates are compared on mostly different rows, and the luck of the draw picks the winner.
+#: Of a row's being out of bag for two members: 0.47 for four of an ordinary bootstrap, 0.31 for
+#: three. Below this, candidates are compared on mostly different rows, and luck picks the winner.
 _LEAST_CHANCE = 0.4
 #: The least chance over the greatest, so that no class loses more than 5% of its weight.
 _LEAST_EVENNESS = 0.95
@@ -49,8 +49,11 @@ def objection(rarest: float, commonest: float, n_members: int) -> str | None:
     return None
 
 
-def tally(counts: Array, labels: Array, weights: Array) -> dict[str, Any]:
-    """Count a band's rows and draws by kind: a class, and weights within a factor of two."""
+def _tally(counts: Array, labels: Array, weights: Array) -> dict[str, Any]:
+    """Count a band's rows, and their draws, by kind of row.
+
+    Rows are of one kind if they have the same class, and weights within a factor of two.
+    """
     counted = weights > 0
     names, classes = np.unique(labels[counted], return_inverse=True)
     powers, levels = np.unique(np.frexp(weights[counted])[1], return_inverse=True)
@@ -64,8 +67,11 @@ def tally(counts: Array, labels: Array, weights: Array) -> dict[str, Any]:
     }
 
 
-def objection_from_tally(sums: Sums, n_members: int) -> str | None:
-    """Judge by the draws that were made, giving them the benefit of the doubt."""
+def _objection_to_counts(sums: Sums, n_members: int) -> str | None:
+    """`objection`, with the chances estimated from the `_tally` of the draws that were made.
+
+    With replacement, the estimates are moved by `_MARGIN` in favour of ECV.
+    """
     slots = n_members * np.array(list(sums["rows"].values()))
     draws = np.array([sums["draws"][kind] for kind in sums["rows"]])
     if not sums["repeats"] and len({power for _, power in sums["rows"]}) > 1:
@@ -140,7 +146,9 @@ def holdout_risk(
     check_option("kind", kind, ("subsets", "prefix"))
     on = on or ("validation" if "held_out" in search else "test")
     check_option("on", on, ("validation", "test"))
-    predictions, sizes = members.members_and_sizes(search, n_estimators, kind == "prefix")
+    predictions, sizes = members.members_and_sizes(
+        search, n_estimators, is_bounded=kind == "prefix"
+    )
     if on == "validation":
         used = require(search, "held_out", "There are no validation rows. Pass cv=5 or a splitter.")
         outcome, weights = search["outcome"], used * members.weights_of(search)
@@ -155,7 +163,7 @@ def holdout_risk(
         predictions.sizes["point"], aggregate, eta, random_state
     )
     contribute = partial(_held_out, kind, n_groups)
-    finish = partial(_prefix_curve if kind == "prefix" else _line, sizes)
+    finish = partial(_held_out_curve, kind, sizes)
     result = members.reduce_residuals(
         predictions, outcome, [weights, groups], contribute, finish, sizes
     )
@@ -166,6 +174,7 @@ def holdout_risk(
 
 
 def _by_group(values: Array, weights: Array, groups: Array, n_groups: int) -> dict[str, Array]:
+    """Weighted sums of each figure (a row of ``values``) within each group of points."""
     return {
         "totals": np.array([np.bincount(groups, row * weights, n_groups) for row in values]),
         "weight": np.bincount(groups, weights, n_groups),
@@ -180,20 +189,20 @@ def _held_out(kind: str, n_groups: int, residuals: Array, weights: Array, groups
     return _by_group(errors, weights[used], groups[used], n_groups)
 
 
-def _medians(otherwise: str, sums: Sums) -> Array:
+def _medians(sums: Sums, *, if_empty: str) -> Array:
+    """The median of the groups' means, for each figure; with one group, the plain mean."""
     filled = sums["n"] > 0
     if not filled.any():
-        raise InputError(otherwise)
+        raise InputError(if_empty)
     return np.asarray(np.median(sums["totals"][:, filled] / sums["weight"][filled], axis=1))
 
 
-def _line(sizes: Array, sums: Sums, otherwise: str = _NO_WEIGHT) -> dict[str, Array]:
-    single, limit = _medians(otherwise, sums)
+def _held_out_curve(kind: str, sizes: Array, sums: Sums) -> dict[str, Array]:
+    risks = _medians(sums, if_empty=_NO_WEIGHT)
+    if kind == "prefix":
+        return {"risk": risks[sizes - 1]}
+    single, limit = risks
     return {"risk": members.on_line(single, limit, sizes)}
-
-
-def _prefix_curve(sizes: Array, sums: Sums) -> dict[str, Array]:
-    return {"risk": _medians(_NO_WEIGHT, sums)[sizes - 1]}
 
 
 def ecv_risk(
@@ -280,42 +289,39 @@ def ecv_curve(
     groups, n_groups = members.point_groups(
         predictions.sizes["point"], aggregate, eta, random_state
     )
-    contribute: Any = _per_point if form == "per_point" else _pairs
-    finish: Any = partial(_line, otherwise=_NO_ROWS) if form == "per_point" else _pairwise_line
     labels = search["outcome"] if "classes" in predictions.coords else xr.zeros_like(groups)
     result = members.reduce_residuals(
         predictions,
         search["outcome"],
         [search["counts"], members.weights_of(search), groups, labels],
-        partial(_tallied, partial(contribute, n_groups)),
-        partial(_judged, partial(finish, sizes), predictions.sizes["refit"], checks_rows),
+        partial(_out_of_bag, form, n_groups),
+        partial(_out_of_bag_curve, form, sizes, predictions.sizes["refit"], checks_rows),
         sizes,
     )
     return members.as_curve(result, n_estimators)
 
 
-def _tallied(
-    contribute: Any, residuals: Array, counts: Array, weights: Array, groups: Array, labels: Array
-) -> Any:
-    return contribute(residuals, counts, weights, groups) | tally(counts, labels, weights)
+def _out_of_bag(form: str, n_groups: int, residuals: Array, *band: Array) -> Any:
+    counts, weights, groups, labels = band
+    if form == "pairwise":
+        sums = _pairs(n_groups, residuals, counts, weights, groups)
+    else:
+        used, moments = members.unseen_moments(residuals, counts, weights)
+        sums = _by_group(moments, weights[used], groups[used], n_groups)
+    return sums | _tally(counts, labels, weights)
 
 
-def _judged(finish: Any, n_members: int, checks_rows: bool, sums: Sums) -> Any:
-    curve = finish(sums)
-    if checks_rows and (reason := objection_from_tally(sums, n_members)):
+def _out_of_bag_curve(
+    form: str, sizes: Array, n_members: int, checks_rows: bool, sums: Sums
+) -> dict[str, Array]:
+    single, limit = _from_pairs(sums) if form == "pairwise" else _medians(sums, if_empty=_NO_ROWS)
+    if checks_rows and (reason := _objection_to_counts(sums, n_members)):
         raise InputError(f"{reason[0].upper()}{reason[1:]} {REMEDY}")
-    return curve
-
-
-def _per_point(
-    n_groups: int, residuals: Array, counts: Array, weights: Array, groups: Array
-) -> Any:
-    used, moments = members.unseen_moments(residuals, counts, weights)
-    return _by_group(moments, weights[used], groups[used], n_groups)
+    return {"risk": members.on_line(single, limit, sizes)}
 
 
 def _pairs(n_groups: int, residuals: Array, counts: Array, weights: Array, groups: Array) -> Any:
-    """For each pair, on the rows out of bag for both: their weight, and the summed error."""
+    """For each pair of members, on the rows that both omit: their weight and summed error."""
     shared, errors = np.zeros((2, n_groups, len(residuals), len(residuals)))
     for group in np.unique(groups):
         rows = groups == group
@@ -328,7 +334,8 @@ def _pairs(n_groups: int, residuals: Array, counts: Array, weights: Array, group
     return {"shared": shared, "errors": errors, "n": n_used}
 
 
-def _pairwise_line(sizes: Array, sums: Sums) -> dict[str, Array]:
+def _from_pairs(sums: Sums) -> tuple[float, float]:
+    """The risks of one member and of infinitely many, R₁ and 2 R₂ - R₁."""
     shared = sums["shared"]
     means = np.ma.median(
         np.ma.masked_array(sums["errors"] / np.where(shared, shared, 1), shared == 0), axis=0
@@ -336,7 +343,7 @@ def _pairwise_line(sizes: Array, sums: Sums) -> dict[str, Array]:
     singles, pairs = means.diagonal(), means[np.triu_indices(len(means), 1)]
     if not pairs.count():
         raise InputError(_NO_ROWS)
-    return {"risk": members.on_line(singles.mean(), 2 * pairs.mean() - singles.mean(), sizes)}
+    return singles.mean(), 2 * pairs.mean() - singles.mean()
 
 
 def extrapolate(curve: Array, sizes: Array) -> Array:
@@ -351,7 +358,7 @@ def extrapolate(curve: Array, sizes: Array) -> Array:
 
 def smallest_size(single: float, limit: float, slack: float, budget: float) -> float:
     """The least M whose risk is within ``slack`` of the risk at ``budget``, which may be inf."""
-    gap = single - limit
-    if gap <= 0:
+    excess = single - limit
+    if excess <= 0:
         return 1
-    return budget if slack == 0 else min(max(ceil(gap / (slack + gap / budget)), 1), budget)
+    return budget if slack == 0 else min(max(ceil(excess / (slack + excess / budget)), 1), budget)
