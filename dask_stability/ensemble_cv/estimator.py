@@ -6,15 +6,60 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 from sklearn.ensemble import BaggingRegressor
-from sklearn.utils.validation import check_is_fitted
+from sklearn.utils.validation import check_is_fitted, validate_data
 
-from dask_stability.ensemble_cv.fitted import fitted_dataset, member_predictions
 from dask_stability.ensemble_cv.parameters import documented
 from dask_stability.errors import InputError, check_count, check_option
+from dask_stability.fitting import smoother
+from dask_stability.fitting.recorders import DegreesOfFreedom
 from dask_stability.reducers.ensembles import gcv
+from dask_stability.reducers.ensembles.gcv import NO_SMOOTHER, member_kind
 from dask_stability.reducers.ensembles.members import as_sizes
 from dask_stability.reducers.ensembles.risk import ecv_curve, extrapolate, holdout_risk
+from dask_stability.study import tables
+from dask_stability.study.fingerprint import describe
+from dask_stability.study.outcomes import finite_numbers
 from dask_stability.study.plan import Array
+
+_DIMS = {"predictions": ("point",), "counts": ("point",), "test_predictions": ("test_point",)}
+
+
+def member_predictions(ensemble: Any, X: Any, count: int) -> Array:
+    """The predictions of a fitted bagging regressor's first members, one member to a row."""
+    X = validate_data(
+        ensemble, X, accept_sparse="csr", dtype=None, ensure_all_finite=False, reset=False
+    )
+    members = zip(ensemble.estimators_[:count], ensemble.estimators_features_, strict=False)
+    return np.array([finite_numbers(member.predict(X[:, columns])) for member, columns in members])
+
+
+def fitted_dataset(ensemble: Any, X: Any, y: Any, count: int, *, use: str) -> xr.Dataset:
+    """The Dataset of an ensemble that is already fitted, for ``use`` "test", "ecv" or "gcv"."""
+    X = tables.as_table("X", X)
+    y = tables.plain_values("y", tables.as_aligned("y", y, "X", X)).astype(np.float64)
+    values = {"predictions": member_predictions(ensemble, X, count)}
+    if use == "test":
+        values["test_predictions"] = values["predictions"]
+    else:
+        drawn = ensemble.estimators_samples_[:count]
+        if max(rows.max() for rows in drawn) >= len(y):
+            raise InputError(f"X has {len(y)} rows, so it is not the data that the members saw.")
+        values["counts"] = np.array([np.bincount(rows, minlength=len(y)) for rows in drawn])
+    if use == "gcv":
+        if smoother.kind_of(ensemble.estimators_[0]) is None:
+            raise InputError(NO_SMOOTHER)
+        each = [smoother.gcv_inputs(ensemble, m, X, y, rows) for m, rows in enumerate(drawn)]
+        values |= smoother.stack_members(each)
+    dims = {**_DIMS, **DegreesOfFreedom().dims}
+    variables = {
+        name: (("refit", *dims[name], "output")[: v.ndim], v) for name, v in values.items()
+    }
+    name, dim = ("test_outcome", "test_point") if use == "test" else ("outcome", "point")
+    coords = {}
+    if "leverage" in values:
+        coords["member_kind"] = member_kind(describe({"estimator": ensemble.estimator}))
+    return xr.Dataset(variables | {name: ((dim, "output")[: y.ndim], y)}, coords)
+
 
 _GCV_PARAMETERS = """
 M : int, optional
@@ -25,7 +70,7 @@ M : int, optional
 
 
 def aggregation(kwargs_est: dict[str, Any]) -> dict[str, Any]:
-    """Translate ``method`` ("AVG" or "MOM") and ``eta``."""
+    """Turn ``method`` ("AVG" or "MOM") and ``eta`` into the keywords of `ecv_risk`."""
     if unknown := set(kwargs_est) - {"method", "eta", "M0", "n_jobs", "verbose"}:
         raise InputError(
             f"Unknown option {sorted(unknown)[0]!r}; the estimate takes method and eta."
@@ -92,8 +137,6 @@ class Ensemble(BaggingRegressor):
     def predict_individual(self, X: Any, M: int = -1, n_jobs: int = -1, verbose: Any = 0) -> Array:
         """Predict with each member on its own.
 
-        Parameters
-        ----------
         $parameters
 
         Returns
@@ -103,10 +146,7 @@ class Ensemble(BaggingRegressor):
 
         Examples
         --------
-        >>> from sklearn.datasets import load_diabetes
-        >>> from sklearn.linear_model import Ridge
-        >>> X, y = load_diabetes(return_X_y=True)
-        >>> ensemble = Ensemble(Ridge(), n_estimators=5, random_state=0).fit(X, y)
+        $fitted_ensemble
         >>> ensemble.predict_individual(X).shape
         (442, 5)
         """
@@ -135,8 +175,6 @@ class Ensemble(BaggingRegressor):
     ) -> Any:
         """Measure the mean squared error on the given rows, at each ensemble size.
 
-        Parameters
-        ----------
         $parameters
 
         Returns
@@ -146,10 +184,7 @@ class Ensemble(BaggingRegressor):
 
         Examples
         --------
-        >>> from sklearn.datasets import load_diabetes
-        >>> from sklearn.linear_model import Ridge
-        >>> X, y = load_diabetes(return_X_y=True)
-        >>> ensemble = Ensemble(Ridge(), n_estimators=5, random_state=0).fit(X, y)
+        $fitted_ensemble
         >>> ensemble.compute_risk(X, y, return_df=True).shape
         (5, 2)
         """
@@ -161,8 +196,6 @@ class Ensemble(BaggingRegressor):
         return _returned(sizes, return_df, risk=curve)
 
     @documented("""
-        M_test : int or array-like, optional
-            The sizes; a whole number means every size up to it. By default, 1 to the fitted size.
         M0 : int, optional
             How many members the estimate is made from. By default, all.
     """)
@@ -179,8 +212,6 @@ class Ensemble(BaggingRegressor):
     ) -> Any:
         """Estimate the risk at each size from the out-of-bag errors of pairs of members.
 
-        Parameters
-        ----------
         $parameters
 
         Returns
@@ -188,16 +219,11 @@ class Ensemble(BaggingRegressor):
         ndarray or pandas.DataFrame
             The estimate at each size. The table has the columns ``M`` and ``estimate``.
 
-        References
-        ----------
-        $ecv_paper
+        $ecv_references
 
         Examples
         --------
-        >>> from sklearn.datasets import load_diabetes
-        >>> from sklearn.linear_model import Ridge
-        >>> X, y = load_diabetes(return_X_y=True)
-        >>> ensemble = Ensemble(Ridge(), n_estimators=5, random_state=0).fit(X, y)
+        $fitted_ensemble
         >>> ensemble.compute_ecv_estimate(X, y, M_test=[1, 10, 100]).shape
         (3,)
         """
@@ -224,8 +250,6 @@ class Ensemble(BaggingRegressor):
 
         For one member that saw every row, this is the usual GCV of a single model.
 
-        Parameters
-        ----------
         $parameters
 
         Returns
@@ -234,15 +258,11 @@ class Ensemble(BaggingRegressor):
             The estimate at each size. The table has the columns ``M`` and ``estimate``, which is
             the training error ``err_train`` divided by ``deno``.
 
-        References
-        ----------
-        $cgcv_paper
+        $cgcv_references
 
         Examples
         --------
-        >>> from sklearn.datasets import load_diabetes
-        >>> from sklearn.linear_model import Ridge
-        >>> X, y = load_diabetes(return_X_y=True)
+        $diabetes
         >>> single = Ensemble(Ridge(0.1), n_estimators=1, bootstrap=False).fit(X, y)
         >>> single.compute_gcv_estimate(X, y).round()
         array([3007.])
@@ -267,8 +287,6 @@ class Ensemble(BaggingRegressor):
     ) -> Any:
         """Estimate the risk of linear members at sizes 1 to ``M``, by corrected GCV.
 
-        Parameters
-        ----------
         $parameters
 
         Returns
@@ -277,16 +295,11 @@ class Ensemble(BaggingRegressor):
             The estimate at each size. The table has the columns of `compute_gcv_estimate`, and
             ``C``, the correction that was taken off plain GCV.
 
-        References
-        ----------
-        $cgcv_paper
+        $cgcv_references
 
         Examples
         --------
-        >>> from sklearn.datasets import load_diabetes
-        >>> from sklearn.linear_model import Ridge
-        >>> X, y = load_diabetes(return_X_y=True)
-        >>> ensemble = Ensemble(Ridge(), n_estimators=5, random_state=0).fit(X, y)
+        $fitted_ensemble
         >>> list(ensemble.compute_cgcv_estimate(X, y, return_df=True))
         ['M', 'estimate', 'err_train', 'deno', 'C']
         """
@@ -300,14 +313,10 @@ class Ensemble(BaggingRegressor):
     @documented("""
         risk : array-like
             The risk at sizes 1, 2 and so on; at least two of them.
-        M_test : int or array-like, optional
-            The sizes; a whole number means every size up to it. By default, 1 to the fitted size.
     """)
     def extrapolate(self, risk: Any, M_test: Any = None) -> Array:
         """Extend a risk curve to larger sizes, along the line in 1/M that fits it.
 
-        Parameters
-        ----------
         $parameters
 
         Returns
@@ -315,9 +324,7 @@ class Ensemble(BaggingRegressor):
         ndarray
             The risk at each size: as given where it is known, and on the line beyond.
 
-        References
-        ----------
-        $ecv_paper
+        $ecv_references
 
         Examples
         --------

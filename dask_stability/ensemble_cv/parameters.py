@@ -1,4 +1,4 @@
-"""Describe once each parameter that the tuning functions, or the methods of Ensemble, share."""
+"""The parts of docstrings that the tuning functions, or the methods of Ensemble, share."""
 
 import inspect
 from collections.abc import Callable
@@ -28,6 +28,8 @@ M0 : int, default 20
     How many members the estimate is made from. A number above ``M`` counts as ``M``.
 M_max : int or inf, default inf
     The largest size at which the risk is estimated. With inf, the sizes are 1 to ``M``, and inf.
+M_test : int or array-like, optional
+    The sizes; a whole number means every size up to it. By default, 1 to the fitted size.
 delta : float, default 0
     How much more risk than at ``M_max`` is accepted for the sake of a smaller ensemble.
 corrected : bool, default True
@@ -59,17 +61,40 @@ engine : {"auto", "sklearn"}
     ``"auto"`` uses a fast kernel where one fits the same model; ``"sklearn"`` never does.
 store : path, URL or Zarr store, optional
     Keeps the members' predictions, so that the same call resumes the run.
+**kwargs : dict
+    Only ``verbose`` is accepted, and it is ignored.
 """
-_PAPERS = {
-    "ecv_paper": (
-        ".. [1] Du, Patil, Roeder and Kuchibhotla (2024). Extrapolated cross-validation for\n"
-        "   randomized ensembles. Journal of Computational and Graphical Statistics."
-    ),
-    "cgcv_paper": (
-        ".. [1] Bellec, Du, Koriyama, Patil and Tan (2024). Corrected generalized\n"
-        "   cross-validation for finite ensembles of penalized estimators. Journal of the Royal\n"
-        "   Statistical Society, Series B."
-    ),
+_DIABETES = """\
+>>> from sklearn.datasets import load_diabetes
+>>> from sklearn.linear_model import Ridge
+>>> X, y = load_diabetes(return_X_y=True)"""
+#: Other passages, by the ``$name`` that stands for each.
+_PASSAGES = {
+    "results": """\
+results : ndarray, pair of ndarray, or pandas.DataFrame
+    The estimated mean squared error, with a row for each cell of the grids and a column for
+    each size. With test rows, it is paired with the test risks. With ``return_df``, one table
+    holds the settings, ``risk_val-<size>`` and ``risk_test-<size>``.""",
+    "ensemble_and_risks": """\
+ensemble : Ensemble
+    The fitted ensemble of ``M`` members.
+risks : ndarray or pair of ndarray
+    The estimated mean squared error at each size. With test rows, it is paired with the test
+    risk at sizes 1 to ``M``.""",
+    "ecv_references": """\
+References
+----------
+.. [1] Du, Patil, Roeder and Kuchibhotla (2024). Extrapolated cross-validation for
+   randomized ensembles. Journal of Computational and Graphical Statistics.""",
+    "cgcv_references": """\
+References
+----------
+.. [1] Bellec, Du, Koriyama, Patil and Tan (2024). Corrected generalized
+   cross-validation for finite ensembles of penalized estimators. Journal of the Royal
+   Statistical Society, Series B.""",
+    "diabetes": _DIABETES,
+    "fitted_ensemble": f"""{_DIABETES}
+>>> ensemble = Ensemble(Ridge(), n_estimators=5, random_state=0).fit(X, y)""",
 }
 
 
@@ -84,7 +109,7 @@ def _entries(text: str) -> dict[str, str]:
 
 
 def documented(own: str = "") -> Callable[[Function], Function]:
-    """Fill in a docstring's ``$parameters``, in the order of the signature, and its paper.
+    """Fill in a docstring's ``$parameters``, in the signature's order, and its other passages.
 
     ``own`` describes the parameters that are not shared, or that mean something else here.
     """
@@ -97,7 +122,9 @@ def documented(own: str = "") -> Callable[[Function], Function]:
             if name != "self"
         )
         template = Template(inspect.cleandoc(function.__doc__ or "") + "\n")  # -OO leaves none
-        function.__doc__ = template.substitute(_PAPERS, parameters=parameters)
+        function.__doc__ = template.substitute(
+            _PASSAGES, parameters=f"Parameters\n----------\n{parameters}"
+        )
         return function
 
     return fill

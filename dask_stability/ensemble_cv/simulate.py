@@ -1,4 +1,4 @@
-"""Simulated regression data, drawn from NumPy's global generator in the peer's order."""
+"""Simulated regression data, drawn from NumPy's global generator as sklearn-ensemble-cv does."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from scipy import linalg
 from dask_stability.errors import InputError, check_count, check_option
 from dask_stability.study.plan import Array
 
-_random = np.random  # these two functions are defined by the global stream
+_random = np.random  # the global generator, which `reset_random_seeds` promises to control
 _MOST_FEATURES = 50_000  # whose covariance takes 20 GB
 
 

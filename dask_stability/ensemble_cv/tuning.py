@@ -1,13 +1,17 @@
-"""The peer's tuning functions. Each returns its results, then a dict that describes the best."""
+"""sklearn-ensemble-cv's tuning functions. Each returns its results, and a dict on the best."""
 
+from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
+from sklearn.ensemble import BaggingRegressor
 from sklearn.model_selection import KFold, ShuffleSplit
 
+from dask_stability.api.search.estimator import ensemble_predictions
 from dask_stability.ensemble_cv.estimator import Ensemble, aggregation, refuse_median
-from dask_stability.ensemble_cv.grids import Grid, Params
 from dask_stability.ensemble_cv.parameters import documented
 from dask_stability.errors import InputError, check_count
 from dask_stability.reducers.ensembles.gcv import cgcv_risk, gcv_risk
@@ -20,6 +24,85 @@ from dask_stability.reducers.ensembles.risk import (
 )
 from dask_stability.study.plan import Array
 from dask_stability.study.resampling.seeds import SEED_LIMIT
+
+Params = dict[str, Any]
+
+
+def _cells(grid: Params | None, fixed: Params | None) -> tuple[list[Params], Params]:
+    """A grid's cells, last key fastest; an entry that is not a list joins the fixed settings."""
+    axes = {
+        k: v for k, v in (grid or {}).items() if isinstance(v, list | tuple | range | np.ndarray)
+    }
+    if both := set(grid or {}) & set(fixed or {}):
+        raise InputError(f"{sorted(both)[0]!r} is given both in a grid and as a fixed setting.")
+    if not all(map(len, axes.values())):
+        raise InputError("A list of values in the grid is empty.")
+    fixed = (fixed or {}) | {k: v for k, v in (grid or {}).items() if k not in axes}
+    return [dict(zip(axes, values, strict=True)) for values in product(*axes.values())], fixed
+
+
+@dataclass
+class Grid:
+    """Every pairing of the member's settings with the ensemble's."""
+
+    regr: Any
+    pairs: list[tuple[Params, Params]]
+    fixed_regr: Params
+    fixed_ensemble: Params
+
+    @classmethod
+    def of(
+        cls,
+        regr: Any,
+        grid_regr: Params | None,
+        grid_ensemble: Params | None,
+        kwargs_regr: Params | None,
+        kwargs_ensemble: Params | None,
+    ) -> "Grid":
+        if not grid_regr and not grid_ensemble:
+            raise InputError("The grid is empty. Give grid_regr or grid_ensemble some values.")
+        members, fixed_regr = _cells(grid_regr, kwargs_regr)
+        ensembles, fixed_ensemble = _cells(grid_ensemble, kwargs_ensemble)
+        return cls(
+            regr=regr,
+            pairs=list(product(members, ensembles)),
+            fixed_regr=fixed_regr,
+            fixed_ensemble={"random_state": 0} | fixed_ensemble,
+        )
+
+    def fit(self, X: Any, Y: Any, n_members: int, **options: Any) -> xr.Dataset:
+        cells = [
+            {f"estimator__{k}": [v] for k, v in member.items()}
+            | {k: [v] for k, v in ensemble.items()}
+            for member, ensemble in self.pairs
+        ]
+        bagging = BaggingRegressor(
+            self.regr(**self.fixed_regr), **self.fixed_ensemble | {"n_estimators": n_members}
+        )
+        return ensemble_predictions(
+            bagging, X, Y, param_grid=cells if any(cells) else None, **options
+        )
+
+    def results(self, sizes: Array, val: Array, test: Array | None, *, as_table: bool) -> Any:
+        if not as_table:
+            return val if test is None else (val, test)
+        members, ensembles = zip(*self.pairs, strict=True)
+        parts = [pd.DataFrame(list(members)), pd.DataFrame(list(ensembles))]
+        parts.append(pd.DataFrame(val, columns=[f"risk_val-{size:.0f}" for size in sizes]))
+        if test is not None:
+            parts.append(pd.DataFrame(test).rename(columns=lambda at: f"risk_test-{at + 1}"))
+        return pd.concat(parts, axis=1)
+
+    def best(self, index: int, n_members: int, score: float) -> Params:
+        member, ensemble = self.pairs[index]
+        return {
+            "best_params_regr": self.fixed_regr | member,
+            "best_params_ensemble": self.fixed_ensemble | {"n_estimators": n_members} | ensemble,
+            "best_n_estimators": n_members,
+            "best_params_index": index,
+            "best_score": float(score),
+        }
+
 
 _LARGEST_SIZE = 1_000_000  # the results have a column for every size up to M_max
 
@@ -41,7 +124,7 @@ def _fit(
 
 
 def _rows(curve: xr.DataArray) -> Array:
-    """A cell to a row, even if there is only one."""
+    """The curves as an array with a row for each cell, even if there is only one."""
     return curve.values if "candidate" in curve.dims else curve.values[None]
 
 
@@ -66,10 +149,7 @@ def _refuse_unknown(kwargs: Params) -> None:
         raise InputError(f"Unknown parameter {sorted(unknown)[0]!r}.")
 
 
-@documented("""
-    **kwargs : dict
-        Only ``verbose`` is accepted, and it is ignored.
-""")
+@documented()
 def ECV(
     X_train: Any,
     Y_train: Any,
@@ -97,31 +177,22 @@ def ECV(
     The out-of-bag errors of ``M0`` members give the risk at every size. The best cell has the
     least risk at ``M_max``.
 
-    Parameters
-    ----------
     $parameters
 
     Returns
     -------
-    results : ndarray, pair of ndarray, or pandas.DataFrame
-        The estimated mean squared error, with a row for each cell of the grids and a column for
-        each size. With test rows, it is paired with the test risks. With ``return_df``, one table
-        holds the settings, ``risk_val-<size>`` and ``risk_test-<size>``.
+    $results
     info : dict
         The best cell's ``best_params_regr``, ``best_params_ensemble`` and ``best_params_index``.
         ``best_n_estimators_extrapolate`` is the least size whose risk is within ``delta`` of that
         at ``M_max``, and ``best_n_estimators`` is the same size capped at ``M``. Their risks are
         ``best_score_extrapolate`` and ``best_score``.
 
-    References
-    ----------
-    $ecv_paper
+    $ecv_references
 
     Examples
     --------
-    >>> from sklearn.datasets import load_diabetes
-    >>> from sklearn.linear_model import Ridge
-    >>> X, y = load_diabetes(return_X_y=True)
+    $diabetes
     >>> risks, info = ECV(X, y, Ridge, {"alpha": [0.1, 10.0]}, M=10, M0=10)
     >>> risks.shape  # sizes 1 to 10, and inf
     (2, 11)
@@ -145,10 +216,7 @@ def ECV(
     return grid.results(sizes, val, test, as_table=return_df), info
 
 
-@documented("""
-    **kwargs : dict
-        Only ``verbose`` is accepted, and it is ignored.
-""")
+@documented()
 def GCV(
     X_train: Any,
     Y_train: Any,
@@ -180,29 +248,20 @@ def GCV(
     ``M=1`` tunes a single model. Its risk at larger sizes is unknown and given as NaN, so the
     best cell is then the one with the least risk at size 1.
 
-    Parameters
-    ----------
     $parameters
 
     Returns
     -------
-    results : ndarray, pair of ndarray, or pandas.DataFrame
-        The estimated mean squared error, with a row for each cell of the grids and a column for
-        each size. With test rows, it is paired with the test risks. With ``return_df``, one table
-        holds the settings, ``risk_val-<size>`` and ``risk_test-<size>``.
+    $results
     info : dict
         The best cell's ``best_params_regr``, ``best_params_ensemble`` and ``best_params_index``;
         its best size up to ``M``, ``best_n_estimators``; and the risk there, ``best_score``.
 
-    References
-    ----------
-    $cgcv_paper
+    $cgcv_references
 
     Examples
     --------
-    >>> from sklearn.datasets import load_diabetes
-    >>> from sklearn.linear_model import Ridge
-    >>> X, y = load_diabetes(return_X_y=True)
+    $diabetes
     >>> all_rows = {"max_samples": 1.0, "bootstrap": False}
     >>> risks, info = GCV(X, y, Ridge, {"alpha": [0.1, 10.0]}, all_rows, M=1)
     >>> info["best_params_regr"]
@@ -218,9 +277,8 @@ def GCV(
     val = _gcv(members, sizes, corrected=corrected, type=type)
     best = int(val[:, 0 if M == 1 else -1].argmin())
     size = int(val[best, sizes <= M].argmin()) + 1
-    return grid.results(sizes, val, test, as_table=return_df), grid.best(
-        best, size, val[best, size - 1]
-    )
+    info = grid.best(best, size, val[best, size - 1])
+    return grid.results(sizes, val, test, as_table=return_df), info
 
 
 def _validate(
@@ -272,16 +330,11 @@ def splitCV(
 
     The best cell has the least validation risk with all ``M`` members.
 
-    Parameters
-    ----------
     $parameters
 
     Returns
     -------
-    results : ndarray, pair of ndarray, or pandas.DataFrame
-        The estimated mean squared error, with a row for each cell of the grids and a column for
-        each size. With test rows, it is paired with the test risks. With ``return_df``, one table
-        holds the settings, ``risk_val-<size>`` and ``risk_test-<size>``.
+    $results
     info : dict
         The best cell's ``best_params_regr``, ``best_params_ensemble`` and ``best_params_index``;
         the least size that does as well as ``M``, ``best_n_estimators``; the risk there,
@@ -289,9 +342,7 @@ def splitCV(
 
     Examples
     --------
-    >>> from sklearn.datasets import load_diabetes
-    >>> from sklearn.linear_model import Ridge
-    >>> X, y = load_diabetes(return_X_y=True)
+    $diabetes
     >>> grid = {"alpha": [0.1, 10.0]}
     >>> risks, info = splitCV(X, y, Ridge, grid, M=5, test_size=0.25, random_state=0)
     >>> info["best_params_regr"]
@@ -339,16 +390,11 @@ def KFoldCV(
 
     The best cell has the least mean validation risk with all ``M`` members.
 
-    Parameters
-    ----------
     $parameters
 
     Returns
     -------
-    results : ndarray, pair of ndarray, or pandas.DataFrame
-        The estimated mean squared error, with a row for each cell of the grids and a column for
-        each size. With test rows, it is paired with the test risks. With ``return_df``, one table
-        holds the settings, ``risk_val-<size>`` and ``risk_test-<size>``.
+    $results
     info : dict
         The best cell's ``best_params_regr``, ``best_params_ensemble`` and ``best_params_index``;
         the least size that does as well as ``M``, ``best_n_estimators``; the risk there,
@@ -357,9 +403,7 @@ def KFoldCV(
 
     Examples
     --------
-    >>> from sklearn.datasets import load_diabetes
-    >>> from sklearn.linear_model import Ridge
-    >>> X, y = load_diabetes(return_X_y=True)
+    $diabetes
     >>> risks, info = KFoldCV(X, y, Ridge, {"alpha": [0.1, 10.0]}, M=5, n_splits=3)
     >>> info["val_score"].shape
     (2, 5, 3)
@@ -377,6 +421,7 @@ def KFoldCV(
 def _single(
     regr: Any, kwargs_regr: Params | None, kwargs_ensemble: Params | None, store: Any
 ) -> Grid:
+    """A grid of one cell. An open seed is the store's, or comes from NumPy's global generator."""
     settings = dict(kwargs_ensemble or {})
     if settings.get("random_state") is None and store is None:
         settings["random_state"] = np.random.randint(SEED_LIMIT)  # noqa: NPY002  (reset_random_seeds)
@@ -386,10 +431,9 @@ def _single(
 def _with_ensemble(
     grid: Grid, members: xr.Dataset, X: Any, M: int, *, val: Array, test: Array | None
 ) -> tuple[Ensemble, Any]:
-    settings = grid.fixed_ensemble | {
-        "n_estimators": M,
-        "random_state": members.attrs["random_state"],
-    }
+    """Fit an `Ensemble` of the same members, and pair it with their risks."""
+    seed = members.attrs["random_state"]
+    settings = grid.fixed_ensemble | {"n_estimators": M, "random_state": seed}
     ensemble = Ensemble(grid.regr(**grid.fixed_regr), **settings).fit(X, members["outcome"].values)
     return ensemble, val[0] if test is None else (val[0], test[0])
 
@@ -417,27 +461,17 @@ def comp_empirical_ecv(
 ) -> tuple[Ensemble, Any]:
     """Fit one ensemble, and estimate its risk by extrapolated cross-validation.
 
-    Parameters
-    ----------
     $parameters
 
     Returns
     -------
-    ensemble : Ensemble
-        The fitted ensemble of ``M`` members.
-    risks : ndarray or pair of ndarray
-        The estimated mean squared error at each size. With test rows, it is paired with the test
-        risk at sizes 1 to ``M``.
+    $ensemble_and_risks
 
-    References
-    ----------
-    $ecv_paper
+    $ecv_references
 
     Examples
     --------
-    >>> from sklearn.datasets import load_diabetes
-    >>> from sklearn.linear_model import Ridge
-    >>> X, y = load_diabetes(return_X_y=True)
+    $diabetes
     >>> ensemble, risks = comp_empirical_ecv(X, y, Ridge, M=10, M0=10, M_max=100)
     >>> len(ensemble.estimators_), risks.shape
     (10, (100,))
@@ -472,27 +506,17 @@ def comp_empirical_gcv(
 ) -> tuple[Ensemble, Any]:
     """Fit one ensemble of linear models, and estimate its risk by corrected or plain GCV.
 
-    Parameters
-    ----------
     $parameters
 
     Returns
     -------
-    ensemble : Ensemble
-        The fitted ensemble of ``M`` members.
-    risks : ndarray or pair of ndarray
-        The estimated mean squared error at each size. With test rows, it is paired with the test
-        risk at sizes 1 to ``M``.
+    $ensemble_and_risks
 
-    References
-    ----------
-    $cgcv_paper
+    $cgcv_references
 
     Examples
     --------
-    >>> from sklearn.datasets import load_diabetes
-    >>> from sklearn.linear_model import Ridge
-    >>> X, y = load_diabetes(return_X_y=True)
+    $diabetes
     >>> ensemble, risks = comp_empirical_gcv(X, y, Ridge, M=5, M0=5, M_max=100)
     >>> len(ensemble.estimators_), risks.shape
     (5, (100,))
