@@ -17,9 +17,9 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 from dask_stability.api.data import task_of_outcome
-from dask_stability.cli.cells import GAP
+from dask_stability.cli.columns import MISSING_CATEGORY
 from dask_stability.cli.shared import manifest_of
-from dask_stability.cli.table import Table
+from dask_stability.cli.table import Cases
 from dask_stability.errors import InputError
 from dask_stability.study import models
 from dask_stability.study.fingerprint import describe_data
@@ -72,7 +72,8 @@ TUNED: dict[str, dict[str, Any]] = {
     "lasso": {"continuous": linear_model.Lasso},
 }
 _SCALED = "logistic", "cox", "ridge", "lasso"
-#: Of a yes/no predictor's two indicators these would pick either, and so seem unsure of both.
+#: These presets get one indicator for a yes/no predictor. Of two they would pick either, and so
+#: seem unsure of both.
 _SELECTING = "lasso", "tree"
 _MOST_CATEGORIES = 100  # of a column; the rarer ones are pooled, so that the table stays narrow
 #: Whole numbers with more distinct values than this are prices or counts, not codes of classes.
@@ -146,11 +147,14 @@ def _against_a_reference(encoder: OneHotEncoder, texts: pd.DataFrame) -> Any:
 
     The others are listed, so one that a resample lacks keeps a column of zeros, and has no effect.
     """
-    sizes = (column.value_counts().sort_index() for _, column in texts.fillna(GAP).items())
+    sizes = (
+        column.value_counts().sort_index() for _, column in texts.fillna(MISSING_CATEGORY).items()
+    )
     levels = [list(size.sort_values(ascending=False, kind="stable").index) for size in sizes]
     encoder.set_params(categories=levels, drop="first")
     return make_pipeline(
-        SimpleImputer(strategy="constant", fill_value=GAP, keep_empty_features=True), encoder
+        SimpleImputer(strategy="constant", fill_value=MISSING_CATEGORY, keep_empty_features=True),
+        encoder,
     )
 
 
@@ -190,8 +194,8 @@ def users_model(spec: str, presets: Any) -> Any:
     return getattr(module, name)
 
 
-def for_users_model(table: Table, store: str | None) -> Table:
-    """The table with its categorical columns as such, unless a stored run began with their text."""
+def for_users_model(table: Cases, store: str | None) -> Cases:
+    """Restore the file's categorical dtypes, unless the store began with those columns as text."""
     stored = manifest_of(store) if table.categories else None
     if stored and describe_data(table.X) in stored.inputs.values():
         return table

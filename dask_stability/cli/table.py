@@ -1,4 +1,4 @@
-"""Choose a table's columns, and gather every doubt about them."""
+"""Choose a table's columns, gather every doubt about them, and say how they were read."""
 
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
@@ -10,10 +10,11 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import is_numeric_dtype
 
-from dask_stability.cli import censored, columns, rows
+from dask_stability.cli import censored, columns, files
 from dask_stability.cli.advice import Doubt, TableError
-from dask_stability.cli.cells import GAP, Notation
-from dask_stability.cli.files import LAYOUT_ADVICE, Source
+from dask_stability.cli.censored import other_statuses
+from dask_stability.cli.columns import MISSING_CATEGORY, Notation
+from dask_stability.cli.files import LAYOUT_ADVICE, CellReader
 from dask_stability.errors import InputError
 from dask_stability.reducers.subgroups import looks_continuous
 from dask_stability.study.tables import is_pandas
@@ -22,7 +23,7 @@ _NAMES_SHOWN, _LETTERS_SHOWN = 12, 300  # enough of a header to recognise it by
 
 
 @dataclass(frozen=True)
-class Table:
+class Cases:
     """The cases, indexed by id or by data row from 1; and the names of the unused columns."""
 
     X: pd.DataFrame
@@ -35,15 +36,9 @@ class Table:
     categories: dict[str, Any]  # the dtypes of the text in X that the file declares categorical
     id_name: str | None = None
 
-    def labelled(self, ids: pd.Series) -> Self:
-        """The same cases, indexed by ``ids``."""
-        parts = {name: part for name, part in vars(self).items() if is_pandas(part)}
-        indexed = {name: part.set_axis(pd.Index(ids)) for name, part in parts.items()}
-        return replace(self, **indexed, id_name=ids.name)
-
 
 @dataclass(frozen=True)
-class TableFile(Source, Notation):
+class TableFile(CellReader, Notation):
     """A file, and the options that say how to read it."""
 
     target: str
@@ -56,7 +51,7 @@ class TableFile(Source, Notation):
     by: Sequence[str] = ()
     strata: Sequence[str] = ()
 
-    def load(self, *, check_target: Callable[[pd.Series], Any]) -> Table:
+    def load(self, *, check_target: Callable[[pd.Series], Any]) -> Cases:
         """Read the table, or name all that is in doubt, with what ``check_target`` raises.
 
         Suggestions are tried before they are made, since settling one doubt can reveal another.
@@ -74,7 +69,7 @@ class TableFile(Source, Notation):
             table = None
             with _noting(doubts):
                 table = file._table(cells, check_target, doubts)
-            doubts = [_unless_points(doubt, cells) for doubt in doubts]
+            doubts = [_without_unsafe_comma(doubt, cells) for doubt in doubts]
             # Each remedy is tried once, so that the search ends.
             tried = [doubt.remedy for doubt in settled]
             fresh = [doubt for doubt in doubts if doubt.remedy and doubt.remedy not in tried]
@@ -100,7 +95,7 @@ class TableFile(Source, Notation):
 
     def _table(
         self, cells: pd.DataFrame, check_target: Callable[[pd.Series], Any], doubts: list[Doubt]
-    ) -> Table | None:
+    ) -> Cases | None:
         """The table; or None, with all that is in doubt added to ``doubts``."""
         frame = self._cases(cells, doubts)
         roles = self._roles(frame)
@@ -110,18 +105,18 @@ class TableFile(Source, Notation):
         with _noting(doubts, keep=target):
             y = _whole(columns.typed(frame[target], self, is_categorical=target in forced))
             columns.refuse_unknown_class(y, self)
-            _refuse_gaps(y)
+            _refuse_missing(y)
             check_target(y)
         time, by, X = None, {}, {}
         if "--time" in roles:
             with _noting(doubts, keep=roles["--time"]):
                 time = columns.typed(frame[roles["--time"]], self, is_categorical=False)
-                _refuse_gaps(time)
+                _refuse_missing(time)
                 censored.check_times(time)
         strata = _find(frame, "--strata", self.strata)
         for name in strata if groups is None else [groups, *strata]:
             with _noting(doubts):
-                _refuse_gaps(frame[name])
+                _refuse_missing(frame[name])
         if "--id" in roles:
             with _noting(doubts):
                 _refuse_repeats(frame[roles["--id"]])
@@ -135,7 +130,7 @@ class TableFile(Source, Notation):
                     columns.refuse_row_ids(X[name], is_named=bool(self.features))
         if doubts:
             return None
-        table = Table(
+        table = Cases(
             X=pd.DataFrame(X),
             y=y,
             time=time,
@@ -145,7 +140,11 @@ class TableFile(Source, Notation):
             categories=frame[names].select_dtypes("category").dtypes.to_dict(),
             unused=[name for name in frame if name not in (*names, *roles.values(), *strata, *by)],
         )
-        return table.labelled(frame[roles["--id"]]) if "--id" in roles else table
+        if "--id" not in roles:
+            return table
+        ids = pd.Index(frame[roles["--id"]])
+        indexed = {key: part.set_axis(ids) for key, part in vars(table).items() if is_pandas(part)}
+        return replace(table, **indexed, id_name=ids.name)
 
     def _roles(self, frame: pd.DataFrame) -> dict[str, str]:
         """By option, the columns that have a part of their own."""
@@ -163,7 +162,7 @@ class TableFile(Source, Notation):
         return roles
 
     def _subgroups(self, column: pd.Series, *, is_categorical: bool) -> pd.Series:
-        """Labels in their natural order. As for a predictor, a gap is a category of its own."""
+        """Labels in their natural order. As for a predictor, missing is a category of its own."""
         values = columns.typed(column, self, is_categorical=is_categorical)
         if looks_continuous(values):
             raise InputError(
@@ -172,9 +171,9 @@ class TableFile(Source, Notation):
                 "--categorical."
             )
         labels = _whole(values.dropna()).astype("category").cat.rename_categories(str)
-        if values.hasnans and GAP not in labels.cat.categories:
-            labels = labels.cat.add_categories(GAP)
-        return labels.reindex(values.index).fillna(GAP) if values.hasnans else labels
+        if values.hasnans and MISSING_CATEGORY not in labels.cat.categories:
+            labels = labels.cat.add_categories(MISSING_CATEGORY)
+        return labels.reindex(values.index).fillna(MISSING_CATEGORY) if values.hasnans else labels
 
     def _cases(self, cells: pd.DataFrame, doubts: list[Doubt]) -> pd.DataFrame:
         """The rows that hold anything, once it is clear that each is a case."""
@@ -188,12 +187,12 @@ class TableFile(Source, Notation):
         numbers = frame.apply(self.numbers).astype(np.float64)
         if not self.stores_names:
             if self.suffix != ".xlsx":
-                rows.refuse_shifted_fields(cells, is_guessed=self.header is False and not self.sep)
-            rows.refuse_second_header(frame, numbers)
+                files.refuse_shifted_fields(cells, is_guessed=self.header is False and not self.sep)
+            files.refuse_second_header(frame, numbers)
             if self.header is None:
-                rows.refuse_data_as_header(frame, numbers, target=_match(frame, self.target))
+                files.refuse_data_as_header(frame, numbers, target=_match(frame, self.target))
         with _noting(doubts):
-            rows.refuse_totals(frame, numbers)
+            files.refuse_totals(frame, numbers)
         groups = [_find_one(frame, "--groups", self.groups)] if self.groups else []
         for name in (*groups, *_find(frame, "--categorical", self.categorical)):
             frame[name] = self.codes(cells[name], frame[name])
@@ -226,7 +225,7 @@ class TableFile(Source, Notation):
 
 @contextmanager
 def _noting(doubts: list[Doubt], *, keep: str | None = None) -> Iterator[None]:
-    """Note a doubt and carry on. The column ``keep`` is never dropped or recast for the user."""
+    """Note a doubt and carry on. No suggestion may drop the column ``keep``, or change its type."""
     try:
         yield
     except InputError as error:
@@ -235,8 +234,11 @@ def _noting(doubts: list[Doubt], *, keep: str | None = None) -> Iterator[None]:
         doubts.append(Doubt(printable(str(error)), **({} if is_unsafe else remedy)))
 
 
-def _unless_points(doubt: Doubt, cells: pd.DataFrame) -> Doubt:
-    """Beside decimal points a comma may be a slip, and is no guide to what 1,234 means."""
+def _without_unsafe_comma(doubt: Doubt, cells: pd.DataFrame) -> Doubt:
+    """Suggest no decimal comma if other cells have points, as it may then be a slip.
+
+    Such a comma would be no guide to what 1,234 means.
+    """
     point = r"\s*-?\d*\.(?:\d\d?|\d{4,})\s*"
     if "decimal" in doubt.remedy and any(
         cells[name].astype("str").str.fullmatch(point).any() for name in cells
@@ -245,17 +247,17 @@ def _unless_points(doubt: Doubt, cells: pd.DataFrame) -> Doubt:
     return doubt
 
 
-def _refuse_gaps(column: pd.Series) -> None:
-    if len(gaps := column.index[column.isna()]):
+def _refuse_missing(column: pd.Series) -> None:
+    if len(rows := column.index[column.isna()]):
         raise InputError(
-            f"Column {column.name!r} has {len(gaps)} missing value(s), the first in data row "
-            f"{gaps[0]}. Fill them in or remove those rows, such as a note under the table. If a "
+            f"Column {column.name!r} has {len(rows)} missing value(s), the first in data row "
+            f"{rows[0]}. Fill them in or remove those rows, such as a note under the table. If a "
             "mark such as NA is a real value, pass --not-na NA."
         )
 
 
 def _refuse_repeats(ids: pd.Series) -> None:
-    _refuse_gaps(ids)
+    _refuse_missing(ids)
     if len(rows := ids.index[ids.duplicated()]):
         raise InputError(
             f"--id: column {ids.name!r} repeats '{ids[rows[0]]}' in data row {rows[0]}. If several "
@@ -309,3 +311,58 @@ def _find(frame: pd.DataFrame, option: str, given: Sequence[str]) -> list[str]:
         for text in given
         for name in (text.split(",") if _match(frame, text) is None else [text])
     ]
+
+
+#: Enough to show a stray class beside the real ones, on one line.
+_CLASSES_SHOWN = 10
+
+
+def describe(table: Cases, *, task: str, event: Any = None) -> str:
+    """Say which rows and columns are used, and as what, so that a misreading shows."""
+    X, y, groups = table.X, table.y, table.groups
+    numbers = [name for name in X if is_numeric_dtype(X[name])]
+    roles = {
+        "Target": [f"{y.name} ({'a quantity' if task == 'continuous' else _classes(y)})"],
+        **_follow_up(table, event),
+        "Numbers": [_column(X[name]) for name in numbers],
+        "Categories": [_column(X[name]) for name in X.columns.drop(numbers)],
+        "Groups": [] if groups is None else [f"{groups.name} ({groups.nunique():,} groups)"],
+        "Strata": _crossed(table.strata, "strata"),
+        "Subgroups": _crossed(table.by, "subgroups"),
+        "Row labels": [] if table.id_name is None else [table.id_name],
+        "Not used": table.unused,
+    }
+    lines = [f"  {role}: {', '.join(items)}" for role, items in roles.items() if items]
+    return "\n".join([f"Using {len(X):,} rows and {X.shape[1]:,} predictor(s).", *lines])
+
+
+def _follow_up(table: Cases, event: Any) -> dict[str, list[str]]:
+    if table.time is None:
+        return {}
+    others = " and ".join(map(repr, other_statuses(table.y, event)))
+    said = f"{event!r}" + (f"; {others} censored" if others else "")
+    if table.y.nunique() > 2:
+        said += " (if one is a competing event, the risks are too high)"
+    span = f"{table.time.min():g} to {table.time.max():g}"
+    return {"Event": [said], "Time": [f"{table.time.name} ({span})"]}
+
+
+def _crossed(columns: pd.DataFrame | None, noun: str) -> list[str]:
+    if columns is None:
+        return []
+    return [f"{' by '.join(columns)} ({len(columns.drop_duplicates()):,} {noun})"]
+
+
+def _classes(y: pd.Series) -> str:
+    counts = y.value_counts()
+    shown = [f"{label!r} in {n:,}" for label, n in counts.head(_CLASSES_SHOWN).items()]
+    if len(shown) < len(counts):
+        shown.append("...")
+    return f"{len(counts):,} classes: {', '.join(shown)}"
+
+
+def _column(column: pd.Series) -> str:
+    notes = [] if is_numeric_dtype(column) else [f"{column.nunique():,} values"]
+    if n_missing := column.isna().sum():
+        notes.append(f"{n_missing:,} missing")
+    return f"{column.name} ({', '.join(notes)})" if notes else str(column.name)

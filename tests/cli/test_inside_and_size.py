@@ -9,7 +9,7 @@ import pytest
 
 import dask_stability as dst
 from dask_stability.cli import presets
-from dask_stability.cli.cells import GAP
+from dask_stability.cli.columns import MISSING_CATEGORY
 from tests.attributes.helpers import assert_recorded, by_name, plain_loop
 from tests.cli import test_cli
 from tests.helpers import audit
@@ -122,6 +122,6 @@ def test_a_yes_no_predictor_is_one_column(name, kind):
     model = presets.audited_preset(name, "continuous", X)
     found = audit(model, X, y, 6, record=kind)
     names = [feature.split("__")[1] for feature in found["feature"].values]
-    assert names[3:] == ["smokes_yes", "rare_yes", f"gaps_{GAP}", "gaps_b"]
+    assert names[3:] == ["smokes_yes", "rare_yes", f"gaps_{MISSING_CATEGORY}", "gaps_b"]
     assert (found[kind].sel(feature="pipeline__smokes_yes") > 0).all()
     assert audit(model, X, y, 2).attrs["engine"] not in ("sklearn", "prepared+sklearn")
