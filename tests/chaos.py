@@ -56,7 +56,7 @@ _FORKS.set_forkserver_preload(
         "tests.helpers",
         "sklearn.ensemble",
         "dask_stability.api.bootstrap",
-        "dask_stability.api.search.predictions",
+        "dask_stability.api.search.estimator",
     ]
 )
 

@@ -9,9 +9,8 @@ import numpy as np
 import pandas as pd
 
 from dask_stability.cli import censored, presets
-from dask_stability.cli.overview import describe
 from dask_stability.cli.shared import check_report_path
-from dask_stability.cli.table import Table, TableFile
+from dask_stability.cli.table import Cases, TableFile, describe
 from dask_stability.errors import InputError
 from dask_stability.reducers.instability.intervals import as_thresholds
 from dask_stability.study.tables import as_class, conventional_event
@@ -77,7 +76,7 @@ class Study:
     """What `bootstrap_predictions` and `stability_curve` are both given."""
 
     model: Any
-    table: Table
+    table: Cases
     y: Any
     options: dict[str, Any]
 

@@ -13,10 +13,9 @@ from sklearn.pipeline import make_pipeline
 
 import dask_stability as dst
 from dask_stability.api.search import candidates
+from dask_stability.api.search.candidates import taken_apart
 from dask_stability.api.search.scorer import as_scorer
-from dask_stability.api.search.steps import taken_apart
 from dask_stability.cli import presets
-from dask_stability.cli.overview import describe
 from dask_stability.cli.shared import (
     check_report_path,
     client,
@@ -26,7 +25,7 @@ from dask_stability.cli.shared import (
     write_report,
 )
 from dask_stability.cli.study import class_named
-from dask_stability.cli.table import TableFile, printable
+from dask_stability.cli.table import TableFile, describe, printable
 from dask_stability.errors import InputError
 from dask_stability.report.search import ranked_rows
 from dask_stability.report.wording import number

@@ -7,8 +7,13 @@ import numpy as np
 import xarray as xr
 
 from dask_stability.errors import InputError
-from dask_stability.plots.choice import plot_risk_curve, risk_of
-from dask_stability.reducers.ensembles.choice import NEGATED, enough_members, score_name
+from dask_stability.plots.choice import plot_risk_curve
+from dask_stability.reducers.ensembles.choice import (
+    NEGATED,
+    enough_members,
+    risk_curves,
+    score_name,
+)
 from dask_stability.report.sections import Section, picture, provenance
 from dask_stability.report.wording import number, with_error
 
@@ -51,7 +56,7 @@ def search_sections(result: Any) -> tuple[list[str], list[Section]]:
             "Report the fitted search, or repeat the tune command with --report. With the same "
             "store, no member is fitted again."
         )
-    risk, is_fitted = risk_of(result), hasattr(result, "best_params_")
+    risk, is_fitted = risk_curves(result), hasattr(result, "best_params_")
     curves, sizes, names = risk.values, risk["n_estimators"].values, _names(risk)
     ranked = np.argsort(curves[:, -1], kind="stable")
     best, size = ranked[0], sizes[-1]

@@ -16,7 +16,7 @@ from sklearn.model_selection import GridSearchCV
 from dask_stability.api.search import jackknife
 from dask_stability.api.search.candidates import ensemble_in
 from dask_stability.api.search.jackknife import Parts
-from dask_stability.api.search.planning import Request
+from dask_stability.api.search.request import SearchRequest
 from dask_stability.api.search.stand_in import AveragedClassifier, AveragedRegressor
 from dask_stability.errors import InputError, Unsupported
 from dask_stability.kernels.tuning.folds import Fold
@@ -68,17 +68,18 @@ class Scorer:
     long as it has given just what the scorer did.
     """
 
-    def __init__(self, scoring: Any, request: Request) -> None:
+    def __init__(self, scoring: Any, request: SearchRequest) -> None:
         self.data, self._is_named = request.data, isinstance(scoring, str)
+        self.sample = request.sample
         self.function = as_scorer(scoring, has_weights=self.data.weights is not None)
         self._kernel: KernelScorer | None = None
-        if request.engine != OWN_FIT and self.data.sample.y.ndim == 1:
+        if request.engine != OWN_FIT and self.sample.y.ndim == 1:
             with suppress(Unsupported):
                 self._kernel = KernelScorer(
                     GridSearchCV(ensemble_in(request.estimator), {}, scoring=scoring),
-                    replace(self.data.sample, weights=self.data.weights),
+                    replace(self.sample, weights=self.data.weights),
                 )
-        everyone = np.arange(self.data.sample.n_rows)
+        everyone = np.arange(self.sample.n_rows)
         self._training = Draw(0, everyone, np.ones_like(everyone), None)  # it knows every class
 
     def __call__(self, predicted: Predicted) -> float:
@@ -100,9 +101,9 @@ class Scorer:
         return None
 
     def _by_scorer(self, predicted: Predicted) -> float:
-        (rows, values), sample, weights = predicted, self.data.sample, self.data.weights
+        (rows, values), sample, weights = predicted, self.sample, self.data.weights
         # Only the user's own metric could read an index.
-        y = sample.y[rows] if self._is_named else take(self.data.given_y, rows)
+        y = sample.y[rows] if self._is_named else take(self.data.for_model.y, rows)
         if type(self.function) is _MADE_BY_MAKE_SCORER:  # it only passes X on
             X = shown = rows[:, None]
         else:  # it might change its X, and then ask about the result
