@@ -5,7 +5,7 @@ from .api.curve import stability_curve as stability_curve
 from .api.frontier import stability_frontier as stability_frontier
 from .api.results.stored import open_predictions as open_predictions
 from .api.search.estimator import EnsembleSearchCV as EnsembleSearchCV
-from .api.search.predictions import ensemble_predictions as ensemble_predictions
+from .api.search.estimator import ensemble_predictions as ensemble_predictions
 from .errors import ClusterError as ClusterError
 from .errors import InputError as InputError
 from .errors import RefitError as RefitError

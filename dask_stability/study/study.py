@@ -99,7 +99,9 @@ class Study:
         template = label.removesuffix(" in strata")
         template = template.replace("clusters", "{units}").replace("rows", "{units}")
         resampling = next(name for name, scheme in SCHEMES.items() if scheme.label == template)
-        design |= {n: int(attrs[n]) for n in ("n_groups", "n_strata", "n_weighted_rows") if attrs.get(n)}
+        design |= {
+            n: int(attrs[n]) for n in ("n_groups", "n_strata", "n_weighted_rows") if attrs.get(n)
+        }
         event = attrs.get("event", {})
         return cls(
             model=attrs.get("model", ""),

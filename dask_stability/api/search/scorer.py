@@ -12,7 +12,7 @@ from sklearn.metrics import get_scorer
 
 from dask_stability.api.search import jackknife
 from dask_stability.api.search.jackknife import Parts
-from dask_stability.api.search.planning import Request
+from dask_stability.api.search.request import SearchRequest
 from dask_stability.errors import InputError, Unsupported
 from dask_stability.metrics.scorers import STAND_IN, StandIn, as_scorer
 from dask_stability.metrics.table import exact_scorer
@@ -39,10 +39,11 @@ class Scorer:
     long as it has given just what the scorer did.
     """
 
-    def __init__(self, scoring: Any, request: Request) -> None:
+    def __init__(self, scoring: Any, request: SearchRequest) -> None:
         self.data, self._is_named = request.data, isinstance(scoring, str)
+        self.sample = request.sample
         self.function = as_scorer(scoring, has_weights=self.data.weights is not None)
-        sample = self.data.sample
+        sample = self.sample
         may_be_quick = request.engine != OWN_FIT and sample.y.ndim == 1
         self._variant = exact_scorer(scoring, sample.classes) if may_be_quick else None
 
@@ -58,7 +59,7 @@ class Scorer:
         return score
 
     def _by_variant(self, predicted: Predicted) -> float | None:
-        (rows, values), target, weights = predicted, self.data.sample.target, self.data.weights
+        (rows, values), target, weights = predicted, self.sample.target, self.data.weights
         if self._variant is not None and target is not None:
             with suppress(Unsupported):
                 weights = None if weights is None else weights[rows]
@@ -66,9 +67,9 @@ class Scorer:
         return None
 
     def _by_scorer(self, predicted: Predicted) -> float:
-        (rows, values), sample, weights = predicted, self.data.sample, self.data.weights
+        (rows, values), sample, weights = predicted, self.sample, self.data.weights
         # Only the user's own metric could read an index.
-        y = sample.y[rows] if self._is_named else take(self.data.given_y, rows)
+        y = sample.y[rows] if self._is_named else take(self.data.for_model.y, rows)
         if type(self.function) is _MADE_BY_MAKE_SCORER:  # it only passes X on
             X = shown = rows[:, None]
         else:  # it might change its X, and then ask about the result
