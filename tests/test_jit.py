@@ -15,7 +15,7 @@ import pytest
 
 import dask_stability
 from dask_stability.jit import compiled
-from dask_stability.jit.sources import sources
+from dask_stability.jit.cache import sources
 
 PACKAGE = Path(dask_stability.__file__).parent
 
@@ -195,6 +195,6 @@ def test_the_cache_is_used_until_any_file_that_is_compiled_in_changes(tmp_path):
     assert result_and_hits() == "1 1"
     (package / "far.py").write_text("STEP = 2\n")
     assert result_and_hits() == "2 0"
-    with (package / "jit/decorators.py").open("a") as file:
+    with (package / "jit/__init__.py").open("a") as file:
         file.write("# edited\n")
     assert result_and_hits() == "2 0"

@@ -1,16 +1,21 @@
 """Read a fitted estimator, through the pipelines, searches and selectors around its model."""
 
+import inspect
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from numbers import Real
 from typing import Any
 
 import numpy as np
 from scipy import sparse
-from sklearn.feature_selection import RFE
-from sklearn.pipeline import Pipeline
+from sklearn import linear_model
+from sklearn.compose import ColumnTransformer
+from sklearn.feature_selection import RFE, RFECV, SelectFromModel
+from sklearn.model_selection import TunedThresholdClassifierCV
+from sklearn.pipeline import FeatureUnion, Pipeline
 from sklearn.utils import check_array
 
-from dask_stability.attributes.base import (
+from dask_stability.attributes import (
     BEST_PARAMS,
     COEFFICIENTS,
     IMPORTANCES,
@@ -19,19 +24,32 @@ from dask_stability.attributes.base import (
     Names,
     Tree,
 )
-from dask_stability.attributes.margins import give_predictions
-from dask_stability.attributes.names import changes_columns, names_after
-from dask_stability.attributes.tuned import tuned_values
-from dask_stability.attributes.wrappers import wrapped_model
+from dask_stability.attributes.names import changes_columns, names_after, wrapped_model
 from dask_stability.errors import RecordError
+from dask_stability.study.disclosure import shown, spell
+from dask_stability.study.fingerprint import describe
+from dask_stability.study.parts import assign, fresh, is_search, seeds
 from dask_stability.study.plan import Array
 from dask_stability.study.tables import Table, copy_of
 
+_ROUNDING = 1e-5  # relative; some models add up many terms in single precision
+#: The attributes in which each class that tunes itself keeps its choices, where it has them.
+_CHOICES: dict[Any, tuple[str, ...]] = {
+    (linear_model.LassoCV, linear_model.MultiTaskLassoCV, linear_model.LassoLarsIC): ("alpha_",),
+    (linear_model.RidgeCV, linear_model.RidgeClassifierCV, linear_model.LarsCV): ("alpha_",),
+    (linear_model.ElasticNetCV, linear_model.MultiTaskElasticNetCV): ("alpha_", "l1_ratio_"),
+    linear_model.OrthogonalMatchingPursuitCV: ("n_nonzero_coefs_",),
+    RFECV: ("n_features_",),
+    TunedThresholdClassifierCV: ("best_threshold_",),
+}
+#: A kernel's penalties round otherwise than the estimator's, and equal values should tally.
+_DIGITS = 12
+_NEARLY_ZERO = 1e-12  # what rounding may leave of a zero
 _OTHERWISE = "For anything else, pass a function of the fitted model: record={'name': function}."
 
 
 def read(model: Any, kinds: Collection[str], *, names: Names, points: Table) -> Attributes:
-    """``names`` and ``points`` are as ``model`` gets them. `RecordError` says what it lacks."""
+    """Read these kinds, or raise `RecordError`. ``names`` and ``points`` are the model's input."""
     found: dict[str, Any] = {"classes": getattr(model, "classes_", None)}
     if BEST_PARAMS in kinds:
         found[BEST_PARAMS] = _best_params(model)
@@ -51,7 +69,7 @@ def check_coefficients(model: Any, *, names: Names, points: Table) -> None:
     """An attribute called ``coef_`` may be laid out in any way, so compare it with predictions."""
     steps, final = taken_apart(model)
     coefficients = _coefficients(final, len(names_after(steps, names, next_step=final)))
-    if not give_predictions(coefficients, final, _transformed(steps, points)):
+    if not _give_predictions(coefficients, final, _transformed(steps, points)):
         raise RecordError(
             f"The coef_ of {type(final).__name__}, times the columns that it is given, does not "
             f"match its predictions, so the values may belong to other columns. {_OTHERWISE}"
@@ -146,3 +164,134 @@ def _tree(steps: list[Any], model: Any, points: Table) -> Tree:
         right=tree.children_right,
         leaves=tree.apply(points),
     )
+
+
+def _give_predictions(coefficients: Array, model: Any, table: Table) -> bool:
+    """Whether coefficients give a model's margins up to a constant; or else rank as it does."""
+    if sparse.issparse(table):
+        X = sparse.csr_array(table, dtype=np.float64, copy=True)
+        X.data = np.nan_to_num(X.data)
+    else:  # a linear booster skips a missing value
+        X = np.nan_to_num(np.array(table, np.float64)).reshape(len(table), -1)
+    scores = X @ coefficients.T
+    if (margins := _margins(model, table)) is not None:
+        sizes = (abs(X) @ np.abs(coefficients).T).max() + np.abs(margins).max()
+        is_alike = margins.shape == scores.shape
+        return is_alike and bool(np.ptp(margins - scores, axis=0).max() <= _ROUNDING * sizes)
+    if hasattr(model, "predict_proba"):
+        return _rank_classes(scores, _columns(model.predict_proba(table)))
+    if not hasattr(model, "predict"):
+        return False
+    predictions = model.predict(table)
+    if hasattr(model, "classes_"):
+        return _rank_classes(scores, np.equal.outer(predictions, model.classes_).astype(float))
+    # The link is unknown, and may fall, as from a survival time to a risk.
+    return _rise_with(scores, _columns(predictions)) or _rise_with(-scores, _columns(predictions))
+
+
+def _margins(model: Any, table: Table) -> Array | None:
+    if hasattr(model, "decision_function"):
+        return _columns(model.decision_function(table))
+    if hasattr(model, "predict") and "output_margin" in inspect.signature(model.predict).parameters:
+        return _columns(model.predict(table, output_margin=True))
+    return None
+
+
+def _columns(values: Any) -> Array:
+    return np.asarray(values, np.float64).reshape(len(values), -1)
+
+
+def _rank_classes(scores: Array, chances: Array) -> bool:
+    """Whether each class's odds against the one before rise with the difference in their scores."""
+    if scores.shape[1] == 1:
+        scores = np.column_stack([np.zeros(len(scores)), scores])
+    if scores.shape != chances.shape:
+        return False
+    for k in range(1, scores.shape[1]):
+        both = chances[:, k] + chances[:, k - 1]
+        rows = both > _ROUNDING
+        contrasts, shares = (scores[:, k] - scores[:, k - 1])[rows], chances[rows, k] / both[rows]
+        if rows.any() and not _rise_with(contrasts[:, None], shares[:, None]):
+            return False
+    return True
+
+
+def _rise_with(scores: Array, values: Array) -> bool:
+    if scores.shape != values.shape:
+        return False
+    falls = -np.diff(np.take_along_axis(values, scores.argsort(axis=0), axis=0), axis=0)
+    return bool((falls <= _ROUNDING * np.abs(values).max(axis=0)).all())
+
+
+def tuned_values(model: Any) -> dict[str, Any]:
+    """The chosen values by parameter. Those of a step before the final model have its prefix."""
+    if isinstance(model, Pipeline):
+        return _of_steps(model.steps[:-1]) | tuned_values(model.steps[-1][1])
+    if isinstance(model, ColumnTransformer):
+        return _of_steps(model.transformers_)
+    if isinstance(model, FeatureUnion):
+        return _of_steps(model.transformer_list)
+    inner = model.estimator_ if isinstance(model, SelectFromModel) else wrapped_model(model)
+    own = dict(model.best_params_) if is_search(model) else _own_choices(model)
+    return own if inner is None else tuned_values(inner) | own
+
+
+def _of_steps(steps: Any) -> dict[str, Any]:
+    return {
+        f"{name}__{parameter}": value
+        for name, step, *_ in steps
+        for parameter, value in tuned_values(step).items()
+    }
+
+
+def _own_choices(model: Any) -> dict[str, Any]:
+    attributes = next((names for kind, names in _CHOICES.items() if isinstance(model, kind)), ())
+    if isinstance(model, linear_model.LogisticRegressionCV):
+        attributes = tuple(f"{name}_" for name in logistic_choices(model))
+    found = {}
+    for attribute in attributes:
+        values = np.ravel(getattr(model, attribute))  # some repeat it for each class or output
+        name = attribute.removeprefix("best_").removesuffix("_")
+        found[name] = rounded(values[0]) if (values == values[0]).all() else values.tolist()
+    return found
+
+
+def logistic_choices(model: Any) -> tuple[str, ...]:
+    """The penalty as the installed release names it, and the L1 ratio if there is a choice."""
+    strength = "alpha" if hasattr(model, "alphas") else "C"
+    return (strength, "l1_ratio") if np.size(model.l1_ratios) > 1 else (strength,)
+
+
+def rounded(value: Any) -> float:
+    return float(f"{value:.{_DIGITS}g}")
+
+
+def as_texts(params: Mapping[str, Any]) -> dict[str, str]:
+    """Each value as a store may show it."""
+    return {name: _as_text(name, value) for name, value in params.items()}
+
+
+def _as_text(name: str, value: Any) -> str:
+    if isinstance(value, Real):
+        return repr(value.item() if isinstance(value, np.generic) else value)
+    if open_seeds := seeds(value):  # an estimator, whose seeds differ from refit to refit
+        value = fresh(value)
+        for path in open_seeds:
+            assign(value, path, None)
+    return spell(value, shown(describe({name: value}), is_cell=True), name)
+
+
+def same_texts(first: Mapping[str, str], second: Mapping[str, str], *, share: float) -> bool:
+    """Numbers may differ by this share of their size, and any other text not at all."""
+    return first.keys() == second.keys() and all(
+        text == second[name] or _are_close_numbers(text, second[name], share)
+        for name, text in first.items()
+    )
+
+
+def _are_close_numbers(first: str, second: str, share: float) -> bool:
+    try:
+        one, other = (np.array(json.loads(text), np.float64) for text in (first, second))
+        return np.allclose(one, other, rtol=share, atol=_NEARLY_ZERO, equal_nan=True)
+    except (TypeError, ValueError):
+        return False

@@ -1,23 +1,57 @@
-"""The names of a table's columns, as they pass through a pipeline's fitted steps."""
+"""The columns that reach a model through the steps and wrappers around it, and their names.
+
+The columns "offered" to a model are those that would reach it if its selectors kept everything.
+"""
 
 import copy
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import combinations
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from sklearn.compose import ColumnTransformer
-from sklearn.pipeline import Pipeline
+from scipy import sparse
+from sklearn.base import OneToOneFeatureMixin
+from sklearn.compose import ColumnTransformer, TransformedTargetRegressor
+from sklearn.feature_selection import RFE, SelectorMixin
+from sklearn.impute import SimpleImputer
+from sklearn.model_selection import (
+    FixedThresholdClassifier,
+    ParameterGrid,
+    ParameterSampler,
+    TunedThresholdClassifierCV,
+)
+from sklearn.pipeline import FeatureUnion, Pipeline
 from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder
 
-from dask_stability.attributes.base import Names
+from dask_stability.attributes import Names
 from dask_stability.errors import RecordError
-from dask_stability.study.parts import parts
+from dask_stability.study.grid import with_params
+from dask_stability.study.parts import fresh, is_search, only_scores, parts
+from dask_stability.study.plan import Array
+from dask_stability.study.rare import marks_few_rows
 from dask_stability.study.tables import Table, as_pandas, is_polars
 
+_WRAPPERS = RFE, FixedThresholdClassifier, TunedThresholdClassifierCV
 _SEEN = "feature_names_in_"  # where a fitted step keeps the names of a DataFrame's columns
+
+
+def wrapped_parameter(estimator: Any) -> str | None:
+    """The parameter that holds the unfitted inner model, if the estimator just wraps one."""
+    if isinstance(estimator, TransformedTargetRegressor):
+        return "regressor"
+    is_wrapper = isinstance(estimator, _WRAPPERS) or is_search(estimator) or only_scores(estimator)
+    return "estimator" if is_wrapper else None
+
+
+def wrapped_model(fitted: Any) -> Any:
+    """The fitted inner model, or None."""
+    if is_search(fitted):
+        return getattr(fitted, "best_estimator_", None)
+    parameter = wrapped_parameter(fitted)
+    return None if parameter is None else getattr(fitted, f"{parameter}_")
 
 
 def names_of(X: Table) -> Names:
@@ -39,7 +73,7 @@ def distinct(names: Iterable[Any]) -> Names:
 
 
 def changes_columns(step: Any) -> bool:
-    """A sampler, as imbalanced-learn has, only changes the rows."""
+    """Whether a step transforms columns. A sampler, as in imbalanced-learn, changes only rows."""
     return hasattr(step, "transform") and not hasattr(step, "fit_resample")
 
 
@@ -80,7 +114,7 @@ def names_after(steps: Iterable[Any], names: Names, *, next_step: Any = None) ->
 
 
 def _seen_by(step: Any) -> Any:
-    """The names of the DataFrame that it was given. Other libraries make up names for an array."""
+    """The names that a step was given, if known. Other libraries make up names for an array."""
     if isinstance(step, pd.DataFrame) or is_polars(step):
         return step.columns
     return getattr(step, _SEEN, None) if type(step).__module__.startswith("sklearn.") else None
@@ -100,7 +134,7 @@ def has_one_hot(estimator: Any) -> bool:
 
 
 def refuse_shifting_codes(estimator: Any) -> None:
-    """An ordinal code is a category's place among those that a resample has, and so is no name."""
+    """Refuse one-hot columns named after ordinal codes, which shift from resample to resample."""
     for _, part, _ in parts(estimator):
         if not isinstance(part, Pipeline):
             continue
@@ -135,3 +169,90 @@ def for_readers(names: Collection[Any], prefixes: Sequence[str]) -> list[str]:
     short = [re.sub(f"^(?:{each})(?=.)", "", str(name)) for name in names]
     sizes = Counter(short)
     return [own if sizes[own] == 1 else str(name) for name, own in zip(names, short, strict=True)]
+
+
+class Offered(NamedTuple):
+    """A column that is offered to the model, when its steps are fitted on all rows."""
+
+    size: float  # of its largest value
+    is_rare: bool  # whether it sets only a few rows apart, as a rare category's indicator does
+
+
+def open_steps(estimator: Any) -> list[Any]:
+    """Unfitted copies of the steps before the final model, without the selectors among the last."""
+    return _without_selectors(in_a_row(_steps_before_model(fresh(estimator))))
+
+
+def _steps_before_model(estimator: Any) -> list[Any]:
+    if isinstance(estimator, Pipeline):
+        *head, last = (step for _, step in estimator.steps)
+        return [*head, *_steps_before_model(last)]
+    if is_search(estimator):  # whose own estimator may be a mere template
+        return _steps_before_model(_first_candidate(estimator))
+    parameter = wrapped_parameter(estimator)
+    return _steps_before_model(getattr(estimator, parameter)) if parameter else []
+
+
+def _first_candidate(search: Any) -> Any:
+    if hasattr(search, "param_grid"):
+        cells = ParameterGrid(search.param_grid)
+    else:
+        cells = ParameterSampler(search.param_distributions, n_iter=1, random_state=0)
+    return with_params(search.estimator, next(iter(cells)))
+
+
+def _without_selectors(steps: list[Any]) -> list[Any]:
+    """Drop the selectors, but for those before a step that might then make far too many columns."""
+    if not steps:
+        return []
+    *earlier, last = steps
+    if isinstance(last, SelectorMixin):
+        return _without_selectors(earlier)
+    says_so = getattr(last, "feature_names_out", None) == "one-to-one"
+    if isinstance(last, OneToOneFeatureMixin | SimpleImputer) or says_so:
+        return [*_without_selectors(earlier), last]
+    if isinstance(last, ColumnTransformer):
+        last.transformers = [(name, _branch(part), at) for name, part, at in last.transformers]
+        last.remainder = _branch(last.remainder)
+    elif isinstance(last, FeatureUnion):
+        last.transformer_list = [(name, _branch(part)) for name, part in last.transformer_list]
+    return steps
+
+
+def _branch(transformer: Any) -> Any:
+    if isinstance(transformer, str):
+        return transformer
+    steps = _without_selectors(in_a_row([transformer]))
+    return Pipeline([(str(i), step) for i, step in enumerate(steps)]) if steps else "passthrough"
+
+
+def described_columns(table: Table) -> list[Offered]:
+    return list(map(Offered, _column_sizes(table).tolist(), marks_few_rows(table).tolist()))
+
+
+def common_columns(offered: Sequence[Mapping[str, Offered]]) -> list[str]:
+    """The names that are rare for no candidate, and are no product of a rare column and others."""
+    columns = [pair for own in offered for pair in own.items()]
+    rare = {_words(name.rpartition("__")[2]) for name, column in columns if column.is_rare}
+
+    def is_common(name: str) -> bool:
+        words = _words(name)
+        return not any(words[a:b] in rare for a, b in combinations(range(len(words) + 1), 2))
+
+    return list(filter(is_common, dict.fromkeys(name for name, c in columns if not c.is_rare)))
+
+
+def _words(name: str) -> tuple[str, ...]:
+    """A name's parts: scikit-learn joins a branch with __, factors with a space, a power with ^."""
+    return tuple(re.split(r"__|[ ^]", name))
+
+
+def _column_sizes(table: Table) -> Array:
+    """The largest size of each column's values; 1 for all, unless they are numbers."""
+    if sparse.issparse(table):
+        return np.asarray(abs(sparse.csr_array(table)).max(axis=0).toarray(), np.float64).ravel()
+    try:
+        values = np.asarray(table, np.float64).reshape(table.shape[0], -1)
+    except (TypeError, ValueError):
+        return np.ones(table.shape[1])
+    return np.asarray(np.fmax(np.fmax.reduce(values), -np.fmin.reduce(values)))

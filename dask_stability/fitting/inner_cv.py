@@ -36,8 +36,8 @@ from dask_stability.study.resampling.splits import (
     GROUP_SPLITTERS,
     MOST_RIDGE_FOLDS,
     Split,
-    is_labels,
     split_together,
+    splitter_for,
 )
 from dask_stability.study.tables import as_table, take
 
@@ -45,7 +45,7 @@ from dask_stability.study.tables import as_table, take
 UNTRACED = "cannot be traced to the training rows"
 _ROUNDING = 1e-7  # as a share of the largest hash: a transformer may round copies differently
 _NO_ROW = -1  # the source of a row that cannot be traced
-_FOR_A_GAP = 0.37  # stands for NaN in a hash; any value that data seldom hold would do
+_FOR_MISSING = 0.37  # stands for NaN in a hash; any value that data seldom hold would do
 _SQUASH = 20  # an arcsinh over this is in tanh's steep part for values up to about 1e8
 
 
@@ -57,10 +57,10 @@ def _takes_any_splitter(part: Any, cv: Any) -> bool:
 
 
 def _can_be_replaced(part: Any, cv: Any) -> bool:
-    """Nothing is split by "prefit", nor by a chain's None, which elsewhere means five folds."""
+    """Whether ``cv`` splits rows. "prefit" does not, nor does a chain's None."""
     if hasattr(part, "get_n_splits"):  # a repeating splitter's own ``cv`` is what it repeats
         return False
-    if isinstance(part, OwnSearch):  # whose named methods test on rows too
+    if isinstance(part, OwnSearch):  # even its named methods, such as out-of-bag, hold rows out
         return True
     return not (isinstance(cv, str) or _is_plain_chain(part, cv)) and _takes_any_splitter(part, cv)
 
@@ -159,7 +159,7 @@ def _row_hashes(table: Any) -> Array:
             hashes = pd.util.hash_pandas_object(pd.DataFrame(table).astype(str), index=False)
             return np.asarray(hashes, np.float64) / 2**64
         # Values are squashed, so that one large column does not drown the others.
-        numbers = np.nan_to_num(table.astype(np.float64), nan=_FOR_A_GAP)
+        numbers = np.nan_to_num(table.astype(np.float64), nan=_FOR_MISSING)
         table = np.tanh(np.arcsinh(numbers) / _SQUASH)
     unrelated_weights = np.cos(np.arange(1, table.shape[1] + 1))
     return np.asarray(table @ unrelated_weights).ravel()
@@ -188,12 +188,8 @@ class KeepTogether:
             )
 
     def _splitter(self, y: Any) -> Any:
-        if self.cv is None or isinstance(self.cv, Real):
-            stratifies = self.stratifies and y is not None and is_labels(y)
-            kind = ms.StratifiedKFold if stratifies else ms.KFold
-            seed = self.seed if self.shuffles else None
-            return kind(self.cv or 5, shuffle=self.shuffles, random_state=seed)
-        return self.cv
+        seed = self.seed if self.shuffles else None
+        return splitter_for(self.cv, y, stratifies=self.stratifies, seed=seed)
 
     def get_n_splits(self, X: Any = None, y: Any = None, groups: Any = None) -> int:
         splitter = self._splitter(None)

@@ -91,7 +91,7 @@ class Quirks:
 
 
 def hush_catboost(model: Any) -> None:
-    """Unless it is asked to, have it neither print each round nor write ``catboost_info/``."""
+    """Keep CatBoost from printing each round or writing ``catboost_info/``, unless asked to."""
     for part in _unfitted_catboost(model):
         if not _sets(part, _CATBOOST_VERBOSITY):
             part.set_params(verbose=False)
@@ -105,7 +105,7 @@ def seed_catboost(model: Any, seed: int) -> None:
 
 
 def _unfitted_catboost(model: Any) -> list[Any]:
-    """An object that is no estimator may hold a fitted one, whose parameters cannot be set."""
+    """The CatBoost parts whose parameters can be set, which a fitted one's cannot."""
     return [part for part in catboost_parts(model) if not part.is_fitted()]
 
 
@@ -134,7 +134,7 @@ def give_boosters_pandas(model: Any) -> None:
 
 
 def _limit_catboost(part: Any, threads: int) -> None:
-    """It predicts on every core, whatever ``thread_count`` it was fitted with."""
+    """Limit the threads of its predictions too, which otherwise use every core."""
 
     def limited(method: Method, *args: Any, **options: Any) -> Any:
         takes_count = "thread_count" in inspect.signature(method).parameters  # a subclass may not
@@ -185,7 +185,7 @@ class _ShuffledFolds:
 
 
 class OnClassesPresent:
-    """Numbers a resample's classes from 0 with no gap, as XGBoost demands, and maps them back."""
+    """Numbers a resample's classes consecutively from 0, as XGBoost demands, and maps them back."""
 
     def __init__(self, model: Any) -> None:
         self.model = model

@@ -1,4 +1,4 @@
-"""Several numbers at a time, for compiled code.
+"""SIMD vectors for compiled code.
 
 Numba vectorises only long loops, and cannot keep many running sums in registers. `Lanes`
 take the arithmetic and comparison operators, with each other or a number. LLVM maps them to
@@ -9,6 +9,7 @@ There are `WIDTH` lanes, unless they come from a function that `loader` or `spre
 
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -16,7 +17,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import lower_builtin, models, register_model, type_callable
 
-from dask_stability.jit.decorators import intrinsic
+from dask_stability.jit import intrinsic
 
 WIDTH = 8
 _INDEX = ir.IntType(32)
@@ -43,7 +44,7 @@ def shuffled(builder: Any, first: Any, second: Any, order: Sequence[int]) -> Any
 
 
 def _as_lanes(context: Any, builder: Any, value: Any, kind: Any, wanted: Lanes) -> Any:
-    """A number fills every lane."""
+    """The value as a vector. A single number fills every lane."""
     if isinstance(kind, Lanes):
         return value
     empty = ir.Constant(context.get_value_type(wanted), ir.Undefined)
@@ -56,7 +57,7 @@ def _common(*kinds: Any) -> Lanes | None:
     return found.pop() if len(found) == 1 else None
 
 
-def _compared(builder: Any, symbol: str, first: Any, second: Any) -> Any:
+def _compared(builder: Any, first: Any, second: Any, symbol: str) -> Any:
     is_integer = isinstance(first.type.element, ir.IntType)
     return (builder.icmp_signed if is_integer else builder.fcmp_ordered)(symbol, first, second)
 
@@ -85,20 +86,16 @@ def _arithmetic(for_integers: str, for_floats: str) -> Callable[..., Any]:
     return build
 
 
-def _comparison(symbol: str) -> Callable[..., Any]:
-    return lambda builder, first, second: _compared(builder, symbol, first, second)
-
-
 def _keeping(symbol: str) -> Callable[..., Any]:
-    return lambda builder, a, b: builder.select(_compared(builder, symbol, a, b), a, b)
+    return lambda builder, a, b: builder.select(_compared(builder, a, b, symbol), a, b)
 
 
 def lesser(first: Any, second: Any) -> Any:
-    """Lane by lane; ``second`` if either is NaN."""
+    """The minimum in each lane; ``second`` if either is NaN."""
 
 
 def greater(first: Any, second: Any) -> Any:
-    """Lane by lane; ``second`` if either is NaN."""
+    """The maximum in each lane; ``second`` if either is NaN."""
 
 
 _define(lesser, _keeping("<"))
@@ -109,14 +106,10 @@ _define(operator.iadd, _add)
 _define(operator.sub, _arithmetic("sub", "fsub"))
 _define(operator.mul, _arithmetic("mul", "fmul"))
 _define(operator.truediv, _arithmetic("sdiv", "fdiv"))
-_define(operator.and_, _arithmetic("and_", "and_"))
-_define(operator.or_, _arithmetic("or_", "or_"))
-_define(operator.xor, _arithmetic("xor", "xor"))
-_define(operator.lt, _comparison("<"), gives_truth=True)
-_define(operator.le, _comparison("<="), gives_truth=True)
-_define(operator.eq, _comparison("=="), gives_truth=True)
-_define(operator.ge, _comparison(">="), gives_truth=True)
-_define(operator.gt, _comparison(">"), gives_truth=True)
+for _name in "and_", "or_", "xor":
+    _define(getattr(operator, _name), _arithmetic(_name, _name))
+for _name, _symbol in {"lt": "<", "le": "<=", "eq": "==", "ge": ">=", "gt": ">"}.items():
+    _define(getattr(operator, _name), partial(_compared, symbol=_symbol), gives_truth=True)
 
 
 def address(context: Any, builder: Any, source: Any, value: Any, index: Any, kind: Lanes) -> Any:
@@ -179,7 +172,7 @@ def lane(context: Any, values: Any, position: Any) -> Any:
 
 @intrinsic
 def take(context: Any, pointer: Any, places: Any, index: Any) -> Any:
-    """The numbers at the places that start at ``places[index]``."""
+    """Gather ``pointer[places[index + k]]`` into each lane ``k``."""
     kind = Lanes(pointer.dtype)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -196,7 +189,7 @@ def take(context: Any, pointer: Any, places: Any, index: Any) -> Any:
 
 @intrinsic
 def put(context: Any, pointer: Any, places: Any, values: Any) -> Any:
-    """Store each value, or one number, at these places."""
+    """Scatter the values, or one number, to ``pointer[places]``."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         lanes = _as_lanes(context, builder, arguments[2], values, Lanes(pointer.dtype))
@@ -209,7 +202,7 @@ def put(context: Any, pointer: Any, places: Any, values: Any) -> Any:
 
 @intrinsic
 def filled(context: Any, number: Any) -> Any:
-    """Lanes of float64, or of int32 for an integer."""
+    """The number in every lane: as float64, or as int32 for an integer."""
     kind = Lanes(types.float64 if isinstance(number, types.Float) else types.int32)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:

@@ -11,16 +11,15 @@ from sklearn.pipeline import Pipeline
 
 from dask_stability.errors import ClusterError, Unsupported
 from dask_stability.kernels.base import Fitted, Kernel, last_step
-from dask_stability.kernels.features import Features
-from dask_stability.kernels.fidelity import Trial, first_faithful
-from dask_stability.kernels.users_features import UsersFeatures
+from dask_stability.kernels.features import Features, UsersFeatures
+from dask_stability.kernels.fidelity import EstimatorFit, first_faithful
 from dask_stability.study.sample import Sample
 
 __all__ = [
+    "EstimatorFit",
     "Features",
     "Fitted",
     "Kernel",
-    "Trial",
     "UsersFeatures",
     "find",
     "first_faithful",
@@ -35,7 +34,7 @@ __all__ = [
 #: demand: Numba alone takes a good part of a second.
 _REGISTRY: dict[str, tuple[Any, ...]] = {
     "trees.tree:TreeKernel": (tree.DecisionTreeRegressor, tree.DecisionTreeClassifier),
-    "trees.forests:ForestKernel": (
+    "trees.ensembles:ForestKernel": (
         ensemble.RandomForestRegressor,
         ensemble.RandomForestClassifier,
         ensemble.BaggingRegressor,
@@ -45,7 +44,7 @@ _REGISTRY: dict[str, tuple[Any, ...]] = {
         model_selection.GridSearchCV,
         model_selection.RandomizedSearchCV,
     ),
-    "trees.gradient_boosting:GradientBoostingKernel": (
+    "trees.ensembles:GradientBoostingKernel": (
         ensemble.GradientBoostingRegressor,
         ensemble.GradientBoostingClassifier,
     ),
@@ -59,12 +58,12 @@ _REGISTRY: dict[str, tuple[Any, ...]] = {
         linear_model.Lasso,
         linear_model.ElasticNet,
     ),
-    "linear.linear_cv:ElasticNetCVKernel": (linear_model.LassoCV, linear_model.ElasticNetCV),
-    "linear.linear_cv:RidgeCVKernel": (linear_model.RidgeCV,),
+    "linear.kernel:ElasticNetCVKernel": (linear_model.LassoCV, linear_model.ElasticNetCV),
+    "linear.kernel:RidgeCVKernel": (linear_model.RidgeCV,),
     "neighbours.kernel:NeighboursKernel": (KNeighborsClassifier, KNeighborsRegressor),
     "logistic.kernel:SolverKernel": (linear_model.LogisticRegression,),
     "logistic.optimum:OptimumKernel": (linear_model.LogisticRegression,),
-    "logistic.tuned:TunedKernel": (linear_model.LogisticRegressionCV,),
+    "logistic.kernel:TunedKernel": (linear_model.LogisticRegressionCV,),
 }
 #: The same for censored outcomes. Classes go by their full names, as their library is optional.
 _FOR_CENSORED = {"cox:CoxKernel": ("sksurv.linear_model.coxph.CoxPHSurvivalAnalysis",)}
@@ -120,7 +119,7 @@ def _build(kind: type[Kernel], estimator: Any, sample: Sample) -> Kernel:
 
 
 def required(kernels: Sequence[Kernel], name: str) -> Kernel:
-    """A run never changes engine halfway."""
+    """The kernel that a run began with, as a run never changes engine halfway."""
     for kernel in kernels:
         if kernel.name == name:
             return kernel

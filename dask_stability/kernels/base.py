@@ -1,11 +1,13 @@
-"""What every kernel takes and gives."""
+"""What every kernel takes and gives, and how it checks an estimator's parameters."""
 
 import inspect
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, cached_property
-from typing import Any, NamedTuple
+from math import inf
+from numbers import Integral
+from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import sklearn
 from sklearn.pipeline import Pipeline
 from sklearn.utils import get_tags
@@ -18,27 +20,31 @@ from dask_stability.study.plan import Array
 from dask_stability.study.resampling.base import Draw
 from dask_stability.study.sample import Sample
 
+T = TypeVar("T")
+#: For each parameter, a test of whether scikit-learn accepts a value.
+Ranges = Mapping[str, Callable[[Any], bool]]
+
 
 class Fitted(NamedTuple):
     """Predictions at every point: numbers, or a probability for each training class."""
 
     predictions: Array
     leverage: Array | None = None
-    attributes: Attributes | None = None  # as much as it can of what the sample has ``recorded``
+    attributes: Attributes | None = None  # those in ``sample.recorded`` that the kernel can give
 
 
-class Kernel(ABC):
+class Kernel:
     """Fits one estimator on draws of a table. The sample gives the outcomes and weights.
 
-    The table may be another for each draw. What a kernel works out from one belongs in its
-    ``shared``, or in a column's. `Unsupported`, raised at any time, leaves the work to ``fit``.
+    A pipeline may give each draw its own table, so cache what depends on a table in its ``shared``,
+    or in a column's. `Unsupported`, raised at any time, leaves the work to the estimator.
     """
 
     name: str
     is_seeded = False  # whether it reads a draw's ``seed``, ``seeds`` or ``inner_cv``
     takes_bags = False  # whether a draw may be an ensemble's, with its own columns and weights
     takes_scaler = False  # whether the estimator may be a pipeline of StandardScaler and the model
-    takes_gaps = takes_float32 = takes_categories = False
+    takes_missing = takes_float32 = takes_categories = False
     #: The parameter whose smaller values are early stages of the same fit; see ``stages``.
     size_parameter: str | None = None
     # These three decide only where and in what batches refits run.
@@ -67,7 +73,7 @@ class Kernel(ABC):
         """Raise `Unsupported` unless the kernel can fit this table. It comes before ``fit``."""
         if not self.takes_categories and features.has_categories:
             raise self.refusal("is given text or categories")
-        if not self.takes_gaps and features.has_gaps:
+        if not self.takes_missing and features.has_missing:
             raise self.refusal("is given missing values")
         if not self.takes_float32 and features.is_float32:
             raise self.refusal("works in float32 on this table")
@@ -76,16 +82,23 @@ class Kernel(ABC):
         if features.is_too_sparse:
             raise self.refusal("is given a large sparse table")
 
-    @abstractmethod
     def fit(
         self, features: Features, draws: Sequence[Draw], *, leverage: bool = False
     ) -> list[Fitted | None]:
-        """Fit each draw, to the same bits whatever the others are. None leaves it to ``fit``."""
+        """Fit each draw, to the same bits whatever the others are.
+
+        None leaves a draw to the estimator. A kernel overrides this if its draws share work, and
+        otherwise only `fit_draw`, or only `stages`.
+        """
+        return [unless_refused(self.fit_draw, features, draw) for draw in draws]
+
+    def fit_draw(self, features: Features, draw: Draw) -> Fitted | None:
+        return self.stages(features, draw, [self.size])[0]
 
     def attempt(
         self, features: Features, draws: Sequence[Draw], *, leverage: bool = False
     ) -> list[Fitted | None]:
-        """As ``fit``, for any table."""
+        """As ``fit``, but a table that the kernel does not admit gives None for each draw."""
         try:
             self.admit(features)
             return self.fit(features, draws, leverage=leverage)
@@ -96,9 +109,15 @@ class Kernel(ABC):
         """Other kernels of this class for the same estimator, to be tried after this one."""
         return []
 
-    def stages(self, features: Features, draw: Draw, sizes: Sequence[int]) -> list[Fitted] | None:
+    def stages(self, features: Features, draw: Draw, sizes: Sequence[int]) -> list[Fitted]:
         """What ``fit`` would give, to the bit, at each of some rising ``size_parameter`` values."""
         raise NotImplementedError
+
+    def fit_sizes(self, features: Features, draw: Draw, sizes: Iterable[int]) -> dict[int, Fitted]:
+        """The `stages` by their size, for any table, and for sizes in any order."""
+        self.admit(features)
+        rising = sorted(set(sizes))
+        return dict(zip(rising, self.stages(features, draw, rising), strict=True))
 
     def follows(self, fitted: Any) -> bool:
         """Whether scikit-learn made ``fitted`` in the way that this kernel assumes."""
@@ -119,6 +138,14 @@ class Kernel(ABC):
 
     def refusal(self, reason: str) -> Unsupported:
         return Unsupported(f"{type(self.model).__name__} {reason}")
+
+
+def unless_refused(function: Callable[..., T], *arguments: Any) -> T | None:
+    """The function's result, or None if it raises `Unsupported`."""
+    try:
+        return function(*arguments)
+    except Unsupported:
+        return None
 
 
 def last_step(estimator: Any) -> Any:
@@ -146,5 +173,32 @@ def require_no_routing(sample: Sample) -> None:
 
 
 def unknown_value(estimator: Any, name: str) -> Unsupported:
-    """The value is not shown, as it may be a secret and this reason is stored."""
+    """The refusal of a parameter. Its value may be a secret, and this text is stored."""
     return Unsupported(f"{type(estimator).__name__} has a {name} that no kernel follows")
+
+
+def is_count(value: Any, least: int = 1) -> bool:
+    return isinstance(value, Integral) and int(value) >= least
+
+
+def is_share(value: Any, most: float = 1) -> bool:
+    return isinstance(value, float | np.floating) and bool(0 < value <= most and value < inf)
+
+
+def is_flag(value: Any) -> bool:
+    return isinstance(value, bool | np.bool_)
+
+
+def is_one_of(value: Any, *names: str) -> bool:
+    return value is None or (isinstance(value, str) and value in names)
+
+
+def require_within(model: Any, ranges: Ranges, *free: str) -> None:
+    """Refuse unless each parameter is in its range, is ``free``, or has its default.
+
+    Compiled code relies on the ranges, and a search may hold a candidate that no fit has checked.
+    """
+    require_defaults(model, *ranges, *free)
+    for name, is_valid in ranges.items():
+        if hasattr(model, name) and not is_valid(getattr(model, name)):
+            raise unknown_value(model, name)

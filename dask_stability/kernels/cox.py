@@ -3,7 +3,6 @@
 See Boyd and Vandenberghe, Convex Optimization, section 9.5.
 """
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,13 +47,9 @@ class CoxKernel(Kernel):
         self.follow_up = FollowUp.read("y", as_pandas(sample.y))
         self.by_time = np.argsort(self.follow_up.time, kind="stable")
 
-    def fit(
-        self, features: Features, draws: Sequence[Draw], *, leverage: bool = False
-    ) -> list[Fitted | None]:
-        with np.errstate(all="ignore"):  # such a draw is declined, and the estimator warns
-            return [self._fit_one(features, draw.counts) for draw in draws]
-
-    def _fit_one(self, features: Features, counts: Array) -> Fitted | None:
+    @np.errstate(all="ignore")  # a draw that overflows is declined, and the estimator warns
+    def fit_draw(self, features: Features, draw: Draw) -> Fitted | None:
+        counts = draw.counts
         rows = self.by_time[counts[self.by_time] > 0]
         X, time = features.matrix[rows], self.follow_up.time[rows]
         if np.shape(self.model.alpha) not in ((), (features.n_columns,)):

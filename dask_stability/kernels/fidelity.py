@@ -1,4 +1,4 @@
-"""Whether a kernel gives the estimator's own predictions, point by point.
+"""Whether a kernel gives the estimator's own predictions, point by point, and its attributes.
 
 scikit-learn's solvers stop early, and where they stop is part of the user's procedure. A mean over
 points would hide the few, such as the carriers of a rare predictor, where that matters. So would a
@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dask_stability.attributes import Attributes, Tree
+from dask_stability.attributes.fitted import as_texts, read, same_texts
 from dask_stability.errors import Unsupported
 from dask_stability.kernels.base import Kernel
 from dask_stability.kernels.features import Features
@@ -21,11 +23,13 @@ from dask_stability.study.resampling.base import Draw
 #: errors that moved a point's MAPE by a quarter were above 0.25; those below 0.15 moved it by 5%.
 _MOST_ERROR = 0.15
 _SAME_STOP = 1e-4  # a share of the spread far below what stopping one step sooner would change
-_ROUGH_DRAWS = 4  # whose spread is good enough for so small a share
+_ROUGH_DRAWS = 4  # enough to estimate the spread, for so small a share of it
 _ROUNDING = 1e-12  # relative; thousands of times the machine's precision, for long sums
+#: A share of the largest value. A solver that takes the same steps ends within a hundredth of this.
+_MOST_ATTRIBUTE_ERROR = 1e-5
 
 
-class Trial(NamedTuple):
+class EstimatorFit(NamedTuple):
     """The estimator's own fit of one draw."""
 
     fitted: Any  # the model that a kernel stands in for
@@ -36,7 +40,7 @@ def first_faithful(
     kernels: Sequence[Kernel],
     features: Features,
     draws: Sequence[Draw],
-    own: Callable[[int], Trial],
+    own: Callable[[int], EstimatorFit],
 ) -> Kernel:
     """Return the first kernel whose error at each point is small beside that point's own spread.
 
@@ -46,10 +50,10 @@ def first_faithful(
     """
     comparison = _Comparison(features, draws, own)
     for position, kernel in enumerate(kernels):
-        if comparison.is_twin(kernel):
+        if comparison.is_exact(kernel):
             return kernel
-        twin = next(filter(comparison.is_twin, kernels[position + 1 :]), None)
-        if comparison.is_close(kernel, twin):
+        stand_in = next(filter(comparison.is_exact, kernels[position + 1 :]), None)
+        if comparison.is_close(kernel, stand_in):
             return kernel
     raise comparison.refusals[kernels[-1]]
 
@@ -58,13 +62,13 @@ class _Comparison:
     """Makes each fit at most once, and only when a verdict needs it."""
 
     def __init__(
-        self, features: Features, draws: Sequence[Draw], own: Callable[[int], Trial]
+        self, features: Features, draws: Sequence[Draw], own: Callable[[int], EstimatorFit]
     ) -> None:
         self.features, self.draws, self.own = features, draws, cache(own)
         self.is_resample = [bool((draw.counts != 1).any()) for draw in draws]
         self.refusals: dict[Kernel, Unsupported] = {}
         self.first_draws = cache(self._first_draws)
-        self.is_twin = cache(self._is_twin)
+        self.is_exact = cache(self._is_exact)
         self.predictions = cache(self._predictions)
         self.retraced = cache(self._retraced)
         self.spread = cache(self._spread)
@@ -75,15 +79,17 @@ class _Comparison:
         accepted = (i for i in resamples if self.predictions(kernel, i) is not None)
         return [*range(resamples[0]), next(accepted, resamples[0])]
 
-    def _is_twin(self, kernel: Kernel) -> bool:
-        """Whether it stops just where the estimator does, on its first draws."""
+    def _is_exact(self, kernel: Kernel) -> bool:
+        """Whether a kernel stops just where the estimator does, on its first draws."""
         n_rough = min(self.first_draws(kernel)[-1] + _ROUGH_DRAWS - 1, len(self.draws))
         return self._is_within(_SAME_STOP, kernel, self.first_draws(kernel), n_for_spread=n_rough)
 
-    def is_close(self, kernel: Kernel, twin: Kernel | None) -> bool:
-        """Whether it is near enough on every draw. A ``twin`` stands in for the estimator."""
+    def is_close(self, kernel: Kernel, stand_in: Kernel | None) -> bool:
+        """Whether a kernel is near enough on every draw. A ``stand_in`` replaces the estimator."""
         every = range(len(self.draws))
-        return self._is_within(_MOST_ERROR, kernel, every, n_for_spread=len(every), twin=twin)
+        return self._is_within(
+            _MOST_ERROR, kernel, every, n_for_spread=len(every), stand_in=stand_in
+        )
 
     def _is_within(
         self,
@@ -92,7 +98,7 @@ class _Comparison:
         chosen: Sequence[int],
         *,
         n_for_spread: int,
-        twin: Kernel | None = None,
+        stand_in: Kernel | None = None,
     ) -> bool:
         """Whether each point's mean error on the ``chosen`` draws is within a share of its spread.
 
@@ -103,10 +109,12 @@ class _Comparison:
             for i in chosen:
                 if i not in self.first_draws(kernel) and self.predictions(kernel, i) is None:
                     continue  # the run, too, will leave this draw to the estimator
-                found, expected = self._both(kernel, i, twin)
+                found, expected = self._both(kernel, i, stand_in)
                 if found is None:
                     raise kernel.refusal("could not be fitted by its kernel on this data")
-                if total is None:  # errors start in credit, by what rounding may cost in all
+                if (
+                    total is None
+                ):  # start below zero, by the error that rounding alone could add up to
                     total = -len(chosen) * _ROUNDING * (np.abs(found) + np.abs(found).mean())
                 total += np.abs(found - expected.reshape(found.shape))
                 if total.max() <= 0:
@@ -118,10 +126,10 @@ class _Comparison:
             return False
         return True
 
-    def _both(self, kernel: Kernel, i: int, twin: Kernel | None) -> tuple[Array | None, Array]:
+    def _both(self, kernel: Kernel, i: int, stand_in: Kernel | None) -> tuple[Array | None, Array]:
         """The kernel's predictions, and what they should be."""
-        stands_in = twin is not None and i not in self.first_draws(kernel)
-        expected = self.predictions(twin, i) if stands_in else None
+        is_replaced = stand_in is not None and i not in self.first_draws(kernel)
+        expected = self.predictions(stand_in, i) if is_replaced else None
         if expected is not None:
             return self.predictions(kernel, i), expected
         try:
@@ -164,3 +172,42 @@ class _Comparison:
             return np.zeros(())
         centre = sum(refits) / len(refits)
         return np.asarray(sum(np.abs(p - centre) for p in refits) / len(refits))
+
+
+def check_attributes(kernel: Kernel, features: Features, draw: Draw, fitted: Any) -> None:
+    """Raise `Unsupported` unless the kernel gives what is recorded, as ``fitted`` has it.
+
+    Equal predictions do not show it: collinear columns can share a coefficient in many ways.
+    """
+    kinds = kernel.sample.recorded
+    found = kernel.retrace(features, draw, fitted)
+    if found is None:  # the run, too, will leave this draw to the estimator
+        return
+    ours = found.attributes or Attributes()
+    if missing := [kind for kind in sorted(kinds) if not ours.has([kind])]:
+        raise kernel.refusal(f"has a kernel that does not give its {missing[0]}")
+    theirs = read(fitted, kinds, names=features.names, points=kernel.sample.points[0])
+    if theirs.names not in (None, ours.names):
+        raise kernel.refusal("is given other columns than its kernel is")
+    for kind in sorted(kinds):
+        if not _are_same(getattr(ours, kind), getattr(theirs, kind)):
+            raise kernel.refusal(f"has other {kind} than its kernel on this data")
+
+
+def _are_same(ours: Any, theirs: Any) -> bool:
+    if isinstance(theirs, Tree):
+        return _are_same_trees(ours, theirs)
+    if isinstance(theirs, dict):
+        return same_texts(as_texts(ours), as_texts(theirs), share=_MOST_ATTRIBUTE_ERROR)
+    allowed = _MOST_ATTRIBUTE_ERROR * np.abs(theirs).max()
+    return bool(ours.shape == theirs.shape and np.abs(ours - theirs).max() <= allowed)
+
+
+def _are_same_trees(ours: Tree, theirs: Tree) -> bool:
+    is_split = theirs.column >= 0
+    return (
+        np.array_equal(ours.column >= 0, is_split)
+        and np.array_equal(ours.column[is_split], theirs.column[is_split])
+        and np.array_equal(ours.threshold[is_split], theirs.threshold[is_split])
+        and np.array_equal(ours.leaves, theirs.leaves)
+    )

@@ -7,8 +7,7 @@ from typing import Any
 from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import StandardScaler
 
-from dask_stability.errors import Unsupported
-from dask_stability.kernels.base import Fitted, Kernel, require_defaults
+from dask_stability.kernels.base import Fitted, Kernel, require_defaults, unless_refused
 from dask_stability.kernels.features import Features
 from dask_stability.kernels.preparation import Head
 from dask_stability.study.resampling.base import Draw
@@ -21,10 +20,8 @@ def in_pipeline(kind: type[Kernel], pipeline: Pipeline, sample: Sample) -> Kerne
     takes_two = kind.takes_scaler and sample.weights is None and _ends_in_scaler(pipeline)
     if takes_two and len(pipeline) == 2:
         return kind(pipeline, sample)
-    tail = pipeline[-2:] if takes_two else pipeline[-1]
-    return PipelineKernel(
-        pipeline, sample, tail=kind(tail, sample), n_in_tail=2 if takes_two else 1
-    )
+    tail = kind(pipeline[-2:] if takes_two else pipeline[-1], sample)
+    return PipelineKernel(pipeline, sample, tail=tail, n_head=len(pipeline) - 1 - takes_two)
 
 
 def _ends_in_scaler(pipeline: Pipeline) -> bool:
@@ -37,9 +34,9 @@ def _ends_in_scaler(pipeline: Pipeline) -> bool:
 class PipelineKernel(Kernel):
     """Steps that can be refitted from counts, and then a ``tail`` that has a kernel."""
 
-    def __init__(self, pipeline: Pipeline, sample: Sample, *, tail: Kernel, n_in_tail: int) -> None:
+    def __init__(self, pipeline: Pipeline, sample: Sample, *, tail: Kernel, n_head: int) -> None:
         super().__init__(pipeline, sample)
-        self.tail, self.n_head = tail, len(pipeline) - n_in_tail
+        self.tail, self.n_head = tail, n_head
         self.head = Head(pipeline, self.n_head, sample)
         self.name = f"prepared+{tail.name}"
         if tail.size_parameter:
@@ -49,9 +46,8 @@ class PipelineKernel(Kernel):
         self.holds_gil |= tail.needs_runs  # each draw may have a table of its own
 
     def alternatives(self) -> list[Kernel]:
-        n_in_tail = len(self.estimator) - self.n_head
         return [
-            PipelineKernel(self.estimator, self.sample, tail=tail, n_in_tail=n_in_tail)
+            PipelineKernel(self.estimator, self.sample, tail=tail, n_head=self.n_head)
             for tail in self.tail.alternatives()
         ]
 
@@ -62,19 +58,15 @@ class PipelineKernel(Kernel):
         self, features: Features, draws: Sequence[Draw], *, leverage: bool = False
     ) -> list[Fitted | None]:
         fits: list[Fitted | None] = []
-        pairs = ((self._prepared(features, draw), self.for_tail(draw)) for draw in draws)
+        pairs = (
+            (unless_refused(self.head.named, features, draw), self.for_tail(draw)) for draw in draws
+        )
         for _, group in groupby(pairs, key=lambda pair: _identity(pair[0])):
             tables, alike = zip(*group, strict=True)
             fits += self.tail.attempt(tables[0], alike) if tables[0] else [None] * len(alike)
         return fits
 
-    def _prepared(self, features: Features, draw: Draw) -> Features | None:
-        try:
-            return self.head.named(features, draw)
-        except Unsupported:
-            return None
-
-    def stages(self, features: Features, draw: Draw, sizes: Sequence[int]) -> list[Fitted] | None:
+    def stages(self, features: Features, draw: Draw, sizes: Sequence[int]) -> list[Fitted]:
         prepared = self.head.named(features, draw)
         self.tail.admit(prepared)
         return self.tail.stages(prepared, self.for_tail(draw), sizes)
@@ -98,8 +90,8 @@ class PipelineKernel(Kernel):
 
 
 def _identity(table: Features | None) -> Hashable:
-    """Equal for the very same table, whose draws the tail may then fit together.
+    """A key that draws share if they have the same table, so that the tail fits them together.
 
-    Draws of one sparse table may hold different numbers of entries, which a tail may go by.
+    Draws of one sparse table may hold different numbers of entries, and a tail may depend on that.
     """
     return None if table is None else (table.shared, table.n_entries)

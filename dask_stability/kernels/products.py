@@ -45,38 +45,51 @@ def rows_of(table: Array, rows: Array) -> Array:
 
 
 def count_true(rows: Array) -> Array:
-    """In each row of booleans; faster than ``sum``."""
+    """The number of True in each row; faster than ``sum``."""
     return np.bitwise_count(np.packbits(rows, axis=1)).sum(axis=1)
 
 
 @inlined
-def plus_four(sums: _Four, a: float, b: _Four) -> _Four:
+def _plus_four(sums: _Four, a: float, b: _Four) -> _Four:
     """Add ``a`` times each of four numbers to four sums."""
     return sums[0] + a * b[0], sums[1] + a * b[1], sums[2] + a * b[2], sums[3] + a * b[3]
 
 
+@inlined
+def add_strip(
+    columns: Array, chosen: Array, weights: Array, start: int, stop: int, out: Array
+) -> None:
+    """Add the ``chosen`` columns' weighted cross-products, over a range of rows, to ``out``.
+
+    Four columns go against four at a time, whose sums fit in registers; the last may repeat.
+    """
+    last = len(chosen) - 1
+    for j in range(0, last + 1, 4):
+        j0, j1 = chosen[j], chosen[min(j + 1, last)]
+        j2, j3 = chosen[min(j + 2, last)], chosen[min(j + 3, last)]
+        for k in range(0, j + 1, 4):
+            k0, k1 = chosen[k], chosen[min(k + 1, last)]
+            k2, k3 = chosen[min(k + 2, last)], chosen[min(k + 3, last)]
+            s0 = s1 = s2 = s3 = 0.0, 0.0, 0.0, 0.0
+            for r in range(np.uint64(start), np.uint64(stop)):
+                b = columns[k0, r], columns[k1, r], columns[k2, r], columns[k3, r]
+                s0 = _plus_four(s0, weights[r] * columns[j0, r], b)
+                s1 = _plus_four(s1, weights[r] * columns[j1, r], b)
+                s2 = _plus_four(s2, weights[r] * columns[j2, r], b)
+                s3 = _plus_four(s3, weights[r] * columns[j3, r], b)
+            sums = s0, s1, s2, s3
+            for row in range(j, min(j + 3, last) + 1):
+                for column in range(k, min(k + 3, row) + 1):
+                    out[row, column] += sums[row - j][column - k]
+                    out[column, row] = out[row, column]
+
+
 @vectorised
-def _add_products(columns: Array, weights: Array, chosen: Array, out: Array) -> None:
-    """Four columns against four at a time, whose sums fit in registers; the last may repeat."""
-    last, n_rows = len(columns) - 1, weights.shape[1]
+def _add_products(columns: Array, weights: Array, draws: Array, out: Array) -> None:
+    every, n_rows = np.arange(len(columns)), weights.shape[1]
     for start in range(0, n_rows, _STRIP):
-        for i in chosen:
-            for j in range(0, last + 1, 4):
-                j1, j2, j3 = min(j + 1, last), min(j + 2, last), min(j + 3, last)
-                for k in range(0, j + 1, 4):
-                    k1, k2, k3 = min(k + 1, last), min(k + 2, last), min(k + 3, last)
-                    s0 = s1 = s2 = s3 = 0.0, 0.0, 0.0, 0.0
-                    for r in range(np.uint64(start), np.uint64(min(start + _STRIP, n_rows))):
-                        w = weights[i, r]
-                        b = columns[k, r], columns[k1, r], columns[k2, r], columns[k3, r]
-                        s0 = plus_four(s0, w * columns[j, r], b)
-                        s1 = plus_four(s1, w * columns[j1, r], b)
-                        s2 = plus_four(s2, w * columns[j2, r], b)
-                        s3 = plus_four(s3, w * columns[j3, r], b)
-                    for row, sums in zip(range(j, last + 1), (s0, s1, s2, s3)):  # noqa: B905
-                        for column in range(k, min(k + 4, row + 1)):
-                            out[i, row, column] += sums[column - k]
-                            out[i, column, row] = out[i, row, column]
+        for i in draws:
+            add_strip(columns, every, weights[i], start, min(start + _STRIP, n_rows), out[i])
 
 
 @compiled

@@ -1,4 +1,8 @@
-"""When a column's variance in a draw is only rounding: ``StandardScaler``'s, or a kernel's own."""
+"""When a column's variance in a draw is only rounding: ``StandardScaler``'s, or a kernel's own.
+
+`is_constant` is the scaler's one rule. The variance that it judges comes from whatever a kernel has
+at hand: a pipeline's whole table, the rows gathered for a logistic solver, or just two moments.
+"""
 
 from typing import Any
 
@@ -17,7 +21,7 @@ def is_constant(variances: Any, means: Any, n_rows: Any) -> Any:
     return variances <= (n_rows * _EPSILON * means) ** 2
 
 
-def is_blurred(means: Array, squares: Array) -> Array:
+def is_variance_lost(means: Array, squares: Array) -> Array:
     """Whether a draw lies so far from a column's zero that its two moments hide its variance.
 
     Kernels shift each column by a typical value, so this is a draw of only untypical rows.
@@ -28,8 +32,8 @@ def is_blurred(means: Array, squares: Array) -> Array:
 def scaler_variances(means: Array, squares: Array, *, shift: Array, n_rows: Array) -> Array:
     """What ``StandardScaler`` divides by, squared, from shifted columns' two moments.
 
-    For a column that `is_blurred` it is 1, which may be wrong.
+    For a column that `is_variance_lost` it is 1, which may be wrong.
     """
     variances = squares - means**2
-    is_left_alone = is_constant(variances, means + shift, n_rows) | is_blurred(means, squares)
+    is_left_alone = is_constant(variances, means + shift, n_rows) | is_variance_lost(means, squares)
     return np.where(is_left_alone, 1.0, variances)

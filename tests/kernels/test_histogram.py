@@ -14,7 +14,7 @@ from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder
 
 from dask_stability import kernels
 from dask_stability.errors import Unsupported
-from dask_stability.kernels.histogram.holdout import held_out
+from dask_stability.kernels.histogram.training import held_out
 from dask_stability.study.resampling.base import Draw
 from dask_stability.study.sample import Sample
 from dask_stability.study.tables import take

@@ -6,8 +6,13 @@ from numpy.testing import assert_allclose
 from scipy.optimize import minimize
 from scipy.special import expit
 
-from dask_stability.kernels.logistic import line_search
-from dask_stability.kernels.logistic.line_search import Point
+from dask_stability.kernels.logistic.lbfgs import (
+    Point,
+    accepts,
+    begin_search,
+    is_hopeful,
+    next_search,
+)
 
 
 def convex_loss(seed):
@@ -26,13 +31,13 @@ def convex_loss(seed):
 
 def our_steps(loss):
     """None if the search gives up."""
-    search, steps = line_search.begin(Point(0.0, *loss(0.0)), 1.0), []
-    while line_search.is_hopeful(search):
+    search, steps = begin_search(Point(0.0, *loss(0.0)), 1.0), []
+    while is_hopeful(search):
         steps.append(search.step)
         trial = Point(search.step, *loss(search.step))
-        if line_search.accepts(search, trial):
+        if accepts(search, trial):
             return steps
-        search = line_search.after(search, trial)
+        search = next_search(search, trial)
     return None
 
 

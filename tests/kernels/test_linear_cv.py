@@ -10,7 +10,7 @@ from sklearn.linear_model import ElasticNetCV, LassoCV, RidgeCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from dask_stability.kernels.linear import linear_cv
+from dask_stability.kernels.linear import kernel as linear
 from dask_stability.kernels.products import cross_products_of_few
 from tests.helpers import audit, per_task, resample
 from tests.kernels.helpers import both_engines, mixed_table
@@ -104,11 +104,9 @@ def test_a_path_that_does_not_converge_keeps_its_warning(noisy):
 
 @pytest.mark.parametrize("model", [LassoCV(alphas=[0.1], cv=2), RidgeCV([1.0])])
 def test_wrong_folds_fail_the_check_though_the_choice_is_right(noisy, model, monkeypatch):
-    rows = linear_cv.split_rows
-    monkeypatch.setattr(
-        linear_cv, "split_rows", lambda m, d, s: rows(m, d._replace(inner_cv=None), s)
-    )
-    monkeypatch.setattr(linear_cv, "keeps_copies_together", lambda *_: False)
+    rows = linear.split_rows
+    monkeypatch.setattr(linear, "split_rows", lambda m, d, s: rows(m, d._replace(inner_cv=None), s))
+    monkeypatch.setattr(linear, "keeps_copies_together", lambda *_: False)
     assert "scores its penalties otherwise" in audit(model, *noisy, 2).attrs["engine_reason"]
 
 

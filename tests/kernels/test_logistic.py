@@ -21,8 +21,8 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 import dask_stability as dst
 from dask_stability import kernels
 from dask_stability.errors import Unsupported
-from dask_stability.kernels.logistic import arithmetic
-from dask_stability.kernels.logistic.settings import HAS_ALPHA
+from dask_stability.jit import arithmetic
+from dask_stability.kernels.logistic.solvers import HAS_ALPHA
 from dask_stability.study.resampling.base import Draw
 from dask_stability.study.sample import Sample
 from tests.helpers import audit, resample

@@ -14,7 +14,7 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from threadpoolctl import threadpool_limits
 
 from dask_stability import kernels
-from dask_stability.kernels.neighbours import ties
+from dask_stability.kernels.neighbours import kernel as neighbours
 from dask_stability.kernels.neighbours.search import nearest
 from dask_stability.study.resampling.base import Draw
 from dask_stability.study.sample import Sample
@@ -32,13 +32,13 @@ def one_thread():
 @pytest.fixture
 def asked(monkeypatch):
     """The number of doubtful points each time that scikit-learn is asked."""
-    sizes, ask = [], ties.ask
+    sizes, ask = [], neighbours.ask
 
     def counting(*arguments, is_doubtful, **options):
         sizes.append(is_doubtful.sum())
         return ask(*arguments, is_doubtful=is_doubtful, **options)
 
-    monkeypatch.setattr(ties, "ask", counting)
+    monkeypatch.setattr(neighbours, "ask", counting)
     return sizes
 
 
@@ -142,7 +142,7 @@ def test_points_asked_about_in_their_places_are_rounded_as_among_all():
     X, y = smooth(1400, 30)
     fitted = KNeighborsRegressor().fit(X, y)
     is_wanted = np.random.default_rng(0).random(1400) < 0.01
-    points = ties._in_their_places(is_wanted)
+    points = neighbours._in_their_places(is_wanted)
     assert set(np.flatnonzero(is_wanted)) <= set(points) and len(points) < 700
     assert np.array_equal(fitted.kneighbors(X[points])[0], fitted.kneighbors(X)[0][points])
 
@@ -160,7 +160,7 @@ def test_it_is_known_when_scikit_learn_uses_brute_force(n_columns, k):
     model, (X, y) = KNeighborsRegressor(k), smooth(41, n_columns)
     _, features = kernel_for(model, X, y)
     is_brute = model.fit(X, y)._fit_method == "brute"
-    assert ties.is_brute(model, features, k=k, n_drawn=41) == is_brute
+    assert neighbours.is_brute(model, features, k=k, n_drawn=41) == is_brute
 
 
 @pytest.mark.parametrize("kind", [KNeighborsClassifier, KNeighborsRegressor])

@@ -22,7 +22,8 @@ import dask_stability as dst
 from dask_stability.errors import Unsupported
 from dask_stability.kernels import UsersFeatures
 from dask_stability.kernels.pipeline import PipelineKernel
-from dask_stability.kernels.preparation import Head, impute
+from dask_stability.kernels.preparation import Head
+from dask_stability.kernels.preparation import steps as preparation_steps
 from dask_stability.study.sample import Sample
 from tests.helpers import audit
 from tests.kernels import awkward_pipelines as awkward
@@ -182,7 +183,9 @@ def test_a_last_step_that_is_given_a_dataframe_still_gets_one(mixed):
 
 @pytest.mark.parametrize("last", [Ridge(), BayesianRidge()])
 def test_a_step_that_ignores_the_resample_is_caught(mixed, monkeypatch, last):
-    monkeypatch.setattr(impute, "median", lambda column, totals: np.nanmedian(column.values))
+    monkeypatch.setattr(
+        preparation_steps, "median", lambda column, totals: np.nanmedian(column.values)
+    )
     X, y = mixed
     X["gappy"] += np.linspace(0, 0.01, 120)
     assert "otherwise" in same_as_own_fit(make_pipeline(encoded(), last), X, y, "sklearn")

@@ -16,7 +16,7 @@ from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 from dask_stability.kernels import Fitted
 from dask_stability.kernels.linear import kernel as linear
 from dask_stability.kernels.preparation import Head
-from dask_stability.kernels.tuning import candidates, search
+from dask_stability.kernels.tuning import search
 from tests.helpers import audit, patients, resample
 from tests.kernels.helpers import both_engines, mixed_table
 
@@ -126,7 +126,7 @@ def test_candidates_share_a_folds_preparation_and_the_stages_of_a_fit(monkeypatc
 
 @pytest.mark.parametrize("fault", ["folds", "order", "choice", "loser", "final"])
 def test_a_wrong_kernel_fails_the_check(regression, monkeypatch, fault):
-    folds, each, fit = search.folds, candidates.Lineup.predictions, linear.LinearKernel.fit
+    folds, each, fit = search.folds, search.Lineup.predictions, linear.LinearKernel.fit
 
     def spoiled(self, features, draws, **options):
         is_final = isinstance(features.points, slice)
@@ -136,7 +136,7 @@ def test_a_wrong_kernel_fails_the_check(regression, monkeypatch, fault):
     monkeypatch.setattr(
         *{
             "folds": (search, "folds", lambda s, d, *r: folds(s, d._replace(inner_cv=None), *r)),
-            "order": (candidates.Lineup, "predictions", lambda *given: each(*given)[::-1]),
+            "order": (search.Lineup, "predictions", lambda *given: each(*given)[::-1]),
             "choice": (search, "_best", lambda scores: scores.mean(axis=1).argmin()),
         }.get(fault, (linear.LinearKernel, "fit", spoiled))
     )

@@ -16,9 +16,9 @@ from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 import dask_stability as dst
 from dask_stability.errors import Unsupported
 from dask_stability.kernels.features import Column
+from dask_stability.kernels.trees import layout
 from dask_stability.kernels.trees import tree as trees
-from dask_stability.kernels.trees.cart import ranking
-from dask_stability.kernels.trees.cart.layout import LEAF
+from dask_stability.kernels.trees.layout import LEAF
 from dask_stability.study.resampling import bags, twister
 from tests.helpers import audit, resample
 from tests.kernels.awkward_trees import Case, random_case
@@ -319,10 +319,10 @@ def test_a_fit_is_the_same_at_any_points_and_after_any_draw(family):
 
 def test_a_fresh_table_sorts_only_its_new_columns(monkeypatch):
     features = real_case(DecisionTreeRegressor()).parts()[1]
-    before, rank, sorted_now = ranking.ranked(features), ranking._rank, []
-    monkeypatch.setattr(ranking, "_rank", lambda values: sorted_now.append(1) or rank(values))
+    before, rank, sorted_now = layout.ranked(features), layout._rank, []
+    monkeypatch.setattr(layout, "_rank", lambda values: sorted_now.append(1) or rank(values))
     columns = [*features.columns[1:], Column(-features.columns[0].values)]
-    after = ranking.ranked(features.changed_to(columns))
+    after = layout.ranked(features.changed_to(columns))
     assert len(sorted_now) == 1
     assert_array_equal(after.ranks, [*before.ranks[1:], 199 - before.ranks[0]])
 

@@ -12,8 +12,15 @@ from numba import uint64 as u64
 
 from dask_stability.jit import inlined
 from dask_stability.jit.lanes import WIDTH, as_floats, lane, numbered, spread, where
-from dask_stability.kernels.histogram.cells import CELL, cell, load, running_totals
-from dask_stability.kernels.histogram.layout import LEAST_HESSIAN, Problem, Work
+from dask_stability.kernels.histogram.layout import (
+    CELL,
+    LEAST_HESSIAN,
+    HistProblem,
+    HistWork,
+    cell,
+    load,
+    running_totals,
+)
 from dask_stability.study.plan import Array
 
 _NOT_ZERO = 1e-15  # scikit-learn adds this to a divisor
@@ -26,7 +33,7 @@ _SMOOTHING = 10.0  # is added to a category's Hessian
 
 @inlined
 def _scan(
-    problem: Problem,
+    problem: HistProblem,
     pool: Array,
     node: Any,
     at: int,
@@ -57,33 +64,33 @@ def _scan(
 
 
 @inlined
-def _course(problem: Problem, pool: Array, node: Any, scan: int) -> tuple[int, int, Any, int]:
+def _course(problem: HistProblem, pool: Array, node: Any, scan: int) -> tuple[int, int, Any, int]:
     """Where a scan starts, its step, its first total and its number of cuts.
 
-    Scan ``2 * column`` leaves gaps on the right, and the next one puts them on the left.
+    Scan ``2 * column`` leaves missing values on the right, and the next one puts them on the left.
     """
     column = u64(scan >> 1)
     at, n_bins = node.histogram + problem.starts[column], problem.n_bins[column]
     if scan & 1 == 0:
-        return at, CELL, cell(0.0, 0.0, 0.0), n_bins - 1 + problem.has_gaps[column]
-    if problem.scans_gaps_backwards:
+        return at, CELL, cell(0.0, 0.0, 0.0), n_bins - 1 + problem.has_missing[column]
+    if problem.scans_missing_backwards:
         return at + (n_bins - 1) * CELL, -CELL, cell(0.0, 0.0, 0.0), n_bins - 1
     return at, CELL, load(pool, at + n_bins * CELL), n_bins - 1
 
 
 @inlined
-def _may_cut(problem: Problem, search: int, column: int) -> bool:
+def _may_cut(problem: HistProblem, search: int, column: int) -> bool:
     return len(problem.searched) == 0 or problem.searched[u64(search), u64(column)]
 
 
 @inlined
-def search_numbers(problem: Problem, work: Work, index: int, first: int, last: int) -> None:
+def search_numbers(problem: HistProblem, work: HistWork, index: int, first: int, last: int) -> None:
     """Give a node the first of the best cuts in ordered columns, if that is better than its own."""
     node, pool = work.nodes[u64(index)], work.pool
     best, best_place = spread(node.gain), spread(-1.0)
     for column in range(first, last):
         if _may_cut(problem, node.search, column):
-            for scan in range(2 * column, 2 * column + 1 + problem.has_gaps[u64(column)]):
+            for scan in range(2 * column, 2 * column + 1 + problem.has_missing[u64(column)]):
                 at, step, total, n_cuts = _course(problem, pool, node, scan)
                 best, best_place = _scan(
                     problem, pool, node, at, step, total, scan * _SCAN, n_cuts, best, best_place
@@ -116,7 +123,7 @@ def _set_left(node: Any, total: Any) -> None:
 
 
 @inlined
-def leaf_value(problem: Problem, gradient: float, hessian: float) -> float:
+def leaf_value(problem: HistProblem, gradient: float, hessian: float) -> float:
     return -gradient / (hessian + problem.l2 + _NOT_ZERO)
 
 
@@ -138,8 +145,8 @@ def _rank_categories(pool: Array, node: Any, at: int, n_categories: int) -> Arra
 
 
 @inlined
-def _gain(problem: Problem, node: Any, left: Any) -> float:
-    """Of the cut with these totals on its left; minus infinity if a side is too small."""
+def _gain(problem: HistProblem, node: Any, left: Any) -> float:
+    """The gain of a cut with these left totals; minus infinity if a side is too small."""
     right = cell(node.gradient, node.hessian, node.count) - left
     gain = node.gradient * node.value
     for side in (left, right):
@@ -151,7 +158,7 @@ def _gain(problem: Problem, node: Any, left: Any) -> float:
 
 
 @inlined
-def search_categories(problem: Problem, work: Work, index: int, column: int) -> None:
+def search_categories(problem: HistProblem, work: HistWork, index: int, column: int) -> None:
     """Give a node the best cut of a categorical column, if that is better than its own.
 
     The left side is a run from either end of the ranking, up to its middle. Rare categories are
@@ -161,7 +168,7 @@ def search_categories(problem: Problem, work: Work, index: int, column: int) -> 
     if not _may_cut(problem, node.search, column):
         return
     at = node.histogram + problem.starts[column]
-    ranking = _rank_categories(work.pool, node, at, n_bins + problem.has_gaps[column])
+    ranking = _rank_categories(work.pool, node, at, n_bins + problem.has_missing[column])
     if len(ranking) < 2:
         return
     half, winners = (len(ranking) + 1) // 2, range(0)

@@ -1,36 +1,41 @@
 """``HistGradientBoostingRegressor`` and ``HistGradientBoostingClassifier``."""
 
 from collections.abc import Sequence
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 
-from dask_stability.errors import Unsupported
-from dask_stability.kernels.base import Fitted, Kernel, require_defaults, unknown_value
+from dask_stability.kernels.base import (
+    Fitted,
+    Kernel,
+    Ranges,
+    is_count,
+    require_within,
+)
 from dask_stability.kernels.features import Features
-from dask_stability.kernels.histogram import columns
-from dask_stability.kernels.histogram.binning import bin_table
 from dask_stability.kernels.histogram.boosting import boost
-from dask_stability.kernels.histogram.layout import MOST_LEAVES, Problem
-from dask_stability.kernels.histogram.release import IS_BEFORE_1_10
-from dask_stability.kernels.histogram.tallies import summed_blocks
-from dask_stability.kernels.histogram.training import Training
+from dask_stability.kernels.histogram.growing import summed_blocks
+from dask_stability.kernels.histogram.layout import IS_BEFORE_1_10, MOST_LEAVES, HistProblem
+from dask_stability.kernels.histogram.training import (
+    Training,
+    bin_table,
+    columns_by_kind,
+    searched_columns,
+)
 from dask_stability.study.resampling.base import Draw
 from dask_stability.study.sample import Sample
 
-_KNOWN = (
-    *("loss", "learning_rate", "max_iter", "l2_regularization", "max_bins", "class_weight"),
-    *("max_leaf_nodes", "max_depth", "min_samples_leaf", "max_features", "categorical_features"),
-    *("early_stopping", "validation_fraction", "n_iter_no_change", "tol", "random_state"),
-)
-#: The compiled code relies on these, and a search may hold a candidate that no fit has checked.
-_RANGES = {
-    "max_bins": (2, 255),
-    "max_leaf_nodes": (2, np.inf),
-    **dict.fromkeys(("max_iter", "max_depth", "min_samples_leaf", "n_iter_no_change"), (1, np.inf)),
+_RANGES: Ranges = {
+    "loss": lambda v: v in ("squared_error", "poisson", "log_loss"),
+    "max_bins": lambda v: is_count(v, 2) and v <= 255,
+    "max_leaf_nodes": lambda v: v is None or is_count(v, 2),
+    "max_depth": lambda v: v is None or is_count(v),
+    **dict.fromkeys(("max_iter", "min_samples_leaf", "n_iter_no_change"), is_count),
 }
-_LOSSES = "squared_error", "poisson", "log_loss"
+_FREE = (
+    *("learning_rate", "l2_regularization", "class_weight", "max_features", "categorical_features"),
+    *("early_stopping", "validation_fraction", "tol", "random_state"),
+)
 #: Numbers in the histograms of a tree whose every leaf had one: 2 GB, of which little is touched.
 _MOST_POOL = 2**28
 
@@ -44,40 +49,23 @@ class HistogramKernel(Kernel):
     """
 
     name = "histogram-boosting"
-    is_seeded = takes_gaps = takes_categories = True
+    is_seeded = takes_missing = takes_categories = True
     takes_float32 = True  # the model turns any table into float64
     size_parameter = "max_iter"
     typical_gain = 10.0
 
     def __init__(self, estimator: Any, sample: Sample) -> None:
         super().__init__(estimator, sample)
-        require_defaults(self.model, *_KNOWN)
-        if self.model.loss not in _LOSSES:
-            raise unknown_value(self.model, "loss")
-        for name, (lowest, highest) in _RANGES.items():
-            value = getattr(self.model, name)
-            if value is None and name in ("max_leaf_nodes", "max_depth"):
-                continue
-            if not (isinstance(value, Integral) and lowest <= int(value) <= highest):
-                raise unknown_value(self.model, name)
+        require_within(self.model, _RANGES, *_FREE)
 
     def admit(self, features: Features) -> None:
         super().admit(features)
-        columns.by_kind(self.model, features)
+        columns_by_kind(self.model, features)
 
-    def fit(
-        self, features: Features, draws: Sequence[Draw], *, leverage: bool = False
-    ) -> list[Fitted | None]:
-        each = (self.stages(features, draw, [self.model.max_iter]) for draw in draws)
-        return [stages[0] if stages else None for stages in each]
-
-    def stages(self, features: Features, draw: Draw, sizes: Sequence[int]) -> list[Fitted] | None:
+    def stages(self, features: Features, draw: Draw, sizes: Sequence[int]) -> list[Fitted]:
         # Small weights make for rounded sums, and a scan in each direction makes for many ties.
-        in_order = IS_BEFORE_1_10 and self.sample.weights is not None and features.has_gaps
-        try:
-            return self._boost(features, draw, sizes, in_order=in_order)
-        except Unsupported:
-            return None
+        in_order = IS_BEFORE_1_10 and self.sample.weights is not None and features.has_missing
+        return self._boost(features, draw, sizes, in_order=in_order)
 
     def retrace(self, features: Features, draw: Draw, fitted: Any) -> Fitted | None:
         return self._boost(features, draw, [self.model.max_iter], in_order=True)[0]
@@ -85,9 +73,9 @@ class HistogramKernel(Kernel):
     def _boost(
         self, features: Features, draw: Draw, sizes: Sequence[int], *, in_order: bool
     ) -> list[Fitted]:
-        model, training = self.model, Training.of(self.model, self.sample, draw)
+        model, training = self.model, Training(self.model, self.sample, draw)
         members, baseline = training.members(features, in_order=in_order), training.baseline()
-        categorical, numbers = columns.by_kind(model, features)
+        categorical, numbers = columns_by_kind(model, features)
         binned = bin_table(categorical, numbers, training, members, max_bins=model.max_bins)
         n_leaves = self._most_leaves(len(training.rows))
         if n_leaves > MOST_LEAVES or n_leaves * binned.starts[-1] > _MOST_POOL:
@@ -95,14 +83,14 @@ class HistogramKernel(Kernel):
         weights = np.ones(features.n_rows) if training.weights is None else training.weights
         judged_weight = weights[training.judged]
         n_searches = sizes[-1] * len(baseline) * (2 * n_leaves - 1)
-        problem = Problem(
+        problem = HistProblem(
             *binned,
             target=training.target[members.rows[members.rows < features.n_rows]],
             weight=weights[members.rows[: len(members.copies)]].astype(np.float64),
             copies=members.copies,
             judged=members.position[training.judged],
             judged_weight=judged_weight / judged_weight.sum(),
-            searched=columns.searched(
+            searched=searched_columns(
                 model, draw, n_searches=n_searches, n_columns=features.n_columns
             ),
             n_categorical=len(categorical),
@@ -114,7 +102,7 @@ class HistogramKernel(Kernel):
             l2=float(model.l2_regularization),
             patience=int(model.n_iter_no_change),
             tolerance=float(model.tol),
-            scans_gaps_backwards=IS_BEFORE_1_10,
+            scans_missing_backwards=IS_BEFORE_1_10,
             sums_in_pairs=in_order and not IS_BEFORE_1_10,
             blocks=summed_blocks(model.max_bins + 1),
         )

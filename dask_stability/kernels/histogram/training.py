@@ -1,47 +1,56 @@
-"""What a model makes of a draw before its first tree: weights, held-out rows and a baseline."""
+"""What a model makes of a draw before its first tree: weights, held-out rows, a baseline, bins."""
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from collections.abc import Sequence
+from functools import cache
+from math import ceil
+from numbers import Integral
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
+from numba import uint64 as u64
 from scipy import special
 
 from dask_stability.errors import Unsupported
+from dask_stability.jit import compiled
+from dask_stability.kernels.base import unknown_value
 from dask_stability.kernels.class_weights import balancing, looked_up
-from dask_stability.kernels.features import Features
-from dask_stability.kernels.histogram.holdout import held_out
-from dask_stability.kernels.histogram.layout import BINOMIAL, MULTINOMIAL, POISSON, SQUARED_ERROR
+from dask_stability.kernels.features import Column, Features, UsersFeatures
+from dask_stability.kernels.histogram.layout import (
+    BINOMIAL,
+    CELL,
+    IS_BEFORE_1_10,
+    MULTINOMIAL,
+    POISSON,
+    SQUARED_ERROR,
+)
 from dask_stability.study.plan import Array
 from dask_stability.study.resampling.base import MOST_ROWS_UNSTOPPED, Draw
 from dask_stability.study.resampling.seeds import legacy_stream
 from dask_stability.study.sample import Sample
 
 _EPSILON = np.finfo(np.float64).eps
+_SUBSAMPLE = 200_000  # rows, above which scikit-learn finds its bins on so many drawn at random
+_LARGEST = 1e300  # it moves thresholds down to this
+#: Cells of the columns that are tallied in one pass over the rows: 128 kB, which stay in the cache.
+_GROUP_CELLS = 4096
+_NO_WEIGHTS = np.empty(0)
+_MOST_CHOICES = 2**24  # searches times columns: their random numbers take up to 256 MB
+_MOST_BY_FLOYD = 10_000  # columns, beyond which NumPy may choose in another way
 
 
-class Members(NamedTuple):
-    """The rows that go down the trees: those in the bag, and then the riders."""
+class TreeRows(NamedTuple):
+    """The rows that go down the trees: those in the bag, then others that need predictions."""
 
     rows: Array
     copies: Array  # that each row in the bag stands for
     position: Array  # among these, of each row of the table that is one of them
 
 
-@dataclass(frozen=True)
 class Training:
-    """One model's view of one draw."""
+    """What a model makes of one draw. `Unsupported` leaves it to the model to explain a bad one."""
 
-    draw: Draw
-    loss: int
-    classes: Array  # those that the draw holds, as positions among the sample's
-    target: Array  # for each training row; a class is its position in ``classes``
-    weights: Array | None  # for each training row
-    rows: Array  # that trees are grown on, in the model's order and with repeats
-    judged: Array  # whose loss decides when to stop; none without early stopping
-
-    @classmethod
-    def of(cls, model: Any, sample: Sample, draw: Draw) -> Self:
-        """`Unsupported` leaves it to the model to explain what is wrong with a draw."""
+    def __init__(self, model: Any, sample: Sample, draw: Draw) -> None:
         assert sample.target is not None
         target, weights, classes = sample.target, sample.weights, np.empty(0, np.int64)
         if sample.classes is None:
@@ -61,9 +70,14 @@ class Training:
                 raise Unsupported("a resample has negative weights, or none above zero")
         if loss == POISSON and (target.min() < 0 or not target[rows].any()):
             raise Unsupported("a resample's outcomes are not counts")
-        return cls(draw, loss, classes, target.astype(np.float64), weights, rows, judged)
+        self.draw, self.loss = draw, loss
+        self.classes = classes  # those that the draw holds, as positions among the sample's
+        # For each training row. A class is its position in ``classes``.
+        self.target, self.weights = target.astype(np.float64), weights
+        self.rows = rows  # that trees are grown on, in the model's order and with repeats
+        self.judged = judged  # the rows whose loss decides when to stop, if any
 
-    def members(self, features: Features, *, in_order: bool) -> Members:
+    def members(self, features: Features, *, in_order: bool) -> TreeRows:
         """Each distinct row once; or, ``in_order``, each copy where the model would have it."""
         counts = np.bincount(self.rows, minlength=len(features.columns[0]))
         bag = self.rows if in_order else np.flatnonzero(counts)
@@ -72,12 +86,9 @@ class Training:
         rows = np.append(bag, np.flatnonzero(is_needed & (counts == 0)))
         position = np.empty(len(counts), np.int64)
         position[rows] = np.arange(len(rows))
-        return Members(
+        return TreeRows(
             rows, np.ones(len(bag)) if in_order else counts[bag].astype(np.float64), position
         )
-
-    def stream(self) -> np.random.RandomState:
-        return legacy_stream(own_seeds(self.draw)[0])
 
     def baseline(self) -> Array:
         """The raw prediction of a model with no trees, for each tree of a round."""
@@ -120,9 +131,9 @@ def _are_usable(weights: Array) -> bool:
 
 
 def _class_weights(model: Any, y: Array, n_classes: int) -> Array:
-    """The model looks a class up by its position among those of the draw, and not by its label."""
+    """Each class's weight. A dictionary is read by position among the draw's classes, not label."""
     if model.class_weight == "balanced":
-        return balancing(np.bincount(y), if_absent=0.0)
+        return balancing(np.bincount(y))
     return looked_up(model.class_weight, np.arange(n_classes))
 
 
@@ -137,3 +148,254 @@ def _split(model: Any, draw: Draw, strata: Array | None) -> tuple[Array, Array]:
         return rows, rows
     fraction, random = model.validation_fraction, legacy_stream(own_seeds(draw)[0])
     return held_out(rows, fraction, None if strata is None else strata[rows], random)
+
+
+def held_out(
+    rows: Array, size: float, classes: Array | None, random: np.random.RandomState
+) -> tuple[Array, Array]:
+    """The split that ``train_test_split`` makes, without its loops over rows, which hold the GIL.
+
+    Return the rows that are kept, in its order, and the others, in any.
+    ``size`` is a number of rows or a share. ``classes`` has one for each row, and skips no number.
+    """
+    n_out = int(size) if isinstance(size, Integral) else ceil(size * len(rows))
+    n_kept = len(rows) - n_out
+    totals = np.array([len(rows)]) if classes is None else np.bincount(classes)
+    if min(n_kept, n_out) < len(totals) or totals.min() < 2:
+        raise Unsupported("a resample has too few rows to hold some out")
+    if classes is None:
+        shuffled = random.permutation(rows)
+        return shuffled[n_out:], shuffled[:n_out]
+    quotas = _apportion(n_kept, totals, random)
+    _apportion(n_out, totals - quotas, random)  # it can only give the rest, but may draw on the way
+    by_class = [random.permutation(rows[classes == k]) for k in range(len(totals))]
+    kept, out = zip(*map(np.split, by_class, quotas[:, None]), strict=True)
+    return random.permutation(np.concatenate(kept)), np.concatenate(out)
+
+
+def _apportion(n_seats: int, totals: Array, random: np.random.RandomState) -> Array:
+    """The method of largest remainders, with ties drawn by lot."""
+    remainders, seats = np.modf(totals / totals.sum() * n_seats)
+    while (n_left := n_seats - int(seats.sum())) > 0:
+        next_in_line = np.flatnonzero(remainders == remainders.max())
+        seats[random.permutation(next_in_line)[:n_left]] += 1
+        remainders[next_in_line] = -1
+    return seats.astype(np.int64)
+
+
+class Binned(NamedTuple):
+    """The first fields of a `HistProblem`."""
+
+    bins: Array
+    n_bins: Array
+    has_missing: Array
+    starts: Array
+    groups: Array
+    places: Array
+
+
+def bin_table(
+    categorical: Sequence[Column],
+    numbers: Sequence[Column],
+    training: Training,
+    members: TreeRows,
+    *,
+    max_bins: int,
+) -> Binned:
+    """Bin the members' values, with the categorical columns first."""
+    bins = np.empty((len(categorical) + len(numbers), len(members.rows)), np.uint8)
+    n_bins = [
+        _bin_categories(column, training.draw.counts, max_bins, members.rows, out)
+        for column, out in zip(categorical, bins, strict=False)
+    ]
+    rows, weights = _deciding_rows(training)
+    counts, shares = np.bincount(rows), _shares(max_bins)
+    for column, out in zip(numbers, bins[len(categorical) :], strict=True):
+        values, codes = column.levels
+        if len(values) and max(-values[0], values[-1]) > _LARGEST:
+            raise Unsupported("X holds numbers too large to bin")
+        below = _NO_WEIGHTS
+        if weights is not None and len(values) > max_bins:
+            below = _weight_up_to(column, rows, weights)
+        n_bins.append(_bin_numbers(values, codes, counts, below, shares, members.rows, out))
+    if IS_BEFORE_1_10 and 0 in n_bins:
+        raise Unsupported("a column of X has only missing values")
+    return _laid_out(bins, np.maximum(n_bins, 1), len(members.copies))
+
+
+def _deciding_rows(training: Training) -> tuple[Array, Array | None]:
+    """The rows, with repeats, that place the thresholds; and their weights."""
+    rows = training.rows
+    weights = None if training.weights is None else training.weights[rows]
+    if len(rows) > _SUBSAMPLE:
+        chances = None if weights is None else weights / weights.sum()
+        stream = legacy_stream(own_seeds(training.draw)[0])
+        return rows[stream.choice(len(rows), _SUBSAMPLE, p=chances)], None
+    return (rows, None) if weights is None else (rows[weights != 0], weights[weights != 0])
+
+
+@cache
+def _shares(max_bins: int) -> Array:
+    return np.linspace(0, 100, max_bins + 1)[1:-1] / 100
+
+
+def _weight_up_to(column: Column, rows: Array, weights: Array) -> Array:
+    """The weight at or below each level.
+
+    It is summed in scikit-learn's order, since with weights such as 0.1 a quantile often falls on
+    the very end of a level, and rounding then places the threshold.
+    """
+    values = column.values[rows]
+    if column.has_missing:
+        is_known = ~np.isnan(values)
+        values, rows, weights = values[is_known], rows[is_known], weights[is_known]
+    order = np.argsort(values)
+    if IS_BEFORE_1_10:  # it sorts twice, which moves equal values about
+        order = order[np.argsort(values[order], stable=False)]
+    levels, codes = column.levels
+    n_up_to = np.cumsum(np.bincount(codes[rows], minlength=len(levels)))
+    return np.append(0.0, np.cumsum(weights[order]))[n_up_to]
+
+
+@compiled
+def _bin_numbers(
+    values: Array,
+    codes: Array,
+    counts: Array,
+    weight_up_to: Array,
+    shares: Array,
+    members: Array,
+    out: Array,
+) -> int:
+    """Fill ``out`` with the members' bins; return their number, or 0 if all values are missing."""
+    totals = np.empty(len(values) + 1, np.int64)
+    for level in range(len(totals)):
+        totals[level] = 0
+    for row in range(len(counts)):
+        totals[u64(codes[row])] += counts[row]
+    present, up_to = np.empty(len(values)), np.empty(len(values))
+    n_present, n_rows, is_weighted = 0, 0, len(weight_up_to) > 0
+    for level in range(len(values)):
+        n_rows += totals[level]
+        present[u64(n_present)] = values[level]
+        up_to[u64(n_present)] = weight_up_to[level] if is_weighted else n_rows
+        n_present += totals[level] > 0
+
+    has_own_bins = n_present <= len(shares) + 1
+    thresholds, n_thresholds, at = np.empty(len(shares)), 0, 0
+    for k in range(n_present - 1 if has_own_bins else len(shares)):
+        if has_own_bins:
+            threshold = (present[k] + present[k + 1]) / 2
+        else:
+            rank = shares[k] * up_to[n_present - 1]
+            while up_to[at] < rank:
+                at += 1
+            threshold = present[at]
+            if up_to[at] - rank <= _EPSILON * is_weighted and at + 1 < n_present:
+                low, high = present[at], present[at + 1]  # the two formulas round differently
+                threshold = (low + high) / 2 if is_weighted else high - (high - low) / 2
+        if n_thresholds == 0 or threshold > thresholds[n_thresholds - 1]:
+            thresholds[n_thresholds] = threshold
+            n_thresholds += 1
+
+    bin_of, at = np.empty(len(values) + 1, np.uint8), 0
+    for level in range(len(values)):
+        while at < n_thresholds and thresholds[u64(at)] < values[level]:
+            at += 1
+        bin_of[level] = at
+    bin_of[len(values)] = n_thresholds + 1
+    for i in range(len(members)):
+        out[i] = bin_of[u64(codes[u64(members[i])])]
+    return n_thresholds + 1 if n_present else 0
+
+
+def _bin_categories(
+    column: Column, counts: Array, max_bins: int, members: Array, out: Array
+) -> int:
+    """Each category of the draw has a bin, and any other counts as a missing value."""
+    *totals, n_missing = column.totals(counts)
+    is_known = np.append(np.greater(totals, 0), False)
+    n_known = int(is_known.sum())
+    if n_known > max_bins or (n_known < 2 and n_missing):
+        raise Unsupported("a column of X has too many categories, or only one and missing values")
+    out[:] = np.where(is_known, np.cumsum(is_known) - 1, n_known)[column.levels.codes[members]]
+    return n_known
+
+
+def _laid_out(bins: Array, n_bins: Array, n_bag: int) -> Binned:
+    starts = np.append(0, np.cumsum(n_bins + 1)) * CELL
+    n_groups = -(-starts[-1] // (_GROUP_CELLS * CELL))
+    groups = np.unique(np.searchsorted(starts, np.arange(n_groups + 1) * starts[-1] // n_groups))
+    has_missing, places = np.zeros(len(bins), bool), np.empty(len(bins) * n_bag, np.uint16)
+    _place(bins, n_bins, starts, groups, n_bag, has_missing, places)
+    return Binned(bins, n_bins, has_missing, starts, groups, places)
+
+
+@compiled
+def _place(
+    bins: Array,
+    n_bins: Array,
+    starts: Array,
+    groups: Array,
+    n_bag: int,
+    has_missing: Array,
+    places: Array,
+) -> None:
+    for group in range(len(groups) - 1):
+        first, last = groups[group], groups[group + 1]
+        for column in range(first, last):
+            at, offset = first * n_bag + column - first, starts[column] - starts[first]
+            missing, n_missing = n_bins[column], 0
+            for row in range(n_bag):
+                own = bins[u64(column), row]
+                places[u64(at + row * (last - first))] = offset + own * CELL
+                n_missing += own == missing
+            has_missing[column] = n_missing > 0
+
+
+def columns_by_kind(model: Any, features: Features) -> tuple[list[Column], list[Column]]:
+    """The categorical columns, and the others."""
+    pairs = list(zip(features.columns, _are_categorical(model, features), strict=True))
+    numbers = [column for column, is_categorical in pairs if not is_categorical]
+    # A step may hand text on in an array, or a DataFrame, and the model reads them differently.
+    may_not_be_text = numbers if isinstance(features, UsersFeatures) else features.columns
+    if any(column.categories is not None for column in may_not_be_text):
+        raise Unsupported(f"{type(model).__name__} is given text or categories")
+    return [column for column, is_categorical in pairs if is_categorical], numbers
+
+
+def _are_categorical(model: Any, features: Features) -> Sequence[bool]:
+    chosen, n_columns = model.categorical_features, features.n_columns
+    if isinstance(chosen, str):  # "from_dtype"
+        return [column.is_pandas_category for column in features.columns]
+    chosen = np.asarray([] if chosen is None else chosen)
+    if chosen.dtype == bool and len(chosen) == n_columns:
+        return chosen.tolist()
+    labels: Any = range(n_columns)
+    if chosen.dtype.kind in "UO" and isinstance(features, UsersFeatures):
+        labels = features.X.columns if isinstance(features.X, pd.DataFrame) else []
+    if chosen.dtype == bool or not set(chosen.tolist()) <= set(labels):
+        raise unknown_value(model, "categorical_features")
+    return np.isin(labels, chosen).tolist()
+
+
+def searched_columns(model: Any, draw: Draw, *, n_searches: int, n_columns: int) -> Array:
+    """The columns that ``max_features`` leaves to each search in turn; empty if it leaves all."""
+    n_chosen = ceil(model.max_features * n_columns)
+    if n_chosen == n_columns:
+        return np.empty((0, 0), bool)
+    if n_searches * n_columns > _MOST_CHOICES or n_columns > _MOST_BY_FLOYD:
+        raise Unsupported(f"{type(model).__name__} chooses among too many columns, too often")
+    random = np.random.default_rng(own_seeds(draw)[1])
+    is_chosen = np.zeros((n_searches, n_columns), bool)
+    if IS_BEFORE_1_10:
+        is_chosen[:, :n_chosen] = True
+        return random.permuted(is_chosen, axis=1, out=is_chosen)
+    # ``Generator.choice`` for all searches at once. It is Floyd's algorithm, and then a shuffle,
+    # which matters here only for the random numbers that it uses up.
+    highest = np.arange(n_columns - n_chosen, n_columns)
+    limits = np.append(highest + 1, np.arange(n_chosen, 1, -1))
+    picks, each = random.integers(limits, size=(n_searches, len(limits))), np.arange(n_searches)
+    for pick, otherwise in zip(picks.T, highest, strict=False):
+        is_chosen[each, np.where(is_chosen[each, pick], otherwise, pick)] = True
+    return is_chosen

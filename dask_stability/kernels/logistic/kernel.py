@@ -1,17 +1,29 @@
-"""``LogisticRegression`` by its own solver's steps, on a draw's counts."""
+"""``LogisticRegression`` and ``LogisticRegressionCV`` by the steps of their own solvers."""
 
+import copy
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from dask_stability.attributes import Attributes
+from dask_stability.attributes.fitted import logistic_choices, rounded
 from dask_stability.errors import Unsupported
-from dask_stability.kernels.base import Fitted, Kernel, last_step, require_defaults
+from dask_stability.kernels.base import Fitted, Kernel, last_step, require_defaults, unless_refused
+from dask_stability.kernels.class_weights import LogitClassWeight
 from dask_stability.kernels.features import Features
-from dask_stability.kernels.logistic.problem import Bag, Table, bag_of, predict
-from dask_stability.kernels.logistic.settings import ClassWeights, Penalty, intercept_of, penalty_of
-from dask_stability.kernels.logistic.solvers import solver_for
+from dask_stability.kernels.logistic.problem import LogitBag, LogitTable, gather_bag, predict
+from dask_stability.kernels.logistic.solvers import (
+    HAS_ALPHA,
+    Penalty,
+    intercept_of,
+    paths_of,
+    penalty_of,
+    solver_for,
+)
+from dask_stability.kernels.tuning.folds import folds, require_known_splitter
+from dask_stability.kernels.tuning.scoring import Scorer
 from dask_stability.study.plan import Array
 from dask_stability.study.resampling.base import Draw, Stacked
 from dask_stability.study.sample import Sample
@@ -19,6 +31,8 @@ from dask_stability.study.sample import Sample
 #: With a smaller share of entries, a loop over those beats SIMD over every cell.
 _LEAST_DENSITY = 0.1
 _FEW_COLUMNS = 100  # with no more, the estimator's other work outweighs what it saves on zeros
+_READS_NO_LABELS = "neg_log_loss", "neg_brier_score", "roc_auc", "average_precision"
+_SAME_SCORES = 1e-5  # in the median, as rounding may move where some long fits stop
 
 
 class SolverKernel(Kernel):
@@ -38,7 +52,7 @@ class SolverKernel(Kernel):
         assert sample.classes is not None
         penalties = [penalty for path in self.paths for penalty in path]
         self.solver = solver_for(self.model, penalties, n_classes=len(sample.classes))
-        self.class_weights = ClassWeights(self.model, sample)
+        self.class_weights = LogitClassWeight(self.model, sample)
         self.intercept = intercept_of(self.model)
         self.name, self.is_seeded = f"logistic-{self.solver.name}", self.solver.is_seeded
         self.typical_gain = self.solver.typical_gain
@@ -58,7 +72,7 @@ class SolverKernel(Kernel):
             super().admit(features)
         elif not self.solver.takes_sparse:
             raise self.refusal("is given a sparse table")
-        elif features.has_categories or features.has_gaps or features.is_float32:
+        elif features.has_categories or features.has_missing or features.is_float32:
             raise self.refusal("is given text, missing values or float32")
         n_classes = len(self.sample.classes)
         n_scores = 1 if n_classes == 2 else n_classes
@@ -82,18 +96,16 @@ class SolverKernel(Kernel):
         else:
             n_points = len(points)
         predictions = np.zeros((len(draws), n_points, len(self.sample.classes)))
-        fits = [self._fit_into(out, features, d) for out, d in zip(predictions, draws, strict=True)]
+        pairs = zip(predictions, draws, strict=True)
+        fits = [unless_refused(self._fit_into, out, features, draw) for out, draw in pairs]
         return Stacked(fits, predictions)
 
     def _fit_into(self, out: Array, features: Features, draw: Draw) -> Fitted | None:
         if draw.columns is not None:
             features = features.selection(draw.columns.tolist())
-        try:
-            class_weights = self.class_weights(draw.counts)
-            bag = self._bag(self._table(features), self._for_model(draw), class_weights)
-            coefs, choices = self._solved(bag)
-        except Unsupported:
-            return None
+        class_weights = self.class_weights(draw.counts)
+        bag = self._bag(self._table(features), self._for_model(draw), class_weights)
+        coefs, choices = self._solved(bag)
         is_clear = predict(bag, coefs, features.points, out[None])
         if not (is_clear and (self.solver.has_exact_zeros or coefs.any())):
             return None
@@ -108,30 +120,96 @@ class SolverKernel(Kernel):
         )
         return Fitted(out, attributes=attributes)
 
-    def _table(self, features: Features) -> Table:
+    def _table(self, features: Features) -> LogitTable:
         sample, keeps_sparse = self.sample, self._keeps_sparse(features)
         key = "logistic table", keeps_sparse, sample.weights is None
-        return features.shared(key, lambda: Table(features, sample, keeps_sparse=keeps_sparse))
+        return features.shared(key, lambda: LogitTable(features, sample, keeps_sparse=keeps_sparse))
 
     def _for_model(self, draw: Draw) -> Draw:
-        """Behind a scaler alone, a draw still has the seeds of the whole pipeline."""
+        """The draw with the model's own seed, where it has those of a scaler's whole pipeline."""
         if self.is_seeded and self.has_scaler and draw.seed is None:
             return draw.for_part(self.model, "steps", 1, 1)
         return draw
 
-    def _bag(self, table: Table, draw: Draw, class_weights: Array) -> Bag:
-        return bag_of(
+    def _bag(self, table: LogitTable, draw: Draw, class_weights: Array) -> LogitBag:
+        return gather_bag(
             table, draw, class_weights, intercept=self.intercept, standardises=self.has_scaler
         )
 
-    def _solved(self, bag: Bag) -> tuple[Array, dict[str, float] | None]:
+    def _solved(self, bag: LogitBag) -> tuple[Array, dict[str, float] | None]:
         """The coefficients, and any parameters that were chosen on the way."""
         return self.solver.fit(bag, self.paths[0], whole=bag), None
 
 
 def _is_mostly_zeros(features: Features) -> bool:
-    """Judged by about a hundred training rows."""
+    """Whether a wide table is nearly all zeros, judged by about a hundred training rows."""
     if features.n_columns <= _FEW_COLUMNS:
         return False
     some = features.matrix[: features.n_rows : features.n_rows // 100 + 1]
     return bool(np.count_nonzero(some) < _LEAST_DENSITY / 2 * some.size)
+
+
+class TunedKernel(SolverKernel):
+    """``LogisticRegressionCV``: a path of penalties on each inner fold, then a final fit."""
+
+    takes_bags = takes_scaler = False  # a scaler sees the whole draw, and not each fold
+    known = "Cs", "alphas", "l1_ratios", "cv", "scoring", "use_legacy_attributes"
+
+    def __init__(self, estimator: Any, sample: Sample) -> None:
+        super().__init__(estimator, sample)
+        require_known_splitter(self.model)
+        self.name, self.is_seeded = f"{self.name}-cv", True
+        self.step = copy.copy(self.model)
+        if self.step.scoring == "warn":
+            self.step.scoring = None
+        self._scorer(self.class_weights.fixed)
+
+    def _paths(self) -> list[list[Penalty]]:
+        return paths_of(self.model)
+
+    def _scorer(self, class_weights: Array) -> Scorer:
+        """The estimator tells a scorer that the last class is the event, wherever it can."""
+        sample = self.sample
+        if HAS_ALPHA or self.step.scoring != "average_precision":
+            sample = replace(sample, classes=np.arange(len(class_weights)))
+        if HAS_ALPHA and self.model.class_weight is not None:
+            given = 1.0 if sample.weights is None else sample.weights
+            sample = replace(sample, weights=given * class_weights[sample.target])
+        return Scorer(self.step, sample)
+
+    def _search(self, whole: LogitBag) -> tuple[Array, Array]:
+        """The coefficients and the scores, each by fold, strength and L1 ratio."""
+        class_weights, table = self.class_weights(whole.draw.counts), whole.table
+        scorer, coefs, scores = self._scorer(class_weights), [], []
+        for fold in folds(self.model, whole.draw, self.sample):
+            bag = self._bag(table, fold.train, class_weights)
+            if len(bag.classes) != len(whole.classes):
+                raise Unsupported("an inner fold lacks a class")
+            found = np.stack([self.solver.fit(bag, path, whole=whole) for path in self.paths], 1)
+            predictions = np.zeros((found[..., 0].size, len(fold.test), table.n_classes))
+            is_clear = predict(bag, found, fold.test, predictions)
+            if not is_clear and self.step.scoring not in _READS_NO_LABELS:
+                raise Unsupported("rounding decides a label in an inner fold")
+            coefs.append(found)
+            scores.append(scorer(predictions, fold).reshape(found.shape[:2]))
+        return np.array(coefs), np.array(scores)
+
+    def _solved(self, bag: LogitBag) -> tuple[Array, dict[str, float] | None]:
+        coefs, scores = self._search(bag)
+        strength, ratio = np.unravel_index(scores.sum(axis=0).argmax(), scores.shape[1:])
+        start = coefs[:, strength, ratio].mean(axis=0)
+        best = self.paths[ratio][strength]
+        inverse = 1 / best.strength if best.strength else np.inf
+        values = {"alpha": best.strength, "C": inverse, "l1_ratio": best.l1_ratio}
+        choices = {name: rounded(values[name]) for name in logistic_choices(self.model)}
+        return self.solver.fit(bag, [best], whole=bag, start=start), choices
+
+    def retrace(self, features: Features, draw: Draw, fitted: Any) -> Fitted | None:
+        """Wrong scores might pick the right penalty on a few draws, so they are compared too."""
+        bag = self._bag(self._table(features), draw, self.class_weights(draw.counts))
+        ours, theirs = self._search(bag)[1], fitted.scores_
+        is_legacy = isinstance(theirs, dict)
+        theirs = next(iter(theirs.values())) if is_legacy else theirs.swapaxes(1, 2)
+        if ours.size != theirs.size or np.median(abs(ours.ravel() - theirs.ravel())) > _SAME_SCORES:
+            raise self.refusal("scores its inner folds otherwise than its kernel does")
+        return super().retrace(features, draw, fitted)

@@ -8,13 +8,14 @@ from typing import NamedTuple
 import numpy as np
 
 from dask_stability.jit import borrowed, inlined, subroutine
-from dask_stability.kernels.logistic.arithmetic import exp_of_negative, log1p
+from dask_stability.jit.arithmetic import exp_of_negative, log1p
+from dask_stability.kernels.products import add_strip
 from dask_stability.study.plan import Array
 
 STRIP = 128  # rows whose columns are still in the cache when the gradient reads them again
 
 
-class Problem(NamedTuple):
+class LogitProblem(NamedTuple):
     """The distinct rows of a draw. The sparse predictors come first, and an intercept last."""
 
     columns: Array  # the dense ones, one to a row
@@ -47,7 +48,7 @@ def add_scores(columns: Array, coef: Array, first: int, stop: int, out: Array) -
 
 
 @inlined
-def add_pulls(columns: Array, values: Array, first: int, stop: int, out: Array) -> None:
+def add_dots(columns: Array, values: Array, first: int, stop: int, out: Array) -> None:
     """Add ``columns @ values``, over some rows, to ``out``."""
     last = len(columns) - 1
     for j in range(0, last + 1, 4):
@@ -65,7 +66,7 @@ def add_pulls(columns: Array, values: Array, first: int, stop: int, out: Array) 
 
 
 @inlined
-def _binomial(problem: Problem, first: int, stop: int) -> float:
+def _binomial(problem: LogitProblem, first: int, stop: int) -> float:
     _, labels, weights, _, _, scores, residuals = problem
     loss = 0.0
     for r in range(np.uint64(first), np.uint64(stop)):
@@ -78,7 +79,7 @@ def _binomial(problem: Problem, first: int, stop: int) -> float:
 
 
 @inlined
-def _multinomial(problem: Problem, first: int, stop: int, work: Array) -> float:
+def _multinomial(problem: LogitProblem, first: int, stop: int, work: Array) -> float:
     _, labels, weights, _, _, scores, residuals = problem
     loss, start, size = 0.0, np.uint64(first), np.uint64(stop - first)
     highest, sums = work[0], work[1]
@@ -104,7 +105,11 @@ def _multinomial(problem: Problem, first: int, stop: int, work: Array) -> float:
 
 @subroutine
 def evaluate(
-    problem: Problem, sparse: SparsePart | None, work: Array | None, coef: Array, gradient: Array
+    problem: LogitProblem,
+    sparse: SparsePart | None,
+    work: Array | None,
+    coef: Array,
+    gradient: Array,
 ) -> float:
     """Return the summed loss, and fill in its gradient. Each None spares compiling some code.
 
@@ -129,13 +134,13 @@ def evaluate(
             loss += _multinomial(problem, first, stop, work)
         for k in range(len(scores)):
             if sparse is not None:
-                _add_sparse_pulls(sparse, residuals[k], first, stop, gradient[k * width :])
+                _add_sparse_dots(sparse, residuals[k], first, stop, gradient[k * width :])
             dense = gradient[(k + 1) * width - len(columns) :]
-            add_pulls(columns, residuals[k], first, stop, dense)
+            add_dots(columns, residuals[k], first, stop, dense)
     return loss
 
 
-def room_for(problem: Problem) -> Array | None:
+def room_for(problem: LogitProblem) -> Array | None:
     """What ``evaluate`` works in; two classes need nothing."""
     return None if len(problem.scores) == 1 else np.empty((2, STRIP))
 
@@ -151,17 +156,17 @@ def _add_sparse_scores(sparse: SparsePart, coef: Array, first: int, stop: int, o
 
 
 @inlined
-def _add_sparse_pulls(sparse: SparsePart, pulls: Array, first: int, stop: int, out: Array) -> None:
+def _add_sparse_dots(sparse: SparsePart, factors: Array, first: int, stop: int, out: Array) -> None:
     starts, positions, values = sparse
     for r in range(first, stop):
-        pull = pulls[r]
+        factor = factors[r]
         for entry in range(starts[r], starts[r + 1]):
-            out[positions[entry]] += pull * values[entry]
+            out[positions[entry]] += factor * values[entry]
 
 
 @inlined
 def to_penalised_mean(
-    problem: Problem, strength: float, coef: Array, loss: float, gradient: Array
+    problem: LogitProblem, strength: float, coef: Array, loss: float, gradient: Array
 ) -> float:
     """Add an L2 penalty on all but the intercepts, and divide by the total weight."""
     width = len(coef) // len(problem.scores)
@@ -172,3 +177,20 @@ def to_penalised_mean(
     for j in range(len(coef)):
         gradient[j] /= problem.total
     return loss / problem.total
+
+
+@subroutine
+def binomial_curvatures(problem: LogitProblem, factor: float, out: Array) -> None:
+    """Each row's weight, times its outcome's variance, times ``factor``."""
+    weights, scores = problem.weights, problem.scores
+    for r in range(len(out)):
+        small = exp_of_negative(-abs(scores[0, r]))
+        out[r] = factor * weights[r] * small / ((1 + small) * (1 + small))
+
+
+@subroutine
+def products(columns: Array, chosen: Array, weights: Array) -> Array:
+    """The weighted cross-products of some columns."""
+    out = np.zeros((len(chosen), len(chosen)))
+    add_strip(columns, chosen, weights, 0, len(weights), out)
+    return out

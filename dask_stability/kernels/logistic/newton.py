@@ -7,10 +7,15 @@ the rest to coordinate descent, which stops at a duality gap.
 import numpy as np
 
 from dask_stability.jit import inlined, subroutine, vectorised
-from dask_stability.kernels.duality import duality_gap
-from dask_stability.kernels.logistic.arithmetic import add, dot, scale
-from dask_stability.kernels.logistic.curvature import binomial_curvatures, products
-from dask_stability.kernels.logistic.loss import Problem, evaluate, to_penalised_mean
+from dask_stability.jit.arithmetic import dot, scale
+from dask_stability.kernels.descent import duality_gap, screen, sweep
+from dask_stability.kernels.logistic.loss import (
+    LogitProblem,
+    binomial_curvatures,
+    evaluate,
+    products,
+    to_penalised_mean,
+)
 from dask_stability.study.plan import Array
 
 _EPSILON = float(np.finfo(np.float64).eps)
@@ -18,15 +23,15 @@ _EPSILON = float(np.finfo(np.float64).eps)
 _DECREASE, _MOST_HALVINGS, _MOST_SWEEPS, _FEW_SWEEPS = 2.0**-11, 21, 1000, 4
 _MOST_FLAT = 0.25  # it gives up if this share of the weight has no curvature
 _FLAT_SCORE = 30.0  # well short of where a row's curvature could round to zero
-#: A pivot, beside its column's diagonal and beside the largest. The estimator warns, and changes
-#: its solver, at a condition number a thousand times the second's inverse.
+#: The least pivot, as a share of its column's diagonal, and of the largest diagonal. The estimator
+#: warns, and changes its solver, at a condition number a thousand times the second's inverse.
 _LEAST_OWN_PIVOT, _LEAST_PIVOT = 1e-9, 1e-13
 _ROUNDING = 1e-13  # of the loss, relative to it
 
 
 @subroutine
-def _hessian(problem: Problem, free: Array) -> Array:
-    """Of the mean loss, over the coefficients at the positions ``free``."""
+def _hessian(problem: LogitProblem, free: Array) -> Array:
+    """The Hessian of the mean loss, over the coefficients at the positions ``free``."""
     columns, labels, weights, total, _, scores, residuals = problem
     width, curvatures, every = len(columns), np.empty(len(weights)), np.arange(len(columns))
     whole = np.empty((len(scores) * width, len(scores) * width))
@@ -78,44 +83,29 @@ def _descend(
     ``norm`` is the squared length of the working response, which scales the gap.
     """
     size, skip = len(coef), len(slopes) - len(coef)
-    gram, targets, pulls = np.empty((size, size)), np.empty(size), np.empty(size)
+    gram, targets, correlations = np.empty((size, size)), np.empty(size), np.empty(size)
     is_kept = np.empty(size, np.bool_)
     for a in range(size):
         for b in range(size):
             gram[a, b] = matrix[skip + min(a, b), skip + max(a, b)]
-        pulls[a], is_kept[a] = -slopes[skip + a], gram[a, a] != 0
-        targets[a] = dot(gram[a], coef) + pulls[a]
-    is_due = True
+        correlations[a], is_kept[a] = -slopes[skip + a], gram[a, a] != 0
+        targets[a] = dot(gram[a], coef) + correlations[a]
+    is_due = True  # the linear kernel checks the gap at other times, as its estimators do
     for n_sweeps in range(_MOST_SWEEPS):
         if is_due:
-            gap, divisor = duality_gap(coef, targets, pulls, norm, l1, l2)
+            gap, divisor = duality_gap(coef, targets, correlations, norm, l1, l2)
             if n_sweeps and gap <= tol * norm:
                 return n_sweeps
-            radius = np.sqrt(2 * (abs(gap) + 4 * _EPSILON * norm)) / l1
-            for j in range(size if l1 else 0):
-                slack = 1 - abs(pulls[j] - l2 * coef[j]) / divisor
-                is_kept[j] &= slack <= radius * np.sqrt(gram[j, j] + l2)
-            for j in range(size if l1 else 0):
-                if coef[j] and not is_kept[j]:
-                    add(pulls, pulls, coef[j], gram[j])
-                    coef[j] = 0.0
-        moved, biggest, n_kept = 0.0, 0.0, 0
-        for j in range(size):
-            if is_kept[j]:
-                free = pulls[j] + coef[j] * gram[j, j]
-                value = np.copysign(max(abs(free) - l1, 0.0), free) / (gram[j, j] + l2)
-                change, coef[j] = value - coef[j], value
-                for b in range(size if change else 0):
-                    pulls[b] -= change * gram[j, b]
-                moved, biggest = max(moved, abs(change)), max(biggest, abs(value))
-                n_kept += 1
-        is_due = biggest == 0 or moved / biggest <= tol or (l1 > 0 and n_kept <= 1)
+            padded_gap = abs(gap) + 4 * _EPSILON * norm  # for rounding
+            screen(gram, coef, correlations, is_kept, l1, l2, (padded_gap, divisor))
+        has_settled = sweep(gram, coef, correlations, is_kept, l1, l2, tol)
+        is_due = has_settled or (l1 > 0 and is_kept.sum() <= 1)
     return _MOST_SWEEPS
 
 
 @subroutine
-def _response_norm(problem: Problem) -> float:
-    """Of the working response of two classes, weighted, and centred if there is an intercept."""
+def _response_norm(problem: LogitProblem) -> float:
+    """The weighted sum of squares of a binary working response, centred for any intercept."""
     curvatures = np.empty(len(problem.weights))
     binomial_curvatures(problem, 1.0, curvatures)
     scores, residuals = problem.scores[0], problem.residuals[0]
@@ -130,7 +120,7 @@ def _response_norm(problem: Problem) -> float:
 
 
 @inlined
-def _is_flat(problem: Problem) -> bool:
+def _is_flat(problem: LogitProblem) -> bool:
     scores, weights, flat = problem.scores, problem.weights, 0.0
     for r in range(len(weights)):
         flat += weights[r] * (abs(scores[0, r]) > _FLAT_SCORE)
@@ -139,7 +129,7 @@ def _is_flat(problem: Problem) -> bool:
 
 @subroutine
 def _assess(
-    problem: Problem, work: Array | None, coef: Array, l1: float, l2: float, gradient: Array
+    problem: LogitProblem, work: Array | None, coef: Array, l1: float, l2: float, gradient: Array
 ) -> tuple[float, float, float]:
     """Return the smooth part of the objective, its L1 part, and the steepest slope of their sum."""
     loss = evaluate(problem, None, work, coef, gradient)
@@ -156,7 +146,7 @@ def _assess(
 
 @vectorised
 def minimise(
-    problem: Problem,
+    problem: LogitProblem,
     work: Array | None,
     coef: Array,
     free: Array,

@@ -1,4 +1,8 @@
-"""Binary logistic regression, by quasi-Newton steps from the full-data fit and its Hessian."""
+"""Binary logistic regression to its optimum, by quasi-Newton steps from the full-data fit.
+
+It serves where `SolverKernel` does not, as for "newton-cg", if the estimator stops close enough to
+the optimum. Stores of released versions name it as their engine, and resume with it.
+"""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -6,13 +10,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dask_stability.jit import inlined, vectorised
+from dask_stability.jit import vectorised
+from dask_stability.jit.arithmetic import logistic
 from dask_stability.kernels.base import Fitted, Kernel, last_step, require_defaults, unknown_value
-from dask_stability.kernels.features import Features
-from dask_stability.kernels.logistic.settings import SAFE_ITERATIONS, limits_of, penalty_of
+from dask_stability.kernels.features import Features, UsersFeatures
+from dask_stability.kernels.logistic.loss import add_dots, add_scores
+from dask_stability.kernels.logistic.solvers import SAFE_ITERATIONS, limits_of, penalty_of
 from dask_stability.kernels.products import cross_products
-from dask_stability.kernels.users_features import UsersFeatures
-from dask_stability.kernels.variances import is_blurred, scaler_variances
+from dask_stability.kernels.variances import is_variance_lost, scaler_variances
 from dask_stability.study.plan import Array
 from dask_stability.study.resampling.base import Draw, Stacked, stacked
 from dask_stability.study.sample import Sample
@@ -48,8 +53,8 @@ class _Standardised(NamedTuple):
     squares: Array  # of the training rows, without the ones
 
 
-class _Solver:
-    """One model on one table."""
+class _Optimiser:
+    """Fits one model to many draws of one table at once."""
 
     def __init__(self, model: Any, sample: Sample, features: Features, *, has_scaler: bool) -> None:
         self.model, self.has_scaler, self.given = model, has_scaler, sample.weights
@@ -81,7 +86,7 @@ class _Solver:
         totals = sums[:, :1]
         means, squares = sums[:, 1:] / totals, np.matvec(self.table.squares, weights) / totals
         variances = scaler_variances(means, squares, shift=self.table.shifts, n_rows=totals)
-        return np.where(is_blurred(means, squares), np.nan, variances)
+        return np.where(is_variance_lost(means, squares), np.nan, variances)
 
     def _penalties(self, weights: Array) -> Array:
         """The penalty on each standardised coefficient; the intercept has none."""
@@ -97,7 +102,7 @@ class _Solver:
         return coef, self._inverse_hessians(weights, np.nan_to_num(coef), penalty)
 
     def _inverse_hessians(self, weights: Array, coefs: Array, penalties: Array) -> Array:
-        """NaN where ill-conditioned."""
+        """One for each row of ``weights``; NaN where it is ill-conditioned."""
         risks = _expit(np.vecmat(coefs, self.Z))
         hessians = cross_products(self.Z.T, weights * risks * (1 - risks))
         values, vectors = np.linalg.eigh(hessians + penalties[:, None] * np.eye(len(self.Z)))
@@ -179,7 +184,7 @@ class OptimumKernel(Kernel):
         self, features: Features, draws: Sequence[Draw], *, leverage: bool = False
     ) -> list[Fitted | None]:
         solver = features.shared(
-            self, lambda: _Solver(self.model, self.sample, features, has_scaler=self.has_scaler)
+            self, lambda: _Optimiser(self.model, self.sample, features, has_scaler=self.has_scaler)
         )
         return solver.fit(draws, features.points)
 
@@ -203,7 +208,7 @@ def _standardised(features: Features) -> _Standardised:
 
 
 def _has_rare_predictor(features: Features, sample: Sample) -> bool:
-    """Carriers are the rows that differ from a column's typical value."""
+    """Whether either outcome is scarce among the rows that differ from a column's median."""
     is_carrier = features.matrix[: features.n_rows] != _typical_values(features)
     is_event = sample.target == 1
     n_carriers, n_events = is_carrier.sum(axis=0), is_carrier[is_event].sum(axis=0)
@@ -221,38 +226,19 @@ def _bfgs(inverses: Array, moves: Array, changes: Array) -> Array:
     return np.asarray(inverses + update + update.mT)
 
 
-@inlined
-def _risk(score: float) -> float:
-    """The logistic function to within 1e-14, as arithmetic: a call to ``exp`` prevents SIMD."""
-    small, power = -min(max(score, -40.0), 40.0) / 128, 1.0  # beyond 40, a risk rounds to 0 or 1
-    for term in range(9, 0, -1):  # the series of exp, at 1/128 of the score
-        power = 1 + power * small * (1 / term)
-    for _ in range(7):  # raises that to the power 128
-        power *= power
-    return 1 / (1 + power)
-
-
 @vectorised
 def _gradients(Z: Array, y: Array, weights: Array, chosen: Array, coefs: Array) -> Array:
     """The gradient of the summed loss at each row of ``coefs``, under the chosen weights."""
-    out, work = np.zeros(coefs.shape), np.empty(_STRIP)
-    for start in range(0, len(y), _STRIP):
-        first, size = np.uint64(start), np.uint64(min(_STRIP, len(y) - start))
-        for i in range(len(chosen)):
-            for r in range(size):
+    out, work = np.zeros(coefs.shape), np.empty(len(y))
+    for first in range(0, len(y), _STRIP):
+        stop = min(first + _STRIP, len(y))
+        for i, draw in enumerate(chosen):
+            for r in range(np.uint64(first), np.uint64(stop)):
                 work[r] = 0.0
-            for j in range(len(Z)):
-                coef = coefs[i, j]
-                for r in range(size):
-                    work[r] += coef * Z[j, first + r]
-            draw = chosen[i]
-            for r in range(size):
-                work[r] = weights[draw, first + r] * (_risk(work[r]) - y[first + r])
-            for j in range(len(Z)):
-                total = 0.0
-                for r in range(size):
-                    total += work[r] * Z[j, first + r]
-                out[i, j] += total
+            add_scores(Z, coefs[i], first, stop, work)
+            for r in range(np.uint64(first), np.uint64(stop)):
+                work[r] = weights[draw, r] * (logistic(work[r]) - y[r])
+            add_dots(Z, work, first, stop, out[i])
     return out
 
 

@@ -5,11 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from dask_stability.errors import Unsupported
-from dask_stability.jit import inlined, vectorised
+from dask_stability.jit import CACHE_LINE, aligned, inlined, vectorised
+from dask_stability.jit.arithmetic import exp_of_negative
 from dask_stability.kernels.features import Features
-from dask_stability.kernels.logistic.arithmetic import exp_of_negative
-from dask_stability.kernels.logistic.loss import Problem, SparsePart
-from dask_stability.kernels.memory import CACHE_LINE, aligned
+from dask_stability.kernels.logistic.loss import LogitProblem, SparsePart
 from dask_stability.kernels.variances import is_constant
 from dask_stability.study.plan import Array
 from dask_stability.study.resampling.base import Draw
@@ -21,7 +20,7 @@ _NEAR_TIE = 1e-12  # between log odds this close, the estimator's rounding picks
 _is_constant = inlined(is_constant)
 
 
-class Table:
+class LogitTable:
     """A kernel's table and outcomes, in the one form for which the loops are compiled."""
 
     def __init__(self, features: Features, sample: Sample, *, keeps_sparse: bool) -> None:
@@ -43,17 +42,17 @@ def _read_only(values: Array, dtype: type) -> Array:
     return view
 
 
-class Bag(NamedTuple):
-    """A draw as the model sees it."""
+class LogitBag(NamedTuple):
+    """A draw's distinct rows, scaled and weighted as the model is given them."""
 
-    table: Table
+    table: LogitTable
     draw: Draw
     copies: Array  # how many the draw holds of each of the problem's rows
     classes: Array  # the codes of those that the draw holds
     centres: Array  # the model is given ``(x - centres) * factors``
     factors: Array
     intercept: float
-    problem: Problem
+    problem: LogitProblem
     sparse: SparsePart | None
 
     @property
@@ -65,9 +64,14 @@ class Bag(NamedTuple):
         return np.zeros(len(self.problem.scores) * self.width)
 
 
-def bag_of(
-    table: Table, draw: Draw, class_weights: Array, *, intercept: float, standardises: bool = False
-) -> Bag:
+def gather_bag(
+    table: LogitTable,
+    draw: Draw,
+    class_weights: Array,
+    *,
+    intercept: float,
+    standardises: bool = False,
+) -> LogitBag:
     """Raise `Unsupported` unless the draw has two classes, and each of its classes has weight."""
     counts = _read_only(draw.counts, np.int64)
     rows, copies, classes, labels, weights, total = _weigh(
@@ -81,7 +85,7 @@ def bag_of(
     room = aligned((n_dense + 2 * n_scores, len(rows)))
     columns, scores, residuals = room[:n_dense], room[n_dense:-n_scores], room[-n_scores:]
     centres, factors = _gather(table.columns, rows, copies, intercept, standardises, columns)
-    problem = Problem(
+    problem = LogitProblem(
         columns=columns,
         labels=labels,
         weights=weights,
@@ -96,7 +100,7 @@ def bag_of(
         sparse = SparsePart(
             part.indptr.astype(np.uint64), part.indices.astype(np.uint32), part.data
         )
-    return Bag(
+    return LogitBag(
         table=table,
         draw=draw,
         copies=copies,
@@ -175,7 +179,7 @@ def _gather(
     return centres, factors
 
 
-def predict(bag: Bag, coefs: Array, points: slice | Array, out: Array) -> bool:
+def predict(bag: LogitBag, coefs: Array, points: slice | Array, out: Array) -> bool:
     """For each fit in ``coefs``, fill ``out`` with every class's probability at each point.
 
     Return whether each point's label is clear of rounding.
@@ -225,9 +229,9 @@ def _predict(
                 highest[r] = max(highest[r], score)
         for k in range(len(classes)):
             for r in range(n_points):
-                gap = odds[k, r] - highest[r]
-                n_doubts += (not gap <= -_NEAR_TIE) & ((gap != 0) | (highest[r] != 0))
-                odds[k, r] = exp_of_negative(gap)
+                shortfall = odds[k, r] - highest[r]
+                n_doubts += (not shortfall <= -_NEAR_TIE) & ((shortfall != 0) | (highest[r] != 0))
+                odds[k, r] = exp_of_negative(shortfall)
                 sums[r] += odds[k, r]
         for r in range(n_points):
             n_doubts -= highest[r] != 0  # the best class is no rival to itself

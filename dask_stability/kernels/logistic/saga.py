@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from dask_stability.jit import inlined, vectorised
-from dask_stability.kernels.logistic.arithmetic import exp_of_negative
-from dask_stability.kernels.xorshift import below, next_state
+from dask_stability.jit.arithmetic import exp_of_negative, logistic
+from dask_stability.kernels.streams import below, next_state
 from dask_stability.study.plan import Array
 
 LANES = 8  # rows are padded to a multiple of this, so that no loop has a remainder
@@ -24,8 +24,7 @@ class Memory(NamedTuple):
 @inlined
 def _to_probabilities(scores: Array) -> None:
     if len(scores) == 1:
-        small = exp_of_negative(-abs(scores[0]))
-        scores[0] = (1.0 if scores[0] > 0 else small) / (1 + small)
+        scores[0] = logistic(scores[0])
         return
     highest, total = -np.inf, 0.0
     for k in range(len(scores)):

@@ -1,26 +1,131 @@
-"""Each solver as the estimator calls it. A solver's loops are compiled only if it is used."""
+"""An estimator's parameters, however its release spells them, and the solver that they call for.
+
+A solver's loops are compiled only if it is used.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from math import ceil
-from typing import Any
+from numbers import Integral, Real
+from typing import Any, NamedTuple
 
 import numpy as np
+from sklearn.linear_model import LogisticRegression
 
 from dask_stability.errors import Unsupported
 from dask_stability.kernels.base import unknown_value
-from dask_stability.kernels.logistic import lbfgs, liblinear_l1, liblinear_l2, newton, saga
+from dask_stability.kernels.logistic import lbfgs, liblinear, newton, saga
 from dask_stability.kernels.logistic.loss import room_for
-from dask_stability.kernels.logistic.problem import Bag
-from dask_stability.kernels.logistic.settings import (
-    HAS_ALPHA,
-    SAFE_ITERATIONS,
-    Penalty,
-    limits_of,
-    solver_of,
-)
+from dask_stability.kernels.logistic.problem import LogitBag
 from dask_stability.study.plan import Array
 from dask_stability.study.resampling.seeds import SEED_LIMIT, legacy_stream
+
+#: 1.10 names the penalty ``alpha``, and weighs rows in other ways than 1.9 did.
+HAS_ALPHA = "alpha" in LogisticRegression().get_params()
+#: A fit that needs more than this share of ``max_iter`` might have run out, and given a warning,
+#: on a similar resample or with other rounding.
+SAFE_ITERATIONS = 0.75
+_L1_RATIOS = {"l1": 1.0, "l2": 0.0, None: 0.0}
+
+
+class Penalty(NamedTuple):
+    """Added to the summed loss: ``strength * (l1_ratio |w|_1 + (1 - l1_ratio) |w|^2 / 2)``."""
+
+    strength: float
+    l1_ratio: float
+
+    @property
+    def l1(self) -> float:
+        return self.strength * self.l1_ratio
+
+    @property
+    def l2(self) -> float:
+        return self.strength * (1 - self.l1_ratio)
+
+
+def _strength(model: Any, name: str, value: Any) -> float:
+    """The penalty for a C or an alpha. A search may try values that the estimator rejects."""
+    if isinstance(value, Real):
+        number, is_inverse = float(value), name.startswith("C")
+        if is_inverse and number > 0:
+            return 1 / number
+        if not is_inverse and 0 <= number < np.inf:
+            return number
+    raise unknown_value(model, name)
+
+
+def _l1_ratio(model: Any, name: str, value: Any) -> float:
+    """The L1 share of the penalty. In scikit-learn 1.9, ``penalty`` overrules it if set."""
+    kind = getattr(model, "penalty", "deprecated")
+    if kind not in (*_L1_RATIOS, "deprecated") and (kind, model.solver) != ("elasticnet", "saga"):
+        raise unknown_value(model, "penalty")
+    if value is None and not HAS_ALPHA and kind != "elasticnet":
+        value = 0.0
+    if not (isinstance(value, Real) and 0 <= float(value) <= 1):
+        raise unknown_value(model, name)
+    return _L1_RATIOS.get(kind, float(value))
+
+
+def _spelling(model: Any, *, old: str, new: str) -> str:
+    """Which of two parameters gives the strength."""
+    if not HAS_ALPHA:
+        return old
+    if isinstance(getattr(model, old), str):
+        return new
+    if not np.array_equal(getattr(model, new), getattr(type(model)(), new)):
+        raise unknown_value(model, new)
+    return old
+
+
+def penalty_of(model: Any) -> Penalty:
+    name = _spelling(model, old="C", new="alpha")
+    strength = _strength(model, name, getattr(model, name))
+    if getattr(model, "penalty", "deprecated") is None:
+        strength = 0.0
+    return Penalty(strength, _l1_ratio(model, "l1_ratio", model.l1_ratio))
+
+
+def paths_of(model: Any) -> list[list[Penalty]]:
+    """The penalties that ``LogisticRegressionCV`` tries: a path for each L1 ratio."""
+    name = _spelling(model, old="Cs", new="alphas")
+    values = getattr(model, name)
+    if isinstance(values, Integral):
+        first, last = (-4, 4) if name == "Cs" else (4, -4)  # the estimator's grid, strongest first
+        values = np.logspace(first, last, max(0, int(values)))
+    ratios: Any = [None] if isinstance(model.l1_ratios, str | None) else model.l1_ratios
+    for given, parameter in (values, name), (ratios, "l1_ratios"):
+        if np.ndim(given) != 1 or not len(given):
+            raise unknown_value(model, parameter)
+    strengths = [_strength(model, name, value) for value in values]
+    ratios = [_l1_ratio(model, "l1_ratios", ratio) for ratio in ratios]
+    return [[Penalty(strength, ratio) for strength in strengths] for ratio in ratios]
+
+
+def solver_of(model: Any, *, has_l1: bool) -> str:
+    """The solver; for "auto", the one that it picks given no more columns than rows."""
+    if model.solver == "auto":
+        return "newton-cd-gram" if has_l1 else "lbfgs"
+    return str(model.solver)
+
+
+def limits_of(model: Any) -> tuple[float, int]:
+    """``tol`` and ``max_iter``."""
+    for name, kind in ("tol", Real), ("max_iter", Integral):
+        if not (isinstance(getattr(model, name), kind) and getattr(model, name) >= 0):
+            raise unknown_value(model, name)
+    return float(model.tol), int(model.max_iter)
+
+
+def intercept_of(model: Any) -> float:
+    """The value of the constant column, which only liblinear varies; 0 if there is none."""
+    is_scaled = model.solver == "liblinear" and isinstance(model.intercept_scaling, Real)
+    if not isinstance(model.fit_intercept, bool | np.bool_):
+        raise unknown_value(model, "fit_intercept")
+    if isinstance(model.intercept_scaling, Real) and not float(model.intercept_scaling) > 0:
+        raise unknown_value(model, "intercept_scaling")
+    if not model.fit_intercept:
+        return 0.0
+    return float(model.intercept_scaling) if is_scaled else 1.0
 
 
 class Solver(ABC):
@@ -37,7 +142,7 @@ class Solver(ABC):
 
     @abstractmethod
     def path(
-        self, bag: Bag, penalties: Sequence[Penalty], coef: Array, *, whole: Bag
+        self, bag: LogitBag, penalties: Sequence[Penalty], coef: Array, *, whole: LogitBag
     ) -> Iterator[int]:
         """Move ``coef`` to the fit for each penalty in turn, and yield the iterations, or -1.
 
@@ -45,7 +150,12 @@ class Solver(ABC):
         """
 
     def fit(
-        self, bag: Bag, penalties: Sequence[Penalty], *, whole: Bag, start: Array | None = None
+        self,
+        bag: LogitBag,
+        penalties: Sequence[Penalty],
+        *,
+        whole: LogitBag,
+        start: Array | None = None,
     ) -> Array:
         """A row of coefficients for each penalty. Raise `Unsupported` if any is in doubt."""
         coef = bag.zeros() if start is None else start.copy()
@@ -67,7 +177,7 @@ class Lbfgs(Solver):
         self.max_iter = int(SAFE_ITERATIONS * self.max_iter)
 
     def path(
-        self, bag: Bag, penalties: Sequence[Penalty], coef: Array, *, whole: Bag
+        self, bag: LogitBag, penalties: Sequence[Penalty], coef: Array, *, whole: LogitBag
     ) -> Iterator[int]:
         data = bag.problem, bag.sparse, room_for(bag.problem)
         for penalty in penalties:
@@ -79,7 +189,7 @@ class Newton(Solver):
     most_coefficients = 300  # beyond, the estimator's BLAS catches up
 
     def path(
-        self, bag: Bag, penalties: Sequence[Penalty], coef: Array, *, whole: Bag
+        self, bag: LogitBag, penalties: Sequence[Penalty], coef: Array, *, whole: LogitBag
     ) -> Iterator[int]:
         problem, descends = bag.problem, self.kind == "newton-cd-gram"
         n_copies = len(bag.draw.rows if bag.draw.given is None else bag.draw.given)
@@ -101,7 +211,7 @@ class Newton(Solver):
             )
 
     @staticmethod
-    def _free(bag: Bag, *, is_penalised: bool) -> tuple[Array, int]:
+    def _free(bag: LogitBag, *, is_penalised: bool) -> tuple[Array, int]:
         """The coefficients that move, and how many are intercepts.
 
         Adding the same to every class changes nothing, so the last keeps what is not penalised.
@@ -114,12 +224,12 @@ class Newton(Solver):
 
 
 class Liblinear(Solver):
-    """It starts each fit from zero, and counts rows as well as weighing them."""
+    """LIBLINEAR starts each fit from zero, and counts rows as well as weighing them."""
 
     name, is_seeded, skips_zeros = "liblinear", True, True
 
     def path(
-        self, bag: Bag, penalties: Sequence[Penalty], coef: Array, *, whole: Bag
+        self, bag: LogitBag, penalties: Sequence[Penalty], coef: Array, *, whole: LogitBag
     ) -> Iterator[int]:
         problem, draw = bag.problem, bag.draw
         copies = bag.copies if draw.given is None else np.sign(bag.copies)  # a member has weights
@@ -132,9 +242,9 @@ class Liblinear(Solver):
             C = 1 / penalty.strength
             coef[:] = 0
             if penalty.l1_ratio:
-                yield liblinear_l1.minimise(problem, coef, C, tol, self.max_iter, n_copies, seed)
+                yield liblinear.minimise_l1(problem, coef, C, tol, self.max_iter, n_copies, seed)
             else:
-                yield liblinear_l2.minimise(problem, coef, C, tol, self.max_iter)
+                yield liblinear.minimise_l2(problem, coef, C, tol, self.max_iter)
 
 
 class Saga(Solver):
@@ -142,7 +252,7 @@ class Saga(Solver):
     _RESCALING = 1e-9  # the estimator applies its L2 decay once that has compounded to this
 
     def path(
-        self, bag: Bag, penalties: Sequence[Penalty], coef: Array, *, whole: Bag
+        self, bag: LogitBag, penalties: Sequence[Penalty], coef: Array, *, whole: LogitBag
     ) -> Iterator[int]:
         problem, draw, n = bag.problem, bag.draw, len(bag.draw.rows)
         if bag.table.is_sparse or draw.given is not None or bag.copies.sum() != n:
@@ -194,8 +304,8 @@ class Saga(Solver):
         return float(step)
 
 
-def _squared_lengths(bag: Bag) -> Array:
-    """Of each row, with its intercept."""
+def _squared_lengths(bag: LogitBag) -> Array:
+    """Each row's squared length, with its intercept."""
     return np.asarray(np.einsum("ji,ji->i", bag.problem.columns, bag.problem.columns))
 
 

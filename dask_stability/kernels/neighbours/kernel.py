@@ -2,32 +2,36 @@
 
 A table that many draws share is listed once, deep enough for nearly all of them. Any other is
 searched among the rows of its draw. Both give the same bits, so which is used affects only speed.
+
+Where a tie or rounding could change a prediction, scikit-learn is asked about that point alone.
 """
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import cache
 from math import ceil, log2, sqrt
 from typing import Any
 
 import numpy as np
 import sklearn
+from sklearn.base import clone
+from threadpoolctl import ThreadpoolController
 
 from dask_stability.kernels.base import Fitted, Kernel, require_defaults, unknown_value
-from dask_stability.kernels.features import Features
-from dask_stability.kernels.neighbours import ties
-from dask_stability.kernels.neighbours.search import Listing, nearest
+from dask_stability.kernels.features import Features, UsersFeatures
+from dask_stability.kernels.neighbours.search import NeighbourLists, nearest
 from dask_stability.kernels.neighbours.votes import (
     DOUBTFUL,
-    MOST_BLUR,
     MOST_TIED,
+    MOST_WEIGHT_ERROR,
     SHORT,
-    Ballot,
+    Voters,
     vote,
 )
-from dask_stability.kernels.users_features import UsersFeatures
 from dask_stability.study.plan import Array
 from dask_stability.study.resampling.base import Draw
 from dask_stability.study.sample import Sample
+from dask_stability.study.tables import Table, take
 
 #: Lists are kept by insertion, whose cost grows with the square of their length.
 _MOST_NEIGHBOURS, _MOST_DEPTH = 200, 512
@@ -40,6 +44,14 @@ _COLUMNS_PER_PAIR, _COLUMNS_PER_ENTRY = 100, 10
 _MOST_PREPARED_COLUMNS = 400
 _LARGEST_NORM = 1e300  # squared; no distance between such rows overflows
 _EPSILON = np.finfo(np.float64).eps
+#: With more of the points to ask about, the kernel saves too little to be worth its own search.
+_MOST_ASKED = 0.5
+#: With few points, asking costs as much as a whole refit. That is worth it only for chance ties,
+#: which most draws lack.
+_FEW_POINTS, _CHANCE_TIES = 1000, 2
+_POWERS = {"euclidean": 2, "l2": 2, "manhattan": 1, "cityblock": 1, "l1": 1}
+_MOST_TREE_COLUMNS = 15  # beyond which ``algorithm="auto"`` is brute force
+_CLOSE_VOTE = 1e-12  # ``predict`` adds the same weights in another order, which moves far less
 
 
 class NeighboursKernel(Kernel):
@@ -52,7 +64,7 @@ class NeighboursKernel(Kernel):
         require_defaults(model, *known)
         if model.weights not in (None, "uniform", "distance"):
             raise unknown_value(model, "weights")
-        if (power := ties.power_of(model)) not in (1, 2):
+        if (power := power_of(model)) not in (1, 2):
             raise unknown_value(model, "metric" if power is None else "p")
         if not self._takes(model.n_neighbors):
             raise unknown_value(model, "n_neighbors")
@@ -81,38 +93,25 @@ class NeighboursKernel(Kernel):
         if not features.n_columns or not _norms(features).max() < _LARGEST_NORM:
             raise self.refusal("is given no columns, or numbers too large to square")
 
-    def fit(
-        self, features: Features, draws: Sequence[Draw], *, leverage: bool = False
-    ) -> list[Fitted | None]:
-        fits = (self.stages(features, draw, [self.model.n_neighbors]) for draw in draws)
-        return [stages[0] if stages else None for stages in fits]
-
-    def stages(self, features: Features, draw: Draw, sizes: Sequence[int]) -> list[Fitted] | None:
+    def stages(self, features: Features, draw: Draw, sizes: Sequence[int]) -> list[Fitted]:
         if not all(map(self._takes, sizes)) or max(sizes) > len(draw.rows):
-            return None
+            raise unknown_value(self.model, "n_neighbors")
         points = np.arange(len(_matrix(features)))[features.points]
         listing, lists = self._listed(features, draw, points, int(max(sizes)))
-        fits = []
-        for k in sizes:
-            predictions = self._predict(features, draw, points, int(k), listing, lists)
-            if predictions is None:
-                return None
-            fits.append(Fitted(predictions if self.n_classes else predictions[:, 0]))
-        return fits
+        each = [self._predict(features, draw, points, int(k), listing, lists) for k in sizes]
+        return [Fitted(found if self.n_classes else found[:, 0]) for found in each]
 
     def retrace(self, features: Features, draw: Draw, fitted: Any) -> Fitted | None:
-        """Brute force may round a distance of zero up, and so give other rows a trace of weight."""
-        [ours] = self.fit(features, [draw])
-        if not ours:
-            raise self.refusal("has ties between neighbours that only its own fit can decide")
+        """Allow for brute force, which may round a zero distance up and give other rows weight."""
+        [ours] = self.stages(features, draw, [self.size])
         if not (self.by_distance and self._multiplies(features, draw, fitted.n_neighbors)):
             return ours
         tables = features.as_given(features.points)
         if self.sample.classes is None:
             theirs = np.concatenate([fitted.predict(table) for table in tables])
-            allowed = MOST_BLUR * float(np.ptp(self.outcomes))
+            allowed = MOST_WEIGHT_ERROR * float(np.ptp(self.outcomes))
         else:
-            theirs, allowed = np.zeros_like(ours.predictions), MOST_BLUR
+            theirs, allowed = np.zeros_like(ours.predictions), MOST_WEIGHT_ERROR
             seen = np.unique(self.outcomes[draw.rows]).astype(int)
             theirs[:, seen] = np.concatenate([fitted.predict_proba(table) for table in tables])
         is_close = np.abs(theirs - ours.predictions) <= allowed
@@ -120,15 +119,17 @@ class NeighboursKernel(Kernel):
 
     def _multiplies(self, features: Features, draw: Draw, k: int) -> bool:
         """Whether scikit-learn gets distances from inner products, and so rounds them more."""
-        return self.is_squared and ties.is_brute(self.model, features, k=k, n_drawn=len(draw.rows))
+        return self.is_squared and is_brute(self.model, features, k=k, n_drawn=len(draw.rows))
 
-    def _search(self, features: Features, *, rows: Array, points: Array, depth: int) -> Listing:
+    def _search(
+        self, features: Features, *, rows: Array, points: Array, depth: int
+    ) -> NeighbourLists:
         matrix = _matrix(features)
         return nearest(matrix, rows=rows, points=points, depth=depth, is_squared=self.is_squared)
 
     def _listed(
         self, features: Features, draw: Draw, points: Array, k: int
-    ) -> tuple[Listing, Array]:
+    ) -> tuple[NeighbourLists, Array]:
         """A listing that should reach past the k-th neighbour, and each point's list in it."""
         n_rows, depth = features.n_rows, _depth(k, share=len(draw.rows) / features.n_rows)
         # Every fold's points are among the training rows, which are listed together.
@@ -144,30 +145,36 @@ class NeighboursKernel(Kernel):
             )
             return found, np.arange(len(points))
 
-        def build() -> Listing:
+        def build() -> NeighbourLists:
             everywhere = np.arange(start, end)
             return self._search(features, rows=np.arange(n_rows), points=everywhere, depth=depth)
 
         return features.shared(key, build), points - start
 
     def _predict(
-        self, features: Features, draw: Draw, points: Array, k: int, listing: Listing, lists: Array
-    ) -> Array | None:
+        self,
+        features: Features,
+        draw: Draw,
+        points: Array,
+        k: int,
+        listing: NeighbourLists,
+        lists: Array,
+    ) -> Array:
         counts = np.ascontiguousarray(draw.counts, np.int64)
-        ballot = Ballot(counts, self.outcomes, self.n_classes, k, self.by_distance, self.is_squared)
+        voters = Voters(counts, self.outcomes, self.n_classes, k, self.by_distance, self.is_squared)
         errors = np.zeros(len(points))
         if self._multiplies(features, draw, k):  # the worst case of two norms and a product
             errors = 2 * (features.n_columns + 2) * _EPSILON * _norms(features)[points]
-        predictions, states = vote(ballot, *listing, lists, errors)
+        predictions, states = vote(voters, *listing, lists, errors)
         if len(short := np.flatnonzero(states == SHORT)):
             rows, enough = np.flatnonzero(counts), k + MOST_TIED + 1
             deeper = self._search(features, rows=rows, points=points[short], depth=enough)
-            found = vote(ballot, *deeper, np.arange(len(short)), errors[short])
+            found = vote(voters, *deeper, np.arange(len(short)), errors[short])
             predictions[short], states[short] = found
         if (is_doubtful := states == DOUBTFUL).any():
-            asked = ties.ask(self.model, self.sample, features, draw, k=k, is_doubtful=is_doubtful)
+            asked = ask(self.model, self.sample, features, draw, k=k, is_doubtful=is_doubtful)
             if asked is None:
-                return None
+                raise self.refusal("has ties between neighbours that only its own fit can decide")
             predictions[is_doubtful] = asked
         return predictions
 
@@ -182,9 +189,104 @@ def _norms(features: Features) -> Array:
 
 
 def _depth(k: int, *, share: float) -> int:
-    """Rows among which a draw of this share of them all but surely holds more than k.
+    """How many rows to list, so that a draw of this share all but surely holds more than k.
 
     Their count is about Poisson, and this is five standard deviations clear. It is a power of two
     so that a grid over k shares a few listings.
     """
     return int(2 ** ceil(log2((k + 5 * sqrt(k) + 10) / share)))
+
+
+def power_of(model: Any) -> Any:
+    """The ``p`` of the model's Minkowski distance, by whatever name; None for any other metric."""
+    if not isinstance(model.metric, str):
+        return None
+    return model.p if model.metric == "minkowski" else _POWERS.get(model.metric)
+
+
+def is_brute(model: Any, features: Features, *, k: int, n_drawn: int) -> bool:
+    if features.is_sparse or model.algorithm == "brute":
+        return True
+    is_unfit_for_tree = features.n_columns > _MOST_TREE_COLUMNS or k >= n_drawn // 2
+    return bool(model.algorithm == "auto" and is_unfit_for_tree)
+
+
+def _predicted(model: Any, table: Table, n_classes: int) -> Array:
+    """A fitted model's predictions in a kernel's form. Its classes must be codes."""
+    if not n_classes:
+        return np.asarray(model.predict(table))[:, None]
+    shares = np.zeros((table.shape[0], n_classes))
+    shares[:, model.classes_] = model.predict_proba(table)
+    second, first = np.sort(shares)[:, -2:].T
+    if model.weights == "distance" and (first - second < _CLOSE_VOTE).any():
+        labels = model.predict(table)
+        beaten = np.flatnonzero(labels != shares.argmax(axis=1))
+        shares[beaten, labels[beaten]] = np.nextafter(first[beaten], 2)
+    return shares
+
+
+def ask(
+    model: Any, sample: Sample, features: Features, draw: Draw, *, k: int, is_doubtful: Array
+) -> Array | None:
+    """The estimator's predictions at the doubtful points; or None to leave it the whole draw.
+
+    They must be what it would give among all points. A tree, and a direct sum of differences, treat
+    each point alone. Euclidean brute force multiplies a chunk of points by the rows, and how BLAS
+    rounds a product may depend on its place in the chunk.
+    """
+    if len(is_doubtful) < _FEW_POINTS and is_doubtful.sum() > _CHANCE_TIES:
+        return None
+    if is_doubtful.mean() > _MOST_ASKED:
+        return None
+    [X], tables = features.as_given(draw.rows), features.as_given(features.points)
+    masks = np.split(is_doubtful, np.cumsum([table.shape[0] for table in tables])[:-1])
+    chosen = [np.flatnonzero(mask) for mask in masks]
+    if is_brute(model, features, k=k, n_drawn=len(draw.rows)):
+        if _uses_threads():  # it then shares out rows or points, as there are fewer or more points
+            return None
+        is_by_blas = power_of(model) == 2 and not features.is_sparse
+        if is_by_blas and not all(map(_is_whole, [X, *tables])):
+            if not all(np.asarray(table).dtype == np.float64 for table in [X, *tables]):
+                return None  # other types are multiplied in chunks of another size
+            chosen = [_in_their_places(mask) for mask in masks]
+    if sum(map(len, chosen)) > max(_MOST_ASKED * len(is_doubtful), 2 * _chunk_size()):
+        return None
+    assert sample.target is not None
+    fitted = clone(model).set_params(n_neighbors=k).fit(X, sample.target[draw.rows])
+    n_classes = 0 if sample.classes is None else len(sample.classes)
+    answers = []
+    for table, mask, points in zip(tables, masks, chosen, strict=True):
+        if len(points):
+            order = np.argsort(points)
+            wanted = order[mask[points[order]]]
+            answers.append(_predicted(fitted, take(table, points), n_classes)[wanted])
+    return np.concatenate(answers)
+
+
+def _chunk_size() -> int:
+    return int(sklearn.get_config()["pairwise_dist_chunk_size"])
+
+
+def _in_their_places(is_wanted: Array) -> Array:
+    """The fewest chunks of points in which each wanted one has the place that it has among all."""
+    size = _chunk_size()
+    n_whole = len(is_wanted) // size * size
+    chunks, rest = is_wanted[:n_whole].reshape(-1, size), np.arange(n_whole, len(is_wanted))
+    sources = np.argsort(~chunks, axis=0, kind="stable")[: chunks.sum(axis=0).max()]
+    points = (sources * size + np.arange(size)).ravel()
+    return np.concatenate([points, rest]) if is_wanted[n_whole:].any() else points
+
+
+def _is_whole(table: Table) -> bool:
+    """Whether products of rows are whole numbers below 2**53, and so are never rounded."""
+    values = np.asarray(table, np.float64)
+    return bool((values == np.rint(values)).all() and np.square(values).sum(axis=1).max() < 2**50)
+
+
+@cache
+def _openmp() -> Any:
+    return ThreadpoolController().select(user_api="openmp")
+
+
+def _uses_threads() -> bool:
+    return any(library["num_threads"] > 1 for library in _openmp().info())

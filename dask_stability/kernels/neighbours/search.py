@@ -11,9 +11,8 @@ import numba
 import numpy as np
 from llvmlite import binding
 
-from dask_stability.jit import compiled, inlined
+from dask_stability.jit import CACHE_LINE, compiled, inlined
 from dask_stability.jit.lanes import is_any, loader, magnitude, multiply_add, spreader, store, where
-from dask_stability.kernels.memory import CACHE_LINE
 from dask_stability.study.plan import Array
 
 _PROCESSOR = vars(numba.config)["CPU_FEATURES"] or binding.get_host_cpu_features().flatten()
@@ -26,7 +25,7 @@ _LEAST_SIDE = 8
 _SAMPLED = 256  # rows that choose a node's split, which affects only speed
 
 
-class Listing(NamedTuple):
+class NeighbourLists(NamedTuple):
     """Each point's nearest rows, by distance and then by row. No other is nearer than the last.
 
     If there are too few rows, infinite distances follow.
@@ -36,7 +35,7 @@ class Listing(NamedTuple):
     distances: Array  # Euclidean ones are squared
 
 
-class _Tree(NamedTuple):
+class _KdTree(NamedTuple):
     rows: Array  # in the order of the leaves
     starts: Array  # per node: its share of ``rows``
     ends: Array
@@ -45,15 +44,17 @@ class _Tree(NamedTuple):
     cuts: Array
 
 
-def nearest(matrix: Array, *, rows: Array, points: Array, depth: int, is_squared: bool) -> Listing:
+def nearest(
+    matrix: Array, *, rows: Array, points: Array, depth: int, is_squared: bool
+) -> NeighbourLists:
     """List ``depth`` of the ``rows`` for each of the ``points``. Both are rows of ``matrix``."""
     leaf_size = max(_LEAF_SIZE, _WIDTH * len(rows) // len(points))  # few points repay few splits
-    tree = _Tree(*_grow(matrix, rows.astype(np.int64), leaf_size))
+    tree = _KdTree(*_grow(matrix, rows.astype(np.int64), leaf_size))
     values = matrix.take(tree.rows, axis=0)
     homes = _homes(tree, matrix, points)
     order = np.argsort(tree.starts[homes])
     shape = len(points), depth
-    found = Listing(np.empty(shape, np.int32), np.empty(shape))
+    found = NeighbourLists(np.empty(shape, np.int32), np.empty(shape))
     _search(tree, values, *_boxes(tree, values), matrix, points, homes, order, is_squared, found)
     return found
 
@@ -122,7 +123,7 @@ def _grow(matrix: Array, rows: Array, leaf_size: int) -> tuple[Array, ...]:
 
 
 @compiled
-def _boxes(tree: _Tree, values: Array) -> tuple[Array, Array]:
+def _boxes(tree: _KdTree, values: Array) -> tuple[Array, Array]:
     """The least and the greatest value of each column in each node."""
     n_nodes, n_columns = len(tree.starts), values.shape[1]
     lows, highs = np.empty((n_nodes, n_columns)), np.empty((n_nodes, n_columns))
@@ -143,7 +144,7 @@ def _boxes(tree: _Tree, values: Array) -> tuple[Array, Array]:
 
 
 @compiled
-def _homes(tree: _Tree, matrix: Array, points: Array) -> Array:
+def _homes(tree: _KdTree, matrix: Array, points: Array) -> Array:
     """The leaf that each point falls in."""
     homes = np.empty(len(points), np.int64)
     for i in range(len(points)):
@@ -156,13 +157,15 @@ def _homes(tree: _Tree, matrix: Array, points: Array) -> Array:
 
 
 @inlined
-def _plus(total: Any, gap: Any, is_squared: bool) -> Any:
-    return multiply_add(gap, gap, total) if is_squared else total + magnitude(gap)
+def _plus(total: Any, difference: Any, is_squared: bool) -> Any:
+    return (
+        multiply_add(difference, difference, total) if is_squared else total + magnitude(difference)
+    )
 
 
 @inlined
 def _to_box(packet: Array, lows: Array, highs: Array, node: int, is_squared: bool) -> Any:
-    """It is summed as a row's distance is, so even when rounded it exceeds none in the box."""
+    """The distance to a node's box. It is summed like a row's, so rounding keeps it a bound."""
     total = _spread(0.0)
     for j in range(len(packet)):
         own, low, high = _load(packet, j * _WIDTH), _spread(lows[node, j]), _spread(highs[node, j])
@@ -219,8 +222,8 @@ def _scan(
 
 
 @inlined
-def _write(best: Array, whose: Array, lane: int, found: Listing, i: int) -> None:
-    """Rows at one distance are put in order, so that sums over them never depend on the tree."""
+def _write(best: Array, whose: Array, lane: int, found: NeighbourLists, i: int) -> None:
+    """Copy out a lane's list. Tied rows are sorted, so sums over them never depend on the tree."""
     for rank in range(len(best) - 1):
         distance, row = best[rank + 1, lane], int(whose[rank + 1, lane])
         found.distances[i, rank] = distance
@@ -233,7 +236,7 @@ def _write(best: Array, whose: Array, lane: int, found: Listing, i: int) -> None
 
 @inlined
 def _packed(n_rows: int) -> Array:
-    """A column for each lane. This is `memory.aligned` for compiled code."""
+    """An empty array with a column for each lane. This is `jit.aligned` for compiled code."""
     room = np.empty(n_rows * _WIDTH + CACHE_LINE // 8)
     start = -np.int64(room.ctypes.data) % CACHE_LINE // 8
     return room[start : start + n_rows * _WIDTH].reshape((n_rows, _WIDTH))
@@ -241,7 +244,7 @@ def _packed(n_rows: int) -> Array:
 
 @compiled
 def _search(
-    tree: _Tree,
+    tree: _KdTree,
     values: Array,
     lows: Array,
     highs: Array,
@@ -250,7 +253,7 @@ def _search(
     homes: Array,
     order: Array,
     is_squared: bool,
-    found: Listing,
+    found: NeighbourLists,
 ) -> None:
     depth, n_nodes = found.rows.shape[1], len(tree.starts)
     # The lists have an entry before the first, which no distance is less than.

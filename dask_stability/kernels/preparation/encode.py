@@ -10,7 +10,7 @@ import pandas as pd
 
 from dask_stability.kernels.base import unknown_value
 from dask_stability.kernels.features import Column, Features
-from dask_stability.kernels.preparation.base import Step
+from dask_stability.kernels.preparation.steps import Step
 from dask_stability.study.plan import Array
 from dask_stability.study.sample import Memo
 
@@ -21,7 +21,7 @@ _N_RECENT = 4  # encodings kept of each column; draws differ only in a rare cate
 class _Indicator(Column):
     """One where a row has any of some levels. A sparse table never needs its ``values``."""
 
-    categories, has_gaps = None, False
+    categories, has_missing = None, False
 
     def __init__(self, codes: Array, levels: Any) -> None:
         self._codes, self._levels, self.shared = codes, levels, Memo()
@@ -40,7 +40,7 @@ class _Indicator(Column):
 
 
 class _Grouping(NamedTuple):
-    groups: Array  # the number of each level, and last of a gap; or _UNKNOWN
+    groups: Array  # the number of each level, and last of NaN; or _UNKNOWN
     n_frequent: int  # infrequent categories share the next number
     has_infrequent: bool
     frequent: list[Any]  # each one's value, or its place among those that the user listed
@@ -48,7 +48,7 @@ class _Grouping(NamedTuple):
 
 class _Encoding(NamedTuple):
     columns: list[Column]
-    is_unknown: Array  # for each level, and last a gap
+    is_unknown: Array  # for each level, and last NaN
     has_entry: Array  # in a sparse table
     categories: list[Any]  # what tells each column from the others that this one may ever give
 
@@ -81,7 +81,7 @@ class _Encoder(Step):
         )
 
     def _recalled(self, position: int, column: Column, totals: Array) -> _Encoding:
-        """Unless some may be infrequent, it matters only which categories the draw has."""
+        """The encoding, from a cache if it depends only on which categories the draw has."""
         encoder = self.transformer
         if encoder.min_frequency or not isinstance(encoder.categories, str):
             return self._encode(position, column, totals)
@@ -102,7 +102,9 @@ class _Encoder(Step):
         groups = np.full(len(column.levels.values) + 1, _UNKNOWN)
         groups[levels[has_rows]] = np.where(is_rare, n_frequent, np.cumsum(~is_rare) - 1)[has_rows]
         frequent = np.flatnonzero(~is_rare)
-        if isinstance(self.transformer.categories, str):  # no column holds infinity: it is a gap
+        if isinstance(
+            self.transformer.categories, str
+        ):  # no column holds infinity: it is a missing value
             frequent = np.append(column.levels.values, np.inf)[levels[frequent]]
         return _Grouping(groups, n_frequent, n_frequent < len(levels), frequent.tolist())
 
@@ -119,8 +121,8 @@ class _Encoder(Step):
             values = column.categories[values.astype(np.int64)]
         listed = pd.Index(list(listed))
         levels = pd.Index(values).get_indexer(listed)
-        if listed.hasnans or column.has_gaps:
-            raise self.refusal("lists the categories of a column that may have gaps")
+        if listed.hasnans or column.has_missing:
+            raise self.refusal("lists the categories of a column that may have missing values")
         return np.asarray(levels)
 
     def _is_infrequent(self, sizes: Array, n_drawn: float) -> Array:
@@ -134,7 +136,7 @@ class _Encoder(Step):
 def _meets_unknown(features: Features, column: Column, totals: Array, encoding: _Encoding) -> bool:
     """Whether some point, or some row of the draw, has a category that was not learnt."""
     is_unknown = encoding.is_unknown
-    if not is_unknown[: len(column.levels.values) + column.has_gaps].any():
+    if not is_unknown[: len(column.levels.values) + column.has_missing].any():
         return False
     return bool(is_unknown[column.levels.codes[features.points]].any() or totals @ is_unknown)
 
@@ -200,7 +202,7 @@ class Ordinal(_Encoder):
 
     def _encode(self, position: int, column: Column, totals: Array) -> _Encoding:
         encoder = self.transformer
-        # A gap is no category here, and so is never infrequent.
+        # A missing value is no category here, and so is never infrequent.
         grouping = self._grouping(position, column, totals[:-1], totals.sum())
         groups, n_frequent = grouping.groups, grouping.n_frequent
         numbers, is_unknown, special = groups.astype(np.float64), groups == _UNKNOWN, []

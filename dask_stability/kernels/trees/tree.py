@@ -1,38 +1,51 @@
-"""Decision trees."""
+"""Decision trees, and what their kernel shares with those of their ensembles."""
 
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
 from dask_stability.attributes import IMPORTANCES, SPLITS, Attributes
-from dask_stability.errors import Unsupported
-from dask_stability.kernels.base import Fitted, Kernel
-from dask_stability.kernels.features import Features
-from dask_stability.kernels.trees import mirrors
-from dask_stability.kernels.trees.cart.grower import Bags, Grower, criterion_of, require_fair
-from dask_stability.kernels.trees.cart.ranges import TREE_SIZE, is_one_of, require_within
-from dask_stability.kernels.trees.class_weight import ClassWeight
-from dask_stability.kernels.users_features import UsersFeatures
+from dask_stability.kernels.base import (
+    Fitted,
+    Kernel,
+    Ranges,
+    is_count,
+    is_one_of,
+    is_share,
+    require_within,
+    unless_refused,
+)
+from dask_stability.kernels.class_weights import ClassWeight
+from dask_stability.kernels.features import Column, Features, UsersFeatures
+from dask_stability.kernels.trees.grower import Bags, Grower, criterion_of, require_fair
 from dask_stability.study.plan import Array
 from dask_stability.study.resampling.bags import next_seed
 from dask_stability.study.resampling.base import Draw
 from dask_stability.study.sample import Sample
 
+#: The parameters that decide a tree's size, which forests and boosting have too.
+TREE_SIZE: Ranges = {
+    "max_depth": lambda v: v is None or is_count(v),
+    "min_samples_split": lambda v: is_count(v, 2) or is_share(v),
+    "min_samples_leaf": lambda v: is_count(v) or (is_share(v) and v < 1),
+    "max_features": lambda v: is_count(v) or is_share(v) or is_one_of(v, "sqrt", "log2"),
+}
 _RANGES = {**TREE_SIZE, "class_weight": lambda v: isinstance(v, dict) or is_one_of(v, "balanced")}
+_MARK_BITS = 30  # so that a sum of marks is exact, and equal for other rows only by a freak
 
 
-class TreeFamilyKernel(Kernel):
+class TreeFamilyKernel(Kernel, ABC):
     """What the kernels of trees, and of ensembles of them, have in common."""
 
-    is_seeded = takes_float32 = takes_gaps = True
+    is_seeded = takes_float32 = takes_missing = True
 
     def admit(self, features: Features) -> None:
         super().admit(features)
-        if features.is_sparse and features.has_gaps:
+        if features.is_sparse and features.has_missing:
             raise self.refusal("is given a sparse table with missing values")
 
     def follows(self, fitted: Any) -> bool:
@@ -43,8 +56,8 @@ class TreeFamilyKernel(Kernel):
     def rounds_sums(self) -> bool:
         """Whether its trees add up outcomes or weights that are not whole numbers."""
 
-    def require_no_mirrors(self, features: Features, draw: Draw) -> None:
-        if self.rounds_sums and mirrors.part_at_some_point(features, draw.counts):
+    def require_no_opposites(self, features: Features, draw: Draw) -> None:
+        if self.rounds_sums and _has_opposite_columns(features, draw.counts):
             raise self.refusal(
                 "has opposite columns, and points at which rounding would choose one"
             )
@@ -60,18 +73,16 @@ class TreeFamilyKernel(Kernel):
         self, features: Features, draws: Sequence[Draw], *, leverage: bool = False
     ) -> list[Fitted | None]:
         grower = self.grower(features)
-        fits: list[Fitted | None] = []
-        for draw in draws:
-            try:
-                self.require_no_mirrors(features, draw)
-                fits.append(self.fit_one(grower, draw))
-            except Unsupported:
-                fits.append(None)
-        return fits
+        return [unless_refused(self._checked_fit, features, grower, draw) for draw in draws]
 
     def retrace(self, features: Features, draw: Draw, fitted: Any) -> Fitted | None:
-        self.require_no_mirrors(features, draw)
-        return self.fit_one(self.grower(features), draw, fitted)
+        return self._checked_fit(features, self.grower(features), draw, fitted)
+
+    def _checked_fit(
+        self, features: Features, grower: Grower, draw: Draw, fitted: Any = None
+    ) -> Fitted:
+        self.require_no_opposites(features, draw)
+        return self.fit_one(grower, draw, fitted)
 
     def seed_of(self, draw: Draw) -> int:
         if not isinstance(draw.seed, int | np.integer):
@@ -80,28 +91,6 @@ class TreeFamilyKernel(Kernel):
 
     def as_fitted(self, out: Array, attributes: Attributes | None = None) -> Fitted:
         return Fitted(out[:, 0] if self.sample.classes is None else out, attributes=attributes)
-
-
-class EnsembleKernel(TreeFamilyKernel):
-    """A smaller ensemble is the first trees of a larger one."""
-
-    size_parameter = "n_estimators"
-
-    @abstractmethod
-    def grow(
-        self, grower: Grower, draw: Draw, sizes: Sequence[int], fitted: Any = None
-    ) -> list[Fitted]:
-        """As ``fit_one``, at each of some rising sizes."""
-
-    def fit_one(self, grower: Grower, draw: Draw, fitted: Any = None) -> Fitted:
-        return self.grow(grower, draw, [self.model.n_estimators], fitted)[0]
-
-    def stages(self, features: Features, draw: Draw, sizes: Sequence[int]) -> list[Fitted] | None:
-        try:
-            self.require_no_mirrors(features, draw)
-            return self.grow(self.grower(features), draw, sizes)
-        except Unsupported:
-            return None
 
 
 class TreeKernel(TreeFamilyKernel):
@@ -163,7 +152,7 @@ def has_fractions(*arrays: Array | None) -> bool:
 
 
 def stream_starts(drawn: Array) -> Array:
-    """A tree draws one integer from its ``random_state`` to start a stream, which 0 cannot do."""
+    """The first states of trees' xorshift streams, given their seeds. A state is never 0."""
     return np.maximum(drawn, 1, dtype=np.int64)
 
 
@@ -184,3 +173,36 @@ def _matches_installed_release() -> bool:
         if ours is None or not np.allclose(ours.predictions, predict(points)):
             return False
     return True
+
+
+def _has_opposite_columns(features: Features, counts: Array) -> bool:
+    """Whether two columns of two values are opposite in the draw, and not at every point.
+
+    Such columns, like a one-hot pair, offer the same cut. When sums are not exact, rounding alone
+    chooses between them, and a kernel does not round as scikit-learn does. That biases the figures
+    only at a point where they are not opposite, such as one whose category the draw lacks.
+    """
+    if not isinstance(features.points, slice):  # an inner fold, whose points give only a score
+        return False
+    highs, marks = features.shared("two-valued", partial(_two_valued, features))
+    if len(highs) < 2:
+        return False
+    drawn = marks * (counts > 0)
+    sums, total = highs[:, : len(counts)] @ drawn, drawn.sum()
+    varying = np.flatnonzero((sums > 0) & (sums < total))
+    pairs = np.argwhere(sums[varying, None] + sums[varying] == total)
+    at_points = highs[:, features.points]
+    return any((at_points[first] == at_points[second]).any() for first, second in varying[pairs])
+
+
+def _two_valued(features: Features) -> tuple[Array, Array]:
+    """A row of 0 and 1 for each such column, and a random whole number for each training row."""
+    found = (column.shared("is high", partial(_is_high, column)) for column in features.columns)
+    highs = np.array([is_high for is_high in found if is_high is not None], np.float64)
+    marks = np.random.default_rng(0).integers(2**_MARK_BITS, size=features.n_rows)
+    return highs, marks.astype(np.float64)
+
+
+def _is_high(column: Column) -> Array | None:
+    is_high = column.values == column.values.max()
+    return is_high if (is_high | (column.values == column.values.min())).all() else None

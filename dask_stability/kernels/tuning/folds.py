@@ -12,16 +12,16 @@ from dask_stability.errors import Unsupported
 from dask_stability.kernels.base import unknown_value
 from dask_stability.study.plan import Array
 from dask_stability.study.resampling import splits
-from dask_stability.study.resampling.base import Draw, InnerCV
+from dask_stability.study.resampling.base import Draw
 from dask_stability.study.resampling.splits import GROUP_SPLITTERS, Split
 from dask_stability.study.sample import Sample
 
-#: Those that warn of a class with fewer members than there are folds.
-_WARY = ms.StratifiedKFold, ms.RepeatedStratifiedKFold, ms.StratifiedGroupKFold
+#: The splitters that warn of a class with fewer members than there are folds.
+_STRATIFIED = ms.StratifiedKFold, ms.RepeatedStratifiedKFold, ms.StratifiedGroupKFold
 #: Any other splitter might read X, or keep a state between calls.
 _KNOWN = (
     *GROUP_SPLITTERS,
-    *_WARY,
+    *_STRATIFIED,
     ms.KFold,
     ms.LeaveOneOut,
     ms.LeavePOut,
@@ -33,9 +33,8 @@ _KNOWN = (
     list,
     tuple,
 )
-#: Those whose folds depend on which rows they are given, and not only on how many.
+#: The splitters whose folds depend on which rows they are given, and not only on how many.
 _NAMING_ROWS = *GROUP_SPLITTERS, ms.TimeSeriesSplit, ms.PredefinedSplit, list, tuple
-_DEFAULT_FOLDS = 5
 
 
 class Fold(NamedTuple):
@@ -54,9 +53,9 @@ def folds(step: Any, draw: Draw, sample: Sample, *, cv: Any = None) -> list[Fold
 
     The kernel must be ``is_seeded``. `Unsupported` is raised where splitting would warn or fail.
     """
-    pairs, inner_cv = _split_rows(step, draw, sample, cv)
-    if inner_cv:
-        inner_cv = inner_cv._replace(siblings=[train for train, _ in pairs])
+    pairs, inner_cv = split_rows(step, draw, sample, cv=cv), None
+    if draw.inner_cv and keeps_copies_together(step.cv if cv is None else cv, draw):
+        inner_cv = draw.inner_cv._replace(siblings=[train for train, _ in pairs])
 
     def as_draw(rows: Array) -> Draw:
         counts = np.bincount(rows, minlength=sample.n_rows)
@@ -65,28 +64,22 @@ def folds(step: Any, draw: Draw, sample: Sample, *, cv: Any = None) -> list[Fold
     return [Fold(as_draw(train), test) for train, test in pairs]
 
 
-def split_rows(step: Any, draw: Draw, sample: Sample) -> list[Split]:
-    """Only the training and test rows of ``folds``, which is quicker."""
-    return _split_rows(step, draw, sample, None)[0]
-
-
 def keeps_copies_together(splitter: Any, draw: Draw) -> bool:
     """Whether the estimator's own fit of this draw would have its splitter replaced."""
     inner_cv = draw.inner_cv
     return inner_cv is not None and (inner_cv.has_copies or isinstance(splitter, GROUP_SPLITTERS))
 
 
-def _split_rows(
-    step: Any, draw: Draw, sample: Sample, cv: Any
-) -> tuple[list[Split], InnerCV | None]:
-    """Each fold's training and test rows, and how a search within a fold would split them."""
+def split_rows(step: Any, draw: Draw, sample: Sample, *, cv: Any = None) -> list[Split]:
+    """Only the training and test rows of ``folds``, which is quicker."""
     assert sample.target is not None
     require_known_splitter(step)
-    rows, y = draw.rows, sample.target[draw.rows]
+    rows, y, cv = draw.rows, sample.target[draw.rows], step.cv if cv is None else cv
     try:
-        splitter = _splitter(
-            step.cv if cv is None else cv, draw, stratifies=sample.classes is not None
-        )
+        splitter = splits.splitter_for(cv, y, stratifies=sample.classes is not None)
+        if splitter is cv and (seed := draw.seeds.get(("cv", "random_state"))) is not None:
+            splitter = copy.copy(cv)
+            splitter.random_state = seed
         inner_cv = draw.inner_cv if keeps_copies_together(splitter, draw) else None
         found: Iterable[Split]
         if inner_cv:
@@ -104,21 +97,12 @@ def _split_rows(
         pairs = []
     if not pairs or not all(len(train) and len(test) for train, test in pairs):
         raise Unsupported(f"{type(step).__name__} cannot split these rows")
-    return pairs, inner_cv
-
-
-def _splitter(cv: Any, draw: Draw, *, stratifies: bool) -> Any:
-    if cv is None or isinstance(cv, Integral):
-        return (ms.StratifiedKFold if stratifies else ms.KFold)(cv or _DEFAULT_FOLDS)
-    if (seed := draw.seeds.get(("cv", "random_state"))) is not None:
-        cv = copy.copy(cv)
-        cv.random_state = seed
-    return cv
+    return pairs
 
 
 def _quietly(splitter: Any, n: int, y: Array | None, groups: Array | None) -> Iterable[Split]:
     """Split, or refuse where the splitter would warn."""
-    if isinstance(splitter, _WARY) and y is not None:
+    if isinstance(splitter, _STRATIFIED) and y is not None:
         sizes = np.bincount(y) if y.dtype.kind == "i" else np.unique_counts(y).counts
         n_splits = splitter.get_n_splits() // getattr(splitter, "n_repeats", 1)
         if sizes[sizes > 0].min() < n_splits:
@@ -127,7 +111,10 @@ def _quietly(splitter: Any, n: int, y: Array | None, groups: Array | None) -> It
 
 
 def require_traceable(splitter: Any, draw: Draw) -> None:
-    """Within a search, the estimator knows a fold only by its copies, and may take another's."""
+    """Refuse an inner fold that the estimator's own fit might mistake for another.
+
+    In a search within a search, `fitting.inner_cv` knows a fold only by its pattern of copies.
+    """
     rows, inner_cv = draw.rows, draw.inner_cv
     assert inner_cv is not None
     rivals = [other for other in inner_cv.siblings if other is not rows and len(other) == len(rows)]

@@ -1,11 +1,16 @@
 """``GridSearchCV`` and ``RandomizedSearchCV``, over anything that has a kernel."""
 
 import copy
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, partial
+from numbers import Integral
+from typing import Any, NoReturn
 
 import numpy as np
-from sklearn.base import ClassifierMixin, RegressorMixin
+from sklearn.base import ClassifierMixin, RegressorMixin, clone
 from sklearn.model_selection import (
     GridSearchCV,
     ParameterGrid,
@@ -13,6 +18,7 @@ from sklearn.model_selection import (
     RandomizedSearchCV,
 )
 
+from dask_stability import kernels
 from dask_stability.attributes import Attributes
 from dask_stability.errors import Unsupported
 from dask_stability.kernels.base import (
@@ -24,16 +30,12 @@ from dask_stability.kernels.base import (
     unknown_value,
 )
 from dask_stability.kernels.features import Features
-from dask_stability.kernels.tuning.candidates import (
-    Candidate,
-    Entrant,
-    Lineup,
-    with_params,
-    with_seeds_marked,
-)
+from dask_stability.kernels.pipeline import PipelineKernel
 from dask_stability.kernels.tuning.folds import Fold, folds, require_known_splitter
 from dask_stability.kernels.tuning.scoring import Scorer, are_same_scores
+from dask_stability.study.fingerprint import describe, digest
 from dask_stability.study.models import weight_keyword
+from dask_stability.study.parts import Path, assign, fresh, is_open, seeds
 from dask_stability.study.plan import Array
 from dask_stability.study.resampling.base import Draw
 from dask_stability.study.sample import Memo, Sample
@@ -43,6 +45,162 @@ _KNOWN = (
     *("estimator", "param_grid", "param_distributions", "n_iter", "random_state", "scoring", "cv"),
     *("n_jobs", "pre_dispatch", "verbose", "error_score", "return_train_score"),
 )
+
+
+@dataclass(frozen=True)
+class _OpenSeed:
+    """Stands for the seed that each refit puts at ``path`` in the search."""
+
+    path: Path
+
+
+def with_seeds_marked(search: Any) -> Any:
+    """A copy whose unset seeds are marked, so they can be found wherever a grid moves them."""
+    marked = fresh(search)
+    for path, seed in seeds(marked).items():
+        if is_open(path, seed):
+            assign(marked, path, _OpenSeed(path))
+    return marked
+
+
+def with_params(estimator: Any, params: Mapping[str, Any]) -> Any:
+    try:
+        return clone(estimator).set_params(**clone(dict(params), safe=False))
+    except (ValueError, TypeError, AttributeError):
+        raise Unsupported("a candidate of the search cannot be made") from None
+
+
+class SearchCandidate:
+    """One setting of a search's parameters, as an estimator with its kernels."""
+
+    def __init__(self, search: Any, params: Mapping[str, Any], sample: Sample) -> None:
+        self.params, self.estimator = params, with_params(search.estimator, params)
+        self.seed_sources: dict[Path, Path] = {}
+        is_left_to_chance = False
+        for path, seed in seeds(self.estimator).items():
+            is_left_to_chance |= is_open(path, seed)
+            if isinstance(seed, _OpenSeed):
+                self.seed_sources[path] = seed.path
+                assign(self.estimator, path, None)
+        if is_left_to_chance:
+            raise Unsupported("the search's grid leaves a random_state to chance")
+        self.kernels = kernels.find(self.estimator, sample)
+
+    def seeded(self, draw: Draw) -> Draw:
+        """A draw of the search's, as it reaches this candidate."""
+        own = {path: draw.seeds[source] for path, source in self.seed_sources.items()}
+        return draw._replace(seeds=own).for_part(self.estimator)
+
+    def require_valid(self, names: Sequence[str]) -> None:
+        """Refuse if a part that has one of these parameters objects before it reads any data."""
+        owners = {name.rpartition("__")[0] for name in names}
+        parts = {"": self.estimator} | (self.estimator.get_params() if any(owners) else {})
+        for owner in owners:
+            try:
+                with suppress(_DataWasRead):
+                    clone(parts[owner]).fit(_NoData(), _NoData())
+            except Exception:
+                raise Unsupported("a candidate of the search would fail") from None
+
+
+class _DataWasRead(BaseException):
+    """Not an Exception, which scikit-learn might catch."""
+
+
+class _NoData:
+    """Stops a ``fit`` as soon as it has checked its parameters and turns to the data."""
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise _DataWasRead
+
+
+class Entrant:
+    """A candidate with one of its kernels, and the scorer of its predictions."""
+
+    def __init__(
+        self, candidate: SearchCandidate, kernel: Kernel, scorer: Callable[..., Array]
+    ) -> None:
+        self.candidate, self.kernel, self.scorer = candidate, kernel, scorer
+        self.has_margins = hasattr(candidate.estimator, "decision_function")
+        self.pipeline = kernel if isinstance(kernel, PipelineKernel) else None
+        self.tail = self.pipeline.tail if self.pipeline else kernel
+
+    @cached_property
+    def preparation(self) -> Hashable:
+        """A key that entrants share if their pipelines preprocess a fold alike."""
+        if not self.pipeline:
+            return None
+        return digest(describe(self.pipeline.estimator.steps[: self.pipeline.n_head]))
+
+    @cached_property
+    def family(self) -> Hashable:
+        """A key that entrants share if their final models differ only in size."""
+        name, tail = self.tail.size_parameter, self.tail
+        if not name or not isinstance(tail.estimator.get_params()[name], Integral):
+            return self
+        rest = digest(describe(with_params(tail.estimator, {name: 1})))
+        return tail.name, rest, tuple(self.candidate.seed_sources.items())
+
+    def for_tail(self, draw: Draw) -> Draw:
+        if not self.tail.is_seeded:
+            return draw
+        draw = self.candidate.seeded(draw)
+        return self.pipeline.for_tail(draw) if self.pipeline else draw
+
+    def fit(self, features: Features, draw: Draw) -> Fitted | None:
+        return self.kernel.attempt(features, [self.candidate.seeded(draw)])[0]
+
+    def retrace(self, features: Features, draw: Draw, fitted: Any) -> Fitted | None:
+        self.kernel.require_applies(features, fitted)
+        return self.kernel.retrace(features, self.candidate.seeded(draw), fitted)
+
+    def score(self, predictions: Array, fold: Fold) -> float:
+        return float(self.scorer(predictions[None], fold, has_margins=self.has_margins)[0])
+
+
+class Lineup:
+    """A search's entrants, grouped so that they share preprocessing, and fits of nested sizes."""
+
+    def __init__(self, entrants: Sequence[Entrant]) -> None:
+        self.entrants = entrants
+        groups: dict[Hashable, dict[Hashable, list[Entrant]]] = defaultdict(dict)
+        for entrant in entrants:
+            groups[entrant.preparation].setdefault(entrant.family, []).append(entrant)
+        self._groups = [list(families.values()) for families in groups.values()]
+
+    def predictions(self, features: Features, draw: Draw) -> list[Array]:
+        """Fit every entrant to a draw, or else raise `Unsupported`."""
+        found: dict[Entrant, Array] = {}
+        for families in self._groups:
+            pipeline = families[0][0].pipeline
+            table = pipeline.head.fit(features, draw.counts) if pipeline else features
+            for family in families:
+                found |= zip(family, _fit_family(family, table, draw), strict=True)
+        return [found[entrant] for entrant in self.entrants]
+
+    def scores(self, features: Features, inner: Sequence[Fold]) -> Array:
+        """A candidate to a row, and a fold to a column."""
+        scores = np.empty((len(self.entrants), len(inner)))
+        for k, fold in enumerate(inner):
+            each = self.predictions(features.predicting_at(fold.test), fold.train)
+            scores[:, k] = [one.score(p, fold) for one, p in zip(self.entrants, each, strict=True)]
+        if not np.isfinite(scores).all():
+            raise Unsupported("a candidate of the search cannot be scored")
+        return scores
+
+
+def _fit_family(family: Sequence[Entrant], table: Features, draw: Draw) -> list[Array]:
+    """The predictions of entrants that differ only in size, from one fit of the largest."""
+    if len(family) > 1:
+        sizes = [one.tail.size for one in family]
+        largest = family[sizes.index(max(sizes))]
+        fits = largest.tail.fit_sizes(table, largest.for_tail(draw), sizes)
+        return [fits[size].predictions for size in sizes]
+    [only] = family
+    only.tail.admit(table)
+    if fitted := only.tail.fit(table, [only.for_tail(draw)])[0]:
+        return [fitted.predictions]
+    raise only.tail.refusal("could not be fitted by its kernel on an inner fold")
 
 
 class SearchKernel(Kernel):
@@ -61,7 +219,7 @@ class SearchKernel(Kernel):
         seed = getattr(search, "random_state", 0)
         self.draws_candidates = seed is None  # anew in each refit
         settings = self._settings(seed or 0)
-        self.candidates = [Candidate(self.marked, params, sample) for params in settings]
+        self.candidates = [SearchCandidate(self.marked, params, sample) for params in settings]
         self._prefer(0)
 
     def _settings(self, seed: int) -> list[Mapping[str, Any]]:
@@ -76,8 +234,8 @@ class SearchKernel(Kernel):
     def _prefer(self, rank: int) -> None:
         """Give each candidate its kernel of this rank, or else its last."""
         self.rank = rank
-        self.contest = self._contest_of(self.candidates)
-        chosen = [entrant.kernel for entrant in self.contest.lineup.entrants]
+        self.lineup = self._lineup_of(self.candidates)
+        chosen = [entrant.kernel for entrant in self.lineup.entrants]
         self.names = sorted({kernel.name for kernel in chosen})
         self.name = "search+" + "/".join(self.names)
         self.typical_gain = min(kernel.typical_gain for kernel in chosen)
@@ -93,15 +251,15 @@ class SearchKernel(Kernel):
             found.setdefault(other.name, other)
         return list(found.values())[1:]
 
-    def _contest_of(self, candidates: Sequence[Candidate]) -> "_Contest":
-        entrants = [
-            Entrant(one, one.kernels[min(self.rank, len(one.kernels) - 1)]) for one in candidates
-        ]
-        scorers = [self._scorer(one.estimator) for one in candidates]
-        return _Contest(Lineup(entrants), scorers, is_weighted=self.weighs_scores)
+    def _lineup_of(self, candidates: Sequence[SearchCandidate]) -> Lineup:
+        entrants = []
+        for one in candidates:
+            scorer = partial(self._scorer(one.estimator), is_weighted=self.weighs_scores)
+            entrants.append(Entrant(one, one.kernels[min(self.rank, len(one.kernels) - 1)], scorer))
+        return Lineup(entrants)
 
     def _scorer(self, estimator: Any) -> Scorer:
-        """With no ``scoring``, a model's own ``score`` is used, which may be a tuned model's."""
+        """With no ``scoring``, a search uses its model's ``score``, which may have a scoring."""
         step = self.model
         while step.scoring is None:
             model = last_step(estimator)
@@ -114,37 +272,28 @@ class SearchKernel(Kernel):
                 raise unknown_value(self.model, "scoring")
         return Scorer(step, self.sample)
 
-    def _for_draw(self, features: Features, draw: Draw) -> tuple["_Contest", Features]:
+    def _for_draw(self, features: Features, draw: Draw) -> tuple[Lineup, Features]:
         if not self.draws_candidates:
-            return self.contest, features
+            return self.lineup, features
         candidates = []
         for params in self._settings(draw.seed):
-            candidates.append(Candidate(self.marked, params, self.sample))
+            candidates.append(SearchCandidate(self.marked, params, self.sample))
             candidates[-1].require_valid(list(params))  # as no check has seen these values
-        contest = self._contest_of(candidates)
-        if any(entrant.kernel.name not in self.names for entrant in contest.lineup.entrants):
+        lineup = self._lineup_of(candidates)
+        if any(entrant.kernel.name not in self.names for entrant in lineup.entrants):
             raise self.refusal("draws candidates that need other kernels from refit to refit")
         features = copy.copy(features)
         features.shared = Memo()  # what these kernels keep must go when they do
-        return contest, features
+        return lineup, features
 
     def admit(self, features: Features) -> None:
         """Each candidate judges the table."""
 
-    def fit(
-        self, features: Features, draws: Sequence[Draw], *, leverage: bool = False
-    ) -> list[Fitted | None]:
-        return [self._fit_one(features, draw) for draw in draws]
-
-    def _fit_one(self, features: Features, draw: Draw) -> Fitted | None:
-        try:
-            contest, features = self._for_draw(features, draw)
-            scores = contest.scores(features, folds(self.model, draw, self.sample))
-        except Unsupported:
-            return None
-        winner = contest.lineup.entrants[_best(scores)]
-        [fitted] = winner.kernel.attempt(features, [winner.candidate.seeded(draw)])
-        return _with_choice(fitted, winner)
+    def fit_draw(self, features: Features, draw: Draw) -> Fitted | None:
+        lineup, features = self._for_draw(features, draw)
+        scores = lineup.scores(features, folds(self.model, draw, self.sample))
+        winner = lineup.entrants[_best(scores)]
+        return _with_choice(winner.fit(features, draw), winner)
 
     def retrace(self, features: Features, draw: Draw, fitted: Any) -> Fitted | None:
         """Compare every score and the choice with ``fitted``'s, and retrace its final model."""
@@ -152,9 +301,9 @@ class SearchKernel(Kernel):
         theirs = np.column_stack([fitted.cv_results_[name] for name in columns])
         if not np.isfinite(theirs).all():
             raise self.refusal("has a candidate that fails, or cannot be scored")
-        contest, features = self._for_draw(features, draw)
+        lineup, features = self._for_draw(features, draw)
         inner = folds(self.model, draw, self.sample)
-        ours = contest.scores(features, inner)
+        ours = lineup.scores(features, inner)
         mismatch = self.refusal("scores its candidates otherwise than its kernel does")
         if ours.shape != theirs.shape or _best(theirs) != fitted.best_index_:
             raise mismatch
@@ -163,54 +312,28 @@ class SearchKernel(Kernel):
             # kernel gives our score when left alone, and theirs when it settles ties as they did.
             k = int(np.abs(ours[i] - theirs[i]).argmax())
             model = with_params(fitted.estimator, fitted.cv_results_["params"][i])
-            alone, guided = self._scores_of_one(contest, i, features, inner[k], model)
+            alone, guided = self._scores_of_one(lineup.entrants[i], features, inner[k], model)
             if alone != ours[i, k] or not are_same_scores(np.array(guided), theirs[i])[k]:
                 raise mismatch
-        winner = contest.lineup.entrants[fitted.best_index_]
-        return _with_choice(_retraced(winner, features, draw, fitted.best_estimator_), winner)
+        winner = lineup.entrants[fitted.best_index_]
+        return _with_choice(winner.retrace(features, draw, fitted.best_estimator_), winner)
 
     def _scores_of_one(
-        self, contest: "_Contest", i: int, features: Features, fold: Fold, model: Any
+        self, entrant: Entrant, features: Features, fold: Fold, model: Any
     ) -> list[float]:
         """A candidate's score on a fold: by itself, and retracing ``model``'s fit of that fold."""
-        entrant, rows, weights = contest.lineup.entrants[i], fold.train.rows, self.sample.weights
+        rows, weights = fold.train.rows, self.sample.weights
         [X], y = features.as_given(rows), take(self.sample.y, rows)
         X, y = (part.reset_index(drop=True) if is_pandas(part) else part for part in (X, y))
         options = {} if weights is None else {weight_keyword(model): weights[rows]}
         model.fit(X, y, **options)
         at_test = features.predicting_at(fold.test)
-        [alone] = entrant.kernel.attempt(at_test, [entrant.candidate.seeded(fold.train)])
-        guided = _retraced(entrant, at_test, fold.train, model)
-        return [
-            contest.score(i, one.predictions, fold) if one else np.nan for one in (alone, guided)
-        ]
-
-
-class _Contest:
-    """Some candidates, and how each is scored."""
-
-    def __init__(self, lineup: Lineup, scorers: Sequence[Scorer], *, is_weighted: bool) -> None:
-        self.lineup, self.scorers, self.is_weighted = lineup, scorers, is_weighted
-        estimators = (entrant.candidate.estimator for entrant in lineup.entrants)
-        self.has_margins = [hasattr(estimator, "decision_function") for estimator in estimators]
-
-    def score(self, i: int, predictions: Array, fold: Fold) -> float:
-        options = {"is_weighted": self.is_weighted, "has_margins": self.has_margins[i]}
-        return float(self.scorers[i](predictions[None], fold, **options)[0])
-
-    def scores(self, features: Features, inner: Sequence[Fold]) -> Array:
-        """A candidate to a row, and a fold to a column."""
-        scores = np.empty((len(self.scorers), len(inner)))
-        for k, fold in enumerate(inner):
-            each = self.lineup.predictions(features.predicting_at(fold.test), fold.train)
-            scores[:, k] = [self.score(i, predictions, fold) for i, predictions in enumerate(each)]
-        if not np.isfinite(scores).all():
-            raise Unsupported("a candidate of the search cannot be scored")
-        return scores
+        fits = entrant.fit(at_test, fold.train), entrant.retrace(at_test, fold.train, model)
+        return [entrant.score(one.predictions, fold) if one else np.nan for one in fits]
 
 
 def _best(scores: Array) -> int:
-    """The first of the highest means."""
+    """The first candidate with the highest mean score."""
     return int(scores.mean(axis=1).argmax())
 
 
@@ -220,9 +343,3 @@ def _with_choice(fitted: Fitted | None, winner: Entrant) -> Fitted | None:
     attributes = fitted.attributes or Attributes()
     chosen = {**(attributes.best_params or {}), **winner.candidate.params}
     return fitted._replace(attributes=attributes._replace(best_params=chosen))
-
-
-def _retraced(entrant: Entrant, features: Features, draw: Draw, fitted: Any) -> Fitted | None:
-    kernel = entrant.kernel
-    kernel.require_applies(features, fitted)
-    return kernel.retrace(features, entrant.candidate.seeded(draw), fitted)

@@ -127,17 +127,17 @@ def is_bagging(ensemble: Any) -> bool:
 
 
 def draws_rows(ensemble: Any) -> bool:
-    """If so, the rows' weights are their chances. If not, each member is given the weights."""
+    """Whether members are drawn with the rows' weights as chances, and not given the weights."""
     return is_bagging(ensemble) or bool(ensemble.bootstrap)
 
 
 def shows_its_draws(ensemble: Any) -> bool:
-    """A forest with a ``fit`` of its own, as imbalanced-learn's has, draws in its own way."""
+    """Whether its draws are known. A forest with its own ``fit`` may draw in any way."""
     return is_bagging(ensemble) or type(ensemble).fit.__module__.startswith("sklearn.")
 
 
 def with_one_member(ensemble: Any) -> Any:
-    """Set that in place. One member leaves too few rows out for the ensemble's own score."""
+    """Cut an ensemble to one member, in place. That leaves too few rows out for ``oob_score``."""
     has_score = "oob_score" in ensemble.get_params(deep=False)
     return ensemble.set_params(n_estimators=1, **({"oob_score": False} if has_score else {}))
 
@@ -187,7 +187,7 @@ def draws_a_share(ensemble: Any) -> bool:
 
 
 def _n_drawn_rows(ensemble: Any, n_rows: int, weights: Array | None) -> int:
-    """A share is one of the weights' sum."""
+    """How many rows a member draws. With weights, a share is taken of their sum."""
     if weights is not None and draws_a_share(ensemble):
         return _count(ensemble.max_samples, weights.sum())
     return _count(ensemble.max_samples, n_rows)

@@ -4,6 +4,7 @@ The estimator's ``fit`` and the kernels both get their folds from here.
 """
 
 from collections.abc import Callable, Iterable, Iterator
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,8 @@ GROUP_SPLITTERS = (
     ms.LeavePGroupsOut,
     ms.StratifiedGroupKFold,
 )
-MOST_RIDGE_FOLDS = 10  # they stand in for leaving out each cluster, for which it has no shortcut
+_DEFAULT_FOLDS = 5  # scikit-learn's
+MOST_RIDGE_FOLDS = 10  # in place of leaving out each cluster, for which RidgeCV has no shortcut
 _MOST_BALANCED_CLUSTERS = 200  # for more, balancing row by row is slow and needless
 
 
@@ -32,6 +34,14 @@ def is_labels(y: Array) -> bool:
     if y.ndim == 1 and y.dtype.kind in "biu":
         return True
     return type_of_target(y) in ("binary", "multiclass")
+
+
+def splitter_for(cv: Any, y: Array | None, *, stratifies: bool, seed: int | None = None) -> Any:
+    """The splitter that a number of folds, or None, stands for. It shuffles if given a seed."""
+    if not (cv is None or isinstance(cv, Real)):
+        return cv
+    kind = ms.StratifiedKFold if stratifies and y is not None and is_labels(y) else ms.KFold
+    return kind(cv or _DEFAULT_FOLDS, shuffle=seed is not None, random_state=seed)
 
 
 def split(splitter: Any, n: int, y: Array | None, groups: Array | None) -> Iterable[Split]:

@@ -9,6 +9,7 @@ from dask_stability.study.plan import Array
 
 @inlined
 def _twisted(word: int, following: int, far: int) -> int:
+    """One step of the Mersenne Twister, MT19937, whose constants these are."""
     joined = (word & 0x80000000) | (following & 0x7FFFFFFF)
     return far ^ (joined >> 1) ^ ((joined & 1) * 0x9908B0DF)
 

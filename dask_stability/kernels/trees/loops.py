@@ -1,12 +1,96 @@
-"""Grow trees one after another, each on the residuals that those before it leave."""
+"""Grow many trees in one compiled call: each on its own bag, or on the residuals of the last."""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from dask_stability.jit import Pointer, as_pointers, compiled, counting, inlined, moved
-from dask_stability.kernels.trees.cart import growth
-from dask_stability.kernels.trees.cart.layout import Nodes, Problem, Work
+from dask_stability.kernels.trees import growth
+from dask_stability.kernels.trees.layout import LEAF, SQUARED_ERROR, Nodes, TreeProblem, TreeWork
+
+
+class MemberBags(NamedTuple):
+    """An ensemble's members. If no rows are drawn, all have the weights in `TreeWork`."""
+
+    n_trees: int
+    seeds: Pointer  # of the trees' own random streams
+    columns: Pointer  # [member, column]
+    given: Pointer  # the table's row at each position of the data that the ensemble is given
+    n_given: int
+    drawn: Pointer  # [member, position]
+    n_drawn: int
+    times_drawn: Pointer  # room for a count at each position
+    class_weight: Pointer  # [member, class]
+    weighs_classes: bool
+    points: Pointer
+    n_points: int
+    out: Pointer  # [point, output]
+    importances: Pointer  # by column
+    keeps_importances: bool
+
+
+@inlined
+def _fill_bag(problem: TreeProblem, work: TreeWork, members: MemberBags, member: int) -> None:
+    """Weigh a member's rows. Each position drawn is one sample, and a row may have several."""
+    drawn, times = moved(members.drawn, member * members.n_drawn), members.times_drawn
+    for row in range(problem.n_rows):
+        work.weight[row] = work.samples[row] = 0.0
+    for i in range(members.n_drawn):
+        times[drawn[i]] += 1
+    for position in range(members.n_given):
+        row = members.given[position]
+        work.weight[row] += times[position]
+        work.samples[row] += times[position] > 0
+        times[position] = 0
+    if members.weighs_classes:
+        for row in range(problem.n_rows):
+            work.weight[row] *= members.class_weight[member * problem.width + work.label[row]]
+
+
+@inlined
+def _gain(nodes: Nodes, node: int) -> float:
+    return nodes.loss[node] - nodes.loss[node + 1] - nodes.loss[nodes.end[node + 1]]
+
+
+@inlined
+def _add_importances(nodes: Nodes, n_nodes: int, importances: Pointer) -> None:
+    """Add each column's share of all that the tree's splits gain."""
+    total = 0.0
+    for node in range(n_nodes - 1, -1, -1):
+        nodes.end[node] = node + 1
+        if nodes.column[node] != LEAF:
+            nodes.end[node] = nodes.end[nodes.end[node + 1]]
+            total += _gain(nodes, node)
+    for node in range(n_nodes if total > 0 else 0):
+        if nodes.column[node] != LEAF:
+            importances[nodes.column[node]] += _gain(nodes, node) / total
+
+
+@compiled
+def add_members(
+    held_problem: TreeProblem, held_work: TreeWork, held_nodes: Nodes, held: MemberBags
+) -> int:
+    """Return the number of nodes of the last tree, which stays in ``held_nodes``."""
+    problem = as_pointers(held_problem)
+    work, nodes = as_pointers(held_work), as_pointers(held_nodes)
+    members, n_nodes = as_pointers(held), 0
+    n_outputs = 1 if problem.criterion == SQUARED_ERROR else problem.width
+    for member in counting(members.n_trees, 1):
+        if members.n_drawn:
+            _fill_bag(problem, work, members, member)
+        for k in range(problem.n_columns):
+            work.order[k] = members.columns[member * problem.n_columns + k]
+        n_nodes = growth.grow(
+            problem, work, nodes, members.seeds[member], members.points, members.n_points
+        )
+        if members.keeps_importances:
+            _add_importances(nodes, n_nodes, members.importances)
+        for k in range(n_outputs):
+            for i in range(members.n_points):
+                leaf = work.leaf[members.points[i]]
+                members.out[i * n_outputs + k] += nodes.value[leaf * n_outputs + k]
+    return n_nodes
+
 
 _FLAT = 1e-150  # scikit-learn takes no step in a leaf whose loss curves less than this
 
@@ -40,7 +124,7 @@ class Trees(NamedTuple):
 
 
 @inlined
-def _subsample(problem: Problem, work: Work, fit: Boosting, fractions: Pointer) -> None:
+def _subsample(problem: TreeProblem, work: TreeWork, fit: Boosting, fractions: Pointer) -> None:
     """Take each position with the chance that fills the bag by the end (selection sampling)."""
     for row in range(problem.n_rows):
         work.samples[row] = 0.0
@@ -54,7 +138,7 @@ def _subsample(problem: Problem, work: Work, fit: Boosting, fractions: Pointer) 
 
 
 @inlined
-def _find_residuals(problem: Problem, work: Work, fit: Boosting) -> None:
+def _find_residuals(problem: TreeProblem, work: TreeWork, fit: Boosting) -> None:
     """The negative gradient of the loss, at the rows in the bag."""
     n_rows, n_all = problem.n_rows, problem.n_all
     if not fit.is_log_loss:
@@ -81,7 +165,9 @@ def _find_residuals(problem: Problem, work: Work, fit: Boosting) -> None:
 
 
 @inlined
-def _newton_steps(problem: Problem, work: Work, fit: Boosting, n_nodes: int, score: int) -> None:
+def _newton_steps(
+    problem: TreeProblem, work: TreeWork, fit: Boosting, n_nodes: int, score: int
+) -> None:
     """One step on the log loss in each leaf, with Friedman's factor for several classes."""
     for node in range(n_nodes):
         fit.steps[node] = fit.curvature[node] = 0.0
@@ -99,7 +185,11 @@ def _newton_steps(problem: Problem, work: Work, fit: Boosting, n_nodes: int, sco
 
 @compiled
 def add_trees(
-    held_problem: Problem, held_work: Work, held_nodes: Nodes, held_fit: Boosting, held: Trees
+    held_problem: TreeProblem,
+    held_work: TreeWork,
+    held_nodes: Nodes,
+    held_fit: Boosting,
+    held: Trees,
 ) -> int:
     """Return the number of nodes of the last tree, which stays in ``held_nodes``."""
     problem = as_pointers(held_problem)

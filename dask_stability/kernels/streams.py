@@ -1,16 +1,33 @@
-"""The shuffles of LIBLINEAR, as scikit-learn ships it.
+"""The random streams inside scikit-learn's compiled code.
 
-They are Fisher and Yates's, on the words of the Mersenne Twister. A word becomes a place as in
+Trees, "sag" and "saga" use Marsaglia's xorshift. LIBLINEAR, as scikit-learn ships it, shuffles by
+Fisher and Yates's method, on the words of the Mersenne Twister. A word becomes a place as in
 Lemire (2019), Fast random integer generation in an interval.
 """
 
 from typing import NamedTuple
 
 import numpy as np
+from numba import uint32 as u32
 
 from dask_stability.jit import inlined
 from dask_stability.study.plan import Array
 from dask_stability.study.resampling import twister
+
+
+@inlined
+def next_state(state: int) -> int:
+    """Marsaglia's 32-bit xorshift."""
+    state ^= (state << 13) & 0xFFFFFFFF
+    state ^= state >> 17
+    return state ^ ((state << 5) & 0xFFFFFFFF)
+
+
+@inlined
+def below(state: int, limit: int) -> int:
+    """The number below ``limit`` that a state stands for. Division is faster in 32 bits."""
+    return int(u32(u32(state & 0x7FFFFFFF) % u32(limit)))
+
 
 _N_WORDS = 2**32  # that there can be
 _FIRST_SUPPLY = 1248  # two rounds of the generator, which is enough for most small fits

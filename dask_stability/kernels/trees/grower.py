@@ -1,4 +1,9 @@
-"""A tree's parameters and a table, laid out for the compiled loops."""
+"""Lay out a tree's parameters and a table for the compiled loops, and check what those grow.
+
+To retrace a fitted tree, the loops take its cuts as a guide, and record at each node what they
+would have done themselves. Thresholds, leaf values and the side for unseen missing values are still
+their own, and show in the predictions.
+"""
 
 from functools import lru_cache
 from math import ceil, log2, sqrt
@@ -9,14 +14,21 @@ import numpy as np
 
 from dask_stability.attributes import Tree
 from dask_stability.errors import Unsupported
+from dask_stability.jit import aligned
 from dask_stability.jit.lanes import WIDTH
 from dask_stability.kernels.base import unknown_value
 from dask_stability.kernels.features import Features
-from dask_stability.kernels.memory import aligned
-from dask_stability.kernels.trees.cart import growth, guide, layout
-from dask_stability.kernels.trees.cart.layout import Nodes, Problem, Work
-from dask_stability.kernels.trees.cart.members import Members, add_members
-from dask_stability.kernels.trees.cart.ranking import ranked
+from dask_stability.kernels.trees import growth, layout
+from dask_stability.kernels.trees.layout import (
+    LEAF,
+    PURE,
+    SQUARED_ERROR,
+    Nodes,
+    TreeProblem,
+    TreeWork,
+    ranked,
+)
+from dask_stability.kernels.trees.loops import MemberBags, add_members
 from dask_stability.study.plan import Array
 from dask_stability.study.sample import Sample
 
@@ -27,15 +39,16 @@ _CRITERIA = {
     "log_loss": layout.ENTROPY,
 }
 _MOST_SUMS = 2**24  # rows times classes; each takes 32 bytes of work
-#: Of a mean to a standard deviation, and of one weight to another. Beyond these, sums lose so many
-#: digits that rounding shapes the splits.
+#: The ratios of a mean to a standard deviation, and of one weight to another, beyond which sums
+#: lose so many digits that rounding shapes the splits.
 _FARTHEST_MEAN, _WIDEST_WEIGHTS = 1e5, 1e10
+_EXACT_SUMS = 2.0**53  # whole numbers below this add up without rounding
 _NO_NUMBERS, _NO_POSITIONS, _NO_TABLE = np.empty(0), np.empty(0, np.int64), np.empty((0, 0))
 _NONE_DRAWN = np.empty((0, 0), np.int64)
 
 
 class Bags(NamedTuple):
-    """Some trees' shares of a table. If none are ``drawn``, see `Grower.set_rows`."""
+    """The rows and columns of some trees. If none are ``drawn``, see `Grower.set_rows`."""
 
     seeds: Array  # of the trees' own random streams
     columns: Array  # [member, column]
@@ -72,7 +85,7 @@ class Grower:
     """Room to grow trees of one kind on one table, in one thread."""
 
     def __init__(self, model: Any, criterion: int, features: Features, sample: Sample) -> None:
-        """``model`` has the parameters of `ranges.TREE_SIZE`."""
+        """``model`` has the parameters of `tree.TREE_SIZE`."""
         self.model, self.criterion, self.table = model, criterion, ranked(features)
         self.n_rows, n_all = features.n_rows, self.table.ranks.shape[1]
         self.points = np.arange(n_all)[features.points]
@@ -89,7 +102,7 @@ class Grower:
         outcomes = self.work.outcome if criterion == layout.SQUARED_ERROR else self.work.label
         outcomes[: self.n_rows] = sample.target
 
-    def _new_work(self, n_all: int) -> Work:
+    def _new_work(self, n_all: int) -> TreeWork:
         n_channels = self.width + 2  # the samples, and a spare one to make a pair
         weight, samples, outcome = np.zeros((3, n_all + WIDTH))
         most_rows = max(n_all, len(self.points)) + 2 * WIDTH  # points may repeat
@@ -100,7 +113,7 @@ class Grower:
         sums[self.width : n_channels] = 0
         marks, before = np.empty((2, self.table.most_levels // 64 + 2 * WIDTH), np.int64)
         order, earlier_order = np.empty((2, len(self.every_column) + WIDTH), np.int32)
-        return Work(
+        return TreeWork(
             weight=weight,
             samples=samples,
             outcome=outcome,
@@ -141,7 +154,7 @@ class Grower:
 
     def problem(
         self, *, n_given: int, n_columns: int, whole_weight: int | None, weighs_samples: bool
-    ) -> Problem:
+    ) -> TreeProblem:
         """The settings of a tree whose ``fit`` is given data of this shape.
 
         ``whole_weight`` is the sum of the weights, if they are whole numbers. Unless the fit
@@ -150,12 +163,12 @@ class Grower:
         model, table = self.model, self.table
         min_leaf = _rows(model.min_samples_leaf, n_given)
         is_tabulated = self.criterion == layout.ENTROPY and whole_weight is not None
-        return Problem(
+        return TreeProblem(
             ranks=table.ranks,
             levels=table.levels,
             starts=table.starts,
             close_spans=table.close_spans,
-            has_gaps=table.has_gaps,
+            has_missing=table.has_missing,
             n_all=table.ranks.shape[1],
             n_rows=self.n_rows,
             n_columns=n_columns,
@@ -180,7 +193,7 @@ class Grower:
 
     def add(
         self,
-        problem: Problem,
+        problem: TreeProblem,
         bags: Bags,
         out: Array,
         fitted: Any = None,
@@ -193,7 +206,7 @@ class Grower:
         Each tree's ``importances``, which sum to 1, are added to any that are given.
         Return the number of nodes of the last tree, which stays in ``nodes``.
         """
-        members = Members(
+        members = MemberBags(
             n_trees=len(bags.seeds),
             seeds=bags.seeds,
             columns=bags.columns,
@@ -216,7 +229,7 @@ class Grower:
         return n_nodes
 
     def last_tree(self, n_nodes: int) -> Tree:
-        """The one that ``add`` grew last, with importances."""
+        """The tree that ``add`` grew last. It must have been asked for importances."""
         nodes, left = self.nodes, np.arange(1, n_nodes + 1)
         return Tree(
             column=nodes.column[:n_nodes].copy(),
@@ -227,12 +240,23 @@ class Grower:
         )
 
     def following(self, fitted: Any, columns: Array) -> Nodes:
-        """Room for a tree that follows ``fitted``, if there is one."""
-        return self.nodes if fitted is None else guide.guided_by(self.nodes, fitted.tree_, columns)
+        """Room for a tree, guided by ``fitted`` if there is one, which was given these columns."""
+        if fitted is None:
+            return self.nodes
+        tree = fitted.tree_
+        guide = np.empty((tree.node_count, layout.N_GUIDING))
+        of_splits = columns.take(tree.feature, mode="clip")
+        guide[:, layout.THEIR_COLUMN] = np.where(tree.children_left < 0, LEAF, of_splits)
+        guide[:, layout.THEIR_THRESHOLD] = tree.threshold
+        guide[:, layout.THEIR_MISSING_LEFT] = tree.missing_go_to_left
+        guide[:, layout.THEIR_IMPURITY] = tree.impurity
+        guide[:, layout.THEIR_RIGHT] = tree.children_right
+        record = np.empty((tree.node_count, layout.N_RECORDED))
+        return self.nodes._replace(guide=guide, n_guiding=tree.node_count, record=record)
 
-    def check(self, problem: Problem, nodes: Nodes, n_nodes: int) -> None:
+    def check(self, problem: TreeProblem, nodes: Nodes, n_nodes: int) -> None:
         """Raise `Unsupported` if the last tree followed a guide where it should not have."""
-        if nodes.n_guiding and not guide.is_within_rounding(problem, self.work, nodes, n_nodes):
+        if nodes.n_guiding and not is_within_rounding(problem, self.work, nodes, n_nodes):
             raise Unsupported("a fitted tree differs from its kernel's by more than rounding")
 
 
@@ -253,3 +277,39 @@ def _n_searched(max_features: Any, n_columns: int) -> int:
     if isinstance(max_features, str):
         return max(1, int({"sqrt": sqrt, "log2": log2}[max_features](n_columns)))
     return max(1, int(max_features * n_columns))
+
+
+def is_within_rounding(problem: TreeProblem, work: TreeWork, nodes: Nodes, n_nodes: int) -> bool:
+    """Whether the kernel might have grown its last tree's guide by itself, but for rounding."""
+    column = nodes.column[:n_nodes]
+    if not np.array_equal(column, nodes.guide[:, layout.THEIR_COLUMN]):
+        return False
+    samples, weight, impurity, own_merit, own_column = nodes.record.T
+    splits = np.flatnonzero(column != LEAF)
+    left, right = splits + 1, nodes.guide[splits, layout.THEIR_RIGHT].astype(int)
+    if problem.criterion == SQUARED_ERROR:
+        merit = weight * np.square(nodes.value[:n_nodes])  # of leaving the node whole
+        size = merit + weight * np.abs(impurity)
+    else:
+        merit, size = -weight * impurity, weight * np.log2(problem.width)
+    # A sum of n terms may be off by n roundings, and a merit or an impurity is a few such sums.
+    rounding = 8 * PURE * (samples + 8) * size
+    inherited = rounding.copy()  # scikit-learn gets a child's impurity from its parent's sums
+    inherited[left] += rounding[splits]
+    inherited[right] += rounding[splits]
+
+    is_as_pure = (impurity > PURE) == (nodes.guide[:, layout.THEIR_IMPURITY] > PURE)
+    is_nearly_pure = np.abs(impurity - PURE) * weight <= inherited
+    gains_nothing = (own_merit - merit <= inherited)[column == LEAF]
+    is_best = np.abs(merit[left] + merit[right] - own_merit[splits]) <= rounding[splits]
+    if _is_exact(work, float(size[0])):  # only the order of the columns decides a tie
+        is_best &= own_column[splits] == column[splits]
+    is_large_enough = samples[1:] >= problem.min_leaf
+    return all(map(np.all, (is_as_pure | is_nearly_pure, gains_nothing, is_best, is_large_enough)))
+
+
+def _is_exact(work: TreeWork, size: float) -> bool:
+    """Whether the sums are of whole numbers, and so the same in any order."""
+    in_bag = work.weight > 0
+    terms = np.concatenate([work.weight[in_bag], work.outcome[in_bag]])
+    return size < _EXACT_SUMS and bool((terms == terms.round()).all())

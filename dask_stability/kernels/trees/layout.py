@@ -1,10 +1,14 @@
-"""What compiled code is given. Python fills in arrays, and the helpers see them as pointers."""
+"""What the compiled loops are given. Python fills in arrays, and the loops see them as pointers."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from dask_stability.errors import Unsupported
 from dask_stability.jit import Pointer
+from dask_stability.kernels.features import Features
+from dask_stability.study.plan import Array
 
 SQUARED_ERROR, GINI, ENTROPY = 0, 1, 2
 LEAF = -1
@@ -12,10 +16,10 @@ PURE = float(np.finfo(np.float64).eps)  # scikit-learn does not split a node of 
 #: The fields of a node's record.
 SAMPLES, WEIGHT, IMPURITY, OWN_MERIT, OWN_COLUMN, N_RECORDED = range(6)
 #: The fields of a guide's node.
-THEIR_COLUMN, THEIR_THRESHOLD, THEIR_GAPS_LEFT, THEIR_IMPURITY, THEIR_RIGHT, N_GUIDING = range(6)
+THEIR_COLUMN, THEIR_THRESHOLD, THEIR_MISSING_LEFT, THEIR_IMPURITY, THEIR_RIGHT, N_GUIDING = range(6)
 
 
-class Problem(NamedTuple):
+class TreeProblem(NamedTuple):
     """A table, and a tree's settings.
 
     Rows are totalled in channels: weight and weighted outcome for regression, or the weight of
@@ -26,7 +30,7 @@ class Problem(NamedTuple):
     levels: Pointer
     starts: Pointer
     close_spans: Pointer
-    has_gaps: Pointer
+    has_missing: Pointer
     n_all: int  # rows, the points included
     n_rows: int  # for training
     n_columns: int  # that the tree is given
@@ -42,7 +46,7 @@ class Problem(NamedTuple):
     is_tabulated: bool
 
 
-class Work(NamedTuple):
+class TreeWork(NamedTuple):
     """One tree's rows, and room to grow it. What follows a node's rows is padded to whole lanes."""
 
     weight: Pointer  # these five are by row of the table
@@ -81,3 +85,59 @@ class Nodes(NamedTuple):
     record: Pointer  # [node, field], kept only with a guide
     guide: Pointer  # [node, field]: a fitted tree to follow
     n_guiding: int  # its nodes; 0 for none
+
+
+SAME_VALUE = np.float32(1e-7)  # scikit-learn never cuts between values as close as this
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+class Ranked(NamedTuple):
+    """A table as trees see it: each value's place among its column's distinct values."""
+
+    ranks: Array  # [column, row], the points included
+    levels: Array  # the distinct values, column after column; each column's last, inf, is NaN
+    starts: Array  # where each column's levels start, and where the last ends
+    close_spans: Array  # by column: the most that the ranks of values too close to cut may differ
+    has_missing: Array  # by column, as 0 or 1
+    most_levels: int
+
+
+def ranked(features: Features) -> Ranked:
+    """Rank a table. Only the columns that no earlier table had are sorted."""
+
+    def build() -> Ranked:
+        each = (c.shared("tree ranks", partial(_rank, c.values)) for c in features.columns)
+        ranks, levels, spans, missing = zip(*each, strict=True)
+        sizes = list(map(len, levels))
+        starts = np.cumsum([0, *sizes])
+        return Ranked(
+            ranks=np.array(ranks),
+            levels=np.concatenate(levels),
+            starts=starts,
+            close_spans=np.array(spans),
+            has_missing=np.array(missing, np.uint8),
+            most_levels=max(sizes),
+        )
+
+    return features.shared("tree ranks", build)
+
+
+def _rank(values: Array) -> tuple[Array, Array, int, bool]:
+    """One column's part of `Ranked`. scikit-learn's trees compare values as float32."""
+    if np.fmax.reduce(np.abs(values)) > _LARGEST:
+        raise Unsupported("X holds a number too large for float32")
+    narrow = np.full(
+        len(values) + 1, np.inf, np.float32
+    )  # the extra one makes sure of a level for NaN
+    np.fmin(values, np.inf, out=narrow[:-1])
+    order = narrow.argsort()
+    in_order = narrow[order]
+    is_new = np.ones(len(narrow), bool)
+    np.not_equal(in_order[1:], in_order[:-1], out=is_new[1:])
+    ranks = np.empty(len(narrow), np.int32)
+    ranks[order] = is_new.cumsum(dtype=np.int32) - 1
+    levels = in_order[is_new]
+    limits, close_span = levels + SAME_VALUE, 0
+    if (levels[1:] <= limits[:-1]).any():
+        close_span = int((levels.searchsorted(limits, "right") - np.arange(len(levels))).max()) - 1
+    return ranks[:-1], levels, close_span, not is_new[-1]

@@ -10,9 +10,16 @@ import numpy as np
 
 from dask_stability.jit import Pointer, counting, inlined, lanes, moved
 from dask_stability.jit.lanes import WIDTH, filled, load, store, where
-from dask_stability.kernels import xorshift
-from dask_stability.kernels.trees.cart import cuts, layout
-from dask_stability.kernels.trees.cart.layout import GINI, LEAF, SQUARED_ERROR, Nodes, Problem, Work
+from dask_stability.kernels import streams
+from dask_stability.kernels.trees import cuts, layout
+from dask_stability.kernels.trees.layout import (
+    GINI,
+    LEAF,
+    SQUARED_ERROR,
+    Nodes,
+    TreeProblem,
+    TreeWork,
+)
 
 
 class _Node(NamedTuple):
@@ -21,7 +28,7 @@ class _Node(NamedTuple):
     first_other: int  # of its run of ``others``
     n_others: int
     depth: int
-    n_constant: int  # columns known to be so
+    n_constant: int  # the columns known to be constant
 
 
 N_PENDING = len(_Node._fields)
@@ -30,26 +37,26 @@ N_PENDING = len(_Node._fields)
 class _Cut(NamedTuple):
     column: int
     rank: int  # rows up to this go left
-    gaps_left: bool
+    missing_left: bool
 
 
 class _Sides(NamedTuple):
     n_left: int
     below: int  # the ranks next to the cut
     above: int
-    has_gaps: bool
+    has_missing: bool
 
 
 class _Search(NamedTuple):
     merit: float
     cut: _Cut
-    n_constant: int  # columns now known to be so
+    n_constant: int  # the columns now known to be constant
     n_unsearched: int
     state: int  # of the random stream
 
 
 @inlined
-def _gather_samples(problem: Problem, work: Work, rows: Pointer, size: int) -> float:
+def _gather_samples(problem: TreeProblem, work: TreeWork, rows: Pointer, size: int) -> float:
     """Fill the channel of the samples, and return their number."""
     total = filled(0.0)
     for i in counting(size, WIDTH):
@@ -60,7 +67,9 @@ def _gather_samples(problem: Problem, work: Work, rows: Pointer, size: int) -> f
 
 
 @inlined
-def _gather_numbers(problem: Problem, work: Work, rows: Pointer, size: int) -> tuple[float, float]:
+def _gather_numbers(
+    problem: TreeProblem, work: TreeWork, rows: Pointer, size: int
+) -> tuple[float, float]:
     """Copy a node's rows into the work arrays and total them; return its weight and impurity."""
     weights = sums = squares = filled(0.0)
     for i in counting(size, WIDTH):
@@ -79,7 +88,9 @@ def _gather_numbers(problem: Problem, work: Work, rows: Pointer, size: int) -> t
 
 
 @inlined
-def _gather_classes(problem: Problem, work: Work, rows: Pointer, size: int) -> tuple[float, float]:
+def _gather_classes(
+    problem: TreeProblem, work: TreeWork, rows: Pointer, size: int
+) -> tuple[float, float]:
     """As ``_gather_numbers``. The first two classes are totalled on the way."""
     stride, first, second = problem.stride, filled(0.0), filled(0.0)
     for i in counting(size, WIDTH):
@@ -117,8 +128,8 @@ def _gather_classes(problem: Problem, work: Work, rows: Pointer, size: int) -> t
 
 @inlined
 def _search_once(
-    problem: Problem,
-    work: Work,
+    problem: TreeProblem,
+    work: TreeWork,
     node: tuple[int, float],
     n_known: int,
     state: int,
@@ -135,8 +146,8 @@ def _search_once(
     n_blanks, first, stop = n_known, n_known, problem.n_columns
     best, n_draws = cuts.Best(filled(-np.inf), filled(0), filled(0)), 0
     while first < stop and (n_draws < problem.max_features or stop > last):
-        state, n_draws = xorshift.next_state(state), n_draws + 1
-        ticket = np.int64(xorshift.below(state, n_blanks + stop - first))
+        state, n_draws = streams.next_state(state), n_draws + 1
+        ticket = np.int64(streams.below(state, n_blanks + stop - first))
         if ticket < n_blanks:
             n_blanks -= 1
             continue
@@ -159,9 +170,9 @@ def _search_once(
 
 @inlined
 def _search(
-    problem: Problem, work: Work, node: tuple[int, float], n_known: int, state: int
+    problem: TreeProblem, work: TreeWork, node: tuple[int, float], n_known: int, state: int
 ) -> _Search:
-    """Values too close to cut between are rare, so they are looked for only if they might win."""
+    """A node's best cut. Values too close to cut between are rare, so are checked only after."""
     for k in counting(problem.n_columns, WIDTH):
         store(work.earlier_order, k, load(work.order, k))
     is_careful = False
@@ -177,7 +188,7 @@ def _search(
 
 @inlined
 def _last_rank_up_to(levels: Pointer, threshold: float, low: int, high: int) -> int:
-    """It is known to be at least ``low``, and below ``high``."""
+    """Bisect for the last level not above the threshold, from ``low`` to below ``high``."""
     n_possible = high - low
     while n_possible > 1:
         half = n_possible >> 1
@@ -187,24 +198,30 @@ def _last_rank_up_to(levels: Pointer, threshold: float, low: int, high: int) -> 
 
 
 @inlined
-def _their_cut(problem: Problem, work: Work, guide: Pointer, own: _Search) -> _Cut:
+def _their_cut(problem: TreeProblem, work: TreeWork, guide: Pointer, own: _Search) -> _Cut:
     """The guide's cut, or a leaf if its column was not searched."""
     column, is_searched = int(guide[layout.THEIR_COLUMN]), False
     for k in counting(problem.n_columns - own.n_unsearched, 1):
         is_searched |= work.order[own.n_unsearched + k] == column
     if not is_searched:
         return _Cut(LEAF, 0, False)
-    levels, gap = moved(problem.levels, problem.starts[column]), cuts.gap_rank(problem, column)
-    rank = _last_rank_up_to(levels, guide[layout.THEIR_THRESHOLD], -1, gap)
-    return _Cut(column, rank, guide[layout.THEIR_GAPS_LEFT] != 0)
+    levels, missing = (
+        moved(problem.levels, problem.starts[column]),
+        cuts.missing_rank(problem, column),
+    )
+    rank = _last_rank_up_to(levels, guide[layout.THEIR_THRESHOLD], -1, missing)
+    return _Cut(column, rank, guide[layout.THEIR_MISSING_LEFT] != 0)
 
 
 @inlined
-def _partition(problem: Problem, work: Work, rows: Pointer, size: int, cut: _Cut) -> _Sides:
+def _partition(problem: TreeProblem, work: TreeWork, rows: Pointer, size: int, cut: _Cut) -> _Sides:
     """Move the rows that go left to the front."""
-    column, rank, gaps_left = cut
-    ranks, gap = moved(problem.ranks, column * problem.n_all), cuts.gap_rank(problem, column)
-    also_left, n_left, n_right = gap if gaps_left else -1, 0, 0
+    column, rank, missing_left = cut
+    ranks, missing = (
+        moved(problem.ranks, column * problem.n_all),
+        cuts.missing_rank(problem, column),
+    )
+    also_left, n_left, n_right = missing if missing_left else -1, 0, 0
     below, above, highest = filled(-1), filled(cuts.NO_RANK), filled(0)
     following = load(rows, size)  # these are another node's, and whole lanes run over them
     for i in counting(size, WIDTH):
@@ -219,25 +236,27 @@ def _partition(problem: Problem, work: Work, rows: Pointer, size: int, cut: _Cut
     for i in counting(n_right, WIDTH):
         store(rows, n_left + i, load(work.spare, i))
     store(rows, size, following)
-    return _Sides(n_left, lanes.most(below), lanes.least(above), lanes.most(highest) == gap)
+    return _Sides(n_left, lanes.most(below), lanes.least(above), lanes.most(highest) == missing)
 
 
 @inlined
-def _split(problem: Problem, work: Work, node: _Node, cut: _Cut) -> tuple[int, int, float]:
-    """Part a node's rows and its others; return how many of each go left, and the threshold."""
+def _split(problem: TreeProblem, work: TreeWork, node: _Node, cut: _Cut) -> tuple[int, int, float]:
+    """Split a node; return how many rows go left, in the bag and out of it, and the threshold."""
     rows, levels = moved(work.rows, node.start), moved(problem.levels, problem.starts[cut.column])
-    n_left, below, above, has_gaps = _partition(problem, work, rows, node.size, cut)
+    n_left, below, above, has_missing = _partition(problem, work, rows, node.size, cut)
     if below < 0 or above == cuts.NO_RANK:
         return 0, 0, 0.0  # only a guide for other data could ask for this
     threshold = np.float64(levels[below]) / 2 + np.float64(levels[above]) / 2
     if node.n_others == 0:
         return n_left, 0, threshold
-    gaps_left = cut.gaps_left
-    if problem.has_gaps[cut.column] and not has_gaps:  # unseen ones go the way of most samples
+    missing_left = cut.missing_left
+    if (
+        problem.has_missing[cut.column] and not has_missing
+    ):  # unseen ones go the way of most samples
         on_left = _gather_samples(problem, work, rows, n_left)
         on_right = _gather_samples(problem, work, moved(rows, n_left), node.size - n_left)
-        gaps_left = on_left > on_right
-    cut = _Cut(cut.column, _last_rank_up_to(levels, threshold, below, above), gaps_left)
+        missing_left = on_left > on_right
+    cut = _Cut(cut.column, _last_rank_up_to(levels, threshold, below, above), missing_left)
     others = moved(work.others, node.first_other)
     return n_left, _partition(problem, work, others, node.n_others, cut).n_left, threshold
 
@@ -257,25 +276,25 @@ def _children(node: _Node, n_left: int, n_others_left: int, n_constant: int) -> 
 
 
 @inlined
-def _make_leaf(work: Work, rows: Pointer, size: int, number: int) -> None:
+def _make_leaf(work: TreeWork, rows: Pointer, size: int, number: int) -> None:
     for i in counting(size, WIDTH):
         lanes.put(work.leaf, where(lanes.numbered() < size - i, load(rows, i), rows[0]), number)
 
 
 @inlined
-def _push(work: Work, place: int, node: _Node) -> None:
+def _push(work: TreeWork, place: int, node: _Node) -> None:
     for field in range(N_PENDING):
         work.pending[place * N_PENDING + field] = node[field]
 
 
 @inlined
-def _pop(work: Work, place: int) -> _Node:
+def _pop(work: TreeWork, place: int) -> _Node:
     fields = moved(work.pending, place * N_PENDING)
     return _Node(fields[0], fields[1], fields[2], fields[3], fields[4], fields[5])
 
 
 @inlined
-def list_bag(problem: Problem, work: Work) -> int:
+def list_bag(problem: TreeProblem, work: TreeWork) -> int:
     """Put the rows that have weight in ``rows``, and count them."""
     count = 0
     for i in counting(problem.n_rows, WIDTH):
@@ -285,7 +304,7 @@ def list_bag(problem: Problem, work: Work) -> int:
 
 
 @inlined
-def _list_others(work: Work, wanted: Pointer, n_wanted: int) -> int:
+def _list_others(work: TreeWork, wanted: Pointer, n_wanted: int) -> int:
     count = 0
     for i in counting(n_wanted, 1):
         work.others[count] = wanted[i]
@@ -295,7 +314,7 @@ def _list_others(work: Work, wanted: Pointer, n_wanted: int) -> int:
 
 @inlined
 def grow(
-    problem: Problem, work: Work, nodes: Nodes, state: int, wanted: Pointer, n_wanted: int
+    problem: TreeProblem, work: TreeWork, nodes: Nodes, state: int, wanted: Pointer, n_wanted: int
 ) -> int:
     """Grow a tree on the rows that have weight, and the columns in ``order``; count its nodes.
 

@@ -10,8 +10,13 @@ import numpy as np
 
 from dask_stability.jit import Pointer, count_bits, counting, inlined, lanes, moved
 from dask_stability.jit.lanes import WIDTH, filled, load, store, where
-from dask_stability.kernels.trees.cart.layout import ENTROPY, SQUARED_ERROR, Problem, Work
-from dask_stability.kernels.trees.cart.ranking import SAME_VALUE
+from dask_stability.kernels.trees.layout import (
+    ENTROPY,
+    SAME_VALUE,
+    SQUARED_ERROR,
+    TreeProblem,
+    TreeWork,
+)
 
 NO_RANK = 2**31 - 1
 #: Comparing every row with every cut beats bins up to these sizes, found by timing.
@@ -37,12 +42,12 @@ def overall(best: Best) -> tuple[float, int, int]:
 
 
 @inlined
-def gap_rank(problem: Problem, column: int) -> int:
+def missing_rank(problem: TreeProblem, column: int) -> int:
     return int(problem.starts[column + 1] - problem.starts[column] - 1)
 
 
 @inlined
-def are_apart(problem: Problem, column: int, low: int, high: int) -> bool:
+def are_apart(problem: TreeProblem, column: int, low: int, high: int) -> bool:
     """Whether scikit-learn would cut between two ranks. Most can tell without a far look-up."""
     if high - low > problem.close_spans[column]:
         return True
@@ -53,7 +58,7 @@ def are_apart(problem: Problem, column: int, low: int, high: int) -> bool:
 
 
 @inlined
-def gather_ranks(problem: Problem, work: Work, column: int, size: int) -> tuple[int, int]:
+def gather_ranks(problem: TreeProblem, work: TreeWork, column: int, size: int) -> tuple[int, int]:
     """Fill ``node_ranks``, and return the lowest and the highest."""
     ranks = moved(problem.ranks, column * problem.n_all)
     lowest, highest = filled(NO_RANK), filled(0)
@@ -73,7 +78,7 @@ def _sum_up_to(ranks: Pointer, sums: Pointer, size: int, rank: int) -> float:
 
 
 @inlined
-def _by_row(problem: Problem, work: Work, size: int) -> int:
+def _by_row(problem: TreeProblem, work: TreeWork, size: int) -> int:
     """For few rows: a cut after each, in any order. Channels are taken in pairs."""
     stride = problem.stride
     for i in counting(size, WIDTH):
@@ -92,7 +97,7 @@ def _by_row(problem: Problem, work: Work, size: int) -> int:
 
 
 @inlined
-def _by_level(problem: Problem, work: Work, size: int, lowest: int, highest: int) -> int:
+def _by_level(problem: TreeProblem, work: TreeWork, size: int, lowest: int, highest: int) -> int:
     """For few levels, as in a one-hot column: a pass over the rows for each."""
     store(work.cut_ranks, 0, lanes.numbered() + lowest)
     for channel in range(problem.n_channels):
@@ -105,7 +110,7 @@ def _by_level(problem: Problem, work: Work, size: int, lowest: int, highest: int
 
 
 @inlined
-def _close_up(work: Work, size: int, n_keys: int, shift: int) -> int:
+def _close_up(work: TreeWork, size: int, n_keys: int, shift: int) -> int:
     """Renumber what is above the last ``shift`` bits of ``node_bins``, leaving no number unused.
 
     Each number sets a bit, and becomes the count of the bits before it.
@@ -127,7 +132,7 @@ def _close_up(work: Work, size: int, n_keys: int, shift: int) -> int:
 
 
 @inlined
-def _choose_bins(work: Work, size: int, lowest: int, highest: int, allows_empty: bool) -> int:
+def _choose_bins(work: TreeWork, size: int, lowest: int, highest: int, allows_empty: bool) -> int:
     """Put each row's bin in ``node_bins``, and each bin's rank in ``cut_ranks``."""
     n_bins = highest - lowest + 1
     for i in counting(size, WIDTH):
@@ -146,7 +151,7 @@ def _choose_bins(work: Work, size: int, lowest: int, highest: int, allows_empty:
 
 
 @inlined
-def _fill_bins(problem: Problem, work: Work, size: int) -> None:
+def _fill_bins(problem: TreeProblem, work: TreeWork, size: int) -> None:
     stride, left, sums = problem.stride, work.left, work.node_sums
     if problem.criterion == SQUARED_ERROR:
         for i in range(size):
@@ -169,7 +174,7 @@ def _accumulate(bins: Pointer, index: int, carried: Any) -> Any:
 
 
 @inlined
-def _by_bin(problem: Problem, work: Work, size: int, n_bins: int) -> int:
+def _by_bin(problem: TreeProblem, work: TreeWork, size: int, n_bins: int) -> int:
     """Add the rows into one bin per rank, which orders them and merges ties."""
     for i in counting(n_bins, WIDTH):
         for channel in range(0, problem.n_channels, 2):
@@ -186,7 +191,13 @@ def _by_bin(problem: Problem, work: Work, size: int, n_bins: int) -> int:
 
 @inlined
 def _best_by_squares(
-    problem: Problem, work: Work, n_cuts: int, stop: int, weight: float, turn: int, so_far: Best
+    problem: TreeProblem,
+    work: TreeWork,
+    n_cuts: int,
+    stop: int,
+    weight: float,
+    turn: int,
+    so_far: Best,
 ) -> Best:
     """Try the cuts below rank ``stop``.
 
@@ -241,7 +252,13 @@ def _x_log_x(x: float) -> float:
 
 @inlined
 def _best_by_entropy(
-    problem: Problem, work: Work, n_cuts: int, stop: int, weight: float, turn: int, so_far: Best
+    problem: TreeProblem,
+    work: TreeWork,
+    n_cuts: int,
+    stop: int,
+    weight: float,
+    turn: int,
+    so_far: Best,
 ) -> Best:
     """As ``_best_by_squares``. Most cuts can be seen to lose with few logarithms, or none.
 
@@ -286,25 +303,27 @@ def _best_by_entropy(
 
 
 @inlined
-def _move_gaps_left(problem: Problem, work: Work, size: int, n_cuts: int, gap: int) -> int:
-    """Add the rows with a gap to the left of every cut; return the highest rank of the others."""
+def _move_missing_left(
+    problem: TreeProblem, work: TreeWork, size: int, n_cuts: int, missing: int
+) -> int:
+    """Add the missing values to the left of every cut; return the other rows' highest rank."""
     stride = problem.stride
     for channel in range(problem.n_channels):
         sums, left = moved(work.node_sums, channel * stride), moved(work.left, channel * stride)
-        of_gaps = work.total[channel] - _sum_up_to(work.node_ranks, sums, size, gap - 1)
+        of_missing = work.total[channel] - _sum_up_to(work.node_ranks, sums, size, missing - 1)
         for i in counting(n_cuts, WIDTH):
-            store(left, i, load(left, i) + of_gaps)
+            store(left, i, load(left, i) + of_missing)
     highest = filled(0)
     for i in counting(size, WIDTH):
         ranks = load(work.node_ranks, i)
-        highest = where(ranks < gap, lanes.greater(ranks, highest), highest)
+        highest = where(ranks < missing, lanes.greater(ranks, highest), highest)
     return int(lanes.most(highest))
 
 
 @inlined
 def search_column(
-    problem: Problem,
-    work: Work,
+    problem: TreeProblem,
+    work: TreeWork,
     column: int,
     node: tuple[int, float],
     span: tuple[int, int],
@@ -312,7 +331,7 @@ def search_column(
     is_careful: bool,
     best: Best,
 ) -> Best:
-    """Try a column's cuts, in this turn and, with gaps on the left, in the next.
+    """Try a column's cuts, in this turn and, with missing values on the left, in the next.
 
     ``node`` is a size and a weight, and ``span`` is from ``gather_ranks``. Unless it
     ``is_careful``, the search also tries cuts between values that are too close.
@@ -329,12 +348,12 @@ def search_column(
         for i in counting(n_cuts - 1, 1):
             if not are_apart(problem, column, work.cut_ranks[i], work.cut_ranks[i + 1]):
                 work.cut_ranks[i] = NO_RANK
-    gap, stop = gap_rank(problem, column), highest
+    missing, stop = missing_rank(problem, column), highest
     while True:
         if problem.criterion == ENTROPY:
             best = _best_by_entropy(problem, work, n_cuts, stop, weight, turn, best)
         else:
             best = _best_by_squares(problem, work, n_cuts, stop, weight, turn, best)
-        if stop != gap:
+        if stop != missing:
             return best
-        stop, turn = _move_gaps_left(problem, work, size, n_cuts, gap), turn + 1
+        stop, turn = _move_missing_left(problem, work, size, n_cuts, missing), turn + 1

@@ -1,11 +1,17 @@
-"""Small sums, and ``exp`` and ``log1p`` as plain arithmetic, since a library call prevents SIMD."""
+"""Arithmetic for compiled loops.
+
+``exp`` and ``log1p`` are series, since a call to the C library prevents SIMD. The vector operations
+are loops, since NumPy's would allocate or call BLAS, and are slow to compile.
+"""
 
 import math
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dask_stability.jit import inlined, inlined_in_order
-from dask_stability.study.plan import Array
+
+Vector = NDArray[np.float64]
 
 _LN2, _ROOT2 = math.log(2), math.sqrt(2)
 _BIAS, _FRACTION_BITS = 1023, 52  # of a float64
@@ -16,7 +22,7 @@ _ATANH_SERIES = tuple(1 / power for power in range(19, 0, -2))
 
 @inlined_in_order
 def exp_of_negative(x: float) -> float:
-    """``exp(x)`` for ``x <= 0``. It stops falling just short of underflow."""
+    """``exp(x)`` for ``x <= 0``. Below -708 it stays at 3e-308, just short of underflow."""
     doublings = max(x, -708.0) * (1 / _LN2)
     whole = np.floor(doublings + 0.5)
     rest, total = (doublings - whole) * _LN2, 0.0
@@ -28,7 +34,7 @@ def exp_of_negative(x: float) -> float:
 
 @inlined_in_order
 def log1p(x: float) -> float:
-    """``log(1 + x)`` for ``x >= 0``, as that of the nearest power of two and of what is left."""
+    """``log(1 + x)`` for ``x >= 0``, by splitting off the nearest power of two."""
     exponent = np.float64((1 + x) * _ROOT2).view(np.int64) >> _FRACTION_BITS
     power = np.int64(exponent << _FRACTION_BITS).view(np.float64)
     ratio, total = (x + (1 - power)) / (x + (1 + power)), 0.0
@@ -38,7 +44,14 @@ def log1p(x: float) -> float:
 
 
 @inlined
-def dot(first: Array, second: Array) -> float:
+def logistic(score: float) -> float:
+    """The probability that has these log odds."""
+    small = exp_of_negative(-abs(score))
+    return (1.0 if score > 0 else small) / (1 + small)
+
+
+@inlined
+def dot(first: Vector, second: Vector) -> float:
     total = 0.0
     for j in range(len(first)):
         total += first[j] * second[j]
@@ -46,8 +59,8 @@ def dot(first: Array, second: Array) -> float:
 
 
 @inlined
-def largest(values: Array) -> float:
-    """In absolute value."""
+def largest(values: Vector) -> float:
+    """The largest absolute value."""
     found = 0.0
     for j in range(len(values)):
         found = max(found, abs(values[j]))
@@ -55,13 +68,13 @@ def largest(values: Array) -> float:
 
 
 @inlined
-def add(out: Array, start: Array, factor: float, direction: Array) -> None:
+def add(out: Vector, start: Vector, factor: float, direction: Vector) -> None:
     """Set ``out``, which may be either of the others, to ``start + factor * direction``."""
     for j in range(len(out)):
         out[j] = start[j] + factor * direction[j]
 
 
 @inlined
-def scale(out: Array, factor: float, values: Array) -> None:
+def scale(out: Vector, factor: float, values: Vector) -> None:
     for j in range(len(out)):
         out[j] = factor * values[j]
