@@ -11,7 +11,7 @@ from dask_stability import kernels
 from dask_stability.attributes import Attributes
 from dask_stability.errors import Unsupported
 from dask_stability.fitting.stages import Stages
-from dask_stability.kernels import Features, Kernel, Trial, UsersFeatures
+from dask_stability.kernels import EstimatorFit, Features, Kernel, UsersFeatures
 from dask_stability.study.outcomes import Outcome, check_finite
 from dask_stability.study.plan import Array, Cell
 from dask_stability.study.resampling.base import Draw, stacked
@@ -79,12 +79,12 @@ class OwnFit(Fitter):
         """A fitter that does a pipeline's preprocessing from counts; or else `Unsupported`."""
         raise Unsupported()
 
-    def trial(self, fitted: Any, draw: Draw, predictions: Array | None = None) -> Trial:
+    def trial(self, fitted: Any, draw: Draw, predictions: Array | None = None) -> EstimatorFit:
         """What a kernel must reproduce of a model that ``fit_model`` made."""
         if predictions is not None and self.outcome.predicts_like_a_kernel:
-            return Trial(fitted, predictions)
+            return EstimatorFit(fitted, predictions)
         each = [self.outcome.like_a_kernel(fitted, table) for table in self.points(draw)]
-        return Trial(fitted, np.concatenate(each))
+        return EstimatorFit(fitted, np.concatenate(each))
 
     def for_trials(self) -> "OwnFit":
         """This fitter, or a cheaper one that tests a kernel as well."""

@@ -14,7 +14,7 @@ from dask_stability.errors import RefitError, Unsupported, fault_of_kernel
 from dask_stability.fitting.base import Fits, Fitter, KernelFit, OwnFit
 from dask_stability.fitting.recorders import Recorder
 from dask_stability.fitting.stages import Stages
-from dask_stability.kernels import Kernel, Trial
+from dask_stability.kernels import EstimatorFit, Kernel
 from dask_stability.kernels.fidelity_of_attributes import check_attributes
 from dask_stability.study.disclosure import Redactor
 from dask_stability.study.plan import (
@@ -194,7 +194,7 @@ class Job:
         draws = tried.seeded([first, *self.resampler.draws(cell, self.resampler.trials[1:])])
 
         @cache
-        def trial(i: int) -> Trial:
+        def trial(i: int) -> EstimatorFit:
             if i == 0 and tried is own:
                 return own.trial(fits.models[0], first, fits.predictions[0])
             return tried.trial(tried.fit_model(draws[i]), draws[i])

@@ -11,7 +11,7 @@ from scipy import sparse
 from dask_stability.errors import Unsupported
 from dask_stability.fitting.base import OwnFit
 from dask_stability.fitting.libraries import Quirks, hush_catboost
-from dask_stability.kernels import Features, Kernel, Trial
+from dask_stability.kernels import EstimatorFit, Features, Kernel
 from dask_stability.study.parts import fresh
 from dask_stability.study.plan import Array, Cell
 from dask_stability.study.resampling.bags import (
@@ -82,7 +82,7 @@ class Member(OwnFit):
             return found
         raise Unsupported(f"{type(self.kernel_model()).__name__} has no kernel as a member")
 
-    def trial(self, fitted: Any, draw: Draw, predictions: Array | None = None) -> Trial:
+    def trial(self, fitted: Any, draw: Draw, predictions: Array | None = None) -> EstimatorFit:
         if not drew(fitted, draw) or not _has_seed(fitted.estimators_[0], draw.seed):
             raise Unsupported("the ensemble draws its members otherwise than kernels assume")
         return super().trial(fitted, draw, predictions)._replace(fitted=fitted.estimators_[0])
