@@ -112,9 +112,7 @@ class _Comparison:
                 found, expected = self._both(kernel, i, stand_in)
                 if found is None:
                     raise kernel.refusal("could not be fitted by its kernel on this data")
-                if (
-                    total is None
-                ):  # start below zero, by the error that rounding alone could add up to
+                if total is None:  # start below zero, by all the error that rounding could cause
                     total = -len(chosen) * _ROUNDING * (np.abs(found) + np.abs(found).mean())
                 total += np.abs(found - expected.reshape(found.shape))
                 if total.max() <= 0:

@@ -102,9 +102,7 @@ class _Encoder(Step):
         groups = np.full(len(column.levels.values) + 1, _UNKNOWN)
         groups[levels[has_rows]] = np.where(is_rare, n_frequent, np.cumsum(~is_rare) - 1)[has_rows]
         frequent = np.flatnonzero(~is_rare)
-        if isinstance(
-            self.transformer.categories, str
-        ):  # no column holds infinity: it is a missing value
+        if isinstance(self.transformer.categories, str):  # no column holds inf, so it marks NaN
             frequent = np.append(column.levels.values, np.inf)[levels[frequent]]
         return _Grouping(groups, n_frequent, n_frequent < len(levels), frequent.tolist())
 

@@ -250,9 +250,7 @@ def _split(problem: TreeProblem, work: TreeWork, node: _Node, cut: _Cut) -> tupl
     if node.n_others == 0:
         return n_left, 0, threshold
     missing_left = cut.missing_left
-    if (
-        problem.has_missing[cut.column] and not has_missing
-    ):  # unseen ones go the way of most samples
+    if problem.has_missing[cut.column] and not has_missing:  # unseen ones follow most samples
         on_left = _gather_samples(problem, work, rows, n_left)
         on_right = _gather_samples(problem, work, moved(rows, n_left), node.size - n_left)
         missing_left = on_left > on_right

@@ -126,9 +126,7 @@ def _rank(values: Array) -> tuple[Array, Array, int, bool]:
     """One column's part of `Ranked`. scikit-learn's trees compare values as float32."""
     if np.fmax.reduce(np.abs(values)) > _LARGEST:
         raise Unsupported("X holds a number too large for float32")
-    narrow = np.full(
-        len(values) + 1, np.inf, np.float32
-    )  # the extra one makes sure of a level for NaN
+    narrow = np.full(len(values) + 1, np.inf, np.float32)  # the extra one gives NaN a level
     np.fmin(values, np.inf, out=narrow[:-1])
     order = narrow.argsort()
     in_order = narrow[order]

@@ -52,7 +52,10 @@ def split(splitter: Any, n: int, y: Array | None, groups: Array | None) -> Itera
 
 
 def _default_folds(splitter: Any, n: int, y: Array | None) -> Array | None:
-    """Each row's fold, without the two default splitters' costly checks; if those would pass."""
+    """Each row's fold, if the splitter is a default one whose checks would pass.
+
+    Skipping those checks makes a stratified split about seven times faster.
+    """
     if type(splitter) not in (ms.KFold, ms.StratifiedKFold) or splitter.shuffle:
         return None
     if type(splitter) is ms.KFold:
