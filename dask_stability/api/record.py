@@ -9,8 +9,14 @@ from typing import Any, Self, cast
 
 from dask_stability.api.results.variables import OF_A_HORIZON, OF_A_RECORDING, RESERVED
 from dask_stability.attributes import BEST_PARAMS, COEFFICIENTS, IMPORTANCES, KINDS
-from dask_stability.attributes.names import has_one_hot, prefixes_in, refuse_shifting_codes
-from dask_stability.attributes.offered import Offered, common_columns, described_columns
+from dask_stability.attributes.names import (
+    Offered,
+    common_columns,
+    described_columns,
+    has_one_hot,
+    prefixes_in,
+    refuse_shifting_codes,
+)
 from dask_stability.errors import InputError, RecordError
 from dask_stability.fitting.base import OwnFit
 from dask_stability.fitting.columns import FeatureAxis

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dask_stability.attributes.tuned import same_texts
+from dask_stability.attributes.fitted import same_texts
 from dask_stability.study.plan import NAMED, Array
 
 Values = Mapping[str, Array]

@@ -15,7 +15,7 @@ from dask_stability.fitting.base import Fits, Fitter, KernelFit, OwnFit
 from dask_stability.fitting.recorders import Recorder
 from dask_stability.fitting.stages import Stages
 from dask_stability.kernels import EstimatorFit, Kernel
-from dask_stability.kernels.fidelity_of_attributes import check_attributes
+from dask_stability.kernels.fidelity import check_attributes
 from dask_stability.study.disclosure import Redactor
 from dask_stability.study.plan import (
     ANY_ENGINE,

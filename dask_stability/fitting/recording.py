@@ -10,11 +10,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dask_stability.attributes import BEST_PARAMS, COEFFICIENTS, IMPORTANCES, SPLITS, Attributes
-from dask_stability.attributes.fitted import check_coefficients, read
+from dask_stability.attributes import (
+    BEST_PARAMS,
+    COEFFICIENTS,
+    IMPORTANCES,
+    SPLITS,
+    Attributes,
+    path_codes,
+    top_splits,
+)
+from dask_stability.attributes.fitted import as_texts, check_coefficients, read
 from dask_stability.attributes.names import distinct, names_of
-from dask_stability.attributes.splits import path_codes, top_splits
-from dask_stability.attributes.tuned import as_texts
 from dask_stability.errors import RecordError
 from dask_stability.fitting.base import Fits, OwnFit
 from dask_stability.fitting.columns import FeatureAxis

@@ -17,8 +17,13 @@ from sklearn.ensemble import (
 from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.utils import get_tags
 
-from dask_stability.attributes.names import names_after, names_of
-from dask_stability.attributes.offered import Offered, described_columns, open_steps
+from dask_stability.attributes.names import (
+    Offered,
+    described_columns,
+    names_after,
+    names_of,
+    open_steps,
+)
 from dask_stability.fitting import checks, copies, inner_cv, libraries, reversed_risks
 from dask_stability.fitting.base import OwnFit
 from dask_stability.fitting.prepared import PreparedFit

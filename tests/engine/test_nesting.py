@@ -6,7 +6,7 @@ from sklearn.ensemble import RandomForestClassifier
 from sklearn.impute import SimpleImputer
 from sklearn.pipeline import make_pipeline
 
-from dask_stability.kernels.trees.forests import ForestKernel
+from dask_stability.kernels.trees.ensembles import ForestKernel
 from tests.helpers import patients, per_task, risk_audit
 
 SIZE, DEPTH = (f"randomforestclassifier__{name}" for name in ("n_estimators", "max_depth"))

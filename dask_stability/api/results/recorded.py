@@ -10,8 +10,7 @@ import numpy as np
 import xarray as xr
 
 from dask_stability.api.results.variables import OF_A_RECORDING
-from dask_stability.attributes import BEST_PARAMS, COEFFICIENTS, IMPORTANCES, KINDS, SPLITS
-from dask_stability.attributes.splits import NODES
+from dask_stability.attributes import BEST_PARAMS, COEFFICIENTS, IMPORTANCES, KINDS, NODES, SPLITS
 from dask_stability.store import Selection
 from dask_stability.study.grid import literal
 from dask_stability.study.plan import OF_ORIGINAL, ORIGINAL, Array
