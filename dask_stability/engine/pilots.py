@@ -1,14 +1,21 @@
-"""The one real fit of each candidate that comes before its refits."""
+"""Each candidate's first fit, and what follows from it: the room needed, and the size of tasks."""
 
+import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from math import prod
 from typing import Any
 
+from dask.utils import format_bytes
+
+from dask_stability.engine import settings
 from dask_stability.engine.pool import CRASHED
 from dask_stability.engine.schedulers import Cost, Scheduler
 from dask_stability.engine.tasks import FailedPilot, PilotTask
-from dask_stability.errors import RefitError, StabilityWarning
-from dask_stability.study.plan import OWN_FIT, Pilot, Plan
+from dask_stability.errors import InputError, RefitError, StabilityWarning, StoreError
+from dask_stability.store import Backend, Layout
+from dask_stability.store.tensor import band_bytes, even_part, point_bytes
+from dask_stability.study.plan import OWN_FIT, Field, Pilot, Plan
 
 #: By the candidate's position in the plan.
 Pilots = dict[int, Pilot]
@@ -64,3 +71,116 @@ def run_pilots(
     if causes:
         raise PilotsFailedError(causes)
     return {position: found[position] for position in engines}
+
+
+_SURELY_FITS_BYTES = 2**27  # less is not worth importing distributed to ask about
+#: The least and the most that a task aims at; scheduling and writing cost about 10 ms a task.
+_TASK_SECONDS = 0.25, 1.0
+_SHORTEST_TASK_SECONDS = 0.02  # not even an idle core is worth a shorter one
+_TASKS_PER_CORE = 4  # so that no core is idle for long at the end
+_TASK_BYTES = 32 * 2**20  # of values that a task holds until it writes them
+_MOST_REFITS_PER_TASK = 1024  # its record has a note on each
+_FEWEST_TO_EVEN_OUT = 20  # refits; a smaller run is a trial, and keeps long blocks for an extension
+_MOST_PADDING_BYTES = 2**18  # a chunk is written whole, however few of its refits are wanted
+_CHUNK_BYTES = 2**20  # smaller files cost more to open than to read
+
+
+def check_room(n_bytes: int, backend: Backend | None) -> None:
+    """Refuse, before any fit, predictions that plainly cannot be kept."""
+    if backend is not None:
+        if n_bytes > (free := backend.free_bytes()):
+            raise StoreError(
+                f"The run needs at least {format_bytes(n_bytes)} more, but the disk of "
+                f"{backend.name} has {format_bytes(int(free))} free. Make room, choose another "
+                "store, or use fewer refits or evaluation points."
+            )
+    elif n_bytes > _SURELY_FITS_BYTES and n_bytes > (limit := _memory_limit()) // 2:
+        raise InputError(
+            f"The predictions need at least {format_bytes(n_bytes)}, more than half of the "
+            f"{format_bytes(limit)} of memory here. Pass store= to keep them on disk."
+        )
+
+
+def _memory_limit() -> int:
+    """Dask knows the limits of cgroups and batch jobs, but not ``ulimit -v`` or ``-d``."""
+    import psutil
+    from distributed.system import MEMORY_LIMIT
+
+    limits, process = [MEMORY_LIMIT], psutil.Process()
+    if sys.platform == "linux":
+        used = process.memory_info()
+        for kind, taken in (psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data):
+            if (soft := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
+                limits.append(max(soft - taken, 0))
+    return int(min(limits))
+
+
+def common_fields(pilots: Sequence[Pilot]) -> dict[str, Field]:
+    """The fields that every candidate yields; all must predict the same shape."""
+    first = pilots[0].fields
+    fields = {name: f for name, f in first.items() if all(name in p.fields for p in pilots)}
+    for pilot in pilots:
+        check_fields(fields, pilot)
+    return fields
+
+
+def check_fields(fields: dict[str, Field], pilot: Pilot) -> None:
+    for name, field in fields.items():
+        if pilot.fields.get(name) != field:
+            found = pilot.fields[name].shape if name in pilot.fields else "none"
+            raise InputError(
+                f"The candidates do not yield the same {name!r}: shape {field.shape} against "
+                f"{found}. Run them separately."
+            )
+
+
+def choose_layout(plan: Plan, pilots: Sequence[Pilot], n_refits: int, cores: int) -> Layout:
+    """Choose the run's fields, and the shape of their chunks."""
+    fields = common_fields(pilots)
+    per_refit = [field for field in fields.values() if field.per_refit]
+    length = _block_length(
+        n_refits=n_refits,
+        n_cells=len(pilots) * prod(plan.axes.values()),
+        seconds=max(*(pilot.seconds for pilot in pilots), 1e-6),
+        refit_bytes=sum(field.nbytes for field in per_refit),
+        cores=cores,
+    )
+    most_points = _chunk_width(per_refit, n_refits=n_refits, block_length=length)
+    points_per_chunk = {
+        name: even_part(field.shape[0], most=most_points)
+        for name, field in fields.items()
+        if field.shape
+    }
+    return Layout(
+        fields=fields,
+        has_grid=plan.has_grid,
+        axes=plan.axes,
+        refits_per_chunk=length,
+        points_per_chunk=points_per_chunk,
+    )
+
+
+def _block_length(
+    *, n_refits: int, n_cells: int, seconds: float, refit_bytes: int, cores: int
+) -> int:
+    """How many refits, of so many seconds and bytes each, share a task."""
+    if (asked := settings.refits_per_task()) is not None:
+        return min(asked, max(n_refits, _MOST_PADDING_BYTES // refit_bytes))
+    balanced = n_refits * n_cells / (_TASKS_PER_CORE * cores)
+    # Only a run with work for many such rounds of tasks aims above the least.
+    aim = min(max(balanced * seconds / 8, _TASK_SECONDS[0]), _TASK_SECONDS[1])
+    by_time = int(min(aim / seconds, max(balanced, _SHORTEST_TASK_SECONDS / seconds)))
+    length = max(1, min(by_time, _TASK_BYTES // refit_bytes, _MOST_REFITS_PER_TASK))
+    return even_part(n_refits, most=length) if n_refits >= _FEWEST_TO_EVEN_OUT else length
+
+
+def _chunk_width(per_refit: Sequence[Field], *, n_refits: int, block_length: int) -> int:
+    """The most points in a chunk. A column of chunks, all refits deep, must fit in a band.
+
+    It takes a quarter of one, so that the run may grow, unless chunks would then be small.
+    """
+    band = band_bytes(n_refits * max(field.nbytes for field in per_refit))
+    bytes_in_chunk = point_bytes(per_refit) * block_length
+    bytes_in_column = point_bytes(per_refit) * max(n_refits, block_length)
+    wanted = max(_CHUNK_BYTES // bytes_in_chunk, band // (4 * bytes_in_column))
+    return max(1, min(wanted, band // bytes_in_column))

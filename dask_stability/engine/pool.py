@@ -27,50 +27,50 @@ from joblib.externals.loky import ProcessPoolExecutor
 from joblib.externals.loky.process_executor import TerminatedWorkerError
 
 from dask_stability.engine.isolation import keep_scratch_memory
-from dask_stability.engine.workload import Parcel
+from dask_stability.engine.workload import Payload
 
 CRASHED = "the worker died"
 _ENVIRONMENT = {f"{library}_NUM_THREADS": "1" for library in ("OMP", "OPENBLAS", "MKL")}
 _ALIGNMENT = 64  # bytes, as vector instructions like their arrays
-_parcel: Parcel | None = None  # in a worker
+_payload: Payload | None = None  # in a worker
 
 
 class _Spool(NamedTuple):
-    """A parcel in a file. The driver needs no second copy to send it, and workers share pages."""
+    """A payload in a file. The driver needs no second copy to send it, and workers share pages."""
 
     token: str
     path: str
     spans: list[slice]
 
     @classmethod
-    def write(cls, parcel: Parcel, file: IO[bytes], *, path: str) -> "_Spool":
+    def write(cls, payload: Payload, file: IO[bytes], *, path: str) -> "_Spool":
         spans = []
-        for frame in parcel.frames:
+        for frame in payload.frames:
             file.write(bytes(-file.tell() % _ALIGNMENT))
             spans.append(slice(file.tell(), file.tell() + len(frame)))
             file.write(frame)
         file.flush()
-        return cls(token=parcel.token, path=path, spans=spans)
+        return cls(token=payload.token, path=path, spans=spans)
 
-    def read(self) -> Parcel:
+    def read(self) -> Payload:
         if sys.platform == "win32":  # where the driver could not delete a file that is mapped
             data = memoryview(bytearray(Path(self.path).read_bytes()))
         else:
             with open(self.path, "rb") as file:
                 data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
-        return Parcel(None, self.token, [data[span] for span in self.spans])
+        return Payload(None, self.token, [data[span] for span in self.spans])
 
 
 @contextmanager
-def spooled(parcel: Parcel) -> Iterator[_Spool]:
+def spooled(payload: Payload) -> Iterator[_Spool]:
     """On Linux the file has no name, so not even SIGKILL leaves the user's data behind."""
     if sys.platform == "linux":
         with tempfile.TemporaryFile() as file:
-            yield _Spool.write(parcel, file, path=f"/proc/{os.getpid()}/fd/{file.fileno()}")
+            yield _Spool.write(payload, file, path=f"/proc/{os.getpid()}/fd/{file.fileno()}")
     else:  # Windows lets no other process open a NamedTemporaryFile
         with tempfile.TemporaryDirectory() as folder:
-            with open(os.path.join(folder, "parcel"), "wb") as file:
-                spool = _Spool.write(parcel, file, path=file.name)
+            with open(os.path.join(folder, "payload"), "wb") as file:
+                spool = _Spool.write(payload, file, path=file.name)
             yield spool
 
 
@@ -88,15 +88,15 @@ def _start(driver: int) -> None:
 
 def _run(spool: _Spool, task: Callable[[Any], Any]) -> Any:
     """loky renews a process whose memory has grown, so any task may be the first that it sees."""
-    global _parcel
-    if _parcel is None or _parcel.token != spool.token:
-        _parcel = spool.read()
-    return _parcel(task)
+    global _payload
+    if _payload is None or _payload.token != spool.token:
+        _payload = spool.read()
+    return _payload(task)
 
 
 def _forget() -> None:
-    global _parcel
-    _parcel = None
+    global _payload
+    _payload = None
 
 
 def _new_worker() -> Any:

@@ -7,14 +7,13 @@ from contextlib import ExitStack, closing, nullcontext, suppress
 from math import prod
 from typing import Any, Self
 
-from dask_stability.engine import settings, sizing
+from dask_stability.engine import settings
 from dask_stability.engine.isolation import repeat_warnings
-from dask_stability.engine.ledger import Ledger
-from dask_stability.engine.pilots import Pilots, run_pilots
-from dask_stability.engine.placement import scheduler_for
+from dask_stability.engine.ledger import BlockRunner, Ledger
+from dask_stability.engine.pilots import Pilots, check_room, choose_layout, run_pilots
 from dask_stability.engine.progress import Progress
 from dask_stability.engine.resume import Resumption
-from dask_stability.engine.runner import BlockRunner
+from dask_stability.engine.schedulers import scheduler_for
 from dask_stability.engine.tasks import RefitTask
 from dask_stability.engine.workload import Workload
 from dask_stability.errors import StoreError
@@ -114,7 +113,7 @@ class Run:
             versions=versions_for(plan.libraries),
             inputs=plan.inputs,
             attrs=plan.attrs,
-            layout=sizing.choose_layout(plan, pilots, self.capacity, self.scheduler.cores),
+            layout=choose_layout(plan, pilots, self.capacity, self.scheduler.cores),
             entries=list(map(Entry.of, plan.candidates, plan.code, pilots)),
         )
         tensor: Tensor
@@ -122,7 +121,7 @@ class Run:
             tensor = ZarrTensor(self.backend, manifest, plan.known, is_new=True)
         else:
             n_fits = len(slots) * prod(plan.axes.values()) * self.capacity
-            sizing.check_room(n_fits * manifest.layout.bytes_per_refit, None)
+            check_room(n_fits * manifest.layout.bytes_per_refit, None)
             tensor = MemoryTensor(manifest, plan.known, self.capacity)
         ledger = Ledger(
             tensor=tensor, slots=slots, scheduler=self.scheduler, skip_failures=self.skip_failures
@@ -214,7 +213,7 @@ class Run:
             return
         outdated = tensor.outdated_files()
         if outdated or is_needed:
-            sizing.check_room(n_new * tensor.layout.bytes_per_refit, tensor.backend)
+            check_room(n_new * tensor.layout.bytes_per_refit, tensor.backend)
             with nullcontext() if is_needed else suppress(StoreError):
                 if not self._is_locked:
                     self._exits.enter_context(tensor.backend.lock())

@@ -2,7 +2,9 @@
 
 import io
 import json
+import os
 import pickle
+import platform
 import sys
 import threading
 import uuid
@@ -10,21 +12,37 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from types import ModuleType
 from typing import Any, Self
 
 import cloudpickle
+import numpy as np
 import sklearn
+from llvmlite.binding import get_host_cpu_name
+from threadpoolctl import threadpool_info
 
 from dask_stability.engine.isolation import isolated
-from dask_stability.engine.processor import processor_kind
 from dask_stability.errors import ClusterError
 from dask_stability.fitting.agreement import Values, Verdict, compare, shows_change
 from dask_stability.fitting.job import Job
-from dask_stability.store.manifest import versions_for
-from dask_stability.study.fingerprint import is_editable, is_users
+from dask_stability.store.manifest import library_versions, versions_for
+from dask_stability.study.fingerprint import digest, is_editable, is_users
 from dask_stability.study.plan import ORIGINAL, OWN_FIT, Cell, Plan
+
+_DIGITS = 8  # every record holds one, and a run meets only a few kinds
+
+
+@cache
+def processor_kind(threads: int) -> str:
+    """A digest of the processor, and of all else that decides the order of a fit's sums."""
+    blas = {str(each.get("architecture")) for each in threadpool_info() if "architecture" in each}
+    compiled_for = os.environ.get("NUMBA_CPU_NAME") or get_host_cpu_name()
+    vector_units = np.show_config(mode="dicts").get("SIMD Extensions")
+    versions = [library_versions()[name] for name in ("dask-stability", "numpy", "scipy")]
+    kind = platform.machine(), sorted(blas), compiled_for, vector_units, versions, threads
+    return digest(kind)[:_DIGITS]
+
 
 _LEAST_FRAME_BYTES = 2**20  # smaller arrays are cheaper to copy into the pickle than to send apart
 _MACHINERY = "__builtins__", "__loader__", "__spec__"  # of a module, and not its state
@@ -45,8 +63,8 @@ class Workload:
     users_cells: list[Cell]  # one for each body of the user's own code
     libraries: list[str]  # that the models use
     sklearn_config: dict[str, Any] = field(default_factory=sklearn.get_config)
-    n_witnesses: int = 1  # of each of those cells
-    witnesses: dict[Cell, dict[int, Values]] = field(default_factory=dict)  # by cell and refit
+    n_reference_fits: int = 1  # of each of those cells
+    reference_fits: dict[Cell, dict[int, Values]] = field(default_factory=dict)  # by cell and refit
     drivers_processor: str = ""
     is_abandoned: bool = False  # tells tasks in the driver's threads to stop
 
@@ -65,7 +83,7 @@ class Workload:
         """The kind of this process's."""
         return processor_kind(self.threads)
 
-    def take_witnesses(self) -> None:
+    def take_reference_fits(self) -> None:
         """Keep the first refits that succeed.
 
         The original would not do: at its own rows, a deep tree gives y whatever its settings.
@@ -73,19 +91,19 @@ class Workload:
         self.drivers_processor = self.processor
         with self.fitting():
             for cell in self.users_cells:
-                made = self.witnesses[cell] = {}
+                made = self.reference_fits[cell] = {}
                 for refit in self.job.resampler.trials:
-                    if refit != ORIGINAL and len(made) < self.n_witnesses:
+                    if refit != ORIGINAL and len(made) < self.n_reference_fits:
                         with suppress(Exception):  # the refit's own task will report it
                             made[refit] = self._fit(cell, refit)
 
-    def reproduces_witnesses(self) -> bool:
+    def reproduces_reference_fits(self) -> bool:
         """A model that leaves its fit to a global generator is neither confirmed nor refuted."""
         with self.fitting():
-            return not any(shows_change(self._verdicts(cell)) for cell in self.witnesses)
+            return not any(shows_change(self._verdicts(cell)) for cell in self.reference_fits)
 
     def _verdicts(self, cell: Cell) -> list[Verdict]:
-        made, verdicts = self.witnesses[cell], []
+        made, verdicts = self.reference_fits[cell], []
         is_same_processor = self.processor == self.drivers_processor
         peers = None if is_same_processor else lambda: list(made.values())
         for refit, values in made.items():
@@ -104,11 +122,11 @@ class Workload:
             yield caught
 
 
-class Parcel:
+class Payload:
     """A workload that is pickled at most once, and checked by each process that opens it."""
 
     _opening = threading.Lock()
-    _last_trusted = ""  # for schedulers that send the parcel again with every task
+    _last_trusted = ""  # for schedulers that send the payload again with every task
 
     def __init__(self, workload: Workload | None, token: str = "", frames: Any = None) -> None:
         self.workload, self.token, self._frames = workload, token or uuid.uuid4().hex, frames
@@ -124,14 +142,14 @@ class Parcel:
         return task(self.workload)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Parcel, (None, self.token, [_sendable(frame) for frame in self.frames])
+        return Payload, (None, self.token, [_sendable(frame) for frame in self.frames])
 
     @property
     def frames(self) -> list[Any]:
         """The driver's library versions, the pickle, and large arrays as they lie in memory."""
         if self._frames is None:
             assert self.workload is not None
-            self.workload.take_witnesses()
+            self.workload.take_reference_fits()
             with suppress(Exception), _by_value(bool(self.workload.users_cells)):
                 self._frames = _pickled(self.workload)
             if self._frames is None:  # a module holds what cannot be pickled: workers import it
@@ -148,7 +166,7 @@ class Parcel:
         try:
             workload = pickle.loads(pickled, buffers=arrays)
             assert workload is not None
-            is_trusted = Parcel._last_trusted == self.token or workload.reproduces_witnesses()
+            is_trusted = Payload._last_trusted == self.token or workload.reproduces_reference_fits()
         except Exception as error:
             cause = str(error)
             if workload is not None:
@@ -166,7 +184,7 @@ class Parcel:
                 "model, or give the workers the same. If the model magnifies rounding, as a neural "
                 "network may, give them the driver's kind of processor too."
             )
-        Parcel._last_trusted = self.token
+        Payload._last_trusted = self.token
         return workload
 
 

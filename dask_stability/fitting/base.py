@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -17,9 +17,6 @@ from dask_stability.study.plan import Array, Cell
 from dask_stability.study.resampling.base import Draw, stacked
 from dask_stability.study.sample import Sample
 from dask_stability.study.tables import Table, copy_of
-
-if TYPE_CHECKING:
-    from dask_stability.fitting.prepared import PreparedFit
 
 
 @dataclass(frozen=True)
@@ -75,8 +72,12 @@ class OwnFit(Fitter):
         """A digest that is equal for fitters that differ only in this parameter, if any can."""
         return None
 
-    def prepared(self) -> "PreparedFit":
+    def prepared(self) -> Fitter:
         """A fitter that does a pipeline's preprocessing from counts; or else `Unsupported`."""
+        raise Unsupported()
+
+    def check_prepared(self, draws: Sequence[Draw], fitted: Any) -> None:
+        """Raise `Unsupported` unless `prepared` preprocesses these draws as the pipeline does."""
         raise Unsupported()
 
     def trial(self, fitted: Any, draw: Draw, predictions: Array | None = None) -> Trial:

@@ -1,9 +1,10 @@
-"""Whether refits of the user's own code would be that model on those rows."""
+"""Refuse a model whose audit would run, but would silently measure something else."""
 
 import inspect
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import zip_longest
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from sklearn.compose import TransformedTargetRegressor
@@ -12,15 +13,16 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.model_selection import FixedThresholdClassifier
 from sklearn.pipeline import Pipeline
 
-from dask_stability.errors import InputError
+from dask_stability.errors import InputError, RefitError
 from dask_stability.fitting.agreement import agree
+from dask_stability.fitting.base import OwnFit
 from dask_stability.study.fingerprint import describe
-from dask_stability.study.parts import fresh, nested, plain_parts
+from dask_stability.study.function_model import FunctionModel
+from dask_stability.study.outcomes import Probabilities, RiskAtHorizon
+from dask_stability.study.parts import final_model, fresh, nested, plain_parts
 from dask_stability.study.plan import Array
 from dask_stability.study.resampling.base import Draw
-
-if TYPE_CHECKING:
-    from dask_stability.fitting.refit import Refit
+from dask_stability.study.tables import copy_of
 
 #: Two effects of the rows' order may differ by rounding alone, up to this share of the gap between
 #: the predictions with the rows' own labels and with new ones.
@@ -92,8 +94,10 @@ def _holds_model(value: Any) -> bool:
     return any(hasattr(each, "fit") for each in nested(value))
 
 
-def check_ignores_labels(refit: "Refit", everyone: Draw) -> None:
-    """A resample gets new row labels, so a model that reads them would read other rows'.
+def check_ignores_labels(
+    fit: Callable[..., Any], predict: Callable[[Any, Draw], Array], everyone: Draw
+) -> None:
+    """Refuse a model that reads X's index, as a resample gets new row labels.
 
     Code that pairs rows by position depends on the labels too, but needs the new ones. The right
     labels are those under which the order of the rows matters less.
@@ -104,8 +108,7 @@ def check_ignores_labels(refit: "Refit", everyone: Draw) -> None:
     def predictions(rows: Array, *, keeps_labels: bool) -> Array | None:
         draw = everyone._replace(rows=rows, counts=np.bincount(rows, minlength=n_rows))
         with suppress(Exception):
-            model = refit.fit_in_place(fresh(refit.estimator), draw, keeps_labels=keeps_labels)
-            return refit.predict(model, draw).astype(np.float64)
+            return predict(fit(draw, keeps_labels=keeps_labels), draw).astype(np.float64)
         return None
 
     def effect_of_order(first: Array | None, *, keeps_labels: bool) -> float:
@@ -125,3 +128,81 @@ def check_ignores_labels(refit: "Refit", everyone: Draw) -> None:
             "The model reads the index of X_train, but a resample repeats rows, so its fit gets a "
             "new index. Put what the model needs into a column, as X_train.reset_index() does."
         )
+
+
+#: Standard errors. Chance takes a score that is unrelated to the outcome so far once in 10,000
+#: samples, and one that was fitted to these rows more seldom still.
+_PLAIN = 3.7
+_WITHIN_CHANCE = 2.0  # standard errors
+#: In a huge sample, a useless score may be surely, but only slightly, worse than chance.
+_HIGHEST_AUC = 0.45
+
+
+class RiskSummary(NamedTuple):
+    """How some risks compare with the outcomes. Each ``z`` is in standard errors."""
+
+    auc: float
+    z_of_auc: float  # from a half
+    z_of_mean: float  # of the mean risk, from the share of events
+    z_of_reversed_mean: float  # the same, of one minus the risks
+
+    @classmethod
+    def of(cls, risks: Array, events: Array, *, weights: Array, clusters: Array) -> Self:
+        shares = weights / weights.sum()
+
+        def z(terms: Array) -> float:
+            """The terms are not centred, so a few rows or clusters can never give a large z."""
+            sums = np.bincount(clusters, shares * terms)
+            return float(sums.sum() / np.linalg.norm(sums)) if sums.any() else 0.0
+
+        levels = np.unique(risks, return_inverse=True)[1]
+        at_level, rate = np.bincount(levels, shares), shares @ events
+        centred_ranks = (np.cumsum(at_level) - at_level / 2)[levels] / at_level.sum() - 0.5
+        products = centred_ranks * (events - rate)
+        return cls(
+            auc=0.5 + float(shares @ products / (rate * (1 - rate))),
+            z_of_auc=z(products),
+            z_of_mean=z(risks - events),
+            z_of_reversed_mean=z(1 - risks - events),
+        )
+
+    @property
+    def shows_reversal(self) -> bool:
+        """A weak model's ranks say little, but its mean risk is then the other class's share."""
+        by_ranks = self.auc < _HIGHEST_AUC and self.z_of_auc < -_PLAIN
+        by_mean = abs(self.z_of_mean) > _PLAIN and abs(self.z_of_reversed_mean) < _WITHIN_CHANCE
+        return by_ranks or (by_mean and self.auc < 0.5)
+
+
+def check_not_reversed(refit: OwnFit, fitted: Any, clusters: Array | None) -> None:
+    """Refuse a user's function whose risks are plainly those of the other class.
+
+    Only the training rows are judged, as a model may truly fail in another population.
+    """
+    sample, outcome, model = refit.sample, refit.outcome, final_model(refit.estimator)
+    is_users = isinstance(model, FunctionModel) or callable(outcome.method)
+    if not (is_users and isinstance(outcome, Probabilities)):
+        return
+    weights = np.ones(sample.n_rows) if sample.weights is None else sample.weights
+    if isinstance(outcome, RiskAtHorizon):
+        weights = weights * outcome.follow_up.censoring_weights(outcome.horizon, weights)
+    events = np.asarray(outcome.target == 1, np.float64)
+    if len(np.unique(events[weights > 0])) < 2:
+        return
+    try:
+        risks = outcome.predict(fitted, copy_of(sample.X))[:, 1]
+    except (RefitError, ValueError):  # its fit may drop incomplete rows, which X_eval lacks
+        return
+    clusters = np.arange(sample.n_rows) if clusters is None else clusters
+    evidence = RiskSummary.of(risks, events, weights=weights, clusters=clusters)
+    if not evidence.shows_reversal:
+        return
+    if isinstance(outcome, RiskAtHorizon):
+        mistake, advice = "the chance of surviving, not the risk", ""
+    else:
+        mistake = "the risk of the other class"
+        advice = " A statsmodels formula models the first label of booleans or text: give it 0/1."
+    raise InputError(
+        f"Your function seems to give {mistake}: at the training rows, its AUC is "
+        f"{evidence.auc:.2f}. Return one minus what it returns now.{advice}"
+    )

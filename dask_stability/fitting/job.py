@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from itertools import dropwhile
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dask_stability import kernels
-from dask_stability.errors import RefitError, Unsupported, fault_of_kernel
+from dask_stability.errors import InputError, RefitError, Unsupported, fault_of_kernel
 from dask_stability.fitting.base import Fits, Fitter, KernelFit, OwnFit
 from dask_stability.fitting.recorders import Recorder
 from dask_stability.fitting.stages import Stages
@@ -28,6 +28,7 @@ from dask_stability.study.plan import (
     Pilot,
 )
 from dask_stability.study.resampling.base import Draw, Resampler
+from dask_stability.study.resampling.halves import Halves
 from dask_stability.study.sample import Sample
 
 #: The fit on all rows and the first resample, which the check of predictions nearly always makes.
@@ -184,7 +185,7 @@ class Job:
 
     def _choose_preparation(self, cell: Cell, engine: str, first: Draw, fits: Fits) -> _Choice:
         second = self.resampler.draws(cell, self.resampler.trials[1:2])
-        self.candidates[cell[0]].prepared().check([first, *second], fits.models[0])
+        self.candidates[cell[0]].check_prepared([first, *second], fits.models[0])
         return _Choice(PREPARED)
 
     def _faithful_kernel(self, cell: Cell, engine: str, first: Draw, fits: Fits) -> Kernel:
@@ -208,3 +209,61 @@ class Job:
         for i in range(_N_ATTRIBUTES_CHECKED if self.sample.recorded else 0):
             check_attributes(faithful, features, draws[i], trial(i).fitted)
         return kernels.required(found, faithful.name)
+
+
+#: A pilot tries so many halves before it blames the model, as one of them may be unlucky.
+_PILOT_ATTEMPTS = 5
+
+
+@dataclass(frozen=True, kw_only=True)
+class CurveJob(Job):
+    """Gives each candidate one engine, which has passed its check at every size."""
+
+    resampler: Halves
+
+    def pilot(self, cell: Cell, *, engine: str, cores: int, on_fitted: Callable[[], None]) -> Pilot:
+        """Fit at the largest size, which sets the cost; then check its engine at the others."""
+        candidate, sizes = cell[0], self.resampler.sizes
+        largest = len(sizes) - 1
+        unchecked = list(range(largest))
+        chosen = self._pilot_at((candidate, largest), engine, cores, on_fitted)
+        while unchecked and chosen.engine != OWN_FIT:
+            at = unchecked.pop(0)
+            try:
+                found = self._pilot_at((candidate, at), chosen.engine, cores, lambda: None)
+            except (InputError, MemoryError):
+                raise
+            except Exception:  # the refits' own tasks will report it
+                reason = f"the model failed on the first halves of {sizes[at]:,} rows"
+                found = replace(
+                    chosen,
+                    engine=OWN_FIT,
+                    reason=reason,
+                    seconds=chosen.own_seconds,
+                    holds_gil=True,
+                )
+            if found.engine != chosen.engine:  # always a later one, so this ends
+                unchecked = [other for other in range(len(sizes)) if other != at]
+                chosen = replace(
+                    chosen,
+                    engine=found.engine,
+                    reason=f"at {sizes[at]:,} rows, {found.reason}" if found.reason else "",
+                    seconds=chosen.own_seconds * found.seconds / found.own_seconds,
+                    holds_gil=found.holds_gil,
+                    fault=found.fault or chosen.fault,
+                )
+        return chosen
+
+    def _pilot_at(
+        self, cell: Cell, engine: str, cores: int, on_fitted: Callable[[], None]
+    ) -> Pilot:
+        errors = []
+        for refit in range(_PILOT_ATTEMPTS):
+            job = replace(self, resampler=self.resampler.with_trials_from(refit))
+            try:
+                return Job.pilot(job, cell, engine=engine, cores=cores, on_fitted=on_fitted)
+            except (InputError, MemoryError):
+                raise
+            except Exception as error:
+                errors.append(error)
+        raise errors[0]

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from dask_stability.fitting import smoother
 from dask_stability.fitting.base import Fits, OwnFit
 from dask_stability.study.plan import Array
 from dask_stability.study.resampling.base import stacked
+from dask_stability.study.resampling.halves import Half
 
 Shape = tuple[int, ...]
 
@@ -113,3 +114,26 @@ class DegreesOfFreedom(Recorder):
             elif (leverage := fits.leverage[i]) is not None:
                 each.append(smoother.from_leverage(leverage, draw.counts))
         return smoother.stack_members(each)
+
+
+class Redeals(Recorder):
+    """How many deals of each half's pair were discarded."""
+
+    @property
+    def dims(self) -> Mapping[str, tuple[str, ...]]:
+        return {"n_redeals": ()}
+
+    def read(self, fits: Fits, own: OwnFit) -> dict[str, Array]:
+        keys = (cast(Half, draw.key) for draw in fits.draws)
+        return {"n_redeals": np.array([key.n_redeals for key in keys], np.int32)}
+
+
+class HeldOut(Recorder):
+    """The rows in neither half of each half's pair."""
+
+    @property
+    def dims(self) -> Mapping[str, tuple[str, ...]]:
+        return {"held_out": ("point",)}
+
+    def read(self, fits: Fits, own: OwnFit) -> dict[str, Array]:
+        return {"held_out": np.array([cast(Half, draw.key).held_out for draw in fits.draws])}

@@ -14,19 +14,23 @@ from sklearn.ensemble import (
     RandomForestClassifier,
     RandomForestRegressor,
 )
+from sklearn.impute import SimpleImputer
 from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.utils import get_tags
 
+from dask_stability.attributes.fitted import read
 from dask_stability.attributes.names import names_after, names_of
 from dask_stability.attributes.offered import Offered, described_columns, open_steps
-from dask_stability.fitting import checks, copies, inner_cv, libraries, reversed_risks
-from dask_stability.fitting.base import OwnFit
-from dask_stability.fitting.prepared import PreparedFit
-from dask_stability.kernels import last_step
+from dask_stability.errors import Unsupported
+from dask_stability.fitting import checks, copies, inner_cv, libraries
+from dask_stability.fitting.base import Fits, Fitter, OwnFit
+from dask_stability.kernels import Features, UsersFeatures, last_step
+from dask_stability.kernels.base import require_defaults
+from dask_stability.kernels.preparation import Head
 from dask_stability.study.fingerprint import describe, digest
 from dask_stability.study.function_model import FunctionModel
 from dask_stability.study.models import Model, weight_keyword
-from dask_stability.study.parts import Path, assign, fresh
+from dask_stability.study.parts import Path, assign, fresh, parts
 from dask_stability.study.plan import ORIGINAL, Array
 from dask_stability.study.resampling.bags import FORESTS
 from dask_stability.study.resampling.base import Draw, InnerCV
@@ -128,19 +132,16 @@ class Refit(OwnFit):
 
     def check(self, first: Draw, fitted: Any) -> None:
         checks.check_not_frozen(self.estimator)
-        reversed_risks.check_not_reversed(self, fitted)
+        checks.check_not_reversed(self, fitted, self.clusters)
         if not self.model.is_from_factory:
             checks.check_starts_afresh(self.estimator, fitted)
         if self.has_users_code and is_pandas(self.sample.X):
-            checks.check_ignores_labels(self, first)
+            checks.check_ignores_labels(self.fit_model, self.predict, first)
 
     def points(self, draw: Draw) -> list[Table]:
         if self._is_pairwise:
             return [_columns(table, draw.rows) for table in self.sample.points]
         return super().points(draw)
-
-    def fit_model(self, draw: Draw) -> Any:
-        return self.fit_in_place(fresh(self.estimator), draw)
 
     def apart_from(self, parameter: str) -> str:
         rest = describe(fresh(self.estimator).set_params(**{parameter: 1}))
@@ -149,8 +150,7 @@ class Refit(OwnFit):
     def offered_columns(self) -> dict[str, Offered]:
         """What the final model might be given of all rows, by the name of each column."""
         sample, rows = self.sample, np.arange(self.sample.n_rows)
-        model = fresh(self.estimator)
-        self._prepare(model, Draw(ORIGINAL, rows=rows, counts=np.ones_like(rows), key=ORIGINAL))
+        model = self._unfitted(Draw(ORIGINAL, rows=rows, counts=np.ones_like(rows), key=ORIGINAL))
         steps, table = open_steps(model), take(sample.X, rows)
         y = self.outcome.for_fit(model, sample.y, rows)
         for step in steps:
@@ -158,18 +158,20 @@ class Refit(OwnFit):
         names = names_after(steps, names_of(sample.X), next_step=table)
         return dict(zip(names, described_columns(table), strict=False))
 
-    def prepared(self) -> PreparedFit:
+    def prepared(self) -> Fitter:
         return PreparedFit(self)
 
-    def fit_in_place(
-        self, model: Any, draw: Draw, *, keeps_labels: bool | None = None, X: Table | None = None
+    def check_prepared(self, draws: Sequence[Draw], fitted: Any) -> None:
+        PreparedFit(self).check(draws, fitted)
+
+    def fit_model(
+        self, draw: Draw, *, keeps_labels: bool | None = None, X: Table | None = None
     ) -> Any:
         """Fit the draw's rows, which ``X`` may give in another form.
 
         Only the original keeps the table's row labels; repeated ones multiply in a join.
         """
-        self._prepare(model, draw)
-        sample, rows = self.sample, draw.rows
+        model, sample, rows = self._unfitted(draw), self.sample, draw.rows
         X = take(sample.X, rows) if X is None else X
         y = self.outcome.for_fit(model, sample.y, rows)
         if self._is_pairwise:
@@ -192,8 +194,9 @@ class Refit(OwnFit):
             inner_cv.give_back_splitters(model)
         return model
 
-    def _prepare(self, model: Any, draw: Draw) -> None:
-        """Give an unfitted model, in place, this draw's seeds and inner folds, and its threads."""
+    def _unfitted(self, draw: Draw) -> Any:
+        """A copy of the estimator, with this draw's seeds and inner folds, and its threads."""
+        model = fresh(self.estimator)
         for path, seed in self._open_seeds(draw).items():
             assign(model, path, seed)
         if self.keeps_copies_together and isinstance(last := last_step(model), FunctionModel):
@@ -214,8 +217,64 @@ class Refit(OwnFit):
         if draw.stands_for != 1:
             copies.stop_as_at_full_size(model, draw.stands_for)
         self._quirks.limit_threads(model, self.threads)
+        return model
 
 
 def _columns(table: Table, positions: Array) -> Table:
     """These may repeat, which a Polars table's cannot."""
     return take(as_pandas(table).T, positions).T
+
+
+class PreparedFit(Fitter):
+    """Refits a pipeline's preprocessing from counts, and its last step by its own ``fit``."""
+
+    def __init__(self, own: Refit) -> None:
+        pipeline = own.estimator
+        if type(pipeline) is not Pipeline or callable(own.outcome.method):
+            raise Unsupported()
+        require_defaults(pipeline, "steps", "memory")
+        self.own, self.head = own, Head(pipeline, len(pipeline) - 1, own.sample)
+        if not self.head.steps:
+            raise Unsupported()
+        self._imputes_means = any(
+            isinstance(part, SimpleImputer) and part.strategy == "mean"
+            for _, part, _ in parts(pipeline)
+        )
+        self.features = UsersFeatures.of(own.sample)
+        # The last step keeps its place, and so its seeds and the keyword for its weights.
+        *head, last = pipeline.steps
+        self.last = replace(own, estimator=Pipeline([*((name, None) for name, _ in head), last]))
+
+    def _admit(self, prepared: Features) -> None:
+        """Rounding decides if a centred mean is zero, and to XGBoost a sparse zero is missing."""
+        if prepared.is_sparse and self._imputes_means:
+            raise Unsupported("SimpleImputer puts means into a sparse table")
+
+    def check(self, draws: Sequence[Draw], fitted: Pipeline) -> None:
+        """Compare each draw's table with the pipeline's own; ``fitted`` has the first draw."""
+        sample = self.own.sample
+        for position, draw in enumerate(draws):
+            self._admit(self.head.fit(self.features, draw.counts))
+            if position:
+                fitted = fresh(self.own.estimator[:-1])
+                try:
+                    fitted.fit(take(sample.X, draw.rows))
+                except Exception:  # the refit's own task will report it
+                    raise Unsupported("the pipeline failed on the first resample") from None
+            self.head.retrace(self.features, draw, fitted, is_handed_on=True)
+
+    def fit(self, draws: Sequence[Draw]) -> Fits:
+        accepted, predictions, attributes, wanted = [], [], [], self.own.sample.recorded
+        for draw in draws:
+            try:
+                prepared = self.head.named(self.features, draw)
+                self._admit(prepared)
+            except Unsupported:
+                continue
+            [X], [points] = prepared.as_given(draw.rows), prepared.as_given(prepared.points)
+            model = self.last.fit_model(draw, X=X)
+            accepted.append(draw)
+            if wanted:
+                attributes.append(read(model, wanted, names=prepared.names, points=points))
+            predictions.append(self.own.outcome.predict(model, points))
+        return Fits(accepted, np.array(predictions), attributes=attributes)

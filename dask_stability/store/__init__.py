@@ -1,11 +1,9 @@
 """Where predictions are kept: a verified Zarr store, or memory."""
 
 from dask_stability.store.backends import Backend, open_backend
-from dask_stability.store.chunks import ChunkFiles
-from dask_stability.store.layout import Layout, Positions
+from dask_stability.store.chunks import ChunkFiles, Layout, Positions
 from dask_stability.store.manifest import Entry, Manifest
-from dask_stability.store.memory import MemoryTensor
-from dask_stability.store.tensor import Selection, Tensor
+from dask_stability.store.tensor import MemoryTensor, Selection, Tensor
 from dask_stability.store.zarr_tensor import ZarrTensor
 
 __all__ = [

@@ -1,18 +1,80 @@
-"""Write and read a block's chunks, vouched for by its completion record."""
+"""How a set of fits is cut into chunks, and how those are written and read with checksums."""
 
 import socket
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from itertools import pairwise
+from math import ceil
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dask_stability.errors import StoreDamagedError, StoreError
 from dask_stability.store import encoding
 from dask_stability.store.backends import Backend
-from dask_stability.store.layout import Layout
-from dask_stability.store.manifest import MARKER
-from dask_stability.study.plan import ORIGINAL, Array, Block, Record
+from dask_stability.study.fingerprint import digest
+from dask_stability.study.plan import ORIGINAL, Array, Block, Field, Record
+
+#: Some cells: the chosen candidates, then the chosen positions along each other axis.
+Positions = tuple[Sequence[int], ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """The shape of a run's chunks, fixed when its store is made."""
+
+    fields: dict[str, Field]
+    has_grid: bool
+    axes: dict[str, int]  # beside the candidates
+    refits_per_chunk: int
+    points_per_chunk: dict[str, int]  # by field, along its first dimension
+
+    def fields_of(self, block: Block) -> dict[str, Field]:
+        per_refit = block.number != ORIGINAL
+        return {name: f for name, f in self.fields.items() if f.per_refit == per_refit}
+
+    def positions(
+        self, candidates: Sequence[int], only: Mapping[str, Sequence[int]] = {}
+    ) -> Positions:
+        """These candidates' cells: all of them, but along the axes that ``only`` names."""
+        return candidates, *(only.get(axis, range(size)) for axis, size in self.axes.items())
+
+    def leading(self, name: str, cell: Sequence[Any], refit: Any) -> tuple[Any, ...]:
+        """Keep, of a value for each axis of a cell and one for refits, those that an array has."""
+        per_refit = (*cell[1:], refit) if self.fields[name].per_refit else ()
+        candidate = cell[:1] if self.has_grid else ()
+        return (*candidate, *per_refit)
+
+    def one_cell(self, name: str, refits: int) -> tuple[int, ...]:
+        """The leading lengths of a tile with so many refits."""
+        return self.leading(name, [1] * (1 + len(self.axes)), refits)
+
+    def dims(self, name: str) -> tuple[str, ...]:
+        return self.leading(name, ["candidate", *self.axes], "refit") + self.fields[name].dims
+
+    def chunk_shape(self, name: str) -> tuple[int, ...]:
+        """One chunk's shape: its refits, then the field's own dimensions."""
+        shape = self.fields[name].shape
+        own = (self.points_per_chunk[name], *shape[1:]) if shape else ()
+        return (self.refits_per_chunk if self.fields[name].per_refit else 1, *own)
+
+    def n_pieces(self, name: str) -> int:
+        """How many chunks one block fills in an array."""
+        shape = self.fields[name].shape
+        return ceil(shape[0] / self.points_per_chunk[name]) if shape else 1
+
+    def key(self, name: str, block: Block, piece: int) -> str:
+        n_dims = len(self.fields[name].dims)
+        own = (piece, *[0] * (n_dims - 1)) if n_dims else ()
+        return encoding.chunk_key(name, self.leading(name, block.cell, block.number) + own)
+
+    @property
+    def bytes_per_refit(self) -> int:
+        return sum(f.nbytes for f in self.fields.values() if f.per_refit)
+
+
+#: Holds the id of the run, by which a task knows that it sees the right store.
+MARKER = "records/zarr.json"
 
 
 def _place(block: Block) -> list[int]:
@@ -135,3 +197,86 @@ class ChunkFiles:
         except StoreDamagedError:
             return False
         return True
+
+
+class Reader:
+    """The chosen candidates and refits of one field, as their records describe them."""
+
+    def __init__(
+        self,
+        files: ChunkFiles,
+        name: str,
+        records: Mapping[Block, Record],
+        positions: Positions,
+        refits: Array,
+    ) -> None:
+        layout, field = files.layout, files.layout.fields[name]
+        self.files, self.name, self.positions = files, name, [list(along) for along in positions]
+        numbers, self.row = np.divmod(refits, layout.refits_per_chunk)
+        if not field.per_refit:  # one row for each candidate
+            numbers, self.row = np.array([ORIGINAL]), np.array([0])
+            self.positions = self.positions[:1]
+        # A refit lies in the block ``numbers[block[refit]]``, at ``row[refit]``.
+        self.numbers, self.block = np.unique(numbers, return_inverse=True)
+        # For each block: its row count, then each piece's checksum.
+        cells = tuple(map(len, self.positions))
+        self.checksums = np.zeros((*cells, len(self.numbers), 1 + layout.n_pieces(name)), np.uint32)
+        for *cell, block in np.ndindex(self.checksums.shape[:-1]):
+            record = records[self._block(cell, block)]
+            self.checksums[*cell, block] = record.count, *record.checksums[name]
+        # Which of the cell's axes, and of the refits' after them, this array has.
+        self.axes = layout.leading(name, range(len(cells)), len(cells))
+        self.shape = layout.leading(name, cells, len(self.row)) + field.shape
+        self.ndim, self.dtype = len(self.shape), np.dtype(field.dtype)
+        # Dask caches by name, so the name must change whenever the content might.
+        content = [digest(np.ascontiguousarray(part)) for part in (self.checksums, refits)]
+        self.token = digest([files.run_id, files.backend.name, name, repr(self.positions), content])
+
+    def _block(self, cell: list[int], block: int) -> Block:
+        in_store = (int(along[i]) for along, i in zip(self.positions, cell, strict=True))
+        return Block(tuple(in_store), int(self.numbers[block]))
+
+    def __getitem__(self, key: Any) -> Array:
+        key = key if isinstance(key, tuple) else (key,)
+        key += (slice(None),) * (self.ndim - len(key))
+        slices = [k if isinstance(k, slice) else slice(k, k + 1 or None) for k in key]
+        ranges = [np.arange(*s.indices(n)) for s, n in zip(slices, self.shape, strict=True)]
+        # Read as if there were every axis of a cell, refits and points; then drop those lacking.
+        leading = dict(zip(self.axes, ranges, strict=False))
+        *cells, refits = (leading.get(i, np.array([0])) for i in range(len(self.positions) + 1))
+        own = ranges[len(self.axes) :]
+        points = own[0] if own else np.array([0])
+        trailing = self.shape[len(self.axes) + 1 :]
+        out = np.empty((*map(len, cells), len(refits), len(points), *trailing), self.dtype)
+        for at in np.ndindex(out.shape[: len(cells)] if out.size else 0):
+            cell = [along[i] for along, i in zip(cells, at, strict=True)]
+            self._fill(out[at], cell, refits, points)
+        last: Any = (..., *slices[len(self.axes) + 1 :])
+        out = out[last].reshape([len(r) for r in ranges])
+        return out[(*(slice(None) if isinstance(k, slice) else 0 for k in key), ...)]
+
+    def _fill(self, out: Array, cell: list[int], refits: Array, points: Array) -> None:
+        pieces, columns = np.divmod(points, self.files.layout.points_per_chunk.get(self.name, 1))
+        by_piece = _runs(pieces, columns)
+        wanted, places = [], []
+        for block, to_rows, from_rows in _runs(self.block[refits], self.row[refits]):
+            count, *checksums = self.checksums[*cell, block].tolist()
+            for piece, to_columns, from_columns in by_piece:
+                wanted.append(Chunk(self._block(cell, block), piece, count, checksums[piece]))
+                places.append((to_rows, to_columns, from_rows, from_columns))
+        for place, rows in zip(places, self.files.read(self.name, wanted), strict=True):
+            to_rows, to_columns, from_rows, from_columns = place
+            rows = rows if rows.ndim > 1 else rows[:, None]
+            out[to_rows, to_columns] = rows[from_rows][:, from_columns]
+
+
+def _runs(chunks: Array, offsets: Array) -> list[tuple[int, slice, Any]]:
+    """For each run of one chunk: the chunk, the run's place, and its offsets within the chunk."""
+    edges = [0, *(np.flatnonzero(np.diff(chunks)) + 1), len(chunks)]
+    runs = []
+    for start, stop in pairwise(edges):
+        within: Any = offsets[start:stop]
+        if within[-1] - within[0] == stop - start - 1:
+            within = slice(within[0], within[-1] + 1)
+        runs.append((int(chunks[start]), slice(start, stop), within))
+    return runs

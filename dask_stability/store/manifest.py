@@ -11,13 +11,13 @@ from typing import Any, Self
 from dask_stability.errors import StoreDamagedError, StoreError, StoreMismatchError
 from dask_stability.store import encoding, format_1
 from dask_stability.store.backends import Backend
-from dask_stability.store.layout import Layout
+from dask_stability.store.chunks import MARKER, Layout
 from dask_stability.study.disclosure import differences, shortened
 from dask_stability.study.plan import Candidate, Code, Field, Pilot, Plan
 
 FORMAT_VERSION = 3
 #: Other tools replace the root's attributes as a matter of course, so there is a second copy.
-KEY, COPY, MARKER = "zarr.json", "records/manifest.json", "records/zarr.json"
+KEY, COPY = "zarr.json", "records/manifest.json"
 _ATTRIBUTE = "dask_stability"
 #: The packages that are installed under another name than they are imported by.
 _PROJECTS = {

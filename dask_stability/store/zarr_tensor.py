@@ -10,10 +10,8 @@ import numpy as np
 from dask_stability.errors import StoreError
 from dask_stability.store import encoding, format_1
 from dask_stability.store.backends import Backend
-from dask_stability.store.chunks import ChunkFiles, damaged, record_key
-from dask_stability.store.layout import Positions
-from dask_stability.store.manifest import COPY, KEY, MARKER, Manifest
-from dask_stability.store.reader import Reader
+from dask_stability.store.chunks import MARKER, ChunkFiles, Positions, Reader, damaged, record_key
+from dask_stability.store.manifest import COPY, KEY, Manifest
 from dask_stability.store.tensor import Tensor
 from dask_stability.study.disclosure import hides_something
 from dask_stability.study.fingerprint import digest

@@ -89,7 +89,7 @@ def shown(
     description: Mapping[str, str], *, is_cell: bool = False, is_format_1: bool = False
 ) -> dict[str, str]:
     """The description with each part that is not known to be harmless as ``<type digest>``."""
-    tree = _Tree(description, is_format_1=is_format_1)
+    tree = _Screening(description, is_format_1=is_format_1)
     if "" in description:
         tree.visit("", _Holds.CELL if is_cell else _Holds.OPTION)
     return tree.shown
@@ -116,7 +116,7 @@ def hides_something(description: Mapping[str, str]) -> bool:
     return any(map(is_hidden, description.values()))
 
 
-class _Tree:
+class _Screening:
     def __init__(self, description: Mapping[str, str], *, is_format_1: bool) -> None:
         self.entries, self.is_format_1 = description, is_format_1
         self.shown: dict[str, str] = {}

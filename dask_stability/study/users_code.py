@@ -49,7 +49,7 @@ class Key(NamedTuple):
 
 
 @dataclass
-class Listing:
+class Disassembly:
     """A function's code, with that of the functions and classes defined inside it."""
 
     steps: list[Any] = field(default_factory=list)  # each instruction, with a gap for any text
@@ -62,13 +62,13 @@ class Listing:
 
 
 @lru_cache(maxsize=1024)  # bounded, as a notebook makes new functions without end
-def listing(code: CodeType) -> Listing:
-    found = Listing()
+def disassemble(code: CodeType) -> Disassembly:
+    found = Disassembly()
     _add(code, found)
     return found
 
 
-def _add(code: CodeType, found: Listing) -> None:
+def _add(code: CodeType, found: Disassembly) -> None:
     bytecode: Any = dis.Bytecode(code)
     instructions = _telling([each for each in bytecode if each.opname not in _PADDING])
     offsets = [each.offset for each in instructions]
@@ -119,7 +119,7 @@ def _telling(instructions: list[dis.Instruction]) -> list[dis.Instruction]:
     return [each for at, each in enumerate(instructions) if not {at, at + 1} & notes]
 
 
-def _constant(value: Any, found: Listing) -> Any:
+def _constant(value: Any, found: Disassembly) -> Any:
     if isinstance(value, CodeType):
         _add(value, found)
         return "code"
@@ -191,7 +191,7 @@ class _Reader:
                 digests[title] = short_digest([base.__name__ for base in code.__mro__])
                 variables = _attributes(code)
             else:
-                steps = listing(code.__code__)
+                steps = disassemble(code.__code__)
                 digests[title] = short_digest(steps.steps)
                 digests[f"the text in {title}"] = _contents("", steps.texts).digest
                 assigned |= steps.assigns
@@ -252,7 +252,7 @@ def _attributes(kind: type) -> Iterator[tuple[str, Any]]:
             yield name, value
 
 
-def _variables(function: FunctionType, steps: Listing) -> Iterator[tuple[str, Any]]:
+def _variables(function: FunctionType, steps: Disassembly) -> Iterator[tuple[str, Any]]:
     """The defaults, enclosing variables, globals and imports that a function reads."""
     code = function.__code__
     arguments = reversed(code.co_varnames[: code.co_argcount])

@@ -93,19 +93,19 @@ def test_after_an_edit_no_refit_may_differ_and_the_original_is_made_again(
 
 
 def on_a_worker(monkeypatch, become_worker):
-    """Open a run's parcel as a cluster's worker would, once the driver has packed it."""
-    opened = workload.Parcel.__call__
+    """Open a run's payload as a cluster's worker would, once the driver has packed it."""
+    opened = workload.Payload.__call__
 
-    def call(parcel, task):
-        monkeypatch.setattr(workload.Parcel, "__call__", opened)
-        parcel.workload.n_witnesses = 3
-        frames = parcel.frames
+    def call(payload, task):
+        monkeypatch.setattr(workload.Payload, "__call__", opened)
+        payload.workload.n_reference_fits = 3
+        frames = payload.frames
         become_worker()
         with monkeypatch.context() as same_classes:  # unpickling would overwrite their methods
-            same_classes.setattr(pickle, "loads", lambda *_, **__: parcel.workload)
-            return workload.Parcel(None, frames=frames)(task)
+            same_classes.setattr(pickle, "loads", lambda *_, **__: payload.workload)
+            return workload.Payload(None, frames=frames)(task)
 
-    monkeypatch.setattr(workload.Parcel, "__call__", call)
+    monkeypatch.setattr(workload.Payload, "__call__", call)
     return bootstrap()
 
 

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from dask_stability.engine import pool
-from dask_stability.engine.workload import Parcel
+from dask_stability.engine.workload import Payload
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it asks Linux which files are held")
@@ -17,12 +17,12 @@ from dask_stability.engine.workload import Parcel
 def test_the_data_is_in_a_closed_file_that_is_then_deleted(monkeypatch, platform):
     monkeypatch.setattr(pool, "sys", SimpleNamespace(platform=platform))
     frames, process = [b"model", b"rows"], psutil.Process()
-    with pool.spooled(Parcel(None, "token", frames)) as spool:
+    with pool.spooled(Payload(None, "token", frames)) as spool:
         assert spool.path not in [file.path for file in process.open_files()]
-        parcel = spool.read()
+        payload = spool.read()
         is_mapped = spool.path in [file.path for file in process.memory_maps()]
     assert is_mapped == (platform != "win32")
-    assert parcel.frames == frames and not parcel.frames[1].readonly
+    assert payload.frames == frames and not payload.frames[1].readonly
     assert not os.path.exists(os.path.dirname(spool.path))
 
 

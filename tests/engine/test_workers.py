@@ -14,7 +14,7 @@ from sklearn.linear_model import Ridge
 from sklearn.tree import DecisionTreeRegressor
 
 import dask_stability as dst
-from dask_stability.engine import local
+from dask_stability.engine import schedulers
 from dask_stability.engine.pool import POOL
 from dask_stability.study import sample
 from tests.helpers import Probe, audit, fits, per_task
@@ -61,7 +61,7 @@ def theirs(tmp_path, monkeypatch, one_per_task):
 @pytest.fixture
 def processes(monkeypatch):
     monkeypatch.setattr(
-        local.ThisMachine, "_deserves_processes", lambda self, seconds, _: seconds > 0
+        schedulers.ThisMachine, "_deserves_processes", lambda self, seconds, _: seconds > 0
     )
     with dask.config.set(num_workers=2):
         yield

@@ -15,7 +15,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, StandardScaler
 
 import dask_stability as dst
-from dask_stability.fitting.reversed_risks import Evidence
+from dask_stability.fitting.checks import RiskSummary
 from tests.audit.test_censored import by_smoking, cohort
 from tests.helpers import audit, patients, resample, risk_audit
 
@@ -78,7 +78,7 @@ def test_survival_in_place_of_risk_is_refused():
 
 def test_the_evidence_has_the_weighted_auc():
     risks, weights = X[:, 0].round(), np.arange(300.0) % 4
-    found = Evidence.of(risks, Y, weights=weights, clusters=np.arange(300))
+    found = RiskSummary.of(risks, Y, weights=weights, clusters=np.arange(300))
     assert found.auc == pytest.approx(roc_auc_score(Y, risks, sample_weight=weights))
 
 
@@ -88,7 +88,9 @@ def test_a_useless_score_is_not_taken_for_a_reversed_one(n_clusters, size):
     events = clusters % 4 == 0
     for _ in range(300):
         risks, weights = random.beta(2, 6, n_clusters), random.lognormal(size=n_clusters)
-        found = Evidence.of(risks[clusters], events, weights=weights[clusters], clusters=clusters)
+        found = RiskSummary.of(
+            risks[clusters], events, weights=weights[clusters], clusters=clusters
+        )
         assert not found.shows_reversal
 
 

@@ -22,7 +22,7 @@ from sklearn.tree import DecisionTreeRegressor
 
 import dask_stability as dst
 from dask_stability.api.results.stored import store_status
-from dask_stability.engine import sizing
+from dask_stability.engine import pilots
 from dask_stability.store import tensor
 from dask_stability.study.fingerprint import describe_data
 from tests.helpers import Probe, audit, contents, fits, per_task, task_names
@@ -109,7 +109,7 @@ def test_candidates_are_positions_in_the_store(regression, store, candidates):
 
 def test_any_slice_of_small_chunks_reads_right(regression, store, monkeypatch):
     expected = audit(Ridge(), *regression, 40)
-    for module in tensor, sizing:
+    for module in tensor, pilots:
         monkeypatch.setattr(module, "band_bytes", lambda total: 2000)
     with per_task(4):
         audit(Ridge(), *regression, 8, store=store)
