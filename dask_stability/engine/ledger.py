@@ -1,15 +1,23 @@
-"""Which blocks are done, and the tasks that would do the rest."""
+"""Which blocks of a set are done, and the tasks that would check them or do the rest."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any
 
+import numpy as np
+
 from dask_stability.engine.pool import CRASHED
-from dask_stability.engine.progress import Progress
 from dask_stability.engine.schedulers import Cost, Scheduler
-from dask_stability.engine.tasks import BlockResult, Made, NestedTask, RefitTask, VerifyTask, nested
-from dask_stability.errors import ClusterError, RecordError, RefitError
+from dask_stability.engine.tasks import (
+    Made,
+    RefitTask,
+    ReplayTask,
+    RetryTask,
+    StoredRefits,
+    VerifyTask,
+)
+from dask_stability.fitting.job import FitSet
 from dask_stability.store import Positions, Tensor
 from dask_stability.study.plan import Block, Cell, Record
 
@@ -19,18 +27,36 @@ _BYTES_PER_SECOND = 1e9  # about the pace of reading a chunk and checking its su
 _LONGEST_VERIFY_SECONDS = 10  # as far as a scheduler is told; reading never needs processes
 
 
+#: So many refits outvote two that rounding has tipped, and show how far apart refits are.
+_N_REPLAYS = 5
+
+#: A refit's block, and its position there.
+_Place = tuple[Block, int]
+
+
 class Ledger:
-    """A tensor as one call sees it. ``slots`` are its candidates' positions in that tensor."""
+    """One set's tensor as a call sees it. ``slots`` are its candidates' positions in the store."""
 
     def __init__(
-        self, *, tensor: Tensor, slots: list[int], scheduler: Scheduler, skip_failures: bool
+        self,
+        fit_set: FitSet,
+        tensor: Tensor,
+        *,
+        slots: list[int],
+        scheduler: Scheduler,
+        skip_failures: bool,
     ) -> None:
-        self.tensor, self.slots, self.scheduler = tensor, slots, scheduler
-        self.skip_failures = skip_failures
+        self.fit_set, self.tensor, self.slots = fit_set, tensor, slots
+        self.scheduler, self.skip_failures = scheduler, skip_failures
         self.to_retry: set[Block] = set()  # blocks with failures that would not recur
         self.made: Mapping[tuple[int, int], Made] = {}  # by candidate's position, and refit
         self._positions = {slot: position for position, slot in enumerate(slots)}
         self._verified: set[Block] = set()
+
+    def name_of(self, refit: int) -> str:
+        """A refit's number for a message, with its set unless that is the main one."""
+        is_main = self.fit_set is self.scheduler.workload.job.main
+        return str(refit) if is_main else f"{refit} of the set {self.fit_set.name!r}"
 
     def verify(self, blocks: Sequence[Block]) -> None:
         """Forget the blocks whose chunks do not match their records, so that they run again."""
@@ -53,7 +79,7 @@ class Ledger:
         seconds = min(len(unseen) * block_bytes / _BYTES_PER_SECOND, _LONGEST_VERIFY_SECONDS)
         self.scheduler.run(tasks, forget, Cost(seconds=seconds, holds_gil=False, fits=False))
 
-    def task(self, block: Block, length: int) -> RefitTask:
+    def task(self, block: Block, length: int = 0) -> RefitTask:
         """The task that would bring a block to this length. It may have nothing to do."""
         entry = self.tensor.manifest.entries[block.candidate]
         done = self.tensor.records.get(block, Record())
@@ -64,6 +90,7 @@ class Ledger:
         first = block.number * self.tensor.layout.refits_per_chunk
         made = {at: self.made.get((position, first + at)) for at in range(done.count, length)}
         return RefitTask(
+            set_name=self.fit_set.name,
             block=block,
             cell=(position, *block.cell[1:]),
             positions=(*sorted(retried), *range(done.count, length)),
@@ -76,12 +103,6 @@ class Ledger:
             made={at: m for at, m in made.items() if m and m.fields and m.engine == entry.engine},
         )
 
-    def recorded(self, candidate: int, n_refits: int) -> list[tuple[Block, int]]:
-        """The blocks of a candidate's first refits that have a record, each with its length."""
-        tensor = self.tensor
-        blocks = tensor.blocks(tensor.layout.positions([self.slots[candidate]]), n_refits)
-        return [(block, length) for block, length in blocks if block in tensor.records]
-
     def missing(self, positions: Positions, n_refits: int) -> list[RefitTask]:
         """The tasks that would finish the first refits of these cells."""
         blocks = list(self.tensor.blocks(positions, n_refits))
@@ -91,84 +112,48 @@ class Ledger:
         self.to_retry -= {task.block for task in tasks}
         return tasks
 
+    def recorded(self, candidate: int) -> dict[Block, int]:
+        """A candidate's blocks that have a record, with how many refits this call may want."""
+        tensor = self.tensor
+        blocks = tensor.blocks(tensor.layout.positions([self.slots[candidate]]), self.fit_set.size)
+        return {block: length for block, length in blocks if block in tensor.records}
 
-@dataclass(frozen=True)
-class BlockRunner:
-    """Runs refit tasks, keeps their records, and names a refit that fails."""
+    def retries(self, candidate: int) -> list[RetryTask]:
+        """A task for each of the candidate's refits that failed."""
+        return [
+            RetryTask(self.task(block), position)
+            for block, length in self.recorded(candidate).items()
+            for position in self.tensor.records[block].failures
+            if position < length
+        ]
 
-    tensor: Tensor
-    scheduler: Scheduler
-    progress: Progress
-    advice_on_failure: str
-    seconds: defaultdict[Cell, float]  # gains the time spent on fitting each cell of the job
+    def replays(self, candidate: int, *, of_the_rest: bool) -> list[ReplayTask]:
+        """Tasks that replay a few of a candidate's successful refits, or else all the others.
 
-    def run(self, tasks: Sequence[RefitTask]) -> None:
-        # Preemption looks like a crash, so a task gets a second chance before it is suspected.
-        crashed = self._attempt(tasks, is_first=True)
-        for task in self._attempt(crashed):
-            self._run_singly(task)
+        The few are evenly spaced, since different calls and workers may have made them.
+        """
+        records = self.tensor.records
+        self.verify(list(self.recorded(candidate)))
+        places = [
+            (block, position)
+            for block, length in self.recorded(candidate).items()
+            for position in range(min(records[block].count, length))
+            if position not in records[block].failures
+        ]
+        by_cell = defaultdict[Cell, list[_Place]](list)
+        for place in places:
+            by_cell[place[0].cell].append(place)
+        peers = {cell: self._by_block(own[:_N_REPLAYS]) for cell, own in by_cell.items()}
+        spaced = np.linspace(0, len(places) - 1, min(_N_REPLAYS, len(places))).astype(int)
+        few = [places[at] for at in spaced]
+        if of_the_rest:
+            stored = self._by_block([place for place in places if place not in few])
+        else:  # a task each, so that they run side by side
+            stored = [StoredRefits(self.task(block), [position]) for block, position in few]
+        return [ReplayTask(each, peers[each.task.block.cell]) for each in stored]
 
-    def _attempt(self, tasks: Sequence[RefitTask], *, is_first: bool = False) -> list[RefitTask]:
-        """Run the tasks, and return those whose workers died."""
-        crashed: list[RefitTask] = []
-
-        def deliver(task: RefitTask | NestedTask, result: Any) -> None:
-            is_nested = isinstance(task, NestedTask)
-            parts = task.tasks if isinstance(task, NestedTask) else [task]
-            if result == CRASHED:
-                crashed.extend(parts)
-                return
-            for part, own in zip(parts, result if is_nested else [result], strict=True):
-                self._accept(part, own)
-
-        if tasks:
-            entries = self.tensor.manifest.entries
-            seconds = sum(
-                (len(task.positions) - len(task.made)) * entries[task.block.candidate].seconds
-                for task in tasks
-            )
-            holds_gil = any(entries[task.block.candidate].holds_gil for task in tasks)
-            cost = Cost(seconds=seconds, holds_gil=holds_gil, may_crash=not is_first)
-            sent = nested(tasks, self.scheduler.workload.job) if is_first else tasks
-            self.scheduler.run(sent, deliver, cost)
-        return crashed
-
-    def _accept(self, task: RefitTask, result: BlockResult) -> None:
-        record = result.record
-        self.seconds[task.cell] += result.seconds
-        if result.n_done:
-            if task.files:
-                self.tensor.records[task.block] = record
-            else:
-                self.tensor.keep(task.block, result.values, record)
-            self.progress.advance(result.n_done)
-        if result.failure is not None:
-            kept = "Finished refits stay in the store. " if task.files else ""
-            name = self._name(task, task.positions[result.n_done])
-            failed = f"Refit {name} failed: {result.failure.rstrip('.')}."
-            if isinstance(result.error, RecordError):
-                raise RecordError(f"{failed} {kept}".rstrip()) from result.error
-            raise RefitError(f"{failed} {kept}{self.advice_on_failure}".rstrip()) from result.error
-
-    def _name(self, task: RefitTask, position: int) -> str:
-        """A refit's number, and its cell."""
-        name = str(task.refit_at(position))
-        if task.layout.has_grid:
-            name += f" of {self.tensor.manifest.entries[task.block.candidate].candidate.title}"
-        for axis, at in zip(task.layout.axes, task.block.cell[1:], strict=True):
-            labels = self.tensor.known.get(axis)
-            name += f" on {axis} {at if labels is None else labels.values[at]}"
-        return name
-
-    def _run_singly(self, task: RefitTask) -> None:
-        """Grow a block one refit at a time, with nothing else running, to find the culprit."""
-        for position in task.positions:
-            done = self.tensor.records.get(task.block, Record())
-            single = replace(task, done=done, positions=(position,))
-            if self._attempt([single]):
-                blamed = replace(single, crashes=frozenset([position]))
-                if self._attempt([blamed]):
-                    raise ClusterError(
-                        f"Workers die on refit {self._name(task, position)} before fitting "
-                        "anything. Check their memory limit and their logs."
-                    )
+    def _by_block(self, places: Sequence[_Place]) -> list[StoredRefits]:
+        return [
+            StoredRefits(self.task(block), [position for _, position in group])
+            for block, group in groupby(places, key=lambda place: place[0])
+        ]

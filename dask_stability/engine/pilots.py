@@ -11,8 +11,9 @@ from dask.utils import format_bytes
 from dask_stability.engine import settings
 from dask_stability.engine.pool import CRASHED
 from dask_stability.engine.schedulers import Cost, Scheduler
-from dask_stability.engine.tasks import FailedPilot, PilotTask
+from dask_stability.engine.tasks import PilotTask
 from dask_stability.errors import InputError, RefitError, StabilityWarning, StoreError
+from dask_stability.fitting.job import FitSet
 from dask_stability.store import Backend, Layout
 from dask_stability.store.tensor import band_bytes, even_part, point_bytes
 from dask_stability.study.plan import OWN_FIT, Field, Pilot, Plan
@@ -48,8 +49,8 @@ def run_pilots(
         if result == CRASHED:
             title = plan.candidates[task.cell[0]].title
             raise RefitError(f"The first fit of {title} killed its worker, again and again.")
-        if isinstance(result, FailedPilot):
-            causes[task.cell[0]] = result.cause
+        if isinstance(result, str):
+            causes[task.cell[0]] = result
         else:
             found[task.cell[0]] = result
 
@@ -115,33 +116,30 @@ def _memory_limit() -> int:
     return int(min(limits))
 
 
-def common_fields(pilots: Sequence[Pilot]) -> dict[str, Field]:
-    """The fields that every candidate yields; all must predict the same shape."""
-    first = pilots[0].fields
-    fields = {name: f for name, f in first.items() if all(name in p.fields for p in pilots)}
-    for pilot in pilots:
-        check_fields(fields, pilot)
-    return fields
-
-
-def check_fields(fields: dict[str, Field], pilot: Pilot) -> None:
+def check_fields(fields: dict[str, Field], given: dict[str, Field]) -> None:
+    """Refuse a candidate whose ``given`` fields lack any of these, or differ in shape."""
     for name, field in fields.items():
-        if pilot.fields.get(name) != field:
-            found = pilot.fields[name].shape if name in pilot.fields else "none"
+        if given.get(name) != field:
+            found = given[name].shape if name in given else "none"
             raise InputError(
                 f"The candidates do not yield the same {name!r}: shape {field.shape} against "
                 f"{found}. Run them separately."
             )
 
 
-def choose_layout(plan: Plan, pilots: Sequence[Pilot], n_refits: int, cores: int) -> Layout:
-    """Choose the run's fields, and the shape of their chunks."""
-    fields = common_fields(pilots)
+def choose_layout(
+    plan: Plan, fit_set: FitSet, pilots: Pilots, seconds: float, cores: int
+) -> Layout:
+    """Chunk the fields that all candidates yield, for refits that take up to ``seconds``."""
+    each, n_refits = [pilot.fields[fit_set.name] for pilot in pilots.values()], fit_set.size
+    fields = {name: f for name, f in each[0].items() if all(name in given for given in each)}
+    for given in each:
+        check_fields(fields, given)
     per_refit = [field for field in fields.values() if field.per_refit]
     length = _block_length(
         n_refits=n_refits,
         n_cells=len(pilots) * prod(plan.axes.values()),
-        seconds=max(*(pilot.seconds for pilot in pilots), 1e-6),
+        seconds=max(seconds, 1e-6),
         refit_bytes=sum(field.nbytes for field in per_refit),
         cores=cores,
     )
@@ -167,7 +165,7 @@ def _block_length(
     if (asked := settings.refits_per_task()) is not None:
         return min(asked, max(n_refits, _MOST_PADDING_BYTES // refit_bytes))
     balanced = n_refits * n_cells / (_TASKS_PER_CORE * cores)
-    # Only a run with work for many such rounds of tasks aims above the least.
+    # Tasks are longer than the least only if each core then still gets some dozens of them.
     aim = min(max(balanced * seconds / 8, _TASK_SECONDS[0]), _TASK_SECONDS[1])
     by_time = int(min(aim / seconds, max(balanced, _SHORTEST_TASK_SECONDS / seconds)))
     length = max(1, min(by_time, _TASK_BYTES // refit_bytes, _MOST_REFITS_PER_TASK))
@@ -175,9 +173,9 @@ def _block_length(
 
 
 def _chunk_width(per_refit: Sequence[Field], *, n_refits: int, block_length: int) -> int:
-    """The most points in a chunk. A column of chunks, all refits deep, must fit in a band.
+    """The most points in a chunk, such that a reducer can hold all refits of those points.
 
-    It takes a quarter of one, so that the run may grow, unless chunks would then be small.
+    They take a quarter of what it may hold, so that the run can grow, unless chunks get small.
     """
     band = band_bytes(n_refits * max(field.nbytes for field in per_refit))
     bytes_in_chunk = point_bytes(per_refit) * block_length

@@ -8,7 +8,6 @@ import sys
 import threading
 import time
 import uuid
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from multiprocessing.pool import ThreadPool
@@ -33,7 +32,17 @@ Task = Callable[[Any], Any]
 Deliver = Callable[[Any, Any], None]
 
 #: Tasks per ``dask.compute``, whose cost grows faster than their number.
-WAVE = 500
+_WAVE = 500
+_START_SECONDS = 3.0  # about twice what new processes take to import scikit-learn
+_WARM_SECONDS = 0.15  # less work than this is not worth sending even to warm processes
+_THREAD_SECONDS = 0.03  # nor less than this to threads
+_KERNEL_PROCESS_SECONDS = 30.0  # even a kernel's threads queue for the GIL now and then
+_QUICK_TASK_SECONDS = 0.6  # a first fit this quick may have spent its time on imports
+#: Workers may have other processors. Three refits show how far apart refits are, and outvote one
+#: in which rounding has tipped a choice.
+_N_REFERENCE_FITS = 3
+
+logger = logging.getLogger("dask_stability")
 
 
 class Cost(NamedTuple):
@@ -55,12 +64,11 @@ class _Call:
         return self.position, inputs(self.task)
 
 
-class _NoWorkload:
-    def __call__(self, task: Task) -> Any:
-        return task(None)
+def _without_workload(task: Task) -> Any:
+    return task(None)
 
 
-def delay(tasks: Sequence[Task], start: int, stop: int, shared: Any) -> list[Delayed]:
+def _delay(tasks: Sequence[Task], start: int, stop: int, shared: Any) -> list[Delayed]:
     # Keys are never reused: Dask would skip a write whose key it had already computed.
     name = f"{type(tasks[0]).__name__.removesuffix('Task').lower()}-{uuid.uuid4().hex}"
     return [
@@ -69,7 +77,7 @@ def delay(tasks: Sequence[Task], start: int, stop: int, shared: Any) -> list[Del
     ]
 
 
-def as_node(value: Any) -> Delayed:
+def _as_node(value: Any) -> Delayed:
     node: Delayed = dask.delayed(value, name=f"inputs-{uuid.uuid4().hex}", traverse=False)
     return node
 
@@ -89,15 +97,15 @@ def compute(tasks: Sequence[Task], shared: Any, deliver: Deliver, **options: Any
 
     # Dask's five hooks are start, start_state, pretask, posttask and finish.
     callbacks = [(None, None, None, after_task, None), *Callback.active]
-    node, wave = as_node(shared), max(WAVE, 32 * CPU_COUNT)
+    node, wave = _as_node(shared), max(_WAVE, 32 * CPU_COUNT)
     for start in range(0, len(tasks), wave):
-        calls = delay(tasks, start, start + wave, node)
+        calls = _delay(tasks, start, start + wave, node)
         for result in dask.compute(*calls, callbacks=callbacks, optimize_graph=False, **options):
             arrived(*result)  # for schedulers that call no callbacks
 
 
-class Scheduler(ABC):
-    """Somewhere to run tasks. Each takes the run's workload, and its result goes to ``deliver``."""
+class Scheduler:
+    """Runs tasks on the run's workload. This base class uses whatever ``dask.config`` names."""
 
     cores = CPU_COUNT
     is_local = True
@@ -106,21 +114,14 @@ class Scheduler(ABC):
         self.workload, self.payload = workload, Payload(workload)
 
     def inputs(self, cost: Cost) -> Callable[[Task], Any]:
-        return self.payload if cost.fits else _NoWorkload()
-
-    @abstractmethod
-    def run(self, tasks: Sequence[Task], deliver: Deliver, cost: Cost) -> None:
-        """Run the tasks. One that kills its worker is delivered with CRASHED as its result."""
-
-    def close(self) -> None:  # noqa: B027
-        """Let go of the run's data."""
-
-
-class Configured(Scheduler):
-    """Whatever ``dask.config`` names."""
+        return self.payload if cost.fits else _without_workload
 
     def run(self, tasks: Sequence[Task], deliver: Deliver, cost: Cost) -> None:
+        """Give ``deliver`` each task and its result, which is CRASHED if it killed its worker."""
         compute(tasks, self.inputs(cost), deliver)
+
+    def close(self) -> None:
+        """Let go of the run's data."""
 
 
 class ThisThread(Scheduler):
@@ -132,15 +133,6 @@ class ThisThread(Scheduler):
         compute(tasks, self.inputs(cost), deliver, scheduler="synchronous")
 
 
-logger = logging.getLogger("dask_stability")
-
-_START_SECONDS = 3.0  # about twice what new processes take to import scikit-learn
-_WARM_SECONDS = 0.15  # less work than this is not worth sending even to warm processes
-_THREAD_SECONDS = 0.03  # nor less than this to threads
-_KERNEL_PROCESS_SECONDS = 30.0  # even a kernel's threads queue for the GIL now and then
-_QUICK_TASK_SECONDS = 0.6  # a first fit this quick may have spent its time on imports
-
-
 def local_cores(threads: int = 1) -> int:
     """How many fits of so many threads this machine runs at once."""
     return int(max(1, dask.config.get("num_workers", None) or CPU_COUNT // threads))
@@ -149,7 +141,7 @@ def local_cores(threads: int = 1) -> int:
 class ThisMachine(Scheduler):
     """The calling thread, threads or processes: whichever should finish first."""
 
-    _spent = 0.0  # without processes, in this interpreter; many short runs also earn them
+    _spent = 0.0  # seconds of fitting without processes; enough short runs justify starting them
 
     def __init__(self, workload: Workload, *, shared: bool) -> None:
         """``shared`` says that other processes can reach the store."""
@@ -226,13 +218,8 @@ class ThisMachine(Scheduler):
             threads.terminate()
 
 
-#: Workers may have other processors. Three refits show how far apart refits are, and outvote one
-#: in which rounding has tipped a choice.
-_N_REFERENCE_FITS = 3
-
-
 class Cluster(Scheduler):
-    """The caller's Client."""
+    """Feeds the caller's Client a bounded window of tasks, and watches over its workers."""
 
     is_local = False
 
@@ -245,12 +232,12 @@ class Cluster(Scheduler):
 
     def _send_inputs(self, cost: Cost) -> Delayed:
         if not cost.fits:
-            return as_node(self.inputs(cost))
+            return _as_node(self.inputs(cost))
         # Unlike scattered data, a persisted task outlives its workers: the scheduler keeps it.
         if self._inputs is None:
             _ = self.payload.frames  # here, so that the driver's own fits are not made by Dask
             with dask.config.set({"distributed.admin.large-graph-warning-threshold": "1PB"}):
-                self._inputs = self.client.persist(as_node(self.payload), optimize_graph=False)
+                self._inputs = self.client.persist(_as_node(self.payload), optimize_graph=False)
         return self._inputs
 
     def close(self) -> None:
@@ -267,8 +254,8 @@ class Cluster(Scheduler):
         try:
             while running or n_sent < len(tasks):
                 # A deep queue also tells an adaptive cluster how far to grow.
-                if n_sent < len(tasks) and len(running) <= max(WAVE, 4 * watch.threads):
-                    calls = delay(tasks, n_sent, n_sent + WAVE, self._send_inputs(cost))
+                if n_sent < len(tasks) and len(running) <= max(_WAVE, 4 * watch.threads):
+                    calls = _delay(tasks, n_sent, n_sent + _WAVE, self._send_inputs(cost))
                     for future in self.client.compute(calls, optimize_graph=False):
                         running[future] = tasks[n_sent]
                         future.add_done_callback(ended.put)
@@ -352,7 +339,7 @@ def scheduler_for(workload: Workload, backend: Backend | None) -> Iterator[Sched
             scheduler = Cluster(workload, client)
             _leave_the_workers_pool(exits)
         else:
-            scheduler = Configured(workload)
+            scheduler = Scheduler(workload)
         yield exits.enter_context(closing(scheduler))
 
 
@@ -366,7 +353,7 @@ def _leave_the_workers_pool(exits: ExitStack) -> None:
 
 
 def reducing_scheduler() -> str | None:
-    """For computing a summary in the library: within another run's refit, only its own thread."""
+    """The scheduler for the library's own summaries, which inside a refit keep to its thread."""
     return "synchronous" if is_inside_a_fit() else None
 
 

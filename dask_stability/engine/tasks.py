@@ -20,7 +20,7 @@ from dask_stability.errors import (
     fault_of_kernel,
 )
 from dask_stability.fitting.agreement import Values, Verdict, compare
-from dask_stability.fitting.job import Job
+from dask_stability.fitting.job import FitSet, Job
 from dask_stability.fitting.stages import Stages
 from dask_stability.store import ChunkFiles, Layout
 from dask_stability.study.disclosure import cause_of, redacted
@@ -38,15 +38,8 @@ from dask_stability.study.plan import (
 
 #: Work that took less than this is cheaper to repeat after a power cut than to flush to disk.
 _DURABLE_SECONDS = 1.0
-#: These say nothing about whether the model can be fitted.
+#: These errors are no fault of one resample, so skipping such refits would bias the result.
 _NEVER_SKIPPED = MemoryError, RecordError
-
-
-@dataclass(frozen=True)
-class FailedPilot:
-    """What a task returns in place of a `Pilot`, where failures are skipped."""
-
-    cause: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,23 +51,20 @@ class PilotTask:
     cores: int = 1
     skip_failures: bool = False  # return a failure's cause, in place of raising
 
-    def __call__(self, workload: Workload) -> Pilot | FailedPilot:
-        try:
-            return self._fit(workload)
-        except Exception as error:
-            if not self.skip_failures or isinstance(error, _NEVER_SKIPPED):
-                raise
-            return FailedPilot(cause_of(error, workload.job.redactor(self.cell)))
-
-    def _fit(self, workload: Workload) -> Pilot:
+    def __call__(self, workload: Workload) -> Pilot | str:
         job, of_first_fit = workload.job, set[str]()
         with workload.fitting() as caught:
-            pilot = job.pilot(
-                self.cell,
-                engine=self.engine,
-                cores=self.cores,
-                on_fitted=lambda: of_first_fit.update(caught),
-            )
+            try:
+                pilot = job.pilot(
+                    self.cell,
+                    engine=self.engine,
+                    cores=self.cores,
+                    on_fitted=lambda: of_first_fit.update(caught),
+                )
+            except Exception as error:
+                if not self.skip_failures or isinstance(error, _NEVER_SKIPPED):
+                    raise
+                return cause_of(error, job.redactor(self.cell))
             warned = redacted(of_first_fit, job.redactor(self.cell))
         return replace(pilot, warnings=frozenset(warned), processor=workload.processor)
 
@@ -86,50 +76,49 @@ class Made:
     engine: str  # that made it
     fields: Values
     warnings: frozenset[str] = frozenset()
-    rehearsed: Values = field(default_factory=dict)  # what a job's ``rehearsal_recorders`` read
+    rehearsed: Values = field(default_factory=dict)  # the fields that the main set does not have
 
 
 @dataclass(frozen=True, kw_only=True)
 class RehearsalTask:
-    """Fit one draw of one of the job's other resamplers. Nothing is written."""
+    """Fit one draw of a set that is only tried. Nothing is written."""
 
     cell: Cell
     refit: int
-    resampler: str
+    set_name: str
     engine: str
-    keeps_fields: bool
+    keeps_fields: bool  # those of the main set, so that the run need not fit this draw again
 
     def __call__(self, workload: Workload) -> Made | None:
         """None if the model cannot be fitted to this draw."""
-        job, more = workload.job, workload.job.rehearsal_recorders
-        resampler = job.other_resamplers[self.resampler]
-        job = replace(job, resampler=resampler, recorders=[*job.recorders, *more])
         with workload.fitting() as caught:
             try:
-                made = _fit_alone(job, self.cell, self.refit, self.engine)
+                made = _fit_alone(workload.job, self.set_name, self.cell, self.refit, self.engine)
             except MemoryError:
                 raise
             except Exception:  # if the run has this draw, its own task will report the failure
                 return None
-        fields = dict(made.fields)
-        rehearsed = {name: fields.pop(name) for recorder in more for name in recorder.dims}
+        fields, of_main = dict(made.fields), {*workload.job.main.dims, NAMED}
+        rehearsed = {name: fields.pop(name) for name in made.fields if name not in of_main}
         kept = fields if self.keeps_fields else {}
         return replace(made, fields=kept, rehearsed=rehearsed, warnings=made.warnings | caught)
 
 
-def _fit_alone(job: Job, cell: Cell, refit: int, engine: str, stages: Stages | None = None) -> Made:
+def _fit_alone(
+    job: Job, set_name: str, cell: Cell, refit: int, engine: str, stages: Stages | None = None
+) -> Made:
     """The estimator fits what a kernel declines, or fails on. If it fails too, that is raised."""
-    faults = set()
+    fit, faults = partial(job.fit, cell, [refit], set_name=set_name, stages=stages), set()
     if engine != OWN_FIT:
         try:
-            accepted, fitted = job.fit(cell, [refit], engine, stages)
+            accepted, fitted = fit(engine)
             if accepted:
                 return Made(engine, fitted)
         except (MemoryError, ClusterError):
             raise
         except Exception as error:
             faults.add(_as_warning(error))
-    return Made(OWN_FIT, job.fit(cell, [refit], OWN_FIT)[1], frozenset(faults))
+    return Made(OWN_FIT, fit(OWN_FIT)[1], frozenset(faults))
 
 
 def _as_warning(fault: Exception) -> str:
@@ -153,6 +142,7 @@ class BlockResult:
 class RefitTask:
     """Fit some refits of one block, and keep those that it has already."""
 
+    set_name: str
     block: Block  # its place in the store
     cell: Cell  # its place in the job, whose candidates may come in another order
     positions: tuple[int, ...]  # within the block: failures to try again, then new refits
@@ -199,14 +189,20 @@ class RefitTask:
     def _fit(self, workload: Workload, values: dict[str, Array]) -> BlockResult:
         record, job = self.done.head(self.done.count), workload.job
         result, redact = BlockResult(record), job.redactor(self.cell)
+        fit_set = job.set_named(self.set_name)
         with workload.fitting() as caught:
-            for position, engine in self._fit_runs(job, values, record, caught):
+            for position, engine in self._fit_batches(job, values, record, caught):
                 if workload.is_abandoned:
                     break
+                refit = self.refit_at(position)
                 try:
+                    if position in self.crashes:
+                        raise ClusterError(KILLED)
                     if engine is not None:
-                        made = self.made.get(position) or self._make(job, position, engine)
-                        _keep(job, made.fields, [position], values, record)
+                        made = self.made.get(position) or _fit_alone(
+                            job, self.set_name, self.cell, refit, engine, self.stages
+                        )
+                        _keep(fit_set, made.fields, [position], values, record)
                         caught.update(made.warnings)
                         if made.engine != self.engine:
                             record.left_to_fit.append(position)
@@ -222,65 +218,64 @@ class RefitTask:
                     record.warn(text, position)
                 caught.clear()
                 if position == record.count:
-                    record.notes.append(job.resampler.notes(self.refit_at(position)))
+                    record.notes.append(fit_set.resampler.notes(refit))
                     record.count += 1
                 result.n_done += 1
         return result
 
-    def _fit_runs(
+    def _fit_batches(
         self, job: Job, values: dict[str, Array], record: Record, caught: set[str]
     ) -> Iterator[tuple[int, str | None]]:
-        """Hand runs to the kernel; yield each position, and the engine that must still fit it.
+        """Give the kernel several refits at once; yield each position, and who must still fit it.
 
-        That is None if the position is done. A run that fails or warns is repeated one refit
-        at a time, which shows the one to charge.
+        That engine is None if the position is done. A batch that fails or warns is repeated one
+        refit at a time, to find the refit that caused it.
         """
         one_at_a_time = self.engine in (OWN_FIT, PREPARED) or bool(self.crashes or self.made)
         longest = 1 if one_at_a_time else job.longest_run
-        first = self.refit_at(0)
+        first, fit = self.refit_at(0), partial(job.fit, set_name=self.set_name, stages=self.stages)
         for start in range(0, len(self.positions), longest):
-            run = self.positions[start : start + longest]
-            engines: dict[int, str | None] = dict.fromkeys(run, self.engine)
+            batch = self.positions[start : start + longest]
+            engines: dict[int, str | None] = dict.fromkeys(batch, self.engine)
             fault = None
-            if len(run) > 1:
+            if len(batch) > 1:
                 try:
-                    refits, fitted = job.fit(
-                        self.cell, [first + at for at in run], self.engine, self.stages
-                    )
+                    refits, fitted = fit(self.cell, [first + at for at in batch], self.engine)
                     if accepted := [refit - first for refit in refits]:
-                        _keep(job, fitted, accepted, values, record)
+                        _keep(job.set_named(self.set_name), fitted, accepted, values, record)
                     if not caught:  # those that the kernel declined are left to the estimator
-                        engines = dict.fromkeys(run, OWN_FIT)
+                        engines = dict.fromkeys(batch, OWN_FIT)
                         engines.update(dict.fromkeys(accepted, None))
                 except Exception as error:  # one refit at a time may need less memory
                     fault = None if isinstance(error, MemoryError) else _as_warning(error)
                 caught.clear()
             yield from engines.items()
-            is_explained = fault in record.warnings or not record.failures.keys().isdisjoint(run)
+            is_explained = fault in record.warnings or not record.failures.keys().isdisjoint(batch)
             if fault and not is_explained:  # by any refit alone
-                record.warn(fault, run[0])
+                record.warn(fault, batch[0])
 
-    def _make(self, job: Job, position: int, engine: str) -> Made:
-        if position in self.crashes:
-            raise ClusterError(KILLED)
-        return _fit_alone(job, self.cell, self.refit_at(position), engine, self.stages)
-
-    def fit_alone(self, job: Job, position: int, engine: str) -> Values:
-        """Return one refit's values, each as a stack of one."""
-        return self._make(job, position, engine).fields
+    def fit_again(self, job: Job, position: int) -> Values:
+        """One refit's values, each as a stack of one; or none at all if it fails."""
+        refit = self.refit_at(position)
+        try:
+            return _fit_alone(job, self.set_name, self.cell, refit, self.engine).fields
+        except MemoryError:
+            raise
+        except Exception:  # the caller wants to know only whether it fails
+            return {}
 
 
 def _keep(
-    job: Job, fitted: Values, positions: list[int], values: dict[str, Array], record: Record
+    fit_set: FitSet, fitted: Values, positions: list[int], values: dict[str, Array], record: Record
 ) -> None:
     """Put some fits' fields into the block's ``values``, and what they named into its record."""
     for name, rows in values.items():
         shape = fitted[name].shape[1:] if name in fitted else None
         if shape != rows.shape[1:]:
-            raise job.recorder_of(name).misshapen(name, shape, rows.shape[1:])
+            raise fit_set.recorder_of(name).misshapen(name, shape, rows.shape[1:])
         rows[positions] = fitted[name].astype(rows.dtype, copy=False)
     for name in fitted.keys() - values.keys() - {NAMED}:
-        if error := job.recorder_of(name).unexpected(name):
+        if error := fit_set.recorder_of(name).unexpected(name):
             raise error
     if NAMED in fitted:
         by_position = zip(positions, fitted[NAMED], strict=True)
@@ -309,7 +304,7 @@ class VerifyTask:
 
 @dataclass(frozen=True)
 class StoredRefits:
-    """Some refits of one block that succeeded."""
+    """Some successful refits of one stored block."""
 
     task: RefitTask
     positions: Sequence[int]
@@ -338,21 +333,12 @@ class ReplayTask:
         is_same_processor = task.done.processor == workload.processor
         with workload.fitting():
             for position, values in zip(self.stored.positions, self.stored.read(), strict=True):
-                fit = partial(self._fit, workload.job, position)
+                fit = partial(task.fit_again, workload.job, position)
                 verdict = compare(values, fit, None if is_same_processor else peers)
                 verdicts[task.refit_at(position)] = verdict
                 if verdict is not Verdict.SAME:
                     break
         return verdicts
-
-    def _fit(self, job: Job, position: int) -> Values:
-        task = self.stored.task
-        try:
-            return task.fit_alone(job, position, task.engine)
-        except MemoryError:
-            raise
-        except Exception:  # it succeeded when it was stored, so this is a change
-            return {}
 
 
 @dataclass(frozen=True)
@@ -363,18 +349,17 @@ class RetryTask:
     position: int
 
     def __call__(self, workload: Workload) -> bool:
-        with workload.fitting(), suppress(Exception):
-            self.task.fit_alone(workload.job, self.position, self.task.engine)
-            return True
+        with workload.fitting(), suppress(MemoryError):
+            return bool(self.task.fit_again(workload.job, self.position))
         return False
 
 
-_MOST_BYTES = 2**27  # of predictions that one such task holds; a larger family is cut into parts
+_MOST_BYTES = 2**27  # of predictions in one NestedTask; more cells get several
 
 
 @dataclass(frozen=True)
 class NestedTask:
-    """The same block of several cells. Each is written as it would be alone."""
+    """The same block of several cells, from one fit of each draw. Each is written as if alone."""
 
     tasks: Sequence[RefitTask]
 
@@ -384,19 +369,19 @@ class NestedTask:
 
 
 def nested(tasks: Sequence[RefitTask], job: Job) -> Sequence[RefitTask | NestedTask]:
-    """The same work, with the tasks of a family's cells that share their draws as one."""
+    """The same work, but one task for the cells that differ only in size and share their draws."""
     engines = {task.cell[0]: task.engine for task in tasks}
     if len(engines) == 1:
         return tasks
     family_of = {candidate: job.family(candidate, engine) for candidate, engine in engines.items()}
     groups: dict[Hashable, list[RefitTask]] = defaultdict(list)
     for task in tasks:
-        groups[family_of[task.cell[0]], task.cell[1:], task.block.number].append(task)
-    block_bytes = tasks[0].layout.refits_per_chunk * job.bytes_per_kernel_fit
-    step = max(1, _MOST_BYTES // block_bytes)
-    parts = (
-        group[start : start + step]
-        for group in groups.values()
-        for start in range(0, len(group), step)
-    )
-    return [part[0] if len(part) == 1 else NestedTask(part) for part in parts]
+        groups[task.set_name, family_of[task.cell[0]], task.cell[1:], task.block.number].append(
+            task
+        )
+    sent: list[RefitTask | NestedTask] = []
+    for group in groups.values():
+        step = max(1, _MOST_BYTES // (group[0].layout.refits_per_chunk * job.bytes_per_kernel_fit))
+        parts = (group[start : start + step] for start in range(0, len(group), step))
+        sent += (part[0] if len(part) == 1 else NestedTask(part) for part in parts)
+    return sent

@@ -56,7 +56,7 @@ class UntrustedWorkerError(ClusterError):
 
 @dataclass
 class Workload:
-    """The job, the conditions for fitting it, and the driver's fits that workers must reproduce."""
+    """The job, its settings, and reference fits of the driver's that workers must reproduce."""
 
     job: Job
     threads: int
@@ -80,11 +80,11 @@ class Workload:
 
     @property
     def processor(self) -> str:
-        """The kind of this process's."""
+        """The kind of processor that this process runs on."""
         return processor_kind(self.threads)
 
     def take_reference_fits(self) -> None:
-        """Keep the first refits that succeed.
+        """Keep the first refits that succeed, as reference fits.
 
         The original would not do: at its own rows, a deep tree gives y whatever its settings.
         """
@@ -92,13 +92,13 @@ class Workload:
         with self.fitting():
             for cell in self.users_cells:
                 made = self.reference_fits[cell] = {}
-                for refit in self.job.resampler.trials:
+                for refit in self.job.main.resampler.trials:
                     if refit != ORIGINAL and len(made) < self.n_reference_fits:
                         with suppress(Exception):  # the refit's own task will report it
                             made[refit] = self._fit(cell, refit)
 
     def reproduces_reference_fits(self) -> bool:
-        """A model that leaves its fit to a global generator is neither confirmed nor refuted."""
+        """A model that draws from a global generator passes, as no comparison can judge it."""
         with self.fitting():
             return not any(shows_change(self._verdicts(cell)) for cell in self.reference_fits)
 

@@ -1,1 +1,1 @@
-"""Draws to recorded values. Nothing here knows Dask or the store."""
+"""Fit models to draws, and read what is to be kept. Nothing here knows Dask or the store."""

@@ -1,4 +1,4 @@
-"""Whether two fits are the same fit."""
+"""Tell whether a fit that is made again differs by more than rounding."""
 
 import json
 from collections import defaultdict
@@ -18,10 +18,10 @@ Values = Mapping[str, Array]
 _ROUNDING = 1e-6
 #: And as a share of each value, for values that have hardly any spread.
 _OWN_ROUNDING = 1e-9
-#: Another kind rounds otherwise, in single precision too.
+#: The same for another kind of processor, allowing for fits in single precision.
 _OTHER_ROUNDING = 1e-4
-#: A solver that stops early magnifies that, up to this share of the gap between two refits.
-#: A gap so small adds 0.5% to their variance.
+#: A solver that stops early magnifies that, up to this share of the distance between two refits.
+#: A difference so small adds 0.5% to their variance.
 _SHARE_OF_SPREAD = 0.05
 
 
@@ -69,7 +69,7 @@ def compare(
     """Whether ``fit()`` gives the expected values of one fit.
 
     If those may be from another kind of processor, pass ``refits``, which returns a few refits of
-    the same model. A gap that is slight beside theirs is then put down to rounding.
+    the same model. A difference that is slight beside theirs is then put down to rounding.
     """
     found = fit()
     if are_same(expected, found) or (refits and _is_slight(expected, found, refits())):
@@ -91,7 +91,7 @@ def _is_slight(expected: Values, found: Values, refits: Sequence[Values]) -> boo
     for one, other in pairwise(map(_as_arrays, refits)):
         for name in one.keys() & other.keys():
             if _are_comparable(one[name], other[name]):
-                between_refits[name].append(_gaps(one[name], other[name]))
+                between_refits[name].append(_distances(one[name], other[name]))
 
     def is_slight(name: Any) -> bool:
         one, other = first[name], second[name]
@@ -99,8 +99,8 @@ def _is_slight(expected: Values, found: Values, refits: Sequence[Values]) -> boo
             return np.array_equal(one, other)
         spread = np.mean(between_refits[name], axis=0) if name in between_refits else 0.0
         if one.dtype.kind != "f":  # a label near a tie may flip, where many differ between refits
-            return bool(_gaps(one, other) <= np.ceil(_SHARE_OF_SPREAD * (spread - 1)))
-        is_within = (_gaps(one, other) <= _SHARE_OF_SPREAD * spread).all()
+            return bool(_distances(one, other) <= np.ceil(_SHARE_OF_SPREAD * (spread - 1)))
+        is_within = (_distances(one, other) <= _SHARE_OF_SPREAD * spread).all()
         is_within &= np.array_equal(np.isfinite(one), np.isfinite(other))
         return bool(is_within) or agree(one, other, _OTHER_ROUNDING)
 
@@ -112,13 +112,15 @@ def _are_comparable(first: Array, second: Array) -> bool:
     return first.shape == second.shape and "U" not in (first.dtype.kind, second.dtype.kind)
 
 
-def _gaps(first: Array, second: Array) -> Array:
-    """The root mean square gap and the largest; or, of labels, how many differ."""
+def _distances(first: Array, second: Array) -> Array:
+    """The root mean square difference and the largest; or, of labels, how many differ."""
     if first.dtype.kind != "f":
         return np.array(np.count_nonzero(first != second))
     is_finite = np.isfinite(first) & np.isfinite(second)
-    gaps = np.abs(first[is_finite] - second[is_finite])
-    return np.array([np.sqrt(np.sum(gaps**2) / max(gaps.size, 1)), gaps.max(initial=0)])
+    distances = np.abs(first[is_finite] - second[is_finite])
+    return np.array(
+        [np.sqrt(np.sum(distances**2) / max(distances.size, 1)), distances.max(initial=0)]
+    )
 
 
 def _as_arrays(values: Values) -> dict[Any, Array]:

@@ -1,9 +1,9 @@
-"""A block of draws to a block of fits."""
+"""Fitters, which turn draws into fits: by the estimator's own ``fit``, or by a kernel."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,6 +28,13 @@ class Fits:
     models: Sequence[Any] = ()
     leverage: Sequence[Array | None] = ()
     attributes: Sequence[Attributes] = ()
+
+
+class OldFault(NamedTuple):
+    """What release 0.2.0, which wrote format 2, did wrong in the refits of some model."""
+
+    words: str  # that follow "the release that began it"
+    spoilt_all: bool  # or else only a replay of every refit can tell
 
 
 class Fitter(ABC):
@@ -55,7 +62,7 @@ class OwnFit(Fitter):
         """The unfitted model that a kernel would fit to each draw; or else `Unsupported`."""
 
     def kernels(self) -> list[Kernel]:
-        """Those that serve ``kernel_model``, the best first; or else raise `Unsupported`."""
+        """The kernels that can fit ``kernel_model``, the best first; or else `Unsupported`."""
         if not self.outcome.has_kernels:
             raise Unsupported("kernels give only predict and predict_proba")
         return kernels.find(self.kernel_model(), self.sample)
@@ -69,7 +76,7 @@ class OwnFit(Fitter):
         return self
 
     def apart_from(self, parameter: str) -> str | None:
-        """A digest that is equal for fitters that differ only in this parameter, if any can."""
+        """A digest of the model without this parameter; None if its fits are never shared."""
         return None
 
     def prepared(self) -> Fitter:
@@ -88,7 +95,7 @@ class OwnFit(Fitter):
         return Trial(fitted, np.concatenate(each))
 
     def for_trials(self) -> "OwnFit":
-        """This fitter, or a cheaper one that tests a kernel as well."""
+        """This fitter, or a cheaper one that is as good a test of a kernel."""
         return self
 
     def seeded(self, draws: Sequence[Draw]) -> Sequence[Draw]:
@@ -110,12 +117,15 @@ class OwnFit(Fitter):
     def check(self, first: Draw, fitted: Any) -> None:
         """Refuse an estimator whose refits would silently be another model's."""
 
+    def fault_in_format_2(self) -> OldFault | None:
+        """Why this model's refits in a store of that format may not be those of today."""
+        return None
+
     def fit(self, draws: Sequence[Draw]) -> Fits:
         models = [self.fit_model(draw) for draw in draws]
         pairs = list(zip(draws, models, strict=True))
         predictions = np.array([self.predict(model, draw) for draw, model in pairs])
-        as_fitted = [self.as_fitted(draw, model) for draw, model in pairs]
-        return Fits(as_fitted, predictions, models=models)
+        return Fits([self.as_fitted(*pair) for pair in pairs], predictions, models=models)
 
     def predict(self, model: Any, draw: Draw) -> Array:
         return np.concatenate([self.outcome.predict(model, table) for table in self.points(draw)])
@@ -123,15 +133,18 @@ class OwnFit(Fitter):
 
 @dataclass(frozen=True)
 class KernelFit(Fitter):
-    """Stands in for an `OwnFit`."""
+    """Has a kernel make the fits of an `OwnFit`."""
 
     kernel: Kernel
     own: OwnFit
     wants_leverage: bool
     stages: Stages | None = None
+    further_set: str = ""  # the name of the draws' set, unless that is the main one
 
     def fit(self, draws: Sequence[Draw]) -> Fits:
         seeded = self.own.seeded(draws) if self.kernel.is_seeded else draws
+        if self.further_set:  # kernels cache work by key, and two sets may use the same keys
+            seeded = [draw._replace(key=(self.further_set, draw.key)) for draw in seeded]
         features = self.own.features()
         if self.stages:
             found = self.stages.fit(self.kernel, features, seeded)

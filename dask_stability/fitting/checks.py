@@ -24,8 +24,8 @@ from dask_stability.study.plan import Array
 from dask_stability.study.resampling.base import Draw
 from dask_stability.study.tables import copy_of
 
-#: Two effects of the rows' order may differ by rounding alone, up to this share of the gap between
-#: the predictions with the rows' own labels and with new ones.
+#: Two effects of the rows' order may differ by rounding alone, up to this share of the distance
+#: between the predictions with the rows' own labels and with new ones.
 _CLEAR_SHARE = 0.01
 _SET_BY_A_REFIT = "cv", "n_jobs"  # and so no sign of learning
 _PASS_ON = BaggingClassifier, BaggingRegressor, FixedThresholdClassifier  # and learn nothing
@@ -68,7 +68,7 @@ def check_starts_afresh(estimator: Any, fitted: Any) -> None:
 
 
 def _is_as_made(part: Any, fitted: Any) -> bool:
-    """Whether the attributes that are named like its arguments make it again, and hold no fit."""
+    """Whether its constructor, given its attributes, makes it again, with nothing learnt."""
     try:
         parameters = inspect.signature(type(part)).parameters
         kept_as = {n: a for n in parameters for a in (f"_{n}", n) if hasattr(part, a)}
@@ -130,8 +130,8 @@ def check_ignores_labels(
         )
 
 
-#: Standard errors. Chance takes a score that is unrelated to the outcome so far once in 10,000
-#: samples, and one that was fitted to these rows more seldom still.
+#: In standard errors. A score that is unrelated to the outcome falls so far below chance once in
+#: 10,000 samples, and one that was fitted to these rows more seldom still.
 _PLAIN = 3.7
 _WITHIN_CHANCE = 2.0  # standard errors
 #: In a huge sample, a useless score may be surely, but only slightly, worse than chance.

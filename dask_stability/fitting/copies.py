@@ -44,7 +44,7 @@ class _Described:
         return self.classes[part].rpartition(".")[2]
 
     def around(self, part: str) -> list[str]:
-        """The parts that hold this one."""
+        """The paths of the parts that contain this one."""
         return [o for o in self.classes if o != part and part.startswith(join(o, ""))]
 
     def having(self, parameter: str) -> list[str]:
@@ -126,7 +126,7 @@ def _is_opaque(part: Any) -> bool:
 
 
 class _StopsAsAtFullSize:
-    """Decides ``early_stopping="auto"`` by the number of rows that its own stand for."""
+    """Decides ``early_stopping="auto"`` by the size of the full sample, not that of its half."""
 
     stands_for: float
     early_stopping: Any

@@ -1,11 +1,12 @@
-"""The one job behind audits and searches: all that a worker needs, sent to it once."""
+"""The job behind every run: all that a worker needs, and the choice of an engine for it."""
 
+import re
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from itertools import dropwhile
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 
@@ -31,11 +32,13 @@ from dask_stability.study.resampling.base import Draw, Resampler
 from dask_stability.study.resampling.halves import Halves
 from dask_stability.study.sample import Sample
 
-#: The fit on all rows and the first resample, which the check of predictions nearly always makes.
+#: A kernel's attributes are checked on the first two fits, which its predictions need anyway.
 _N_ATTRIBUTES_CHECKED = 2
 
 
 class _Choice(NamedTuple):
+    """An engine, with the parts of a `Pilot` that go with it."""
+
     engine: str
     reason: str = ""
     gain: float = 1.0
@@ -44,16 +47,74 @@ class _Choice(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
-    """A resampler gives draws, a fitter fits them, and recorders say what is kept."""
+class FitSet:
+    """Some fits of every cell: a resampler gives their draws, and recorders say what is kept."""
 
+    name: str
     resampler: Resampler
-    candidates: Sequence[OwnFit]  # they share their rows and one outcome
     recorders: Sequence[Recorder]
+    size: int  # the most fits of each cell that this call may want
+    #: A stored set must have the same training rows, and the same description of whatever else
+    #: decides its values, such as the rows that each fold tests. The main set's is in the plan.
+    description: Mapping[str, str] = field(default_factory=dict)
+    is_stored: bool = True  # or else it is only tried before the run, to choose how to resample
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"[a-z0-9_]+", self.name):  # some file systems ignore capitals
+            raise ValueError(f"{self.name!r} cannot name a folder of a store.")
+
+    @property
+    def dims(self) -> dict[str, tuple[str, ...]]:
+        return {name: dims for each in self.recorders for name, dims in each.dims.items()}
+
+    @property
+    def needs_whole_models(self) -> bool:
+        return any(recorder.needs_whole_models for recorder in self.recorders)
+
+    def recorder_of(self, name: str) -> Recorder:
+        return next(recorder for recorder in self.recorders if name in recorder.dims)
+
+    def read(self, fits: Fits, own: OwnFit, *, per_refit: bool = True) -> dict[str, Array]:
+        """The fields that are kept of each refit, or else those of the fit on all rows."""
+        chosen = (recorder for recorder in self.recorders if recorder.per_refit == per_refit)
+        return {name: v for recorder in chosen for name, v in recorder.read(fits, own).items()}
+
+    def fields(self, values: Mapping[str, Array], own: OwnFit) -> dict[str, Field]:
+        """Describe the arrays that `read` has given."""
+        dims, axis = self.dims, own.outcome.axis
+        return {
+            name: Field.of(rows[0], *dims[name], axis, per_refit=self.recorder_of(name).per_refit)
+            for name, rows in values.items()
+            if name != NAMED
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """The candidates, and the sets of fits that are wanted of each.
+
+    The first set is the main one. It alone has a fit on all rows and chooses the engine, so a
+    further set never changes its numbers.
+    """
+
+    candidates: Sequence[OwnFit]  # they share their rows and one outcome
+    sets: Sequence[FitSet]
     also_given: Sequence[Any] = ()  # the user's objects, beside the estimators, that a fit calls
-    #: For refits that are only looked at before the run: draws by name, and what else is read.
-    other_resamplers: Mapping[str, Resampler] = field(default_factory=dict)
-    rehearsal_recorders: Sequence[Recorder] = ()
+
+    @property
+    def main(self) -> FitSet:
+        return self.sets[0]
+
+    @property
+    def further_stored(self) -> list[FitSet]:
+        return [each for each in self.sets[1:] if each.is_stored]
+
+    def set_named(self, name: str) -> FitSet:
+        [found] = (each for each in self.sets if each.name == name)
+        return found
+
+    def with_main(self, **changes: Any) -> Self:
+        return replace(self, sets=[replace(self.main, **changes), *self.sets[1:]])
 
     @property
     def sample(self) -> Sample:
@@ -76,22 +137,38 @@ class Job:
         )
 
     def fit(
-        self, cell: Cell, refits: Sequence[int], engine: str, stages: Stages | None = None
+        self,
+        cell: Cell,
+        refits: Sequence[int],
+        engine: str,
+        *,
+        set_name: str | None = None,
+        stages: Stages | None = None,
     ) -> tuple[list[int], dict[str, Array]]:
-        """Return the refits that the engine accepts, and their fields, a refit to a row."""
+        """Return the refits that the engine accepts, and their fields, a refit to a row.
+
+        They are of the main set, unless another is named.
+        """
+        fit_set = self.set_named(set_name) if set_name else self.main
+        if engine != OWN_FIT and fit_set.needs_whole_models:
+            return [], {}
         own = self.candidates[cell[0]].in_cell(cell)
         fitter: Fitter = own
         if engine == PREPARED:
             fitter = self.sample.shared((PREPARED, cell[0]), own.prepared)
         elif engine != OWN_FIT:
-            wants_leverage = any(recorder.wants_leverage for recorder in self.recorders)
-            fitter = KernelFit(self._kernel(cell[0], engine), own, wants_leverage, stages)
-        fits = fitter.fit(self.resampler.draws(cell, refits))
-        values = self._read(fits, own, per_refit=True) if fits.draws else {}
-        return [draw.refit for draw in fits.draws], values
+            fitter = KernelFit(
+                kernel=self._kernel(cell[0], engine),
+                own=own,
+                wants_leverage=any(recorder.wants_leverage for recorder in fit_set.recorders),
+                stages=stages,
+                further_set="" if fit_set is self.main else fit_set.name,
+            )
+        fits = fitter.fit(fit_set.resampler.draws(cell, refits))
+        return [draw.refit for draw in fits.draws], fit_set.read(fits, own) if fits.draws else {}
 
     def family(self, candidate: int, engine: str) -> str | int:
-        """Candidates of one family are stages of one fit."""
+        """Equal for candidates that share a fit, as they differ only in, say, ``n_estimators``."""
         if engine in (OWN_FIT, PREPARED):
             return candidate
         parameter = self._kernel(candidate, engine).size_parameter
@@ -100,13 +177,6 @@ class Job:
 
     def stages(self, family: Sequence[int], engine: str) -> Stages:
         return Stages(self._kernel(candidate, engine) for candidate in family)
-
-    def _read(self, fits: Fits, own: OwnFit, *, per_refit: bool) -> dict[str, Array]:
-        chosen = (recorder for recorder in self.recorders if recorder.per_refit == per_refit)
-        return {name: v for recorder in chosen for name, v in recorder.read(fits, own).items()}
-
-    def recorder_of(self, name: str) -> Recorder:
-        return next(recorder for recorder in self.recorders if name in recorder.dims)
 
     def may_have_kernel(self, candidate: int) -> bool:
         try:
@@ -123,20 +193,22 @@ class Job:
         own = self.candidates[cell[0]]
         hurried = own if engine == OWN_FIT else own.for_pilot(cores)
         started = time.perf_counter()
-        first = self.resampler.draws(cell, self.resampler.trials[:1])
+        first = self._trial_draws(cell, slice(1))
         try:
             fits = hurried.fit(first)
         except RefitError as error:
             raise RefitError(f"The first fit failed: {self.redactor(cell)(str(error))}.") from None
-        of_each_refit = self._read(fits, own, per_refit=True)
+        of_each_refit = self.main.read(fits, own)
         seconds = (time.perf_counter() - started) * (1 if hurried is own else cores)
-        of_original = self._read(fits, own, per_refit=False)
+        of_original = self.main.read(fits, own, per_refit=False)
         on_fitted()
         own.check(fits.draws[0], fits.models[0])
         # Only now, so that scikit-learn is the one to explain a bad parameter.
         choice = self._choose_engine(cell, engine, first[0], fits)
-        dims = {name: d for recorder in self.recorders for name, d in recorder.dims.items()}
-        axis = own.outcome.axis
+        fields = {self.main.name: self.main.fields(of_original | of_each_refit, own)}
+        for each in self.further_stored:  # only the shapes are wanted, so this fit will do
+            on_its_draw = replace(fits, draws=each.resampler.draws(cell, [0]))
+            fields[each.name] = each.fields(each.read(on_its_draw, own), own)
         return Pilot(
             engine=choice.engine,
             reason=choice.reason,
@@ -144,13 +216,13 @@ class Job:
             seconds=seconds / choice.gain,
             holds_gil=choice.holds_gil,
             fault=choice.fault,
-            fields={
-                name: Field.of(rows[0], *dims[name], axis, per_refit=name in of_each_refit)
-                for name, rows in (of_original | of_each_refit).items()
-                if name != NAMED
-            },
+            fields=fields,
             values=of_original,
         )
+
+    def _trial_draws(self, cell: Cell, which: slice) -> list[Draw]:
+        """Some of the draws on which an engine is judged. The first is the pilot's."""
+        return self.main.resampler.draws(cell, self.main.resampler.trials[which])
 
     def _kernels(self, candidate: int) -> list[Kernel]:
         return self.sample.shared(candidate, self.candidates[candidate].kernels)
@@ -162,8 +234,8 @@ class Job:
             return kernels.required([], engine)  # which raises ClusterError
 
     def _choose_engine(self, cell: Cell, engine: str, first: Draw, fits: Fits) -> _Choice:
-        """A kernel, else preprocessing from counts, else the estimator; and why nothing better."""
-        if any(recorder.needs_whole_models for recorder in self.recorders):
+        """Prefer a kernel, then preprocessing from counts, and say why either was passed over."""
+        if self.main.needs_whole_models:
             return _Choice(OWN_FIT, reason="record has a function, which needs the fitted model")
         if engine == OWN_FIT:
             return _Choice(OWN_FIT, reason=f"engine={OWN_FIT!r} was asked for")
@@ -179,20 +251,16 @@ class Job:
                 fault = "" if isinstance(error, MemoryError) else fault_of_kernel(error)
         return _Choice(OWN_FIT, reason="; ".join(filter(None, dict.fromkeys(reasons))), fault=fault)
 
-    def _choose_kernel(self, cell: Cell, engine: str, first: Draw, fits: Fits) -> _Choice:
-        kernel = self._faithful_kernel(cell, engine, first, fits)
-        return _Choice(kernel.name, gain=kernel.typical_gain, holds_gil=kernel.holds_gil)
-
     def _choose_preparation(self, cell: Cell, engine: str, first: Draw, fits: Fits) -> _Choice:
-        second = self.resampler.draws(cell, self.resampler.trials[1:2])
+        second = self._trial_draws(cell, slice(1, 2))
         self.candidates[cell[0]].check_prepared([first, *second], fits.models[0])
         return _Choice(PREPARED)
 
-    def _faithful_kernel(self, cell: Cell, engine: str, first: Draw, fits: Fits) -> Kernel:
+    def _choose_kernel(self, cell: Cell, engine: str, first: Draw, fits: Fits) -> _Choice:
         """The best kernel that fits this very model, judged on the data at hand."""
         own, found = self.candidates[cell[0]], self._kernels(cell[0])
         features, tried = own.features(), own.for_trials()
-        draws = tried.seeded([first, *self.resampler.draws(cell, self.resampler.trials[1:])])
+        draws = tried.seeded([first, *self._trial_draws(cell, slice(1, None))])
 
         @cache
         def trial(i: int) -> Trial:
@@ -208,7 +276,8 @@ class Job:
         faithful = kernels.first_faithful(rivals, features, draws, trial)
         for i in range(_N_ATTRIBUTES_CHECKED if self.sample.recorded else 0):
             check_attributes(faithful, features, draws[i], trial(i).fitted)
-        return kernels.required(found, faithful.name)
+        kernel = kernels.required(found, faithful.name)
+        return _Choice(kernel.name, gain=kernel.typical_gain, holds_gil=kernel.holds_gil)
 
 
 #: A pilot tries so many halves before it blames the model, as one of them may be unlucky.
@@ -217,13 +286,15 @@ _PILOT_ATTEMPTS = 5
 
 @dataclass(frozen=True, kw_only=True)
 class CurveJob(Job):
-    """Gives each candidate one engine, which has passed its check at every size."""
+    """Checks an engine at every size, as one that is right on large halves may err on small."""
 
-    resampler: Halves
+    @property
+    def halves(self) -> Halves:
+        return cast(Halves, self.main.resampler)
 
     def pilot(self, cell: Cell, *, engine: str, cores: int, on_fitted: Callable[[], None]) -> Pilot:
         """Fit at the largest size, which sets the cost; then check its engine at the others."""
-        candidate, sizes = cell[0], self.resampler.sizes
+        candidate, sizes = cell[0], self.halves.sizes
         largest = len(sizes) - 1
         unchecked = list(range(largest))
         chosen = self._pilot_at((candidate, largest), engine, cores, on_fitted)
@@ -259,7 +330,7 @@ class CurveJob(Job):
     ) -> Pilot:
         errors = []
         for refit in range(_PILOT_ATTEMPTS):
-            job = replace(self, resampler=self.resampler.with_trials_from(refit))
+            job = self.with_main(resampler=self.halves.with_trials_from(refit))
             try:
                 return Job.pilot(job, cell, engine=engine, cores=cores, on_fitted=on_fitted)
             except (InputError, MemoryError):

@@ -57,7 +57,7 @@ class Member(OwnFit):
         return single.fit(X, y, sample_weight=self.weights[draw.given])
 
     def as_fitted(self, draw: Draw, fitted: Any) -> Draw:
-        """Class weights change the draw. One that is hidden counts as having taken every row."""
+        """Class weights change the draw. An ensemble that hides its draws counts as taking all."""
         assert draw.given is not None
         rows = draw.given[fitted.estimators_samples_[0]] if shows_its_draws(fitted) else draw.given
         return draw._replace(rows=rows, counts=np.bincount(rows, minlength=self.sample.n_rows))

@@ -117,7 +117,7 @@ class DegreesOfFreedom(Recorder):
 
 
 class Redeals(Recorder):
-    """How many deals of each half's pair were discarded."""
+    """For a curve: how many times the pair of halves was drawn again."""
 
     @property
     def dims(self) -> Mapping[str, tuple[str, ...]]:
@@ -129,7 +129,7 @@ class Redeals(Recorder):
 
 
 class HeldOut(Recorder):
-    """The rows in neither half of each half's pair."""
+    """For a curve: the rows that are in neither half of the pair."""
 
     @property
     def dims(self) -> Mapping[str, tuple[str, ...]]:

@@ -1,4 +1,4 @@
-"""The recorder behind ``record=``: what lies inside each fit, aligned by name."""
+"""The recorder behind ``record=``: each fit's coefficients and other attributes, by name."""
 
 import json
 from collections import defaultdict
@@ -54,8 +54,8 @@ class FeatureAxis:
         """
         with_names = defaultdict(list)  # the positions of the fits that have the same columns
         rows, beyond = {}, {}
-        for position, inside in enumerate(attributes):
-            with_names[inside.names or ()].append(position)
+        for position, fitted in enumerate(attributes):
+            with_names[fitted.names or ()].append(position)
         for names, positions in with_names.items():
             values = np.array([_by_class(kind, attributes[at], own) for at in positions])
             sizes = np.ones(len(names))
@@ -82,29 +82,29 @@ class FeatureAxis:
         return list(place_of)[len(self.names) :], by_feature
 
 
-def _by_class(kind: str, inside: Attributes, own: OwnFit) -> Array:
+def _by_class(kind: str, fitted: Attributes, own: OwnFit) -> Array:
     """One row, or one for each class or output. A class that the fit lacks has NaN."""
     if kind != COEFFICIENTS:
-        return np.asarray(inside.importances)[None]
-    assert inside.coefficients is not None
-    rows, classes = inside.coefficients, own.sample.classes
+        return np.asarray(fitted.importances)[None]
+    assert fitted.coefficients is not None
+    rows, classes = fitted.coefficients, own.sample.classes
     if len(rows) > 1 and own.sample.horizon is not None:
         raise RecordError(
             f"The model has {len(rows)} sets of coefficients, as for a path of penalties. Give it "
             "one, or pass a function of the fitted model: record={'name': function}."
         )
-    if classes is None or inside.classes is None:
+    if classes is None or fitted.classes is None:
         return rows
-    if len(rows) != len(inside.classes) and (len(rows), len(inside.classes)) != (1, 2):
+    if len(rows) != len(fitted.classes) and (len(rows), len(fitted.classes)) != (1, 2):
         raise RecordError(
-            f"The model has {len(rows)} rows of coefficients for {len(inside.classes)} classes. "
+            f"The model has {len(rows)} rows of coefficients for {len(fitted.classes)} classes. "
             "Pass a function of the fitted model: record={'name': function}."
         )
     if len(classes) == 2 and len(rows) == 1:
         return rows
     every = np.full((len(classes), rows.shape[1]), np.nan)
     if len(rows) > 1:  # of two classes there is only their contrast, which is no class's own
-        every[[classes.tolist().index(label) for label in inside.classes.tolist()]] = rows
+        every[[classes.tolist().index(label) for label in fitted.classes.tolist()]] = rows
     return every
 
 
@@ -184,8 +184,8 @@ class Recording(Recorder):
             points = take(X, np.linspace(0, n_rows - 1, min(n_rows, _ROWS_CHECKED), dtype=int))
             check_coefficients(_unwrapped(fits.models[0]), names=names_of(X), points=points)
         if BEST_PARAMS in kinds:
-            for of_fit, inside in zip(named, attributes, strict=True):
-                of_fit[BEST_PARAMS] = as_texts(inside.best_params or {})
+            for of_fit, fitted in zip(named, attributes, strict=True):
+                of_fit[BEST_PARAMS] = as_texts(fitted.best_params or {})
         return fields | (_splits(attributes, named) if SPLITS in kinds else {})
 
     def unexpected(self, name: str) -> Exception:
@@ -215,11 +215,11 @@ def _attributes_of(model: Any, own: OwnFit, points: Any) -> Attributes:
 
 def _splits(attributes: Sequence[Attributes], named: list[Named]) -> dict[str, Array]:
     thresholds, paths = [], []
-    for of_fit, inside in zip(named, attributes, strict=True):
-        assert inside.splits is not None and inside.names is not None
-        of_fit["split_feature"], own_thresholds = top_splits(inside.splits, inside.names)
+    for of_fit, fitted in zip(named, attributes, strict=True):
+        assert fitted.splits is not None and fitted.names is not None
+        of_fit["split_feature"], own_thresholds = top_splits(fitted.splits, fitted.names)
         thresholds.append(own_thresholds)
-        paths.append(path_codes(inside.splits, inside.names))
+        paths.append(path_codes(fitted.splits, fitted.names))
     return {"split_threshold": np.array(thresholds), "path": np.array(paths)}
 
 

@@ -23,7 +23,7 @@ from dask_stability.attributes.names import names_after, names_of
 from dask_stability.attributes.offered import Offered, described_columns, open_steps
 from dask_stability.errors import Unsupported
 from dask_stability.fitting import checks, copies, inner_cv, libraries
-from dask_stability.fitting.base import Fits, Fitter, OwnFit
+from dask_stability.fitting.base import Fits, Fitter, OldFault, OwnFit
 from dask_stability.kernels import Features, UsersFeatures, last_step
 from dask_stability.kernels.base import require_defaults
 from dask_stability.kernels.preparation import Head
@@ -77,24 +77,17 @@ class Refit(OwnFit):
     def _quirks(self) -> libraries.Quirks:
         return libraries.Quirks.of(self.estimator)
 
-    def fixes(self) -> dict[str, str]:
-        """How earlier releases made its "refits", "some refits" or its "original" otherwise."""
-        found = {}
-        if self.keeps_copies_together and inner_cv.has_chain_without_folds(self.estimator):
-            found["refits"] = "gave five folds to a chain whose cv=None means none"
-        if self.keeps_copies_together and inner_cv.has_repeating_splitter(self.estimator):
-            found["refits"] = "made other folds for a splitter that repeats"
-        if self._has_folds_in_a_grid:
-            found["refits"] = "let copies of a row cross the folds that a grid sets"
+    def fault_in_format_2(self) -> OldFault | None:
         if self._quirks.has_unseeded_catboost:
-            found["refits"] = "gave CatBoost, whose seed is unset, the same one in every refit"
-        if self._quirks.unseeded:
-            found["original"] = "shuffled it with the global generator"
-        if self.clusters is not None and self._tuned_steps:
-            found["original"] = "tuned it on rows, and its refits on clusters"
+            words = "gave CatBoost, whose seed is unset, the same one in every refit"
+            return OldFault(words, spoilt_all=True)
+        if self._has_folds_in_a_grid:
+            words = "let copies of a row cross the folds that a grid sets"
+            return OldFault(words, spoilt_all=True)
         if self.outcome.horizon is not None and has_cox_model(self.estimator):
-            found["some refits"] = "rounded some risks to 0 or 1, as a predictor is far from zero"
-        return found
+            words = "rounded some risks to 0 or 1, as a predictor is far from zero"
+            return OldFault(words, spoilt_all=False)
+        return None
 
     def kernel_model(self) -> Any:
         return self.estimator
@@ -110,7 +103,7 @@ class Refit(OwnFit):
         return InnerCV(self.clusters, has_copies=has_copies)
 
     def for_trials(self) -> "Refit":
-        """An ensemble's trees are all grown alike, so a few test a kernel as well as all do."""
+        """An ensemble's trees are all grown alike, so a few are enough to test a kernel."""
         ensemble = last_step(self.estimator)
         size = _TRIAL_SIZES.get(type(ensemble))
         if size is None or ensemble.n_estimators <= size:

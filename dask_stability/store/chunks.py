@@ -21,7 +21,7 @@ Positions = tuple[Sequence[int], ...]
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
-    """The shape of a run's chunks, fixed when its store is made."""
+    """The shape of a set's chunks, which is fixed when the set is first stored."""
 
     fields: dict[str, Field]
     has_grid: bool
@@ -40,7 +40,7 @@ class Layout:
         return candidates, *(only.get(axis, range(size)) for axis, size in self.axes.items())
 
     def leading(self, name: str, cell: Sequence[Any], refit: Any) -> tuple[Any, ...]:
-        """Keep, of a value for each axis of a cell and one for refits, those that an array has."""
+        """Given a value for each axis of a cell and one for refits, keep those of this array."""
         per_refit = (*cell[1:], refit) if self.fields[name].per_refit else ()
         candidate = cell[:1] if self.has_grid else ()
         return (*candidate, *per_refit)
@@ -63,11 +63,6 @@ class Layout:
         shape = self.fields[name].shape
         return ceil(shape[0] / self.points_per_chunk[name]) if shape else 1
 
-    def key(self, name: str, block: Block, piece: int) -> str:
-        n_dims = len(self.fields[name].dims)
-        own = (piece, *[0] * (n_dims - 1)) if n_dims else ()
-        return encoding.chunk_key(name, self.leading(name, block.cell, block.number) + own)
-
     @property
     def bytes_per_refit(self) -> int:
         return sum(f.nbytes for f in self.fields.values() if f.per_refit)
@@ -83,6 +78,7 @@ def _place(block: Block) -> list[int]:
 
 
 def record_key(block: Block) -> str:
+    """Within the folder of the block's set."""
     tail = "original" if block.number == ORIGINAL else ".".join(map(str, _place(block)))
     return f"records/{block.candidate}/{tail}.json"
 
@@ -106,11 +102,12 @@ class Chunk(NamedTuple):
 
 @dataclass(frozen=True)
 class ChunkFiles:
-    """The small handle through which tasks reach a store. It never touches metadata."""
+    """The small handle through which tasks reach one set in a store. It writes no metadata."""
 
     backend: Backend
     layout: Layout
     run_id: str
+    folder: str = ""  # of the set, ending in a slash; the main one lies at the root
 
     @property
     def marker(self) -> bytes:
@@ -143,20 +140,30 @@ class ChunkFiles:
                 pieces = np.split(rows, range(width, rows.shape[1], width), axis=1)
             encoded = [encoding.encode_chunk(piece, shape, field.fill) for piece in pieces]
             record.checksums[name] = [checksum for _, checksum in encoded]
-            files = {self.layout.key(name, block, i): data for i, (data, _) in enumerate(encoded)}
+            files = {self._key(name, block, i): data for i, (data, _) in enumerate(encoded)}
             self.backend.put(files, durable)
         content = {"belongs_to": self._identity(block, candidate_key)} | vars(record)
-        self.backend.put({record_key(block): encoding.to_json(encoding.seal(content))}, durable)
+        sealed = encoding.to_json(encoding.seal(content))
+        self.backend.put({self.record_key(block): sealed}, durable)
+
+    def record_key(self, block: Block) -> str:
+        return self.folder + record_key(block)
+
+    def _key(self, name: str, block: Block, piece: int) -> str:
+        n_dims = len(self.layout.fields[name].dims)
+        own = (piece, *[0] * (n_dims - 1)) if n_dims else ()
+        position = self.layout.leading(name, block.cell, block.number) + own
+        return self.folder + encoding.chunk_key(name, position)
 
     def _identity(self, block: Block, candidate_key: str) -> list[str | int]:
-        return [self.run_id, candidate_key, block.candidate, *_place(block)]
+        return [self.run_id, self.folder + candidate_key, block.candidate, *_place(block)]
 
     def read_records(self, keys: Mapping[Block, str]) -> dict[Block, Record]:
         """Return the records that are whole and belong to this run, candidate and block.
 
         ``keys`` gives the key of each block's candidate.
         """
-        records, stored = {}, self.backend.get(list(map(record_key, keys)))
+        records, stored = {}, self.backend.get(list(map(self.record_key, keys)))
         for block, data in zip(keys, stored, strict=True):
             content = encoding.unseal(encoding.from_json(data)) or {}
             if content.pop("belongs_to", None) == self._identity(block, keys[block]):
@@ -168,7 +175,7 @@ class ChunkFiles:
     def read(self, name: str, wanted: Sequence[Chunk]) -> Iterable[Array]:
         """Yield the verified rows of some chunks of a field."""
         shape, dtype = self.layout.chunk_shape(name), self.layout.fields[name].dtype
-        keys = [self.layout.key(name, chunk.block, chunk.piece) for chunk in wanted]
+        keys = [self._key(name, chunk.block, chunk.piece) for chunk in wanted]
         for key, data, chunk in zip(keys, self.backend.get(keys), wanted, strict=True):
             rows = encoding.decode_chunk(data, shape, dtype, chunk.n_rows, chunk.checksum)
             if rows is None:
@@ -200,7 +207,7 @@ class ChunkFiles:
 
 
 class Reader:
-    """The chosen candidates and refits of one field, as their records describe them."""
+    """The chosen cells and refits of a field, as an array-like that verifies what it reads."""
 
     def __init__(
         self,
@@ -230,7 +237,8 @@ class Reader:
         self.ndim, self.dtype = len(self.shape), np.dtype(field.dtype)
         # Dask caches by name, so the name must change whenever the content might.
         content = [digest(np.ascontiguousarray(part)) for part in (self.checksums, refits)]
-        self.token = digest([files.run_id, files.backend.name, name, repr(self.positions), content])
+        place = files.run_id, files.backend.name, files.folder + name
+        self.token = digest([*place, repr(self.positions), content])
 
     def _block(self, cell: list[int], block: int) -> Block:
         in_store = (int(along[i]) for along, i in zip(self.positions, cell, strict=True))

@@ -149,7 +149,7 @@ def _label_name(level: int, n_levels: int) -> str:
 
 
 def from_index(index: pd.Index) -> tuple[dict[str, KnownArray], list[dict[str, Any]]]:
-    """Return one label per level, and each level's name and time zone. Odd types become text."""
+    """An index as an array per level, and each level's name and time zone. Odd types are text."""
     labels, levels = {}, []
     for number in range(index.nlevels):
         level = index.get_level_values(number)

@@ -1,4 +1,4 @@
-"""Read format 1, which kept parameters in clear, as if it had been written today."""
+"""Read a store of format 1, hiding the parameters that it kept in clear. It cannot be resumed."""
 
 import re
 from collections.abc import Mapping
@@ -8,8 +8,8 @@ from typing import Any
 from dask_stability.study.disclosure import hides_something, shown
 from dask_stability.study.plan import OWN_FIT, CaughtWarning, Record
 
-#: Ends a title that may have quoted a hidden value. The same call spells it anew.
-CUT = "(...)"
+#: Ends a title that may have quoted a hidden value.
+_CUT = "(...)"
 _WITHHELD = "(its text may quote a hidden parameter)"
 _WORD = re.compile(r"\b[^\W\d]\w*")
 #: Words that a title may have and a description does not.
@@ -24,7 +24,7 @@ def upgraded(content: dict[str, Any]) -> dict[str, Any]:
     content["known"], content["known_digests"] = content.pop("labels"), content.pop("label_digests")
     inputs, attrs = content["inputs"], content["attrs"]
     models = {"estimator", "scoring", "prediction_method"} & set(inputs)
-    inputs.update({name: shown(inputs[name], is_format_1=True) for name in models})
+    inputs.update({name: shown(inputs[name]) for name in models})
     described = [inputs[name] for name in models]
     for entry in content["entries"]:
         entry.update(
@@ -39,7 +39,7 @@ def upgraded(content: dict[str, Any]) -> dict[str, Any]:
 
 
 def _hide(candidate: dict[str, Any]) -> None:
-    model = candidate["model"] = shown(candidate["model"], is_format_1=True)
+    model = candidate["model"] = shown(candidate["model"])
     params = candidate["params"] = {
         name: text if _SCALAR.fullmatch(text) and "://" not in text else _title(text, model)
         for name, text in candidate["params"].items()
@@ -54,7 +54,7 @@ def _title(text: str, *descriptions: Mapping[str, str]) -> str:
     if not any(map(hides_something, descriptions)) and known >= set(_WORD.findall(text)):
         return text
     name = re.match(r"\w+(?=\(|$)", text)
-    return (name[0] if name else "") + CUT
+    return (name[0] if name else "") + _CUT
 
 
 def without_texts(record: Record) -> Record:

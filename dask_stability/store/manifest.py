@@ -1,7 +1,7 @@
 """The manifest: which run a store holds, and how far it has been asked to go."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache
 from importlib import import_module
@@ -26,7 +26,7 @@ _PROJECTS = {
     "sklearn": "scikit-learn",
     "sksurv": "scikit-survival",
 }
-#: A new release of these changes a refit by rounding alone, or else by one of a candidate's fixes.
+#: A new release of these is taken to change a refit by rounding alone.
 _FOUNDATIONS = "dask-stability", "numpy", "scipy", "pandas"
 _HIDDEN_MODEL = re.compile(r"<FunctionModel \w+>")  # as format 2 spelled it
 _MOST_DIFFERENCES = 4  # in one message
@@ -60,8 +60,17 @@ def library_versions() -> dict[str, str]:
 
 
 @dataclass(kw_only=True)
-class Entry:
-    """A candidate in a store: how it is fitted, and how far."""
+class Extent:
+    """How far one candidate has got in one set of fits."""
+
+    n_refits: int = 0  # the most ever asked for, which the arrays have room for
+    n_asked: int = 0  # by the latest call, or as many as were finished before it
+    n_finished: int = 0  # the most that a call saw through
+
+
+@dataclass(kw_only=True)
+class Entry(Extent):
+    """A candidate in a store: how it is fitted, and its extent in the main set."""
 
     candidate: Candidate
     engine: str
@@ -71,9 +80,8 @@ class Entry:
     #: The digests of the user's code that is known to give every stored refit.
     code: dict[str, str] = field(default_factory=dict)
     format_version: int = FORMAT_VERSION  # when it was begun
-    n_refits: int = 0  # the most ever asked for, which the arrays have room for
-    n_asked: int = 0  # by the latest call, or as many as were finished before it
-    n_finished: int = 0  # the most that a call saw through
+    is_cleared: bool = False  # of any fault of format 2, by a replay of every refit
+    original_suffix: str = ""  # that format 2 added to the key in the original's record
 
     @classmethod
     def of(cls, candidate: Candidate, code: Code, pilot: Pilot) -> Self:
@@ -86,10 +94,28 @@ class Entry:
             holds_gil=pilot.holds_gil,
         )
 
-    @property
-    def is_vetted(self) -> bool:
-        """Format 1 judged its two solver kernels by their mean error, and not point by point."""
-        return self.format_version > 1 or self.engine not in ("linear", "logistic")
+
+@dataclass(kw_only=True)
+class StoredSet:
+    """A set of fits beside the main one."""
+
+    description: dict[str, str]
+    draws: list[str]  # a digest of the training rows of each fit
+    layout: Layout
+    extents: list[Extent]  # one for each entry
+
+    def take_up(
+        self, name: str, description: dict[str, str], draws: list[str], store_name: str
+    ) -> None:
+        """Refuse another set under this one's name. The same set may be shorter or longer."""
+        pairs = enumerate(zip(self.draws, draws, strict=False))
+        found = [f"fit {refit} has other rows" for refit, (old, new) in pairs if old != new]
+        if found := differences("its description", self.description, description) + found:
+            raise StoreMismatchError(
+                f"{store_name} holds another set of fits named {name!r}: {found[0]}. Repeat the "
+                "original call, or pass a new store."
+            )
+        self.draws += draws[len(self.draws) :]
 
 
 @dataclass(kw_only=True)
@@ -104,6 +130,7 @@ class Manifest:
     attrs: dict[str, Any]
     layout: Layout
     entries: list[Entry]
+    sets: dict[str, StoredSet] = field(default_factory=dict)
     known: dict[str, Field] = field(default_factory=dict)
     known_digests: dict[str, str] = field(default_factory=dict)
     metadata: dict[str, Any] = field(default_factory=dict)
@@ -118,17 +145,40 @@ class Manifest:
         if all(entry.format_version == 1 for entry in self.entries):
             self.metadata.pop("facts", None)
 
-    def with_stored_keys(self, plan: Plan) -> Plan:
-        """The plan, with the keys that the records of a store begun in an earlier format name."""
-        former = {entry.candidate.key for entry in self.entries if entry.format_version == 1}
-        candidates = [
-            replace(each, key=each.former_key) if each.former_key in former else each
-            for each in plan.candidates
-        ]
-        # Format 2 keyed a FunctionModel in a grid by a digest that is no longer made. Such cells
-        # are paired by what else they say, then in order. A replay refuses any wrong pair.
+    def add_entries(self, entries: Sequence[Entry]) -> None:
+        self.entries += entries
+        for each in self.sets.values():
+            each.extents += (Extent() for _ in entries)
+
+    def take_up(self, plan: Plan, store_name: str) -> Plan:
+        """Refuse a plan whose numbers would not belong with the stored ones, or else adopt it.
+
+        Format 2 hid a FunctionModel whole. The plan's fuller descriptions take the place of such
+        ones, and it is returned with the keys that the records name.
+        """
+        plan = self._with_format_2_keys(plan)
+        if found := self._differences(plan):
+            found = [change for change in (self.version_change(plan), *found) if change]
+            shown = "; ".join(found[:_MOST_DIFFERENCES])
+            if len(found) > _MOST_DIFFERENCES:
+                shown += f"; and {len(found) - _MOST_DIFFERENCES} more"
+            raise StoreMismatchError(
+                f"{store_name} holds another run: {shown}. Repeat the original call to resume it, "
+                "read it with open_predictions, or pass a new store."
+            )
+        self.inputs, given = plan.inputs, {each.key: each for each in plan.candidates}
+        for entry in self.entries:
+            if (new := given.get(entry.candidate.key)) and new.model != entry.candidate.model:
+                entry.candidate = new
+        return plan
+
+    def _with_format_2_keys(self, plan: Plan) -> Plan:
+        """Format 2 keyed a FunctionModel in a grid by a digest that is no longer made.
+
+        Such cells are paired by what else they say, then in order. A replay refuses a wrong pair.
+        """
+        candidates, stored_keys = list(plan.candidates), {e.candidate.key for e in self.entries}
         unclaimed = {e.candidate.key: e.candidate for e in self.entries if e.format_version == 2}
-        stored_keys = {entry.candidate.key for entry in self.entries}
         for each in candidates:
             unclaimed.pop(each.key, None)
         for at, each in enumerate(candidates):
@@ -136,18 +186,6 @@ class Manifest:
             if each.key not in stored_keys and (key := next(alike, None)):
                 candidates[at] = replace(each, key=unclaimed.pop(key).key)
         return replace(plan, candidates=tuple(candidates))
-
-    def take_descriptions(self, plan: Plan) -> None:
-        """Fill in, from the same call, what could not be shown or compared of format 1."""
-        self.inputs = plan.inputs
-        if self.attrs["model"].endswith(format_1.CUT):
-            self.attrs = self.attrs | {"model": plan.attrs["model"]}
-        given = {candidate.key: candidate for candidate in plan.candidates}
-        for entry in self.entries:
-            stored = entry.candidate
-            is_cut = format_1.CUT in stored.title
-            if (new := given.get(stored.key)) and (is_cut or new.model != stored.model):
-                entry.candidate = replace(new, fixes=stored.fixes)
 
     def version_change(self, plan: Plan) -> str:
         """Say how the models' libraries differ from any of those that made the refits."""
@@ -167,8 +205,6 @@ class Manifest:
     def to_bytes(self, replacing: bytes | None = None) -> bytes:
         """A group's metadata, with whatever other attributes the file to be replaced has."""
         content: dict[str, Any] = {"format_version": FORMAT_VERSION} | asdict(self)
-        for entry in content["entries"]:
-            del entry["candidate"]["former_key"]
         return encoding.group_metadata(
             _attributes(replacing) | {_ATTRIBUTE: encoding.seal(content)}
         )
@@ -211,28 +247,16 @@ class Manifest:
                 content = format_1.upgraded(content)
             if format_version <= 2:
                 content["metadata"] = content.pop("remarks", {})
-            layout = content["layout"] | {"fields": _parse_fields(content["layout"]["fields"])}
-            entries = [
-                Entry(**entry | {"candidate": Candidate(**entry["candidate"])})
-                for entry in content["entries"]
-            ]
-            parsed: dict[str, Any] = {"layout": Layout(**layout), "entries": entries}
-            parsed["known"] = _parse_fields(content["known"])
+            sets = _with_safe_names(content.get("sets", {}))
+            parsed: dict[str, Any] = {
+                "layout": _parse_layout(content["layout"]),
+                "entries": list(map(_parse_entry, content["entries"])),
+                "sets": {name: _parse_set(each) for name, each in sets.items()},
+                "known": _parse_fields(content["known"]),
+            }
             return cls(**content | parsed)
         except (AttributeError, KeyError, TypeError, ValueError):
             return None
-
-    def check_same_run(self, plan: Plan, store_name: str) -> None:
-        """Refuse a plan whose numbers would not belong with the stored ones."""
-        if found := self._differences(plan):
-            found = [change for change in (self.version_change(plan), *found) if change]
-            shown = "; ".join(found[:_MOST_DIFFERENCES])
-            if len(found) > _MOST_DIFFERENCES:
-                shown += f"; and {len(found) - _MOST_DIFFERENCES} more"
-            raise StoreMismatchError(
-                f"{store_name} holds another run: {shown}. Repeat the original call to resume it, "
-                "read it with open_predictions, or pass a new store."
-            )
 
     def _differences(self, plan: Plan) -> list[str]:
         if plan.kind != self.kind:
@@ -270,10 +294,29 @@ def _sealed(data: bytes | None) -> dict[str, Any]:
     return sealed if isinstance(sealed, dict) else {}
 
 
+def _parse_entry(entry: dict[str, Any]) -> Entry:
+    if fixes := entry["candidate"].pop("fixes", None):  # format 2 listed faults of format 1
+        entry["original_suffix"] = fixes.get("original", "")
+    return Entry(candidate=Candidate(**entry.pop("candidate")), **entry)
+
+
+def _parse_set(stored: dict[str, Any]) -> StoredSet:
+    extents = [Extent(**extent) for extent in stored.pop("extents")]
+    return StoredSet(layout=_parse_layout(stored.pop("layout")), extents=extents, **stored)
+
+
+def _parse_layout(layout: dict[str, Any]) -> Layout:
+    return Layout(fields=_parse_fields(layout.pop("fields")), **layout)
+
+
 def _parse_fields(described: dict[str, Any]) -> dict[str, Field]:
-    if not all(re.fullmatch(r"\w+", name) for name in described):
-        raise ValueError("An array's name may not point outside the store.")
     return {
         name: Field(tuple(f["dims"]), tuple(f["shape"]), f["dtype"], f["per_refit"])
-        for name, f in described.items()
+        for name, f in _with_safe_names(described).items()
     }
+
+
+def _with_safe_names(folders: dict[str, Any]) -> dict[str, Any]:
+    if not all(re.fullmatch(r"\w+", name) for name in folders):
+        raise ValueError("A folder's name may not point outside the store.")
+    return folders

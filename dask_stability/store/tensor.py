@@ -14,7 +14,7 @@ import numpy as np
 import xarray as xr
 
 from dask_stability.store.chunks import ChunkFiles, Positions
-from dask_stability.store.manifest import Entry, Manifest
+from dask_stability.store.manifest import Entry, Extent, Manifest
 from dask_stability.study.plan import (
     ORIGINAL,
     OWN_FIT,
@@ -38,7 +38,7 @@ def band_bytes(total: int) -> int:
 def point_bytes(fields: Iterable[Field]) -> int:
     """The most memory that one refit takes at one point, once class codes are labels again."""
     along_points = (field for field in fields if {"point", "test_point"} & set(field.dims))
-    return max(8 * prod(field.shape[1:]) for field in along_points)
+    return max((8 * prod(field.shape[1:]) for field in along_points), default=8)
 
 
 def even_part(total: int, *, most: int) -> int:
@@ -61,20 +61,36 @@ class Selection:
     warnings: Counter[str]  # the fits that gave each
     engines: Counter[str]  # the refits that each made, over all cells
     named: list[dict[int, Named]]  # by candidate, then by refit or ORIGINAL
+    sets: dict[str, "Selection"]  # the same cells in further sets of fits, by name
 
 
 class Tensor(ABC):
-    """The predictions of a run, block by block."""
+    """One set of fits, block by block. The main set's tensor holds the others in ``sets``."""
 
     files: ChunkFiles | None = None  # None where tasks hand their values back instead
 
-    def __init__(self, manifest: Manifest, known: dict[str, KnownArray]) -> None:
-        self.manifest, self.layout, self.known = manifest, manifest.layout, known
+    def __init__(self, manifest: Manifest, known: dict[str, KnownArray], name: str = "") -> None:
+        """``name`` is that of a further set in the manifest, or is empty for the main set."""
+        self.manifest, self.known = manifest, known
+        self.layout = manifest.sets[name].layout if name else manifest.layout
+        self.extents: Sequence[Extent] = manifest.sets[name].extents if name else manifest.entries
         self.records: dict[Block, Record] = {}
+        self.sets: dict[str, Tensor] = {}
+
+    @property
+    def n_refits(self) -> int:
+        return max(extent.n_refits for extent in self.extents)
+
+    def reload(self, blocks: Sequence[Block]) -> None:  # noqa: B027
+        """Believe, for these blocks, only what the store says now, if there is a store."""
+
+    @abstractmethod
+    def add_set(self, name: str, size: int) -> "Tensor":
+        """Make room for a further set, which has just been entered in the manifest."""
 
     @abstractmethod
     def keep(self, block: Block, values: Mapping[str, Array], record: Record) -> None:
-        """Keep the last refits of a block, which are in the driver's hands."""
+        """Keep the values of a block's last refits, with the record of the whole block."""
 
     @abstractmethod
     def _source(self, name: str, positions: Positions, refits: Array) -> Any:
@@ -97,10 +113,9 @@ class Tensor(ABC):
         return [block for block in blocks if self.layout.fields_of(block)]
 
     def candidate_key(self, block: Block) -> str:
-        """What a record must name. An original's also names any fix, so an older one is redone."""
-        candidate = self.manifest.entries[block.candidate].candidate
-        fix = candidate.fixes.get("original", "") if block.number == ORIGINAL else ""
-        return candidate.key + fix
+        """What the block's record must name as its candidate."""
+        entry = self.manifest.entries[block.candidate]
+        return entry.candidate.key + (entry.original_suffix if block.number == ORIGINAL else "")
 
     def n_ended(self, candidate: int, n_refits: int) -> int:
         """Count those of a candidate's first refits that have ended, over all its cells."""
@@ -115,30 +130,44 @@ class Tensor(ABC):
 
         The records are asked too, as a driver may be killed before it can say so.
         """
-        entries = self.manifest.entries
         # One call asks the same of all its candidates, and is finished only when they all are.
         open_sizes = {
             e.n_asked
-            for slot, e in enumerate(entries)
+            for slot, e in enumerate(self.extents)
             if e.n_asked > e.n_finished and not self.has_ended(slot, e.n_asked)
         }
-        return [e.n_finished if e.n_asked in open_sizes else e.n_asked for e in entries]
+        return [e.n_finished if e.n_asked in open_sizes else e.n_asked for e in self.extents]
+
+    def finished_sets(self, candidates: Sequence[int]) -> dict[str, int]:
+        """The further sets that all these candidates have finished, each with its length."""
+        found = {}
+        for name, tensor in self.sets.items():
+            sizes = tensor.finished_sizes()
+            size = min(sizes[slot] for slot in candidates)
+            if size and all(tensor.has_ended(slot, size) for slot in candidates):
+                found[name] = size
+        return found
 
     def note_finished(self) -> None:
-        for entry, size in zip(self.manifest.entries, self.finished_sizes(), strict=True):
-            entry.n_finished = size
+        for extent, size in zip(self.extents, self.finished_sizes(), strict=True):
+            extent.n_finished = size
 
     def ask_for(self, candidates: Sequence[int], n_refits: int) -> None:
         """Make room for these refits, and give up any longer extension that was left unfinished."""
-        entries, sizes = self.manifest.entries, self.finished_sizes()
-        if any(entries[slot].n_asked != max(n_refits, sizes[slot]) for slot in candidates):
+        extents, sizes = self.extents, self.finished_sizes()
+        if any(extents[slot].n_asked != max(n_refits, sizes[slot]) for slot in candidates):
             self.note_finished()
-            for entry in (entries[slot] for slot in candidates):
-                entry.n_asked = max(n_refits, entry.n_finished)
-                entry.n_refits = max(n_refits, entry.n_refits)
+            for extent in (extents[slot] for slot in candidates):
+                extent.n_asked = max(n_refits, extent.n_finished)
+                extent.n_refits = max(n_refits, extent.n_refits)
 
-    def select(self, positions: Positions, n_refits: int) -> Selection:
-        """Expose those of the first refits that every one of the cells has finished."""
+    def select(
+        self, positions: Positions, n_refits: int, sets: Mapping[str, int] = {}
+    ) -> Selection:
+        """Expose those of the first refits that every one of the cells has finished.
+
+        ``sets`` names the further sets to expose with them, each with its number of fits.
+        """
         candidates = positions[0]
         finished = np.ones(n_refits, bool)
         notes: dict[int, dict[str, int]] = {}
@@ -181,6 +210,7 @@ class Tensor(ABC):
             warnings=warned,
             engines=+engines,
             named=[named[candidate] for candidate in candidates],
+            sets={name: self.sets[name].select(positions, size) for name, size in sets.items()},
         )
 
     def _at(self, positions: Positions, array: KnownArray) -> KnownArray:
@@ -213,15 +243,20 @@ def _tile(limit: int, stored: int) -> int:
 
 
 class MemoryTensor(Tensor):
-    """One NumPy array per field: the axes of a cell, refits, then the field's own dimensions."""
+    """For a call with no store: one NumPy array per field, by cell and then by refit."""
 
-    def __init__(self, manifest: Manifest, known: dict[str, KnownArray], capacity: int) -> None:
-        super().__init__(manifest, known)
+    def __init__(
+        self, manifest: Manifest, known: dict[str, KnownArray], capacity: int, name: str = ""
+    ) -> None:
+        super().__init__(manifest, known, name)
         self.arrays = {}
-        for name, field in self.layout.fields.items():
+        for field_name, field in self.layout.fields.items():
             refits = (*self.layout.axes.values(), capacity) if field.per_refit else (1,)
             shape = len(manifest.entries), *refits, *field.shape
-            self.arrays[name] = np.empty(shape, field.dtype)
+            self.arrays[field_name] = np.empty(shape, field.dtype)
+
+    def add_set(self, name: str, size: int) -> Tensor:
+        return self.sets.setdefault(name, MemoryTensor(self.manifest, self.known, size, name))
 
     def keep(self, block: Block, values: Mapping[str, Array], record: Record) -> None:
         start = 0 if block.number == ORIGINAL else block.number * self.layout.refits_per_chunk

@@ -1,4 +1,4 @@
-"""A run's predictions in a Zarr store, as the driver sees them."""
+"""A run's sets of fits in a Zarr store, as the driver sees them."""
 
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
@@ -10,61 +10,41 @@ import numpy as np
 from dask_stability.errors import StoreError
 from dask_stability.store import encoding, format_1
 from dask_stability.store.backends import Backend
-from dask_stability.store.chunks import MARKER, ChunkFiles, Positions, Reader, damaged, record_key
+from dask_stability.store.chunks import MARKER, ChunkFiles, Positions, Reader, damaged
 from dask_stability.store.manifest import COPY, KEY, Manifest
 from dask_stability.store.tensor import Tensor
 from dask_stability.study.disclosure import hides_something
 from dask_stability.study.fingerprint import digest
 from dask_stability.study.plan import Array, Block, KnownArray, Record
 
+_SETS = "sets"  # the folder of the further sets
 
-class ZarrTensor(Tensor):
+
+class ZarrSet(Tensor):
     """The manifest says what is wanted; only a block's record says that it is done."""
 
     files: ChunkFiles
 
     def __init__(
-        self,
-        backend: Backend,
-        manifest: Manifest,
-        known: dict[str, KnownArray],
-        *,
-        is_new: bool = False,
+        self, backend: Backend, manifest: Manifest, known: dict[str, KnownArray], name: str = ""
     ) -> None:
-        super().__init__(manifest, known)
-        self.backend = backend
-        self.files = ChunkFiles(backend, manifest.layout, manifest.run_id)
-        self._saved = None if is_new else deepcopy(manifest)
-        self._known_chunks: dict[str, bytes] = {}
-        for name, array in known.items():
-            manifest.known[name], self._known_chunks[name] = encoding.encode_known(array)
-            manifest.known_digests[name] = digest(self._known_chunks[name])
-        blocks = [] if is_new else self._blocks_with_a_record()
-        self._record_keys = list(map(record_key, blocks))  # whether or not they can be believed
-        if blocks:
-            self.reload(blocks)
+        super().__init__(manifest, known, name)
+        self.backend, folder = backend, name and f"{_SETS}/{name}/"
+        self.files = ChunkFiles(backend, self.layout, manifest.run_id, folder)
+        self._found: list[Block] = []  # with a record, whether or not it can be believed
+        if self.n_refits:
+            present, everyone = set(backend.keys(f"{folder}records/")), range(len(self.extents))
+            of_refits = self.blocks(self.layout.positions(everyone), self.n_refits)
+            blocks = self.originals(everyone) + [block for block, _ in of_refits]
+            self._found = [block for block in blocks if self.files.record_key(block) in present]
+            self.reload(self._found)
 
-    def _blocks_with_a_record(self) -> list[Block]:
-        present = set(self.backend.keys("records/"))
-        everyone = range(len(self.manifest.entries))
-        of_refits = self.blocks(self.layout.positions(everyone), self.n_refits)
-        blocks = self.originals(everyone) + [block for block, _ in of_refits]
-        return [block for block in blocks if record_key(block) in present]
-
-    @classmethod
-    def open(cls, backend: Backend) -> "ZarrTensor":
-        """Open an existing store for reading, without its known arrays."""
-        manifest = Manifest.read(backend)
-        if manifest is None:
-            raise StoreError(f"There is no store at {backend.name}. Check the path.")
-        return cls(backend, manifest, {})
-
-    @property
-    def n_refits(self) -> int:
-        return max(entry.n_refits for entry in self.manifest.entries)
+    def add_set(self, name: str, size: int) -> Tensor:
+        if _SETS in map(str.lower, self.layout.fields):
+            raise StoreError(f"A run that records {_SETS!r} has no room for {name}. Rename that.")
+        return self.sets.setdefault(name, ZarrSet(self.backend, self.manifest, self.known, name))
 
     def reload(self, blocks: Sequence[Block]) -> None:
-        """Believe, for these blocks, only what the store says now."""
         found = self.files.read_records({block: self.candidate_key(block) for block in blocks})
         for block in blocks:
             self.records.pop(block, None)
@@ -77,6 +57,69 @@ class ZarrTensor(Tensor):
         entry = self.manifest.entries[block.candidate]
         described = entry.candidate.model, *self.manifest.inputs.values()
         return entry.format_version == 1 and any(map(hides_something, described))
+
+    def damaged_blocks(self) -> list[str]:
+        """Read every chunk, and name the records and blocks that fail their checksums."""
+        files = self.files
+        return [files.record_key(block) for block in self._found if block not in self.records] + [
+            f"the chunks of {files.record_key(block)}"
+            for block, record in self.records.items()
+            if not files.is_intact(block, record)
+        ]
+
+    def metadata_files(self) -> dict[str, bytes]:
+        """What Zarr needs in order to read the set's arrays."""
+        layout, folder, files = self.layout, self.files.folder, {}
+        cells = len(self.extents), *layout.axes.values()
+        for name, field in layout.fields.items():
+            shape = layout.leading(name, cells, self.n_refits) + field.shape
+            length, *own = layout.chunk_shape(name)
+            chunks = (*layout.one_cell(name, length), *own)
+            whole = replace(field, dims=layout.dims(name), shape=shape)
+            files[f"{folder}{name}/{KEY}"] = encoding.array_metadata(whole, chunks)
+        groups = [f"{_SETS}/", folder, f"{folder}records/"] if folder else []
+        return files | {group + KEY: encoding.group_metadata({}) for group in groups}
+
+    def keep(self, block: Block, values: Mapping[str, Array], record: Record) -> None:
+        self.files.write(block, self.candidate_key(block), values, record, durable=False)
+        self.records[block] = record
+
+    def _source(self, name: str, positions: Positions, refits: Array) -> Reader:
+        return Reader(self.files, name, self.records, positions, refits)
+
+    def _lazy(self, name: str, reader: Reader, chunks: tuple[int, ...]) -> da.Array:
+        meta = np.empty((0,) * reader.ndim, reader.dtype)
+        return da.from_array(reader, chunks, name=f"{name}-{reader.token}", fancy=False, meta=meta)
+
+
+class ZarrTensor(ZarrSet):
+    """A store's main set, which also looks after the manifest and the known arrays."""
+
+    sets: dict[str, ZarrSet]  # type: ignore[assignment]
+
+    def __init__(
+        self,
+        backend: Backend,
+        manifest: Manifest,
+        known: dict[str, KnownArray],
+        *,
+        is_new: bool = False,
+    ) -> None:
+        super().__init__(backend, manifest, known)
+        self._saved = None if is_new else deepcopy(manifest)
+        self.sets = {name: ZarrSet(backend, manifest, known, name) for name in manifest.sets}
+        self._known_chunks: dict[str, bytes] = {}
+        for name, array in known.items():
+            manifest.known[name], self._known_chunks[name] = encoding.encode_known(array)
+            manifest.known_digests[name] = digest(self._known_chunks[name])
+
+    @classmethod
+    def open(cls, backend: Backend) -> "ZarrTensor":
+        """Open an existing store for reading, without its known arrays."""
+        manifest = Manifest.read(backend)
+        if manifest is None:
+            raise StoreError(f"There is no store at {backend.name}. Check the path.")
+        return cls(backend, manifest, {})
 
     def load_known(self) -> None:
         for name, field in self.manifest.known.items():
@@ -99,12 +142,8 @@ class ZarrTensor(Tensor):
             may_be_absent = is_format_1 and not data  # that format kept no second copy
             if not (may_be_absent or Manifest.parse(data)):
                 found.append(key)
-        believed = set(map(record_key, self.records))
-        found += [key for key in self._record_keys if key not in believed]
         return found + [
-            f"the chunks of {record_key(block)}"
-            for block, record in self.records.items()
-            if not self.files.is_intact(block, record)
+            key for each in (self, *self.sets.values()) for key in each.damaged_blocks()
         ]
 
     def _known_key(self, name: str) -> str:
@@ -113,13 +152,8 @@ class ZarrTensor(Tensor):
     def outdated_files(self) -> dict[str, bytes]:
         """Return the files, chunks of refits apart, that the store lacks or has otherwise."""
         files = {MARKER: self.files.marker}
-        cells = len(self.manifest.entries), *self.layout.axes.values()
-        for name, field in self.layout.fields.items():
-            shape = self.layout.leading(name, cells, self.n_refits) + field.shape
-            length, *own = self.layout.chunk_shape(name)
-            chunks = (*self.layout.one_cell(name, length), *own)
-            whole = replace(field, dims=self.layout.dims(name), shape=shape)
-            files[f"{name}/{KEY}"] = encoding.array_metadata(whole, chunks)
+        for each in self, *self.sets.values():
+            files |= each.metadata_files()
         for name, data in self._known_chunks.items():
             field = self.manifest.known[name]
             files[f"{name}/{KEY}"] = encoding.array_metadata(field, field.shape)
@@ -129,7 +163,7 @@ class ZarrTensor(Tensor):
         return self.outdated_manifests() | outdated
 
     def outdated_manifests(self) -> dict[str, bytes]:
-        """They are compared as parsed, so that a store keeps its format until it changes."""
+        """The copies to rewrite. They are compared as parsed, so no format is raised needlessly."""
         if self._saved not in (None, self.manifest):
             self.manifest.revision += 1
         stored = zip((KEY, COPY), self.backend.get([KEY, COPY]), strict=True)
@@ -149,14 +183,3 @@ class ZarrTensor(Tensor):
             self.backend.put({KEY: files[KEY]})
         self._saved = deepcopy(self.manifest)
         self.backend.put({key: data for key, data in files.items() if key != KEY}, durable=False)
-
-    def keep(self, block: Block, values: Mapping[str, Array], record: Record) -> None:
-        self.files.write(block, self.candidate_key(block), values, record, durable=False)
-        self.records[block] = record
-
-    def _source(self, name: str, positions: Positions, refits: Array) -> Reader:
-        return Reader(self.files, name, self.records, positions, refits)
-
-    def _lazy(self, name: str, reader: Reader, chunks: tuple[int, ...]) -> da.Array:
-        meta = np.empty((0,) * reader.ndim, reader.dtype)
-        return da.from_array(reader, chunks, name=f"{name}-{reader.token}", fancy=False, meta=meta)

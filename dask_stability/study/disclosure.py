@@ -26,13 +26,12 @@ from dask_stability.study.fingerprint import (
 )
 from dask_stability.study.plan import CaughtWarning
 
-#: So few that countless texts share each digest, and a search cannot single out the secret.
-#: The one change in 65,536 that they miss is left to the replay of stored fits.
+#: Of a hidden value's digest. So few that countless texts share each, and a search cannot
+#: single out the secret. The one change in 65,536 that they miss is left to a replay.
 _DIGITS = 4
-#: In place of a digest that cannot be compared with today's.
-_UNKNOWN = "?" * _DIGITS
 _LONGEST_TITLE = 500  # characters; enough for a pipeline of several steps
 _LONGEST_PHRASE = 70  # characters; enough for a class with its module
+#: A store that was begun in format 1 may have question marks for the digits.
 _HIDDEN = re.compile(rf"<\w+ [0-9a-f?]{{{_DIGITS}}}>")
 _DIGEST = re.compile(r"(?:(\w+) )?[0-9a-f]{32}")
 #: An option is one short word. Paths, addresses and sentences are not.
@@ -49,8 +48,6 @@ _BOOSTING_OPTIONS = {
     *("grow_policy", "importance_type", "monotone_constraints", "multi_strategy", "objective"),
     *("normalize_type", "sample_type", "sampling_method", "tree_learner", "tree_method"),
 }
-#: Format 1 described their objects by private state, caches included.
-_ONCE_BY_STATE = "pandas.", "pathlib.", "datetime."
 
 
 class _Holds(Enum):
@@ -85,14 +82,33 @@ _IN_A_LIST = {
 }
 
 
-def shown(
-    description: Mapping[str, str], *, is_cell: bool = False, is_format_1: bool = False
-) -> dict[str, str]:
+def shown(description: Mapping[str, str], *, is_cell: bool = False) -> dict[str, str]:
     """The description with each part that is not known to be harmless as ``<type digest>``."""
-    tree = _Screening(description, is_format_1=is_format_1)
+    found: dict[str, str] = {}
+    children = defaultdict[str, dict[str, str]](dict)  # by path, the paths beneath it by name
+    for path in filter(None, description):
+        parent = path.rpartition(".")[0]
+        while parent and parent not in description:  # a key may hold dots
+            parent = parent.rpartition(".")[0]
+        children[parent][path.removeprefix(f"{parent}.") if parent else path] = path
+
+    def visit(path: str, holds: _Holds) -> None:
+        text = description[path]
+        inside = {child: _inside(text, holds, name) for name, child in children[path].items()}
+        if None not in inside.values() and _is_harmless(text, holds):
+            found[path] = text
+            for child, its_own in inside.items():
+                visit(child, its_own or _Holds.ANYTHING)
+            return
+        paths = [path]
+        for each in paths:  # grows, to everything beneath the path
+            paths += children[each].values()
+        content = {each[len(path) :]: description[each] for each in paths}
+        found[path] = f"<{_kind(text)} {short_digest(content)}>"
+
     if "" in description:
-        tree.visit("", _Holds.CELL if is_cell else _Holds.OPTION)
-    return tree.shown
+        visit("", _Holds.CELL if is_cell else _Holds.OPTION)
+    return found
 
 
 def public(value: Any, user_modules: set[str] | None = None) -> dict[str, str]:
@@ -116,43 +132,8 @@ def hides_something(description: Mapping[str, str]) -> bool:
     return any(map(is_hidden, description.values()))
 
 
-class _Screening:
-    def __init__(self, description: Mapping[str, str], *, is_format_1: bool) -> None:
-        self.entries, self.is_format_1 = description, is_format_1
-        self.shown: dict[str, str] = {}
-        self.children: defaultdict[str, dict[str, str]] = defaultdict(dict)
-        for path in filter(None, description):
-            parent = path.rpartition(".")[0]
-            while parent and parent not in description:  # a key may hold dots
-                parent = parent.rpartition(".")[0]
-            name = path.removeprefix(f"{parent}.") if parent else path
-            self.children[parent][name] = path
-
-    def visit(self, path: str, holds: _Holds) -> None:
-        text, children = self.entries[path], self.children.get(path, {})
-        inside = {name: _inside(text, holds, name) for name in children}
-        if None in inside.values() or not _is_harmless(text, holds):
-            self.shown[path] = self._hidden(path)
-            return
-        self.shown[path] = text
-        for name, child in children.items():
-            self.visit(child, inside[name] or _Holds.ANYTHING)
-
-    def _hidden(self, path: str) -> str:
-        paths = [path]
-        for each in paths:  # grows, to everything beneath the path
-            paths += self.children.get(each, {}).values()
-        content = {each[len(path) :]: self.entries[each] for each in paths}
-        is_unknown = self.is_format_1 and any(
-            text.startswith(_ONCE_BY_STATE) and each in self.children
-            for each, text in zip(paths, content.values(), strict=True)
-        )
-        mark = _UNKNOWN if is_unknown else short_digest(content)
-        return f"<{_kind(self.entries[path])} {mark}>"
-
-
 def _is_harmless(text: str, holds: _Holds) -> bool:
-    """Whether an entry may be shown, its parts aside."""
+    """Whether an entry's own text may be shown. Its parts are judged separately."""
     if _DIGEST.fullmatch(text):
         return False
     if text == CREDENTIAL or text.startswith("dtype(") or not ("'" in text or '"' in text):
@@ -188,7 +169,7 @@ def _kind(text: str) -> str:
 
 
 def spell(value: Any, description: Mapping[str, str] | None = None, path: str = "") -> str:
-    """Spell a value as scikit-learn would, but only as far as its shown description goes."""
+    """A ``repr`` in the style of scikit-learn's, with hidden parts as ``<type digest>``."""
     description = public(value) if description is None else description
     return shortened(_spelled(value, description, path), _LONGEST_TITLE)
 
@@ -239,11 +220,11 @@ def shortened(text: str, length: int = _LONGEST_PHRASE) -> str:
 
 
 def differences(name: str, stored: Mapping[str, str], given: Mapping[str, str]) -> list[str]:
-    """Say, a phrase each, how two shown descriptions differ; not how their parts then do."""
+    """A phrase for each difference of two descriptions. Parts of what differs are passed over."""
     found: dict[str, str] = {}
     for path in dict.fromkeys([*stored, *given]):
         old, new = stored.get(path, "absent"), given.get(path, "absent")
-        if old == new or (old.endswith(f" {_UNKNOWN}>") and is_hidden(new)):
+        if old == new:
             continue
         steps = path.split(".")
         if any(".".join(steps[:n]) in found for n in range(len(steps))):

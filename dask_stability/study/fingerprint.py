@@ -119,7 +119,7 @@ def _digest_array(array: Array) -> str:
         return digest({name: _digest_array(array[name]) for name in array.dtype.names})
     if array.dtype.kind in "OUT":
         items = [
-            item if type(item) is str else [scalar(item) or describe_by_state(item)]
+            item if type(item) is str else [scalar(item) or _describe_by_state(item)]
             for item in array.ravel().tolist()
         ]
         return digest([array.shape, items])
@@ -145,8 +145,8 @@ def describe(value: Any, user_modules: set[str] | None = None) -> dict[str, str]
     return walk.entries
 
 
-def describe_by_state(value: Any) -> dict[str, str]:
-    """Describe indexes, paths and dates by their private state, as stored digests and keys did."""
+def _describe_by_state(value: Any) -> dict[str, str]:
+    """Describe indexes, paths and dates by their private state, on which stored digests rest."""
     walk = _Walk(set(), by_state=True)
     walk.visit("", value)
     return walk.entries
@@ -232,7 +232,7 @@ class _Walk:
         if isinstance(value, list | tuple):
             return f"{len(value)} items", dict(enumerate(value))
         if isinstance(value, set | frozenset):
-            return f"set {digest(sorted(digest(describe_by_state(item)) for item in value))}", {}
+            return f"set {digest(sorted(digest(_describe_by_state(item)) for item in value))}", {}
         if isinstance(value, partial):
             return "partial", {"func": value.func, "args": value.args, "keywords": value.keywords}
         owner = getattr(value, "__self__", None) if inspect.isroutine(value) else None

@@ -52,7 +52,7 @@ class Field:
 
     @property
     def fill(self) -> float:
-        """What stands where no fit has written."""
+        """The value that marks a place where no fit has written."""
         return {"f": np.nan, "i": -1}.get(np.dtype(self.dtype).kind, 0)
 
 
@@ -71,13 +71,9 @@ class Candidate:
     params: dict[str, str]  # each value as it may be shown
     model: dict[str, str]  # the fingerprint of the whole estimator
     title: str
-    #: How a release made its "refits", "some refits" or its "original", if that has been mended.
-    fixes: dict[str, str] = field(default_factory=dict)
-    #: Its key in format 1, if that is another. It is a full digest of hidden values: never stored.
-    former_key: str = field(default="", compare=False, repr=False)
 
 
-#: Among a `Code`'s digests, the key of the version that compiled it.
+#: The key under which a `Code`'s digests hold the version of Python that compiled it.
 PYTHON = "the version of Python"
 
 
@@ -86,12 +82,13 @@ class Code:
     """The user's own code that a candidate's fits run, and the libraries that they use."""
 
     digests: dict[str, str]  # of each function, class and variable, by what a message calls it
-    #: Those that the code does not assign to, as it does in keeping count.
+    #: The keys that only an edit can change. A variable that the code assigns to is not one.
     edits: frozenset[str]
-    settings: frozenset[str]  # of those, the numbers that it reads from variables
+    settings: frozenset[str]  # those of ``edits`` that are numbers in variables, such as a cut-off
     libraries: frozenset[str]  # as they are imported
 
     def changes(self, stored: dict[str, str]) -> list[str]:
+        """The keys whose digests are not the stored ones."""
         return [n for n in self.digests | stored if self.digests.get(n) != stored.get(n)]
 
 
@@ -180,11 +177,11 @@ class Record:
 
 @dataclass(frozen=True)
 class Pilot:
-    """What one trial fit of a candidate shows."""
+    """What a candidate's first fit shows."""
 
     engine: str
     reason: str  # why the model is fitted by its own ``fit``, if it is
-    fields: dict[str, Field]
+    fields: dict[str, dict[str, Field]]  # by the name of each stored set, then by their own
     values: dict[str, Array]  # the original's fields and NAMED, each as a stack of one
     # These three size and place tasks, and never touch a result.
     own_seconds: float  # of the estimator's own fit

@@ -52,7 +52,9 @@ class Key(NamedTuple):
 class Disassembly:
     """A function's code, with that of the functions and classes defined inside it."""
 
-    steps: list[Any] = field(default_factory=list)  # each instruction, with a gap for any text
+    steps: list[Any] = field(
+        default_factory=list
+    )  # each instruction, with a placeholder for any text
     texts: list[str | bytes] = field(default_factory=list)
     #: Each global or enclosing variable that it reads, with the attributes and keys that follow.
     reads: list[tuple[Any, ...]] = field(default_factory=list)
@@ -70,7 +72,7 @@ def disassemble(code: CodeType) -> Disassembly:
 
 def _add(code: CodeType, found: Disassembly) -> None:
     bytecode: Any = dis.Bytecode(code)
-    instructions = _telling([each for each in bytecode if each.opname not in _PADDING])
+    instructions = _without_class_notes([each for each in bytecode if each.opname not in _PADDING])
     offsets = [each.offset for each in instructions]
     found.names.update(code.co_names)
     found.steps.append(inspect.getargs(code))
@@ -109,7 +111,7 @@ def _gets_attribute(instruction: dis.Instruction) -> bool:
     return instruction.opname in ("LOAD_ATTR", "LOAD_METHOD")
 
 
-def _telling(instructions: list[dis.Instruction]) -> list[dis.Instruction]:
+def _without_class_notes(instructions: list[dis.Instruction]) -> list[dis.Instruction]:
     """Leave out the assignments of a class's docstring and line number."""
     notes = {
         at
@@ -131,8 +133,8 @@ def _constant(value: Any, found: Disassembly) -> Any:
     return [_constant(item, found) for item in value] if isinstance(value, tuple) else value
 
 
-#: Their objects are settings. Other libraries' are known by type alone: a logger, a connection or
-#: a random generator changes as it is used.
+#: Objects of these packages count by their attributes. Other libraries' count by type alone, as a
+#: logger, a connection or a random generator changes when it is used.
 _OF_SETTINGS = {"argparse", "sklearn", "types"}
 _WRITE_ONLY = {"append", "appendleft", "extend", "add"}  # a log that is added to is not read
 #: Objects that hold a function, and the attributes that say all of them.
@@ -158,7 +160,7 @@ def fingerprints(models: Iterable[Any], shared: Iterable[Any] = ()) -> tuple[Cod
 
 @dataclass
 class _Contents:
-    """What a value holds."""
+    """A value's digest, and the code and libraries that were found inside it."""
 
     digest: str = ""
     code: list[Any] = field(default_factory=list)  # the user's functions and classes
@@ -225,7 +227,7 @@ class _Reader:
 
 
 def _is_typed_number(value: Any) -> bool:
-    """A start time is no setting. A number that was worked out is left to the replay to judge."""
+    """Whether a person might have typed it. A computed number, such as a time, is no setting."""
     return isinstance(value, Number) and sum(map(str.isdigit, str(value))) <= _MOST_TYPED_DIGITS
 
 
@@ -337,7 +339,7 @@ def _contents(name: str, value: Any) -> _Contents:
                 for key, part in parts.items():
                     beneath = f"{path}.{key}"[-_LONGEST_PATH:] if isinstance(key, str) else path
                     pending += [(beneath, part), ("", key)]
-        # A lone text gets the digest that it has as a parameter, so the two tell no more than one.
+        # A lone text gets the digest that it has as a parameter, as a second would reveal more.
         entries[str(len(entries) or "")] = entry
     found.digest = short_digest(entries)
     return found

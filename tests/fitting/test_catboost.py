@@ -13,8 +13,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, StandardScaler
 
 import dask_stability as dst
-from dask_stability.fitting.refit import Refit
-from tests.helpers import audit, patients, resample, risk_audit
+from tests.helpers import audit, begin_in_format_2, patients, resample, risk_audit
 
 pytestmark = pytest.mark.slow
 NUMBERS, Y = patients(0, 120)
@@ -136,7 +135,7 @@ def test_a_store_describes_the_model_as_it_was_given(tmp_path):
 
 def test_refits_that_an_earlier_release_gave_one_seed_are_not_added_to(tmp_path, monkeypatch):
     with monkeypatch.context() as earlier:
-        earlier.setattr(Refit, "fixes", lambda _: {})
+        begin_in_format_2(earlier)
         audit(booster(), X, Y, 2, store=tmp_path)
     with pytest.raises(dst.StoreMismatchError, match="seed is unset"):
         audit(booster(), X, Y, 3, store=tmp_path)

@@ -6,14 +6,11 @@ from itertools import product
 from pathlib import Path
 
 import pytest
-import sklearn
-import xarray as xr
 from numpy.testing import assert_allclose
 
 import dask_stability as dst
-from dask_stability import kernels
 from dask_stability.api.results.stored import store_status
-from dask_stability.errors import Unsupported
+from dask_stability.engine import Run
 from dask_stability.store.manifest import FORMAT_VERSION
 from tests.data import released_calls
 from tests.data.make_stores import values
@@ -46,43 +43,23 @@ def test_stores_of_every_format_open(version, name, tmp_path):
 
 @pytest.fixture
 def released(tmp_path):
-    """The stores of the first release. Another scikit-learn has other parameters."""
+    """The stores of the first release."""
     shutil.unpack_archive(released_calls.ARCHIVE, tmp_path)
-    versions = dst.open_predictions(tmp_path / "lasso").attrs["versions"]
-    if f"scikit-learn {sklearn.__version__}," not in versions:
-        pytest.skip(f"These stores were made with {versions}.")
     return tmp_path
 
 
-def test_a_finished_store_of_format_1_gains_only_a_second_manifest(released):
-    before = contents(released / "lasso")
-    released_calls.CALLS["lasso"](3, store=released / "lasso")
-    after = contents(released / "lasso")
-    del after[released / "lasso/records/manifest.json"]
-    assert after == before
-
-
-@pytest.mark.parametrize("name", sorted(set(released_calls.CALLS) - {"chain"}))
-def test_the_same_call_extends_a_store_of_format_1(released, name, tmp_path):
-    call = released_calls.CALLS[name]
-    expected = call(7, store=tmp_path / "new")
-    for result in call(7, store=released / name), dst.open_predictions(released / name):
-        xr.testing.assert_allclose(result, expected, atol=1e-3)
-
-
-def test_refits_that_a_fix_would_change_are_never_mixed(released, monkeypatch):
+@pytest.mark.parametrize("n_refits", [3, 7])
+@pytest.mark.parametrize("name", released_calls.CALLS)
+def test_a_store_of_format_1_is_refused_before_any_fit_or_write(
+    released, name, n_refits, monkeypatch
+):
     before = contents(released)
-    with pytest.raises(dst.StoreMismatchError, match="five folds to a chain"):
-        released_calls.CALLS["chain"](7, store=released / "chain")
-
-    def none_is_faithful(*_):
-        raise Unsupported("it differs")
-
-    monkeypatch.setattr(kernels, "first_faithful", none_is_faithful)
-    with pytest.raises(dst.StoreMismatchError, match="at every point"):
-        released_calls.CALLS["weighted"](7, store=released / "weighted")
+    monkeypatch.setattr(Run, "__enter__", None)
+    with pytest.raises(dst.StoreMismatchError, match=r"format 1.*open_predictions.*new store"):
+        released_calls.CALLS[name](n_refits, store=released / name)
     assert contents(released) == before
-    assert dst.open_predictions(released / "chain").sizes["refit"] == 3
+    assert dst.open_predictions(released / name).sizes["refit"] == 3
+    assert store_status(released / name, verify=True).damage == []
 
 
 def test_a_store_that_lacks_its_weights_gives_no_unweighted_score(released, tmp_path):
@@ -93,10 +70,6 @@ def test_a_store_that_lacks_its_weights_gives_no_unweighted_score(released, tmp_
         dst.decision_curve_stability,
         dst.calibration_stability,
     ):
-        with pytest.raises(dst.InputError, match="Repeat the call"):
+        with pytest.raises(dst.InputError, match="of format 1"):
             reducer(old)
-    assert "Repeat the call" in dst.write_report(old, tmp_path / "old.html").read_text("utf-8")
-    released_calls.CALLS["weighted"](3, store=store)
-    new = dst.open_predictions(store)
-    assert_allclose(new["sample_weight"], released_calls.WEIGHTS)
-    assert (new["bootstrap"].values == old["bootstrap"].values).all()
+    assert "of format 1" in dst.write_report(old, tmp_path / "old.html").read_text("utf-8")

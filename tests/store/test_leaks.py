@@ -1,7 +1,6 @@
 """Stores, reports and messages say of a model only what is known to be harmless."""
 
 import datetime
-import json
 import re
 import shutil
 import warnings
@@ -12,8 +11,6 @@ from types import SimpleNamespace
 import numpy as np
 import pandas as pd
 import pytest
-import sklearn
-import xarray as xr
 from sklearn.ensemble import BaggingRegressor
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression, Ridge
@@ -212,22 +209,11 @@ def test_equal_columns_resume_and_a_mismatch_is_short(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:.*hidden parameter")
 @pytest.mark.parametrize("name", released_secrets.NAMES)
-def test_a_store_of_format_1_tells_nothing_and_resumes(name, tmp_path):
+def test_a_store_of_format_1_tells_nothing(name, tmp_path):
     shutil.unpack_archive(released_secrets.ARCHIVE, tmp_path)
     store, call = tmp_path / name, partial(released_secrets.call, name)
     assert name == "index" or "HUSH" in files(store, "zarr.json")
     assert "HUSH" not in published(store)
-    if f"scikit-learn {sklearn.__version__}," not in dst.open_predictions(store).attrs["versions"]:
-        pytest.skip("Another scikit-learn has other parameters.")
-    if name in ("text", "table", "grid"):
-        with pytest.raises(dst.StoreMismatchError) as caught:
-            call(8, store, secret="other")
-        assert "HUSH" not in str(caught.value)
-    call(8, store, api_key="second")
-    assert "HUSH" not in files(store, "zarr.json") + files(store, "manifest.json")
-    expected = call(11, tmp_path / "new")
-    for result in call(11, store), dst.open_predictions(store):
-        xr.testing.assert_allclose(result, expected)
-        assert result.attrs["model"] == expected.attrs["model"]
-    manifest = json.loads((store / "zarr.json").read_text())
-    assert "????" not in str(manifest)
+    with pytest.raises(dst.StoreMismatchError, match="format 1") as caught:
+        call(8, store)
+    assert "HUSH" not in str(caught.value)
