@@ -5,6 +5,7 @@ import time
 import warnings
 from collections.abc import Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import dask
@@ -13,6 +14,7 @@ from scipy.special import expit
 from sklearn.base import BaseEstimator, RegressorMixin
 
 import dask_stability as dst
+from dask_stability.store import Entry
 
 ROOT = Path(__file__).parent.parent
 
@@ -107,3 +109,9 @@ def patients(seed, n=300):
 
 def risk_audit(model, X, y, n=40, **options):
     return audit(model, X, y, n, prediction_method="predict_proba", **options)
+
+
+def begin_in_format_2(monkeypatch):
+    """Have new candidates count as begun by release 0.2.0."""
+    today = Entry.of
+    monkeypatch.setattr(Entry, "of", lambda *given: replace(today(*given), format_version=2))

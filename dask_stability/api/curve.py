@@ -20,7 +20,8 @@ from dask_stability.api.results.datasets import curve_dataset, remark_on_coeffic
 from dask_stability.engine import open_store
 from dask_stability.errors import InputError, RefitError, check_count
 from dask_stability.fitting import recorders
-from dask_stability.fitting.curve import CurveJob, HeldOut, Redeals
+from dask_stability.fitting.job import CurveJob, FitSet
+from dask_stability.fitting.recorders import HeldOut, Redeals
 from dask_stability.fitting.refit import Refit
 from dask_stability.reducers.sample_size.pairs import paired
 from dask_stability.study import models
@@ -350,7 +351,7 @@ class CurveRequest(Request):
         halves = Halves(units=units, sizes=sizes, seed=seed)
         plan, refits = self._plan_and_refits(cells, chosen, outcome, seed)
         plan = self._with_kinds_of_model(_along_sizes(plan, halves), chosen, sizes[-1])
-        with self._start(plan, self._job(halves, refits), backend, n_refits) as run:
+        with self._start(plan, self._job(halves, refits, n_refits), backend) as run:
             selection = run.complete(n_refits)
         if len(paired(selection.refits)) // 2 < 2:
             raise RefitError(
@@ -377,13 +378,12 @@ class CurveRequest(Request):
             metadata[remark_on_coefficients(candidate)] = is_fixed
         return replace(plan, metadata=metadata)
 
-    def _job(self, halves: Halves, refits: list[Refit]) -> CurveJob:
+    def _job(self, halves: Halves, refits: list[Refit], size: int) -> CurveJob:
         kept = [recorders.Predictions({"half_predictions": "point"}), Redeals()]
         if refits[0].sample.predicts_at_training_rows:
             kept += recorders.Counts("uint8"), HeldOut()
-        return CurveJob(
-            resampler=halves, candidates=refits, recorders=kept, also_given=[self.method]
-        )
+        pairs = FitSet(name="pairs", resampler=halves, recorders=kept, size=size)
+        return CurveJob(candidates=refits, sets=[pairs], also_given=[self.method])
 
 
 def _along_sizes(plan: Plan, halves: Halves) -> Plan:

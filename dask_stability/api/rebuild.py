@@ -123,7 +123,7 @@ def rebuild_refit(
     job = replace(job, candidates=[job.candidates[_position_of(audit, plan)]])
     _check_same_design(job, audit, number)
     with isolated(settings.threads_per_refit()) as caught:
-        fits = job.candidates[0].fit(job.resampler.draws((0,), [number]))
+        fits = job.candidates[0].fit(job.main.resampler.draws((0,), [number]))
     repeat_warnings(Counter(caught))
     _check_predictions(fits.predictions[0], job, audit, number)
     [fitted] = fits.models
@@ -181,17 +181,19 @@ def _check_same_design(job: Job, audit: xr.Dataset, number: int) -> None:
         raise InputError(
             f"X has {sample.n_rows:,} rows, but the audit's had {stored['n_training_rows']:,}."
         )
-    if job.resampler.name != stored["resampling"]:
+    if job.main.resampler.name != stored["resampling"]:
         raise InputError(
             f"The audit resampled {stored['resampling']!r}, but these arguments would resample "
-            f"{job.resampler.name!r}. Pass the audit's groups, strata and resamples."
+            f"{job.main.resampler.name!r}. Pass the audit's groups, strata and resamples."
         )
     if (n_points := sample.points[0].shape[0]) != audit.sizes.get("point", 1):
         raise InputError(
             f"The audit has {audit.sizes.get('point', 1):,} points, but {n_points:,} are given. "
             "Pass the audit's X_eval, and an audit with all its points."
         )
-    if isinstance(job.resampler, GivenResamples) and number >= len(job.resampler.resamples):
+    if isinstance(job.main.resampler, GivenResamples) and number >= len(
+        job.main.resampler.resamples
+    ):
         raise InputError(f"resamples is too short to hold refit {number}.")
 
 

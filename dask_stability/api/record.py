@@ -13,9 +13,8 @@ from dask_stability.attributes.names import has_one_hot, prefixes_in, refuse_shi
 from dask_stability.attributes.offered import Offered, common_columns, described_columns
 from dask_stability.errors import InputError, RecordError
 from dask_stability.fitting.base import OwnFit
-from dask_stability.fitting.columns import FeatureAxis
 from dask_stability.fitting.job import Job
-from dask_stability.fitting.recording import Recording
+from dask_stability.fitting.recording import FeatureAxis, Recording
 from dask_stability.fitting.refit import Refit
 from dask_stability.store import Backend, Manifest
 from dask_stability.study.disclosure import public
@@ -79,9 +78,8 @@ class ToRecord:
             for per_refit in (False, True)
         ]
         job = replace(
-            job,
+            job.with_main(recorders=[*job.main.recorders, *recorders]),
             candidates=refits,
-            recorders=[*job.recorders, *recorders],
             also_given=[*job.also_given, *self.functions.values()],
         )
         return self._described_in(plan, features, refits), job

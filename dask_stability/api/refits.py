@@ -25,7 +25,7 @@ from dask_stability.errors import (
     check_option,
 )
 from dask_stability.fitting import recorders
-from dask_stability.fitting.job import Job
+from dask_stability.fitting.job import FitSet, Job
 from dask_stability.fitting.refit import Refit
 from dask_stability.metrics.held_out import Scoring
 from dask_stability.reducers.instability.summary import instability
@@ -111,20 +111,21 @@ class AuditRequest(Request):
         plan, refits = self._plan_and_refits(cells, chosen, outcome, seed)
         plan, resampling = self._with_resamples(plan, given), self._resampling(outcome, seed)
         if given:
-            plan, job = to_record.added_to(plan, self._job(given, refits), backend)
-            with self._start(plan, job, backend, cap) as run:
+            plan, job = to_record.added_to(plan, self._job(given, refits, cap), backend)
+            with self._start(plan, job, backend) as run:
                 return self._finish(run, {})
         first_kind = resampling.first_kind(plan, backend)
-        job = self._job(resampling.resampler(first_kind, cap), refits)
-        plan, job = to_record.added_to(plan, resampling.ready_for_trial(plan, job), backend)
-        with self._start(plan, job, backend, cap) as run:
+        job = self._job(resampling.resampler(first_kind, cap), refits, cap)
+        plan, job = to_record.added_to(plan, job, backend)
+        job = resampling.ready_for_trial(plan, job)
+        with self._start(plan, job, backend) as run:
             kind, made = resampling.settle(run)
             if kind == first_kind:
                 return self._finish(run, made)
         # Nothing is written yet. Kernels are judged on a run's own draws, so this one starts anew.
         plan = replace(run.plan, metadata=run.tensor.manifest.metadata)
-        job = replace(job, resampler=resampling.resampler(kind, cap))
-        with self._start(plan, job, backend, cap) as run:
+        job = job.with_main(resampler=resampling.resampler(kind, cap))
+        with self._start(plan, job, backend) as run:
             return self._finish(run, made)
 
     def _finish(self, run: Run, made: Mapping[tuple[int, int], Made]) -> xr.Dataset:
@@ -133,7 +134,7 @@ class AuditRequest(Request):
         def audit_of(n_refits: int) -> xr.Dataset:
             return audit_dataset(run.complete(n_refits), self.data.index, self.out_of_bag)
 
-        run.ledger.made, cap = made, run.capacity
+        run.ledger.made, cap = made, run.job.main.size
         audit = until_precise(audit_of, self.precision, cap) if self.precision else audit_of(cap)
         if audit.sizes["refit"] < 2:
             raise RefitError(
@@ -147,7 +148,7 @@ class AuditRequest(Request):
         plan, refits = self._plan_and_refits(cells, chosen, outcome, self.random_state)
         resampling = self._resampling(outcome, self.random_state)
         resampler = self._given(outcome) or resampling.resampler(self.resampling, self.n_bootstrap)
-        return plan, self._job(resampler, refits)
+        return plan, self._job(resampler, refits, self.n_bootstrap)
 
     def _resampling(self, outcome: Outcome, seed: int) -> Resampling:
         asked, clusters = self.resampling, self.data.clusters
@@ -184,12 +185,13 @@ class AuditRequest(Request):
                 f"precision must lie between 0 and 1, such as 0.02; got {precision!r}."
             )
 
-    def _job(self, resampler: Resampler, refits: list[Refit]) -> Job:
+    def _job(self, resampler: Resampler, refits: list[Refit], size: int) -> Job:
         kept = [recorders.Original(self.scoring), recorders.Predictions({"bootstrap": "point"})]
         if refits[0].sample.predicts_at_training_rows:
             kept.append(recorders.Counts("uint8" if self.resamples is None else "uint32"))
         also_given = self.method, self.scoring and self.scoring.scorer
-        return Job(resampler=resampler, candidates=refits, recorders=kept, also_given=also_given)
+        main = FitSet(name="refits", resampler=resampler, recorders=kept, size=size)
+        return Job(candidates=refits, sets=[main], also_given=also_given)
 
     def _facts(self, outcome: Outcome, refits: list[Refit]) -> dict[str, Any]:
         facts = super()._facts(outcome, refits)

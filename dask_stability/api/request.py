@@ -13,7 +13,7 @@ import xarray as xr
 from dask_stability.api.data import AuditData
 from dask_stability.api.results.copies import warn_of_leaks
 from dask_stability.api.results.datasets import warn_of_failures
-from dask_stability.engine import Run, settings
+from dask_stability.engine import Run, progress_line, settings
 from dask_stability.errors import InputError, check_option, is_column
 from dask_stability.fitting import inner_cv
 from dask_stability.fitting.job import Job
@@ -139,7 +139,8 @@ class Request(ABC):
 
     def run(self) -> xr.Dataset:
         cells, chosen, outcome = self._settle()
-        result = self._complete(cells, chosen, outcome)
+        with progress_line():
+            result = self._complete(cells, chosen, outcome)
         warn_of_failures(result)
         warn_of_leaks(result)
         return result
@@ -166,17 +167,16 @@ class Request(ABC):
         if self.horizon is not None and self.event is not None:
             raise InputError("With a horizon, the event is the one in y_train. Leave event out.")
 
-    def _start(self, plan: Plan, job: Job, backend: Backend | None, capacity: int) -> Run:
+    def _start(self, plan: Plan, job: Job, backend: Backend | None) -> Run:
         # A large grid of scikit-learn's own models is not worth searching for code.
         pairs = zip(job.candidates, plan.modules, strict=True)
         estimators = (own.estimator if modules else None for own, modules in pairs)
         code = plan.code or users_code.fingerprints(estimators, job.also_given)
-        is_half = SCHEMES[job.resampler.name].kind == HALVES
+        is_half = SCHEMES[job.main.resampler.name].kind == HALVES
         return Run(
-            replace(plan, attrs=plan.attrs | {"resampling": job.resampler.name}, code=code),
+            replace(plan, attrs=plan.attrs | {"resampling": job.main.resampler.name}, code=code),
             job,
             backend,
-            capacity=capacity,
             engine=self.engine,
             skip_failures=self.on_error == "skip",
             advice_on_failure=_ON_FAILURE + _ON_FAILURE_OF_A_HALF * is_half,
@@ -214,10 +214,7 @@ class Request(ABC):
             kind=self.kind,
             seed=seed,
             inputs=inputs,
-            candidates=tuple(
-                replace(candidate, fixes=refit.fixes())
-                for candidate, refit in zip(described, refits, strict=True)
-            ),
+            candidates=described,
             has_grid=has_grid,
             axes={},
             known=self.data.known(outcome),

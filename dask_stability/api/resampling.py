@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import starmap
@@ -20,13 +19,12 @@ from dask_stability.api.results.copies import (
     harmed_by_copies,
 )
 from dask_stability.engine import Run
-from dask_stability.engine.progress import Progress
 from dask_stability.engine.schedulers import Cost
 from dask_stability.engine.tasks import Made, RehearsalTask
 from dask_stability.errors import StoreMismatchError
 from dask_stability.fitting import copies
 from dask_stability.fitting.base import Fits, OwnFit
-from dask_stability.fitting.job import Job
+from dask_stability.fitting.job import FitSet, Job
 from dask_stability.fitting.recorders import Recorder
 from dask_stability.reducers.out_of_bag import own_row_pull
 from dask_stability.store import Backend, Manifest
@@ -97,11 +95,12 @@ class _Shuffled(Resampler):
 def added_to(job: Job, resamplers: Mapping[str, Resampler]) -> Job:
     """The job, with all that its workers need for a trial; given a resampler of each kind."""
     rows = np.unique(np.linspace(0, job.sample.n_rows - 1, _MOST_ROWS).astype(np.int64))
-    return replace(
-        job,
-        other_resamplers={**resamplers, _SHUFFLED: _Shuffled(resamplers[BOOTSTRAP])},
-        rehearsal_recorders=[_AtTrainingRows(rows)],
-    )
+    kept = [*job.main.recorders, _AtTrainingRows(rows)]
+    tried = [
+        FitSet(name=name, resampler=each, recorders=kept, size=MOST_REFITS, is_stored=False)
+        for name, each in {**resamplers, _SHUFFLED: _Shuffled(resamplers[BOOTSTRAP])}.items()
+    ]
+    return replace(job, sets=[*job.sets, *tried])
 
 
 @dataclass(frozen=True)
@@ -223,7 +222,7 @@ class Trial:
             RehearsalTask(
                 cell=run.plan.first_cell(candidate),
                 refit=refit,
-                resampler=kind,
+                set_name=kind,
                 engine=run.entry(candidate).engine if has_own_engine else OWN_FIT,
                 keeps_fields=self._keeps_refits,
             )
@@ -236,11 +235,13 @@ class Trial:
                 made[task.cell[0], task.refit] = result
             else:  # which is left for the run to meet, and to report
                 self._failed[kind].add(task.cell[0])
-            progress.advance(1)
+            run.progress.advance(1)
 
         seconds = len(refits) * sum(run.entry(candidate).seconds for candidate in candidates)
-        with closing(Progress(total=len(tasks), done=0, what="trial refits")) as progress:
-            run.scheduler.run(tasks, deliver, Cost(seconds=seconds))
+        if n_tasks := len(tasks):
+            cores = run.scheduler.cores
+            run.progress.expect("trial refits", n_more=n_tasks, n_missing=n_tasks, cores=cores)
+        run.scheduler.run(tasks, deliver, Cost(seconds=seconds))
 
     def _predictions(self, kind: str, candidate: int) -> dict[int, Array]:
         """By refit, an array of rows and columns. Labels get a column for each class."""
@@ -330,7 +331,7 @@ class Resampling:
         manifest = run.tensor.manifest
         earlier = manifest.metadata.get(TRIALS, {})
         made: Mapping[str, dict[tuple[int, int], Made]] = {}
-        if run.job.other_resamplers:
+        if not all(each.is_stored for each in run.job.sets):
             keys = {at: run.entry(at).candidate.key for at in self._to_try(run.plan, run.job)}
             tried = Trial(run, [at for at, key in keys.items() if key not in earlier])
             verdicts = {keys[at]: verdict for at, verdict in self._verdicts(tried).items()}
@@ -352,7 +353,7 @@ class Resampling:
             return tried.of_unknown_code()
         if (is_rare := self._rare_rows()) is None:
             return tried.of_known_leaks(hardest=[])
-        halves = tried.run.job.other_resamplers[HALVES]
+        halves = tried.run.job.set_named(HALVES).resampler
         n_rare = [is_rare[halves.draws((0,), [i])[0].rows].sum() for i in range(_USUAL_REFITS)]
         return tried.of_known_leaks(hardest=[int(np.argmin(n_rare))])
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from dask_stability.errors import InputError, check_count
 from dask_stability.study.disclosure import Redactor, hides_something, public, shown, spell
-from dask_stability.study.fingerprint import UNSEEN, describe, describe_by_state, digest
+from dask_stability.study.fingerprint import UNSEEN, describe, digest
 from dask_stability.study.plan import Array, Candidate
 
 #: The one key in the cell of a model that was given by name. No parameter can be called so.
@@ -64,20 +64,17 @@ def candidates(
 ) -> tuple[tuple[Candidate, ...], tuple[frozenset[str], ...]]:
     """Describe each cell; and name, for each, the modules whose code that cannot describe."""
     seen: Counter[str] = Counter()
-    seen_formerly: Counter[str] = Counter()
     described, modules = [], []
     for cell, estimator in zip(cells, estimators, strict=True):
         values = shown(describe(cell), is_cell=True)
         unseen = {UNSEEN} if hides_something(values) else set()
         key = digest(values)
-        former_key = digest(describe_by_state(cell)) if unseen else key
         seen[key] += 1  # two lambdas look alike
-        seen_formerly[former_key] += 1
         params = {name: spell(value, values, name) for name, value in cell.items()}
         settings = ", ".join(f"{name}={text}" for name, text in params.items())
         if NAME in cell:
             params, settings, key = dict(cell), cell[NAME], digest(cell)
-            former_key, unseen = key, set()
+            unseen = set()
         model = public(estimator, unseen)
         described.append(
             Candidate(
@@ -85,7 +82,6 @@ def candidates(
                 params=params,
                 model=model,
                 title=settings or spell(estimator, model),
-                former_key=f"{former_key}.{seen_formerly[former_key]}",
             )
         )
         modules.append(frozenset(unseen))

@@ -10,7 +10,7 @@ from sklearn.linear_model import Ridge
 
 import dask_stability as dst
 from dask_stability.study.follow_up import FollowUp
-from tests.helpers import audit, contents, resample
+from tests.helpers import audit, begin_in_format_2, contents, resample
 
 
 def kaplan_meier_risk(time, event, horizon, weights=None):
@@ -260,7 +260,7 @@ def test_a_store_resumes_unless_its_cox_risks_were_rounded(origin, tmp_path, mon
     run = partial(audit, cox_model("plain"), X, y, horizon=4, store=tmp_path, engine="sklearn")
     with monkeypatch.context() as released:
         released.setattr("dask_stability.study.survival_curves._from_hazards", lambda *_: None)
-        released.setattr("dask_stability.fitting.refit.has_cox_model", lambda _: False)
+        begin_in_format_2(released)
         risks = run(8)["bootstrap"].sel(classes=1).values
     assert (risks == 1).any() == bool(origin)
     if not origin:

@@ -79,9 +79,14 @@ def open_predictions(
         begun, n_refits = _finished(tensor, chosen, is_everyone=candidates is None)
     if begun:
         tensor.load_known()
-        selection = tensor.select(tensor.layout.positions(begun), n_refits)
+        selection = tensor.select(
+            tensor.layout.positions(begun), n_refits, tensor.finished_sets(begun)
+        )
     if not begun or not len(selection.refits):
         raise StoreError(f"No refit in {name} has finished yet.")
+    if left_out := [each for each in tensor.sets if each not in selection.sets]:
+        message = f"In {name}, these sets of fits are unfinished, and so left out: {left_out}."
+        warnings.warn(f"{message} Repeat the call that added them.", StabilityWarning, stacklevel=2)
     if tensor.manifest.kind == "audit":
         result = audit_dataset(selection, out_of_bag=out_of_bag)
     elif tensor.manifest.kind == "curve":
@@ -169,20 +174,25 @@ class Status:
 def store_status(store: Any, verify: bool = False) -> Status:
     """Count a store's refits from its records; ``verify`` also reads and checks every chunk."""
     tensor = ZarrTensor.open(open_backend(store))
-    manifest, layout = tensor.manifest, tensor.layout
-    n_finished = sum(tensor.n_ended(slot, e.n_asked) for slot, e in enumerate(manifest.entries))
-    failures = [
-        f"refit {block.number * layout.refits_per_chunk + at}: {cause}"
-        for block, record in tensor.records.items()
-        for at, cause in record.failures.items()
-    ]
+    manifest, n_wanted, n_finished, n_bytes, failures = tensor.manifest, 0, 0, 0, []
+    for name, each in {"": tensor, **tensor.sets}.items():
+        layout, of_set = each.layout, name and f" of {name}"
+        n_ended = sum(each.n_ended(slot, e.n_asked) for slot, e in enumerate(each.extents))
+        n_wanted += sum(extent.n_asked for extent in each.extents) * prod(layout.axes.values())
+        n_finished += n_ended
+        n_bytes += n_ended * layout.bytes_per_refit
+        failures += [
+            f"refit {block.number * layout.refits_per_chunk + at}{of_set}: {cause}"
+            for block, record in each.records.items()
+            for at, cause in record.failures.items()
+        ]
     return Status(
         kind=manifest.kind,
         model=manifest.attrs["model"],
         n_candidates=len(manifest.entries),
-        n_wanted=sum(entry.n_asked for entry in manifest.entries) * prod(layout.axes.values()),
+        n_wanted=n_wanted,
         n_finished=n_finished,
-        n_bytes=n_finished * layout.bytes_per_refit,
+        n_bytes=n_bytes,
         failures=failures,
         damage=tensor.damaged_files() if verify else None,
     )

@@ -24,7 +24,7 @@ from dask_stability.api.search.race import race
 from dask_stability.api.search.scorer import as_scorer
 from dask_stability.api.search.standings import Standings
 from dask_stability.api.search.steps import taken_apart
-from dask_stability.engine import open_store
+from dask_stability.engine import open_store, progress_line
 from dask_stability.errors import InputError, check_count, check_option
 from dask_stability.reducers.ensembles.choice import loss_name, score_name
 from dask_stability.study.parts import OwnSearch
@@ -264,6 +264,7 @@ class EnsembleSearchCV(OwnSearch, MetaEstimatorMixin, BaseEstimator):
     def _largest(self) -> int:
         return int(self.max_estimators or candidates.ensemble_in(self.estimator).n_estimators)
 
+    @progress_line()
     def _standings(self, request: Request) -> Standings:
         def run(*, tolerates_failures: bool) -> Standings:
             search = Search(request, tolerates_failures=tolerates_failures)

@@ -19,12 +19,12 @@ from dask_stability.engine import PilotsFailedError, Run, check_room, settings
 from dask_stability.engine.isolation import repeat_warnings
 from dask_stability.errors import InputError, check_count, check_option
 from dask_stability.fitting import recorders
-from dask_stability.fitting.job import Job
+from dask_stability.fitting.job import FitSet, Job
 from dask_stability.fitting.member import Member
 from dask_stability.reducers.ensembles.choice import ESTIMATES
 from dask_stability.reducers.ensembles.gcv import kind_of_members, refuse_learned_features
 from dask_stability.store import Backend
-from dask_stability.store.index import from_index
+from dask_stability.store.encoding import from_index
 from dask_stability.study import grid, tables
 from dask_stability.study.disclosure import public
 from dask_stability.study.fingerprint import UNSEEN, describe, describe_data, digest
@@ -163,7 +163,6 @@ class Search:
             self._plan(positions, smoothers),
             self._job(positions, smoothers, capacity),
             request.backend,
-            capacity=capacity,
             engine=request.engine,
             skip_failures=self.failures.are_tolerated,
             tries_all_pilots=self.failures.are_tolerated,
@@ -232,7 +231,9 @@ class Search:
         # A sample keeps kernels by position in the job, so no earlier job's may be used again.
         samples = {id(sample): sample for at in positions for sample in self._samples[at]}
         unused = {key: replace(sample, shared=Memo()) for key, sample in samples.items()}
-        return Job(
+        members = FitSet(
+            name="members",
+            size=capacity,
             resampler=EnsembleBags(
                 name=self._resampling,
                 ensembles=[self.ensembles[at] for at in positions],
@@ -242,15 +243,14 @@ class Search:
                 weights=self.data.weights,
                 n_members=capacity,
             ),
-            candidates=[
-                self._fitter(at, [unused[id(s)] for s in self._samples[at]]) for at in positions
-            ],
             recorders=[
                 recorders.Predictions({"predictions": "point", "test_predictions": "test_point"}),
                 recorders.Counts("uint16"),
                 *([recorders.DegreesOfFreedom()] if smoothers else []),
             ],
         )
+        fitters = [self._fitter(at, [unused[id(s)] for s in self._samples[at]]) for at in positions]
+        return Job(candidates=fitters, sets=[members])
 
     def _fitter(self, position: int, samples: list[Sample]) -> Member:
         ensemble, (first, *later) = self.ensembles[position], samples
