@@ -14,7 +14,7 @@ from scipy import sparse
 from scipy.stats import hypergeom
 
 from dask_stability.errors import InputError
-from dask_stability.store.index import from_index
+from dask_stability.store.encoding import from_index
 from dask_stability.study import tables
 from dask_stability.study.fingerprint import describe_data
 from dask_stability.study.outcomes import Outcome

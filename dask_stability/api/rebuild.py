@@ -124,7 +124,7 @@ def rebuild_refit(
     job = replace(job, candidates=[job.candidates[_position_of(audit, plan)]])
     _check_same_design(plan, job, audit, number)
     with isolated(settings.threads_per_refit()) as caught:
-        fits = job.candidates[0].fit(job.resampler.draws((0,), [number]))
+        fits = job.candidates[0].fit(job.main.resampler.draws((0,), [number]))
     repeat_warnings(Counter(caught))
     _check_predictions(fits.predictions[0], job, audit, number)
     [fitted] = fits.models
@@ -190,7 +190,9 @@ def _check_same_design(plan: Plan, job: Job, audit: xr.Dataset, number: int) -> 
             f"The audit has {audit.sizes.get('point', 1):,} points, but {n_points:,} are given. "
             "Pass the audit's X_eval, and an audit with all its points."
         )
-    if isinstance(job.resampler, GivenResamples) and number >= len(job.resampler.resamples):
+    if isinstance(job.main.resampler, GivenResamples) and number >= len(
+        job.main.resampler.resamples
+    ):
         raise InputError(f"resamples is too short to hold refit {number}.")
 
 

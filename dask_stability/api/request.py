@@ -15,7 +15,7 @@ from scipy import sparse
 from dask_stability.api.data import AuditData
 from dask_stability.api.results.copies import warn_of_leaks
 from dask_stability.api.results.datasets import warn_of_failures
-from dask_stability.engine import Run, settings
+from dask_stability.engine import Run, progress_line, settings
 from dask_stability.errors import InputError, check_option, is_column
 from dask_stability.fitting import inner_cv
 from dask_stability.fitting.job import Job
@@ -134,7 +134,8 @@ class Request(ABC):
 
     def run(self) -> xr.Dataset:
         cells, chosen, outcome = self._settle()
-        result = self._complete(cells, chosen, outcome)
+        with progress_line():
+            result = self._complete(cells, chosen, outcome)
         warn_of_failures(result)
         warn_of_leaks(result)
         return result
@@ -166,7 +167,7 @@ class Request(ABC):
         if self.horizon is not None and self.event is not None:
             raise InputError("With a horizon, the event is the one in y_train. Leave event out.")
 
-    def _start(self, plan: Plan, job: Job, backend: Backend | None, capacity: int) -> Run:
+    def _start(self, plan: Plan, job: Job, backend: Backend | None) -> Run:
         # A large grid of scikit-learn's own models is not worth searching for code.
         pairs = zip(job.candidates, plan.modules, strict=True)
         estimators = (own.estimator if modules else None for own, modules in pairs)
@@ -176,7 +177,6 @@ class Request(ABC):
             replace(plan, code=code),
             job,
             backend,
-            capacity=capacity,
             engine=self.engine,
             skip_failures=self.on_error == "skip",
             advice_on_failure=_ON_FAILURE + _ON_FAILURE_OF_A_HALF * is_half,
@@ -215,10 +215,7 @@ class Request(ABC):
             study=self._study(title, estimators, outcome),
             seed=seed,
             inputs=inputs,
-            candidates=tuple(
-                replace(candidate, fixes=refit.fixes())
-                for candidate, refit in zip(described, refits, strict=True)
-            ),
+            candidates=described,
             has_grid=has_grid,
             axes={},
             known=self.data.known(outcome),

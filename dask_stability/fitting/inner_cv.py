@@ -69,14 +69,6 @@ def _is_plain_chain(part: Any, cv: Any) -> bool:
     return isinstance(part, ClassifierChain | RegressorChain) and cv is None
 
 
-def has_chain_without_folds(estimator: Any) -> bool:
-    return any(_is_plain_chain(part, own.get("cv")) for _, part, own in parts(estimator))
-
-
-def has_repeating_splitter(estimator: Any) -> bool:
-    return any(hasattr(part, "get_n_splits") and "cv" in own for _, part, own in parts(estimator))
-
-
 def has_folds_in_a_grid(estimator: Any) -> bool:
     return any(any(tried_values(part, "cv")) for _, part, _ in parts(estimator))
 

@@ -16,7 +16,7 @@ from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import FunctionTransformer
 
 from dask_stability.engine.isolation import is_inside_a_fit
-from dask_stability.engine.local import local_cores
+from dask_stability.engine.schedulers import local_cores
 from dask_stability.errors import InputError, check_count
 from dask_stability.fitting import smoother
 from dask_stability.fitting.libraries import Quirks, hush_catboost

@@ -20,6 +20,7 @@ from dask_stability.api.search.planning import AllFailedError, PreparedSearch
 from dask_stability.api.search.race import race
 from dask_stability.api.search.request import SearchRequest, checked_data
 from dask_stability.api.search.standings import Standings, extrapolated
+from dask_stability.engine import progress_line
 from dask_stability.errors import InputError, check_count, check_option
 from dask_stability.metrics.scorers import as_scorer
 from dask_stability.reducers.ensembles.choice import loss_name, score_name
@@ -245,6 +246,7 @@ class EnsembleSearchCV(OwnSearch, MetaEstimatorMixin, BaseEstimator):
     def _largest(self) -> int:
         return int(self.max_estimators or candidates.ensemble_in(self.estimator).n_estimators)
 
+    @progress_line()
     def _standings(self, request: SearchRequest) -> Standings:
         def run(*, tolerates_failures: bool) -> Standings:
             search = PreparedSearch(request, tolerates_failures=tolerates_failures)
