@@ -40,7 +40,7 @@ from sklearn.tree import DecisionTreeRegressor
 
 import dask_stability as dst
 from dask_stability import ensemble_cv
-from dask_stability.cli.inside import RECORDED
+from dask_stability.cli.audit import RECORDED
 
 
 class Row(NamedTuple):

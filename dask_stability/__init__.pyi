@@ -1,4 +1,7 @@
 from . import ensemble_cv as ensemble_cv
+from .api.audit import Audit as Audit
+from .api.audit import audit as audit
+from .api.audit import open_audit as open_audit
 from .api.bootstrap import bootstrap_instability as bootstrap_instability
 from .api.bootstrap import bootstrap_predictions as bootstrap_predictions
 from .api.curve import stability_curve as stability_curve

@@ -1,6 +1,9 @@
 """The errors and warnings that the library raises on its own account."""
 
+import inspect
+import os
 import traceback
+import warnings
 from collections.abc import Collection
 from numbers import Integral, Real
 from pathlib import PurePath
@@ -68,6 +71,16 @@ class StabilityWarning(UserWarning):
     """A result stands, but with a caveat that its reader should know."""
 
 
+def warn(text: str, category: type[Warning] = StabilityWarning) -> None:
+    """Give a warning at the line of the user's own call, however deep in the package it arises."""
+    package, level = str(PurePath(__file__).parent), 1
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if not frame.f_code.co_filename.startswith(package + os.sep):
+            break
+        level += 1
+    warnings.warn(text, category, stacklevel=level)
+
+
 def fault_of_kernel(error: Exception) -> str:
     """A warning's text. The error's own words are left out, as they may quote the user's data."""
     file = PurePath(traceback.extract_tb(error.__traceback__)[-1].filename).name
@@ -103,3 +116,8 @@ def check_level(level: Any) -> None:
     """Refuse the level of an interval unless it is a share, strictly between 0 and 1."""
     if not (isinstance(level, Real) and 0 < float(level) < 1):
         raise InputError(f"level must lie between 0 and 1, such as 0.95; got {level!r}.")
+
+
+def printable(text: Any) -> str:
+    """Users' text without the control characters that could drive a terminal."""
+    return "".join(letter if letter.isprintable() else " " for letter in str(text))

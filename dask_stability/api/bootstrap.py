@@ -6,12 +6,18 @@ from typing import Any
 
 import xarray as xr
 
-from dask_stability.api.data import AuditData
+from dask_stability.api.data import ArgumentNames
 from dask_stability.api.refits import AuditRequest
+from dask_stability.docstrings import documented
+from dask_stability.errors import check_count
 from dask_stability.reducers.instability.summary import summarize
 from dask_stability.reducers.views import study_of
 
+#: From stable-cart's names to those of `audit`.
+_RENAMED = {"model_factory": "model", "X_train": "X", "y_train": "y", "n_bootstrap": "n_refits"}
 
+
+@documented
 def bootstrap_predictions(
     model_factory: Any,
     X_train: Any,
@@ -41,76 +47,22 @@ def bootstrap_predictions(
 ) -> xr.Dataset:
     """Refit a model on bootstrap resamples, and keep every prediction (Riley and Collins, 2023).
 
+    This is `audit` with the signature of stable-cart, and it returns the lazy Dataset. Its
+    default compares a classifier's labels.
+
     Fitting is eager, on the active Dask client or else on this machine's cores. Everything
     derived from the predictions is lazy. With a ``store``, the same call resumes the run.
 
-    Parameters
-    ----------
+    $parameters
     model_factory : estimator, callable or dict
-        The whole modelling procedure, tuning and preprocessing included, or a function that
-        returns it. Seeds that it sets are kept; those left None differ between refits. A dict
-        from names to models audits each on the same resamples, along ``candidate``. For a
-        procedure that is no estimator, see `FunctionModel`.
-    X_train, y_train : array-like, pandas or sparse
-        The predictors and the outcome, with one row for each case.
-    X_eval : array-like, optional
-        Where to compare predictions. By default, at the training rows.
-    task : {"continuous", "categorical"}, optional
-        By default the estimator is asked.
-    n_bootstrap : int
+        As ``model`` in `audit`: the whole modelling procedure, a function that returns it, or a
+        dict from names to models.
+    X_train : array-like, DataFrame or sparse matrix
+        The predictors, with a row for each case.
+    y_train : array-like
+        The outcomes, in the same order.
+    n_bootstrap : int, default 200
         How many refits. A larger number extends a stored run.
-    random_state : int, optional
-        None adopts the store's seed, or else draws one and records it in ``attrs``.
-    prediction_method : {"predict", "predict_proba", "decision_function"} or callable
-        A callable takes ``(model, X)`` and returns one number, or one row of numbers, per point.
-    groups : array-like, optional
-        Cluster labels. Whole clusters are then resampled.
-    y_eval : array-like, optional
-        The outcomes at ``X_eval``, for calibration and decision curves.
-    sample_weight : array-like, optional
-        Goes with each row to ``fit``; in a pipeline, to that of its last step. At the training
-        rows it also weighs every score, calibration curve and decision curve.
-    strata : array-like, optional
-        One or more columns whose groups had fixed sizes by design, such as cases and controls, or
-        centres. Each resample keeps those sizes.
-    event : optional
-        The class that risks, thresholds and net benefit are about; it is kept in the store. It
-        need not be named for 0/1, booleans or no/yes, nor the last level of an ordered Categorical.
-    horizon : float, optional
-        For a censored outcome, audit the risk of the event by this time. ``y_train`` is then a
-        scikit-survival array, or a DataFrame of an event and a time; and the model has
-        ``predict_survival_function``, or is a `FunctionModel`.
-    out_of_bag : bool or "auto"
-        Whether figures at a training row come only from the refits that left it out. ``"auto"``
-        does so when ``X_eval`` is None and the model memorises its rows, as deep trees do; and
-        always with half-samples. Refits are then compared with their mean, not the original.
-    param_grid : dict or list of dict, optional
-        Audit every cell on the same resamples, along a ``candidate`` dimension.
-    resampling : {"auto", "bootstrap", "halves"}
-        ``"halves"`` draws half of the rows, with no copies. ``"auto"`` does so if the bootstrap's
-        copies of a row would mislead any of the models, as they do early stopping and samplers
-        that use neighbours. Your own code is judged by a trial of 21 to 46 fits, of which 20 count
-        towards the run. ``attrs["resampling"]`` names the choice.
-    resamples : sequence of sequences of int, optional
-        Your own row positions for each refit, in place of ``n_bootstrap`` random draws.
-    inner_cv : {"grouped", "naive"}
-        ``"grouped"`` keeps all copies of a row or cluster in one fold of the model's own
-        cross-validation. ``"naive"`` does not, which overstates a tuned model's instability;
-        and under it, ``resampling="auto"`` is always the bootstrap.
-    record : str, dict or list, optional
-        What to keep of each fit beside its predictions: ``"coefficients"``, ``"importances"``,
-        ``"best_params"`` or ``"splits"``; a dict from names to functions that take the fitted
-        model and return numbers; or a list of these. The values, and the names of the model's
-        columns, go into the store. See `feature_stability` and `tree_stability`.
-    precision : float, optional
-        Stop once the standard errors of MAPE and of pairwise instability are within this share
-        of their values. ``n_bootstrap`` is then the cap, and ``precision_reached`` is added.
-    on_error : {"raise", "skip"}
-        ``"skip"`` leaves out refits that fail, and counts them in ``n_failed_refits``.
-    engine : {"auto", "sklearn"}
-        ``"auto"`` uses a fast kernel where one fits the same model; ``"sklearn"`` never does.
-    store : path, URL or Zarr store, optional
-        Without one, the predictions are held in memory.
 
     Returns
     -------
@@ -121,50 +73,24 @@ def bootstrap_predictions(
         The scalar ``out_of_bag`` says which figures these are; ``bootstrap`` is always whole.
         After selecting refits or points, use `summarize`, which works these out afresh.
 
-    References
-    ----------
-    Riley and Collins (2023). Stability of clinical prediction models developed using statistical
-    or machine learning methods. Biometrical Journal 65, 2200302.
+    $references Riley and Collins, 2023
 
     Examples
     --------
-    >>> from sklearn.datasets import load_diabetes
-    >>> from sklearn.linear_model import Ridge
-    >>> X, y = load_diabetes(return_X_y=True)
+    $diabetes
     >>> audit = bootstrap_predictions(Ridge(), X, y, n_bootstrap=50, random_state=0)
     >>> audit["bootstrap"].shape
     (50, 442)
     """
-    return AuditRequest(
-        source=model_factory,
-        data=AuditData.check(
-            X_train,
-            y_train,
-            X_eval=X_eval,
-            y_eval=y_eval,
-            groups=groups,
-            weights=sample_weight,
-            strata=strata,
-        ),
-        task=task,
-        n_bootstrap=n_bootstrap,
-        random_state=random_state,
-        method=prediction_method,
-        param_grid=param_grid,
-        inner_cv=inner_cv,
-        on_error=on_error,
-        engine=engine,
-        store=store,
-        precision=precision,
-        resampling=resampling,
-        resamples=resamples,
-        event=event,
-        horizon=horizon,
-        out_of_bag=out_of_bag,
-        record=record,
+    arguments = {_RENAMED.get(name, name): value for name, value in locals().items()}
+    if resamples is None:
+        check_count("n_bootstrap", n_bootstrap, 2)
+    return AuditRequest.of(
+        names=ArgumentNames("X_train", "y_train", "X_eval", "y_eval"), **arguments
     ).run()
 
 
+@documented
 def bootstrap_instability(*args: Any, **kwargs: Any) -> dict[str, Any]:
     """Audit a model, and return only the summary of how far its predictions move.
 
@@ -179,41 +105,33 @@ def bootstrap_instability(*args: Any, **kwargs: Any) -> dict[str, Any]:
         ``on_error="skip"``, ``precision_reached`` with ``precision``, and ``resampling`` with
         half-samples.
 
-    References
-    ----------
-    Riley and Collins (2023). Stability of clinical prediction models developed using statistical
-    or machine learning methods. Biometrical Journal 65, 2200302.
+    $references Riley and Collins, 2023
 
     Examples
     --------
-    >>> from sklearn.datasets import load_diabetes
-    >>> from sklearn.linear_model import Ridge
-    >>> import dask_stability as dst
-    >>> X, y = load_diabetes(return_X_y=True)
+    $diabetes
     >>> figures = dst.bootstrap_instability(Ridge(0.1), X, y, n_bootstrap=20, random_state=0)
     >>> round(figures["mape"], 1), round(figures["mape_standard_error"], 1)
     (5.5, 0.3)
     """
     audit = bootstrap_predictions(*args, **kwargs)
-    figures = figures_of(audit)
+    figures = {str(name): each.values.tolist() for name, each in summarize(audit).compute().items()}
+    if not audit["out_of_bag"]:
+        del figures["n_points_left_out"]
+    figures |= unusual_facts(audit)
     if kwargs.get("on_error") == "skip":
         figures.setdefault("n_failed_refits", 0)
     return figures
 
 
-def figures_of(audit: xr.Dataset) -> dict[str, Any]:
-    """Compute an audit's summary as Python numbers."""
-    variables = dict(summarize(audit).compute().data_vars)
-    if audit["out_of_bag"]:
-        variables["out_of_bag"] = audit["out_of_bag"]
-    else:
-        del variables["n_points_left_out"]
+def unusual_facts(audit: xr.Dataset) -> dict[str, Any]:
+    """What a bare dict of figures must say too, if the audit is not the published one."""
+    facts: dict[str, Any] = {"out_of_bag": True} if audit["out_of_bag"] else {}
     if "precision_reached" in audit:
-        variables["precision_reached"] = audit["precision_reached"]
-    figures = {str(name): variable.values.tolist() for name, variable in variables.items()}
-    if study_of(audit).design.scheme.is_subsample:
-        figures["resampling"] = audit.attrs["resampling"]
-    return figures
+        facts["precision_reached"] = audit["precision_reached"].item()
+    if (design := study_of(audit).design).scheme.is_subsample:
+        facts["resampling"] = design.label
+    return facts
 
 
 bootstrap_instability.__signature__ = inspect.signature(bootstrap_predictions).replace(  # type: ignore[attr-defined]

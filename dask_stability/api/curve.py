@@ -14,9 +14,15 @@ from scipy import sparse
 from sklearn.compose import ColumnTransformer
 from sklearn.preprocessing import OneHotEncoder, TargetEncoder
 
-from dask_stability.api.data import AuditData, check_points_are_new
+from dask_stability.api.data import check_points_are_new
 from dask_stability.api.request import Request
-from dask_stability.api.results.datasets import curve_dataset, fixed_coefficients_key
+from dask_stability.api.results.datasets import (
+    CurveDataset,
+    curve_dataset,
+    fixed_coefficients_key,
+    with_caveats,
+)
+from dask_stability.docstrings import documented
 from dask_stability.engine import open_store
 from dask_stability.errors import InputError, RefitError, check_count
 from dask_stability.fitting import recorders
@@ -24,9 +30,7 @@ from dask_stability.fitting.job import CurveJob, FitSet
 from dask_stability.fitting.recorders import HeldOut, Redeals
 from dask_stability.fitting.refit import Refit
 from dask_stability.reducers.sample_size.pairs import paired
-from dask_stability.study import models
 from dask_stability.study.fingerprint import describe
-from dask_stability.study.outcomes import Outcome
 from dask_stability.study.parts import final_model, parts
 from dask_stability.study.plan import KnownArray
 from dask_stability.study.resampling import PAIRS
@@ -34,7 +38,7 @@ from dask_stability.study.resampling.halves import Halves
 from dask_stability.study.resampling.seeds import resolve_seed
 from dask_stability.study.resampling.units import Units
 from dask_stability.study.study import Plan
-from dask_stability.study.tables import Table, as_class
+from dask_stability.study.tables import Table
 
 #: Two halves of this share leave a fifth of the rows at which to compare them.
 _LARGEST_SHARE = 0.4
@@ -208,6 +212,7 @@ def _names(columns: Any, frame: pd.DataFrame) -> list[Any]:
         return list(frame.columns)
 
 
+@documented
 def stability_curve(
     model: Any,
     X: Any,
@@ -237,53 +242,21 @@ def stability_curve(
     These are independent samples, and their predictions are compared at the rows in neither.
     Fitting is eager and the figures are lazy. With a ``store``, the same call resumes the run.
 
-    Parameters
-    ----------
-    model : estimator, callable or dict
-        The whole modelling procedure, or several by name, as in `bootstrap_predictions`.
-    X, y : array-like, pandas or sparse
-        The data. Errors call them ``X_train`` and ``y_train``.
+    $parameters
     sizes : sequence of int, optional
         Rising numbers of rows, up to 0.4 of the data, or half with ``X_eval``. By default four,
         from 0.05 to 0.4 of the data, or from the least at which a half expects 20 rows, 5 groups
         and 5 of the rarer outcome.
     n_pairs : int
         At each size. A larger number extends a stored run.
-    prediction_method : {"predict", "predict_proba", "decision_function"} or callable
-        As in an audit, the default compares a classifier's labels. For a MAPE of risks, pass
-        ``"predict_proba"``.
     X_eval : array-like, optional
         Where to compare predictions, in place of the rows in neither half. They must be new
         rows, and a part of ``X`` is refused; ``X`` itself counts as None.
-    y_eval : array-like, optional
-        The outcomes at ``X_eval``, without which there is no score.
     groups : array-like, optional
         Cluster labels. Whole clusters are then dealt, and a size is a half's expected rows.
-    sample_weight : array-like, optional
-        Goes with each row to ``fit``, and weighs the score at the training rows. As in an audit,
-        instability counts each point once.
-    strata : array-like, optional
-        Columns whose groups had fixed sizes by design. Each half keeps their proportions.
-    task : {"continuous", "categorical"}, optional
-        By default the estimator is asked.
-    event : optional
-        The class that is scored against the rest.
-    horizon : float, optional
-        For a censored outcome, compare the risks of the event by this time. The score then allows
-        for censoring, as an audit's does.
-    param_grid : dict or list of dict, optional
-        Fit every cell to the same halves, along a ``candidate`` dimension.
-    inner_cv : {"grouped", "naive"}
-        ``"grouped"`` keeps each cluster in one fold of the model's own cross-validation.
-    random_state : int, optional
-        None adopts the store's seed, or else draws one and records it in ``attrs``.
     on_error : {"raise", "skip"}
         ``"skip"`` leaves out the pair of a refit that fails, at every size, warns, and counts it
         in ``n_failed_pairs``.
-    engine : {"auto", "sklearn"}
-        ``"auto"`` uses a fast kernel that fits the same model at every size.
-    store : path, URL or Zarr store, optional
-        Without one, the predictions are held in memory.
 
     Returns
     -------
@@ -313,24 +286,7 @@ def stability_curve(
     >>> curve["mape"].values.round()
     array([26., 17., 11.])
     """
-    return CurveRequest(
-        source=model,
-        data=AuditData.check(
-            X, y, X_eval=X_eval, y_eval=y_eval, groups=groups, weights=sample_weight, strata=strata
-        ),
-        sizes=sizes,
-        n_pairs=n_pairs,
-        task=task,
-        random_state=random_state,
-        method=prediction_method,
-        param_grid=param_grid,
-        inner_cv=inner_cv,
-        on_error=on_error,
-        engine=engine,
-        store=store,
-        event=event,
-        horizon=horizon,
-    ).run()
+    return CurveRequest.of(**locals()).run()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -338,23 +294,19 @@ class CurveRequest(Request):
     """The arguments of ``stability_curve``."""
 
     kind = "curve"
-    scheme = PAIRS
 
     sizes: Any
     n_pairs: int
 
-    def _complete(
-        self, cells: list[dict[str, Any]], chosen: list[models.Model], outcome: Outcome
-    ) -> xr.Dataset:
-        data, n_refits = self.data, 2 * check_count("n_pairs", self.n_pairs, 2)
+    def run(self) -> xr.Dataset:
+        data, units, n_refits = self.data, self.units, 2 * check_count("n_pairs", self.n_pairs, 2)
         check_points_are_new(data)
-        units = self._units(outcome)
         sizes = settle_sizes(self.sizes, units, holds_rows_out=data.X_eval is data.X)
         backend, stored_seed = open_store(self.store)
         seed = resolve_seed(self.random_state, stored_seed)
         halves = Halves(units=units, sizes=sizes, seed=seed)
-        plan, refits = self._plan_and_refits(cells, chosen, outcome, seed)
-        plan = self._with_kinds_of_model(_along_sizes(plan, halves), chosen, sizes[-1])
+        plan, refits = self._plan_and_refits(PAIRS, seed)
+        plan = self._with_kinds_of_model(_along_sizes(plan, halves), sizes[-1])
         with self._start(plan, self._job(halves, refits, n_refits), backend) as run:
             selection = run.complete(n_refits)
         if len(paired(selection.refits)) // 2 < 2:
@@ -362,23 +314,12 @@ class CurveRequest(Request):
                 "Fewer than 2 pairs succeeded at every size. The first failure was "
                 f"{next(iter(selection.failures.values())).rstrip('.')}. Try larger sizes."
             )
-        return curve_dataset(selection, data.index)
+        return CurveDataset.of(with_caveats(curve_dataset(selection, data.index)))
 
-    def _units(self, outcome: Outcome) -> Units:
-        codes, event = outcome.class_codes, None
-        is_one_label = codes is not None and codes.ndim == 1
-        if self.event is not None and outcome.classes is not None and is_one_label:
-            classes = outcome.classes.tolist()
-            event = classes.index(as_class("event", self.event, classes))
-        data = self.data
-        return Units(
-            n_rows=len(data.y), clusters=data.clusters, strata=data.strata, codes=codes, event=event
-        )
-
-    def _with_kinds_of_model(self, plan: Plan, chosen: list[models.Model], largest: int) -> Plan:
+    def _with_kinds_of_model(self, plan: Plan, largest: int) -> Plan:
         metadata = dict(plan.metadata)
-        for candidate, model in zip(plan.candidates, chosen, strict=True):
-            is_fixed = has_fixed_coefficients(model.estimator, self.data.X, largest)
+        for candidate, estimator in zip(plan.candidates, self.estimators, strict=True):
+            is_fixed = has_fixed_coefficients(estimator, self.data.X, largest)
             metadata[fixed_coefficients_key(candidate)] = is_fixed
         return replace(plan, metadata=metadata)
 
@@ -387,7 +328,7 @@ class CurveRequest(Request):
         if refits[0].sample.predicts_at_training_rows:
             kept += recorders.Counts("uint8"), HeldOut()
         pairs = FitSet(name="pairs", resampler=halves, recorders=kept, size=size)
-        return CurveJob(candidates=refits, sets=[pairs], also_given=[self.method])
+        return CurveJob(candidates=refits, sets=[pairs], also_given=[self.prediction_method])
 
 
 def _along_sizes(plan: Plan, halves: Halves) -> Plan:

@@ -78,7 +78,7 @@ class ArgumentNames(NamedTuple):
     y_eval: str
 
 
-_AUDIT_NAMES = ArgumentNames(X="X_train", y="y_train", X_eval="X_eval", y_eval="y_eval")
+_AUDIT_NAMES = ArgumentNames(X="X", y="y", X_eval="X_eval", y_eval="y_eval")
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,9 @@ from sklearn.model_selection import GroupShuffleSplit, train_test_split
 from dask_stability.api.data import AuditData
 from dask_stability.api.refits import AuditRequest
 from dask_stability.api.request import settle_outcome
+from dask_stability.docstrings import documented
 from dask_stability.engine import open_store
-from dask_stability.errors import InputError, check_option
+from dask_stability.errors import InputError, check_count, check_option
 from dask_stability.metrics.exact import Truth
 from dask_stability.metrics.scorers import StandIn, as_scorer
 from dask_stability.metrics.table import VARIANTS
@@ -151,7 +152,19 @@ class FrontierTable(pd.DataFrame):
                 return self._facts[key]
         return super().__getitem__(key)
 
+    def _page(self) -> Any:
+        from dask_stability.report.search import frontier_display  # it imports Matplotlib
 
+        return frontier_display(self.copy())
+
+    def __repr__(self) -> str:
+        return f"{self._page().text()}\n\n{super().__repr__()}".lstrip()
+
+    def _repr_html_(self) -> str:
+        return f"{self._page().html()}{super()._repr_html_() or ''}"
+
+
+@documented
 def stability_frontier(
     estimator: Any = None,
     param_grid: Any = None,
@@ -184,8 +197,7 @@ def stability_frontier(
     A candidate is on the frontier if no other is at least as accurate and as stable, and better
     in one of the two. Fitting is eager. With a ``store``, the same call resumes the run.
 
-    Parameters
-    ----------
+    $parameters
     estimator : estimator, callable or dict
         The model. A callable is given each cell's parameters as keywords, and returns a model.
         With a dict from names to models, leave ``param_grid`` out; the names label the rows.
@@ -197,22 +209,13 @@ def stability_frontier(
         The predictors, one row per case. It is required.
     y : array-like
         The outcome, in one column; or with a ``horizon``, an event and a time. It is required.
-    task : {"continuous", "categorical"}, optional
-        By default the estimator is asked.
     n_bootstrap : int, default 200
         How many times each candidate is refitted.
     test_size : float, default 0.3
         The share of rows, or of groups, held out when ``X_eval`` is not given. The split is
         stratified for classes, and keeps ``groups`` whole.
-    random_state : int, optional
-        Seeds the split and the resamples. None adopts the store's seed, or else draws one and
-        records it in ``attrs``.
     X_eval : array-like, optional
         Your own validation rows. All of ``X`` is then used for fitting.
-    y_eval : array-like, optional
-        The outcomes at ``X_eval``.
-    prediction_method : {"predict", "predict_proba", "decision_function"} or callable
-        Which predictions' instability is measured. A callable takes ``(model, X)``.
     instability_metric : {"pairwise", "mape"}
         The frontier's measure of instability: the mean squared difference between two refits,
         or the mean absolute difference between a refit and the fit on all training rows; with
@@ -221,25 +224,6 @@ def stability_frontier(
         Any scikit-learn scorer, so higher is better. By default R² for numbers, minus the Brier
         score for probabilities, and accuracy for labels. With a ``horizon``, it scores the risk
         by then, with censoring weights.
-    groups : array-like, optional
-        A cluster label for each row. Whole clusters are then held out and resampled.
-    sample_weight : array-like, optional
-        Goes with each row to ``fit``. Held-out rows keep their weights in the score.
-    strata : array-like, optional
-        Labels of groups whose sizes were fixed by design. Each resample keeps those sizes.
-    horizon : float, optional
-        For a censored outcome, the time by which the risk of the event is predicted.
-    resampling : {"auto", "bootstrap", "halves"}
-        As in `bootstrap_predictions`. One kind serves all candidates, and ``attrs`` names it.
-    inner_cv : {"grouped", "naive"}
-        Whether all copies of a row stay in one fold of the model's own cross-validation.
-    precision : float, optional
-        Stop once the standard errors of instability are within this share of its values.
-        ``n_bootstrap`` is then the cap.
-    on_error : {"raise", "skip"}
-        ``"skip"`` leaves out refits that fail, and counts them in ``n_failed_refits``.
-    engine : {"auto", "sklearn"}
-        ``"auto"`` uses a fast kernel where one fits the same model; ``"sklearn"`` never does.
     store : path, URL or Zarr store, optional
         Keeps every prediction. ``open_predictions(store).sel(candidate=i)`` is then the full
         audit of row ``i``.
@@ -264,16 +248,11 @@ def stability_frontier(
     pareto_front : Keep the rows on the frontier, of one table or of several.
     plot_stability_frontier : Draw the table.
 
-    References
-    ----------
-    .. [1] Riley and Collins (2023). Stability of clinical prediction models developed using
-       statistical or machine learning methods. Biometrical Journal 65, 2200302.
+    $references Riley and Collins, 2023
 
     Examples
     --------
-    >>> from sklearn.datasets import load_diabetes
-    >>> from sklearn.linear_model import Ridge
-    >>> X, y = load_diabetes(return_X_y=True)
+    $diabetes
     >>> grid = {"alpha": [0.1, 10.0]}
     >>> table = stability_frontier(Ridge(), grid, X, y, n_bootstrap=20, random_state=0)
     >>> table["on_frontier"].tolist()  # the first is more accurate, and the second more stable
@@ -305,12 +284,12 @@ def stability_frontier(
         data = hold_out(data, classes=outcome.class_codes, test_size=test_size, seed=seed)
     scoring = _default_scoring(outcome) if scoring is None else scoring
     audit = AuditRequest(
-        source=source,
+        model=source,
         data=data,
         task=outcome.task,
-        n_bootstrap=n_bootstrap,
+        n_refits=check_count("n_bootstrap", n_bootstrap, 2),
         random_state=seed,
-        method=prediction_method,
+        prediction_method=prediction_method,
         param_grid=param_grid,
         resampling=resampling,
         inner_cv=inner_cv,

@@ -1,6 +1,5 @@
 """One of an audit's refits, fitted again and checked against what the audit holds."""
 
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -12,17 +11,17 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from dask_stability.api.data import AuditData
 from dask_stability.api.refits import AuditRequest
+from dask_stability.docstrings import documented
 from dask_stability.engine import settings
 from dask_stability.engine.isolation import isolated, repeat_warnings
-from dask_stability.errors import ClusterError, InputError, StabilityWarning, Unsupported
+from dask_stability.errors import ClusterError, InputError, Unsupported, warn
 from dask_stability.fitting import inner_cv
 from dask_stability.fitting.agreement import agree
 from dask_stability.fitting.job import Job
 from dask_stability.fitting.libraries import OnClassesPresent
 from dask_stability.reducers.instability.summary import representative_refit
-from dask_stability.reducers.views import predictions_of, study_of
+from dask_stability.reducers.views import Result, as_dataset, predictions_of, study_of
 from dask_stability.study.plan import OWN_FIT, Array
 from dask_stability.study.resampling import BOOTSTRAP
 from dask_stability.study.resampling.base import GivenResamples
@@ -32,11 +31,12 @@ from dask_stability.study.study import Plan
 _UNNOTICEABLE = 1e-3
 
 
+@documented
 def rebuild_refit(
     model: Any,
     X: Any,
     y: Any,
-    audit: xr.Dataset,
+    audit: Result,
     refit: int | str = "representative",
     *,
     X_eval: Any = None,
@@ -53,13 +53,10 @@ def rebuild_refit(
     Its predictions must equal the stored ones, or else `InputError` is raised. Pass the model, the
     data and the keyword arguments as they were passed to `bootstrap_predictions`.
 
-    Parameters
-    ----------
+    $parameters
     model : estimator, callable or dict
         The audited model, its factory, or the dict of named models.
-    X, y : array-like, pandas or sparse
-        The training data.
-    audit : xarray.Dataset
+    audit : Audit or xarray.Dataset
         With all its points. Of a grid or of named models, select one ``candidate`` first.
     refit : int or "representative"
         A value of the audit's ``refit`` coordinate. The representative refit is the one whose
@@ -67,12 +64,6 @@ def rebuild_refit(
         one that most often gives the commonest label. Ties go to the first.
     X_eval : array-like, optional
         The points at which the audit compared predictions, unless those are the training rows.
-    groups, sample_weight, strata : array-like, optional
-        As in the audit.
-    resamples : sequence of sequences of int, optional
-        As in the audit.
-    param_grid : dict or list of dict, optional
-        As in the audit.
     prediction_method : callable, optional
         Needed only if the audit was given a function.
 
@@ -89,33 +80,31 @@ def rebuild_refit(
 
     Examples
     --------
-    >>> from sklearn.datasets import load_diabetes
-    >>> from sklearn.linear_model import Ridge
+    $diabetes
     >>> from dask_stability import bootstrap_predictions
-    >>> X, y = load_diabetes(return_X_y=True)
     >>> audit = bootstrap_predictions(Ridge(), X, y, n_bootstrap=20, random_state=0)
     >>> third = rebuild_refit(Ridge(), X, y, audit, refit=2)
     >>> bool(abs(third.predict(X) - audit["bootstrap"].sel(refit=2)).max() < 1e-9)
     True
     """
+    audit = as_dataset(audit)
     audit = _one_candidate(audit)
     number = _number_of(refit, audit)
-    data = AuditData.check(
-        X, y, X_eval=X_eval, y_eval=None, groups=groups, weights=sample_weight, strata=strata
-    )
     study = study_of(audit)
-    plan, job = AuditRequest(
-        source=model,
-        data=data,
+    plan, job = AuditRequest.of(
+        X,
+        y,
+        sample_weight,
+        X_eval=X_eval,
+        groups=groups,
+        strata=strata,
+        model=model,
         task=study.outcome.task,
-        n_bootstrap=number + 1,
+        n_refits=number + 1,
         random_state=int(audit.attrs["random_state"]),
-        method=_method_of(audit, prediction_method),
+        prediction_method=_method_of(audit, prediction_method),
         param_grid=param_grid,
         inner_cv="naive" if study.design.inner_cv == "naive" else "grouped",
-        on_error="raise",
-        engine=OWN_FIT,
-        store=None,
         resampling=study.design.resampling if study.design.scheme.resampler else BOOTSTRAP,
         resamples=resamples,
         event=study.event,
@@ -209,12 +198,10 @@ def _check_predictions(found: Array, job: Job, audit: xr.Dataset, number: int) -
         )
     gaps = np.abs(stored - found.astype(np.float64)).reshape(len(stored), -1).max(axis=1)
     if n_apart := np.count_nonzero(gaps > _UNNOTICEABLE * np.ptp(stored)):
-        warnings.warn(
+        warn(
             f"This is the estimator's own fit to the rows of refit {number}. The audit's came "
             f"from a kernel, which rounds otherwise, and differs at {n_apart:,} of {len(gaps):,} "
-            "points. An audit with engine='sklearn' can be rebuilt exactly.",
-            StabilityWarning,
-            stacklevel=3,
+            "points. An audit with engine='sklearn' can be rebuilt exactly."
         )
 
 

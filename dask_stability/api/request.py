@@ -1,21 +1,18 @@
-"""What an audit and a curve share: their arguments, the checks of those, and the plan."""
+"""What an audit and a curve share: their arguments, checked, and the study and plan."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from math import prod
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
 import sklearn
-import xarray as xr
 from scipy import sparse
 
 from dask_stability.api.data import AuditData
-from dask_stability.api.results.copies import warn_of_leaks
-from dask_stability.api.results.datasets import warn_of_failures
-from dask_stability.engine import Run, progress_line, settings
+from dask_stability.engine import Run, settings
 from dask_stability.errors import InputError, check_option, is_column
 from dask_stability.fitting import inner_cv
 from dask_stability.fitting.job import Job
@@ -31,6 +28,7 @@ from dask_stability.study.parts import final_model
 from dask_stability.study.plan import Array
 from dask_stability.study.rare import common_classes
 from dask_stability.study.resampling import GIVEN
+from dask_stability.study.resampling.units import Units
 from dask_stability.study.study import Design, Plan, Study
 from dask_stability.study.tables import Table, as_class, conventional_event
 
@@ -65,7 +63,7 @@ def settle_outcome(
     elif method_name not in RiskAtHorizon.methods:
         raise InputError("With a horizon, the prediction is a risk. Leave prediction_method out.")
     else:
-        outcome = RiskAtHorizon(data.y, method, name="y_train", horizon=as_horizon(horizon))
+        outcome = RiskAtHorizon(data.y, method, name=data.names.y, horizon=as_horizon(horizon))
     for estimator in estimators:
         outcome.check_model(estimator)
         if data.weights is not None:
@@ -88,14 +86,14 @@ def _uncensored(
     declared = set(map(models.declared_task, estimators))
     if task is None and "numbers" in said and _is_binary(data.y):
         raise InputError(
-            "y_train holds only 0 and 1, but the FunctionModel predicts 'numbers'. Give it "
+            f"{data.names.y} holds only 0 and 1, but the FunctionModel predicts 'numbers'. Give it "
             "predicts='risk'; or, to score it as a regression, pass task='continuous'."
         )
     task = data.infer_task(declared, is_custom=callable(method)) if task is None else task
     kind = outcomes.kind_for(task, outcomes.method_name(method))
     if kind is outcomes.Labels and "continuous" in declared:
         raise InputError("task is 'categorical', but the model is a regressor. Leave task out.")
-    return kind(data.y, method, name="y_train")
+    return kind(data.y, method, name=data.names.y)
 
 
 def _of_functions(estimators: Sequence[Any]) -> list[FunctionModel]:
@@ -107,6 +105,7 @@ def _is_binary(y: Table) -> bool:
     return values.dtype.kind in "biuf" and bool(np.isin(values, [0, 1]).all())
 
 
+_OF_DATA = "X_eval", "y_eval", "groups", "strata", "names"
 _ON_FAILURE = "To count such refits and leave them out, pass on_error='skip'."
 _ON_FAILURE_OF_A_HALF = (
     " If half of the rows are too few for the model, pass resampling='bootstrap'."
@@ -114,58 +113,72 @@ _ON_FAILURE_OF_A_HALF = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request(ABC):
-    """The arguments of a call that refits the user's whole model."""
+class Request:
+    """The arguments of a call that refits the user's whole model, under their public names."""
 
     kind: ClassVar[str]  # of the run
 
-    source: Any
+    model: Any
     data: AuditData
     task: str | None
     random_state: Any
-    method: str | Callable[[Any, Any], Any]
+    prediction_method: str | Callable[[Any, Any], Any]
     param_grid: Any
-    inner_cv: str
-    on_error: str
-    engine: str
-    store: Any
+    inner_cv: str = "grouped"
+    on_error: str = "raise"
+    engine: str = "auto"
+    store: Any = None
     event: Any = None
     horizon: Any = None
 
-    def run(self) -> xr.Dataset:
-        cells, chosen, outcome = self._settle()
-        with progress_line():
-            result = self._complete(cells, chosen, outcome)
-        warn_of_failures(result)
-        warn_of_leaks(result)
-        return result
+    @classmethod
+    def of(cls, X: Any, y: Any, sample_weight: Any, **arguments: Any) -> Self:
+        """Take all the arguments of a public call, and check its tables."""
+        of_data = {name: arguments.pop(name) for name in _OF_DATA if name in arguments}
+        return cls(data=AuditData.check(X, y, weights=sample_weight, **of_data), **arguments)
 
-    def _settle(self) -> tuple[list[dict[str, Any]], list[models.Model], Outcome]:
-        self._check_options()
-        cells, chosen = models.make_models(self.source, self.param_grid)
-        estimators = [model.estimator for model in chosen]
-        outcome = settle_outcome(
-            estimators, self.data, task=self.task, method=self.method, horizon=self.horizon
-        )
-        return cells, chosen, outcome
-
-    @property
-    @abstractmethod
-    def scheme(self) -> str:
-        """The key in ``SCHEMES`` of the draws; until a trial has chosen, of the usual ones."""
-
-    @abstractmethod
-    def _complete(
-        self, cells: list[dict[str, Any]], chosen: list[models.Model], outcome: Outcome
-    ) -> xr.Dataset:
-        """Make the refits that are missing, and return the result."""
-
-    def _check_options(self) -> None:
+    def __post_init__(self) -> None:
         check_option("inner_cv", self.inner_cv, ("grouped", "naive"))
         check_option("on_error", self.on_error, ("raise", "skip"))
         check_option("engine", self.engine, ("auto", "sklearn"))
         if self.horizon is not None and self.event is not None:
-            raise InputError("With a horizon, the event is the one in y_train. Leave event out.")
+            raise InputError(
+                "With a horizon, the event is the one in the outcome. Leave event out."
+            )
+
+    @cached_property
+    def candidates(self) -> tuple[list[dict[str, Any]], list[models.Model]]:
+        """The cells of the grid, and their models."""
+        return models.make_models(self.model, self.param_grid)
+
+    @property
+    def estimators(self) -> list[Any]:
+        return [model.estimator for model in self.candidates[1]]
+
+    @cached_property
+    def outcome(self) -> Outcome:
+        return settle_outcome(
+            self.estimators,
+            self.data,
+            task=self.task,
+            method=self.prediction_method,
+            horizon=self.horizon,
+        )
+
+    @cached_property
+    def units(self) -> Units:
+        data, outcome, event = self.data, self.outcome, None
+        codes = outcome.class_codes
+        if (
+            self.event is not None
+            and outcome.classes is not None
+            and data.y.shape[1:] in ((), (1,))
+        ):
+            classes = outcome.classes.tolist()
+            event = classes.index(as_class("event", self.event, classes))
+        return Units(
+            n_rows=len(data.y), clusters=data.clusters, strata=data.strata, codes=codes, event=event
+        )
 
     def _start(self, plan: Plan, job: Job, backend: Backend | None) -> Run:
         # A large grid of scikit-learn's own models is not worth searching for code.
@@ -182,14 +195,10 @@ class Request(ABC):
             advice_on_failure=_ON_FAILURE + _ON_FAILURE_OF_A_HALF * is_half,
         )
 
-    def _plan_and_refits(
-        self,
-        cells: list[dict[str, Any]],
-        chosen: list[models.Model],
-        outcome: Outcome,
-        seed: int,
-    ) -> tuple[Plan, list[Refit]]:
-        sample, estimators = self.data.sample(outcome), [model.estimator for model in chosen]
+    def _plan_and_refits(self, resampling: str, seed: int) -> tuple[Plan, list[Refit]]:
+        """``resampling`` is a key of ``SCHEMES``."""
+        (cells, chosen), estimators, outcome = self.candidates, self.estimators, self.outcome
+        sample = self.data.sample(outcome)
         described, modules = grid.candidates(cells, estimators)
         shared_modules = {UNSEEN} if sample.has_polars else set()
         inputs = self._fingerprints(outcome, shared_modules)
@@ -207,12 +216,12 @@ class Request(ABC):
             )
             for model, own_modules in zip(chosen, modules, strict=True)
         ]
-        has_grid = self.param_grid is not None or isinstance(self.source, Mapping)
-        title = grid.title(self.source) if has_grid else described[0].title
+        has_grid = self.param_grid is not None or isinstance(self.model, Mapping)
+        title = grid.title(self.model) if has_grid else described[0].title
         _, index_levels = self.data.points
         plan = Plan(
             kind=self.kind,
-            study=self._study(title, estimators, outcome),
+            study=self._study(title, resampling),
             seed=seed,
             inputs=inputs,
             candidates=described,
@@ -225,12 +234,11 @@ class Request(ABC):
         )
         return plan, refits
 
-    def _study(self, title: str, estimators: list[Any], outcome: Outcome) -> Study:
-        data, y = self.data, self.data.y
+    def _study(self, title: str, resampling: str) -> Study:
+        data, y, estimators, outcome = self.data, self.data.y, self.estimators, self.outcome
         has_outputs = outcome.method == "predict" and not outcome.is_censored
         has_names = has_outputs and isinstance(y, pd.DataFrame) and y.shape[1] > 1
         event, event_by = _event(estimators, outcome, self.event, data.last_level)
-        is_drawn = self.scheme != GIVEN
         return Study(
             model=title,
             outcome=type(outcome),
@@ -241,11 +249,11 @@ class Request(ABC):
             horizon=outcome.horizon,
             outputs=tuple(map(str, y.columns)) if has_names else (),
             design=Design(
-                resampling=self.scheme,
+                resampling=resampling,
                 n_rows=len(y),
                 at_training_rows=data.X_eval is data.X,
                 points_are_named=data.points_are_named and data.X_eval is data.X,
-                has_clusters=is_drawn and data.clusters is not None,
+                has_clusters=resampling != GIVEN and data.clusters is not None,
                 n_groups=None if data.clusters is None else int(data.clusters.max()) + 1,
                 has_strata=data.strata is not None,
                 n_strata=None if data.strata is None else int(data.strata.max()) + 1,
@@ -279,10 +287,10 @@ class Request(ABC):
         }
         if outcome.horizon is not None:
             inputs["horizon"] = describe(outcome.horizon)
-        if isinstance(self.source, Mapping):
+        if isinstance(self.model, Mapping):
             inputs["the way that the models are given"] = describe("by name")
-        if self.param_grid is not None and models.is_estimator(self.source):
-            inputs["estimator"] = public(models.make_model(self.source, {}).estimator)
+        if self.param_grid is not None and models.is_estimator(self.model):
+            inputs["estimator"] = public(models.make_model(self.model, {}).estimator)
         if self.store is not None:
             inputs |= self.data.fingerprints()
         return inputs

@@ -1,5 +1,6 @@
-"""Put all that is in doubt about a table into one message, with a command that settles it."""
+"""Messages in terms of the command that was typed: its options, and a command that would work."""
 
+import re
 import shlex
 import shutil
 import sys
@@ -9,6 +10,30 @@ from pathlib import Path
 from dask_stability.errors import InputError
 
 _PROGRAM = "dask-stability"
+#: The running command's options, by the names of the library's arguments that they set.
+OPTIONS: dict[str, str] = {}
+#: Quoted text and a model's own parameters, which are the user's; or an argument and any value.
+_ARGUMENT = re.compile(
+    r"(?P<users>(?<![\w=])'[^']*'|\b[A-Z]\w*\(.*\))"
+    r"|(?<![\w.-])(?P<name>\w+)(?P<value>=(?:'[^']*'|[\w.]*\w)?)?"
+    r"(?P<verb> (?:must|may|has|is for) )?"
+)
+
+
+def in_own_words(message: str) -> str:
+    """Turn "pass on_error='skip'" into "pass --on-error skip"."""
+
+    def respelled(found: re.Match[str]) -> str:
+        name, value, verb = found["name"], found["value"] or "", found["verb"] or ""
+        # A plain word, such as "horizon", is an argument only where it is used as one.
+        if name not in OPTIONS or not (value or "_" in name or (verb and found.start() == 0)):
+            return found[0]
+        option, value = OPTIONS[name], value[1:].strip("'")
+        if value == "False":
+            return option.replace("--", "--no-") + verb
+        return (option if value in ("", "True") else f"{option} {value}") + verb
+
+    return _ARGUMENT.sub(respelled, message)
 
 
 class Doubt(InputError):

@@ -1,83 +1,35 @@
 """The ``audit`` and ``demo`` commands."""
 
+from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import click
 import dask
 import numpy as np
 import pandas as pd
-import xarray as xr
 from sklearn.datasets import load_breast_cancer
 
 import dask_stability as dst
-from dask_stability.api.bootstrap import figures_of
-from dask_stability.cli import inside, presets
-from dask_stability.cli.shared import (
-    client,
-    echo_json,
-    echo_paragraph,
-    echo_rows,
-    echo_table,
-    plus_or_minus,
-    write_report,
-)
-from dask_stability.cli.study import read_study
-from dask_stability.cli.table import printable
-from dask_stability.report.wording import figure_rows, finding, mape_note, number, with_error
+from dask_stability.api.bootstrap import unusual_facts
+from dask_stability.cli import presets
+from dask_stability.cli.shared import client, echo_json, echo_page, manifest_of, write_report
+from dask_stability.cli.study import read_call
+from dask_stability.errors import InputError, RecordError, printable, warn
+from dask_stability.reducers.instability.summary import run_counts
+from dask_stability.reducers.views import event_of, study_of
+from dask_stability.report.audit import audit_printout, audit_report
 
-
-def _echo_audit(result: xr.Dataset) -> None:
-    summary = dst.summarize(result).compute()
-    click.echo(finding(result, summary) + "\n")
-    echo_rows(figure_rows(result, summary))
-    echo_paragraph(f"{mape_note(result, summary)} Seed: {result.attrs['random_state']}.")
-
-
-def _crossings(result: xr.Dataset, threshold: float) -> dict[str, Any]:
-    found = dst.classification_instability(result, threshold).compute()
-    names_class = "classes" in found.coords and "horizon" not in found.coords
-    return {
-        "threshold": threshold,
-        "classification_instability": found["mean"].item(),
-        "classification_instability_standard_error": found["standard_error"].item(),
-    } | ({"event": found["classes"].item()} if names_class else {})
-
-
-def _echo_crossings(figures: dict[str, Any], horizon: float | None) -> None:
-    name = "classification_instability"
-    share, error = with_error(100 * figures[name], 100 * figures[f"{name}_standard_error"])
-    of_what = f" for the risk of {figures['event']}" if "event" in figures else ""
-    if horizon is not None:
-        of_what = f" for the risk by {horizon:g}"
-    click.echo(
-        f"\nAt a threshold of {figures['threshold']:g}{of_what}, a refit reverses the decision "
-        f"for {share}% of cases (standard error {error})."
-    )
-
-
-def _subgroups(result: xr.Dataset, by: pd.DataFrame, threshold: float | None) -> list[Any]:
-    """Each subgroup's label and figures."""
-    found = dst.summarize(result, by)
-    if threshold is not None:
-        name = "classification_instability"
-        crossings = dst.classification_instability(result, threshold, by=by)
-        found[name] = crossings["mean"].variable
-        found[f"{name}_standard_error"] = crossings["standard_error"].variable
-    figures = [name for name in found if "group" in found[name].dims]
-    table = found[figures].reset_coords(drop=True).compute().to_dataframe()
-    return list(table.reset_index().to_dict("records"))
-
-
-def _echo_subgroups(subgroups: list[dict[str, Any]], title: str) -> None:
-    titles = {"mape": "MAPE", "classification_instability": "Share of decisions reversed"}
-    shown = [name for name in titles if name in subgroups[0]]
-    rows = [[title, "Rows", *(titles[name] for name in shown)]]
-    for one in subgroups:
-        figures = (plus_or_minus(one, name) for name in shown)
-        rows.append([printable(one["group"]), number(one["n_points"]), *figures])
-    click.echo()
-    echo_table(rows)
+#: Histogram boosting has nothing to show, and nothing is known of the user's own model.
+RECORDED = {
+    "logistic": ["coefficients"],
+    "cox": ["coefficients"],
+    "ridge": ["coefficients"],
+    "lasso": ["best_params", "coefficients"],
+    "tree": ["importances", "splits"],
+    "forest": ["importances"],
+}
 
 
 def demo() -> None:
@@ -89,19 +41,12 @@ def demo() -> None:
     model = presets.audited_preset("logistic", "categorical", data.data)
     # Left to choose, Dask imports distributed to look for a Client, which outlasts these refits.
     with dask.config.set(scheduler=dask.get):
-        result = dst.bootstrap_predictions(
-            model,
-            data.data,
-            y,
-            random_state=0,
-            prediction_method="predict_proba",
-            event="malignant",
-            store="demo.zarr",
-        )
-        _echo_audit(result)
-        dst.write_report(result, "demo.html")
+        found = dst.audit(model, data.data, y, event="malignant", random_state=0, store="demo.zarr")
+        page = audit_report(found.dataset, class_label=None, threshold=None, by=None)
+        Path("demo.html").write_text(page.html(is_document=True), encoding="utf-8")
+    echo_page(page.showing(*page.sections[1:3]))
     click.echo(
-        "Wrote demo.zarr (every refit's predictions) and demo.html (the report) in this folder."
+        "\nWrote demo.zarr (every refit's predictions) and demo.html (the report) in this folder."
     )
 
 
@@ -109,36 +54,84 @@ def audit(
     *,
     scheduler: str | None,
     as_json: bool,
-    n_bootstrap: int,
+    n_refits: int,
     record: bool | None,
     resampling: str,
     out_of_bag: bool | str,
     **options: Any,
 ) -> None:
-    study = read_study(**options)
-    table, threshold, horizon = study.table, options["threshold"], options["horizon"]
-    run = partial(
-        dst.bootstrap_predictions,
-        study.model,
-        table.X,
-        study.y,
-        n_bootstrap=n_bootstrap,
-        resampling=resampling,
-        out_of_bag=out_of_bag,
-        **study.options,
-    )
+    call = read_call(**options)
+    by, threshold = call.table.by, options["threshold"]
+    chosen: dict[str, Any] = {
+        "n_refits": n_refits,
+        "resampling": resampling,
+        "out_of_bag": out_of_bag,
+    }
+    run = partial(dst.audit, call.model, call.table.X, call.y, **chosen, **call.options)
     with client(scheduler):
-        result = inside.run_recording(run, options["model"], options["store"], is_wanted=record)
-        crossings = {} if threshold is None else _crossings(result, threshold)
-        subgroups = [] if table.by is None else _subgroups(result, table.by, threshold)
+        found = _run_recording(run, options["model"], options["store"], is_wanted=record)
         if as_json:
-            more = {"horizon": horizon, "subgroups": subgroups}
-            echo_json(figures_of(result) | crossings | {k: v for k, v in more.items() if v})
+            echo_json(_figures(found, threshold, by))
         else:
-            _echo_audit(result)
-            if crossings:
-                _echo_crossings(crossings, horizon)
-            if table.by is not None:
-                _echo_subgroups(subgroups, " by ".join(table.by))
-            inside.echo_recorded(result)
-        write_report(result, options["report"], threshold=threshold, by=table.by)
+            echo_page(audit_printout(found.dataset, threshold=threshold, by=by))
+            click.echo(f"\nSeed: {found.dataset.attrs['random_state']}.")
+        write_report(found, options["report"], threshold=threshold, by=by)
+
+
+def _figures(found: dst.Audit, threshold: float | None, by: pd.DataFrame | None) -> dict[str, Any]:
+    study = study_of(found.dataset)
+
+    def rows(by: pd.DataFrame | None) -> pd.DataFrame:
+        table = found.summary(by)
+        if threshold is not None:
+            reversals = dst.classification_instability(found, threshold, by=by).compute()
+            table["classification_instability"] = reversals["mean"].values
+            table["classification_instability_standard_error"] = reversals["standard_error"].values
+        return table
+
+    figures: dict[Any, Any] = rows(None).to_dict("records")[0]
+    figures |= run_counts(found.dataset) | unusual_facts(found.dataset)
+    if threshold is not None:
+        figures["threshold"] = threshold
+        if study.outcome.has_risks and not study.outcome.is_censored:
+            figures["event"] = event_of(found.dataset).label
+    if study.outcome.is_censored:
+        figures["horizon"] = study.horizon
+    if by is not None:
+        figures["subgroups"] = rows(by).reset_index().to_dict("records")
+    try:
+        scores = found.scores()
+    except InputError as refusal:  # the other figures stand
+        warn(f"No scores are given. {refusal}")
+        return figures
+    return figures | {"scores": scores.to_dict("index"), "correction": scores.attrs["method"]}
+
+
+def _run_recording(
+    run: Callable[..., dst.Audit], model: str, store: str | None, *, is_wanted: bool | None
+) -> dst.Audit:
+    """Call ``run(record=...)``. Columns that cannot be named apart do not stop an audit."""
+    kinds = _to_record(model, store, is_wanted=is_wanted)
+    try:
+        return run(record=kinds)
+    except RecordError as error:
+        if manifest_of(store):  # the run has begun with a recording, and cannot go on without
+            raise InputError(f"{error} Or pass --no-record, with a new store.") from None
+        click.echo(f"Nothing is recorded of the refits: {printable(str(error))}", err=True)
+    return run(record=None)
+
+
+def _to_record(model: str, store: str | None, *, is_wanted: bool | None) -> list[str]:
+    """A stored run goes on as it began. ``is_wanted`` is None if the user did not say."""
+    if stored := manifest_of(store):
+        is_recorded = "recorded" in stored.attrs
+        if is_recorded and is_wanted is False:
+            raise InputError(
+                f"{store} holds recorded values already. Leave out --no-record, or use a new store."
+            )
+        if is_wanted and not is_recorded:
+            click.echo(f"{store} began with nothing recorded, and goes on so.", err=True)
+    else:
+        # From stored coefficients and predictions, least squares gives back every row's predictors.
+        is_recorded = store is None if is_wanted is None else is_wanted
+    return RECORDED.get(model, []) if is_recorded else []

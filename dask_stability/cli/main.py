@@ -14,11 +14,15 @@ from typing import Any
 import click
 
 from dask_stability import __version__
-from dask_stability.cli.advice import TableError
-from dask_stability.errors import StabilityError
+from dask_stability.cli.advice import OPTIONS, TableError, in_own_words
+from dask_stability.errors import StabilityError, StabilityWarning
 
 Command = Callable[..., None]
 _LONGEST_ERROR = 700  # characters; some libraries put a whole table into their message
+#: The library's arguments that an option of another name sets.
+_OWN_NAMES = {"random_state": "seed", "class_label": "event", "param_grid": "grid"}
+_OWN_NAMES |= {"y": "target", "y_train": "target"}
+_NO_OPTIONS = {"X": "the table", "X_train": "the table", "open_predictions": "the report command"}
 _INTERRUPTED = 128 + signal.SIGINT  # the exit code that shells give
 
 
@@ -35,6 +39,12 @@ def _without_collecting() -> Iterator[None]:
 
 
 def _commands(module: str) -> ModuleType:
+    """Import a command's code, and note its options for the messages that it may give."""
+    options = {p.name or "": p.opts[0] for p in click.get_current_context().command.params}
+    options = {name: option for name, option in options.items() if option.startswith("--")}
+    aliases = {name: options[own] for name, own in _OWN_NAMES.items() if own in options}
+    OPTIONS.clear()
+    OPTIONS.update(aliases | options | _NO_OPTIONS)
     with _without_collecting():
         return import_module(f"dask_stability.cli.{module}")
 
@@ -166,7 +176,9 @@ def demo() -> None:
 
 @cli.command()
 @_model_options
-@click.option("--n-bootstrap", type=int, default=200, show_default=True, help="How many refits.")
+@click.option(
+    "--n-refits", "--n-bootstrap", type=int, default=200, show_default=True, help="How many refits."
+)
 @click.option(
     "--by",
     multiple=True,
@@ -182,9 +194,9 @@ def demo() -> None:
 )
 @click.option(
     "--resampling",
-    type=click.Choice(["auto", "bootstrap", "halves"]),
+    metavar="KIND",
     default="auto",
-    help="Halves hold no copies of a row [for a model that copies would mislead].",
+    help="bootstrap; or halves, with no copies of a row [halves if copies would mislead].",
 )
 @_out_of_bag_option
 def audit(**options: Any) -> None:
@@ -276,11 +288,17 @@ def _one_line(text: Any) -> str:
     return " ".join(str(text).split())
 
 
+def _own(problem: Any) -> str:
+    """Only the library's own messages name its arguments."""
+    is_ours = isinstance(problem, StabilityError | StabilityWarning)
+    return in_own_words(_one_line(problem)) if is_ours else _one_line(problem)
+
+
 def main() -> None:
     """Run a command; any error becomes a short message and a non-zero exit code."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a batch system's way to ask
     atexit.register(gc.freeze)  # the interpreter would search every object on its way out
-    warnings.formatwarning = lambda message, *_, **__: f"Warning: {_one_line(message)}\n"
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {_own(message)}\n"
     try:
         sys.exit(cli(standalone_mode=False))
     except click.Abort:
@@ -297,5 +315,6 @@ def main() -> None:
         sys.exit(1)
     except Exception as error:
         kind = "" if isinstance(error, StabilityError | OSError) else f"{type(error).__name__}: "
-        click.echo(f"Error: {kind}{_one_line(error)[:_LONGEST_ERROR]}", err=True)
+        text = _own(error)
+        click.echo(f"Error: {kind}{text[:_LONGEST_ERROR]}", err=True)
         sys.exit(1)

@@ -1,19 +1,18 @@
 """What the commands share: the cluster, the report's path, and printing."""
 
 import json
-import textwrap
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import click
 
 import dask_stability as dst
+from dask_stability.cli.advice import in_own_words
 from dask_stability.errors import InputError
-from dask_stability.report.wording import with_error
+from dask_stability.report.sections import Page
 from dask_stability.store import Manifest, open_backend
-
-_LINE_LENGTH = 100  # as in --help
 
 
 def client(address: str | None) -> AbstractContextManager[Any]:
@@ -41,26 +40,10 @@ def write_report(result: Any, path: str | None, **options: Any) -> None:
         click.echo(f"Wrote {dst.write_report(result, path, **options)}", err=True)
 
 
-def echo_rows(rows: list[list[str]]) -> None:
-    """Each row is a name, a value and perhaps its standard error."""
-    width = max(len(row[0]) for row in rows)
-    for name, value, *error in rows:
-        click.echo(f"  {name:<{width}}  {value}" + (f" ± {error[0]}" if any(error) else ""))
-
-
-def plus_or_minus(figures: Any, name: str) -> str:
-    """One of the figures, with its standard error."""
-    return " ± ".join(with_error(figures[name], figures[f"{name}_standard_error"]))
-
-
-def echo_paragraph(text: str) -> None:
-    click.echo("\n" + textwrap.fill(text, _LINE_LENGTH))
-
-
-def echo_table(rows: list[list[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        click.echo("  " + "  ".join(map(str.ljust, row, widths)).rstrip())
+def echo_page(page: Page) -> None:
+    """A section that is refused says why, in terms of this command's options."""
+    sections = (replace(each, text=in_own_words(each.text)) for each in page.sections)
+    click.echo(page.showing(*sections).text())
 
 
 def echo_json(document: dict[str, Any]) -> None:

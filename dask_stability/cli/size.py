@@ -11,17 +11,13 @@ import dask_stability as dst
 from dask_stability.cli.shared import (
     client,
     echo_json,
-    echo_paragraph,
-    echo_table,
-    plus_or_minus,
+    echo_page,
     write_report,
 )
-from dask_stability.cli.study import read_study
+from dask_stability.cli.study import read_call
 from dask_stability.errors import InputError, StabilityWarning
-from dask_stability.metrics.table import BY_NAME
-from dask_stability.reducers.sample_size.required import computed, lines_of
-from dask_stability.reducers.views import study_of
-from dask_stability.report.wording import number
+from dask_stability.reducers.sample_size.required import computed
+from dask_stability.report.curve import curve_report
 
 _FIGURES = "mape", "pairwise", "score"
 
@@ -36,20 +32,20 @@ def size(
     **options: Any,
 ) -> None:
     wanted = _parse_sizes(sizes)
-    study = read_study(**options)
+    call = read_call(**options)
     if mape is not None:
-        _check_target(mape, sizes=wanted, task=study.options["task"])
+        _check_target(mape, sizes=wanted, task=call.options["task"])
     with client(scheduler):
         curve = dst.stability_curve(
-            study.model, study.table.X, study.y, wanted, n_pairs=n_pairs, **study.options
+            call.model, call.table.X, call.y, wanted, n_pairs=n_pairs, **call.options
         )
-        figures = computed(curve, *(name for name in _FIGURES if name in curve))
-        with warnings.catch_warnings(action="ignore", category=StabilityWarning):  # it is printed
-            needed = None if mape is None else dst.required_sample_size(curve, mape=mape)
         if as_json:
-            _echo_as_json(figures, needed)
+            echo_json(_figures(curve, mape))
         else:
-            _echo_curve(figures, needed)
+            page = curve_report(curve, mape)
+            echo_page(page.showing(page.sections[1]))
+            advice = "Pass --mape for the rows that a target needs. " * (mape is None)
+            click.echo(f"\n{advice}Seed: {curve.attrs['random_state']}.")
         write_report(curve, options["report"], mape=mape)
 
 
@@ -74,32 +70,14 @@ def _parse_sizes(text: str | None) -> list[int] | None:
         ) from None
 
 
-def _echo_curve(figures: xr.Dataset, needed: xr.Dataset | None) -> None:
-    titles = {"mape": "MAPE"}
-    if "score" in figures:
-        titles["score"] = f"Held-out {BY_NAME[figures['score'].attrs['name']].label}"
-    rows = [["Training rows", *titles.values()]]
-    for n_rows in figures["train_size"].values:
-        at = figures.sel(train_size=n_rows)
-        rows.append([number(n_rows), *(plus_or_minus(at, name) for name in titles)])
-    click.echo(
-        f"How far the {study_of(figures).prediction_name()} moves with another sample of each size:\n"
-    )
-    echo_table(rows)
-    answer = "Pass --mape for the rows that a target needs."
-    if needed is None:
-        [line] = lines_of(figures)
-        answer = f"{line.caveat} {answer}".strip()
-    else:
-        answer = needed["message"].item()
-    echo_paragraph(f"{answer} Seed: {figures.attrs['random_state']}.")
-
-
-def _echo_as_json(figures: xr.Dataset, needed: xr.Dataset | None) -> None:
+def _figures(curve: xr.Dataset, mape: float | None) -> dict[str, Any]:
+    figures = computed(curve, *(name for name in _FIGURES if name in curve))
     document = {str(name): figures[name].values.tolist() for name in ("train_size", *figures)}
     document["random_state"] = figures.attrs["random_state"]
     if "score" in figures:
         document["score_name"] = figures["score"].attrs["name"]
-    if needed is not None:
+    if mape is not None:
+        with warnings.catch_warnings(action="ignore", category=StabilityWarning):  # it is printed
+            needed = dst.required_sample_size(curve, mape=mape)
         document["required"] = {str(name): value.item() for name, value in needed.items()}
-    echo_json(document)
+    return document

@@ -7,9 +7,9 @@ from dask.utils import format_bytes
 
 import dask_stability as dst
 from dask_stability.api.results.stored import store_status
-from dask_stability.cli.shared import check_report_path, echo_rows, write_report
+from dask_stability.cli.shared import check_report_path, write_report
 from dask_stability.cli.study import class_named
-from dask_stability.cli.table import printable
+from dask_stability.report.sections import Section
 from dask_stability.report.wording import number
 
 _MOST_FAILURES, _MOST_DAMAGED = 5, 20  # that are listed, so that the status fits on one screen
@@ -32,8 +32,7 @@ def status(store: str, verify: bool) -> None:
             ["Integrity", "damaged" if found.damage else "every checksum holds"],
             *(["", key] for key in found.damage[:_MOST_DAMAGED]),
         ]
-    # A store may be a stranger's, so its text must not drive the terminal.
-    echo_rows([[name, printable(text)] for name, text in rows])
+    click.echo(Section("", rows=rows).as_text())
     if found.damage:
         raise click.ClickException(
             "The store is damaged. Repeat the command that made it, to recompute those parts."

@@ -72,8 +72,8 @@ def _plain_target(
 
 
 @dataclass(frozen=True, kw_only=True)
-class Study:
-    """What `bootstrap_predictions` and `stability_curve` are both given."""
+class Call:
+    """What `audit` and `stability_curve` are both given."""
 
     model: Any
     table: Cases
@@ -81,7 +81,7 @@ class Study:
     options: dict[str, Any]
 
 
-def read_study(
+def read_call(
     *,
     model: str,
     task: str | None,
@@ -94,7 +94,7 @@ def read_study(
     report: str | None,
     threshold: float | None = None,
     **file: Any,
-) -> Study:
+) -> Call:
     """Check the options, read the table, and say what was read."""
     check_report_path(report, file["table"])
     censored.check_options(file["time"], horizon, task, censorings)
@@ -132,4 +132,4 @@ def read_study(
         source = presets.audited_preset(model, target.task, table.X)
     else:
         table = presets.for_users_model(table, store)
-    return Study(model=source, table=table, y=y, options=options)
+    return Call(model=source, table=table, y=y, options=options)

@@ -15,7 +15,7 @@ from dask_stability.cli.advice import Doubt, TableError
 from dask_stability.cli.censored import other_statuses
 from dask_stability.cli.columns import MISSING_CATEGORY, Notation
 from dask_stability.cli.files import LAYOUT_ADVICE, CellReader
-from dask_stability.errors import InputError
+from dask_stability.errors import InputError, printable
 from dask_stability.reducers.subgroups import looks_continuous
 from dask_stability.study.tables import is_pandas
 
@@ -273,10 +273,6 @@ def _whole(y: pd.Series) -> pd.Series:
     """Whole numbers as integers, up to the size at which floats stop being exact."""
     is_whole = is_numeric_dtype(y) and (y % 1 == 0).all() and y.abs().max() < 2**53
     return y.astype(np.int64) if is_whole else y
-
-
-def printable(text: str) -> str:
-    return "".join(letter if letter.isprintable() else " " for letter in text)
 
 
 def _tidy_name(name: Any) -> str:

@@ -19,15 +19,15 @@ from dask_stability.cli.shared import (
     check_report_path,
     client,
     echo_json,
-    echo_rows,
-    echo_table,
+    echo_page,
     write_report,
 )
 from dask_stability.cli.study import class_named
-from dask_stability.cli.table import TableFile, describe, printable
+from dask_stability.cli.table import TableFile, describe
 from dask_stability.errors import InputError
 from dask_stability.metrics.scorers import as_scorer
 from dask_stability.report.search import ranked_rows
+from dask_stability.report.sections import Page, Section
 from dask_stability.report.wording import number
 from dask_stability.study.disclosure import Redactor, cause_of
 from dask_stability.study.resampling.bags import with_one_member
@@ -213,12 +213,14 @@ def _echo_ranking(search: Any) -> None:
     name, value = search.scoring, search.best_score_
     if name is None:
         name, value = attrs["loss"], -value
-    click.echo(f"Best of {n_candidates} candidate(s), with an estimated {name} of {number(value)}:")
-    echo_rows([[name, printable(str(value))] for name, value in search.best_params_.items()])
-    click.echo()
-    echo_table([list(map(printable, row)) for row in ranked_rows(search)[: 1 + _MOST_SHOWN]])
-    if n_candidates > _MOST_SHOWN:
-        click.echo(f"  and {n_candidates - _MOST_SHOWN} more, which --json lists")
+    best = f"Best of {n_candidates} candidate(s), with an estimated {name} of {number(value)}:"
+    columns, *rows = ranked_rows(search)
+    more = [f"And {n_candidates - _MOST_SHOWN} more, which --json lists."]
+    sections = [
+        Section(best, rows=[list(setting) for setting in search.best_params_.items()]),
+        Section("", "", columns, rows[:_MOST_SHOWN], notes=more * (n_candidates > _MOST_SHOWN)),
+    ]
+    echo_page(Page("", [], sections))
     click.echo(f"\nSeed: {attrs['random_state']}.")
 
 

@@ -1,7 +1,6 @@
 """Each candidate's first fit, and what follows from it: the room needed, and the size of tasks."""
 
 import sys
-import warnings
 from collections.abc import Mapping, Sequence
 from math import prod
 from typing import Any
@@ -12,7 +11,7 @@ from dask_stability.engine import settings
 from dask_stability.engine.pool import CRASHED
 from dask_stability.engine.schedulers import Cost, Scheduler
 from dask_stability.engine.tasks import PilotTask
-from dask_stability.errors import InputError, RefitError, StabilityWarning, StoreError
+from dask_stability.errors import InputError, RefitError, StoreError, warn
 from dask_stability.fitting.job import FitSet
 from dask_stability.store import Backend, Layout
 from dask_stability.store.tensor import band_bytes, even_part, point_bytes
@@ -69,7 +68,7 @@ def run_pilots(
     seconds = sum(pilot.own_seconds for pilot in found.values()) * len(positions)
     scheduler.run(list(map(task, positions)), deliver, Cost(seconds=seconds))
     for fault in sorted({pilot.fault for pilot in found.values()} - {""}):
-        warnings.warn(fault, StabilityWarning, stacklevel=1)
+        warn(fault)
     if causes:
         raise PilotsFailedError(causes)
     return {position: found[position] for position in engines}

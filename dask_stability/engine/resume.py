@@ -5,7 +5,6 @@ replayed: made again, and compared. A few are enough while nothing is known to h
 changed cut-off, though, may alter one refit in a hundred, so a doubt is settled only by all.
 """
 
-import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
@@ -16,7 +15,7 @@ from dask_stability.engine.pool import CRASHED
 from dask_stability.engine.progress import Progress, notice
 from dask_stability.engine.schedulers import Cost
 from dask_stability.engine.tasks import ReplayTask, RetryTask
-from dask_stability.errors import RefitError, StabilityWarning, StoreMismatchError
+from dask_stability.errors import RefitError, StoreMismatchError, warn
 from dask_stability.fitting.agreement import Verdict, are_same, shows_change
 from dask_stability.store import Entry
 from dask_stability.study.fingerprint import UNSEEN, is_users
@@ -204,12 +203,10 @@ class Resumption:
         for at, entry in self.stored.items():
             if at in self.varying:
                 changes = self._named_changes(at)
-                warnings.warn(
+                warn(
                     f"{self.plan.candidates[at].title} gives other predictions each time that it "
                     "is fitted, so nothing shows that it is the stored model. "
-                    f"{changes and f'{changes}. '}Give it a random_state parameter.",
-                    StabilityWarning,
-                    stacklevel=1,
+                    f"{changes and f'{changes}. '}Give it a random_state parameter."
                 )
             if self._doubts(at) and self._reaches_all(at):
                 entry.code = self.plan.code[at].digests

@@ -61,14 +61,6 @@ def fitted_dataset(ensemble: Any, X: Any, y: Any, count: int, *, use: str) -> xr
     return xr.Dataset(variables | {name: ((dim, "output")[: y.ndim], y)}, coords)
 
 
-_GCV_PARAMETERS = """
-M : int, optional
-    The largest size. By default, the fitted size.
-**kwargs_est : dict
-    With ``M0``, the estimate is made from only that many members, unless ``type`` is "union".
-"""
-
-
 def aggregation(kwargs_est: dict[str, Any]) -> dict[str, Any]:
     """Turn ``method`` ("AVG" or "MOM") and ``eta`` into the keywords of `ecv_risk`."""
     if unknown := set(kwargs_est) - {"method", "eta", "M0", "n_jobs", "verbose"}:
@@ -128,16 +120,15 @@ class Ensemble(BaggingRegressor):
     (100,)
     """
 
-    @documented("""
-        X : array-like of shape (n_rows, n_features)
-            The rows at which to predict.
-        M : int, default -1
-            How many members to ask, from the first. -1 means all.
-    """)
+    @documented
     def predict_individual(self, X: Any, M: int = -1, n_jobs: int = -1, verbose: Any = 0) -> Array:
         """Predict with each member on its own.
 
         $parameters
+        X : array-like of shape (n_rows, n_features)
+            The rows at which to predict.
+        M : int, default -1
+            How many members to ask, from the first. -1 means all.
 
         Returns
         -------
@@ -152,16 +143,7 @@ class Ensemble(BaggingRegressor):
         """
         return np.moveaxis(member_predictions(self, X, self._count(None if M < 0 else M)), 0, -1)
 
-    @documented("""
-        X : array-like of shape (n_rows, n_features)
-            The rows on which the ensemble is judged.
-        Y : array-like of shape (n_rows,) or (n_rows, n_outputs)
-            Their outcomes.
-        M_test : int or array-like, optional
-            The sizes; a whole number means all up to it, from that many members. By default, all.
-        avg : bool, default True
-            Whether a size's risk is the mean over all subsets of members, or that of the first.
-    """)
+    @documented
     def compute_risk(
         self,
         X: Any,
@@ -176,6 +158,14 @@ class Ensemble(BaggingRegressor):
         """Measure the mean squared error on the given rows, at each ensemble size.
 
         $parameters
+        X : array-like of shape (n_rows, n_features)
+            The rows on which the ensemble is judged.
+        Y : array-like of shape (n_rows,) or (n_rows, n_outputs)
+            Their outcomes.
+        M_test : int or array-like, optional
+            The sizes; a whole number means all up to it, from that many members. By default, all.
+        avg : bool, default True
+            Whether a size's risk is the mean over all subsets of members, or that of the first.
 
         Returns
         -------
@@ -195,10 +185,7 @@ class Ensemble(BaggingRegressor):
         curve = holdout_risk(members, sizes, kind=kind, **aggregation(kwargs_est))
         return _returned(sizes, return_df, risk=curve)
 
-    @documented("""
-        M0 : int, optional
-            How many members the estimate is made from. By default, all.
-    """)
+    @documented
     def compute_ecv_estimate(
         self,
         X_train: Any,
@@ -213,13 +200,15 @@ class Ensemble(BaggingRegressor):
         """Estimate the risk at each size from the out-of-bag errors of pairs of members.
 
         $parameters
+        M0 : int, optional
+            How many members the estimate is made from. By default, all.
 
         Returns
         -------
         ndarray or pandas.DataFrame
             The estimate at each size. The table has the columns ``M`` and ``estimate``.
 
-        $ecv_references
+        $references Du et al., 2024
 
         Examples
         --------
@@ -234,7 +223,7 @@ class Ensemble(BaggingRegressor):
         )
         return _returned(sizes, return_df, estimate=curve)
 
-    @documented(_GCV_PARAMETERS)
+    @documented
     def compute_gcv_estimate(
         self,
         X_train: Any,
@@ -251,6 +240,7 @@ class Ensemble(BaggingRegressor):
         For one member that saw every row, this is the usual GCV of a single model.
 
         $parameters
+        $gcv_parameters
 
         Returns
         -------
@@ -258,7 +248,7 @@ class Ensemble(BaggingRegressor):
             The estimate at each size. The table has the columns ``M`` and ``estimate``, which is
             the training error ``err_train`` divided by ``deno``.
 
-        $cgcv_references
+        $references Bellec et al., 2024
 
         Examples
         --------
@@ -273,7 +263,7 @@ class Ensemble(BaggingRegressor):
         sizes = self._sizes(M)
         return _returned(sizes, return_df, **_gcv_columns(members, sizes, type))
 
-    @documented(_GCV_PARAMETERS)
+    @documented
     def compute_cgcv_estimate(
         self,
         X_train: Any,
@@ -288,6 +278,7 @@ class Ensemble(BaggingRegressor):
         """Estimate the risk of linear members at sizes 1 to ``M``, by corrected GCV.
 
         $parameters
+        $gcv_parameters
 
         Returns
         -------
@@ -295,7 +286,7 @@ class Ensemble(BaggingRegressor):
             The estimate at each size. The table has the columns of `compute_gcv_estimate`, and
             ``C``, the correction that was taken off plain GCV.
 
-        $cgcv_references
+        $references Bellec et al., 2024
 
         Examples
         --------
@@ -310,21 +301,20 @@ class Ensemble(BaggingRegressor):
         columns |= {"estimate": corrected, "C": columns["estimate"] - corrected.data}
         return _returned(sizes, return_df, **columns)
 
-    @documented("""
-        risk : array-like
-            The risk at sizes 1, 2 and so on; at least two of them.
-    """)
+    @documented
     def extrapolate(self, risk: Any, M_test: Any = None) -> Array:
         """Extend a risk curve to larger sizes, along the line in 1/M that fits it.
 
         $parameters
+        risk : array-like
+            The risk at sizes 1, 2 and so on; at least two of them.
 
         Returns
         -------
         ndarray
             The risk at each size: as given where it is known, and on the line beyond.
 
-        $ecv_references
+        $references Du et al., 2024
 
         Examples
         --------

@@ -1,11 +1,6 @@
 """The parts of docstrings that the tuning functions, or the methods of Ensemble, share."""
 
-import inspect
-from collections.abc import Callable
-from string import Template
-from typing import Any, TypeVar
-
-Function = TypeVar("Function", bound=Callable[..., Any])
+from dask_stability.docstrings import DIABETES, documenter
 
 _SHARED = """
 X_train : array-like of shape (n_rows, n_features)
@@ -64,10 +59,6 @@ store : path, URL or Zarr store, optional
 **kwargs : dict
     Only ``verbose`` is accepted, and it is ignored.
 """
-_DIABETES = """\
->>> from sklearn.datasets import load_diabetes
->>> from sklearn.linear_model import Ridge
->>> X, y = load_diabetes(return_X_y=True)"""
 #: Other passages, by the ``$name`` that stands for each.
 _PASSAGES = {
     "results": """\
@@ -81,50 +72,15 @@ ensemble : Ensemble
 risks : ndarray or pair of ndarray
     The estimated mean squared error at each size. With test rows, it is paired with the test
     risk at sizes 1 to ``M``.""",
-    "ecv_references": """\
-References
-----------
-.. [1] Du, Patil, Roeder and Kuchibhotla (2024). Extrapolated cross-validation for
-   randomized ensembles. Journal of Computational and Graphical Statistics.""",
-    "cgcv_references": """\
-References
-----------
-.. [1] Bellec, Du, Koriyama, Patil and Tan (2024). Corrected generalized
-   cross-validation for finite ensembles of penalized estimators. Journal of the Royal
-   Statistical Society, Series B.""",
-    "diabetes": _DIABETES,
-    "fitted_ensemble": f"""{_DIABETES}
+    "gcv_parameters": """\
+M : int, optional
+    The largest size. By default, the fitted size.
+**kwargs_est : dict
+    With ``M0``, the estimate is made from only that many members, unless ``type`` is "union".""",
+    "diabetes": DIABETES,
+    "fitted_ensemble": f"""{DIABETES}
 >>> ensemble = Ensemble(Ridge(), n_estimators=5, random_state=0).fit(X, y)""",
 }
 
 
-def _entries(text: str) -> dict[str, str]:
-    """Split the text of a Parameters section by name."""
-    entries: dict[str, str] = {}
-    name = ""
-    for line in inspect.cleandoc(text).splitlines():
-        name = name if line.startswith(" ") else line.partition(" : ")[0].lstrip("*")
-        entries[name] = f"{entries.get(name, '')}\n{line}".lstrip()
-    return entries
-
-
-def documented(own: str = "") -> Callable[[Function], Function]:
-    """Fill in a docstring's ``$parameters``, in the signature's order, and its other passages.
-
-    ``own`` describes the parameters that are not shared, or that mean something else here.
-    """
-    entries = _entries(_SHARED) | _entries(own)
-
-    def fill(function: Function) -> Function:
-        parameters = "\n".join(
-            "**" + entries[name].lstrip("*") if given.kind == given.VAR_KEYWORD else entries[name]
-            for name, given in inspect.signature(function).parameters.items()
-            if name != "self"
-        )
-        template = Template(inspect.cleandoc(function.__doc__ or "") + "\n")  # -OO leaves none
-        function.__doc__ = template.substitute(
-            _PASSAGES, parameters=f"Parameters\n----------\n{parameters}"
-        )
-        return function
-
-    return fill
+documented = documenter(_SHARED, _PASSAGES)

@@ -149,7 +149,7 @@ def _refuse_unknown(kwargs: Params) -> None:
         raise InputError(f"Unknown parameter {sorted(unknown)[0]!r}.")
 
 
-@documented()
+@documented
 def ECV(
     X_train: Any,
     Y_train: Any,
@@ -188,7 +188,7 @@ def ECV(
         at ``M_max``, and ``best_n_estimators`` is the same size capped at ``M``. Their risks are
         ``best_score_extrapolate`` and ``best_score``.
 
-    $ecv_references
+    $references Du et al., 2024
 
     Examples
     --------
@@ -216,7 +216,7 @@ def ECV(
     return grid.results(sizes, val, test, as_table=return_df), info
 
 
-@documented()
+@documented
 def GCV(
     X_train: Any,
     Y_train: Any,
@@ -257,7 +257,7 @@ def GCV(
         The best cell's ``best_params_regr``, ``best_params_ensemble`` and ``best_params_index``;
         its best size up to ``M``, ``best_n_estimators``; and the risk there, ``best_score``.
 
-    $cgcv_references
+    $references Bellec et al., 2024
 
     Examples
     --------
@@ -302,10 +302,7 @@ def _validate(
     return results, info, {"val_score": val, "test_score": test}
 
 
-@documented("""
-    **kwargs : dict
-        Passed to `sklearn.model_selection.ShuffleSplit`: ``test_size``, ``random_state``.
-""")
+@documented
 def splitCV(
     X_train: Any,
     Y_train: Any,
@@ -331,6 +328,8 @@ def splitCV(
     The best cell has the least validation risk with all ``M`` members.
 
     $parameters
+    **kwargs : dict
+        Passed to `sklearn.model_selection.ShuffleSplit`: ``test_size``, ``random_state``.
 
     Returns
     -------
@@ -362,10 +361,7 @@ def splitCV(
     return results, info | {"split_params": {"index_train": train, "index_val": val} | described}
 
 
-@documented("""
-    **kwargs : dict
-        Passed to `sklearn.model_selection.KFold`: ``n_splits``, ``shuffle``, ``random_state``.
-""")
+@documented
 def KFoldCV(
     X_train: Any,
     Y_train: Any,
@@ -391,6 +387,8 @@ def KFoldCV(
     The best cell has the least mean validation risk with all ``M`` members.
 
     $parameters
+    **kwargs : dict
+        Passed to `sklearn.model_selection.KFold`: ``n_splits``, ``shuffle``, ``random_state``.
 
     Returns
     -------
@@ -438,7 +436,7 @@ def _with_ensemble(
     return ensemble, val[0] if test is None else (val[0], test[0])
 
 
-@documented()
+@documented
 def comp_empirical_ecv(
     X_train: Any,
     Y_train: Any,
@@ -467,7 +465,7 @@ def comp_empirical_ecv(
     -------
     $ensemble_and_risks
 
-    $ecv_references
+    $references Du et al., 2024
 
     Examples
     --------
@@ -483,7 +481,7 @@ def comp_empirical_ecv(
     return _with_ensemble(grid, members, X_train, M, val=val, test=test)
 
 
-@documented()
+@documented
 def comp_empirical_gcv(
     X_train: Any,
     Y_train: Any,
@@ -512,7 +510,7 @@ def comp_empirical_gcv(
     -------
     $ensemble_and_risks
 
-    $cgcv_references
+    $references Bellec et al., 2024
 
     Examples
     --------

@@ -125,8 +125,8 @@ def check_ignores_labels(
     margin = 0 if relabelled is None else _CLEAR_SHARE * np.abs(labelled - relabelled).mean()
     if with_labels + margin < effect_of_order(relabelled, keeps_labels=False):
         raise InputError(
-            "The model reads the index of X_train, but a resample repeats rows, so its fit gets a "
-            "new index. Put what the model needs into a column, as X_train.reset_index() does."
+            "The model reads the index of X, but a resample repeats rows, so its fit gets a "
+            "new index. Put what the model needs into a column, as X.reset_index() does."
         )
 
 

@@ -5,7 +5,6 @@ them, tuning picks far too flexible a model, and instability comes out several t
 """
 
 import inspect
-import warnings
 from collections.abc import Iterator
 from numbers import Real
 from typing import Any
@@ -19,7 +18,7 @@ from sklearn.linear_model import RidgeClassifierCV, RidgeCV
 from sklearn.multioutput import ClassifierChain, RegressorChain
 from sklearn.preprocessing import TargetEncoder
 
-from dask_stability.errors import StabilityWarning
+from dask_stability.errors import warn
 from dask_stability.study.follow_up import is_records
 from dask_stability.study.parts import (
     OwnSearch,
@@ -120,11 +119,9 @@ class Origins:
         untraced = np.full(len(content), _NO_ROW)
         if self.clusters is None and np.bincount(self.rows).max() == 1:  # nothing to keep together
             return untraced, np.arange(len(content))
-        warnings.warn(
+        warn(
             f"The rows that reach {step} {UNTRACED}, as an earlier "
-            "step resamples or perturbs them. Only identical rows are kept in one fold.",
-            StabilityWarning,
-            stacklevel=1,
+            "step resamples or perturbs them. Only identical rows are kept in one fold."
         )
         return untraced, pd.factorize(content)[0]
 

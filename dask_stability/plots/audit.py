@@ -9,13 +9,22 @@ import pandas as pd
 import xarray as xr
 from matplotlib.axes import Axes
 
+from dask_stability.docstrings import documented
 from dask_stability.errors import check_count
 from dask_stability.plots import style
 from dask_stability.plots.style import Sketch
 from dask_stability.reducers.bands import read_again
 from dask_stability.reducers.instability.intervals import LEVEL, instability_interval
 from dask_stability.reducers.instability.summary import instability
-from dask_stability.reducers.views import compared, is_out_of_bag, numbers_of, one_class, study_of
+from dask_stability.reducers.views import (
+    Result,
+    as_dataset,
+    compared,
+    is_out_of_bag,
+    numbers_of,
+    one_class,
+    study_of,
+)
 from dask_stability.study.plan import Array
 
 _MOST_VALUES = 2_000_000  # that a plot brings into memory
@@ -78,8 +87,9 @@ def _bins(values: Array, n_bins: int) -> list[Array]:
     return np.split(order, starts[1:])
 
 
+@documented
 def plot_prediction_instability(
-    result: xr.Dataset,
+    result: Result,
     ax: Axes | None = None,
     max_points: int = _N_POINTS,
     random_state: int | None = 0,
@@ -94,12 +104,7 @@ def plot_prediction_instability(
     true, the refits that left a point out are drawn against their mean. An audit of labels gets a
     table instead, of the classes that the refits give to each original class.
 
-    Parameters
-    ----------
-    result : xarray.Dataset
-        An audit. If it has several candidates or outputs, select one first.
-    ax : matplotlib.axes.Axes, optional
-        Where to draw. By default, in a new figure.
+    $parameters
     max_points : int, default 400
         The most points to draw as dots. The lines use every point.
     random_state : int or None, default 0
@@ -108,33 +113,19 @@ def plot_prediction_instability(
         Whether to draw the lines.
     n_bins : int, default 25
         How closely the lines follow the points; a larger number smooths less.
-    class_label : optional
-        The class whose probability is used. By default the audit's event, or else the second of
-        two classes.
 
-    Returns
-    -------
-    matplotlib.axes.Axes
-        The axes that were drawn on.
+    $axes
 
-    References
-    ----------
-    Riley and Collins (2023). Stability of clinical prediction models developed using statistical
-    or machine learning methods. Biometrical Journal 65, 2200302.
+    $references Riley and Collins, 2023
 
     Examples
     --------
-    >>> import matplotlib.pyplot as plt
-    >>> from sklearn.datasets import load_diabetes
-    >>> from sklearn.linear_model import Ridge
-    >>> import dask_stability as dst
-    >>> X, y = load_diabetes(return_X_y=True)
-    >>> audit = dst.bootstrap_predictions(Ridge(0.1), X, y, n_bootstrap=20, random_state=0)
+    $audit_of_numbers
     >>> ax = dst.plot_prediction_instability(audit)
     >>> ax.get_xlabel(), ax.get_ylabel()
     ('Original prediction', 'Refitted prediction')
-    >>> plt.close(ax.figure)
     """
+    result = as_dataset(result)
     sketch = prediction_instability(
         result,
         class_label,
@@ -222,8 +213,9 @@ def _draw_label_moves(audit: xr.Dataset, ax: Axes, values: Array, base: Array) -
     return style.finish(ax, style.reference(audit, "class"), "Refitted class", legend=None)
 
 
+@documented
 def plot_mape_by_prediction(
-    result: xr.Dataset, ax: Axes | None = None, n_bins: int = _N_MAPE_BINS, class_label: Any = None
+    result: Result, ax: Axes | None = None, n_bins: int = _N_MAPE_BINS, class_label: Any = None
 ) -> Axes:
     """Plot which predictions move most: low ones, middling ones or high ones.
 
@@ -231,41 +223,22 @@ def plot_mape_by_prediction(
     percentile of their MAPE in each bin. A point's MAPE is the mean absolute distance between a
     refit's prediction and the original. It is in the units of the prediction, not a percentage.
 
-    Parameters
-    ----------
-    result : xarray.Dataset
-        An audit. If it has several candidates or outputs, select one first.
-    ax : matplotlib.axes.Axes, optional
-        Where to draw. By default, in a new figure.
+    $parameters
     n_bins : int, default 20
         The most bins, which hold about equally many points. Labels get one bin for each class.
-    class_label : optional
-        The class whose probability is used. By default the audit's event, or else the second of
-        two classes.
 
-    Returns
-    -------
-    matplotlib.axes.Axes
-        The axes that were drawn on.
+    $axes
 
-    References
-    ----------
-    Riley and Collins (2023). Stability of clinical prediction models developed using statistical
-    or machine learning methods. Biometrical Journal 65, 2200302.
+    $references Riley and Collins, 2023
 
     Examples
     --------
-    >>> import matplotlib.pyplot as plt
-    >>> from sklearn.datasets import load_diabetes
-    >>> from sklearn.linear_model import Ridge
-    >>> import dask_stability as dst
-    >>> X, y = load_diabetes(return_X_y=True)
-    >>> audit = dst.bootstrap_predictions(Ridge(0.1), X, y, n_bootstrap=20, random_state=0)
+    $audit_of_numbers
     >>> ax = dst.plot_mape_by_prediction(audit, n_bins=10)
     >>> ax.get_ylabel()
     'Mean absolute prediction error (MAPE)'
-    >>> plt.close(ax.figure)
     """
+    result = as_dataset(result)
     return mape_by_prediction(result, class_label, n_bins=n_bins).plot(ax)
 
 
@@ -308,37 +281,25 @@ def _mape_label(audit: xr.Dataset) -> str:
     return "Out-of-bag MAPE" if is_out_of_bag(audit) else "Mean absolute prediction error (MAPE)"
 
 
-def plot_convergence(result: xr.Dataset, ax: Axes | None = None) -> Axes:
+@documented
+def plot_convergence(result: Result, ax: Axes | None = None) -> Axes:
     """Plot MAPE as refits are added, to show whether there were enough of them.
 
     The band is two Monte Carlo standard errors on each side. If it is still too wide for your
     purpose at the right edge, raise ``n_bootstrap``: four times the refits halve its width.
 
-    Parameters
-    ----------
-    result : xarray.Dataset
-        An audit. If it has several candidates or outputs, select one first.
-    ax : matplotlib.axes.Axes, optional
-        Where to draw. By default, in a new figure.
+    $parameters
 
-    Returns
-    -------
-    matplotlib.axes.Axes
-        The axes that were drawn on.
+    $axes
 
     Examples
     --------
-    >>> import matplotlib.pyplot as plt
-    >>> from sklearn.datasets import load_diabetes
-    >>> from sklearn.linear_model import Ridge
-    >>> import dask_stability as dst
-    >>> X, y = load_diabetes(return_X_y=True)
-    >>> audit = dst.bootstrap_predictions(Ridge(0.1), X, y, n_bootstrap=20, random_state=0)
+    $audit_of_numbers
     >>> ax = dst.plot_convergence(audit)
     >>> ax.get_xlabel()
     'Number of refits'
-    >>> plt.close(ax.figure)
     """
+    result = as_dataset(result)
     return convergence(result, instability(style.one_model(result), ["mape_per_refit"])).plot(ax)
 
 

@@ -11,16 +11,19 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator, NullFormatter
 
+from dask_stability.docstrings import documented
 from dask_stability.errors import InputError
 from dask_stability.plots import style
 from dask_stability.reducers.ensembles.choice import risk_curves
 from dask_stability.reducers.instability.frontier import frontier_table, pareto_front
+from dask_stability.reducers.views import as_dataset
 
 _WIDEST_LINEAR = 50  # a ratio of instabilities, beyond which the steadiest would merge at 0
 _MOST_FINELY_TICKED = 2000  # members; beyond it, labels at 2 and 5 as well as 1 would collide
 _INSTABILITY = {"pairwise": "Pairwise instability", "mape": "Mean absolute prediction error (MAPE)"}
 
 
+@documented
 def plot_stability_frontier(
     result: Any, ax: Axes | None = None, annotate: bool = True, metric: str = "instability"
 ) -> Axes:
@@ -29,35 +32,24 @@ def plot_stability_frontier(
     The frontier is the candidates that no other beats on both counts. They are filled and joined,
     and the rest are hollow. Bars are two Monte Carlo standard errors of instability on each side.
 
-    Parameters
-    ----------
+    $parameters
     result : DataFrame, dict of DataFrame or xarray.Dataset
         What `stability_frontier` returns; a dict of such tables, by the name of each family of
         models; or a frontier's store, opened with `open_predictions`.
-    ax : matplotlib.axes.Axes, optional
-        Where to draw. By default, in a new figure.
     annotate : bool, default True
         Whether to write the settings beside the points of the frontier, where they fit.
     metric : {"instability", "mape", "pairwise"}, default "instability"
         The column to put on the horizontal axis. The default is the one that the frontier used.
 
-    Returns
-    -------
-    matplotlib.axes.Axes
-        The axes that were drawn on.
+    $axes
 
     Examples
     --------
-    >>> import matplotlib.pyplot as plt
-    >>> from sklearn.datasets import load_diabetes
-    >>> from sklearn.linear_model import Ridge
-    >>> import dask_stability as dst
-    >>> X, y = load_diabetes(return_X_y=True)
+    $diabetes
     >>> table = dst.stability_frontier(Ridge(), {"alpha": [0.1, 3]}, X, y, n_bootstrap=10)
     >>> ax = dst.plot_stability_frontier(table, metric="mape")
     >>> ax.get_xlabel()
     'Mean absolute prediction error (MAPE), lower is steadier'
-    >>> plt.close(ax.figure)
     """
     table, attrs = _frontier_points(result, metric)
     if not (isinstance(metric, str) and metric in table):
@@ -78,6 +70,7 @@ def plot_stability_frontier(
 
 def _frontier_points(result: Any, metric: str) -> tuple[pd.DataFrame, Mapping[Any, Any]]:
     """One table with a ``family`` column, and the attrs that name its score and instability."""
+    result = as_dataset(result)
     if isinstance(result, xr.Dataset) and "score" in result.data_vars:
         result = frontier_table(result)
     if isinstance(result, pd.DataFrame):
@@ -144,43 +137,30 @@ def _brief(settings: str) -> str:
     return re.sub(r"\b\w+__(?=\w+=)|\bestimator=", "", settings)
 
 
+@documented
 def plot_risk_curve(result: Any, ax: Axes | None = None) -> Axes:
     """Plot each candidate's estimated risk against the number of members in the ensemble.
 
     Risk here is the expected loss on new data, so lower is better. Once a curve is flat, more
     members gain nothing. The six best candidates are named, and a star marks a search's choice.
 
-    Parameters
-    ----------
+    $parameters
     result : EnsembleSearchCV, xarray.Dataset or xarray.DataArray
         A fitted search; what `ensemble_predictions` returns; or the curves of `ecv_risk`,
         `gcv_risk`, `cgcv_risk` or `holdout_risk`.
-    ax : matplotlib.axes.Axes, optional
-        Where to draw. By default, in a new figure.
 
-    Returns
-    -------
-    matplotlib.axes.Axes
-        The axes that were drawn on.
+    $axes
 
-    References
-    ----------
-    Du, Patil, Roeder and Kuchibhotla (2024). Extrapolated cross-validation for randomized
-    ensembles. Journal of Computational and Graphical Statistics.
+    $references Du et al., 2024
 
     Examples
     --------
-    >>> import matplotlib.pyplot as plt
-    >>> from sklearn.datasets import load_diabetes
+    $diabetes
     >>> from sklearn.ensemble import BaggingRegressor
-    >>> from sklearn.linear_model import Ridge
-    >>> import dask_stability as dst
-    >>> X, y = load_diabetes(return_X_y=True)
     >>> members = dst.ensemble_predictions(BaggingRegressor(Ridge(), random_state=0), X, y)
     >>> ax = dst.plot_risk_curve(dst.ecv_risk(members, [1, 3, 10, 30, 100]))
     >>> ax.get_xlabel()
     'Number of members'
-    >>> plt.close(ax.figure)
     """
     risk, ax = risk_curves(result), style.axes(ax)
     is_finite = np.isfinite(risk["n_estimators"].values)

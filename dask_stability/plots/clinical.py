@@ -8,12 +8,21 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 
+from dask_stability.docstrings import documented
 from dask_stability.errors import InputError
 from dask_stability.plots import style
 from dask_stability.plots.style import Sketch
 from dask_stability.reducers.instability import curves as clinical
 from dask_stability.reducers.instability.intervals import classification_instability
-from dask_stability.reducers.views import CENTRE, is_out_of_bag, numbers_of, study_of, with_centre
+from dask_stability.reducers.views import (
+    CENTRE,
+    Result,
+    as_dataset,
+    is_out_of_bag,
+    numbers_of,
+    study_of,
+    with_centre,
+)
 from dask_stability.study.plan import Array
 
 # More curves or dots than these would take longer to draw, and show no more.
@@ -21,51 +30,33 @@ _MOST_CURVES = 200
 _MOST_DOTS = 20_000
 
 
+@documented
 def plot_classification_instability(
-    result: xr.Dataset, ax: Axes | None = None, threshold: float = 0.5, class_label: Any = None
+    result: Result, ax: Axes | None = None, threshold: float = 0.5, class_label: Any = None
 ) -> Axes:
     """Plot how often the refits reverse each point's decision, against its original prediction.
 
     The heights are those of `classification_instability`. They peak at the threshold, and the
     narrower the peak, the fewer decisions depend on the training sample.
 
-    Parameters
-    ----------
-    result : xarray.Dataset
+    $parameters
+    result : Audit or xarray.Dataset
         An audit of numbers or probabilities, with one candidate and one output.
-    ax : matplotlib.axes.Axes, optional
-        Where to draw. By default, in a new figure.
     threshold : float, default 0.5
         Predictions above it count as positive. For probabilities, any but 0.5 needs a known event.
-    class_label : optional
-        The class whose probability is used. By default the audit's event, or else the second of
-        two classes.
 
-    Returns
-    -------
-    matplotlib.axes.Axes
-        The axes that were drawn on.
+    $axes
 
-    References
-    ----------
-    Riley and Collins (2023). Stability of clinical prediction models developed using statistical
-    or machine learning methods. Biometrical Journal 65, 2200302.
+    $references Riley and Collins, 2023
 
     Examples
     --------
-    >>> import matplotlib.pyplot as plt
-    >>> from sklearn.datasets import load_breast_cancer
-    >>> from sklearn.linear_model import LogisticRegression
-    >>> import dask_stability as dst
-    >>> X, y = load_breast_cancer(return_X_y=True)
-    >>> size, is_malignant = X[:, :1], y == 0
-    >>> options = {"n_bootstrap": 20, "random_state": 0, "prediction_method": "predict_proba"}
-    >>> audit = dst.bootstrap_predictions(LogisticRegression(), size, is_malignant, **options)
+    $audit_of_risks
     >>> ax = dst.plot_classification_instability(audit, threshold=0.2)
     >>> ax.get_ylabel()
     'Share of refits on the other side'
-    >>> plt.close(ax.figure)
     """
+    result = as_dataset(result)
     return crossings(result, class_label, threshold=threshold).plot(ax)
 
 
@@ -75,12 +66,12 @@ def crossings(result: xr.Dataset, class_label: Any, *, threshold: float) -> Sket
     audit = style.one_model(result)
     _, original, event = numbers_of(audit, class_label)
     found = classification_instability(audit, threshold, class_label=class_label)
-    needs = found["classification_instability"].data, original.data
+    needs = found["classification_instability"].data, original.data, found["standard_error"].data
     return Sketch(needs, partial(_draw_crossings, audit, event, threshold))
 
 
 def _draw_crossings(
-    audit: xr.Dataset, event: Any, threshold: float, ax: Axes, shares: Array, base: Array
+    audit: xr.Dataset, event: Any, threshold: float, ax: Axes, shares: Array, base: Array, _: Array
 ) -> Axes:
     has_share = ~np.isnan(shares)
     shares, base = shares[has_share], base[has_share]
@@ -115,47 +106,31 @@ def _draw_curves(ax: Axes, x: Array, curves: xr.Dataset) -> None:
     ax.plot(x, curves["original"], color=style.BLUE, lw=2, label=typical)
 
 
+@documented
 def plot_calibration_stability(
-    result: xr.Dataset, ax: Axes | None = None, class_label: Any = None
+    result: Result, ax: Axes | None = None, class_label: Any = None
 ) -> Axes:
     """Plot the calibration curves of the original model and of the first 200 refits.
 
     The curves are those of `calibration_stability`. Where they fan out, a model from another
     training sample could be poorly calibrated, even if the original follows the diagonal.
 
-    Parameters
-    ----------
-    result : xarray.Dataset
+    $parameters
+    result : Audit or xarray.Dataset
         An audit of numbers or probabilities, with its outcomes, one candidate and one output.
-    ax : matplotlib.axes.Axes, optional
-        Where to draw. By default, in a new figure.
-    class_label : optional
-        The class whose probability is used. By default the audit's event, or else the second of
-        two classes.
 
-    Returns
-    -------
-    matplotlib.axes.Axes
-        The axes that were drawn on.
+    $axes
 
-    References
-    ----------
-    Riley and Collins (2023). Stability of clinical prediction models developed using statistical
-    or machine learning methods. Biometrical Journal 65, 2200302.
+    $references Riley and Collins, 2023
 
     Examples
     --------
-    >>> import matplotlib.pyplot as plt
-    >>> from sklearn.datasets import load_diabetes
-    >>> from sklearn.linear_model import Ridge
-    >>> import dask_stability as dst
-    >>> X, y = load_diabetes(return_X_y=True)
-    >>> audit = dst.bootstrap_predictions(Ridge(0.1), X, y, n_bootstrap=20, random_state=0)
+    $audit_of_numbers
     >>> ax = dst.plot_calibration_stability(audit)
     >>> ax.get_xlabel(), ax.get_ylabel()
     ('Prediction', 'Mean observed outcome')
-    >>> plt.close(ax.figure)
     """
+    result = as_dataset(result)
     return calibration(result, class_label).plot(ax)
 
 
@@ -183,54 +158,31 @@ def _draw_calibration(labels: tuple[str, str], ax: Axes, curves: xr.Dataset) -> 
     return style.finish(ax, *labels, "upper left")
 
 
+@documented
 def plot_decision_curve_stability(
-    result: xr.Dataset, ax: Axes | None = None, thresholds: Any = None, class_label: Any = None
+    result: Result, ax: Axes | None = None, thresholds: Any = None, class_label: Any = None
 ) -> Axes:
     """Plot the decision curves of the original model and of the first 200 refits.
 
     The curves are those of `decision_curve_stability`. A model is useful at the thresholds where
     its net benefit is above that of treating all and that of treating none.
 
-    Parameters
-    ----------
-    result : xarray.Dataset
+    $parameters
+    result : Audit or xarray.Dataset
         An audit of probabilities, with its outcomes and one candidate.
-    ax : matplotlib.axes.Axes, optional
-        Where to draw. By default, in a new figure.
-    thresholds : sequence of float, optional
-        The risks at which to draw. By default, from 0 to the 99th percentile of the original
-        risks, but no further than 0.95.
-    class_label : optional
-        The class that is the event. By default the audit's event; if it has none, this is needed.
 
-    Returns
-    -------
-    matplotlib.axes.Axes
-        The axes that were drawn on.
+    $axes
 
-    References
-    ----------
-    Vickers and Elkin (2006). Decision curve analysis: a novel method for evaluating prediction
-    models. Medical Decision Making 26, 565-574.
-
-    Riley and Collins (2023). Stability of clinical prediction models developed using statistical
-    or machine learning methods. Biometrical Journal 65, 2200302.
+    $references Vickers and Elkin, 2006; Riley and Collins, 2023
 
     Examples
     --------
-    >>> import matplotlib.pyplot as plt
-    >>> from sklearn.datasets import load_breast_cancer
-    >>> from sklearn.linear_model import LogisticRegression
-    >>> import dask_stability as dst
-    >>> X, y = load_breast_cancer(return_X_y=True)
-    >>> size, is_malignant = X[:, :1], y == 0
-    >>> options = {"n_bootstrap": 20, "random_state": 0, "prediction_method": "predict_proba"}
-    >>> audit = dst.bootstrap_predictions(LogisticRegression(), size, is_malignant, **options)
+    $audit_of_risks
     >>> ax = dst.plot_decision_curve_stability(audit)
     >>> ax.get_ylabel()
     'Net benefit'
-    >>> plt.close(ax.figure)
     """
+    result = as_dataset(result)
     return decision_curves(result, class_label, thresholds=thresholds).plot(ax)
 
 

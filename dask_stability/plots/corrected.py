@@ -7,6 +7,7 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 
+from dask_stability.docstrings import documented
 from dask_stability.errors import InputError
 from dask_stability.plots import clinical, style
 from dask_stability.plots.style import Sketch
@@ -16,6 +17,7 @@ from dask_stability.reducers.validation.curves import (
     corrected_calibration,
     corrected_decision_curve,
 )
+from dask_stability.reducers.views import Result, as_dataset
 from dask_stability.study.plan import Array
 
 _LEVEL = 0.95
@@ -35,8 +37,9 @@ class _Series(NamedTuple):
     dashes: Any
 
 
+@documented
 def plot_corrected_calibration(
-    result: xr.Dataset,
+    result: Result,
     ax: Axes | None = None,
     *,
     method: str = "auto",
@@ -50,47 +53,25 @@ def plot_corrected_calibration(
     are too high. A histogram of the predictions at all rows, censored or not, shows where the
     curve rests on few. A single curve is drawn with the apparent, uncorrected one beside it.
 
-    Parameters
-    ----------
-    result : xarray.Dataset
+    $parameters
+    result : Audit or xarray.Dataset
         An audit of numbers or probabilities at its own training rows. Up to six candidates each
         get a curve.
-    ax : matplotlib.axes.Axes, optional
-        Where to draw. By default, in a new figure.
-    method : {"auto", "optimism", "oob", ".632", ".632+"}, default "auto"
-        How to correct, as in `corrected_performance`. ``"auto"`` makes the same choice as there.
-    level : float, default 0.95
-        The confidence level of the band.
-    class_label : optional
-        The class whose probability is used. By default the audit's event, or else the second of
-        two classes.
     by : array-like, str, DataFrame, list or dict, optional
         Up to six subgroups, as in `summarize`, which each get a curve. Select one candidate first.
 
-    Returns
-    -------
-    matplotlib.axes.Axes
-        The axes that were drawn on.
+    $axes
 
-    References
-    ----------
-    Harrell, Lee and Mark (1996). Multivariable prognostic models: issues in developing models,
-    evaluating assumptions and adequacy, and measuring and reducing errors. Statistics in Medicine
-    15, 361-387.
+    $references Harrell et al., 1996
 
     Examples
     --------
-    >>> import matplotlib.pyplot as plt
-    >>> from sklearn.datasets import load_diabetes
-    >>> from sklearn.linear_model import Ridge
-    >>> import dask_stability as dst
-    >>> X, y = load_diabetes(return_X_y=True)
-    >>> audit = dst.bootstrap_predictions(Ridge(0.1), X, y, n_bootstrap=20, random_state=0)
+    $audit_of_numbers
     >>> ax = dst.plot_corrected_calibration(audit)
     >>> ax.get_xlabel(), ax.get_ylabel()
     ('Prediction', 'Mean observed outcome')
-    >>> plt.close(ax.figure)
     """
+    result = as_dataset(result)
     audit, codes = _comparable(result, by)
     curves = corrected_calibration(
         audit, method, level=level, class_label=class_label, n_steps=N_STEPS, by=by
@@ -113,8 +94,9 @@ def calibration_from(
     return Sketch(needs, partial(_draw_calibration, audit, event, level, codes))
 
 
+@documented
 def plot_corrected_decision_curve(
-    result: xr.Dataset,
+    result: Result,
     ax: Axes | None = None,
     thresholds: Any = None,
     *,
@@ -129,53 +111,24 @@ def plot_corrected_decision_curve(
     lies above both treating all and treating none. A single curve is drawn with the apparent,
     uncorrected one beside it.
 
-    Parameters
-    ----------
-    result : xarray.Dataset
+    $parameters
+    result : Audit or xarray.Dataset
         An audit of probabilities at its own training rows. Up to six candidates each get a curve.
-    ax : matplotlib.axes.Axes, optional
-        Where to draw. By default, in a new figure.
-    thresholds : sequence of float, optional
-        The risks at which to draw. By default, from 0 to the 99th percentile of the original
-        risks, but no further than 0.95.
-    method : {"auto", "optimism", "oob", ".632", ".632+"}, default "auto"
-        How to correct, as in `corrected_performance`. ``"auto"`` makes the same choice as there.
-    level : float, default 0.95
-        The confidence level of the band.
-    class_label : optional
-        The class that is the event. By default the audit's event; if it has none, this is needed.
     by : array-like, str, DataFrame, list or dict, optional
         Up to six subgroups, as in `summarize`, which each get a curve. Select one candidate first.
 
-    Returns
-    -------
-    matplotlib.axes.Axes
-        The axes that were drawn on.
+    $axes
 
-    References
-    ----------
-    Vickers and Elkin (2006). Decision curve analysis: a novel method for evaluating prediction
-    models. Medical Decision Making 26, 565-574.
-
-    Harrell, Lee and Mark (1996). Multivariable prognostic models: issues in developing models,
-    evaluating assumptions and adequacy, and measuring and reducing errors. Statistics in Medicine
-    15, 361-387.
+    $references Vickers and Elkin, 2006; Harrell et al., 1996
 
     Examples
     --------
-    >>> import matplotlib.pyplot as plt
-    >>> from sklearn.datasets import load_breast_cancer
-    >>> from sklearn.linear_model import LogisticRegression
-    >>> import dask_stability as dst
-    >>> X, y = load_breast_cancer(return_X_y=True)
-    >>> size, is_malignant = X[:, :1], y == 0
-    >>> options = {"n_bootstrap": 20, "random_state": 0, "prediction_method": "predict_proba"}
-    >>> audit = dst.bootstrap_predictions(LogisticRegression(), size, is_malignant, **options)
+    $audit_of_risks
     >>> ax = dst.plot_corrected_decision_curve(audit)
     >>> ax.get_ylabel()
     'Net benefit'
-    >>> plt.close(ax.figure)
     """
+    result = as_dataset(result)
     audit = _comparable(result, by)[0]
     event = views.numbers_of(audit, class_label).event
     if thresholds is None and event is not None:

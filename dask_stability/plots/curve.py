@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
+from dask_stability.docstrings import documented
 from dask_stability.errors import InputError, check_option
 from dask_stability.plots import style
 from dask_stability.reducers.sample_size.required import (
@@ -25,6 +26,7 @@ _N_STEPS = 100
 _MOST_BANDS = 3  # more would hide each other
 
 
+@documented
 def plot_stability_curve(
     curve: xr.Dataset, ax: Axes | None = None, *, metric: str = "mape", mape: float | None = None
 ) -> Axes:
@@ -34,21 +36,15 @@ def plot_stability_curve(
     size of the data or to the target, within the 95% band that `required_sample_size` uses. Sizes
     that it leaves out, as their fits are constant, are crossed out.
 
-    Parameters
-    ----------
+    $parameters
     curve : xarray.Dataset
         From `stability_curve`. Each candidate and output gets a line.
-    ax : matplotlib.axes.Axes, optional
-        By default, a new figure.
     metric : {"mape", "pairwise", "score"}
         The figure to draw.
     mape : float, optional
         A target, drawn as a level line with a star at the size that it needs.
 
-    Returns
-    -------
-    matplotlib.axes.Axes
-        The axes that were drawn on.
+    $axes
 
     Examples
     --------

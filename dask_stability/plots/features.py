@@ -8,6 +8,7 @@ import xarray as xr
 from matplotlib.axes import Axes
 
 from dask_stability.attributes.names import for_readers
+from dask_stability.docstrings import documented
 from dask_stability.errors import check_count, check_option
 from dask_stability.plots import style
 from dask_stability.plots.style import Sketch
@@ -17,13 +18,15 @@ from dask_stability.reducers.structure import (
     most_notable,
     selects,
 )
+from dask_stability.reducers.views import Result, as_dataset
 
 _LONGEST_NAME = 30  # characters, which leave the bars most of the width
 _UNITS = {"coefficients": "Coefficient", "importances": "Importance"}
 
 
+@documented
 def plot_feature_stability(
-    result: xr.Dataset,
+    result: Result,
     ax: Axes | None = None,
     *,
     show: str = "auto",
@@ -32,26 +35,18 @@ def plot_feature_stability(
 ) -> Axes:
     """Plot how often each predictor is selected, or the range of its values over the refits.
 
-    Parameters
-    ----------
-    result : xarray.Dataset
+    $parameters
+    result : Audit or xarray.Dataset
         An audit of one model that recorded coefficients or importances. With coefficients for
         several classes or outputs, select one first, as in ``audit.sel(classes="a")``.
-    ax : matplotlib.axes.Axes, optional
-        Where to draw. By default, in a new figure.
     show : {"auto", "selection", "range"}
         ``"selection"`` gives each predictor a bar as long as its selection frequency, divided by
         sign. ``"range"`` shows the middle 95% of its values, and the original's. ``"auto"`` shows
         the selection if the refits select, on average, under 90% of the predictors.
     max_features : int
         How many predictors to show: those most often selected, or with the largest values.
-    recorded : str, optional
-        Which recorded values to read, as in `feature_stability`.
 
-    Returns
-    -------
-    matplotlib.axes.Axes
-        The axes that were drawn on.
+    $axes
 
     Examples
     --------
@@ -64,6 +59,7 @@ def plot_feature_stability(
     >>> plot_feature_stability(audit, Figure().add_subplot()).get_xlabel()
     'Share of refits that select it'
     """
+    result = as_dataset(result)
     check_option("show", show, ("auto", "selection", "range"))
     check_count("max_features", max_features, 1)
     return features(result, show=show, max_features=max_features, recorded=recorded).plot(ax)

@@ -89,7 +89,8 @@ def only_one_along(result: xr.Dataset, dims: Iterable[Any]) -> xr.Dataset:
             choice = f"sel({dim}={first!r})" if isinstance(first, str) else f"isel({dim}=0)"
             raise InputError(
                 f"The audit has {result.sizes[dim]} values along {dim!r}. Choose one, as in "
-                f"audit.{choice}."
+                f"audit.{choice}"
+                + ("; or from an Audit, with model=." if dim == "candidate" else ".")
             )
         result = result.squeeze(dim)
     return result

@@ -7,8 +7,10 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from dask_stability.docstrings import documented
 from dask_stability.errors import InputError, check_level
 from dask_stability.reducers.bands import check_two_refits, reduce_points, require
+from dask_stability.reducers.views import Result, as_dataset
 from dask_stability.study.plan import OF_ORIGINAL, Array
 
 _BY_DEFAULT = "coefficients", "importances"
@@ -18,8 +20,9 @@ _NOT_RECORDED = (
 )
 
 
+@documented
 def feature_stability(
-    audit: xr.Dataset, *, recorded: str | None = None, level: float = 0.95
+    audit: Result, *, recorded: str | None = None, level: float = 0.95
 ) -> xr.Dataset:
     """Say how often each predictor is selected, how often its sign holds, and how far it ranges.
 
@@ -28,13 +31,9 @@ def feature_stability(
     selection frequencies of *d* predictors in *B* refits, and *k* their sum, the stability index is
     ``1 - mean(p (1 - p)) B / (B - 1) / ((k / d) (1 - k / d))``.
 
-    Parameters
-    ----------
-    audit : xarray.Dataset
+    $parameters
+    audit : Audit or xarray.Dataset
         From `bootstrap_predictions` with ``record="coefficients"`` or ``"importances"``.
-    recorded : str, optional
-        Which recorded values to read. By default the coefficients, or failing those the
-        importances. It may also name a function that returned one number for each predictor.
     level : float
         The share of the refits that lie between ``lower`` and ``upper``.
 
@@ -49,10 +48,7 @@ def feature_stability(
         always selected. ``n_refits`` counts the refits that are read; with several classes, one
         that lacks a class is left out for it. Other dimensions, such as ``classes``, are kept.
 
-    References
-    ----------
-    Nogueira, Sechidis and Brown (2018). On the stability of feature selection algorithms. Journal
-    of Machine Learning Research 18(174).
+    $references Nogueira et al., 2018
 
     Examples
     --------
@@ -64,6 +60,7 @@ def feature_stability(
     >>> feature_stability(audit)["selection_frequency"].sel(feature=["age", "bmi"]).values
     array([0., 1.])
     """
+    audit = as_dataset(audit)
     check_level(level)
     refits, original = along_features(audit, recorded)
     is_counted = refits.notnull()
@@ -166,15 +163,15 @@ _NO_SPLITS = "This needs an audit of a decision tree that was run with record='s
 _MOST_PAIRS = 2**22  # of trees, compared at once: 32 MB
 
 
-def tree_stability(audit: xr.Dataset) -> xr.Dataset:
+@documented
+def tree_stability(audit: Result) -> xr.Dataset:
     """Say how far the refits of a decision tree test the same predictors, in the same order.
 
     Thresholds play no part. Every refit counts at every point, also in an out-of-bag audit. Read
     these beside the predictions' instability: a useless stump can be perfectly stable.
 
-    Parameters
-    ----------
-    audit : xarray.Dataset
+    $parameters
+    audit : Audit or xarray.Dataset
         From `bootstrap_predictions` with ``record="splits"``.
 
     Returns
@@ -202,6 +199,7 @@ def tree_stability(audit: xr.Dataset) -> xr.Dataset:
     >>> float(tree_stability(audit)["root_agreement"])
     0.43
     """
+    audit = as_dataset(audit)
     tested, paths = (require(audit, name, _NO_SPLITS) for name in ("split_feature", "path"))
     check_two_refits(tested)
     if "point" in tested.dims or "node" in paths.dims:

@@ -95,7 +95,7 @@ class HoldsDataset:
 Result = xr.Dataset | HoldsDataset
 
 
-def as_dataset(result: Any) -> Any:
+def as_dataset(result: Result) -> xr.Dataset:
     return result.dataset if isinstance(result, HoldsDataset) else result
 
 

@@ -1,5 +1,6 @@
 """What a report says about the values that an audit recorded of each fit."""
 
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -13,7 +14,7 @@ from dask_stability.plots import features as plots
 from dask_stability.plots.style import Sketch
 from dask_stability.reducers.structure import most_notable, selects, tree_stability
 from dask_stability.report import withheld
-from dask_stability.report.drafts import Draft, Part, add_pictures, attempt
+from dask_stability.report.drafts import Draft, add_pictures, attempt
 from dask_stability.report.sections import Section
 from dask_stability.report.subject import Subject
 from dask_stability.report.wording import listed, number
@@ -71,7 +72,7 @@ def _predictors(subject: Subject, kind: str) -> Draft:
 
 def _write_predictors(
     subject: Subject, kind: str, about: str, section: Section, sketch: Sketch
-) -> Part:
+) -> Section:
     [stability] = sketch.needs
     is_selective = selects(stability)
     ordered = most_notable(stability, by_selection=is_selective)
@@ -106,7 +107,7 @@ def _write_predictors(
         )
         section.text += f" {finding}"
     done: dict[str, Any] = {kind: True} | ({"stability index": True} if has_index else {})
-    return Part(section, finding=finding, about=subject.name, done=done)
+    return replace(section, finding=finding, about=subject.name, done=done)
 
 
 def _as_text(value: Any) -> str:
@@ -127,7 +128,7 @@ def _is_tuned(value: Any) -> bool:
     return bool(value == value)
 
 
-def _write_parameters(section: Section, refits: xr.DataArray, original: xr.DataArray) -> Part:
+def _write_parameters(section: Section, refits: xr.DataArray, original: xr.DataArray) -> Section:
     section.text = "The values that tuning chose, for all rows and for the resamples."
     section.columns = ["Parameter", "Original", "Refits"]
     for name, own, values in zip(
@@ -141,10 +142,10 @@ def _write_parameters(section: Section, refits: xr.DataArray, original: xr.DataA
             low, middle, high = map(number, np.percentile(chosen, [2.5, 50, 97.5]))
             said = f"median {middle}; 95% from {low} to {high}"
         section.rows.append([name, _as_text(own) if _is_tuned(own) else "not tuned", said])
-    return Part(section, done={BEST_PARAMS: True})
+    return replace(section, done={BEST_PARAMS: True})
 
 
-def _write_tree(subject: Subject, section: Section, figures: xr.Dataset, roots: Any) -> Part:
+def _write_tree(subject: Subject, section: Section, figures: xr.Dataset, roots: Any) -> Section:
     section.text = "Whether the refits test the same predictors, whatever their thresholds."
     section.columns = ["Figure", "Value", "Meaning"]
     meanings = {
@@ -161,10 +162,10 @@ def _write_tree(subject: Subject, section: Section, figures: xr.Dataset, roots: 
     first = _commonest(names.get(root, "nothing") for root in roots.astype(str))
     finding = f"The refits split first on {first}."
     section.notes = [finding, *withheld.note_on(subject.audit, [first])]
-    return Part(section, finding=finding, about=subject.name, done={"splits": True})
+    return replace(section, finding=finding, about=subject.name, done={"splits": True})
 
 
-def _write_functions(audit: xr.Dataset, section: Section, *arrays: xr.DataArray) -> Part:
+def _write_functions(audit: xr.Dataset, section: Section, *arrays: xr.DataArray) -> Section:
     section.text = "What the recorded functions gave. The range is no confidence interval."
     section.columns = ["Value", "Original", "Median", "2.5%", "97.5%", "Refits that have it"]
     n_values = sum(original.size for original in arrays[1::2])
@@ -183,7 +184,7 @@ def _write_functions(audit: xr.Dataset, section: Section, *arrays: xr.DataArray)
     section.notes = withheld.note_on(audit, (row[0] for row in section.rows))
     if n_values > _MOST_ROWS:
         section.text += f" Only the first {_MOST_ROWS} of {n_values:,} values are shown."
-    return Part(section)
+    return section
 
 
 def inside_methods(done: Any) -> list[str]:

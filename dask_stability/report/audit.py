@@ -1,5 +1,6 @@
-"""What a report says about an audit: which sections it has, and in what order."""
+"""The sections about an audit that a report, a command and a display each have."""
 
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,20 +11,23 @@ from dask_stability.metrics.table import reported_names
 from dask_stability.reducers.instability.summary import FIGURES, instability, run_counts
 from dask_stability.reducers.validation.performance import corrected_performance
 from dask_stability.reducers.views import is_out_of_bag, meaning_of, study_of
+from dask_stability.report import wording
 from dask_stability.report.attributes import inside_drafts
-from dask_stability.report.classification import choose_threshold, classification_drafts
+from dask_stability.report.classification import Threshold, choose_threshold, classification_drafts
 from dask_stability.report.comparison import comparison_drafts
-from dask_stability.report.data import data_section
-from dask_stability.report.drafts import Draft, Part, attempt, finish, is_refusal, refused
+from dask_stability.report.data import data_section, provenance
+from dask_stability.report.drafts import Draft, attempt, finish, is_refusal, refused
 from dask_stability.report.methods import methods_section
 from dask_stability.report.performance import performance_draft, validate
-from dask_stability.report.sections import Section, provenance
+from dask_stability.report.sections import Page, Section
 from dask_stability.report.stability import instability_draft, least_stable_draft
 from dask_stability.report.subgroups import subgroups_draft
 from dask_stability.report.subject import (
+    Events,
     candidates_shown,
     choose_events,
     has_named_models,
+    preview,
     subjects,
 )
 from dask_stability.report.wording import listed, number
@@ -31,71 +35,123 @@ from dask_stability.report.wording import listed, number
 _MOST_OUTPUTS = 8  # each has a page's worth of plots
 
 
-def audit_sections(
-    audit: xr.Dataset, *, class_label: Any, threshold: float | None, by: Any
-) -> tuple[list[str], list[Section]]:
-    """Return the findings, and the sections that back them."""
+def audit_report(audit: xr.Dataset, *, class_label: Any, threshold: Any, by: Any) -> Page:
     if {"refit", "point"} & set(audit["task"].dims):
         raise InputError("For a report, select refits and points with isel or sel, not with where.")
-    described = audit.isel(output=slice(_MOST_OUTPUTS), missing_dims="ignore")
-    parts = finish(described, _drafts(described, class_label, threshold, by))
-    findings = _findings(parts)
-    if audit.sizes.get("output", 1) > _MOST_OUTPUTS:
-        findings.append(f"Only the first {_MOST_OUTPUTS} outputs are shown.")
-    done = {name: fact for part in parts for name, fact in part.done.items()}
-    return findings, [
-        data_section(audit, class_label),
-        *(part.section for part in parts),
-        *provenance(audit.attrs, _facts(audit)),
-        methods_section(described, done),
-    ]
-
-
-def _drafts(audit: xr.Dataset, class_label: Any, given_threshold: Any, by: Any) -> list[Draft]:
     events = choose_events(audit, class_label)
-    threshold = choose_threshold(audit, events, given_threshold)
+    contents = _Contents(
+        events=events,
+        class_label=class_label,
+        threshold=choose_threshold(audit, events, threshold),
+        by=by,
+        has_attributes=True,
+        is_whole=True,
+    )
+    page = _page(audit, contents)
+    done = {name: fact for section in page.sections for name, fact in section.done.items()}
+    return page.showing(
+        data_section(audit, class_label),
+        *page.sections,
+        *provenance(audit.attrs, _facts(audit)),
+        methods_section(_first_outputs(audit), done),
+    )
+
+
+def audit_printout(audit: xr.Dataset, *, threshold: Any = None, by: Any = None) -> Page:
+    """For a terminal. Of what was recorded, only a model's selection or its splits is shown."""
+    events = choose_events(audit, None)
+    contents = _Contents(
+        events=events,
+        threshold=None if threshold is None else choose_threshold(audit, events, threshold),
+        by=by,
+        has_attributes="best_params" in audit or "split_feature" in audit,
+    )
+    return _page(audit, contents)
+
+
+def audit_display(audit: xr.Dataset) -> Page:
+    """The findings, the scores and one plot; of a preview, if the audit is large."""
+    audit, caveats = preview(audit)
+    page = _page(audit, _Contents(events=choose_events(audit, None), has_main_plot=True))
+    has_several = audit.sizes.get("candidate", 1) > 1
+    topics = ("Models side by side", "Candidates") if has_several else ("Performance",)
+    tables = [replace(s, notes=[]) for s in page.sections if s.title.startswith(topics)]
+    pictures = next(s for s in page.sections if s.title.startswith("Instability")).pictures
+    design = study_of(audit).design
+    if design.harmed_by_copies and not design.scheme.is_subsample:
+        caveats.append(wording.leak_note(design))
+    if n_failed := len(audit.attrs.get("failures", ())):
+        caveats.append(f"The figures leave out {wording.counted(n_failed, 'refit')} that failed.")
+    tables = [replace(table, pictures=[]) for table in tables]
+    return Page(page.title, page.findings + caveats, [*tables, Section("", pictures=pictures)])
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Contents:
+    """What is wanted beside instability and the scores."""
+
+    events: Events
+    class_label: Any = None
+    threshold: Threshold | None = None
+    by: Any = None
+    has_attributes: bool = False
+    has_main_plot: bool = False
+    is_whole: bool = False  # with every plot and curve, and the least stable cases
+
+
+def _first_outputs(audit: xr.Dataset) -> xr.Dataset:
+    return audit.isel(output=slice(_MOST_OUTPUTS), missing_dims="ignore")
+
+
+def _page(audit: xr.Dataset, contents: _Contents) -> Page:
+    is_validated = study_of(audit).design.at_training_rows
+    title = "Validation and stability" if is_validated else "Prediction stability"
+    described = _first_outputs(audit)
+    page = Page.of(title, finish(described, _drafts(described, contents)))
+    if audit.sizes.get("output", 1) > _MOST_OUTPUTS:
+        page.findings.append(f"Only the first {_MOST_OUTPUTS} outputs are shown.")
+    return page
+
+
+def _drafts(audit: xr.Dataset, contents: _Contents) -> list[Draft]:
+    class_label, is_whole = contents.class_label, contents.is_whole
     positions = {"candidate": candidates_shown(audit)} if "candidate" in audit.dims else {}
     shown = audit.isel(positions)
     summary = instability(audit, [*FIGURES, "mape_per_point", "mape_per_refit"])
     if shown.sizes == audit.sizes:
-        validated = attempt(validate, audit, class_label, method="auto")
+        validated = attempt(validate, audit, class_label, method="auto", with_curves=is_whole)
         scores = validated if is_refusal(validated) else validated.scores
         of_all = None if is_refusal(validated) else validated
     else:  # those shown take the method that all the candidates call for
-        scores = validated = attempt(_lead_scores, audit, class_label)
+        scores = validated = attempt(_headline_scores, audit, class_label)
         if not is_refusal(scores):
-            validated = attempt(validate, shown, class_label, method=scores["method"].item())
+            method = scores["method"].item()
+            validated = attempt(validate, shown, class_label, method, with_curves=is_whole)
         of_all = None
-    drafts = comparison_drafts(audit, summary[list(FIGURES)], scores, of_all)
-    if is_refusal(validated):
-        drafts.append(refused("Performance", validated))
-    for subject in subjects(shown, events):
+    overall = validated if is_refusal(validated) else validated.scores
+    n_plots = None if is_whole else int(contents.has_main_plot)
+    drafts = []
+    for subject in subjects(shown, contents.events):
         own_summary = summary.isel(positions).isel(subject.position)
+        drafts.append(instability_draft(subject, own_summary, n_plots=n_plots))
         if not is_refusal(validated):
             drafts.append(performance_draft(subject, validated))
-        drafts.append(instability_draft(subject, own_summary))
-        drafts += classification_drafts(subject, threshold)
-        drafts += inside_drafts(subject)
-        if by is not None:
-            overall = validated if is_refusal(validated) else validated.scores
-            drafts.append(subgroups_draft(subject, by, class_label, overall))
-        drafts.append(least_stable_draft(subject, own_summary))
-    return drafts
+        drafts += classification_drafts(subject, contents.threshold)
+        drafts += inside_drafts(subject) if contents.has_attributes else []
+        if contents.by is not None:
+            drafts.append(
+                subgroups_draft(subject, contents.by, class_label, overall, contents.threshold)
+            )
+        drafts += [least_stable_draft(subject, own_summary)] if is_whole else []
+    if is_refusal(validated):
+        drafts.insert(1, refused("Performance", validated))
+    return comparison_drafts(audit, summary[list(FIGURES)], scores, of_all) + drafts
 
 
-def _lead_scores(audit: xr.Dataset, class_label: Any) -> xr.Dataset:
+def _headline_scores(audit: xr.Dataset, class_label: Any) -> xr.Dataset:
     """Of every candidate. Only one of a grid is worth all the scores and curves."""
     headline = reported_names(meaning_of(audit, class_label))[0]
     return corrected_performance(audit, scores=headline, class_label=class_label).compute()
-
-
-def _findings(parts: list[Part]) -> list[str]:
-    """A paragraph for each model."""
-    by_model: dict[str, list[str]] = {}
-    for part in parts:
-        if part.finding:
-            by_model.setdefault(part.about, []).append(part.finding)
-    return [(f"{name}: " if name else "") + " ".join(said) for name, said in by_model.items()]
 
 
 def _facts(audit: xr.Dataset) -> dict[str, Any]:

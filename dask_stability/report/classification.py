@@ -1,5 +1,6 @@
 """What a report says about decisions that another sample would reverse."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,10 +13,10 @@ from dask_stability.reducers import views
 from dask_stability.reducers.instability.intervals import as_thresholds
 from dask_stability.reducers.views import study_of
 from dask_stability.report import data
-from dask_stability.report.drafts import Draft, Part, attempt
-from dask_stability.report.sections import Section, picture
+from dask_stability.report.drafts import Draft, attempt
+from dask_stability.report.sections import Picture, Section
 from dask_stability.report.subject import Events, Subject
-from dask_stability.report.wording import how_many, number, percent
+from dask_stability.report.wording import how_many, number, percent, with_error
 from dask_stability.study.plan import Array
 
 #: A decision counts as doubtful when more than these shares of the refits reverse it.
@@ -61,22 +62,22 @@ def classification_drafts(subject: Subject, threshold: Threshold | None) -> list
         Draft(
             subject.title(f"Classification as {event}" if len(labels) > 1 else "Classification"),
             [attempt(clinical.crossings, subject.audit, event, threshold=threshold.value)],
-            partial(_write, subject.audit, event, threshold, named),
+            partial(_write, subject, event, threshold, named),
         )
         for event in labels
     ]
 
 
 def _write(
-    audit: xr.Dataset,
+    subject: Subject,
     event: Any,
     threshold: Threshold,
     named: str,
     section: Section,
     sketch: Sketch,
-) -> Part:
-    shares, predictions = sketch.needs
-    has_share = ~np.isnan(shares)
+) -> Section:
+    shares, predictions, error = sketch.needs
+    audit, has_share = subject.audit, ~np.isnan(shares)
     shares, predictions = shares[has_share], predictions[has_share]
     why = "as you asked"
     if threshold.source:
@@ -87,10 +88,17 @@ def _write(
     other_side = "refits that put it on the other side from the original model"
     if views.is_out_of_bag(audit):
         other_side = "its out-of-bag refits that put it on the other side from their mean"
+    what = study_of(audit).prediction_name(event)
     section.text = (
-        f"The threshold for the {study_of(audit).prediction_name(event)} is {threshold.value:g}, {why}. A point's "
-        f"classification instability index is the share of {other_side}."
+        f"The threshold for the {what} is {threshold.value:g}, {why}. A point's classification "
+        f"instability index is the share of {other_side}."
     )
+    if len(shares) and not threshold.source:
+        share, error = with_error(100 * shares.mean(), 100 * error)
+        section.finding = (
+            f"At a threshold of {threshold.value:g} for the {what}, a refit reverses the decision "
+            f"for {share}% of cases (standard error {error})."
+        )
     section.columns = ["Points", "Number", "Mean index"]
     section.columns += [f"Index above {share:.0%}" for share in _DOUBTFUL]
     is_above = predictions > threshold.value
@@ -100,8 +108,10 @@ def _write(
         ["At or below it", *_cells(shares[~is_above])],
     ]
     caption = "How often a refit would reverse the decision for a point."
-    section.pictures = [picture(caption, sketch.plot)] if len(shares) else []
-    return Part(section, done={"threshold": threshold, "classified_as": named})
+    section.pictures = [Picture(caption, sketch.plot)] if len(shares) else []
+    return replace(
+        section, about=subject.name, done={"threshold": threshold, "classified_as": named}
+    )
 
 
 def _cells(shares: Array) -> list[str]:

@@ -1,5 +1,6 @@
 """What a report says about several models, or the candidates of a grid, side by side."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,9 +11,9 @@ from dask_stability.plots.choice import plot_stability_frontier
 from dask_stability.reducers.instability.summary import in_terms_of_risk
 from dask_stability.report import scores as names
 from dask_stability.report import wording
-from dask_stability.report.drafts import Draft, Part, add_pictures, selected
+from dask_stability.report.drafts import Draft, add_pictures, selected
 from dask_stability.report.performance import Validated
-from dask_stability.report.sections import Section, picture
+from dask_stability.report.sections import Picture, Section
 from dask_stability.report.subject import candidates_shown, has_named_models, outputs_of
 from dask_stability.report.wording import number, with_error
 
@@ -51,7 +52,7 @@ def _write_overview(
     summary: xr.Dataset,
     scores: Any,
     *sketches: Any,
-) -> Part:
+) -> Section:
     summary, of_what = in_terms_of_risk(audit, summary), wording.squared_figures_of(audit)
     labels, text, done = audit["settings"].values, ["All saw the same resamples."], {}
     columns = {"Model" if has_named_models(audit) else "Settings": list(labels)}
@@ -73,7 +74,7 @@ def _write_overview(
         done["score name"] = score_name
         if "output" not in audit.coords:
             caption = "Filled points are beaten by no other on both counts."
-            section.pictures = [picture(caption, partial(plot_stability_frontier, audit))]
+            section.pictures = [Picture(caption, partial(plot_stability_frontier, audit))]
     mapes, errors = zip(
         *map(with_error, summary["mape"].values, summary["mape_standard_error"].values), strict=True
     )
@@ -88,10 +89,10 @@ def _write_overview(
     section.text = " ".join(text)
     section.set_table(columns)
     add_pictures(section, captions, sketches)
-    return Part(section, done=done)
+    return replace(section, done=done)
 
 
-def _write_pair(at: int, section: Section, scores: xr.Dataset) -> Part:
+def _write_pair(at: int, section: Section, scores: xr.Dataset) -> Section:
     reference, other = (scores.isel(candidate=position) for position in (0, at))
     labels = reference["settings"].item(), other["settings"].item()
     section.text = f"Corrected scores. A difference is {labels[1]} minus {labels[0]}."
@@ -109,4 +110,4 @@ def _write_pair(at: int, section: Section, scores: xr.Dataset) -> Part:
     headline = names.in_order(scores)[0]
     gap = names.in_words(names.difference(other.sel(score=headline)))
     finding = f"The corrected difference in {names.in_a_sentence(headline)} is {gap}."
-    return Part(section, finding=finding, about=section.title)
+    return replace(section, finding=finding, about=section.title)

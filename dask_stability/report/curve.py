@@ -1,5 +1,6 @@
 """What a report says about a curve."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -20,9 +21,10 @@ from dask_stability.reducers.sample_size.required import (
     selected,
 )
 from dask_stability.reducers.views import study_of
+from dask_stability.report.data import provenance
 from dask_stability.report.methods import software
-from dask_stability.report.sections import Section, picture, provenance
-from dask_stability.report.subject import has_named_models
+from dask_stability.report.sections import Page, Picture, Section
+from dask_stability.report.subject import has_named_models, preview
 from dask_stability.report.wording import (
     counted,
     listed,
@@ -32,11 +34,24 @@ from dask_stability.report.wording import (
     with_interval,
 )
 
+_HOW_TO_GO_ON = (
+    "In brackets are Monte Carlo standard errors. The curve is an xarray Dataset, and "
+    "required_sample_size gives the rows that a target needs."
+)
 _MOST_FINDINGS = 6  # a larger grid is left to the tables
 
 
-def curve_sections(curve: xr.Dataset, target: float | None) -> tuple[list[str], list[Section]]:
-    """Return the findings, and the sections that back them."""
+def curve_display(curve: xr.Dataset) -> Page:
+    """The findings, the table and the plot of MAPE; of a preview, if the curve is large."""
+    curve, caveats = preview(curve)
+    page = curve_report(curve, None)
+    pictures, table = page.sections[:2]
+    sections = [replace(table, notes=[_HOW_TO_GO_ON]), Section("", pictures=pictures.pictures[:1])]
+    return Page(page.title, page.findings + caveats, sections)
+
+
+def curve_report(curve: xr.Dataset, target: float | None) -> Page:
+    """Its sections start with the plots, the table, and for a ``target`` the rows that it needs."""
     for name in "n_redeals", "n_failed_pairs":
         require(curve, name, f"A report needs the curve's {name!r}. Pass it with all variables.")
     curve = selected(curve)
@@ -53,7 +68,8 @@ def curve_sections(curve: xr.Dataset, target: float | None) -> tuple[list[str], 
     if target is not None:
         sections.append(_needed(lines, target))
     methods = Section("Methods", " ".join(_methods(curve, lines, target)))
-    return findings, [*sections, *provenance(curve.attrs, _facts(curve)), methods]
+    sections += *provenance(curve.attrs, _facts(curve)), methods
+    return Page("Stability and sample size", findings, sections)
 
 
 def _finding(line: Line, target: float | None) -> str:
@@ -61,8 +77,8 @@ def _finding(line: Line, target: float | None) -> str:
     mape, error = with_error(last["mape"], last["mape_standard_error"])
     said = [] if target is None else [answer_for(line, target).message]
     said.append(
-        f"With {int(last['train_size']):,} training rows, the MAPE of the {study_of(last).prediction_name()} is "
-        f"{mape} (standard error {error})."
+        f"With {int(last['train_size']):,} training rows, the MAPE of the "
+        f"{study_of(last).prediction_name()} is {mape} (standard error {error})."
     )
     if target is None and line.caveat:  # which an answer includes
         said.append(line.caveat)
@@ -76,10 +92,10 @@ def _finding(line: Line, target: float | None) -> str:
 
 def _pictures(figures: xr.Dataset, target: float | None) -> Section:
     caption = "Bars are two Monte Carlo standard errors. Any shading is a 95% band."
-    pictures = [picture(caption, partial(plot_stability_curve, figures, mape=target))]
+    pictures = [Picture(caption, partial(plot_stability_curve, figures, mape=target))]
     if "score" in figures:
         caption = "The score of the same fits, on rows that they did not see."
-        pictures.append(picture(caption, partial(plot_stability_curve, figures, metric="score")))
+        pictures.append(Picture(caption, partial(plot_stability_curve, figures, metric="score")))
     text = (
         "MAPE is the mean absolute prediction error: how far a prediction typically lies from "
         "its average over training samples, in the units of the prediction. It is not a "
@@ -226,7 +242,8 @@ def _measures(curve: xr.Dataset) -> list[str]:
         where = "the rows in neither subset"
     else:
         where = f"those of {counted(n_points, 'selected row')} that were in neither subset"
-    gap = f"the mean absolute difference in the {study_of(curve).prediction_name()} between the two fits of a pair"
+    what = study_of(curve).prediction_name()
+    gap = f"the mean absolute difference in the {what} between the two fits of a pair"
     if study_of(curve).outcome.has_labels:
         gap = "the share of points at which the two fits of a pair predicted different classes"
     elif study_of(curve).outcome.has_risks and curve.sizes.get("classes", 1) > 2:

@@ -1,5 +1,6 @@
-"""What a report says about the data. A fact that an old store lacks is left out."""
+"""What a report says about the data and the run. A fact that an old store lacks is left out."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,12 @@ from dask_stability.metrics.rows import EventSource
 from dask_stability.reducers import views
 from dask_stability.reducers.views import event_of, study_of
 from dask_stability.report.sections import Section
+from dask_stability.report.withheld import without_column_lists, without_message
 from dask_stability.report.wording import counted, how_many, number, percent, time
 from dask_stability.study.follow_up import FollowUp
 from dask_stability.study.plan import Array
 
+_MOST_FAILURES = 20  # that are listed; the rest mostly repeat their causes
 _MOST_CLASSES = 12  # that are counted one by one
 
 
@@ -165,3 +168,39 @@ def _observed_follow_up(audit: xr.Dataset) -> dict[str, str]:
         "Risk by the horizon": f"{percent(observed_risk(audit, 1))} (Kaplan-Meier{weighted})",
         "Median follow-up": f"{median_text} (reverse Kaplan-Meier{weighted})",
     }
+
+
+def provenance(attrs: Mapping[Any, Any], extra: Mapping[str, Any]) -> list[Section]:
+    """Failures and warnings, then how the run was made."""
+    engine = attrs["engine"]
+    if ", " in attrs.get("refits_by_engine", ""):
+        engine = f"refits by {attrs['refits_by_engine']}"
+    engine = engine.replace("sklearn", "the estimator's own fit")
+    facts = {
+        "Model": without_column_lists(attrs["model"]),
+        "Training rows": number(attrs["n_training_rows"]),
+        **extra,
+    }
+    facts |= {"Seed": attrs["random_state"], "Engine": engine, "Versions": attrs["versions"]}
+    how = Section("How the run was made", rows=[list(fact) for fact in facts.items()])
+    return [_problems(attrs["failures"], attrs["warnings"]), how]
+
+
+def _problems(failures: Sequence[str], warned: Sequence[str]) -> Section:
+    section = Section("Failures and warnings")
+    if not failures:
+        section.text = "No fit failed." if warned else "No fit failed, and none gave a warning."
+    elif len(failures) == 1:
+        section.text = "1 refit failed and is left out of every figure."
+    else:
+        section.text = f"{len(failures):,} refits failed and are left out of every figure."
+    if len(failures) > _MOST_FAILURES:
+        section.text += f" The first {_MOST_FAILURES} are listed."
+    section.rows = [["Failure", without_message(text)] for text in failures[:_MOST_FAILURES]]
+    section.rows += [["Warning", without_message(text)] for text in warned]
+    if section.rows:
+        section.notes = [
+            "Messages are left out, as they may quote the data. They are in the result's attrs, "
+            "under failures and warnings."
+        ]
+    return section

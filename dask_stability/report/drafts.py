@@ -1,7 +1,7 @@
 """Sections whose figures are still lazy, so that one reading of the predictions serves them all."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import xarray as xr
@@ -9,17 +9,7 @@ import xarray as xr
 from dask_stability.errors import InputError
 from dask_stability.plots.style import Sketch
 from dask_stability.reducers.bands import compute_together
-from dask_stability.report.sections import Section, picture
-
-
-@dataclass
-class Part:
-    """A finished section, and what the top and the end of the page take from it."""
-
-    section: Section
-    finding: str = ""
-    about: str = ""  # the model that the finding is about, if there are several
-    done: dict[str, Any] = field(default_factory=dict)  # what the methods paragraph may claim
+from dask_stability.report.sections import Picture, Section
 
 
 @dataclass(frozen=True)
@@ -32,7 +22,7 @@ class Draft:
 
     title: str
     needs: Sequence[Any]
-    write: Callable[..., Part]
+    write: Callable[..., Section]
 
 
 def attempt(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
@@ -52,25 +42,25 @@ def selected(result: Any, position: dict[str, int]) -> Any:
     return result.isel(position) if isinstance(result, xr.Dataset) else result
 
 
-def finish(audit: xr.Dataset, drafts: Sequence[Draft]) -> list[Part]:
+def finish(audit: xr.Dataset, drafts: Sequence[Draft]) -> list[Section]:
     """Compute all that the drafts need, and write them."""
     computed = compute_all(audit, [draft.needs for draft in drafts])
-    parts = []
+    sections = []
     for draft, needs in zip(drafts, computed, strict=True):
         if is_refusal(needs[0]):
-            parts.append(_say_why(Section(draft.title), needs[0]))
+            sections.append(_say_why(Section(draft.title), needs[0]))
         else:
-            parts.append(draft.write(Section(draft.title), *needs))
-    return parts
+            sections.append(draft.write(Section(draft.title), *needs))
+    return sections
 
 
 def refused(title: str, refusal: InputError) -> Draft:
     return Draft(title, [refusal], _say_why)
 
 
-def _say_why(section: Section, refusal: InputError) -> Part:
+def _say_why(section: Section, refusal: InputError) -> Section:
     section.text = f"This is not given. {refusal}"
-    return Part(section)
+    return section
 
 
 def compute_all(audit: xr.Dataset, lists: Sequence[Sequence[Any]]) -> Sequence[Sequence[Any]]:
@@ -91,6 +81,6 @@ def add_pictures(
     """Draw each sketch, or say why it was refused."""
     for caption, sketch in zip(captions, sketches, strict=True):
         if isinstance(sketch, Sketch):
-            section.pictures.append(picture(caption, sketch.plot))
+            section.pictures.append(Picture(caption, sketch.plot))
         elif (note := f"A plot is not given. {sketch}") not in section.notes:
             section.notes.append(note)

@@ -11,6 +11,7 @@ import numpy as np
 import xarray as xr
 
 from dask_stability import __version__
+from dask_stability.docstrings import REFERENCES
 from dask_stability.metrics.table import BY_NAME
 from dask_stability.reducers import views
 from dask_stability.reducers.instability.summary import run_counts
@@ -24,27 +25,6 @@ from dask_stability.report.withheld import without_column_lists
 from dask_stability.report.wording import counted, listed
 from dask_stability.study.plan import OWN_FIT
 
-#: Each is listed if the paragraph cites it.
-_REFERENCES = {
-    "Austin and Steyerberg, 2019": "Austin PC, Steyerberg EW (2019). The Integrated Calibration "
-    "Index (ICI) and related metrics for quantifying the calibration of logistic regression "
-    "models. Statistics in Medicine 38, 4051-4065.",
-    "Efron and Tibshirani, 1997": "Efron B, Tibshirani R (1997). Improvements on cross-validation: "
-    "the .632+ bootstrap method. Journal of the American Statistical Association 92, 548-560.",
-    "Graf et al., 1999": "Graf E, Schmoor C, Sauerbrei W, Schumacher M (1999). Assessment and "
-    "comparison of prognostic classification schemes for survival data. Statistics in Medicine "
-    "18, 2529-2545.",
-    "Harrell et al., 1996": "Harrell FE, Lee KL, Mark DB (1996). Multivariable prognostic models: "
-    "issues in developing models, evaluating assumptions and adequacy, and measuring and reducing "
-    "errors. Statistics in Medicine 15, 361-387.",
-    "Nogueira et al., 2018": "Nogueira S, Sechidis K, Brown G (2018). On the stability of feature "
-    "selection algorithms. Journal of Machine Learning Research 18(174), 1-54.",
-    "Riley and Collins, 2023": "Riley RD, Collins GS (2023). Stability of clinical prediction "
-    "models developed using statistical or machine learning methods. Biometrical Journal 65, "
-    "2200302.",
-    "Vickers and Elkin, 2006": "Vickers AJ, Elkin EB (2006). Decision curve analysis: a novel "
-    "method for evaluating prediction models. Medical Decision Making 26, 565-574.",
-}
 _PLUMBING = "numpy", "scipy", "pandas"  # their versions are left to the table of the run
 _LONGEST_TITLE = 100  # characters; a pipeline's is code, and is left to the table of the run
 _MOST_NAMES = 10  # of models, in a sentence
@@ -69,7 +49,7 @@ def methods_section(audit: xr.Dataset, done: Mapping[str, Any]) -> Section:
         *software(audit),
     ]
     text = " ".join(sentences)
-    cited = [reference for citation, reference in _REFERENCES.items() if citation in text]
+    cited = [reference for citation, reference in REFERENCES.items() if citation in text]
     return Section("Methods", text, notes=cited)
 
 

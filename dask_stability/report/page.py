@@ -1,23 +1,21 @@
 """Write a report."""
 
 import os
-import re
 from pathlib import Path
 from typing import Any
 
 import xarray as xr
-from jinja2 import Environment, PackageLoader
 
+from dask_stability.docstrings import documented
 from dask_stability.errors import InputError
-from dask_stability.reducers.views import study_of
-from dask_stability.report.audit import audit_sections
-from dask_stability.report.curve import curve_sections
-from dask_stability.report.search import search_sections
+from dask_stability.reducers.views import as_dataset
+from dask_stability.report.audit import audit_report
+from dask_stability.report.curve import curve_report
+from dask_stability.report.search import search_report
 from dask_stability.report.withheld import without_rare_classes
 
-_INTERVAL = re.compile(r"\((\S+ to \S+|95% CI)\)")
 
-
+@documented
 def write_report(
     result: Any,
     path: str | os.PathLike[str],
@@ -36,18 +34,12 @@ def write_report(
     For a curve, it has the plots, a table by training size, and a methods paragraph.
     No page names a category of under five rows.
 
-    Parameters
-    ----------
-    result : xarray.Dataset or fitted EnsembleSearchCV
+    $parameters
+    result : Audit, xarray.Dataset or fitted EnsembleSearchCV
         An audit, a curve, members' predictions or a search.
-    path : path
-        Of the page. A file that is there is replaced.
     class_label : optional
         The event. By default the audit's own; failing that, both of two classes, or the least
         stable of more.
-    threshold : float, optional
-        For the table and plot of classification instability. For probabilities, by default the
-        observed risk to two significant digits; other predictions then get neither.
     by : array-like or str, optional
         Subgroups of an audit's points, as `summarize` takes them. They get a table.
     mape : float, optional
@@ -69,44 +61,28 @@ def write_report(
     ...     write_report(curve, f"{folder}/curve.html", mape=5).name
     'curve.html'
     """
+    result = as_dataset(result)
     kind = result.attrs.get("kind") if isinstance(result, xr.Dataset) else None
     if mape is not None and kind != "curve":
         raise InputError("mape is a target for the result of stability_curve. Leave it out.")
     if kind == "audit":
-        title = (
-            "Validation and stability"
-            if study_of(result).design.at_training_rows
-            else "Prediction stability"
-        )
         result, class_label = without_rare_classes(result, class_label)
-        findings, sections = audit_sections(
-            result, class_label=class_label, threshold=threshold, by=by
-        )
+        page = audit_report(result, class_label=class_label, threshold=threshold, by=by)
     elif kind == "curve":
         of_audits = {"class_label": class_label, "threshold": threshold, "by": by}
         if given := [name for name, value in of_audits.items() if value is not None]:
             raise InputError(f"{given[0]} is for an audit, but this is a curve. Leave it out.")
-        title, (findings, sections) = "Stability and sample size", curve_sections(result, mape)
+        page = curve_report(result, mape)
     elif kind == "search" or hasattr(result, "risk_"):
         if by is not None:
             raise InputError(
                 "by divides the points of an audit, but this is a search. Leave it out."
             )
-        title, (findings, sections) = "Ensemble search", search_sections(result)
+        page = search_report(result)
     else:
         raise InputError(
             "result must be an audit, a curve, members' predictions or a fitted EnsembleSearchCV; "
             f"got {type(result).__name__}. For a frontier, pass open_predictions(store)."
         )
-    environment = Environment(loader=PackageLoader("dask_stability.report", "."), autoescape=True)
-    environment.filters["unbroken"] = _unbroken
-    page = environment.get_template("page.html").render(
-        title=title, findings=findings, sections=sections
-    )
-    Path(path).write_text(page, encoding="utf-8")
+    Path(path).write_text(page.html(is_document=True), encoding="utf-8")
     return Path(path)
-
-
-def _unbroken(cell: Any) -> str:
-    """A narrow column may wrap before an interval, but not within it."""
-    return _INTERVAL.sub(lambda found: found[0].replace(" ", "\N{NO-BREAK SPACE}"), str(cell))

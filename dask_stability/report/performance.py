@@ -1,5 +1,6 @@
 """What a report says about how a model would do on new data."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ from dask_stability.reducers.validation.performance import validation_of_scores
 from dask_stability.reducers.views import study_of
 from dask_stability.report import data
 from dask_stability.report import scores as names
-from dask_stability.report.drafts import Draft, Part, add_pictures, attempt, is_refusal
+from dask_stability.report.drafts import Draft, add_pictures, attempt, is_refusal
 from dask_stability.report.sections import Section
 from dask_stability.report.subject import Subject, has_curves
 from dask_stability.report.wording import like_interval
@@ -57,7 +58,9 @@ class Validated(NamedTuple):
         return found
 
 
-def validate(audit: xr.Dataset, class_label: Any, method: str) -> Validated:
+def validate(
+    audit: xr.Dataset, class_label: Any, method: str, *, with_curves: bool = True
+) -> Validated:
     validation, score_names = validation_of_scores(
         audit,
         method,
@@ -67,7 +70,7 @@ def validate(audit: xr.Dataset, class_label: Any, method: str) -> Validated:
         class_label=class_label,
         reference=None,
     )
-    curves = _curves(audit, class_label, validation.meaning)
+    curves = _curves(audit, class_label, validation.meaning) if with_curves else {}
     kinds = [kind for kind, curve in curves.items() if not is_refusal(curve)]
     scores, *found = scores_with_curves(audit, validation, score_names, [curves[k] for k in kinds])
     return Validated(scores, curves | dict(zip(kinds, found, strict=True)))
@@ -101,7 +104,7 @@ def _write(
     section: Section,
     scores: xr.Dataset,
     *sketches: Any,
-) -> Part:
+) -> Section:
     scores = scores.sel(score=names.in_order(scores))
     section.text = " ".join(
         [
@@ -122,18 +125,19 @@ def _write(
         done["undefined scores"] = True
     if scores["lower"].notnull().any():
         done["intervals"] = True
-    return Part(section, finding=_finding(scores), about=subject.name, done=done)
+    return replace(section, finding=_finding(scores), about=subject.name, done=done)
 
 
 def _finding(scores: xr.Dataset) -> str:
     headline = names.in_order(scores)[0]
-    score, how = scores.sel(score=headline), "for optimism"
+    score = scores.sel(score=headline)
     if score["corrected"].isnull():
         return ""
-    if scores["method"] == "oob":
-        how = "out of bag"
     value = names.in_words(names.corrected(score))
-    return f"Corrected {how}, {names.in_a_sentence(headline)} is {value}."
+    return (
+        f"On new cases, expect {names.in_a_sentence(headline)} to be {value}: that is "
+        f"{BY_NAME[headline].gloss}."
+    )
 
 
 def _notes(audit: xr.Dataset, scores: xr.Dataset) -> list[str]:

@@ -8,7 +8,9 @@ from dask_stability.report.wording import listed, with_interval
 
 def in_order(scores: xr.Dataset) -> list[str]:
     """The names of the scores, with the headline first. Out of bag, there is no ICI."""
-    absent = {"ici"} if (scores["method"] == "oob").any() else set()
+    absent = {
+        s.name for s in BY_NAME.values() if s.needs_all_rows and scores["method"] != "optimism"
+    }
     return [name for name in BY_NAME if name in scores["score"].values and name not in absent]
 
 

@@ -1,20 +1,22 @@
-"""What a report says about a search."""
+"""What a report says about a search, and a display about a search or a frontier."""
 
 from functools import partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from dask_stability.errors import InputError
-from dask_stability.plots.choice import plot_risk_curve
+from dask_stability.plots.choice import plot_risk_curve, plot_stability_frontier
 from dask_stability.reducers.ensembles.choice import (
     NEGATED,
     enough_members,
     risk_curves,
     score_name,
 )
-from dask_stability.report.sections import Section, picture, provenance
+from dask_stability.report.data import provenance
+from dask_stability.report.sections import Page, Picture, Section
 from dask_stability.report.wording import number, with_error
 
 _METHODS = {
@@ -48,8 +50,34 @@ def _names(risk: xr.DataArray) -> Any:
     return risk["settings"].values.ravel() if "settings" in risk.coords else ["the given settings"]
 
 
-def search_sections(result: Any) -> tuple[list[str], list[Section]]:
-    """Return the finding, and the sections that back it."""
+def frontier_display(table: pd.DataFrame) -> Page:
+    """What stands above a frontier's table, unless its columns have been changed."""
+    needed = {"settings", "score", "instability", "instability_standard_error", "on_frontier"}
+    if not (needed <= set(table.columns) and table["on_frontier"].any()):
+        return Page("", [], [])
+    front = table[table["on_frontier"]].sort_values("score", ascending=False)
+    best, steadiest = (
+        f"{row.settings} (score {number(row.score)}, instability {number(row.instability)})"
+        for row in (front.iloc[0], front.iloc[-1])
+    )
+    finding = f"No candidate scores better or is steadier than {best}."
+    if best != steadiest:
+        finding = (
+            f"Of {len(table):,} candidates, {len(front):,} are beaten by no other on both score "
+            f"and stability. They run from the best scorer, {best}, to the steadiest, {steadiest}."
+        )
+    picture = Picture("Filled points are on the frontier.", partial(plot_stability_frontier, table))
+    return Page("Frontier", [finding], [Section("", pictures=[picture])])
+
+
+def search_display(search: Any) -> Page:
+    page = search_report(search)
+    curve, table = page.sections[:2]
+    return page.showing(table, Section("", pictures=curve.pictures))
+
+
+def search_report(result: Any) -> Page:
+    """Its sections start with the plot of risk by size, and the table of candidates."""
     if isinstance(result, xr.Dataset) and "scoring" in result.attrs:
         raise InputError(
             f"These members were ranked by {result.attrs['scoring']}, and a store keeps no score. "
@@ -90,6 +118,6 @@ def search_sections(result: Any) -> tuple[list[str], list[Section]]:
     caveat = "The winner's estimate is a little hopeful, since it was chosen for being the best."
     table = Section("Candidates", f"{order} {caveat}", titles, rows[:_MOST_ROWS])
     plot = partial(plot_risk_curve, result if is_fitted else risk)
-    curve = Section("Risk at every size", pictures=[picture(caption, plot)])
+    curve = Section("Risk at every size", pictures=[Picture(caption, plot)])
     facts = {"Estimate": method, "Candidates": number(len(curves))}
-    return [finding], [curve, table, *provenance(risk.attrs, facts)]
+    return Page("Ensemble search", [finding], [curve, table, *provenance(risk.attrs, facts)])

@@ -1,78 +1,106 @@
-"""The pieces of a report, and how numbers and pictures are put into them."""
+"""Sections, and pages of them, as text or HTML.
+
+A report, a command's output and a notebook's display are three choices of the same sections.
+"""
 
 import base64
 import io
+import re
+import textwrap
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
 
+from jinja2 import Environment, PackageLoader
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
-from dask_stability.report.withheld import without_column_lists, without_message
-from dask_stability.report.wording import number
+from dask_stability.errors import printable
 
-_MOST_FAILURES = 20  # that are listed; the rest mostly repeat their causes
 _COMPRESSION = 3  # zlib's usual 6 is slower, for pictures only a tenth smaller
+_LINE_LENGTH = 100  # as in --help
+_INTERVAL = re.compile(r"\((\S+ to \S+|95% CI)\)")
+
+
+class Picture(NamedTuple):
+    """A plot that is drawn only if its page is wanted as HTML."""
+
+    caption: str
+    draw: Callable[[Axes], Any]
+
+    def png(self) -> str:
+        """In base 64."""
+        figure, data = Figure(figsize=(5.6, 4.1), dpi=150, layout="constrained"), io.BytesIO()
+        self.draw(figure.add_subplot())
+        # Figure.savefig would draw it twice.
+        FigureCanvasAgg(figure).print_png(data, pil_kwargs={"compress_level": _COMPRESSION})
+        return base64.b64encode(data.getvalue()).decode()
 
 
 @dataclass
 class Section:
-    """A heading, then any of: text, a table, pictures and notes. All text is escaped on output."""
+    """A heading, then any of: text, a table, notes and pictures. All text is escaped on output."""
 
     title: str
     text: str = ""
     columns: list[str] = field(default_factory=list)
     rows: list[list[Any]] = field(default_factory=list)
-    pictures: list[tuple[str, str]] = field(default_factory=list)  # PNG in base 64, and a caption
+    pictures: list[Picture] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # paragraphs, in smaller print
+    finding: str = ""  # a sentence for the top of the page
+    about: str = ""  # the model that the finding is about, if there are several
+    done: dict[str, Any] = field(default_factory=dict)  # what the methods paragraph may claim
 
     def set_table(self, columns: Mapping[str, Sequence[Any]]) -> None:
         """Fill the table from its columns, by heading."""
         self.columns = list(columns)
         self.rows = [list(row) for row in zip(*columns.values(), strict=True)]
 
-
-def picture(caption: str, draw: Callable[[Axes], Any]) -> tuple[str, str]:
-    figure, data = Figure(figsize=(5.6, 4.1), dpi=150, layout="constrained"), io.BytesIO()
-    draw(figure.add_subplot())
-    # Figure.savefig would draw it twice.
-    FigureCanvasAgg(figure).print_png(data, pil_kwargs={"compress_level": _COMPRESSION})
-    return base64.b64encode(data.getvalue()).decode(), caption
-
-
-def provenance(attrs: Mapping[Any, Any], extra: Mapping[str, Any]) -> list[Section]:
-    """Failures and warnings, then how the run was made."""
-    engine = attrs["engine"]
-    if ", " in attrs.get("refits_by_engine", ""):
-        engine = f"refits by {attrs['refits_by_engine']}"
-    engine = engine.replace("sklearn", "the estimator's own fit")
-    facts = {
-        "Model": without_column_lists(attrs["model"]),
-        "Training rows": number(attrs["n_training_rows"]),
-        **extra,
-    }
-    facts |= {"Seed": attrs["random_state"], "Engine": engine, "Versions": attrs["versions"]}
-    how = Section("How the run was made", rows=[list(fact) for fact in facts.items()])
-    return [_problems(attrs["failures"], attrs["warnings"]), how]
+    def as_text(self) -> str:
+        rows = [[*map(printable, row)] for row in [self.columns, *self.rows] if row]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        table = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        lines = [printable(self.title), _wrapped(self.text), *table, *map(_wrapped, self.notes)]
+        return "\n".join(filter(None, lines))
 
 
-def _problems(failures: Sequence[str], warned: Sequence[str]) -> Section:
-    section = Section("Failures and warnings")
-    if not failures:
-        section.text = "No fit failed." if warned else "No fit failed, and none gave a warning."
-    elif len(failures) == 1:
-        section.text = "1 refit failed and is left out of every figure."
-    else:
-        section.text = f"{len(failures):,} refits failed and are left out of every figure."
-    if len(failures) > _MOST_FAILURES:
-        section.text += f" The first {_MOST_FAILURES} are listed."
-    section.rows = [["Failure", without_message(text)] for text in failures[:_MOST_FAILURES]]
-    section.rows += [["Warning", without_message(text)] for text in warned]
-    if section.rows:
-        section.notes = [
-            "Messages are left out, as they may quote the data. They are in the result's attrs, "
-            "under failures and warnings."
-        ]
-    return section
+@dataclass(frozen=True)
+class Page:
+    """The findings, a paragraph for each model, and then the sections that back them."""
+
+    title: str
+    findings: list[str]
+    sections: list[Section]
+
+    @classmethod
+    def of(cls, title: str, sections: list[Section]) -> Self:
+        by_model: dict[str, list[str]] = {}
+        for section in sections:
+            if section.finding:
+                by_model.setdefault(section.about, []).append(section.finding)
+        findings = [f"{name}: " * bool(name) + " ".join(said) for name, said in by_model.items()]
+        return cls(title, findings, sections)
+
+    def showing(self, *sections: Section) -> Self:
+        """The same findings, above other sections."""
+        return replace(self, sections=list(sections))
+
+    def text(self) -> str:
+        parts = [*map(_wrapped, self.findings), *(section.as_text() for section in self.sections)]
+        return "\n\n".join(filter(None, parts))
+
+    def html(self, *, is_document: bool = False) -> str:
+        """For a notebook; or as a document that needs no other file."""
+        templates = Environment(loader=PackageLoader("dask_stability.report", "."), autoescape=True)
+        templates.filters["unbroken"] = _unbroken
+        return templates.get_template("page.html").render(page=self, is_document=is_document)
+
+
+def _wrapped(text: str) -> str:
+    return textwrap.fill(printable(text), _LINE_LENGTH, break_on_hyphens=False)
+
+
+def _unbroken(cell: Any) -> str:
+    """A narrow column may wrap before an interval, but not within it."""
+    return _INTERVAL.sub(lambda found: found[0].replace(" ", "\N{NO-BREAK SPACE}"), str(cell))

@@ -1,6 +1,9 @@
 """What a report says about how far predictions move, overall and in the worst cases."""
 
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -12,7 +15,7 @@ from dask_stability.reducers import views
 from dask_stability.reducers.instability.intervals import instability_interval
 from dask_stability.reducers.views import study_of
 from dask_stability.report import wording
-from dask_stability.report.drafts import Draft, Part, add_pictures, attempt, is_refusal
+from dask_stability.report.drafts import Draft, add_pictures, attempt, is_refusal
 from dask_stability.report.sections import Section
 from dask_stability.report.subject import Subject, has_curves
 from dask_stability.report.withheld import point_labels
@@ -21,36 +24,32 @@ from dask_stability.report.wording import number
 _N_CASES = 10  # few enough for a reader to look each one up
 
 
-def instability_draft(subject: Subject, summary: xr.Dataset) -> Draft:
-    captions, sketches = zip(*_sketches(subject, summary), strict=True)
-    write = partial(_write_instability, subject, captions)
-    return Draft(subject.title("Instability"), [summary, *sketches], write)
+def instability_draft(subject: Subject, summary: xr.Dataset, *, n_plots: int | None) -> Draft:
+    """With only the first ``n_plots``, unless that is None."""
+    plotted = list(islice(_sketches(subject, summary), n_plots))
+    write = partial(_write_instability, subject, [caption for caption, _ in plotted])
+    return Draft(subject.title("Instability"), [summary, *(each for _, each in plotted)], write)
 
 
-def _sketches(subject: Subject, summary: xr.Dataset) -> list[tuple[str, Any]]:
+def _sketches(subject: Subject, summary: xr.Dataset) -> Iterator[tuple[str, Any]]:
     """The plots that apply, each after its caption."""
     audit, events = subject.audit, subject.events.labels
-
-    def drawn(caption: str, sketch: Any, labels: list[Any]) -> list[tuple[str, Any]]:
-        return [(caption, attempt(sketch, audit, label)) for label in labels]
-
-    has_risks, first = study_of(audit).outcome.has_risks, events[:1]
-    found = drawn("A stable model keeps to the diagonal.", plots.prediction_instability, first)
-    found += drawn("Which predictions move most.", plots.mape_by_prediction, first)
+    caption = f"{subject.name}: " * bool(subject.name) + "A stable model keeps to the diagonal."
+    yield caption, attempt(plots.prediction_instability, audit, events[0])
+    yield "Which predictions move most.", attempt(plots.mape_by_prediction, audit, events[0])
     noise = " Each has its own rows, which widens the spread." if views.is_masked(audit) else ""
     if "outcome" in audit and has_curves(audit):
         caption = "Whether predictions match outcomes, refit by refit." + noise
-        found += drawn(caption, clinical.calibration, first)
-    if "outcome" in audit and has_risks:
+        yield caption, attempt(clinical.calibration, audit, events[0])
+    if "outcome" in audit and study_of(audit).outcome.has_risks:
         caption = "The benefit of acting on the model, refit by refit." + noise
-        found += drawn(caption, clinical.decision_curves, events)
-    caption = "A narrow band means that there were enough refits."
-    return [*found, (caption, plots.convergence(audit, summary))]
+        yield from ((caption, attempt(clinical.decision_curves, audit, event)) for event in events)
+    yield "A narrow band means that there were enough refits.", plots.convergence(audit, summary)
 
 
 def _write_instability(
     subject: Subject, captions: list[str], section: Section, summary: xr.Dataset, *sketches: Any
-) -> Part:
+) -> Section:
     audit = subject.audit
     section.text = f"{wording.mape_note(audit, summary)} {subject.events.note}".strip()
     section.columns = ["Figure", "Value", "Monte Carlo standard error"]
@@ -59,7 +58,7 @@ def _write_instability(
     done: dict[str, Any] = {"n_points_left_out": int(summary["n_points_left_out"])}
     if "outcome" in audit and has_curves(audit) and not any(map(is_refusal, sketches)):
         done |= {"curves of refits": True, "uses_outcomes": True}
-    return Part(section, finding=wording.finding(audit, summary), about=subject.name, done=done)
+    return replace(section, finding=wording.finding(audit, summary), about=subject.name, done=done)
 
 
 def least_stable_draft(subject: Subject, summary: xr.Dataset) -> Draft:
@@ -67,13 +66,13 @@ def least_stable_draft(subject: Subject, summary: xr.Dataset) -> Draft:
     return Draft(subject.title("Least stable cases"), [summary["mape_per_point"].data], write)
 
 
-def _write_least_stable(subject: Subject, section: Section, mape: Any) -> Part:
+def _write_least_stable(subject: Subject, section: Section, mape: Any) -> Section:
     audit = subject.audit
     n_cases = min(_N_CASES, np.sum(~np.isnan(mape)))
     worst = np.argsort(-mape, kind="stable")[:n_cases]  # NaN goes last
     if not len(worst):
         section.text = "No row has two refits that count."
-        return Part(section)
+        return section
     cases, columns = audit.isel(point=worst), dict[str, Any]()
     if study_of(audit).outcome.has_labels:
         labels = views.compared(cases)[1].values.astype(audit["original"].dtype)
@@ -93,4 +92,4 @@ def _write_least_stable(subject: Subject, section: Section, mape: Any) -> Part:
     section.rows = [
         [point, *map(number, row)] for point, *row in zip(points, *columns.values(), strict=True)
     ]
-    return Part(section)
+    return section

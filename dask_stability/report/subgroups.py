@@ -1,5 +1,6 @@
 """What a report says about subgroups of the points."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -7,16 +8,18 @@ import numpy as np
 import xarray as xr
 
 from dask_stability.metrics.table import BY_NAME
+from dask_stability.reducers.instability.intervals import classification_instability
 from dask_stability.reducers.instability.summary import summarize
 from dask_stability.reducers.subgroups import Subgroups
 from dask_stability.reducers.validation.performance import corrected_performance
 from dask_stability.reducers.views import study_of
 from dask_stability.report import data
 from dask_stability.report import scores as names
-from dask_stability.report.drafts import Draft, Part, attempt, compute_all, is_refusal
+from dask_stability.report.classification import Threshold
+from dask_stability.report.drafts import Draft, attempt, compute_all, is_refusal
 from dask_stability.report.sections import Section
 from dask_stability.report.subject import Subject
-from dask_stability.report.wording import counted, how_many, mape_heading, number
+from dask_stability.report.wording import counted, how_many, mape_heading, number, percent
 from dask_stability.study.rare import LEAST_ROWS
 
 _MOST_GROUPS = 30  # each takes a reading of its own to score
@@ -24,10 +27,19 @@ _MOST_GROUPS = 30  # each takes a reading of its own to score
 _SCORES = "mse", "brier", "calibration_slope", "observed_expected"
 
 
-def subgroups_draft(subject: Subject, by: Any, class_label: Any, scores: Any) -> Draft:
+def subgroups_draft(
+    subject: Subject, by: Any, class_label: Any, scores: Any, threshold: Threshold | None
+) -> Draft:
     """``scores`` are those of all points, whose method the subgroups take; or their refusal."""
-    write = partial(_write, subject.audit, Subgroups.of(subject.audit, by), class_label)
-    return Draft(subject.title("Subgroups"), [summarize(subject.audit, by), scores], write)
+    audit, reversals = subject.audit, None
+    if threshold and not threshold.source:  # the user's own
+        event = subject.events.labels[0]
+        found = attempt(
+            classification_instability, audit, threshold.value, class_label=event, by=by
+        )
+        reversals = None if is_refusal(found) else found["mean"].data
+    write = partial(_write, audit, Subgroups.of(audit, by), class_label)
+    return Draft(subject.title("Subgroups"), [summarize(audit, by), scores, reversals], write)
 
 
 def _write(
@@ -37,7 +49,8 @@ def _write(
     section: Section,
     summary: xr.Dataset,
     overall: Any,
-) -> Part:
+    reversals: Any,
+) -> Section:
     common = np.flatnonzero(np.bincount(groups.codes) >= LEAST_ROWS)
     shown, n_rare = common[:_MOST_GROUPS], len(groups.labels) - len(common)
     labels = [str(label) for label in groups.labels[shown]]
@@ -52,6 +65,8 @@ def _write(
         columns[heading] = [how_many(happened[rows]) for rows in members]
     mapes = [number(mape) for mape in summary["mape"].values[shown]]
     columns[mape_heading(audit)] = mapes
+    if reversals is not None:
+        columns["Decisions reversed"] = list(map(percent, reversals[shown]))
     section.text = "The same refits are read at each subgroup's points."
     done = {"subgroups": counted(len(groups.labels), "subgroup")}
     if groups.name:
@@ -78,7 +93,7 @@ def _write(
     if n_rare:
         section.text += f" Not shown: {counted(n_rare, 'subgroup')} of under {LEAST_ROWS} rows."
     section.set_table(columns)
-    return Part(section, done=done)
+    return replace(section, done=done)
 
 
 def _scores_of(audit: xr.Dataset, members: dict[str, Any], options: dict[str, Any]) -> list[Any]:

@@ -9,6 +9,7 @@ import xarray as xr
 from dask_stability.reducers.instability.summary import in_terms_of_risk
 from dask_stability.reducers.views import is_masked, is_out_of_bag, study_of
 from dask_stability.study.plan import Array
+from dask_stability.study.study import Design
 
 
 def mape_note(audit: xr.Dataset, summary: xr.Dataset) -> str:
@@ -30,13 +31,17 @@ def mape_note(audit: xr.Dataset, summary: xr.Dataset) -> str:
             f"count, so that it stands for {new}."
         )
     if design.harmed_by_copies and not design.scheme.is_subsample:
-        note += (
-            f" These resamples hold copies of a row, which leak into {design.harmed_by_copies}, so "
-            "the figures may be too high."
-        )
+        note += f" {leak_note(design)}"
     if n_left_out := int(summary["n_points_left_out"]):
         note += f" Rows left out for having fewer than two such refits: {n_left_out:,}."
     return note
+
+
+def leak_note(design: Design) -> str:
+    return (
+        f"These resamples hold copies of a row, which leak into {design.harmed_by_copies}, so the "
+        "figures may be too high."
+    )
 
 
 def number(value: Any) -> str:

@@ -6,7 +6,6 @@ import os
 import re
 import shutil
 import uuid
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -20,7 +19,7 @@ from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
 from fsspec.implementations.cached import CachingFileSystem
 from fsspec.implementations.dirfs import DirFileSystem
 
-from dask_stability.errors import InputError, StabilityWarning, StoreError
+from dask_stability.errors import InputError, StoreError, warn
 from dask_stability.study.fingerprint import without_secrets
 
 LOCK = "records/lock"
@@ -162,7 +161,7 @@ class Directory(Backend):
                 raise self.busy() from None
             except OSError as error:  # no flock here; checksums still keep results right
                 message = f"Cannot lock {self.name} ({error}), so start one run on it at a time."
-                warnings.warn(message, StabilityWarning, stacklevel=1)
+                warn(message)
             yield
 
 

@@ -72,7 +72,7 @@ def make_model(source: Any, cell: Mapping[str, Any]) -> Model:
             changes = differences("the estimator", public(made[0]), public(other))
             change = changes[0] if changes else "a hidden value differs"
             raise InputError(
-                f"model_factory returns another model at each call: {change}. Only seeds may "
+                f"The model factory returns another model at each call: {change}. Only seeds may "
                 "vary; draw anything else inside the estimator's fit."
             )
     objects = [{id(part) for part in nested(each) if _is_plain(part)} for each in given[:2]]
@@ -94,20 +94,18 @@ def _instances(source: Any, cell: Mapping[str, Any]) -> list[Any]:
         return [grid.with_params(source, cell)]
     if not callable(source):
         raise InputError(
-            "model_factory must be an estimator, or a function that returns one; got "
+            "The model must be an estimator, or a function that returns one; got "
             f"{type(source).__name__}."
         )
     try:
         inspect.signature(source).bind(**cell)
     except TypeError as error:
         if not cell:
-            raise InputError(f"model_factory must be callable with no argument: {error}.") from None
+            raise InputError(f"A factory must be callable with no argument: {error}.") from None
         return [grid.with_params(estimator, cell) for estimator in _instances(source, {})]
     made = [source(**cell) for _ in range(_FACTORY_CALLS)]
     if not is_estimator(made[0]):
-        raise InputError(
-            f"model_factory returned {type(made[0]).__name__}, which has no fit method."
-        )
+        raise InputError(f"The factory returned {type(made[0]).__name__}, which has no fit method.")
     return made
 
 

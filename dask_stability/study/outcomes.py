@@ -1,6 +1,5 @@
 """What a model predicts. A new kind is a subclass of `Outcome`, and a line in ``OUTCOMES``."""
 
-import warnings
 from abc import ABC, abstractmethod
 from functools import cached_property
 from typing import Any, ClassVar
@@ -9,7 +8,7 @@ import numpy as np
 import pandas as pd
 from sklearn.pipeline import Pipeline
 
-from dask_stability.errors import InputError, RefitError, StabilityWarning, check_option
+from dask_stability.errors import InputError, RefitError, check_option, warn
 from dask_stability.study import tables
 from dask_stability.study.follow_up import FollowUp, check_names_the_event, is_records
 from dask_stability.study.function_model import FunctionModel, as_risks
@@ -334,12 +333,10 @@ class RiskAtHorizon(Probabilities):
         self.classes = np.array([0, 1])
         self.target = self.follow_up.happened_by(self.horizon).astype(np.int64)
         if (n_events := int(self.target.sum())) < _FEW_EVENTS:
-            warnings.warn(
+            warn(
                 f"{self.name} has only {n_events} event(s) by horizon={self.horizon:g}, too few to "
                 f"judge a model by. Its times run to {self.follow_up.time.max():g}; check that the "
-                "horizon is in their units.",
-                StabilityWarning,
-                stacklevel=6,
+                "horizon is in their units."
             )
 
     def _checked(self, name: str, y: Table) -> FollowUp:

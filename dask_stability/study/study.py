@@ -147,5 +147,8 @@ class Plan:
     def libraries(self) -> list[str]:
         return sorted(set[str]().union(*(code.libraries for code in self.code)))
 
+    def with_design(self, **changes: Any) -> Self:
+        return replace(self, study=self.study.with_design(**changes))
+
     def first_cell(self, candidate: int) -> Cell:
         return candidate, *[0] * len(self.axes)

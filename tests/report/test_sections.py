@@ -11,10 +11,10 @@ from sklearn.naive_bayes import GaussianNB
 from sklearn.tree import DecisionTreeClassifier
 
 import dask_stability as dst
-from dask_stability.report import comparison, drafts
-from dask_stability.report.data import data_section
+from dask_stability.report import drafts
+from dask_stability.report.data import data_section, provenance
 from dask_stability.report.performance import validate
-from dask_stability.report.sections import provenance
+from dask_stability.report.sections import Picture
 from dask_stability.report.wording import with_interval
 from dask_stability.study.follow_up import FollowUp
 from tests.audit.test_censored import by_smoking, cohort, kaplan_meier_risk
@@ -139,11 +139,7 @@ def test_a_frontier_names_its_score(regression, tmp_path, monkeypatch):
         Ridge(), {"alpha": [1, 99]}, *regression, n_bootstrap=3, scoring=name, store=store
     )
 
-    def keep_axes(caption, draw):
-        axes.append(draw(Figure().add_subplot()))
-        return "", caption
-
-    monkeypatch.setattr(comparison, "picture", keep_axes)
+    monkeypatch.setattr(Picture, "png", lambda own: axes.append(own.draw(Figure().add_subplot())))
     page = report(dst.open_predictions(store), tmp_path)
     assert page["Candidates"].header[1] == f"Score ({name})"
     assert shows(page["Candidates"].rows["alpha=99"][0], table["score"][1])
@@ -241,11 +237,11 @@ def test_a_refusal_on_computing_takes_only_its_own_section():
 
     def write(section, value):
         section.text = str(value)
-        return drafts.Part(section)
+        return section
 
     needs = {"bad": dask.delayed(refuse)(), "good": dask.delayed(sum)([1, 2])}
     parts = drafts.finish(xr.Dataset(), [drafts.Draft(k, [v], write) for k, v in needs.items()])
-    assert [part.section.text for part in parts] == ["This is not given. No such luck.", "3"]
+    assert [part.text for part in parts] == ["This is not given. No such luck.", "3"]
 
 
 def test_a_regression_has_no_threshold_of_its_own(regression, tmp_path):

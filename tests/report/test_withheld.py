@@ -15,7 +15,7 @@ from sklearn.preprocessing import OneHotEncoder, PolynomialFeatures, StandardSca
 from sklearn.tree import DecisionTreeRegressor
 
 import dask_stability as dst
-from dask_stability.report import classification, drafts
+from dask_stability.report.sections import Picture
 from tests.helpers import audit, risk_audit
 from tests.report.pages import report
 
@@ -35,13 +35,12 @@ def encoded(*steps, **options):
 def page(monkeypatch, tmp_path):
     """Gives a report's text, with that of its plots."""
 
-    def words(caption, draw):
+    def words(picture):
         figure = Figure()
-        draw(figure.add_subplot())
-        return "", " ".join([caption, *(text.get_text() for text in figure.findobj(Text))])
+        picture.draw(figure.add_subplot())
+        return " ".join(text.get_text() for text in figure.findobj(Text))
 
-    for module in classification, drafts:
-        monkeypatch.setattr(module, "picture", words)
+    monkeypatch.setattr(Picture, "png", words)
     return lambda result, **options: dst.write_report(
         result, tmp_path / "page.html", **options
     ).read_text("utf-8")

@@ -1,11 +1,10 @@
 """What a stored audit shows of the harm that copies of a row do to its models."""
 
-import warnings
 from collections.abc import Sequence
 
 import xarray as xr
 
-from dask_stability.errors import StabilityWarning
+from dask_stability.errors import warn
 from dask_stability.fitting.copies import known_leaks, searches_folds
 from dask_stability.store import Entry, Manifest, Selection
 from dask_stability.study.fingerprint import describe
@@ -55,9 +54,7 @@ def warn_of_leaks(result: xr.Dataset) -> None:
         advice = "A new run with resampling='auto' avoids that, if half of the rows are enough."
         if REJECTED in result.attrs:
             advice = f"Half-samples hold none, but had {result.attrs[REJECTED]}."
-        warnings.warn(
+        warn(
             f"These resamples hold copies of a row, which leak into {result.attrs[LEAKED]}, so "
-            f"instability may be overstated and scores understated. {advice}",
-            StabilityWarning,
-            stacklevel=4,
+            f"instability may be overstated and scores understated. {advice}"
         )

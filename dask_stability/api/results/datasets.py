@@ -1,18 +1,17 @@
 """The finished fits of an audit, a curve or a search, as a labelled Dataset."""
 
-import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from dask_stability.api.results.copies import AVOIDED, LEAKED, facts_of_copies
+from dask_stability.api.results.copies import AVOIDED, LEAKED, facts_of_copies, warn_of_leaks
 from dask_stability.api.results.recorded import recorded
 from dask_stability.api.results.variables import DERIVED, OF_A_HORIZON, RESERVED, VARIABLES
 from dask_stability.engine.isolation import MOST_WARNINGS, merge_warnings
-from dask_stability.errors import InputError, StabilityWarning
+from dask_stability.errors import InputError, warn
 from dask_stability.fitting.inner_cv import UNTRACED
 from dask_stability.reducers.ensembles.gcv import kind_of_members
 from dask_stability.reducers.instability.summary import instability, run_counts
@@ -110,22 +109,6 @@ def _engines(selection: Selection) -> dict[str, str]:
     if all(entry.format_version >= 3 or entry.engine == OWN_FIT for entry in entries):
         found["refits_by_engine"] = ", ".join(f"{name}: {n}" for name, n in counts.items())
     return found
-
-
-def warn_of_failures(result: xr.Dataset) -> None:
-    """Leaving refits out conditions every figure on success, so it is never done quietly."""
-    if failures := result.attrs["failures"]:
-        n_failed, n_kept = len(failures), result.sizes["refit"]
-        lost = f"{n_failed} of {n_failed + n_kept} refits failed and are left out"
-        if result.attrs["kind"] == "curve":
-            n_failed = int(result["n_failed_pairs"])
-            lost = f"{n_failed} of {n_failed + n_kept // 2} pairs had a failure and are left out"
-        warnings.warn(
-            f"{lost}, so the figures describe only those that succeeded. The first was "
-            f"{failures[0]}",
-            StabilityWarning,
-            stacklevel=4,
-        )
 
 
 def audit_dataset(
@@ -257,6 +240,29 @@ def _resample_facts(selection: Selection) -> dict[str, Any]:
 _MOST_REDEALT = 0.1
 
 
+class CurveDataset(xr.Dataset):
+    """A curve, which shows its answer. A Dataset that is derived from it shows its variables."""
+
+    __slots__ = ("_is_whole",)
+
+    @classmethod
+    def of(cls, curve: xr.Dataset) -> Self:
+        made = cls(curve.data_vars, curve.coords, curve.attrs)
+        made._is_whole = True
+        return made
+
+    def _page(self) -> Any:
+        from dask_stability.report.curve import curve_display  # on demand: it imports Matplotlib
+
+        return curve_display(self) if hasattr(self, "_is_whole") else None
+
+    def __repr__(self) -> str:
+        return page.text() if (page := self._page()) else super().__repr__()
+
+    def _repr_html_(self) -> str:
+        return page.html() if (page := self._page()) else super()._repr_html_()
+
+
 def fixed_coefficients_key(candidate: Candidate) -> str:
     """Each candidate has its own, which outlasts a later call with another grid."""
     return f"{candidate.key} has fixed coefficients"
@@ -298,11 +304,9 @@ def _warn_of_redeals(curve: xr.Dataset) -> None:
         if share > _MOST_REDEALT
     ]
     if common:
-        warnings.warn(
+        warn(
             f"Some deals gave a half only one class, and were made again: {', '.join(common)}. "
-            "The figures there describe only samples that hold two. Use larger sizes.",
-            StabilityWarning,
-            stacklevel=3,
+            "The figures there describe only samples that hold two. Use larger sizes."
         )
 
 
@@ -319,3 +323,19 @@ def search_dataset(selection: Selection, index: pd.Index | None = None) -> xr.Da
     choice = selection.manifest.metadata.get("choice", {})  # of the last search, if one made it
     attrs = {"cv": selection.manifest.attrs["cv"]} | choice
     return described(search.assign_attrs({k: v for k, v in attrs.items() if v is not None}))
+
+
+def with_caveats(result: xr.Dataset) -> xr.Dataset:
+    """Warn of what biases a finished result: refits that failed, and copies of rows that leak."""
+    if failures := result.attrs["failures"]:
+        n_failed, n_kept = len(failures), result.sizes["refit"]
+        lost = f"{n_failed} of {n_failed + n_kept} refits failed and are left out"
+        if result.attrs["kind"] == "curve":
+            n_failed = int(result["n_failed_pairs"])
+            lost = f"{n_failed} of {n_failed + n_kept // 2} pairs had a failure and are left out"
+        warn(
+            f"{lost}, so the figures describe only those that succeeded. The first was "
+            f"{failures[0]}"
+        )
+    warn_of_leaks(result)
+    return result

@@ -1,6 +1,5 @@
 """Open or inspect a stored run, which needs neither its model nor its data."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
@@ -10,18 +9,20 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from dask_stability.api.results.copies import warn_of_leaks
 from dask_stability.api.results.datasets import (
+    CurveDataset,
     audit_dataset,
     curve_dataset,
     search_dataset,
-    warn_of_failures,
+    with_caveats,
 )
-from dask_stability.errors import InputError, StabilityWarning, StoreError
+from dask_stability.docstrings import documented
+from dask_stability.errors import InputError, StoreError, warn
 from dask_stability.reducers.sample_size.pairs import paired
 from dask_stability.store import ZarrTensor, open_backend
 
 
+@documented
 def open_predictions(
     store: Any,
     partial: bool = False,
@@ -34,19 +35,9 @@ def open_predictions(
     It has what the calls so far have finished; an unfinished extension is left out, with a warning.
     Each chunk is checked against its completion record whenever it is read.
 
-    Parameters
-    ----------
+    $parameters
     store : path, URL or Zarr store
         What was passed as ``store`` when the run was made.
-    partial : bool
-        Open an unfinished run, even one that is still going, with the refits that every
-        candidate has finished. Candidates that have finished none are left out.
-    candidates : sequence of int, optional
-        Open only these cells of a grid, numbered in the order in which the store met them.
-        Where these have different numbers of refits, the result has the smallest.
-    out_of_bag : bool or "auto"
-        For an audit, as in `bootstrap_predictions`. ``"auto"`` reads a few thousand points of the
-        first 50 refits at once.
 
     Returns
     -------
@@ -55,11 +46,9 @@ def open_predictions(
 
     Examples
     --------
-    >>> from sklearn.datasets import load_diabetes
-    >>> from sklearn.linear_model import Ridge
+    $diabetes
     >>> from zarr.storage import MemoryStore
     >>> from dask_stability import bootstrap_predictions
-    >>> X, y = load_diabetes(return_X_y=True)
     >>> store = MemoryStore()
     >>> _ = bootstrap_predictions(Ridge(), X, y, n_bootstrap=10, store=store)
     >>> open_predictions(store)["bootstrap"].shape
@@ -86,7 +75,7 @@ def open_predictions(
         raise StoreError(f"No refit in {name} has finished yet.")
     if left_out := [each for each in tensor.sets if each not in selection.sets]:
         message = f"In {name}, these sets of fits are unfinished, and so left out: {left_out}."
-        warnings.warn(f"{message} Repeat the call that added them.", StabilityWarning, stacklevel=2)
+        warn(f"{message} Repeat the call that added them.")
     if tensor.manifest.kind == "audit":
         result = audit_dataset(selection, out_of_bag=out_of_bag)
     elif tensor.manifest.kind == "curve":
@@ -95,10 +84,9 @@ def open_predictions(
         result = curve_dataset(selection)
     else:
         result = search_dataset(selection)
-    warn_of_failures(result)
-    warn_of_leaks(result)
     is_numbered = "candidate" in result.dims and result["candidate"].dtype.kind == "i"
-    return result.assign_coords(candidate=begun) if is_numbered else result
+    result = with_caveats(result.assign_coords(candidate=begun) if is_numbered else result)
+    return CurveDataset.of(result) if tensor.manifest.kind == "curve" else result
 
 
 def _chosen_slots(candidates: Any, n_stored: int) -> list[int]:
@@ -132,7 +120,7 @@ def _finished(tensor: ZarrTensor, chosen: list[int], *, is_everyone: bool) -> tu
             raise StoreError(
                 f"The run in {name} is unfinished, or has lost records: {n_ended} of {size} refits "
                 f"of {entries[slot].candidate.title} are complete. Repeat the call that made it, "
-                "or pass partial=True (--partial) to read what is there."
+                "or pass partial=True to read what is there."
             )
     n_refits, most = min(sizes[slot] for slot in finished), max(sizes[slot] for slot in finished)
     if is_everyone and n_refits < most:
@@ -145,14 +133,12 @@ def _finished(tensor: ZarrTensor, chosen: list[int], *, is_everyone: bool) -> tu
         if not tensor.manifest.metadata.get("raced"):
             raise StoreError(uneven)
         message = f"A race stopped some candidates, so this has the members that all have. {uneven}"
-        warnings.warn(message, StabilityWarning, stacklevel=3)
+        warn(message)
     if any(entries[slot].n_asked > sizes[slot] for slot in chosen):
-        warnings.warn(
+        warn(
             f"An extension of the run in {name} is unfinished, so this has only the {n_refits} "
             f"refits of {len(finished)} candidate(s) that were finished before. Repeat that call "
-            "to finish it, or pass partial=True.",
-            StabilityWarning,
-            stacklevel=3,
+            "to finish it, or pass partial=True."
         )
     return finished, n_refits
 

@@ -20,6 +20,7 @@ from dask_stability.api.search.planning import AllFailedError, PreparedSearch
 from dask_stability.api.search.race import race
 from dask_stability.api.search.request import SearchRequest, checked_data
 from dask_stability.api.search.standings import Standings, extrapolated
+from dask_stability.docstrings import documented
 from dask_stability.engine import progress_line
 from dask_stability.errors import InputError, check_count, check_option
 from dask_stability.metrics.scorers import as_scorer
@@ -327,6 +328,21 @@ class EnsembleSearchCV(OwnSearch, MetaEstimatorMixin, BaseEstimator):
         check_is_fitted(self, "best_estimator_")
         return self.best_estimator_
 
+    def _page(self) -> Any:
+        from dask_stability.report.search import search_display  # it imports Matplotlib
+
+        return search_display(self)
+
+    def __str__(self) -> str:
+        return self._page().text() if hasattr(self, "best_params_") else repr(self)
+
+    def _repr_mimebundle_(self, **options: Any) -> Any:
+        """Once fitted, a notebook shows the answer in place of the diagram of the estimator."""
+        if not hasattr(self, "best_params_"):
+            return super()._repr_mimebundle_(**options)
+        page = self._page()
+        return {"text/plain": page.text(), "text/html": page.html()}
+
     def __sklearn_tags__(self) -> Any:
         tags = deepcopy(get_tags(self.estimator))
         if tags.classifier_tags:
@@ -334,6 +350,7 @@ class EnsembleSearchCV(OwnSearch, MetaEstimatorMixin, BaseEstimator):
         return tags
 
 
+@documented
 def ensemble_predictions(
     ensemble: Any,
     X: Any,
@@ -353,33 +370,26 @@ def ensemble_predictions(
     The members are those that scikit-learn itself would fit for the same ``random_state``. With a
     ``store``, the same call resumes; more members or more cells extend the run.
 
-    Parameters
-    ----------
+    $parameters
     ensemble : Bagging, RandomForest or ExtraTrees estimator, or a Pipeline that ends in one
         Its ``n_estimators`` members are fitted for each cell and split. A pipeline's earlier steps
         are fitted to each split's training rows. With no splits they are fitted once, and are
         refused unless they give the same table without ``y`` as with it.
-    X : array-like, DataFrame or sparse matrix
-        The predictors, a row per case.
     y : array-like
         The outcomes: labels, numbers, or a column of numbers for each output.
-    param_grid : dict or list of dict, optional
-        As in ``GridSearchCV``. Adds a ``candidate`` dimension.
     cv : {"auto", "ecv", "gcv", "cgcv"}, int or splitter, optional
         A number of folds, or a splitter, adds a ``split`` dimension. Otherwise members are fitted
         on all rows, and a name checks beforehand that its estimate will apply. ``"auto"`` is
         ``"ecv"`` or five folds, as in `EnsembleSearchCV`.
-    X_test, y_test : array-like, optional
+    X_test : array-like, optional
+        Rows for ``holdout_risk(..., on="test")`` alone. They count equally.
+    y_test : array-like, optional
         Rows for ``holdout_risk(..., on="test")`` alone. They count equally.
     groups : array-like, optional
         Cluster labels, which folds keep whole. ECV and GCV refuse them.
     sample_weight : array-like, optional
         Given to the ensemble's ``fit``, but to no earlier step. `ecv_risk` and `holdout_risk`
         weight the rows by it, and the GCV family refuses it.
-    engine : {"auto", "sklearn"}
-        ``"auto"`` uses a fast kernel where one matches the ensemble's own fit on these data.
-    store : path, URL or Zarr store, optional
-        Where to keep the predictions. By default they stay in memory.
 
     Returns
     -------

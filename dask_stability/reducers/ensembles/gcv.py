@@ -1,7 +1,6 @@
 """An ensemble's risk from its training residuals, corrected by its members' degrees of freedom."""
 
 import re
-import warnings
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -9,7 +8,8 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from dask_stability.errors import InputError, StabilityWarning, check_option
+from dask_stability.docstrings import documented
+from dask_stability.errors import InputError, check_option, warn
 from dask_stability.reducers.bands import Sums, require
 from dask_stability.reducers.ensembles import members
 from dask_stability.study.plan import Array
@@ -91,16 +91,16 @@ def _warn_if_close(df: float, n_rows: float) -> None:
         message = (
             f"Degrees of freedom ({df:.4g}) are close to n ({n_rows:g}), so GCV is unreliable."
         )
-        warnings.warn(message, StabilityWarning, stacklevel=1)
+        warn(message)
 
 
+@documented
 def gcv_risk(search: xr.Dataset, n_estimators: Any = None, *, type: str = "full") -> xr.DataArray:
     """Generalised cross-validation: training error over (1 - df/n)², lazily.
 
     It is biased for finite ensembles of subsamples; `cgcv_risk` removes that bias.
 
-    Parameters
-    ----------
+    $parameters
     search : xarray.Dataset
         From `ensemble_predictions`, with linear members, behind scalers and fixed bases at most.
     n_estimators : number or sequence, optional
@@ -114,10 +114,7 @@ def gcv_risk(search: xr.Dataset, n_estimators: Any = None, *, type: str = "full"
         Mean squared error, along ``n_estimators`` and any ``candidate``, with the
         coordinate ``n_rows_used``.
 
-    References
-    ----------
-    Bellec, Du, Koriyama, Patil and Tan (2024). Corrected generalized cross-validation for finite
-    ensembles of penalized estimators. Journal of the Royal Statistical Society, Series B.
+    $references Bellec et al., 2024
 
     Examples
     --------
@@ -173,17 +170,15 @@ def _gcv(sizes: Array, sums: Sums) -> dict[str, Array]:
     return {"risk": error / _shrinkage(sums["df"][0], n_rows), "training_error": error}
 
 
+@documented
 def cgcv_risk(
     search: xr.Dataset, n_estimators: Any = None, *, type: str | None = None
 ) -> xr.DataArray:
     """Corrected GCV, which is consistent at every ensemble size, lazily.
 
-    Parameters
-    ----------
+    $parameters
     search : xarray.Dataset
         From `ensemble_predictions`, with linear members or ones that have ``get_gcv_input``.
-    n_estimators : number or sequence, optional
-        Any sizes, ``inf`` included. By default, 1 to the number of fitted members.
     type : {"leverage", "full", "ovlp"}, optional
         ``"leverage"`` divides each in-bag residual by one minus its row's leverage, and so copes
         with uneven rows. ``"full"`` and ``"ovlp"`` are the published estimators (Bellec, Du,
@@ -200,10 +195,7 @@ def cgcv_risk(
         Mean squared error, along ``n_estimators`` and any ``candidate``, with the
         coordinate ``n_rows_used``.
 
-    References
-    ----------
-    Bellec, Du, Koriyama, Patil and Tan (2024). Corrected generalized cross-validation for finite
-    ensembles of penalized estimators. Journal of the Royal Statistical Society, Series B.
+    $references Bellec et al., 2024
 
     Examples
     --------
@@ -275,7 +267,7 @@ def _linear_curve(type: str | None, sizes: Array, sums: Sums) -> dict[str, Array
             raise InputError("A row has leverage 1: it alone fixes a coefficient. Leave type out.")
         if trace_drifts:
             message = "For these members type='leverage' may be many times too high. Leave it out."
-            warnings.warn(message, StabilityWarning, stacklevel=1)
+            warn(message)
         single, limit = sums["leverage"] / n_rows
     elif sums["repeats"]:
         single, limit = _published("full", sums) if trace_drifts else sums["trace"] / n_rows
@@ -289,7 +281,7 @@ def _linear_curve(type: str | None, sizes: Array, sums: Sums) -> dict[str, Array
         )
         if type is None:
             raise InputError(message)
-        warnings.warn(message, StabilityWarning, stacklevel=1)
+        warn(message)
     elif type is not None:
         _warn_if_close(df, sums["distinct"])
     return {"risk": members.on_line(single, limit, sizes)}

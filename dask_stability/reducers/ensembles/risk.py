@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from dask_stability.docstrings import documented
 from dask_stability.errors import InputError, check_option
 from dask_stability.reducers.bands import Sums, require
 from dask_stability.reducers.ensembles import members
@@ -91,6 +92,7 @@ _NO_ROWS = (
 _NO_WEIGHT = "No held-out row of a split has a sample_weight above 0. Use other folds."
 
 
+@documented
 def holdout_risk(
     search: xr.Dataset,
     n_estimators: Any = None,
@@ -106,12 +108,9 @@ def holdout_risk(
 
     Validation rows are weighted by the search's ``sample_weight``, if it has one.
 
-    Parameters
-    ----------
+    $parameters
     search : xarray.Dataset
         From `ensemble_predictions`, with a splitter as ``cv`` or with ``X_test``.
-    n_estimators : number or sequence, optional
-        Any sizes, ``inf`` included. By default, 1 to the number of fitted members.
     on : {"validation", "test"}, optional
         Each split's held-out rows, or the test rows. By default the first, if there are splits.
     kind : {"subsets", "prefix"}
@@ -205,6 +204,7 @@ def _held_out_curve(kind: str, sizes: Array, sums: Sums) -> dict[str, Array]:
     return {"risk": members.on_line(single, limit, sizes)}
 
 
+@documented
 def ecv_risk(
     search: xr.Dataset,
     n_estimators: Any = None,
@@ -221,12 +221,9 @@ def ecv_risk(
     or are short of a class, as they are in a forest with strong class weights. Rows are weighted
     by the search's ``sample_weight``, if it has one.
 
-    Parameters
-    ----------
+    $parameters
     search : xarray.Dataset
         From `ensemble_predictions`.
-    n_estimators : number or sequence, optional
-        Any sizes, ``inf`` included. By default, 1 to the number of fitted members.
     form : {"per_point", "pairwise"}
         ``"pairwise"`` is the published estimator (Du, Patil, Roeder and Kuchibhotla).
         ``"per_point"``, our extension, takes both figures from the same rows, so that the curve
@@ -244,10 +241,7 @@ def ecv_risk(
         Mean squared error, or Brier score, along ``n_estimators`` and any ``candidate``, with the
         coordinate ``n_rows_used``.
 
-    References
-    ----------
-    Du, Patil, Roeder and Kuchibhotla (2024). Extrapolated cross-validation for randomized
-    ensembles. Journal of Computational and Graphical Statistics.
+    $references Du et al., 2024
 
     Examples
     --------

@@ -6,18 +6,20 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from dask_stability.docstrings import documented
 from dask_stability.errors import InputError, check_count
 from dask_stability.metrics.calibration import smooth_curve
 from dask_stability.reducers import views
 from dask_stability.reducers.bands import Sums, map_refits, reduce_points
 from dask_stability.reducers.instability.intervals import as_thresholds
 from dask_stability.reducers.subgroups import Subgroups, by_subgroup, check_enough_for_a_curve
-from dask_stability.reducers.views import study_of
+from dask_stability.reducers.views import Result, as_dataset, study_of
 from dask_stability.study.plan import Array
 
 
+@documented
 def calibration_stability(
-    audit: xr.Dataset, *, class_label: Any = None, n_steps: int = 50, by: Any = None
+    audit: Result, *, class_label: Any = None, n_steps: int = 50, by: Any = None
 ) -> xr.Dataset:
     """Fit a calibration curve to the original model and to every refit.
 
@@ -25,18 +27,10 @@ def calibration_stability(
     well-calibrated model is the diagonal. Each is a natural cubic spline with four knots. For
     probabilities it is a logistic fit on the log odds, and for numbers a least-squares fit.
 
-    Parameters
-    ----------
-    audit : xarray.Dataset
+    $parameters
+    audit : Audit or xarray.Dataset
         An audit of numbers or probabilities, with the outcomes at its points. Rows count by their
         ``sample_weight``, and predictions that are masked with NaN are left out.
-    class_label : optional
-        The class whose probability is used. By default the audit's event, or else the second of
-        two classes.
-    n_steps : int, default 50
-        At how many predicted values to read each curve.
-    by : array-like, str, DataFrame, list or dict, optional
-        Subgroups of the points, as in `summarize`.
 
     Returns
     -------
@@ -54,24 +48,18 @@ def calibration_stability(
     --------
     corrected_calibration : The original model's curve as it would be on new data.
 
-    References
-    ----------
-    Riley and Collins (2023). Stability of clinical prediction models developed using statistical
-    or machine learning methods. Biometrical Journal 65, 2200302.
+    $references Riley and Collins, 2023
 
     Examples
     --------
-    >>> from sklearn.datasets import load_diabetes
-    >>> from sklearn.linear_model import Ridge
-    >>> import dask_stability as dst
-    >>> X, y = load_diabetes(return_X_y=True)
-    >>> audit = dst.bootstrap_predictions(Ridge(0.1), X, y, n_bootstrap=20, random_state=0)
+    $audit_of_numbers
     >>> curves = dst.calibration_stability(audit, n_steps=3).compute()
     >>> print(curves["predicted"].values.round(), curves["original"].values.round())
     [ 55. 169. 283.] [ 65. 168. 296.]
     >>> curves["bootstrap"].shape
     (20, 3)
     """
+    audit = as_dataset(audit)
     audit = views.for_curves(audit)
     _, reference, event = views.numbers_of(audit, class_label)
     if event is None and study_of(audit).n_classes:
@@ -118,8 +106,9 @@ def _central_range(n_steps: int, predicted: Array) -> Array:
     return np.linspace(low, high, n_steps)
 
 
+@documented
 def decision_curve_stability(
-    audit: xr.Dataset, thresholds: Any = None, *, class_label: Any = None, by: Any = None
+    audit: Result, thresholds: Any = None, *, class_label: Any = None, by: Any = None
 ) -> xr.Dataset:
     """Compute a decision curve for the original model and for every refit.
 
@@ -127,17 +116,10 @@ def decision_curve_stability(
     ``t``. That is ``TP/n - (FP/n) * t / (1 - t)``, where ``TP`` counts the treated rows that have
     the event, ``FP`` the treated rows that do not, and ``n`` all rows.
 
-    Parameters
-    ----------
-    audit : xarray.Dataset
+    $parameters
+    audit : Audit or xarray.Dataset
         An audit of probabilities, with the outcomes at its points. Rows count by their
         ``sample_weight``, and predictions that are masked with NaN are left out.
-    thresholds : float or sequence of float, optional
-        Risks from 0 up to, but not including, 1. By default 0.01, 0.02 and so on to 0.99.
-    class_label : optional
-        The class that is the event. By default the audit's event; if it has none, this is needed.
-    by : array-like, str, DataFrame, list or dict, optional
-        Subgroups of the points, as in `summarize`.
 
     Returns
     -------
@@ -154,27 +136,16 @@ def decision_curve_stability(
     --------
     corrected_decision_curve : The original model's curve as it would be on new data.
 
-    References
-    ----------
-    Vickers and Elkin (2006). Decision curve analysis: a novel method for evaluating prediction
-    models. Medical Decision Making 26, 565-574.
-
-    Riley and Collins (2023). Stability of clinical prediction models developed using statistical
-    or machine learning methods. Biometrical Journal 65, 2200302.
+    $references Vickers and Elkin, 2006; Riley and Collins, 2023
 
     Examples
     --------
-    >>> from sklearn.datasets import load_breast_cancer
-    >>> from sklearn.linear_model import LogisticRegression
-    >>> import dask_stability as dst
-    >>> X, y = load_breast_cancer(return_X_y=True)
-    >>> size, is_malignant = X[:, :1], y == 0
-    >>> options = {"n_bootstrap": 20, "random_state": 0, "prediction_method": "predict_proba"}
-    >>> audit = dst.bootstrap_predictions(LogisticRegression(), size, is_malignant, **options)
+    $audit_of_risks
     >>> curves = dst.decision_curve_stability(audit, [0.1, 0.3]).compute()
     >>> print(curves["original"].values.round(2), curves["treat_all"].values.round(2))
     [0.33 0.28] [0.3 0.1]
     """
+    audit = as_dataset(audit)
     audit = views.for_curves(audit)
     refits, reference, event = views.numbers_of(audit, class_label, needs_event="Net benefit")
     if event is None:

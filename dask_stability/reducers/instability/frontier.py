@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from dask_stability.docstrings import documented
 from dask_stability.errors import InputError
 from dask_stability.reducers.instability.summary import summarize
 from dask_stability.study.plan import Array
@@ -27,13 +28,13 @@ def undominated(score: Array, instability: Array) -> Array:
     return np.array([pair in front for pair in pairs], bool)
 
 
+@documented
 def pareto_front(points: Any, *, instability_key: str = "instability") -> Any:
     """Keep the candidates that no other beats on both ``score`` and instability.
 
     Of equal points the first is kept, and points with a NaN are left out.
 
-    Parameters
-    ----------
+    $parameters
     points : pandas.DataFrame or list of dict
         The candidates, each with a ``score``, where higher is better, and an instability.
     instability_key : str, default "instability"

@@ -6,32 +6,39 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from dask_stability.docstrings import documented
 from dask_stability.errors import InputError, check_level
 from dask_stability.reducers.bands import Sums, reduce_points
-from dask_stability.reducers.instability.summary import jackknife_error
+from dask_stability.reducers.instability.summary import instability, jackknife_error
 from dask_stability.reducers.subgroups import Subgroups
-from dask_stability.reducers.views import compared, numbers_of, study_of
+from dask_stability.reducers.views import (
+    Result,
+    as_dataset,
+    compared,
+    event_of,
+    numbers_of,
+    one_class,
+    study_of,
+)
 from dask_stability.study.plan import Array
 
 #: Riley and Collins's instability interval holds this share of the refits.
 LEVEL = 0.95
 
 
-def instability_interval(audit: xr.Dataset, level: float = LEVEL, *, by: Any = None) -> xr.Dataset:
+@documented
+def instability_interval(audit: Result, level: float = LEVEL, *, by: Any = None) -> xr.Dataset:
     """Find the range in which the refits' predictions lie at each point.
 
     The range runs from the ``(1 - level) / 2`` quantile over refits to the ``(1 + level) / 2``
     quantile, interpolated linearly. It shows how far a prediction moves with the training sample.
     It is not a confidence interval for the true value.
 
-    Parameters
-    ----------
-    audit : xarray.Dataset
+    $parameters
+    audit : Audit or xarray.Dataset
         An audit of numbers or probabilities. Predictions that are masked with NaN are left out.
     level : float, default 0.95
         The share of the refits that the range holds.
-    by : array-like, str, DataFrame, list or dict, optional
-        Subgroups of the points, as in `summarize`.
 
     Returns
     -------
@@ -43,22 +50,16 @@ def instability_interval(audit: xr.Dataset, level: float = LEVEL, *, by: Any = N
         out, and ``original`` is their mean. ``by`` adds ``mean_width`` along ``group``, and the
         coordinate ``point_group``, which names each point's subgroup.
 
-    References
-    ----------
-    Riley and Collins (2023). Stability of clinical prediction models developed using statistical
-    or machine learning methods. Biometrical Journal 65, 2200302.
+    $references Riley and Collins, 2023
 
     Examples
     --------
-    >>> from sklearn.datasets import load_diabetes
-    >>> from sklearn.linear_model import Ridge
-    >>> import dask_stability as dst
-    >>> X, y = load_diabetes(return_X_y=True)
-    >>> audit = dst.bootstrap_predictions(Ridge(0.1), X, y, n_bootstrap=20, random_state=0)
+    $audit_of_numbers
     >>> first = dst.instability_interval(audit).isel(point=0).compute()
     >>> [round(first[name].item()) for name in ("lower", "original", "upper")]
     [185, 200, 210]
     """
+    audit = as_dataset(audit)
     refits, reference = compared(audit)
     if study_of(audit).outcome.has_labels:
         numbers_of(audit)  # explains that labels have no quantiles
@@ -73,7 +74,7 @@ def instability_interval(audit: xr.Dataset, level: float = LEVEL, *, by: Any = N
         by_class = {dim: size for dim, size in sizes.items() if dim != "point"}
         shapes["mean_width"] = {"group": len(groups.labels)} | by_class
     result = reduce_points([refits], bounds, partial(_joined, groups), shapes)
-    result = result.assign(original=reference).transpose(..., *reference.dims)
+    result = result.assign(original=reference.variable).transpose(..., *reference.dims)
     return (result if groups is None else groups.label(result)).assign_attrs(level=level)
 
 
@@ -99,6 +100,22 @@ def _joined(groups: Subgroups | None, sums: Sums) -> dict[str, Array]:
     return bounds | {"mean_width": groups.means(bounds["upper"] - bounds["lower"])}
 
 
+def case_figures(audit: xr.Dataset) -> xr.Dataset:
+    """Each point's ``prediction`` and ``mape``; and unless it is a label, ``lower`` and ``upper``.
+
+    Risks are those of the event, or of the second of two classes. Failing both, of every class.
+    """
+    outcome, mape = (
+        study_of(audit).outcome,
+        instability(audit, ["mape_per_point"])["mape_per_point"],
+    )
+    if outcome.has_labels:
+        return mape.to_dataset(name="mape").assign(prediction=compared(audit)[1].variable)
+    event = event_of(audit).label if outcome.has_risks else None
+    interval = instability_interval(one_class(audit, event))
+    return interval.rename(original="prediction").assign(mape=mape.variable)
+
+
 def as_thresholds(thresholds: Any, *, are_risks: bool) -> Array:
     values = np.atleast_1d(np.asarray(thresholds, np.float64))
     is_valid = (values >= 0) & (values < 1) if are_risks else np.isfinite(values)
@@ -108,8 +125,9 @@ def as_thresholds(thresholds: Any, *, are_risks: bool) -> Array:
     return values
 
 
+@documented
 def classification_instability(
-    audit: xr.Dataset, thresholds: Any = 0.5, *, class_label: Any = None, by: Any = None
+    audit: Result, thresholds: Any = 0.5, *, class_label: Any = None, by: Any = None
 ) -> xr.Dataset:
     """Find how often a refit reverses the decision that the original model makes at a threshold.
 
@@ -117,17 +135,11 @@ def classification_instability(
     ``original > threshold``. If the audit's ``out_of_bag`` is true, only the refits that left the
     point out count, and their mean takes the place of the original.
 
-    Parameters
-    ----------
-    audit : xarray.Dataset
+    $parameters
+    audit : Audit or xarray.Dataset
         An audit of numbers or probabilities. Predictions that are masked with NaN are left out.
     thresholds : float or sequence of float, default 0.5
         In the units of the prediction. For probabilities, any but 0.5 needs a known event.
-    class_label : optional
-        The class whose probability is used. By default the audit's event, or else the second of
-        two classes.
-    by : array-like, str, DataFrame, list or dict, optional
-        Subgroups of the points, as in `summarize`.
 
     Returns
     -------
@@ -140,23 +152,15 @@ def classification_instability(
         With ``by``, the mean and its error gain the dimension ``group``, and the coordinate
         ``point_group`` names each point's subgroup.
 
-    References
-    ----------
-    Riley and Collins (2023). Stability of clinical prediction models developed using statistical
-    or machine learning methods. Biometrical Journal 65, 2200302.
+    $references Riley and Collins, 2023
 
     Examples
     --------
-    >>> from sklearn.datasets import load_breast_cancer
-    >>> from sklearn.linear_model import LogisticRegression
-    >>> import dask_stability as dst
-    >>> X, y = load_breast_cancer(return_X_y=True)
-    >>> size, is_malignant = X[:, :1], y == 0
-    >>> options = {"n_bootstrap": 20, "random_state": 0, "prediction_method": "predict_proba"}
-    >>> audit = dst.bootstrap_predictions(LogisticRegression(), size, is_malignant, **options)
+    $audit_of_risks
     >>> print(dst.classification_instability(audit, [0.2, 0.5])["mean"].values.round(2))
     [0.01 0.01]
     """
+    audit = as_dataset(audit)
     cuts = as_thresholds(thresholds, are_risks=study_of(audit).outcome.has_risks)
     needs_event = "" if (cuts == 0.5).all() else "A threshold other than 0.5"
     refits, reference, _ = numbers_of(audit, class_label, needs_event=needs_event)

@@ -8,10 +8,18 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from dask_stability.docstrings import documented
 from dask_stability.reducers.bands import Sums, reduce_points
 from dask_stability.reducers.out_of_bag import commonest_code, mean_over_refits
 from dask_stability.reducers.subgroups import Subgroups
-from dask_stability.reducers.views import counted, is_out_of_bag, predictions_of, study_of
+from dask_stability.reducers.views import (
+    Result,
+    as_dataset,
+    counted,
+    is_out_of_bag,
+    predictions_of,
+    study_of,
+)
 from dask_stability.study.plan import Array
 
 _ROUNDING = 1e-12  # relative; two refits are always equally far from their mean, but for this
@@ -49,7 +57,8 @@ FIGURES = (
 )
 
 
-def summarize(audit: xr.Dataset, by: Any = None) -> xr.Dataset:
+@documented
+def summarize(audit: Result, by: Any = None) -> xr.Dataset:
     """Measure how far an audit's predictions move between refits.
 
     The main figure is MAPE, the mean absolute *prediction* error. It is the mean over refits and
@@ -58,15 +67,10 @@ def summarize(audit: xr.Dataset, by: Any = None) -> xr.Dataset:
     If the audit's ``out_of_bag`` is true, each point uses only the refits whose resample left it
     out, and compares them with their own mean (for labels, their commonest class).
 
-    Parameters
-    ----------
-    audit : xarray.Dataset
+    $parameters
+    audit : Audit or xarray.Dataset
         From `bootstrap_predictions` or `open_predictions`, or any selection of its refits and
         points. Predictions that are masked with NaN are left out.
-    by : array-like, str, DataFrame, list or dict, optional
-        One subgroup label per point, or the name of a coordinate that holds them; or several of
-        these, whose combinations are the subgroups. A pandas index must be that of the audit's
-        points.
 
     Returns
     -------
@@ -88,23 +92,17 @@ def summarize(audit: xr.Dataset, by: Any = None) -> xr.Dataset:
 
         For probabilities, MAPE is averaged over the classes, and the squared figures are summed.
 
-    References
-    ----------
-    Riley and Collins (2023). Stability of clinical prediction models developed using statistical
-    or machine learning methods. Biometrical Journal 65, 2200302.
+    $references Riley and Collins, 2023
 
     Examples
     --------
-    >>> from sklearn.datasets import load_diabetes
-    >>> from sklearn.linear_model import Ridge
-    >>> import dask_stability as dst
-    >>> X, y = load_diabetes(return_X_y=True)
-    >>> audit = dst.bootstrap_predictions(Ridge(0.1), X, y, n_bootstrap=20, random_state=0)
+    $audit_of_numbers
     >>> print(dst.summarize(audit)["mape"].values.round(1))
     5.5
     >>> print(dst.summarize(audit, by=X[:, 1] > 0)["mape"].values.round(1))
     [5.6 5.5]
     """
+    audit = as_dataset(audit)
     return instability(audit, FIGURES, by).assign(run_counts(audit))
 
 

@@ -1,6 +1,5 @@
 """How many training rows a target MAPE needs."""
 
-import warnings
 from collections.abc import Hashable
 from numbers import Real
 from typing import Any, NamedTuple
@@ -8,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 
-from dask_stability.errors import InputError, StabilityWarning
+from dask_stability.docstrings import documented
+from dask_stability.errors import InputError, warn
 from dask_stability.reducers.sample_size.pairs import of_what_is_left
 from dask_stability.reducers.sample_size.power_law import FURTHEST, LEAST_SPAN, PowerLaw
 from dask_stability.reducers.views import study_of
@@ -122,6 +122,7 @@ class Line(NamedTuple):
         return float(min(counts))
 
 
+@documented
 def required_sample_size(curve: xr.Dataset, mape: float) -> xr.Dataset:
     """Estimate the number of training rows from which MAPE stays within a target.
 
@@ -129,8 +130,7 @@ def required_sample_size(curve: xr.Dataset, mape: float) -> xr.Dataset:
     slope of the three largest, but no steeper than -1/2; a regression's slope tends to -1/2. Sizes
     at which over a quarter of the fits are constant are left out. This computes ``mape``.
 
-    Parameters
-    ----------
+    $parameters
     curve : xarray.Dataset
         From `stability_curve` or `open_predictions`, or a selection of it. For a selection of
         points, classes or refits, ``mape`` is computed again from what is left.
@@ -177,7 +177,7 @@ def required_sample_size(curve: xr.Dataset, mape: float) -> xr.Dataset:
         for line, answer in zip(lines, answers, strict=True)
         if np.isnan(answer.size)
     ]:
-        warnings.warn(" ".join(unmet), StabilityWarning, stacklevel=2)
+        warn(" ".join(unmet))
     like = figures["mape"].isel(train_size=0, drop=True)
     variables = {}
     for name in Answer._fields:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 
+from dask_stability.docstrings import documented
 from dask_stability.metrics.rows import Meaning, Subset
 from dask_stability.metrics.table import SHARE, UNBOUNDED, Scale, Score, units_of_line
 from dask_stability.reducers.instability.curves import (
@@ -15,7 +16,7 @@ from dask_stability.reducers.instability.curves import (
     decision_curve_stability,
 )
 from dask_stability.reducers.validation.internal import Validation
-from dask_stability.reducers.views import event_of, meaning_of
+from dask_stability.reducers.views import Result, as_dataset, event_of, meaning_of
 from dask_stability.study.plan import Array
 
 _ONLY_OF_SCORES = ["optimism", "standard_error", "n_never_out_of_bag"]
@@ -30,8 +31,9 @@ class Curve(NamedTuple):
     steps: xr.DataArray | None = None
 
 
+@documented
 def corrected_calibration(
-    audit: xr.Dataset,
+    audit: Result,
     method: str = "auto",
     *,
     level: float = 0.95,
@@ -45,21 +47,9 @@ def corrected_calibration(
     height at each predicted value is corrected as `corrected_performance` corrects a score. No
     further model is fitted.
 
-    Parameters
-    ----------
-    audit : xarray.Dataset
+    $parameters
+    audit : Audit or xarray.Dataset
         An audit of numbers or probabilities at its own training rows (``X_eval=None``).
-    method : {"auto", "optimism", "oob", ".632", ".632+"}, default "auto"
-        How to correct, as in `corrected_performance`. ``"auto"`` makes the same choice as there.
-    level : float, default 0.95
-        The confidence level of the band.
-    class_label : optional
-        The class whose probability is used. By default the audit's event, or else the second of
-        two classes.
-    by : array-like, str, DataFrame, list or dict, optional
-        Subgroups of the points, as in `summarize`.
-    n_steps : int, default 50
-        At how many predicted values to read the curve.
 
     Returns
     -------
@@ -75,23 +65,16 @@ def corrected_calibration(
 
         The coordinate ``method`` is the correction used, and ``classes`` names the class.
 
-    References
-    ----------
-    Harrell, Lee and Mark (1996). Multivariable prognostic models: issues in developing models,
-    evaluating assumptions and adequacy, and measuring and reducing errors. Statistics in Medicine
-    15, 361-387.
+    $references Harrell et al., 1996
 
     Examples
     --------
-    >>> from sklearn.datasets import load_diabetes
-    >>> from sklearn.linear_model import Ridge
-    >>> import dask_stability as dst
-    >>> X, y = load_diabetes(return_X_y=True)
-    >>> audit = dst.bootstrap_predictions(Ridge(0.1), X, y, n_bootstrap=20, random_state=0)
+    $audit_of_numbers
     >>> curve = dst.corrected_calibration(audit, n_steps=5).isel(step=2).compute()
     >>> [round(curve[name].item()) for name in ("predicted", "lower", "corrected", "upper")]
     [169, 159, 167, 175]
     """
+    audit = as_dataset(audit)
     curve = calibration_curve(audit, class_label, n_steps)
     validation = Validation(_meaning(audit, class_label), [curve.score], method, level)
     return curve.label(validation.of(audit, by, curve.steps))
@@ -119,8 +102,9 @@ def _where_reached(apparent: Array, estimates: Array) -> Array:
     return np.where(np.isnan(apparent), np.nan, estimates)
 
 
+@documented
 def corrected_decision_curve(
-    audit: xr.Dataset,
+    audit: Result,
     thresholds: Any = None,
     method: str = "auto",
     *,
@@ -135,20 +119,9 @@ def corrected_decision_curve(
     the model treats every row or none, it has the net benefit and the band of that rule. No further
     model is fitted.
 
-    Parameters
-    ----------
-    audit : xarray.Dataset
+    $parameters
+    audit : Audit or xarray.Dataset
         An audit of probabilities at its own training rows (``X_eval=None``).
-    thresholds : float or sequence of float, optional
-        Risks from 0 up to, but not including, 1. By default 0.01, 0.02 and so on to 0.99.
-    method : {"auto", "optimism", "oob", ".632", ".632+"}, default "auto"
-        How to correct, as in `corrected_performance`. ``"auto"`` makes the same choice as there.
-    level : float, default 0.95
-        The confidence level of the band.
-    class_label : optional
-        The class that is the event. By default the audit's event; if it has none, this is needed.
-    by : array-like, str, DataFrame, list or dict, optional
-        Subgroups of the points, as in `summarize`.
 
     Returns
     -------
@@ -162,28 +135,16 @@ def corrected_decision_curve(
 
         The coordinate ``method`` is the correction used, and ``classes`` names the event.
 
-    References
-    ----------
-    Vickers and Elkin (2006). Decision curve analysis: a novel method for evaluating prediction
-    models. Medical Decision Making 26, 565-574.
-
-    Harrell, Lee and Mark (1996). Multivariable prognostic models: issues in developing models,
-    evaluating assumptions and adequacy, and measuring and reducing errors. Statistics in Medicine
-    15, 361-387.
+    $references Vickers and Elkin, 2006; Harrell et al., 1996
 
     Examples
     --------
-    >>> from sklearn.datasets import load_breast_cancer
-    >>> from sklearn.linear_model import LogisticRegression
-    >>> import dask_stability as dst
-    >>> X, y = load_breast_cancer(return_X_y=True)
-    >>> size, is_malignant = X[:, :1], y == 0
-    >>> options = {"n_bootstrap": 20, "random_state": 0, "prediction_method": "predict_proba"}
-    >>> audit = dst.bootstrap_predictions(LogisticRegression(), size, is_malignant, **options)
+    $audit_of_risks
     >>> curve = dst.corrected_decision_curve(audit, [0.3]).compute()
     >>> [round(curve[name].item(), 2) for name in ("treat_all", "lower", "corrected", "upper")]
     [0.1, 0.23, 0.28, 0.32]
     """
+    audit = as_dataset(audit)
     curve = decision_curve(audit, thresholds, class_label, by)
     validation = Validation(_meaning(audit, class_label), [curve.score], method, level)
     return curve.label(validation.of(audit, by))

@@ -6,17 +6,19 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from dask_stability.docstrings import documented
 from dask_stability.errors import InputError
 from dask_stability.metrics.rows import Meaning
 from dask_stability.metrics.scorers import choose_scores
 from dask_stability.metrics.table import default_names
 from dask_stability.reducers import views
 from dask_stability.reducers.validation.internal import Validation
-from dask_stability.reducers.views import meaning_of, study_of
+from dask_stability.reducers.views import Result, as_dataset, meaning_of, study_of
 
 
+@documented
 def corrected_performance(
-    audit: xr.Dataset,
+    audit: Result,
     method: str = "auto",
     *,
     level: float = 0.95,
@@ -30,9 +32,8 @@ def corrected_performance(
     A model's *apparent* score, on its own training rows, flatters it. This corrects that score
     from the refits that the audit holds, which is known as internal validation.
 
-    Parameters
-    ----------
-    audit : xarray.Dataset
+    $parameters
+    audit : Audit or xarray.Dataset
         An audit at its own training rows (``X_eval=None``). Rows count by their ``sample_weight``,
         and predictions that are masked with NaN are left out.
     method : {"auto", "optimism", "oob", ".632", ".632+"}, default "auto"
@@ -44,8 +45,6 @@ def corrected_performance(
         - ``".632"`` is 0.632 times the out-of-bag score plus 0.368 times the apparent one.
         - ``".632+"`` gives the out-of-bag score more weight, the more the model overfits.
         - ``"auto"`` is ``"optimism"`` where the other estimates bear it out, and else ``"oob"``.
-    level : float, default 0.95
-        The confidence level of the intervals.
     scores : str, callable, list or dict, optional
         By default, a few that suit the predictions. The built-in names are ``"auc"``, ``"brier"``,
         ``"calibration_intercept"``, ``"calibration_slope"``, ``"calibration_in_the_large"``,
@@ -62,8 +61,6 @@ def corrected_performance(
     by : array-like, str, DataFrame, list or dict, optional
         Subgroups of the points, as in `summarize`. Each needs 20 rows; and for risks, 5 with the
         event and 5 without.
-    reference : optional
-        The label of the ``candidate`` that the others are compared with. By default, the first.
 
     Returns
     -------
@@ -85,26 +82,17 @@ def corrected_performance(
         The coordinate ``method`` is the correction used, and ``classes`` names any class that was
         scored against the rest.
 
-    References
-    ----------
-    Harrell, Lee and Mark (1996). Multivariable prognostic models: issues in developing models,
-    evaluating assumptions and adequacy, and measuring and reducing errors. Statistics in Medicine
-    15, 361-387.
-
-    Efron and Tibshirani (1997). Improvements on cross-validation: the .632+ bootstrap method.
-    Journal of the American Statistical Association 92, 548-560.
+    $references Harrell et al., 1996; Efron and Tibshirani, 1997
 
     Examples
     --------
-    >>> from sklearn.datasets import load_diabetes
-    >>> from sklearn.linear_model import Ridge
-    >>> import dask_stability as dst
-    >>> X, y = load_diabetes(return_X_y=True)
+    $diabetes
     >>> audit = dst.bootstrap_predictions(Ridge(0.1), X, y, random_state=0)
     >>> r2 = dst.corrected_performance(audit).sel(score="r2").compute()
     >>> [round(r2[name].item(), 2) for name in ("apparent", "lower", "corrected", "upper")]
     [0.51, 0.43, 0.5, 0.56]
     """
+    audit = as_dataset(audit)
     validation, names = validation_of_scores(
         audit, method, level=level, scores=scores, class_label=class_label, reference=reference
     )

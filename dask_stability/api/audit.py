@@ -1,0 +1,341 @@
+"""The front door: run or open an audit, and ask it for tables, plots and a report."""
+
+import os
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+import dask_stability
+from dask_stability.api.refits import AuditRequest
+from dask_stability.api.results.stored import open_predictions
+from dask_stability.docstrings import documented
+from dask_stability.errors import InputError
+from dask_stability.metrics.rows import EventSource
+from dask_stability.metrics.table import BY_NAME, reported_names
+from dask_stability.reducers.instability.intervals import case_figures
+from dask_stability.reducers.instability.summary import FIGURES, in_terms_of_risk, instability
+from dask_stability.reducers.structure import feature_stability
+from dask_stability.reducers.validation.performance import validation_of_scores
+from dask_stability.reducers.views import HoldsDataset, event_of, study_of
+
+#: The dimensions that a table's rows may run along, outermost first, and their names there.
+_LEVELS = {"candidate": "model", "output": "output", "group": "group", "score": "score"}
+_LEVELS |= {"point": "case", "classes": "class", "feature": "feature"}
+_OF_A_CASE = "prediction", "lower", "upper", "mape"
+_OF_A_FEATURE = "original", "lower", "upper", "selection_frequency", "sign_agreement"
+
+
+@documented
+def audit(
+    model: Any,
+    X: Any,
+    y: Any,
+    *,
+    groups: Any = None,
+    strata: Any = None,
+    sample_weight: Any = None,
+    event: Any = None,
+    horizon: float | None = None,
+    resampling: str = "auto",
+    n_refits: int = 200,
+    record: Any = None,
+    random_state: Any = None,
+    store: Any = None,
+    prediction_method: str | Callable[[Any, Any], Any] = "auto",
+    task: str | None = None,
+    X_eval: Any = None,
+    y_eval: Any = None,
+    param_grid: Any = None,
+    out_of_bag: bool | str = "auto",
+    resamples: Any = None,
+    inner_cv: str = "grouped",
+    precision: float | None = None,
+    on_error: str = "raise",
+    engine: str = "auto",
+) -> "Audit":
+    """Find how far a model's predictions move with its training sample, and how well it scores.
+
+    The model is fitted to all rows, and refitted to resamples of them, on the active Dask client or
+    else on this machine's cores. A classifier that gives risks is audited by them. With a
+    ``store``, the same call resumes the run.
+
+    $parameters
+
+    Returns
+    -------
+    Audit
+        Show or print it for the answer; its methods give tables, plots and a report.
+
+    $references Riley and Collins, 2023
+
+    Examples
+    --------
+    $diabetes
+    >>> dst.audit(Ridge(0.1), X, y, random_state=0).summary()["mape"].round(1).item()
+    5.6
+    """
+    return Audit(AuditRequest.of(**locals()).run())
+
+
+@documented
+def open_audit(
+    store: Any,
+    *,
+    partial: bool = False,
+    candidates: Sequence[int] | None = None,
+    out_of_bag: bool | str = "auto",
+) -> "Audit":
+    """Open a stored audit. It needs neither the model nor the data, and runs no stored code.
+
+    $parameters
+    store : path, URL or Zarr store
+        What was passed as ``store`` when the run was made.
+
+    Returns
+    -------
+    Audit
+        With the refits that the calls so far have finished.
+
+    Examples
+    --------
+    $diabetes
+    >>> from zarr.storage import MemoryStore
+    >>> _ = dst.audit(Ridge(), X, y, n_refits=10, store=(store := MemoryStore()))
+    >>> dst.open_audit(store).cases().shape
+    (442, 4)
+    """
+    return Audit(open_predictions(store, partial, candidates=candidates, out_of_bag=out_of_bag))
+
+
+@documented
+class Audit(HoldsDataset):
+    """The refits of an audit, and what they show.
+
+    `audit` and `open_audit` return one. Shown or printed, it gives the answer. Each method computes
+    a pandas table, with a level of the index for the models and the outputs if there are several.
+
+    Parameters
+    ----------
+    dataset : xarray.Dataset
+        From `bootstrap_predictions`, or a selection of another audit's ``dataset``.
+
+    Attributes
+    ----------
+    dataset : xarray.Dataset
+        Every refit's predictions, lazily. Functions that take this take the audit itself too.
+
+    Examples
+    --------
+    $diabetes
+    >>> whole = dst.audit(Ridge(0.1), X, y, n_refits=20)
+    >>> dst.Audit(whole.dataset.isel(point=slice(100))).cases().shape
+    (100, 4)
+    """
+
+    def __init__(self, dataset: xr.Dataset) -> None:
+        kind = dataset.attrs.get("kind") if isinstance(dataset, xr.Dataset) else None
+        if kind != "audit":
+            got = f"a {kind}, which open_predictions reads" if kind else type(dataset).__name__
+            raise InputError(f"This needs the Dataset or the store of an audit; got {got}.")
+        self.dataset = dataset
+
+    @documented
+    def summary(self, by: Any = None) -> pd.DataFrame:
+        """Tabulate how far the predictions move, as the report does.
+
+        $parameters
+
+        Returns
+        -------
+        pandas.DataFrame
+            A row for each model or subgroup, with ``mape``, ``mape_standard_error`` and the other
+            figures of `summarize`. With two classes, the squared figures are those of the risk:
+            half of what `summarize` gives, as it sums them over both classes.
+        """
+        figures = in_terms_of_risk(self.dataset, instability(self.dataset, FIGURES, by).compute())
+        first = "mape", "mape_standard_error", "pairwise_mean", "pairwise_standard_error"
+        return self._table(figures, list(dict.fromkeys([*first, *figures])))
+
+    @documented
+    def scores(
+        self,
+        scores: Any = None,
+        *,
+        by: Any = None,
+        method: str = "auto",
+        level: float = 0.95,
+        class_label: Any = None,
+        reference: Any = None,
+    ) -> pd.DataFrame:
+        """Tabulate the scores to expect on new data, with their confidence intervals.
+
+        $parameters
+        scores : str, callable, list or dict, optional
+            As in `corrected_performance`. By default, those that the report gives.
+
+        Returns
+        -------
+        pandas.DataFrame
+            A row for each score: the corrected ``estimate``, its interval from ``lower`` to
+            ``upper``, and the ``apparent`` score on the training rows. Several models also get
+            their ``difference`` from the reference, with its interval. ``attrs["method"]`` names
+            the correction.
+        """
+        validation, names = validation_of_scores(
+            self.dataset,
+            method,
+            level=level,
+            scores=scores,
+            class_label=class_label,
+            reference=reference,
+            by_default=reported_names,
+        )
+        found = validation.of(self.dataset, by).assign_coords(score=names).compute()
+        used = found["method"].item()
+        if scores is None and used != "optimism":
+            found = found.sel(score=[name for name in names if not BY_NAME[name].needs_all_rows])
+        differences = "difference", "difference_lower", "difference_upper"
+        columns = ["estimate", "lower", "upper", "apparent", *differences]
+        return self._table(found.rename(corrected="estimate"), columns, method=used)
+
+    def cases(self) -> pd.DataFrame:
+        """Tabulate each case's prediction, and how far the refits move it.
+
+        Returns
+        -------
+        pandas.DataFrame
+            A row for each case, under its label in ``X``: the ``prediction``; ``lower`` and
+            ``upper``, between which 95% of its refits lie; and its ``mape``. That range is no
+            confidence interval, and class labels have none. With out-of-bag figures, the
+            prediction is the mean of the refits that left the case out.
+
+            A risk is that of the event. If none is known, ``class`` says whose it is: the second
+            of two, or each of several in turn.
+        """
+        figures = case_figures(self.dataset).compute()
+        table = self._table(figures, _OF_A_CASE)
+        if study_of(self.dataset).outcome.has_labels:  # masking has made objects or floats of them
+            is_whole = table["prediction"].notna().all()
+            return (
+                table.astype({"prediction": self.dataset["original"].dtype}) if is_whole else table
+            )
+        is_one_risk = study_of(self.dataset).outcome.has_risks and "classes" not in figures.dims
+        if is_one_risk and event_of(self.dataset).source == EventSource.UNKNOWN:
+            table["class"] = figures["classes"].item()
+        return table
+
+    @documented
+    def features(self, recorded: str | None = None) -> pd.DataFrame:
+        """Tabulate how the refits use each predictor. The audit needs ``record=``.
+
+        $parameters
+
+        Returns
+        -------
+        pandas.DataFrame
+            A row for each predictor, with the figures of `feature_stability`.
+        """
+        return self._table(
+            feature_stability(self.dataset, recorded=recorded).compute(), _OF_A_FEATURE
+        )
+
+    @property
+    def plot(self) -> "Plots":
+        """The audit's plots, as in ``audit.plot.calibration(ax=ax)``."""
+        return Plots(self.dataset)
+
+    @documented
+    def report(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        threshold: float | None = None,
+        by: Any = None,
+        class_label: Any = None,
+    ) -> Path:
+        """Write one offline HTML page, as `write_report` does, and return its path.
+
+        $parameters
+        class_label : optional
+            The event. By default the audit's own.
+
+        Returns
+        -------
+        pathlib.Path
+            Of the page.
+        """
+        return dask_stability.write_report(
+            self, path, threshold=threshold, by=by, class_label=class_label
+        )
+
+    def __repr__(self) -> str:
+        return str(self._display.text())
+
+    def _repr_html_(self) -> str:
+        return str(self._display.html())
+
+    @cached_property
+    def _display(self) -> Any:
+        from dask_stability.report.audit import audit_display  # on demand: it imports Matplotlib
+
+        return audit_display(self.dataset)
+
+    def _table(self, figures: xr.Dataset, columns: Sequence[Any], **attrs: Any) -> pd.DataFrame:
+        """Those of the columns that there are, with a row for each combination of labels."""
+        names = [name for name in columns if name in figures]
+        sizes = {dim: figures.sizes[dim] for dim in _LEVELS if dim in figures[names].dims}
+        levels = [] if sizes else [pd.Index([study_of(self.dataset).model], name="model")]
+        for dim, at in zip(sizes, np.indices(list(sizes.values())), strict=True):
+            index = pd.Index(figures["settings"]) if dim == "candidate" else figures.get_index(dim)
+            index = index.rename(_LEVELS[dim]) if index.nlevels == 1 else index
+            levels += (index.get_level_values(k)[at.ravel()] for k in range(index.nlevels))
+        values = {name: figures.variables[name].set_dims(sizes).values.ravel() for name in names}
+        table = pd.DataFrame(values, pd.MultiIndex.from_arrays(levels) if levels[1:] else levels[0])
+        table.attrs = attrs
+        return table
+
+
+def _plot_by(function: str, shows: str) -> Callable[..., Any]:
+    """A method of `Plots`. The function is looked up only when called, as Matplotlib is slow."""
+
+    def method(plots: "Plots", ax: Any = None, *, model: Any = None, **options: Any) -> Any:
+        return getattr(dask_stability, function)(plots._of_model(model), ax=ax, **options)
+
+    method.__doc__ = (
+        f"Plot {shows}, and return the axes.\n\n``model`` names one of several models, as the "
+        f"tables do. Other options are those of `{function}`."
+    )
+    return method
+
+
+class Plots:
+    """An audit's plots. Calling this draws the first."""
+
+    def __init__(self, dataset: xr.Dataset) -> None:
+        self._dataset = dataset
+
+    predictions = _plot_by("plot_prediction_instability", "refitted against original predictions")
+    mape = _plot_by("plot_mape_by_prediction", "which predictions move most")
+    decisions = _plot_by("plot_classification_instability", "who changes side of a ``threshold``")
+    calibration = _plot_by("plot_corrected_calibration", "calibration on new data")
+    net_benefit = _plot_by("plot_corrected_decision_curve", "net benefit on new data")
+    refit_calibration = _plot_by("plot_calibration_stability", "each refit's calibration")
+    refit_net_benefit = _plot_by("plot_decision_curve_stability", "each refit's net benefit")
+    convergence = _plot_by("plot_convergence", "MAPE as refits are added")
+    features = _plot_by("plot_feature_stability", "how the refits use each predictor")
+    __call__ = predictions
+
+    def _of_model(self, model: Any) -> xr.Dataset:
+        if model is None:
+            return self._dataset
+        names = (
+            self._dataset["settings"].values.tolist() if "candidate" in self._dataset.dims else []
+        )
+        if not isinstance(model, str) or model not in names:
+            raise InputError(f"model must be one of the audit's models, {names}; got {model!r}.")
+        return self._dataset.isel(candidate=names.index(model))
