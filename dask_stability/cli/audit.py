@@ -14,8 +14,8 @@ from sklearn.datasets import load_breast_cancer
 import dask_stability as dst
 from dask_stability.api.bootstrap import unusual_facts
 from dask_stability.cli import presets
+from dask_stability.cli.call import read_call
 from dask_stability.cli.shared import client, echo_json, echo_page, manifest_of, write_report
-from dask_stability.cli.study import read_call
 from dask_stability.errors import InputError, RecordError, printable, warn
 from dask_stability.reducers.instability.summary import run_counts
 from dask_stability.reducers.views import event_of, study_of

@@ -8,13 +8,13 @@ import click
 import xarray as xr
 
 import dask_stability as dst
+from dask_stability.cli.call import read_call
 from dask_stability.cli.shared import (
     client,
     echo_json,
     echo_page,
     write_report,
 )
-from dask_stability.cli.study import read_call
 from dask_stability.errors import InputError, StabilityWarning
 from dask_stability.reducers.sample_size.required import computed
 from dask_stability.report.curve import curve_report

@@ -101,30 +101,37 @@ def as_dataset(result: Result) -> xr.Dataset:
 
 def study_of(result: xr.Dataset) -> Study:
     """The study that a result carries, in its own attrs or in those of its predictions."""
-    if not isinstance(result, xr.Dataset) or "study" not in result.attrs:
-        predictions = require(result, "bootstrap", _NO_AUDIT)
-        if "study" not in predictions.attrs:
-            return _study_of_plain(result)
-        return _parsed(predictions.attrs["study"])
-    return _parsed(result.attrs["study"])
+    attrs = result.attrs if isinstance(result, xr.Dataset) else {}
+    if "study" not in attrs and attrs.get("kind") != "curve":
+        attrs = attrs | require(result, "bootstrap", _NO_AUDIT).attrs
+    return _parsed(attrs["study"]) if "study" in attrs else _study_of_plain(result, attrs)
+
+
+def n_classes_of(predictions: xr.DataArray) -> int:
+    """How many classes the run had, whichever of them are selected."""
+    if "study" in predictions.attrs:
+        return _parsed(predictions.attrs["study"]).n_classes
+    return int(predictions.attrs.get("n_classes", predictions.sizes["classes"]))
 
 
 _parsed = lru_cache(Study.from_json)
 
 
-def _study_of_plain(audit: xr.Dataset) -> Study:
+def _study_of_plain(audit: xr.Dataset, attrs: dict[Any, Any]) -> Study:
     """For a Dataset that the user has put together, or that an earlier release has exported."""
-    refits, scalars = audit["bootstrap"], ("metric", "prediction_method", "horizon")
+    scalars = ("metric", "prediction_method", "horizon")
     said = {name: np.ravel(audit[name]).tolist()[0] for name in scalars if name in audit}
-    attrs = {"n_training_rows": audit.sizes.get("point", 1)} | audit.attrs | said | refits.attrs
+    attrs = {"n_training_rows": audit.sizes.get("point", 1)} | said | attrs
     kinds = [kind for kind in OUTCOMES if kind.__name__ == attrs.get("outcome")]
     kinds += [kind for kind in OUTCOMES if kind.metric == attrs.get("metric")]
-    kinds.append(Numbers if refits.dtype.kind == "f" else Labels)
+    kinds = kinds or [Numbers if audit["bootstrap"].dtype.kind == "f" else Labels]
     return Study.from_attributes(
         attrs,
         kinds[0],
         n_classes=int(attrs.get("n_classes", audit["classes"].size if "classes" in audit else 0)),
-        at_training_rows="counts" in audit or is_out_of_bag(audit),
+        at_training_rows="counts" in audit
+        or is_out_of_bag(audit)
+        or attrs.get("points") == "training rows",
     )
 
 

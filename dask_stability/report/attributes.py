@@ -14,8 +14,7 @@ from dask_stability.plots import features as plots
 from dask_stability.plots.style import Sketch
 from dask_stability.reducers.structure import most_notable, selects, tree_stability
 from dask_stability.report import withheld
-from dask_stability.report.drafts import Draft, add_pictures, attempt
-from dask_stability.report.sections import Section
+from dask_stability.report.sections import Draft, Section, add_pictures, attempt
 from dask_stability.report.subject import Subject
 from dask_stability.report.wording import listed, number
 from dask_stability.study.plan import OF_ORIGINAL

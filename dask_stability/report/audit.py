@@ -13,14 +13,25 @@ from dask_stability.reducers.validation.performance import corrected_performance
 from dask_stability.reducers.views import is_out_of_bag, meaning_of, study_of
 from dask_stability.report import wording
 from dask_stability.report.attributes import inside_drafts
-from dask_stability.report.classification import Threshold, choose_threshold, classification_drafts
-from dask_stability.report.comparison import comparison_drafts
 from dask_stability.report.data import data_section, provenance
-from dask_stability.report.drafts import Draft, attempt, finish, is_refusal, refused
+from dask_stability.report.instability import (
+    Threshold,
+    choose_threshold,
+    classification_drafts,
+    instability_draft,
+    least_stable_draft,
+)
 from dask_stability.report.methods import methods_section
-from dask_stability.report.performance import performance_draft, validate
-from dask_stability.report.sections import Page, Section
-from dask_stability.report.stability import instability_draft, least_stable_draft
+from dask_stability.report.performance import comparison_drafts, performance_draft, validate
+from dask_stability.report.sections import (
+    Draft,
+    Page,
+    Section,
+    attempt,
+    finish,
+    is_refusal,
+    refused,
+)
 from dask_stability.report.subgroups import subgroups_draft
 from dask_stability.report.subject import (
     Events,

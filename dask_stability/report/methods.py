@@ -17,7 +17,7 @@ from dask_stability.reducers import views
 from dask_stability.reducers.instability.summary import run_counts
 from dask_stability.reducers.views import study_of
 from dask_stability.report import data
-from dask_stability.report import scores as names
+from dask_stability.report import wording as names
 from dask_stability.report.attributes import inside_methods
 from dask_stability.report.sections import Section
 from dask_stability.report.subject import has_named_models

@@ -14,10 +14,9 @@ from dask_stability.reducers.subgroups import Subgroups
 from dask_stability.reducers.validation.performance import corrected_performance
 from dask_stability.reducers.views import study_of
 from dask_stability.report import data
-from dask_stability.report import scores as names
-from dask_stability.report.classification import Threshold
-from dask_stability.report.drafts import Draft, attempt, compute_all, is_refusal
-from dask_stability.report.sections import Section
+from dask_stability.report import wording as names
+from dask_stability.report.instability import Threshold
+from dask_stability.report.sections import Draft, Section, attempt, compute_all, is_refusal
 from dask_stability.report.subject import Subject
 from dask_stability.report.wording import counted, how_many, mape_heading, number, percent
 from dask_stability.study.rare import LEAST_ROWS

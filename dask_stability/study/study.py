@@ -51,8 +51,8 @@ class Design:
 
     @property
     def draws(self) -> str:
-        """As in "clusters (20 in all) with replacement within 3 strata"."""
-        units = "clusters" if self.has_clusters else "rows"
+        """As in "whole clusters (20 in all) with replacement within 3 strata"."""
+        units = "whole clusters" if self.has_clusters else "rows"
         if self.has_clusters and self.n_groups:
             units += f" ({self.n_groups:,} in all)"
         strata = "1 stratum" if self.n_strata == 1 else f"{self.n_strata or 0:,} strata"

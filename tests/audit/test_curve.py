@@ -268,7 +268,8 @@ def test_figures_are_lazy(binary, tmp_path):
 def test_figures_do_not_depend_on_tiles(binary):
     result = curve(GaussianNB(), *binary, prediction_method="predict_proba")
     tiled = result.assign(result[["half_predictions", "held_out"]].chunk(refit=3, point=50))
-    xr.testing.assert_allclose(figures_of_pairs(tiled)[list(FIGURES)], result[list(FIGURES)])
+    for name in FIGURES:
+        xr.testing.assert_allclose(figures_of_pairs(tiled)[name], result[name])
     found = variation_over_points(tiled.drop_vars(["constant_share", "prediction_spread"]))
     variances = result["half_predictions"].var("point").mean(["refit", "classes"])
     np.testing.assert_allclose(found["prediction_spread"], np.sqrt(variances))
@@ -310,7 +311,7 @@ def check_points(X, X_eval, y=None, y_eval=None):
 
 def test_training_rows_among_the_points_are_refused_but_innocent_copies_are_not(regression):
     X, y = regression
-    with pytest.raises(dst.InputError, match="40 of the 40 rows of X_eval are also in X_train"):
+    with pytest.raises(dst.InputError, match="40 of the 40 rows of X_eval are also in X"):
         curve(Ridge(), X, y, X_eval=X[:40])
     tokens = pd.Series([[str(i)] * (1 + i % 2) for i in range(80)])
     mixed = pd.DataFrame(X).assign(site="a", gap=np.nan)
@@ -322,14 +323,14 @@ def test_training_rows_among_the_points_are_refused_but_innocent_copies_are_not(
         (mixed, mixed[:20]),
         (tokens, tokens[:20]),
     ]:
-        with pytest.raises(dst.InputError, match="also in X_train"):
+        with pytest.raises(dst.InputError, match="also in X"):
             check_points(table, points)
     random = np.random.default_rng(0)
     for n_columns in range(1, 14):
         discrete = random.random((600, n_columns)) < 0.3
         check_points(discrete[:400], discrete[400:])
     signs = X > 0
-    with pytest.raises(dst.InputError, match="also in X_train"):
+    with pytest.raises(dst.InputError, match="also in X"):
         check_points(signs, signs[:40], y, y[:40])
 
 

@@ -48,7 +48,7 @@ def table(regression, tmp_path):
 def test_the_demo_writes_its_store_and_report_and_says_so(run, tmp_path):
     code, out, _ = run("demo")
     assert code == 0 and "demo.zarr" in out and (tmp_path / "demo.html").exists()
-    shown = re.search(r"by ([\d.]+) percentage points", out)[1]
+    shown = re.search(r"by ([\d.]+)\spercentage\spoints", out)[1]
     mape = float(dst.summarize(dst.open_predictions("demo.zarr"))["mape"])
     assert float(shown) == pytest.approx(100 * mape, abs=0.01)
 
@@ -61,7 +61,9 @@ def test_a_threshold_needs_the_event_before_any_fit(run, table, tmp_path):
     for more in (), ("--event", "dead"):
         code, _, error = run(*command, *more)
         assert code == 1 and "--event" in error and not (tmp_path / "s").exists()
-    assert "0.1 for the risk of died" in run(*command, "--event", "died")[1]
+    assert "0.1 for the probability of class died" in " ".join(
+        run(*command, "--event", "died")[1].split()
+    )
     figures = json.loads(run(*command, "--event", "died", "--json")[1])
     expected = dst.classification_instability(dst.open_predictions("s"), 0.1, class_label="died")
     assert figures["classification_instability"] == pytest.approx(float(expected["mean"]))
@@ -99,7 +101,8 @@ def test_a_users_file_runs_on_a_scheduler_and_matches_the_library(run, table, tm
     expected = dst.bootstrap_instability(
         Ridge(3.0), table[["age"]], table["größe"], n_bootstrap=5, random_state=0
     )
-    assert json.loads(run(*AUDIT, "clean.csv", *options)[1]) == pytest.approx(expected)
+    printed = json.loads(run(*AUDIT, "clean.csv", *options)[1])
+    assert {name: printed[name] for name in expected} == pytest.approx(expected)
 
 
 def test_tune_status_and_report(run, table, tmp_path):

@@ -40,8 +40,9 @@ def test_a_preset_records_what_it_can(run, table, model, recorded):
         assert_recorded(found["coefficients"], by_name(loop, "coef_"))
     if model == "lasso":
         share = (found["coefficients"].sel(feature="onehotencoder__site_Köln") != 0).mean()
-        assert re.search(rf"site_Köln +{float(share):.1%}", out)
-        assert f"index is {float(dst.feature_stability(found)['stability_index']):.2f}." in out
+        assert re.search(rf"site_Köln +{float(share):.0%}", out)
+        index = float(dst.feature_stability(found)["stability_index"])
+        assert f"index of {index:.2f}" in " ".join(out.split())
     if model == "tree":
         shown = re.search(r"Path agreement +([\d.]+)", out)[1]
         assert float(shown) == pytest.approx(float(dst.tree_stability(found).path_agreement), 0.01)

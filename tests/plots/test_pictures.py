@@ -69,7 +69,7 @@ def test_the_report_says_what_was_measured(binary, tmp_path):
     draws = np.random.default_rng(0).integers(80, size=(5, 40))
     result = risk_audit(GaussianNB(), *binary, resamples=draws)
     page = dst.write_report(result, tmp_path / "report.html").read_text("utf-8")
-    assert "a refit on one of the given resamples differs from the original model" in page
+    assert "resamples of them that the analyst supplied" in page
     [shown] = re.findall(r"Variance in the risk at a point: mean</td><td>([\d.]+)", page)
     variance = result["bootstrap"].values[..., 1].var(axis=0, ddof=1).mean()
     assert float(shown) == pytest.approx(variance, rel=0.005)

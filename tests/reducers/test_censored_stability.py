@@ -90,7 +90,7 @@ def test_calibration_takes_the_censoring_weights(named):
 )
 def test_axes_name_the_horizon(named, plot):
     ax = drawn(plot, named.sel(candidate="age"))[0]
-    assert ax.get_xlabel().endswith("risk by 4") and "class" not in ax.get_ylabel()
+    assert ax.get_xlabel().endswith("risk by time 4") and "class" not in ax.get_ylabel()
 
 
 def test_plots_of_the_spread_of_risks_show_rows_censored_early(named):
@@ -104,4 +104,4 @@ def test_plots_of_the_spread_of_risks_show_rows_censored_early(named):
     counts = np.histogram(original, edges)[0]
     assert_allclose(heights / heights.sum(), counts / counts.sum())
     ax = drawn(dst.plot_mape_by_prediction, one, class_label=0)[0]
-    assert ax.get_xlabel() == "Original chance of no event by 4"
+    assert ax.get_xlabel() == "Original chance of no event by time 4"

@@ -90,7 +90,7 @@ CASES = {
     "censored": case(
         lambda: audit(by_smoking(4), *cohort(), 6, horizon=4),
         OF_RISKS | {"censoring"},
-        "risk of the event by time 4",
+        "risk by time 4",
         "Harrell's C",
         "no competing risks",
     ),

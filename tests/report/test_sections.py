@@ -11,7 +11,7 @@ from sklearn.naive_bayes import GaussianNB
 from sklearn.tree import DecisionTreeClassifier
 
 import dask_stability as dst
-from dask_stability.report import drafts
+from dask_stability.report import sections as drafts
 from dask_stability.report.data import data_section, provenance
 from dask_stability.report.performance import validate
 from dask_stability.report.sections import Picture

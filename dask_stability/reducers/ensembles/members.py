@@ -9,6 +9,7 @@ import xarray as xr
 
 from dask_stability.errors import InputError, check_count, check_option
 from dask_stability.reducers.bands import Sums, reduce_points, require
+from dask_stability.reducers.views import n_classes_of
 from dask_stability.study.plan import Array
 
 GROUPS_REFUSED = (
@@ -121,7 +122,7 @@ def reduce_residuals(
     if "classes" in predictions.coords:
         if "classes" not in predictions.dims:
             predictions = predictions.expand_dims("classes", -1)
-        elif predictions.attrs.get("n_classes", predictions.sizes["classes"]) == 2:
+        elif n_classes_of(predictions) == 2:
             predictions = predictions.isel(classes=[-1])
         outcome = (outcome == predictions["classes"]).astype(np.float64)
     predictions = predictions.drop_vars("member_kind", errors="ignore")

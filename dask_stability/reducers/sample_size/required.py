@@ -111,10 +111,11 @@ class Line(NamedTuple):
 
     def _n_units(self) -> float:
         """The scarcest thing that the data has. Numbers count as two even classes would."""
-        attrs, n_rows = self.curve.attrs, study_of(self.curve).design.n_rows
+        attrs, design = self.curve.attrs, study_of(self.curve).design
+        n_rows = design.n_rows
         counts = [
             n_rows / 2,
-            attrs.get("n_effective_groups", n_rows),
+            attrs.get("n_effective_groups", design.n_groups or n_rows),
             attrs.get("n_of_rarer_outcome", n_rows),
         ]
         if study_of(self.curve).outcome.has_labels:  # only the rows whose class changes add to MAPE

@@ -135,7 +135,7 @@ def _refuse_hidden_risks(audit: xr.Dataset) -> None:
 
 def _position(audit: xr.Dataset, reference: Any) -> int | None:
     """Of the reference among the candidates, if there are any."""
-    if "candidate" not in audit["bootstrap"].dims:
+    if "candidate" not in views.predictions_of(audit)[0].dims:
         if reference is not None:
             raise InputError("reference names a candidate, but the audit has one model.")
         return None
