@@ -269,17 +269,3 @@ def _refuse_two_spellings(distinct: pd.Series) -> None:
         first, second = distinct[keys == keys[keys.duplicated()].iloc[0]].iloc[:2]
         text = f"holds both {first!r} and {second!r}. Spell them alike"
         raise _doubt(distinct, f"{text}, or name the column in --categorical if they differ.")
-
-
-def statuses(status: pd.Series) -> list[Any]:
-    """The ways in which follow-up ended."""
-    if status.nunique() > _MOST_STATUSES:
-        raise InputError(
-            f"Column {status.name!r} holds {status.nunique():,} different values. With --time, "
-            "--target is the column that says whether the event happened."
-        )
-    return list(np.unique(status).tolist())
-
-
-def other_statuses(status: pd.Series, event: Any) -> list[Any]:
-    return [value for value in statuses(status) if value != event]

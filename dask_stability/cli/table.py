@@ -10,9 +10,10 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import is_numeric_dtype
 
-from dask_stability.cli import columns, files
+from dask_stability.cli import censored, columns, files
 from dask_stability.cli.advice import Doubt, TableError
-from dask_stability.cli.columns import MISSING_CATEGORY, Notation, other_statuses
+from dask_stability.cli.censored import other_statuses
+from dask_stability.cli.columns import MISSING_CATEGORY, Notation
 from dask_stability.cli.files import LAYOUT_ADVICE, CellReader
 from dask_stability.errors import InputError, printable
 from dask_stability.reducers.subgroups import looks_continuous
