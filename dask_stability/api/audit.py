@@ -289,7 +289,8 @@ class Audit(HoldsDataset):
         """Those of the columns that there are, with a row for each combination of labels."""
         names = [name for name in columns if name in figures]
         sizes = {dim: figures.sizes[dim] for dim in _LEVELS if dim in figures[names].dims}
-        levels = [] if sizes else [pd.Index([study_of(self.dataset).model], name="model")]
+        title = study_of(self.dataset).model.partition("(")[0]
+        levels = [] if sizes else [pd.Index([title], name="model")]
         for dim, at in zip(sizes, np.indices(list(sizes.values())), strict=True):
             index = pd.Index(figures["settings"]) if dim == "candidate" else figures.get_index(dim)
             index = index.rename(_LEVELS[dim]) if index.nlevels == 1 else index

@@ -158,7 +158,7 @@ class FrontierTable(pd.DataFrame):
         return frontier_display(self.copy())
 
     def __repr__(self) -> str:
-        return f"{self._page().text()}\n\n{super().__repr__()}".lstrip()
+        return "\n\n".join(filter(None, [self._page().text(), super().__repr__()]))
 
     def _repr_html_(self) -> str:
         return f"{self._page().html()}{super()._repr_html_() or ''}"

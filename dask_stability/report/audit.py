@@ -118,13 +118,16 @@ def _page(audit: xr.Dataset, contents: _Contents) -> Page:
     is_validated = study_of(audit).design.at_training_rows
     title = "Validation and stability" if is_validated else "Prediction stability"
     described = _first_outputs(audit)
-    page = Page.of(title, finish(described, _drafts(described, contents)))
+    comparisons, of_each = _drafts(described, contents)
+    sections = finish(described, of_each + comparisons)  # each model's own findings lead the page
+    page = Page.of(title, sections).showing(*sections[len(of_each) :], *sections[: len(of_each)])
     if audit.sizes.get("output", 1) > _MOST_OUTPUTS:
         page.findings.append(f"Only the first {_MOST_OUTPUTS} outputs are shown.")
     return page
 
 
-def _drafts(audit: xr.Dataset, contents: _Contents) -> list[Draft]:
+def _drafts(audit: xr.Dataset, contents: _Contents) -> tuple[list[Draft], list[Draft]]:
+    """The sections that compare models, and those about each model."""
     class_label, is_whole = contents.class_label, contents.is_whole
     positions = {"candidate": candidates_shown(audit)} if "candidate" in audit.dims else {}
     shown = audit.isel(positions)
@@ -156,7 +159,7 @@ def _drafts(audit: xr.Dataset, contents: _Contents) -> list[Draft]:
         drafts += [least_stable_draft(subject, own_summary)] if is_whole else []
     if is_refusal(validated):
         drafts.insert(1, refused("Performance", validated))
-    return comparison_drafts(audit, summary[list(FIGURES)], scores, of_all) + drafts
+    return comparison_drafts(audit, summary[list(FIGURES)], scores, of_all), drafts
 
 
 def _headline_scores(audit: xr.Dataset, class_label: Any) -> xr.Dataset:

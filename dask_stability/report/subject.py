@@ -15,8 +15,9 @@ from dask_stability.reducers.views import event_of, study_of
 
 #: Each has a page's worth of plots. More named models than this are treated as a grid is.
 _MOST_MODELS = 4
-#: The predictions that a display reads. Scoring so many takes about a second.
-_MOST_PREVIEWED = 4_000_000
+#: In predictions. Scoring a million takes over half a second of one core.
+_MOST_SHOWN_WHOLE, _PREVIEWED = 4_000_000, 2_000_000
+_TENSORS = "bootstrap", "original", "original_labels", "counts"
 _LEAST_REFITS, _LEAST_POINTS = 100, 2_000  # below which a preview would be mostly noise
 _N_RUNS = 50  # of adjacent points, which are cheap to read; spread out, as tables are often sorted
 
@@ -106,7 +107,9 @@ def preview(result: xr.Dataset) -> tuple[xr.Dataset, list[str]]:
     """As much of a result as can be shown at once, and a sentence if that is not all of it."""
     n_refits, n_points = result.sizes["refit"], result.sizes.get("point", 1)
     n_models = prod(result.sizes.get(dim, 1) for dim in ("candidate", "output", "train_size"))
-    most = _MOST_PREVIEWED // n_models
+    if n_refits * n_points * n_models <= _MOST_SHOWN_WHOLE:
+        return result, []
+    most = _PREVIEWED // n_models
     some_refits = min(n_refits, max(most // n_points, _LEAST_REFITS) // 2 * 2)  # whole pairs
     some_points = min(n_points, max(most // some_refits, _LEAST_POINTS))
     if (some_refits, some_points) == (n_refits, n_points):
@@ -117,6 +120,8 @@ def preview(result: xr.Dataset) -> tuple[xr.Dataset, list[str]]:
         starts = np.linspace(0, n_points - length, _N_RUNS).astype(int)
         chosen = np.unique(starts[:, None] + np.arange(length))
     part = result.isel(refit=slice(some_refits), point=chosen)
+    if some_refits * some_points * n_models <= _MOST_SHOWN_WHOLE:  # read the store only once
+        part = part.assign(part[[name for name in _TENSORS if name in part]].compute().data_vars)
     return part, [
         f"This is a quick preview, from {some_refits:,} of the {n_refits:,} refits and "
         f"{part.sizes['point']:,} of the {n_points:,} cases. Every method and report uses them all."

@@ -15,6 +15,7 @@ from sklearn.linear_model import Ridge
 import dask_stability as dst
 from dask_stability.cli import presets
 from dask_stability.cli.main import main
+from tests.report.pages import shows
 
 AUDIT = "audit", "--target", "größe", "--n-bootstrap", 5, "--seed", 0, "--json"
 
@@ -142,3 +143,22 @@ def test_out_of_bag_figures_can_be_turned_off(run, table):
     assert status == 0 and "out-of-bag" not in printed
     run("report", "run.zarr", "--no-out-of-bag", "-o", "all.html")
     assert "These are out-of-bag" not in Path("all.html").read_text("utf-8")
+
+
+def test_the_text_and_the_json_give_the_figures_of_the_audit(run, table):
+    table.assign(died=table["größe"] > table["größe"].median()).to_csv("trial.csv", index=False)
+    command = "audit", "trial.csv", "--target", "died", "--features", "age", "--model", "logistic"
+    command += "--n-refits", "9", "--store", "s"
+    printed, text = json.loads(run(*command, "--json")[1]), run(*command)[1]
+    found = dst.open_audit("s")
+    [summary], scores = found.summary().to_dict("records"), found.scores()
+    assert {name: printed[name] for name in summary} == summary
+    assert printed["scores"] == scores.to_dict("index")
+    assert shows(re.search(r"  AUC +\S+ +(.*)", text)[1], *scores.loc["auc"][:3])
+    assert shows(re.search(r"at a point: mean +(\S+)", text)[1], summary["instability_mean"])
+    for more, words in (
+        (("--n-refits", "1"), "--n-refits must be"),
+        (("--seed", "1"), "--seed was"),
+        (("--resampling", "halves"), "pass --resampling bootstrap"),
+    ):
+        assert words in run(*command, *more)[2]
