@@ -12,6 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from numpy.testing import assert_allclose
 from sklearn.base import clone
+from sklearn.datasets import load_diabetes
 from sklearn.ensemble import BaggingRegressor, RandomForestClassifier
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import roc_auc_score
@@ -216,7 +217,9 @@ def test_a_curve_a_frontier_and_a_search_show_their_answers(regression):
     assert repr(cloudpickle.loads(cloudpickle.dumps(curve))) == repr(curve)
     assert "Dimensions" in repr(curve[["mape"]])
 
-    table = dst.stability_frontier(Ridge(), {"alpha": [0.1, 999]}, *regression, n_bootstrap=4)
+    X, y = load_diabetes(return_X_y=True)
+    grid = {"alpha": [0.1, 999]}
+    table = dst.stability_frontier(Ridge(), grid, X, y, n_bootstrap=20, random_state=0)
     assert re.search(
         r"best scorer, alpha=0.1 .* steadiest, alpha=999", " ".join(repr(table).split())
     )
