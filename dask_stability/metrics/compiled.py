@@ -1,40 +1,12 @@
 """The compiled parts of scores and calibration fits."""
 
-from math import factorial
-
 import numpy as np
 
 from dask_stability.jit import compiled, inlined, vectorised
+from dask_stability.jit.arithmetic import exp_of_negative, log1p
 from dask_stability.study.plan import Array
 
 _STRIP = 512  # rows taken together, so that every sum over them finds them in the cache
-# The C library's exp and log1p take one number at a time; these series compile to SIMD. Each has
-# the terms, highest first, that bring it within 1e-15 over the range where it is used.
-_EXP_SERIES = tuple(1 / factorial(power) for power in reversed(range(13)))
-_ATANH_SERIES = tuple(1 / (2 * power + 1) for power in reversed(range(15)))
-_LEAST_EXPONENT = -708.0  # exp of less is not a normal float
-_LOG_2 = float(np.log(2))
-
-
-@inlined
-def _exp_of_negative(x: float) -> float:
-    bounded = max(x, _LEAST_EXPONENT)
-    twos = np.floor(bounded * (1 / _LOG_2) + 0.5)
-    rest, total = bounded - twos * _LOG_2, 0.0
-    for coefficient in _EXP_SERIES:
-        total = total * rest + coefficient
-    power_of_two = np.int64((np.int32(twos) + 1023) << 52).view(np.float64)
-    return float(total * power_of_two) if x > _LEAST_EXPONENT else 0.0
-
-
-@inlined
-def _log1p_of_share(x: float) -> float:
-    """For x from 0 to 1, as twice the atanh of x / (2 + x)."""
-    ratio, total = x / (2 + x), 0.0
-    square = ratio * ratio
-    for coefficient in _ATANH_SERIES:
-        total = total * square + coefficient
-    return 2 * ratio * total
 
 
 @vectorised
@@ -53,10 +25,10 @@ def likelihood(basis: Array, y: Array, weights: Array, coef: Array) -> tuple[flo
             for i in range(width):
                 scores[i] += factor * row[i]
         for i in range(width):
-            tails[i] = _exp_of_negative(-abs(scores[i]))
+            tails[i] = exp_of_negative(-abs(scores[i]))
         for i in range(width):
             excess = max(scores[i], 0.0) - outcomes[i] * scores[i]
-            loss += shares[i] * (excess + _log1p_of_share(tails[i]))
+            loss += shares[i] * (excess + log1p(tails[i]))
         for i in range(width):
             tail = tails[i]
             risk = (1.0 if scores[i] > 0 else tail) / (1 + tail)

@@ -107,7 +107,10 @@ def test_curves_are_fits_to_scipys_natural_splines(name, least_risk):
 def test_the_series_match_the_c_library(score):
     one = np.ones(1)
     loss, descent, _ = many_rows.likelihood(np.full((1, 1), float(score)), 0 * one, one, one)
-    assert_allclose([loss, descent[0]], [np.logaddexp(0, score), -score * expit(score)], rtol=1e-13)
+    truth = [np.logaddexp(0, score), -score * expit(score)]
+    underflow = 1e-307 * (score < -708)  # the series stops falling there
+    assert_allclose(loss, truth[0], rtol=1e-13, atol=underflow)
+    assert_allclose(descent[0], truth[1], rtol=1e-13, atol=underflow * abs(score))
 
 
 def test_margins_of_either_sign_are_ranked():
