@@ -1,8 +1,8 @@
 """Read a fitted estimator, through the pipelines, searches and selectors around its model."""
 
-import inspect
 import json
 from collections.abc import Collection, Mapping
+from inspect import signature
 from numbers import Real
 from typing import Any
 
@@ -52,7 +52,13 @@ def read(model: Any, kinds: Collection[str], *, names: Names, points: Table) -> 
     """Read these kinds, or raise `RecordError`. ``names`` and ``points`` are the model's input."""
     found: dict[str, Any] = {"classes": getattr(model, "classes_", None)}
     if BEST_PARAMS in kinds:
-        found[BEST_PARAMS] = _best_params(model)
+        found[BEST_PARAMS] = tuned_values(model)
+        if not found[BEST_PARAMS]:
+            raise RecordError(
+                f"record={BEST_PARAMS!r} needs a search, such as GridSearchCV, or a model that "
+                f"tunes itself, such as LassoCV; {type(taken_apart(model)[1]).__name__} is "
+                f"neither, and no step before it is. {_OTHERWISE}"
+            )
     if set(kinds) - {BEST_PARAMS}:
         steps, final = taken_apart(model)
         found["names"] = names = names_after(steps, names, next_step=final)
@@ -103,16 +109,6 @@ def _lacks(model: Any, kind: str, attribute: str) -> RecordError:
     return RecordError(
         f"record={kind!r} needs a model with {attribute}, but {type(model).__name__} has none. "
         f"{advice}{_OTHERWISE}"
-    )
-
-
-def _best_params(model: Any) -> dict[str, Any]:
-    if found := tuned_values(model):
-        return found
-    raise RecordError(
-        f"record={BEST_PARAMS!r} needs a search, such as GridSearchCV, or a model that tunes "
-        f"itself, such as LassoCV; {type(taken_apart(model)[1]).__name__} is neither, and no step "
-        f"before it is. {_OTHERWISE}"
     )
 
 
@@ -173,8 +169,12 @@ def _give_predictions(coefficients: Array, model: Any, table: Table) -> bool:
         X.data = np.nan_to_num(X.data)
     else:  # a linear booster skips a missing value
         X = np.nan_to_num(np.array(table, np.float64)).reshape(len(table), -1)
-    scores = X @ coefficients.T
-    if (margins := _margins(model, table)) is not None:
+    scores, margins = X @ coefficients.T, None
+    if hasattr(model, "decision_function"):
+        margins = _columns(model.decision_function(table))
+    elif hasattr(model, "predict") and "output_margin" in signature(model.predict).parameters:
+        margins = _columns(model.predict(table, output_margin=True))
+    if margins is not None:
         sizes = (abs(X) @ np.abs(coefficients).T).max() + np.abs(margins).max()
         is_alike = margins.shape == scores.shape
         return is_alike and bool(np.ptp(margins - scores, axis=0).max() <= _ROUNDING * sizes)
@@ -187,14 +187,6 @@ def _give_predictions(coefficients: Array, model: Any, table: Table) -> bool:
         return _rank_classes(scores, np.equal.outer(predictions, model.classes_).astype(float))
     # The link is unknown, and may fall, as from a survival time to a risk.
     return _rise_with(scores, _columns(predictions)) or _rise_with(-scores, _columns(predictions))
-
-
-def _margins(model: Any, table: Table) -> Array | None:
-    if hasattr(model, "decision_function"):
-        return _columns(model.decision_function(table))
-    if hasattr(model, "predict") and "output_margin" in inspect.signature(model.predict).parameters:
-        return _columns(model.predict(table, output_margin=True))
-    return None
 
 
 def _columns(values: Any) -> Array:
@@ -226,29 +218,26 @@ def _rise_with(scores: Array, values: Array) -> bool:
 def tuned_values(model: Any) -> dict[str, Any]:
     """The chosen values by parameter. Those of a step before the final model have its prefix."""
     if isinstance(model, Pipeline):
-        return _of_steps(model.steps[:-1]) | tuned_values(model.steps[-1][1])
-    if isinstance(model, ColumnTransformer):
-        return _of_steps(model.transformers_)
-    if isinstance(model, FeatureUnion):
-        return _of_steps(model.transformer_list)
-    inner = model.estimator_ if isinstance(model, SelectFromModel) else wrapped_model(model)
-    own = dict(model.best_params_) if is_search(model) else _own_choices(model)
-    return own if inner is None else tuned_values(inner) | own
-
-
-def _of_steps(steps: Any) -> dict[str, Any]:
-    return {
+        steps, inner = model.steps[:-1], model.steps[-1][1]
+    elif isinstance(model, ColumnTransformer):
+        steps, inner = model.transformers_, None
+    elif isinstance(model, FeatureUnion):
+        steps, inner = model.transformer_list, None
+    else:
+        steps = []
+        inner = model.estimator_ if isinstance(model, SelectFromModel) else wrapped_model(model)
+    found = {
         f"{name}__{parameter}": value
         for name, step, *_ in steps
         for parameter, value in tuned_values(step).items()
     }
-
-
-def _own_choices(model: Any) -> dict[str, Any]:
+    if inner is not None:
+        found |= tuned_values(inner)
+    if is_search(model):
+        return found | dict(model.best_params_)
     attributes = next((names for kind, names in _CHOICES.items() if isinstance(model, kind)), ())
     if isinstance(model, linear_model.LogisticRegressionCV):
         attributes = tuple(f"{name}_" for name in logistic_choices(model))
-    found = {}
     for attribute in attributes:
         values = np.ravel(getattr(model, attribute))  # some repeat it for each class or output
         name = attribute.removeprefix("best_").removesuffix("_")
@@ -283,15 +272,14 @@ def _as_text(name: str, value: Any) -> str:
 
 def same_texts(first: Mapping[str, str], second: Mapping[str, str], *, share: float) -> bool:
     """Numbers may differ by this share of their size, and any other text not at all."""
-    return first.keys() == second.keys() and all(
-        text == second[name] or _are_close_numbers(text, second[name], share)
-        for name, text in first.items()
-    )
-
-
-def _are_close_numbers(first: str, second: str, share: float) -> bool:
+    if first.keys() != second.keys():
+        return False
+    differing = [(text, second[name]) for name, text in first.items() if text != second[name]]
     try:
-        one, other = (np.array(json.loads(text), np.float64) for text in (first, second))
-        return np.allclose(one, other, rtol=share, atol=_NEARLY_ZERO, equal_nan=True)
-    except (TypeError, ValueError):
+        numbers = ([np.array(json.loads(text), np.float64) for text in pair] for pair in differing)
+        return all(
+            np.allclose(one, other, rtol=share, atol=_NEARLY_ZERO, equal_nan=True)
+            for one, other in numbers
+        )
+    except (TypeError, ValueError):  # text that is not a number, or a list of them
         return False

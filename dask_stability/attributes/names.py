@@ -30,7 +30,6 @@ from dask_stability.attributes import Names
 from dask_stability.errors import RecordError
 from dask_stability.study.grid import with_params
 from dask_stability.study.parts import fresh, is_search, only_scores, parts
-from dask_stability.study.plan import Array
 from dask_stability.study.rare import marks_few_rows
 from dask_stability.study.tables import Table, as_pandas, is_polars
 
@@ -97,11 +96,19 @@ def names_after(steps: Iterable[Any], names: Names, *, next_step: Any = None) ->
     row = in_a_row(steps)
     for step, following in zip(row, [*row[1:], next_step], strict=False):
         try:
-            names = distinct(_accepting(step, names).get_feature_names_out(list(names)))
+            if tuple(getattr(step, _SEEN, names)) != names:  # an earlier step only numbered them
+                step = copy.copy(step)
+                setattr(step, _SEEN, np.array(names, object))
+            names = distinct(step.get_feature_names_out(list(names)))
         except RecordError:
             raise
         except (AttributeError, ValueError) as error:
-            if isinstance(error, AttributeError) and (seen := _seen_by(following)) is not None:
+            seen = None  # the names that it handed on; other libraries make names up for an array
+            if isinstance(following, pd.DataFrame) or is_polars(following):
+                seen = following.columns
+            elif type(following).__module__.startswith("sklearn."):
+                seen = getattr(following, _SEEN, None)
+            if isinstance(error, AttributeError) and seen is not None:
                 names = distinct(seen)
                 continue
             raise RecordError(
@@ -111,22 +118,6 @@ def names_after(steps: Iterable[Any], names: Names, *, next_step: Any = None) ->
                 "feature_names_out='one-to-one', and set_output must be on all steps or none."
             ) from None
     return names
-
-
-def _seen_by(step: Any) -> Any:
-    """The names that a step was given, if known. Other libraries make up names for an array."""
-    if isinstance(step, pd.DataFrame) or is_polars(step):
-        return step.columns
-    return getattr(step, _SEEN, None) if type(step).__module__.startswith("sklearn.") else None
-
-
-def _accepting(step: Any, names: Names) -> Any:
-    """The step, set to accept these names where an earlier one only numbered its columns."""
-    if tuple(getattr(step, _SEEN, names)) == names:
-        return step
-    step = copy.copy(step)
-    setattr(step, _SEEN, np.array(names, object))
-    return step
 
 
 def has_one_hot(estimator: Any) -> bool:
@@ -174,7 +165,7 @@ def for_readers(names: Collection[Any], prefixes: Sequence[str]) -> list[str]:
 class Offered(NamedTuple):
     """A column that is offered to the model, when its steps are fitted on all rows."""
 
-    size: float  # of its largest value
+    size: float  # of its largest value; 1 unless the whole table is of numbers
     is_rare: bool  # whether it sets only a few rows apart, as a rare category's indicator does
 
 
@@ -188,17 +179,13 @@ def _steps_before_model(estimator: Any) -> list[Any]:
         *head, last = (step for _, step in estimator.steps)
         return [*head, *_steps_before_model(last)]
     if is_search(estimator):  # whose own estimator may be a mere template
-        return _steps_before_model(_first_candidate(estimator))
+        if hasattr(estimator, "param_grid"):
+            cells = ParameterGrid(estimator.param_grid)
+        else:
+            cells = ParameterSampler(estimator.param_distributions, n_iter=1, random_state=0)
+        return _steps_before_model(with_params(estimator.estimator, next(iter(cells))))
     parameter = wrapped_parameter(estimator)
     return _steps_before_model(getattr(estimator, parameter)) if parameter else []
-
-
-def _first_candidate(search: Any) -> Any:
-    if hasattr(search, "param_grid"):
-        cells = ParameterGrid(search.param_grid)
-    else:
-        cells = ParameterSampler(search.param_distributions, n_iter=1, random_state=0)
-    return with_params(search.estimator, next(iter(cells)))
 
 
 def _without_selectors(steps: list[Any]) -> list[Any]:
@@ -227,7 +214,15 @@ def _branch(transformer: Any) -> Any:
 
 
 def described_columns(table: Table) -> list[Offered]:
-    return list(map(Offered, _column_sizes(table).tolist(), marks_few_rows(table).tolist()))
+    if sparse.issparse(table):
+        sizes = np.asarray(abs(sparse.csr_array(table)).max(axis=0).toarray(), np.float64).ravel()
+    else:
+        try:
+            values = np.asarray(table, np.float64).reshape(table.shape[0], -1)
+        except (TypeError, ValueError):
+            values = np.ones((1, table.shape[1]))
+        sizes = np.fmax(np.fmax.reduce(values), -np.fmin.reduce(values))
+    return list(map(Offered, sizes.tolist(), marks_few_rows(table).tolist()))
 
 
 def common_columns(offered: Sequence[Mapping[str, Offered]]) -> list[str]:
@@ -245,14 +240,3 @@ def common_columns(offered: Sequence[Mapping[str, Offered]]) -> list[str]:
 def _words(name: str) -> tuple[str, ...]:
     """A name's parts: scikit-learn joins a branch with __, factors with a space, a power with ^."""
     return tuple(re.split(r"__|[ ^]", name))
-
-
-def _column_sizes(table: Table) -> Array:
-    """The largest size of each column's values; 1 for all, unless they are numbers."""
-    if sparse.issparse(table):
-        return np.asarray(abs(sparse.csr_array(table)).max(axis=0).toarray(), np.float64).ravel()
-    try:
-        values = np.asarray(table, np.float64).reshape(table.shape[0], -1)
-    except (TypeError, ValueError):
-        return np.ones(table.shape[1])
-    return np.asarray(np.fmax(np.fmax.reduce(values), -np.fmin.reduce(values)))

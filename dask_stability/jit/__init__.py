@@ -48,9 +48,8 @@ def subroutine(function: F) -> F:
     return _for_compiled_code(function, fastmath=_REORDERED)
 
 
-def intrinsic(function: Any) -> Any:
-    """A helper that writes its own LLVM instructions."""
-    return numba.extending.intrinsic(function)
+#: Marks a helper that writes its own LLVM instructions.
+intrinsic: Callable[[Any], Any] = numba.extending.intrinsic
 
 
 def _for_python(function: F, **options: Any) -> F:

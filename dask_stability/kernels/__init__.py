@@ -13,6 +13,7 @@ from dask_stability.errors import ClusterError, Unsupported
 from dask_stability.kernels.base import Fitted, Kernel, last_step
 from dask_stability.kernels.features import Features, UsersFeatures
 from dask_stability.kernels.fidelity import EstimatorFit, first_faithful
+from dask_stability.kernels.preparation import in_pipeline
 from dask_stability.study.sample import Sample
 
 __all__ = [
@@ -100,22 +101,18 @@ def find(estimator: Any, sample: Sample) -> list[Kernel]:
         raise Unsupported(f"{type(model).__name__} is not made for this task")
     found, refusals = [], []
     for name in names:
+        kind = resolve_name(f"{__name__}.{name}")
         try:
-            kernel = _build(resolve_name(f"{__name__}.{name}"), estimator, sample)
+            if type(estimator) is Pipeline:
+                kernel = in_pipeline(kind, estimator, sample)
+            else:
+                kernel = kind(estimator, sample)
             found += [kernel, *kernel.alternatives()]
         except Unsupported as refusal:
             refusals.append(refusal)
     if not found:
         raise refusals[-1]
     return found
-
-
-def _build(kind: type[Kernel], estimator: Any, sample: Sample) -> Kernel:
-    if type(estimator) is not Pipeline:
-        return kind(estimator, sample)
-    from dask_stability.kernels.pipeline import in_pipeline
-
-    return in_pipeline(kind, estimator, sample)
 
 
 def required(kernels: Sequence[Kernel], name: str) -> Kernel:

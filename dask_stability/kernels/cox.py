@@ -3,7 +3,7 @@
 See Boyd and Vandenberghe, Convex Optimization, section 9.5.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -57,7 +57,7 @@ class CoxKernel(Kernel):
         likelihood = _PartialLikelihood(
             X, time, self.follow_up.had_event[rows], counts[rows], self.model
         )
-        if (coef := self._minimise(likelihood)) is None:
+        if (coef := likelihood.minimise()) is None:
             return None
         scores, at_points = X @ coef, features.matrix[features.points] @ coef
         if not max(np.abs(scores).max(), np.abs(at_points).max()) < _MOST_SCORE:
@@ -67,31 +67,6 @@ class CoxKernel(Kernel):
         risks = proportional_risks(hazards[is_early].sum(), at_points)
         attributes = Attributes(names=features.names, coefficients=coef[None])
         return Fitted(np.column_stack([1 - risks, risks]), attributes=attributes)
-
-    def _minimise(self, likelihood: "_PartialLikelihood") -> Array | None:
-        """The coefficients of least loss; None unless they are finite and well determined."""
-        coef = np.zeros(likelihood.X.shape[1])
-        loss = likelihood.loss(coef)
-        for _ in range(_MOST_STEPS):
-            if (newton := likelihood.newton_step(coef)) is None:
-                return None
-            if newton.squared_decrement / 2 <= _NEAR_OPTIMUM:
-                has_settled = np.abs(likelihood.X @ newton.step).max() <= _MOST_LAST_MOVE
-                return coef + newton.step if has_settled else None
-            for length in 0.5 ** np.arange(_MOST_HALVINGS):
-                trial = coef + length * newton.step
-                trial_loss = likelihood.loss(trial)
-                if -np.inf < trial_loss <= loss - _ENOUGH_FALL * length * newton.squared_decrement:
-                    break
-            else:
-                return None
-            coef, loss = trial, trial_loss
-        return None
-
-
-class _Newton(NamedTuple):
-    step: Array
-    squared_decrement: float  # how fast the loss falls at the start of the step
 
 
 class _PartialLikelihood:
@@ -127,7 +102,29 @@ class _PartialLikelihood:
         of_events = (self.counts * self.had_event) @ scores
         return float(np.log(totals).sum() - of_events + self.penalty @ coef**2 / 2)
 
-    def newton_step(self, coef: Array) -> _Newton | None:
+    def minimise(self) -> Array | None:
+        """The coefficients of least loss; None unless they are finite and well determined."""
+        coef = np.zeros(self.X.shape[1])
+        loss = self.loss(coef)
+        for _ in range(_MOST_STEPS):
+            if (newton := self.newton_step(coef)) is None:
+                return None
+            step, squared_decrement = newton
+            if squared_decrement / 2 <= _NEAR_OPTIMUM:
+                has_settled = np.abs(self.X @ step).max() <= _MOST_LAST_MOVE
+                return coef + step if has_settled else None
+            for length in 0.5 ** np.arange(_MOST_HALVINGS):
+                trial = coef + length * step
+                trial_loss = self.loss(trial)
+                if -np.inf < trial_loss <= loss - _ENOUGH_FALL * length * squared_decrement:
+                    break
+            else:
+                return None
+            coef, loss = trial, trial_loss
+        return None
+
+    def newton_step(self, coef: Array) -> tuple[Array, float] | None:
+        """The step, and how fast the loss falls at its start; None if it is ill-conditioned."""
         X, hazards = self.X, self.counts * np.exp(self.X @ coef)
         sums = self._by_term(np.column_stack([hazards, hazards[:, None] * X]))
         inverses, means = 1 / sums[:, 0], sums[:, 1:] / sums[:, :1]
@@ -149,4 +146,4 @@ class _PartialLikelihood:
         if not (0 < condition < _MOST_CONDITION and raw_condition < _MOST_RAW_CONDITION):
             return None
         step = -vectors @ ((gradient / units) @ vectors / values) / units
-        return _Newton(step, squared_decrement=float(-gradient @ step))
+        return step, float(-gradient @ step)

@@ -48,12 +48,12 @@ def first_faithful(
     it does, on all rows and one resample, passes at once and stands in for it on the other draws.
     If none passes, `Unsupported` says why the last did not.
     """
-    comparison = _Comparison(features, draws, own)
+    comparison, every = _Comparison(features, draws, own), range(len(draws))
     for position, kernel in enumerate(kernels):
         if comparison.is_exact(kernel):
             return kernel
         stand_in = next(filter(comparison.is_exact, kernels[position + 1 :]), None)
-        if comparison.is_close(kernel, stand_in):
+        if comparison.is_within(_MOST_ERROR, kernel, every, len(every), stand_in=stand_in):
             return kernel
     raise comparison.refusals[kernels[-1]]
 
@@ -82,34 +82,32 @@ class _Comparison:
     def _is_exact(self, kernel: Kernel) -> bool:
         """Whether a kernel stops just where the estimator does, on its first draws."""
         n_rough = min(self.first_draws(kernel)[-1] + _ROUGH_DRAWS - 1, len(self.draws))
-        return self._is_within(_SAME_STOP, kernel, self.first_draws(kernel), n_for_spread=n_rough)
+        return self.is_within(_SAME_STOP, kernel, self.first_draws(kernel), n_for_spread=n_rough)
 
-    def is_close(self, kernel: Kernel, stand_in: Kernel | None) -> bool:
-        """Whether a kernel is near enough on every draw. A ``stand_in`` replaces the estimator."""
-        every = range(len(self.draws))
-        return self._is_within(
-            _MOST_ERROR, kernel, every, n_for_spread=len(every), stand_in=stand_in
-        )
-
-    def _is_within(
+    def is_within(
         self,
         share: float,
         kernel: Kernel,
         chosen: Sequence[int],
-        *,
         n_for_spread: int,
+        *,
         stand_in: Kernel | None = None,
     ) -> bool:
         """Whether each point's mean error on the ``chosen`` draws is within a share of its spread.
 
-        If not, the reason is kept in ``refusals``.
+        If not, the reason is kept in ``refusals``. A ``stand_in`` replaces the estimator on all but
+        the first draws.
         """
         try:
             total = None
             for i in chosen:
-                if i not in self.first_draws(kernel) and self.predictions(kernel, i) is None:
-                    continue  # the run, too, will leave this draw to the estimator
-                found, expected = self._both(kernel, i, stand_in)
+                found = expected = None
+                if i not in self.first_draws(kernel):
+                    if (found := self.predictions(kernel, i)) is None:
+                        continue  # the run, too, will leave this draw to the estimator
+                    expected = self.predictions(stand_in, i) if stand_in else None
+                if expected is None:
+                    found, expected = self.retraced(kernel, i), self.own(i).predictions
                 if found is None:
                     raise kernel.refusal("could not be fitted by its kernel on this data")
                 if total is None:  # start below zero, by all the error that rounding could cause
@@ -124,22 +122,14 @@ class _Comparison:
             return False
         return True
 
-    def _both(self, kernel: Kernel, i: int, stand_in: Kernel | None) -> tuple[Array | None, Array]:
-        """The kernel's predictions, and what they should be."""
-        is_replaced = stand_in is not None and i not in self.first_draws(kernel)
-        expected = self.predictions(stand_in, i) if is_replaced else None
-        if expected is not None:
-            return self.predictions(kernel, i), expected
+    def _retraced(self, kernel: Kernel, i: int) -> Array | None:
+        """The kernel's predictions, to be compared with the estimator's own fit of a draw."""
         try:
-            trial = self.own(i)
+            fitted = self.own(i).fitted
         except Unsupported:
             raise
         except Exception:  # the refit's own task will report it
             raise kernel.refusal("failed on one of the first resamples") from None
-        return self.retraced(kernel, i), trial.predictions
-
-    def _retraced(self, kernel: Kernel, i: int) -> Array | None:
-        fitted = self.own(i).fitted
         kernel.require_applies(self.features, fitted)
         is_plain_fit = type(kernel).retrace is Kernel.retrace
         if is_plain_fit and (known := self.predictions(kernel, i)) is not None:
@@ -151,17 +141,12 @@ class _Comparison:
         try:
             [found] = kernel.attempt(self.features, [self.draws[i]])
         except Exception:
-            if self._estimator_fits(i):
-                raise
-            return None
+            try:
+                self.own(i)
+            except Exception:  # the estimator fails too, and the refit's own task will report it
+                return None
+            raise
         return found.predictions if found else None
-
-    def _estimator_fits(self, i: int) -> bool:
-        try:
-            self.own(i)
-        except Exception:  # the refit's own task will report it
-            return False
-        return True
 
     def _spread(self, kernel: Kernel, n_draws: int) -> Array:
         """Each point's mean absolute deviation between the first draws."""
@@ -194,18 +179,14 @@ def check_attributes(kernel: Kernel, features: Features, draw: Draw, fitted: Any
 
 def _are_same(ours: Any, theirs: Any) -> bool:
     if isinstance(theirs, Tree):
-        return _are_same_trees(ours, theirs)
+        is_split = theirs.column >= 0
+        return (
+            np.array_equal(ours.column >= 0, is_split)
+            and np.array_equal(ours.column[is_split], theirs.column[is_split])
+            and np.array_equal(ours.threshold[is_split], theirs.threshold[is_split])
+            and np.array_equal(ours.leaves, theirs.leaves)
+        )
     if isinstance(theirs, dict):
         return same_texts(as_texts(ours), as_texts(theirs), share=_MOST_ATTRIBUTE_ERROR)
     allowed = _MOST_ATTRIBUTE_ERROR * np.abs(theirs).max()
     return bool(ours.shape == theirs.shape and np.abs(ours - theirs).max() <= allowed)
-
-
-def _are_same_trees(ours: Tree, theirs: Tree) -> bool:
-    is_split = theirs.column >= 0
-    return (
-        np.array_equal(ours.column >= 0, is_split)
-        and np.array_equal(ours.column[is_split], theirs.column[is_split])
-        and np.array_equal(ours.threshold[is_split], theirs.threshold[is_split])
-        and np.array_equal(ours.leaves, theirs.leaves)
-    )

@@ -40,11 +40,6 @@ class Stream(NamedTuple):
 
 
 @inlined
-def stream_of(seed: Array) -> Stream:
-    return Stream(seed, np.empty(0, np.int64), int(np.int64(0)))
-
-
-@inlined
 def shuffle(things: Array, size: int, stream: Stream) -> Stream:
     """Shuffle the first ``size`` things, and return the rest of the stream."""
     (seed, words, n_used), place = stream, 0

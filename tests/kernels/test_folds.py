@@ -14,8 +14,7 @@ from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
 from dask_stability.errors import Unsupported
 from dask_stability.fitting.refit import Refit
-from dask_stability.kernels.tuning.folds import Fold, folds
-from dask_stability.kernels.tuning.scoring import Scorer
+from dask_stability.kernels.tuning.folds import Fold, Scorer, folds
 from dask_stability.study.models import make_model
 from dask_stability.study.outcomes import Labels
 from dask_stability.study.plan import ORIGINAL

@@ -21,8 +21,7 @@ from sklearn.tree import DecisionTreeRegressor
 import dask_stability as dst
 from dask_stability.errors import Unsupported
 from dask_stability.kernels import UsersFeatures
-from dask_stability.kernels.pipeline import PipelineKernel
-from dask_stability.kernels.preparation import Head
+from dask_stability.kernels.preparation import Head, PipelineKernel
 from dask_stability.kernels.preparation import steps as preparation_steps
 from dask_stability.study.sample import Sample
 from tests.helpers import audit

@@ -319,10 +319,10 @@ def test_a_fit_is_the_same_at_any_points_and_after_any_draw(family):
 
 def test_a_fresh_table_sorts_only_its_new_columns(monkeypatch):
     features = real_case(DecisionTreeRegressor()).parts()[1]
-    before, rank, sorted_now = layout.ranked(features), layout._rank, []
+    before, rank, sorted_now = layout.Ranked(features), layout._rank, []
     monkeypatch.setattr(layout, "_rank", lambda values: sorted_now.append(1) or rank(values))
     columns = [*features.columns[1:], Column(-features.columns[0].values)]
-    after = layout.ranked(features.changed_to(columns))
+    after = layout.Ranked(features.changed_to(columns))
     assert len(sorted_now) == 1
     assert_array_equal(after.ranks, [*before.ranks[1:], 199 - before.ranks[0]])
 

@@ -33,21 +33,13 @@ _SMOOTHING = 10.0  # is added to a category's Hessian
 
 @inlined
 def _scan(
-    problem: HistProblem,
-    pool: Array,
-    node: Any,
-    at: int,
-    step: int,
-    total: Any,
-    first: int,
-    n_cuts: int,
-    best: Any,
-    best_place: Any,
+    problem: HistProblem, pool: Array, node: Any, scan: int, best: Any, best_place: Any
 ) -> tuple[Any, Any]:
-    """Move cells to one side, beginning with ``total``, and keep the best cut of each lane."""
+    """Move a column's cells to one side in turn, and keep the best cut of each lane."""
+    at, step, total, n_cuts = _course(problem, pool, node, scan)
     l2, not_zero, least = spread(problem.l2), spread(_NOT_ZERO), spread(LEAST_HESSIAN)
     loss, most_rows = spread(node.gradient * node.value), node.count - problem.min_leaf
-    place, end = spread(first) + as_floats(numbered()), spread(first + n_cuts)
+    place, end = spread(scan * _SCAN) + as_floats(numbered()), spread(scan * _SCAN + n_cuts)
     while n_cuts > 0 and lane(total, 2) <= most_rows:
         total, gradient, hessian, count = running_totals(pool, at, step, total)
         far_gradient, far_hessian = spread(node.gradient) - gradient, spread(node.hessian) - hessian
@@ -91,10 +83,7 @@ def search_numbers(problem: HistProblem, work: HistWork, index: int, first: int,
     for column in range(first, last):
         if _may_cut(problem, node.search, column):
             for scan in range(2 * column, 2 * column + 1 + problem.has_missing[u64(column)]):
-                at, step, total, n_cuts = _course(problem, pool, node, scan)
-                best, best_place = _scan(
-                    problem, pool, node, at, step, total, scan * _SCAN, n_cuts, best, best_place
-                )
+                best, best_place = _scan(problem, pool, node, scan, best, best_place)
     place = -1.0
     for k in range(WIDTH):
         gain = lane(best, k)

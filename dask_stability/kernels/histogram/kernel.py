@@ -13,8 +13,7 @@ from dask_stability.kernels.base import (
     require_within,
 )
 from dask_stability.kernels.features import Features
-from dask_stability.kernels.histogram.boosting import boost
-from dask_stability.kernels.histogram.growing import summed_blocks
+from dask_stability.kernels.histogram.boosting import boost, summed_blocks
 from dask_stability.kernels.histogram.layout import IS_BEFORE_1_10, MOST_LEAVES, HistProblem
 from dask_stability.kernels.histogram.training import (
     Training,
@@ -77,7 +76,10 @@ class HistogramKernel(Kernel):
         members, baseline = training.members(features, in_order=in_order), training.baseline()
         categorical, numbers = columns_by_kind(model, features)
         binned = bin_table(categorical, numbers, training, members, max_bins=model.max_bins)
-        n_leaves = self._most_leaves(len(training.rows))
+        n_rows = len(training.rows)
+        by_rows = max(1, n_rows // model.min_samples_leaf)
+        by_depth = 2 ** min(int(model.max_depth or n_rows), n_rows.bit_length())
+        n_leaves = int(min(model.max_leaf_nodes or by_rows, by_rows, by_depth))  # at most
         if n_leaves > MOST_LEAVES or n_leaves * binned.starts[-1] > _MOST_POOL:
             raise self.refusal("has too many leaves and columns")
         weights = np.ones(features.n_rows) if training.weights is None else training.weights
@@ -112,9 +114,3 @@ class HistogramKernel(Kernel):
         points, classes = members.position[features.points], self.sample.classes
         n_classes = 0 if classes is None else len(classes)
         return [Fitted(training.predictions(raw[:, points], n_classes)) for raw in stages]
-
-    def _most_leaves(self, n_rows: int) -> int:
-        model = self.model
-        by_rows = max(1, n_rows // model.min_samples_leaf)
-        by_depth = 2 ** min(int(model.max_depth or n_rows), n_rows.bit_length())
-        return int(min(model.max_leaf_nodes or by_rows, by_rows, by_depth))

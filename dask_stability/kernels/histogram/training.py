@@ -1,7 +1,6 @@
 """What a model makes of a draw before its first tree: weights, held-out rows, a baseline, bins."""
 
 from collections.abc import Sequence
-from functools import cache
 from math import ceil
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -62,11 +61,21 @@ class Training:
             if len(classes) < 2:
                 raise Unsupported("a resample has one class")
             if model.class_weight is not None:
-                by_class = _class_weights(model, target[draw.rows], len(classes))[target]
-                weights = by_class if weights is None else weights * by_class
-        rows, judged = _split(model, draw, None if sample.classes is None else target)
-        for part in (rows, judged):
-            if weights is not None and len(part) and not _are_usable(weights[part]):
+                if model.class_weight == "balanced":
+                    by_class = balancing(np.bincount(target[draw.rows]))
+                else:  # a dictionary is read by position among the draw's classes, not by label
+                    by_class = looked_up(model.class_weight, np.arange(len(classes)))
+                weights = by_class[target] if weights is None else weights * by_class[target]
+        rows, stops_early = draw.rows, model.early_stopping
+        if stops_early == "auto":
+            stops_early = round(len(rows) * draw.stands_for) > MOST_ROWS_UNSTOPPED
+        judged = rows if stops_early else rows[:0]
+        if stops_early and model.validation_fraction is not None:
+            strata = None if sample.classes is None else target[rows]
+            random = legacy_stream(own_seeds(draw)[0])
+            rows, judged = held_out(rows, model.validation_fraction, strata, random)
+        for part in () if weights is None else (weights[rows], weights[judged]):
+            if len(part) and not (part.min() >= 0 and 0 < part.sum() < np.inf):
                 raise Unsupported("a resample has negative weights, or none above zero")
         if loss == POISSON and (target.min() < 0 or not target[rows].any()):
             raise Unsupported("a resample's outcomes are not counts")
@@ -124,30 +133,6 @@ class Training:
 def own_seeds(draw: Draw) -> list[int]:
     """The model's seed for choosing rows, and its seed for choosing columns."""
     return legacy_stream(draw.seed).randint(2**32 - 1, size=2, dtype=np.uint64).tolist()
-
-
-def _are_usable(weights: Array) -> bool:
-    return bool(weights.min() >= 0 and 0 < weights.sum() < np.inf)
-
-
-def _class_weights(model: Any, y: Array, n_classes: int) -> Array:
-    """Each class's weight. A dictionary is read by position among the draw's classes, not label."""
-    if model.class_weight == "balanced":
-        return balancing(np.bincount(y))
-    return looked_up(model.class_weight, np.arange(n_classes))
-
-
-def _split(model: Any, draw: Draw, strata: Array | None) -> tuple[Array, Array]:
-    """The rows to grow trees on, and the rows to judge them on."""
-    rows, stops = draw.rows, model.early_stopping
-    if stops == "auto":
-        stops = round(len(rows) * draw.stands_for) > MOST_ROWS_UNSTOPPED
-    if not stops:
-        return rows, rows[:0]
-    if model.validation_fraction is None:
-        return rows, rows
-    fraction, random = model.validation_fraction, legacy_stream(own_seeds(draw)[0])
-    return held_out(rows, fraction, None if strata is None else strata[rows], random)
 
 
 def held_out(
@@ -208,8 +193,15 @@ def bin_table(
         _bin_categories(column, training.draw.counts, max_bins, members.rows, out)
         for column, out in zip(categorical, bins, strict=False)
     ]
-    rows, weights = _deciding_rows(training)
-    counts, shares = np.bincount(rows), _shares(max_bins)
+    rows = training.rows  # those, with repeats, that place the thresholds
+    weights = None if training.weights is None else training.weights[rows]
+    if len(rows) > _SUBSAMPLE:
+        chances = None if weights is None else weights / weights.sum()
+        stream = legacy_stream(own_seeds(training.draw)[0])
+        rows, weights = rows[stream.choice(len(rows), _SUBSAMPLE, p=chances)], None
+    elif weights is not None:
+        rows, weights = rows[weights != 0], weights[weights != 0]
+    counts, shares = np.bincount(rows), np.linspace(0, 100, max_bins + 1)[1:-1] / 100
     for column, out in zip(numbers, bins[len(categorical) :], strict=True):
         values, codes = column.levels
         if len(values) and max(-values[0], values[-1]) > _LARGEST:
@@ -220,23 +212,15 @@ def bin_table(
         n_bins.append(_bin_numbers(values, codes, counts, below, shares, members.rows, out))
     if IS_BEFORE_1_10 and 0 in n_bins:
         raise Unsupported("a column of X has only missing values")
-    return _laid_out(bins, np.maximum(n_bins, 1), len(members.copies))
 
-
-def _deciding_rows(training: Training) -> tuple[Array, Array | None]:
-    """The rows, with repeats, that place the thresholds; and their weights."""
-    rows = training.rows
-    weights = None if training.weights is None else training.weights[rows]
-    if len(rows) > _SUBSAMPLE:
-        chances = None if weights is None else weights / weights.sum()
-        stream = legacy_stream(own_seeds(training.draw)[0])
-        return rows[stream.choice(len(rows), _SUBSAMPLE, p=chances)], None
-    return (rows, None) if weights is None else (rows[weights != 0], weights[weights != 0])
-
-
-@cache
-def _shares(max_bins: int) -> Array:
-    return np.linspace(0, 100, max_bins + 1)[1:-1] / 100
+    sizes, n_bag = np.maximum(n_bins, 1), len(members.copies)
+    starts = np.append(0, np.cumsum(sizes + 1)) * CELL
+    n_groups = -(-starts[-1] // (_GROUP_CELLS * CELL))
+    groups = np.unique(np.searchsorted(starts, np.arange(n_groups + 1) * starts[-1] // n_groups))
+    has_missing, places = np.zeros(len(bins), bool), np.empty(len(bins) * n_bag, np.uint16)
+    binned = Binned(bins, sizes, has_missing, starts, groups, places)
+    _place(binned, n_bag)
+    return binned
 
 
 def _weight_up_to(column: Column, rows: Array, weights: Array) -> Array:
@@ -322,25 +306,10 @@ def _bin_categories(
     return n_known
 
 
-def _laid_out(bins: Array, n_bins: Array, n_bag: int) -> Binned:
-    starts = np.append(0, np.cumsum(n_bins + 1)) * CELL
-    n_groups = -(-starts[-1] // (_GROUP_CELLS * CELL))
-    groups = np.unique(np.searchsorted(starts, np.arange(n_groups + 1) * starts[-1] // n_groups))
-    has_missing, places = np.zeros(len(bins), bool), np.empty(len(bins) * n_bag, np.uint16)
-    _place(bins, n_bins, starts, groups, n_bag, has_missing, places)
-    return Binned(bins, n_bins, has_missing, starts, groups, places)
-
-
 @compiled
-def _place(
-    bins: Array,
-    n_bins: Array,
-    starts: Array,
-    groups: Array,
-    n_bag: int,
-    has_missing: Array,
-    places: Array,
-) -> None:
+def _place(binned: Binned, n_bag: int) -> None:
+    """Fill in ``places`` and ``has_missing``."""
+    bins, n_bins, has_missing, starts, groups, places = binned
     for group in range(len(groups) - 1):
         first, last = groups[group], groups[group + 1]
         for column in range(first, last):
@@ -355,28 +324,24 @@ def _place(
 
 def columns_by_kind(model: Any, features: Features) -> tuple[list[Column], list[Column]]:
     """The categorical columns, and the others."""
-    pairs = list(zip(features.columns, _are_categorical(model, features), strict=True))
+    chosen = model.categorical_features
+    if isinstance(chosen, str):  # "from_dtype"
+        chosen = [column.is_pandas_category for column in features.columns]
+    chosen = np.asarray([] if chosen is None else chosen)
+    if not (chosen.dtype == bool and len(chosen) == features.n_columns):  # positions, or names
+        labels: Any = range(features.n_columns)
+        if chosen.dtype.kind in "UO" and isinstance(features, UsersFeatures):
+            labels = features.X.columns if isinstance(features.X, pd.DataFrame) else []
+        if chosen.dtype == bool or not set(chosen.tolist()) <= set(labels):
+            raise unknown_value(model, "categorical_features")
+        chosen = np.isin(labels, chosen)
+    pairs = list(zip(features.columns, chosen.tolist(), strict=True))
     numbers = [column for column, is_categorical in pairs if not is_categorical]
     # A step may hand text on in an array, or a DataFrame, and the model reads them differently.
     may_not_be_text = numbers if isinstance(features, UsersFeatures) else features.columns
     if any(column.categories is not None for column in may_not_be_text):
         raise Unsupported(f"{type(model).__name__} is given text or categories")
     return [column for column, is_categorical in pairs if is_categorical], numbers
-
-
-def _are_categorical(model: Any, features: Features) -> Sequence[bool]:
-    chosen, n_columns = model.categorical_features, features.n_columns
-    if isinstance(chosen, str):  # "from_dtype"
-        return [column.is_pandas_category for column in features.columns]
-    chosen = np.asarray([] if chosen is None else chosen)
-    if chosen.dtype == bool and len(chosen) == n_columns:
-        return chosen.tolist()
-    labels: Any = range(n_columns)
-    if chosen.dtype.kind in "UO" and isinstance(features, UsersFeatures):
-        labels = features.X.columns if isinstance(features.X, pd.DataFrame) else []
-    if chosen.dtype == bool or not set(chosen.tolist()) <= set(labels):
-        raise unknown_value(model, "categorical_features")
-    return np.isin(labels, chosen).tolist()
 
 
 def searched_columns(model: Any, draw: Draw, *, n_searches: int, n_columns: int) -> Array:

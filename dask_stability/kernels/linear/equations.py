@@ -14,8 +14,8 @@ import numpy as np
 from dask_stability.kernels.descent import descend
 from dask_stability.kernels.features import Column, Features
 from dask_stability.kernels.linear import cholesky
+from dask_stability.kernels.preparation.steps import is_variance_lost, scaler_variances
 from dask_stability.kernels.products import MOST_NARROW_COLUMNS, cross_products, rows_of
-from dask_stability.kernels.variances import is_variance_lost, scaler_variances
 from dask_stability.study.plan import Array
 from dask_stability.study.resampling.base import Draw, stacked
 from dask_stability.study.sample import Sample

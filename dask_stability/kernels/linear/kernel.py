@@ -18,6 +18,7 @@ from dask_stability.kernels.descent import LEAST_TOL
 from dask_stability.kernels.features import Features
 from dask_stability.kernels.linear import cholesky
 from dask_stability.kernels.linear.equations import LEAST_EIGENVALUE, Design, Equations
+from dask_stability.kernels.preparation.steps import is_variance_lost, scaler_variances
 from dask_stability.kernels.products import (
     count_true,
     cross_products,
@@ -26,14 +27,14 @@ from dask_stability.kernels.products import (
 )
 from dask_stability.kernels.tuning.folds import (
     Fold,
+    Scorer,
+    are_same_scores,
     folds,
     keeps_copies_together,
     require_known_splitter,
     require_traceable,
     split_rows,
 )
-from dask_stability.kernels.tuning.scoring import Scorer, are_same_scores
-from dask_stability.kernels.variances import is_variance_lost, scaler_variances
 from dask_stability.study.plan import Array
 from dask_stability.study.resampling.base import Draw, Stacked
 from dask_stability.study.resampling.splits import MOST_RIDGE_FOLDS, Split
@@ -101,18 +102,6 @@ class LinearKernel(_LinearFamilyKernel):
                 fits[i] = self._fit_by_rows(features, draws[i], weights[i], leverage)
         return fits
 
-    def _coefs(self, equations: Equations, leverage: bool) -> tuple[Array, Array | None]:
-        """A row of coefficients for each draw, and for leverages any Cholesky factors."""
-        model = self.model
-        if isinstance(model, ElasticNet):
-            return equations.elastic_net(model, np.array([self.alpha]), model.l1_ratio), None
-        if leverage:
-            factors, coefs = equations.ridge(self.alpha)
-            return coefs, factors
-        if isinstance(model, Ridge):
-            return equations.ridge_in_any_units(self.alpha), None
-        return equations.least_squares(), None
-
     def _fit_by_columns(
         self, features: Features, draws: Sequence[Draw], weights: Array, leverage: bool
     ) -> list[Fitted | None]:
@@ -125,14 +114,26 @@ class LinearKernel(_LinearFamilyKernel):
         products = design.products(draws, weights)
         scaled_by, fit_intercept = products if self.has_scaler else None, model.fit_intercept
         equations = Equations(products, shift, scaled_by=scaled_by, fit_intercept=fit_intercept)
-        coefs, factors = self._coefs(equations, leverage)
+        factors = None  # Cholesky's, which give the leverages
+        if isinstance(model, ElasticNet):
+            coefs = equations.elastic_net(model, np.array([self.alpha]), model.l1_ratio)
+        elif leverage:
+            factors, coefs = equations.ridge(self.alpha)
+        elif isinstance(model, Ridge):
+            coefs = equations.ridge_in_any_units(self.alpha)
+        else:
+            coefs = equations.least_squares()
         lines = equations.lines(coefs)[:, 0]
         if chosen is not None:
             own, lines = lines, np.zeros((len(draws), design.table.shape[1]))
             np.add.at(lines, (np.arange(len(draws))[:, None], chosen), own)
         predictions = design.predict(lines, features.points)
 
-        def with_leverage(i: int) -> Fitted:
+        def fitted(i: int) -> Fitted:
+            if not leverage:
+                names = features.names
+                attributes = Attributes(names=names, coefficients=coefs[i]) if names else None
+                return Fitted(predictions[i], attributes=attributes)
             rows, total = np.flatnonzero(weights[i]), equations.totals[i]
             Z = design.X[rows] if chosen is None else design.X[rows][:, chosen[i, :-2]]
             Z = (Z - equations.origins[i, :-1]) * equations.scales[i, :-1]
@@ -145,16 +146,8 @@ class LinearKernel(_LinearFamilyKernel):
             in_bag += weights[i, rows] / total * fit_intercept
             return Fitted(predictions[i], np.bincount(rows, in_bag, weights.shape[1]))
 
-        def without_leverage(i: int) -> Fitted:
-            names = features.names
-            attributes = Attributes(names=names, coefficients=coefs[i]) if names else None
-            return Fitted(predictions[i], attributes=attributes)
-
-        one_fit = with_leverage if leverage else without_leverage
-        fits = [
-            None if is_unsolved else one_fit(i)
-            for i, is_unsolved in enumerate(np.isnan(lines[:, -1]).tolist())
-        ]
+        are_unsolved = np.isnan(lines[:, -1]).tolist()
+        fits = [None if is_unsolved else fitted(i) for i, is_unsolved in enumerate(are_unsolved)]
         return Stacked(fits, predictions)
 
     def _fit_by_rows(
@@ -194,7 +187,7 @@ class LinearKernel(_LinearFamilyKernel):
 
 
 class _Tuned(NamedTuple):
-    line: Array  # the final model; see `Equations.lines`
+    line: Array  # the final model, as multipliers of the design's columns; see `Equations.lines`
     scores: Array  # those that the estimator keeps, for the check
     scales: Array  # what a scaler multiplies the design's columns by
     choices: dict[str, float]
@@ -309,7 +302,12 @@ class ElasticNetCVKernel(_TunedKernel):
         final, inner = self._equations(design, whole), self._equations(design, whole, trains)
         if not (tests[:, -1, -1] > 0).all():
             raise self.refusal("has a fold with no weight")
-        grids, errors = self._grids(final), []
+        grids, errors = [self.grid] * len(self.l1_ratios), []
+        if self.makes_grid:  # the penalties fall from the least that makes every coefficient 0
+            correlation = np.abs(final.scatters[0, -1, :-1]).max() / final.totals[0]
+            if not (correlation > _LEAST_CORRELATION and self.l1_ratios.all()):
+                raise self.refusal("has no grid of penalties for this data")
+            grids = [correlation / l1_ratio * self.grid for l1_ratio in self.l1_ratios]
         for l1_ratio, alphas in zip(self.l1_ratios, grids, strict=True):
             to_errors = self._paths(inner, alphas, l1_ratio)
             to_errors[..., -2] = -1  # a line less y gives the errors
@@ -323,15 +321,6 @@ class ElasticNetCVKernel(_TunedKernel):
         if hasattr(self.model, "l1_ratio"):
             choices["l1_ratio"] = self.l1_ratios[ratio]
         return _Tuned(line=line, scores=by_fold.mT, scales=final.scales, choices=choices)
-
-    def _grids(self, final: Equations) -> list[Array]:
-        """The penalties for each L1 ratio. By default they fall from the least that gives all 0."""
-        if not self.makes_grid:
-            return [self.grid] * len(self.l1_ratios)
-        correlation = np.abs(final.scatters[0, -1, :-1]).max() / final.totals[0]
-        if not (correlation > _LEAST_CORRELATION and self.l1_ratios.all()):
-            raise self.refusal("has no grid of penalties for this data")
-        return [correlation / l1_ratio * self.grid for l1_ratio in self.l1_ratios]
 
     def _paths(self, equations: Equations, alphas: Array, l1_ratio: float) -> Array:
         return equations.lines(self._solved(equations.elastic_net(self.model, alphas, l1_ratio)))
@@ -353,14 +342,11 @@ class RidgeCVKernel(_TunedKernel):
         self.scorer = Scorer(model, sample, default=_MSE if model.cv is None else None)
 
     def _tune(self, design: Design, draw: Draw) -> _Tuned:
-        if self.model.cv is not None:
-            return self._by_folds(design, draw, folds(self.model, draw, self.sample))
-        if draw.inner_cv is None or draw.inner_cv.clusters is None:
-            return self._by_leaving_one_out(design, draw)
-        cv = min(MOST_RIDGE_FOLDS, len(np.unique(draw.inner_cv.units(draw.rows))))
-        return self._by_folds(design, draw, folds(self.model, draw, self.sample, cv=cv))
-
-    def _by_folds(self, design: Design, draw: Draw, inner: Sequence[Fold]) -> _Tuned:
+        if (cv := self.model.cv) is None:
+            if draw.inner_cv is None or draw.inner_cv.clusters is None:
+                return self._by_leaving_one_out(design, draw)
+            cv = min(MOST_RIDGE_FOLDS, len(np.unique(draw.inner_cv.units(draw.rows))))
+        inner = folds(self.model, draw, self.sample, cv=cv)
         if self.model.store_cv_results:
             raise unknown_value(self.model, "store_cv_results")
         whole, trains, _ = self._products(design, draw, [(f.train.rows, f.test) for f in inner])
@@ -382,7 +368,23 @@ class RidgeCVKernel(_TunedKernel):
     def _by_leaving_one_out(self, design: Design, draw: Draw) -> _Tuned:
         weights, rows = design.weights([draw]), np.flatnonzero(draw.counts)
         equations = self._equations(design, design.products([draw], weights))
-        lines, residuals, unit_leverages = self._every_ridge(design, equations, rows)
+
+        # One eigendecomposition gives each penalty's line, residuals and leverages per unit weight.
+        [scatter], [origin], [scales] = equations.scatters, equations.origins, equations.scales
+        values, vectors = np.linalg.eigh(scatter[:-1, :-1])
+        if not values[0] + self.alphas.min() > LEAST_EIGENVALUE * values[-1]:
+            raise self.refusal("is ill-conditioned on this data")
+        inverses = 1 / (values + self.alphas[:, None])
+        along = inverses * (scatter[-1, :-1] @ vectors)
+        [lines] = equations.lines((along @ vectors.T)[None])
+        # One product centres, scales and rotates the columns, as the last of them is 1.
+        turn = vectors.T * scales[:-1]
+        turn = np.column_stack([turn, np.zeros(len(turn)), -turn @ origin[:-1]])
+        rotated = turn @ rows_of(design.table, rows).T
+        residuals = design.y[rows] - origin[-1] - along @ rotated
+        unit_leverages = inverses @ np.square(rotated, out=rotated)
+        unit_leverages += self.model.fit_intercept / equations.totals[0]
+
         if is_together := keeps_copies_together(None, draw):
             require_traceable(None, draw)
         weights = weights[0, rows]
@@ -401,20 +403,3 @@ class RidgeCVKernel(_TunedKernel):
         best = int(scores.argmax())
         choices = {"alpha": self.alphas[best]}
         return _Tuned(lines[best], scores[[best]], equations.scales, choices)
-
-    def _every_ridge(self, design: Design, equations: Equations, rows: Array) -> tuple[Array, ...]:
-        """For each penalty: its line, and the rows' residuals and leverages per unit of weight."""
-        [scatter], [origin], [scales] = equations.scatters, equations.origins, equations.scales
-        values, vectors = np.linalg.eigh(scatter[:-1, :-1])
-        if not values[0] + self.alphas.min() > LEAST_EIGENVALUE * values[-1]:
-            raise self.refusal("is ill-conditioned on this data")
-        inverses = 1 / (values + self.alphas[:, None])
-        along = inverses * (scatter[-1, :-1] @ vectors)
-        [lines] = equations.lines((along @ vectors.T)[None])
-        # One product centres, scales and rotates the columns, as the last of them is 1.
-        turn = vectors.T * scales[:-1]
-        turn = np.column_stack([turn, np.zeros(len(turn)), -turn @ origin[:-1]])
-        rotated = turn @ rows_of(design.table, rows).T
-        residuals = design.y[rows] - origin[-1] - along @ rotated
-        unit_leverages = inverses @ np.square(rotated, out=rotated)
-        return lines, residuals, unit_leverages + self.model.fit_intercept / equations.totals[0]

@@ -16,14 +16,11 @@ from dask_stability.kernels.features import Features
 from dask_stability.kernels.logistic.problem import LogitBag, LogitTable, gather_bag, predict
 from dask_stability.kernels.logistic.solvers import (
     HAS_ALPHA,
-    Penalty,
     intercept_of,
     paths_of,
-    penalty_of,
     solver_for,
 )
-from dask_stability.kernels.tuning.folds import folds, require_known_splitter
-from dask_stability.kernels.tuning.scoring import Scorer
+from dask_stability.kernels.tuning.folds import Scorer, folds, require_known_splitter
 from dask_stability.study.plan import Array
 from dask_stability.study.resampling.base import Draw, Stacked
 from dask_stability.study.sample import Sample
@@ -48,7 +45,7 @@ class SolverKernel(Kernel):
     def __init__(self, estimator: Any, sample: Sample) -> None:
         super().__init__(estimator, sample)
         require_defaults(self.model, *self.common, *self.known)
-        self.paths = self._paths()
+        self.paths = paths_of(self.model)
         assert sample.classes is not None
         penalties = [penalty for path in self.paths for penalty in path]
         self.solver = solver_for(self.model, penalties, n_classes=len(sample.classes))
@@ -56,9 +53,6 @@ class SolverKernel(Kernel):
         self.intercept = intercept_of(self.model)
         self.name, self.is_seeded = f"logistic-{self.solver.name}", self.solver.is_seeded
         self.typical_gain = self.solver.typical_gain
-
-    def _paths(self) -> list[list[Penalty]]:
-        return [[penalty_of(self.model)]]
 
     def _keeps_sparse(self, features: Features) -> bool:
         n_cells = features.n_rows * features.n_columns
@@ -80,8 +74,10 @@ class SolverKernel(Kernel):
             raise self.refusal("is given too many columns")
         if not features.n_columns:
             raise self.refusal("is given no columns")
-        if self.solver.skips_zeros and not self.has_scaler and _is_mostly_zeros(features):
-            raise self.refusal("is given a table that is mostly zeros")
+        if self.solver.skips_zeros and not self.has_scaler and features.n_columns > _FEW_COLUMNS:
+            some = features.matrix[: features.n_rows : features.n_rows // 100 + 1]  # about 100 rows
+            if np.count_nonzero(some) < _LEAST_DENSITY / 2 * some.size:
+                raise self.refusal("is given a table that is mostly zeros")
 
     def follows(self, fitted: Any) -> bool:
         return bool(last_step(fitted).n_iter_.max() < self.solver.max_iter)
@@ -103,8 +99,9 @@ class SolverKernel(Kernel):
     def _fit_into(self, out: Array, features: Features, draw: Draw) -> Fitted | None:
         if draw.columns is not None:
             features = features.selection(draw.columns.tolist())
-        class_weights = self.class_weights(draw.counts)
-        bag = self._bag(self._table(features), self._for_model(draw), class_weights)
+        if self.is_seeded and self.has_scaler and draw.seed is None:  # it has the pipeline's seeds
+            draw = draw.for_part(self.model, "steps", 1, 1)
+        bag = self._bag(self._table(features), draw, self.class_weights(draw.counts))
         coefs, choices = self._solved(bag)
         is_clear = predict(bag, coefs, features.points, out[None])
         if not (is_clear and (self.solver.has_exact_zeros or coefs.any())):
@@ -125,12 +122,6 @@ class SolverKernel(Kernel):
         key = "logistic table", keeps_sparse, sample.weights is None
         return features.shared(key, lambda: LogitTable(features, sample, keeps_sparse=keeps_sparse))
 
-    def _for_model(self, draw: Draw) -> Draw:
-        """The draw with the model's own seed, where it has those of a scaler's whole pipeline."""
-        if self.is_seeded and self.has_scaler and draw.seed is None:
-            return draw.for_part(self.model, "steps", 1, 1)
-        return draw
-
     def _bag(self, table: LogitTable, draw: Draw, class_weights: Array) -> LogitBag:
         return gather_bag(
             table, draw, class_weights, intercept=self.intercept, standardises=self.has_scaler
@@ -138,15 +129,7 @@ class SolverKernel(Kernel):
 
     def _solved(self, bag: LogitBag) -> tuple[Array, dict[str, float] | None]:
         """The coefficients, and any parameters that were chosen on the way."""
-        return self.solver.fit(bag, self.paths[0], whole=bag), None
-
-
-def _is_mostly_zeros(features: Features) -> bool:
-    """Whether a wide table is nearly all zeros, judged by about a hundred training rows."""
-    if features.n_columns <= _FEW_COLUMNS:
-        return False
-    some = features.matrix[: features.n_rows : features.n_rows // 100 + 1]
-    return bool(np.count_nonzero(some) < _LEAST_DENSITY / 2 * some.size)
+        return self.solver.fit(bag, self.paths[0]), None
 
 
 class TunedKernel(SolverKernel):
@@ -164,9 +147,6 @@ class TunedKernel(SolverKernel):
             self.step.scoring = None
         self._scorer(self.class_weights.fixed)
 
-    def _paths(self) -> list[list[Penalty]]:
-        return paths_of(self.model)
-
     def _scorer(self, class_weights: Array) -> Scorer:
         """The estimator tells a scorer that the last class is the event, wherever it can."""
         sample = self.sample
@@ -182,10 +162,10 @@ class TunedKernel(SolverKernel):
         class_weights, table = self.class_weights(whole.draw.counts), whole.table
         scorer, coefs, scores = self._scorer(class_weights), [], []
         for fold in folds(self.model, whole.draw, self.sample):
-            bag = self._bag(table, fold.train, class_weights)
+            bag = self._bag(table, fold.train, class_weights)._replace(whole=whole)
             if len(bag.classes) != len(whole.classes):
                 raise Unsupported("an inner fold lacks a class")
-            found = np.stack([self.solver.fit(bag, path, whole=whole) for path in self.paths], 1)
+            found = np.stack([self.solver.fit(bag, path) for path in self.paths], 1)
             predictions = np.zeros((found[..., 0].size, len(fold.test), table.n_classes))
             is_clear = predict(bag, found, fold.test, predictions)
             if not is_clear and self.step.scoring not in _READS_NO_LABELS:
@@ -202,7 +182,7 @@ class TunedKernel(SolverKernel):
         inverse = 1 / best.strength if best.strength else np.inf
         values = {"alpha": best.strength, "C": inverse, "l1_ratio": best.l1_ratio}
         choices = {name: rounded(values[name]) for name in logistic_choices(self.model)}
-        return self.solver.fit(bag, [best], whole=bag, start=start), choices
+        return self.solver.fit(bag, [best], start=start), choices
 
     def retrace(self, features: Features, draw: Draw, fitted: Any) -> Fitted | None:
         """Wrong scores might pick the right penalty on a few draws, so they are compared too."""

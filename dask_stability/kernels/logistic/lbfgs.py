@@ -75,20 +75,6 @@ def _tilted(point: Point, slope: float) -> Point:
 
 
 @inlined
-def _retreat(best: Point, trial: Point) -> float:
-    """The step to try after one that went too far."""
-    cubic, parabola = _cubic_minimum(best, trial), _parabola_minimum(best, trial)
-    return cubic if abs(cubic - best.step) < abs(parabola - best.step) else (cubic + parabola) / 2
-
-
-@inlined
-def _turn_back(best: Point, trial: Point) -> float:
-    """The step to try after one that is lower, but past the minimum."""
-    cubic, secant = _cubic_minimum(best, trial), _secant_zero(best, trial)
-    return cubic if abs(cubic - trial.step) > abs(secant - trial.step) else secant
-
-
-@inlined
 def _advance(best: Point, trial: Point, far_end: float) -> float:
     """The step to try after one that is lower and flatter, but short of the minimum."""
     stride = trial.step - best.step
@@ -102,12 +88,6 @@ def _advance(best: Point, trial: Point, far_end: float) -> float:
         least = _LEAST_GROWTH if best.step else 0.0  # the second trial has no lower limit
         n_strides = min(max(cubic, secant, least), _MOST_GROWTH)
     return trial.step + n_strides * stride
-
-
-@inlined
-def _is_safe(step: float, low: float, high: float, earlier_width: float) -> bool:
-    """Whether a step is inside a bracket that is neither too narrow nor narrowing too slowly."""
-    return low < step < high and _NARROWEST * high < high - low < _NARROWING * earlier_width
 
 
 @inlined
@@ -138,18 +118,24 @@ def next_search(search: LineSearch, trial: Point) -> LineSearch:
     """The search, once it has learnt from a trial that it did not accept."""
     origin, best, far_end, widths, n_failed, _ = search
     if trial.value > best.value or not _falls_enough(origin, trial):
-        # A trial that is lower, but not by enough, is judged against the fall that was needed.
+        # It went too far. If it is lower, but not by enough, it is judged against the fall needed.
         tilt = 0.0 if trial.value > best.value else _DECREASE * origin.slope
-        step, far_end = _retreat(_tilted(best, tilt), _tilted(trial, tilt)), trial.step
-    elif trial.slope * best.slope < 0:
-        step, far_end, best = _turn_back(best, trial), best.step, trial
+        near, far, far_end = _tilted(best, tilt), _tilted(trial, tilt), trial.step
+        cubic, parabola = _cubic_minimum(near, far), _parabola_minimum(near, far)
+        is_nearer = abs(cubic - near.step) < abs(parabola - near.step)
+        step = cubic if is_nearer else (cubic + parabola) / 2
+    elif trial.slope * best.slope < 0:  # it is lower, but past the minimum
+        cubic, secant = _cubic_minimum(best, trial), _secant_zero(best, trial)
+        step = cubic if abs(cubic - trial.step) > abs(secant - trial.step) else secant
+        far_end, best = best.step, trial
     elif abs(trial.slope) < abs(best.slope):
         step, best = _advance(best, trial, far_end), trial
     else:
         step = np.nan  # a convex loss cannot get steeper as it falls
     if far_end < np.inf:
         low, high = min(best.step, far_end), max(best.step, far_end)
-        step = step if _is_safe(step, low, high, widths[0]) else np.nan
+        if not (low < step < high and _NARROWEST * high < high - low < _NARROWING * widths[0]):
+            step = np.nan  # it is outside a bracket, or that is too narrow or narrowing too slowly
         widths = widths[1], high - low
     return LineSearch(origin, best, far_end, widths, n_failed + 1, step)
 

@@ -25,7 +25,7 @@ from dask_stability.kernels.logistic.loss import (
     evaluate,
     products,
 )
-from dask_stability.kernels.streams import Stream, shuffle, stream_of
+from dask_stability.kernels.streams import Stream, shuffle
 from dask_stability.study.plan import Array
 
 # These are LIBLINEAR's, for the L2 penalty.
@@ -61,13 +61,6 @@ def _times_hessian(
 
 
 @inlined
-def _reach(step: Array, direction: Array, radius: float) -> float:
-    """The multiple of an outward ``direction`` that takes ``step`` to the region's edge."""
-    slack, outward = radius * radius - dot(step, step), dot(step, direction)
-    return slack / (outward + np.sqrt(outward * outward + dot(direction, direction) * slack))
-
-
-@inlined
 def _propose(
     columns: Array, curvatures: Array, gradient: Array, radius: float, step: Array
 ) -> float:
@@ -80,7 +73,10 @@ def _propose(
     allowed = _RESIDUAL * _RESIDUAL * unsolved
     for _ in range(_MOST_TRIES):
         _times_hessian(columns, curvatures, direction, room, bent)
-        to_minimum, to_edge = unsolved / dot(direction, bent), _reach(step, direction, radius)
+        # The multiples of the direction that reach the least value along it, and the region's edge.
+        to_minimum = unsolved / dot(direction, bent)
+        slack, outward = radius * radius - dot(step, step), dot(step, direction)
+        to_edge = slack / (outward + np.sqrt(outward * outward + dot(direction, direction) * slack))
         length = min(to_minimum, to_edge)
         add(step, step, length, direction)
         add(residual, residual, -length, bent)
@@ -203,16 +199,6 @@ def _move(model: Quadratic, k: int, distance: float) -> None:
             model.row_slopes[r] += distance * model.curvatures[r] * model.columns[j, r]
 
 
-@inlined
-def _tabulated(model: Quadratic, has_moved: bool) -> Quadratic:
-    columns, curvatures, chosen, point, slopes, _, row_slopes = model
-    if has_moved:
-        for k in range(len(chosen)):
-            slopes[k] = _derivatives(model, k)[0]
-    hessian = products(columns, chosen, curvatures)
-    return Quadratic(columns, curvatures, chosen, point, slopes, hessian, row_slopes)
-
-
 # These are LIBLINEAR's for the L1 penalty, as scikit-learn ships it.
 _MOST_SWEEPS, _MOST_TRIALS, _MOST_IDLE = 1000, 20, 10
 _SHORTEST_MOVE, _LONGEST_MOVE = 1e-12, 10.0  # of a coordinate
@@ -313,8 +299,12 @@ def _descend(
     n_by_rows = 0 if n_expected > break_even else break_even
     turns, n_live, margin, n_sweeps, has_moved = _in_order(size), size, np.inf, 0, False
     while n_sweeps < _MOST_SWEEPS:
-        if n_sweeps == n_by_rows:
-            model = _tabulated(model, n_sweeps > 0)
+        if n_sweeps == n_by_rows:  # bring the slopes up to date, and tabulate the Hessian
+            columns, curvatures, chosen, point, slopes, _, row_slopes = model
+            for k in range(size if n_sweeps else 0):
+                slopes[k] = _derivatives(model, k)[0]
+            hessian = products(columns, chosen, curvatures)
+            model = Quadratic(columns, curvatures, chosen, point, slopes, hessian, row_slopes)
         stream = shuffle(turns, n_live, stream)
         n_live, violations, moved_now = _sweep(model, turns, n_live, margin)
         n_sweeps, has_moved = n_sweeps + 1, has_moved or moved_now
@@ -391,7 +381,7 @@ def minimise_l1(
 ) -> int:
     """Move ``coef`` from zero to where liblinear stops, and return the steps; -1 if in doubt."""
     gradient, curvatures = np.empty(len(coef)), np.empty(len(problem.weights))
-    order, stream = _in_order(len(coef)), stream_of(seed)
+    order, stream = _in_order(len(coef)), Stream(seed, np.empty(0, np.int64), int(np.int64(0)))
     loss = _loss(problem, C, coef, gradient)
     at_zero = descent_tol = _violations(coef, gradient).total
     margin, n_sweeps, n_idle = np.inf, int(np.int64(0)), 0

@@ -6,7 +6,7 @@ the optimum. Stores of released versions name it as their engine, and resume wit
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -16,8 +16,8 @@ from dask_stability.kernels.base import Fitted, Kernel, last_step, require_defau
 from dask_stability.kernels.features import Features, UsersFeatures
 from dask_stability.kernels.logistic.loss import add_dots, add_scores
 from dask_stability.kernels.logistic.solvers import SAFE_ITERATIONS, limits_of, penalty_of
+from dask_stability.kernels.preparation.steps import is_variance_lost, scaler_variances
 from dask_stability.kernels.products import cross_products
-from dask_stability.kernels.variances import is_variance_lost, scaler_variances
 from dask_stability.study.plan import Array
 from dask_stability.study.resampling.base import Draw, Stacked, stacked
 from dask_stability.study.sample import Sample
@@ -40,17 +40,22 @@ _LEAST_CARRIERS = 10
 _STRIP = 512  # rows that stay in the cache while each draw passes over them
 
 
-class _Standardised(NamedTuple):
+class _Standardised:
     """A table with a column to a row, after a row of ones.
 
     Each column is less its typical value, so that few draws' moments lose digits to an outlier.
     """
 
-    spreads: Array  # by which the columns were divided
-    shifts: Array  # the typical values, in those units
-    every_row: Array
-    training: Array
-    squares: Array  # of the training rows, without the ones
+    def __init__(self, features: Features) -> None:
+        self.every_row = table = np.ones((1 + features.n_columns, len(features.matrix)))
+        typical = _typical_values(features)
+        np.subtract(features.matrix.T, typical[:, None], out=table[1:])
+        self.spreads = table[1:, : features.n_rows].std(axis=1)
+        self.spreads[self.spreads == 0] = 1
+        table[1:] /= self.spreads[:, None]
+        self.shifts = typical / self.spreads
+        self.training = np.ascontiguousarray(table[:, : features.n_rows])
+        self.squares = self.training[1:] ** 2
 
 
 class _Optimiser:
@@ -59,7 +64,7 @@ class _Optimiser:
     def __init__(self, model: Any, sample: Sample, features: Features, *, has_scaler: bool) -> None:
         self.model, self.has_scaler, self.given = model, has_scaler, sample.weights
         self.strength, self.y = penalty_of(model).strength, np.asarray(sample.target, np.float64)
-        self.table = features.shared("logistic", lambda: _standardised(features))
+        self.table = features.shared("logistic", lambda: _Standardised(features))
         self.Z = self.table.training
 
     def fit(self, draws: Sequence[Draw], at: slice | Array) -> list[Fitted | None]:
@@ -75,23 +80,18 @@ class _Optimiser:
         fits = [Fitted(p) if ok else None for p, ok in zip(probabilities, are_solved, strict=True)]
         return Stacked(fits, probabilities)
 
-    def _unit_variances(self, weights: Array) -> Array:
-        """The variance, in standardised columns, of one unit of what the model is given.
-
-        It is NaN where rounding hides it.
-        """
-        if not self.has_scaler:
-            return np.tile(self.table.spreads**-2.0, (len(weights), 1))
-        sums = np.matvec(self.Z, weights)
-        totals = sums[:, :1]
-        means, squares = sums[:, 1:] / totals, np.matvec(self.table.squares, weights) / totals
-        variances = scaler_variances(means, squares, shift=self.table.shifts, n_rows=totals)
-        return np.where(is_variance_lost(means, squares), np.nan, variances)
-
     def _penalties(self, weights: Array) -> Array:
-        """The penalty on each standardised coefficient; the intercept has none."""
-        per_column = self.strength * self._unit_variances(weights)
-        return np.column_stack([np.zeros(len(weights)), per_column])
+        """The penalty on each standardised coefficient, or NaN if rounding hides a variance."""
+        if self.has_scaler:
+            sums = np.matvec(self.Z, weights)
+            totals = sums[:, :1]
+            means, squares = sums[:, 1:] / totals, np.matvec(self.table.squares, weights) / totals
+            variances = scaler_variances(means, squares, shift=self.table.shifts, n_rows=totals)
+            squared_units = np.where(is_variance_lost(means, squares), np.nan, variances)
+        else:  # the model is given the user's own units
+            squared_units = np.tile(self.table.spreads**-2.0, (len(weights), 1))
+        of_intercept = np.zeros(len(weights))
+        return np.column_stack([of_intercept, self.strength * squared_units])
 
     @cached_property
     def _start(self) -> tuple[Array, Array]:
@@ -192,19 +192,6 @@ class OptimumKernel(Kernel):
 def _typical_values(features: Features) -> Array:
     """Medians of about a thousand training rows."""
     return np.median(features.matrix[: features.n_rows : features.n_rows // 1000 + 1], axis=0)
-
-
-def _standardised(features: Features) -> _Standardised:
-    every_row = np.ones((1 + features.n_columns, len(features.matrix)))
-    typical = _typical_values(features)
-    np.subtract(features.matrix.T, typical[:, None], out=every_row[1:])
-    spread = every_row[1:, : features.n_rows].std(axis=1)
-    spread[spread == 0] = 1
-    every_row[1:] /= spread[:, None]
-    Z = np.ascontiguousarray(every_row[:, : features.n_rows])
-    return _Standardised(
-        spreads=spread, shifts=typical / spread, every_row=every_row, training=Z, squares=Z[1:] ** 2
-    )
 
 
 def _has_rare_predictor(features: Features, sample: Sample) -> bool:

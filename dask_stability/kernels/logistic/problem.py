@@ -9,7 +9,7 @@ from dask_stability.jit import CACHE_LINE, aligned, inlined, vectorised
 from dask_stability.jit.arithmetic import exp_of_negative
 from dask_stability.kernels.features import Features
 from dask_stability.kernels.logistic.loss import LogitProblem, SparsePart
-from dask_stability.kernels.variances import is_constant
+from dask_stability.kernels.preparation.steps import is_constant
 from dask_stability.study.plan import Array
 from dask_stability.study.resampling.base import Draw
 from dask_stability.study.sample import Sample
@@ -54,14 +54,12 @@ class LogitBag(NamedTuple):
     intercept: float
     problem: LogitProblem
     sparse: SparsePart | None
+    whole: "LogitBag | None" = None  # if this is an inner fold, the draw that was split
 
     @property
     def width(self) -> int:
         """The number of coefficients of each class."""
         return self.problem.n_predictors + (self.intercept != 0)
-
-    def zeros(self) -> Array:
-        return np.zeros(len(self.problem.scores) * self.width)
 
 
 def gather_bag(
@@ -70,7 +68,7 @@ def gather_bag(
     class_weights: Array,
     *,
     intercept: float,
-    standardises: bool = False,
+    standardises: bool,
 ) -> LogitBag:
     """Raise `Unsupported` unless the draw has two classes, and each of its classes has weight."""
     counts = _read_only(draw.counts, np.int64)

@@ -13,7 +13,7 @@ import numpy as np
 from sklearn.linear_model import LogisticRegression
 
 from dask_stability.errors import Unsupported
-from dask_stability.kernels.base import unknown_value
+from dask_stability.kernels.base import is_flag, unknown_value
 from dask_stability.kernels.logistic import lbfgs, liblinear, newton, saga
 from dask_stability.kernels.logistic.loss import room_for
 from dask_stability.kernels.logistic.problem import LogitBag
@@ -86,7 +86,9 @@ def penalty_of(model: Any) -> Penalty:
 
 
 def paths_of(model: Any) -> list[list[Penalty]]:
-    """The penalties that ``LogisticRegressionCV`` tries: a path for each L1 ratio."""
+    """The penalties that a model tries: a path for each L1 ratio, or just its own one."""
+    if type(model) is LogisticRegression:
+        return [[penalty_of(model)]]
     name = _spelling(model, old="Cs", new="alphas")
     values = getattr(model, name)
     if isinstance(values, Integral):
@@ -101,13 +103,6 @@ def paths_of(model: Any) -> list[list[Penalty]]:
     return [[Penalty(strength, ratio) for strength in strengths] for ratio in ratios]
 
 
-def solver_of(model: Any, *, has_l1: bool) -> str:
-    """The solver; for "auto", the one that it picks given no more columns than rows."""
-    if model.solver == "auto":
-        return "newton-cd-gram" if has_l1 else "lbfgs"
-    return str(model.solver)
-
-
 def limits_of(model: Any) -> tuple[float, int]:
     """``tol`` and ``max_iter``."""
     for name, kind in ("tol", Real), ("max_iter", Integral):
@@ -119,7 +114,7 @@ def limits_of(model: Any) -> tuple[float, int]:
 def intercept_of(model: Any) -> float:
     """The value of the constant column, which only liblinear varies; 0 if there is none."""
     is_scaled = model.solver == "liblinear" and isinstance(model.intercept_scaling, Real)
-    if not isinstance(model.fit_intercept, bool | np.bool_):
+    if not is_flag(model.fit_intercept):
         raise unknown_value(model, "fit_intercept")
     if isinstance(model.intercept_scaling, Real) and not float(model.intercept_scaling) > 0:
         raise unknown_value(model, "intercept_scaling")
@@ -141,28 +136,14 @@ class Solver(ABC):
         self.tol, self.max_iter = limits_of(model)
 
     @abstractmethod
-    def path(
-        self, bag: LogitBag, penalties: Sequence[Penalty], coef: Array, *, whole: LogitBag
-    ) -> Iterator[int]:
-        """Move ``coef`` to the fit for each penalty in turn, and yield the iterations, or -1.
+    def path(self, bag: LogitBag, penalties: Sequence[Penalty], coef: Array) -> Iterator[int]:
+        """Move ``coef`` to the fit for each penalty in turn, and yield the iterations, or -1."""
 
-        ``bag`` is ``whole``, or an inner fold of it.
-        """
-
-    def fit(
-        self,
-        bag: LogitBag,
-        penalties: Sequence[Penalty],
-        *,
-        whole: LogitBag,
-        start: Array | None = None,
-    ) -> Array:
+    def fit(self, bag: LogitBag, penalties: Sequence[Penalty], start: Array | None = None) -> Array:
         """A row of coefficients for each penalty. Raise `Unsupported` if any is in doubt."""
-        coef = bag.zeros() if start is None else start.copy()
+        coef = np.zeros(len(bag.problem.scores) * bag.width) if start is None else start.copy()
         out = np.empty((len(penalties), len(coef)))
-        for row, n_iterations in zip(
-            out, self.path(bag, penalties, coef, whole=whole), strict=True
-        ):
+        for row, n_iterations in zip(out, self.path(bag, penalties, coef), strict=True):
             if n_iterations < 0:
                 raise Unsupported("the solver may not converge")
             row[:] = coef
@@ -176,9 +157,7 @@ class Lbfgs(Solver):
         super().__init__(model, kind)
         self.max_iter = int(SAFE_ITERATIONS * self.max_iter)
 
-    def path(
-        self, bag: LogitBag, penalties: Sequence[Penalty], coef: Array, *, whole: LogitBag
-    ) -> Iterator[int]:
+    def path(self, bag: LogitBag, penalties: Sequence[Penalty], coef: Array) -> Iterator[int]:
         data = bag.problem, bag.sparse, room_for(bag.problem)
         for penalty in penalties:
             yield lbfgs.minimise(*data, coef, penalty.l2, self.tol, self.max_iter)
@@ -188,21 +167,24 @@ class Newton(Solver):
     name, has_exact_zeros = "newton", False  # an intercept may be left with rounding
     most_coefficients = 300  # beyond, the estimator's BLAS catches up
 
-    def path(
-        self, bag: LogitBag, penalties: Sequence[Penalty], coef: Array, *, whole: LogitBag
-    ) -> Iterator[int]:
+    def path(self, bag: LogitBag, penalties: Sequence[Penalty], coef: Array) -> Iterator[int]:
         problem, descends = bag.problem, self.kind == "newton-cd-gram"
         n_copies = len(bag.draw.rows if bag.draw.given is None else bag.draw.given)
         if descends and n_copies < problem.n_predictors:
             raise Unsupported("with more columns than rows, the solver may be another")
+        # Adding the same to every class changes nothing, so the last class's coefficients move only
+        # if they are penalised.
+        places = np.arange(len(coef)).reshape(-1, bag.width)
+        but_last = places[: max(1, len(places) - 1)]
+        intercepts = but_last[:, problem.n_predictors :].ravel()
         for penalty in penalties:
-            free, n_intercepts = self._free(bag, is_penalised=penalty.strength > 0)
+            slopes = (places if penalty.strength > 0 else but_last)[:, : problem.n_predictors]
             yield newton.minimise(
                 problem=problem,
                 work=room_for(problem),
                 coef=coef,
-                free=free,
-                n_intercepts=n_intercepts,
+                free=np.concatenate([intercepts, slopes.T.ravel()]),
+                n_intercepts=len(intercepts),
                 l1=penalty.l1 / problem.total,
                 l2=penalty.l2 / problem.total,
                 n_copies=n_copies if descends else None,
@@ -210,27 +192,13 @@ class Newton(Solver):
                 max_iter=self.max_iter,
             )
 
-    @staticmethod
-    def _free(bag: LogitBag, *, is_penalised: bool) -> tuple[Array, int]:
-        """The coefficients that move, and how many are intercepts.
-
-        Adding the same to every class changes nothing, so the last keeps what is not penalised.
-        """
-        places = np.arange(len(bag.zeros())).reshape(-1, bag.width)
-        but_last, n_predictors = places[: max(1, len(places) - 1)], bag.problem.n_predictors
-        intercepts = but_last[:, n_predictors:].ravel()
-        slopes = (places if is_penalised else but_last)[:, :n_predictors].T.ravel()
-        return np.concatenate([intercepts, slopes]), len(intercepts)
-
 
 class Liblinear(Solver):
     """LIBLINEAR starts each fit from zero, and counts rows as well as weighing them."""
 
     name, is_seeded, skips_zeros = "liblinear", True, True
 
-    def path(
-        self, bag: LogitBag, penalties: Sequence[Penalty], coef: Array, *, whole: LogitBag
-    ) -> Iterator[int]:
+    def path(self, bag: LogitBag, penalties: Sequence[Penalty], coef: Array) -> Iterator[int]:
         problem, draw = bag.problem, bag.draw
         copies = bag.copies if draw.given is None else np.sign(bag.copies)  # a member has weights
         n_copies, n_events = int(copies.sum()), int(copies @ problem.labels)
@@ -251,9 +219,7 @@ class Saga(Solver):
     name, is_seeded, typical_gain = "saga", True, 5.0
     _RESCALING = 1e-9  # the estimator applies its L2 decay once that has compounded to this
 
-    def path(
-        self, bag: LogitBag, penalties: Sequence[Penalty], coef: Array, *, whole: LogitBag
-    ) -> Iterator[int]:
+    def path(self, bag: LogitBag, penalties: Sequence[Penalty], coef: Array) -> Iterator[int]:
         problem, draw, n = bag.problem, bag.draw, len(bag.draw.rows)
         if bag.table.is_sparse or draw.given is not None or bag.copies.sum() != n:
             raise Unsupported("the solver treats sparse tables, and rows without weight, otherwise")
@@ -265,7 +231,7 @@ class Saga(Solver):
             total, weights = problem.total, weights * (n / problem.total)
             longest = np.max(weights * _squared_lengths(bag))
         else:
-            total, longest = n, _squared_lengths(whole).max()
+            total, longest = n, _squared_lengths(bag.whole or bag).max()
         coefs, sums = np.zeros((2, len(problem.scores), table.shape[1]))
         coefs[:, : bag.width] = coef.reshape(-1, bag.width)
         memory = saga.Memory(
@@ -323,7 +289,8 @@ _TAKES_L1 = "newton-cd-gram", "saga"  # in any ratio
 def solver_for(model: Any, penalties: Sequence[Penalty], *, n_classes: int) -> Solver:
     """Raise `Unsupported` for another solver, or one that rejects these penalties or classes."""
     ratios = {penalty.l1_ratio for penalty in penalties}
-    kind = solver_of(model, has_l1=any(ratios))
+    if (kind := str(model.solver)) == "auto":  # as it picks, given no more columns than rows
+        kind = "newton-cd-gram" if any(ratios) else "lbfgs"
     if kind == "liblinear":
         is_known = n_classes == 2 and ratios <= {0, 1} and (HAS_ALPHA or len(ratios) == 1)
     else:

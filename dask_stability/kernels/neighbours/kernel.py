@@ -8,7 +8,7 @@ Where a tie or rounding could change a prediction, scikit-learn is asked about t
 
 from collections import Counter
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from math import ceil, log2, sqrt
 from typing import Any
 
@@ -71,6 +71,7 @@ class NeighboursKernel(Kernel):
         if sample.weights is not None:
             raise self.refusal("is given sample weights")
         self.is_squared, self.by_distance = bool(power == 2), model.weights == "distance"
+        self.nearest = partial(nearest, is_squared=self.is_squared)
         self.outcomes = np.array(sample.target, np.float64)
         self.n_classes = 0 if sample.classes is None else len(sample.classes)
 
@@ -121,33 +122,30 @@ class NeighboursKernel(Kernel):
         """Whether scikit-learn gets distances from inner products, and so rounds them more."""
         return self.is_squared and is_brute(self.model, features, k=k, n_drawn=len(draw.rows))
 
-    def _search(
-        self, features: Features, *, rows: Array, points: Array, depth: int
-    ) -> NeighbourLists:
-        matrix = _matrix(features)
-        return nearest(matrix, rows=rows, points=points, depth=depth, is_squared=self.is_squared)
-
     def _listed(
         self, features: Features, draw: Draw, points: Array, k: int
     ) -> tuple[NeighbourLists, Array]:
         """A listing that should reach past the k-th neighbour, and each point's list in it."""
-        n_rows, depth = features.n_rows, _depth(k, share=len(draw.rows) / features.n_rows)
+        # A draw's count among listed rows is about Poisson, and this depth is five standard
+        # deviations clear of k. It is a power of two so that a grid over k shares a few listings.
+        matrix, n_rows = _matrix(features), features.n_rows
+        depth = int(2 ** ceil(log2((k + 5 * sqrt(k) + 10) / (len(draw.rows) / n_rows))))
         # Every fold's points are among the training rows, which are listed together.
         start = 0 if points.min() < n_rows else n_rows
-        end = n_rows if points.max() < n_rows else len(_matrix(features))
+        end = n_rows if points.max() < n_rows else len(matrix)
         key = "neighbours", self.is_squared, depth, start, end
         searched: Counter[Any] = features.shared("points searched", Counter)
         searched[key] += len(points)
         is_due = searched[key] > _SEARCHES_PER_LISTING * (end - start)
         if not is_due or depth > _MOST_DEPTH or depth * (end - start) > _MOST_LISTED:
-            found = self._search(
-                features, rows=np.flatnonzero(draw.counts), points=points, depth=k + 1
+            drawn = np.flatnonzero(draw.counts)
+            return self.nearest(matrix, rows=drawn, points=points, depth=k + 1), np.arange(
+                len(points)
             )
-            return found, np.arange(len(points))
 
         def build() -> NeighbourLists:
             everywhere = np.arange(start, end)
-            return self._search(features, rows=np.arange(n_rows), points=everywhere, depth=depth)
+            return self.nearest(matrix, rows=np.arange(n_rows), points=everywhere, depth=depth)
 
         return features.shared(key, build), points - start
 
@@ -168,7 +166,7 @@ class NeighboursKernel(Kernel):
         predictions, states = vote(voters, *listing, lists, errors)
         if len(short := np.flatnonzero(states == SHORT)):
             rows, enough = np.flatnonzero(counts), k + MOST_TIED + 1
-            deeper = self._search(features, rows=rows, points=points[short], depth=enough)
+            deeper = self.nearest(_matrix(features), rows=rows, points=points[short], depth=enough)
             found = vote(voters, *deeper, np.arange(len(short)), errors[short])
             predictions[short], states[short] = found
         if (is_doubtful := states == DOUBTFUL).any():
@@ -186,15 +184,6 @@ def _matrix(features: Features) -> Array:
 def _norms(features: Features) -> Array:
     matrix = _matrix(features)
     return features.shared("squared norms", lambda: np.einsum("ij,ij->i", matrix, matrix))
-
-
-def _depth(k: int, *, share: float) -> int:
-    """How many rows to list, so that a draw of this share all but surely holds more than k.
-
-    Their count is about Poisson, and this is five standard deviations clear. It is a power of two
-    so that a grid over k shares a few listings.
-    """
-    return int(2 ** ceil(log2((k + 5 * sqrt(k) + 10) / share)))
 
 
 def power_of(model: Any) -> Any:
@@ -242,8 +231,8 @@ def ask(
     masks = np.split(is_doubtful, np.cumsum([table.shape[0] for table in tables])[:-1])
     chosen = [np.flatnonzero(mask) for mask in masks]
     if is_brute(model, features, k=k, n_drawn=len(draw.rows)):
-        if _uses_threads():  # it then shares out rows or points, as there are fewer or more points
-            return None
+        if any(library["num_threads"] > 1 for library in _openmp().info()):
+            return None  # it then shares out rows or points, as there are fewer or more points
         is_by_blas = power_of(model) == 2 and not features.is_sparse
         if is_by_blas and not all(map(_is_whole, [X, *tables])):
             if not all(np.asarray(table).dtype == np.float64 for table in [X, *tables]):
@@ -286,7 +275,3 @@ def _is_whole(table: Table) -> bool:
 @cache
 def _openmp() -> Any:
     return ThreadpoolController().select(user_api="openmp")
-
-
-def _uses_threads() -> bool:
-    return any(library["num_threads"] > 1 for library in _openmp().info())

@@ -60,15 +60,8 @@ def _judge_ties(
 
 
 @inlined
-def _weight(voters: Voters, nearest: float, distance: float) -> float:
-    """A row's inverse distance over the nearest's. If that is at zero, only its ties count."""
-    ratio = 1.0 if distance == nearest else nearest / distance
-    return np.sqrt(ratio) if voters.is_squared else ratio
-
-
-@inlined
 def _weight_error(nearest: float, distance: float, error: float) -> float:
-    """How far `_weight` may be out, if both squared distances may be out by ``error``."""
+    """How far a row's relative weight may be out, if squared distances may be by ``error``."""
     if distance <= error:
         return np.inf
     most = np.sqrt((nearest + error) / (distance - error))
@@ -125,7 +118,9 @@ def vote(
             n_left -= n_taken
             weight = float(n_taken)
             if voters.by_distance and n_taken:
-                weight *= _weight(voters, nearest, distances[i, place])
+                # It is relative to the nearest row's. If that is at zero, only its ties count.
+                ratio = 1.0 if distances[i, place] == nearest else nearest / distances[i, place]
+                weight *= np.sqrt(ratio) if voters.is_squared else ratio
                 may_be_another = last_has_no_weight and distances[i, place] == farthest
                 if error and (may_be_another or outcome != voters.outcomes[rows[i, first]]):
                     doubt += n_taken * _weight_error(nearest, distances[i, place], error)

@@ -1,4 +1,4 @@
-"""A pipeline's preprocessing, refitted on each draw from its counts.
+"""A pipeline: its preprocessing is refitted from each draw's counts, for its last step's kernel.
 
 Text is coded, and each column sorted, once. A median, a knot or the set of categories then follows
 from how often the draw holds each level. A step is a class, and a line in ``_STEPS``.
@@ -6,7 +6,8 @@ from how often the draw holds each level. A step is a class, and a line in ``_ST
 
 import copy
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from itertools import groupby
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,12 +16,18 @@ from sklearn import preprocessing
 from sklearn.compose import ColumnTransformer, make_column_selector
 from sklearn.impute import SimpleImputer
 from sklearn.pipeline import Pipeline
+from sklearn.preprocessing import StandardScaler
 
-from dask_stability.attributes import Names
 from dask_stability.attributes.names import changes_columns, names_after
 from dask_stability.errors import Unsupported
-from dask_stability.kernels.base import require_no_routing
-from dask_stability.kernels.features import Column, Features, UsersFeatures
+from dask_stability.kernels.base import (
+    Fitted,
+    Kernel,
+    require_defaults,
+    require_no_routing,
+    unless_refused,
+)
+from dask_stability.kernels.features import Features, UsersFeatures
 from dask_stability.kernels.preparation.encode import OneHot, Ordinal
 from dask_stability.kernels.preparation.steps import (
     Imputer,
@@ -71,12 +78,6 @@ class Chain(Step):
         return in_turn(self.steps, features, counts)
 
 
-class _Joined(NamedTuple):
-    columns: list[Column]
-    is_sparse: bool
-    table: Features
-
-
 class SideBySide(Step):
     """``ColumnTransformer``."""
 
@@ -87,7 +88,7 @@ class SideBySide(Step):
         self.selections = [selection for _, _, selection in transformer.transformers]
         parts = [*(part for _, part, _ in transformer.transformers), transformer.remainder]
         self.branches = [None if part == "drop" else steps_for([part]) for part in parts]
-        self._latest: _Joined | None = None
+        self._latest: Features | None = None
 
     def fit(self, features: Features, counts: Array) -> Features:
         self.require_dense(features)
@@ -109,13 +110,18 @@ class SideBySide(Step):
         # With nothing missing and no rare category, all draws have the same columns: keep them.
         latest = self._latest  # read once, as another thread may replace it
         if latest is None or latest.columns != columns or latest.is_sparse != is_sparse:
-            joined = features.changed_to(columns, dtype=dtype)
-            latest = self._latest = _Joined(columns, is_sparse, joined)
-        table = latest.table.predicting_at(features.points)
+            entries = n_entries if is_sparse else None
+            latest = self._latest = features.changed_to(columns, dtype=dtype, n_entries=entries)
+        table = latest.predicting_at(features.points)
         if features.names:
             table.names = tuple((at, key) for at, part in enumerate(parts) for key in part.names)
-        # A dense part counts in full towards the density, but its zeros are not kept.
-        table.n_entries = _n_stored(parts, counts) if is_sparse else None
+        if is_sparse:  # a dense part counts in full towards the density, but its zeros are not kept
+            table.n_entries = sum(
+                int(np.sum(counts @ (part.matrix[: len(counts)] != 0)))
+                if part.n_entries is None
+                else part.n_entries
+                for part in parts
+            )
         return table
 
     def _inputs(self, features: Features) -> list[tuple[list[Step], Features]]:
@@ -144,15 +150,6 @@ class SideBySide(Step):
         if names is None:
             raise self.refusal("names columns that an earlier step made")
         return [int(j) for j in positions.loc[selection if is_slice else keys]]
-
-
-def _n_stored(parts: Sequence[Features], counts: Array) -> int:
-    return sum(
-        int(np.sum(counts @ (part.matrix[: len(counts)] != 0)))
-        if part.n_entries is None
-        else part.n_entries
-        for part in parts
-    )
 
 
 _STEPS: dict[type, type[Step]] = {
@@ -191,23 +188,20 @@ class Head:
         if not (features.names and self.steps):
             return table
         if not all(map(self._name_of.__contains__, table.names)):
-            names = self._own_names(features, draw)
+            [given] = features.as_given(draw.rows)
+            steps = [fresh(step) for step in self.transformers if changes_columns(step)]
+            try:
+                for step in steps:
+                    given = step.fit_transform(given)
+                names = names_after(steps, features.names)
+            except Exception:  # the refit's own task will report it
+                raise Unsupported("the pipeline does not name its columns") from None
             if len(names) != len(table.names):
                 raise Unsupported("the pipeline names other columns than its kernel makes")
             self._name_of.update(zip(table.names, names, strict=True))
         table = copy.copy(table)
         table.names = tuple(map(self._name_of.__getitem__, table.names))
         return table
-
-    def _own_names(self, features: Features, draw: Draw) -> Names:
-        [table] = features.as_given(draw.rows)
-        steps = [fresh(step) for step in self.transformers if changes_columns(step)]
-        try:
-            for step in steps:
-                table = step.fit_transform(table)
-            return names_after(steps, features.names)
-        except Exception:  # the refit's own task will report it
-            raise Unsupported("the pipeline does not name its columns") from None
 
     def retrace(
         self, features: Features, draw: Draw, fitted: Pipeline, *, is_handed_on: bool = False
@@ -224,7 +218,9 @@ class Head:
         covers_all = isinstance(points, slice) and points.start == 0
         matrix = None if ours.is_too_sparse else ours.matrix.copy(order="K")
         for rows in [points] if covers_all else [np.flatnonzero(draw.counts), points]:
-            theirs = [self._transformed(fitted, table) for table in features.as_given(rows)]
+            theirs = features.as_given(rows)
+            for _, step in fitted.steps[: self.length]:
+                theirs = list(map(step.transform, theirs)) if hasattr(step, "transform") else theirs
             [own] = Features.as_given(ours, rows)  # as numbers, even if it is the user's table
             if is_handed_on and (type(theirs[0]) is not type(own) or theirs[0].dtype != own.dtype):
                 raise Unsupported("the pipeline's last step is given a DataFrame, or objects")
@@ -234,11 +230,6 @@ class Head:
         if matrix is None:
             return ours
         return ours.changed_to(matrix, dtype=ours.dtype, n_entries=ours.n_entries)
-
-    def _transformed(self, fitted: Pipeline, table: Any) -> Any:
-        for _, step in fitted.steps[: self.length]:
-            table = step.transform(table) if hasattr(step, "transform") else table
-        return table
 
 
 def _checked(ours: Any, theirs: list[Any]) -> Any:
@@ -265,3 +256,77 @@ def _is_close(ours: Array, theirs: Array) -> bool:
     sizes = np.fmax.reduce(np.abs(theirs), initial=1e-3)
     is_close = np.abs(ours - theirs) <= _ROUNDING * sizes
     return bool(np.all(is_close | (np.isnan(ours) & np.isnan(theirs))))
+
+
+def in_pipeline(kind: type[Kernel], pipeline: Pipeline, sample: Sample) -> Kernel:
+    """The kernel of a pipeline whose last step is served by ``kind``."""
+    require_defaults(pipeline, "steps", "memory")
+    takes_two = False  # whether the kernel takes a scaler along with the last step
+    scaler: Any = pipeline[-2] if len(pipeline) > 1 else None
+    if kind.takes_scaler and sample.weights is None and type(scaler) is StandardScaler:
+        require_defaults(scaler, "copy", "with_mean", "with_std")
+        takes_two = bool(scaler.with_mean and scaler.with_std)
+    if takes_two and len(pipeline) == 2:
+        return kind(pipeline, sample)
+    tail = kind(pipeline[-2:] if takes_two else pipeline[-1], sample)
+    return PipelineKernel(pipeline, sample, tail=tail, n_head=len(pipeline) - 1 - takes_two)
+
+
+class PipelineKernel(Kernel):
+    """Steps that can be refitted from counts, and then a ``tail`` that has a kernel."""
+
+    def __init__(self, pipeline: Pipeline, sample: Sample, *, tail: Kernel, n_head: int) -> None:
+        super().__init__(pipeline, sample)
+        self.tail, self.n_head = tail, n_head
+        self.head = Head(pipeline, self.n_head, sample)
+        self.name = f"prepared+{tail.name}"
+        if tail.size_parameter:
+            self.size_parameter = f"{pipeline.steps[-1][0]}__{tail.size_parameter}"
+        self.is_seeded = tail.is_seeded
+        self.typical_gain, self.holds_gil = tail.typical_gain, tail.holds_gil
+        self.holds_gil |= tail.needs_runs  # each draw may have a table of its own
+
+    def alternatives(self) -> list[Kernel]:
+        return [
+            PipelineKernel(self.estimator, self.sample, tail=tail, n_head=self.n_head)
+            for tail in self.tail.alternatives()
+        ]
+
+    def admit(self, features: Features) -> None:
+        """Each step, and the tail, judges the table that reaches it."""
+
+    def fit(
+        self, features: Features, draws: Sequence[Draw], *, leverage: bool = False
+    ) -> list[Fitted | None]:
+        fits: list[Fitted | None] = []
+        pairs = (
+            (unless_refused(self.head.named, features, draw), self.for_tail(draw)) for draw in draws
+        )
+        # Draws that have the same table are fitted together. Those of one sparse table may hold
+        # different numbers of entries, and a tail may depend on that.
+        for _, group in groupby(pairs, lambda p: (p[0].shared, p[0].n_entries) if p[0] else None):
+            tables, alike = zip(*group, strict=True)
+            fits += self.tail.attempt(tables[0], alike) if tables[0] else [None] * len(alike)
+        return fits
+
+    def stages(self, features: Features, draw: Draw, sizes: Sequence[int]) -> list[Fitted]:
+        prepared = self.head.named(features, draw)
+        self.tail.admit(prepared)
+        return self.tail.stages(prepared, self.for_tail(draw), sizes)
+
+    def follows(self, fitted: Any) -> bool:
+        return self.tail.follows(self._tail_of(fitted))
+
+    def retrace(self, features: Features, draw: Draw, fitted: Any) -> Fitted | None:
+        prepared = self.head.retrace(features, draw, fitted)
+        self.tail.admit(prepared)
+        return self.tail.retrace(prepared, self.for_tail(draw), self._tail_of(fitted))
+
+    def _tail_of(self, fitted: Any) -> Any:
+        return fitted[-1] if len(fitted) == self.n_head + 1 else fitted[self.n_head :]
+
+    def for_tail(self, draw: Draw) -> Draw:
+        """The draw with the last step's seeds, which lie at ``steps[-1][1]``."""
+        if not self.is_seeded:
+            return draw
+        return draw.for_part(self.model, "steps", len(self.estimator) - 1, 1)

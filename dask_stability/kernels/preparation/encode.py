@@ -70,8 +70,11 @@ class _Encoder(Step):
         for position, column in enumerate(features.columns):
             totals = column.totals(counts)
             encoding = self._recalled(position, column, totals)
-            if self.objects_to_unknown and _meets_unknown(features, column, totals, encoding):
-                raise self.refusal("warns of, or refuses, a category that a resample lacks")
+            if self.objects_to_unknown:
+                (values, codes), is_unknown = column.levels, encoding.is_unknown
+                lacks_some = is_unknown[: len(values) + column.has_missing].any()
+                if lacks_some and (is_unknown[codes[features.points]].any() or totals @ is_unknown):
+                    raise self.refusal("warns of, or refuses, a category that a resample lacks")
             columns += encoding.columns
             if features.names:
                 names += [(features.names[position], each) for each in encoding.categories]
@@ -83,35 +86,37 @@ class _Encoder(Step):
     def _recalled(self, position: int, column: Column, totals: Array) -> _Encoding:
         """The encoding, from a cache if it depends only on which categories the draw has."""
         encoder = self.transformer
-        if encoder.min_frequency or not isinstance(encoder.categories, str):
+        is_capped = encoder.max_categories is not None and encoder.max_categories <= len(totals)
+        if is_capped or encoder.min_frequency or not isinstance(encoder.categories, str):
             return self._encode(position, column, totals)
-        if encoder.max_categories is not None and encoder.max_categories <= len(totals):
-            return self._encode(position, column, totals)
-        recent = self._recent(position, lambda: lru_cache(_N_RECENT)(self._encode_present))
-        return recent(position, column, (totals > 0).tobytes())
 
-    def _encode_present(self, position: int, column: Column, is_present: bytes) -> _Encoding:
-        return self._encode(position, column, np.frombuffer(is_present, bool).astype(np.float64))
+        def encode(column: Column, is_present: bytes) -> _Encoding:
+            return self._encode(position, column, np.frombuffer(is_present, bool).astype(float))
+
+        recent = self._recent(position, lambda: lru_cache(_N_RECENT)(encode))
+        return recent(column, (totals > 0).tobytes())
 
     def _grouping(self, position: int, column: Column, totals: Array, n_drawn: float) -> _Grouping:
         """Number the categories among the levels that ``totals`` counts."""
-        levels = self._categories(position, column, totals)
+        encoder = self.transformer
+        if isinstance(encoder.categories, str):
+            levels = np.flatnonzero(totals)  # of each category, in the encoder's order
+        else:
+            key, listed = (self, "listed", position), encoder.categories[position]
+            levels = column.shared(key, lambda: self._levels_of(listed, column))
         has_rows = levels != _UNKNOWN  # a listed category may have none
-        is_rare = self._is_infrequent(np.where(has_rows, totals[levels], 0), n_drawn)
+        sizes = np.where(has_rows, totals[levels], 0)
+        least, most = encoder.min_frequency or 0, encoder.max_categories
+        is_rare = sizes < (least if isinstance(least, Integral) else least * n_drawn)
+        if most is not None and np.sum(~is_rare) >= most:
+            is_rare[np.argsort(sizes, kind="stable")[: len(sizes) - most + 1]] = True
         n_frequent = len(levels) - int(np.count_nonzero(is_rare))
         groups = np.full(len(column.levels.values) + 1, _UNKNOWN)
         groups[levels[has_rows]] = np.where(is_rare, n_frequent, np.cumsum(~is_rare) - 1)[has_rows]
         frequent = np.flatnonzero(~is_rare)
-        if isinstance(self.transformer.categories, str):  # no column holds inf, so it marks NaN
+        if isinstance(encoder.categories, str):  # no column holds inf, so it marks NaN
             frequent = np.append(column.levels.values, np.inf)[levels[frequent]]
         return _Grouping(groups, n_frequent, n_frequent < len(levels), frequent.tolist())
-
-    def _categories(self, position: int, column: Column, totals: Array) -> Array:
-        """The level of each category, in the encoder's order."""
-        if isinstance(self.transformer.categories, str):
-            return np.flatnonzero(totals)
-        listed = self.transformer.categories[position]
-        return column.shared((self, "listed", position), lambda: self._levels_of(listed, column))
 
     def _levels_of(self, listed: Any, column: Column) -> Array:
         values = column.levels.values
@@ -122,21 +127,6 @@ class _Encoder(Step):
         if listed.hasnans or column.has_missing:
             raise self.refusal("lists the categories of a column that may have missing values")
         return np.asarray(levels)
-
-    def _is_infrequent(self, sizes: Array, n_drawn: float) -> Array:
-        least, most = self.transformer.min_frequency or 0, self.transformer.max_categories
-        is_rare = sizes < (least if isinstance(least, Integral) else least * n_drawn)
-        if most is not None and np.sum(~is_rare) >= most:
-            is_rare[np.argsort(sizes, kind="stable")[: len(sizes) - most + 1]] = True
-        return np.asarray(is_rare)
-
-
-def _meets_unknown(features: Features, column: Column, totals: Array, encoding: _Encoding) -> bool:
-    """Whether some point, or some row of the draw, has a category that was not learnt."""
-    is_unknown = encoding.is_unknown
-    if not is_unknown[: len(column.levels.values) + column.has_missing].any():
-        return False
-    return bool(is_unknown[column.levels.codes[features.points]].any() or totals @ is_unknown)
 
 
 class OneHot(_Encoder):
@@ -158,9 +148,19 @@ class OneHot(_Encoder):
         encoder = self.transformer
         grouping = self._grouping(position, column, totals, totals.sum())
         groups, is_unknown = grouping.groups, grouping.groups == _UNKNOWN
-        if encoder.handle_unknown == "infrequent_if_exist" and grouping.has_infrequent:
-            groups[is_unknown] = grouping.n_frequent
-        columns = _indicators(column, grouping)
+        # A level's own indicator is made once, whichever draws have that level.
+        codes = column.levels.codes
+        singles = column.shared(
+            "indicators", lambda: [_Indicator(codes, level) for level in range(len(groups) + 1)]
+        )
+        is_frequent = ~is_unknown & (groups < grouping.n_frequent)
+        level_of = np.full(grouping.n_frequent, len(groups))  # a level that no row has
+        level_of[groups[is_frequent]] = np.flatnonzero(is_frequent)
+        columns: list[Column] = [singles[level] for level in level_of.tolist()]
+        if grouping.has_infrequent:
+            if encoder.handle_unknown == "infrequent_if_exist":
+                groups[is_unknown] = grouping.n_frequent
+            columns.append(_Indicator(codes, np.flatnonzero(groups == grouping.n_frequent)))
         n_dropped = int(
             encoder.drop == "first" or (encoder.drop == "if_binary" and len(columns) == 2)
         )
@@ -171,21 +171,6 @@ class OneHot(_Encoder):
             has_entry=groups >= n_dropped,
             categories=categories[n_dropped : len(columns)],
         )
-
-
-def _indicators(column: Column, grouping: _Grouping) -> list[Column]:
-    """A level's own indicator is made once, whichever draws have that level."""
-    codes, groups = column.levels.codes, grouping.groups
-    singles = column.shared(
-        "indicators", lambda: [_Indicator(codes, level) for level in range(len(groups) + 1)]
-    )
-    is_frequent = (groups != _UNKNOWN) & (groups < grouping.n_frequent)
-    level_of = np.full(grouping.n_frequent, len(groups))  # a level that no row has
-    level_of[groups[is_frequent]] = np.flatnonzero(is_frequent)
-    found: list[Column] = [singles[level] for level in level_of.tolist()]
-    if grouping.has_infrequent:
-        found.append(_Indicator(codes, np.flatnonzero(groups == grouping.n_frequent)))
-    return found
 
 
 class Ordinal(_Encoder):

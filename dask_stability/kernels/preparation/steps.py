@@ -1,4 +1,8 @@
-"""The steps that impute, scale and expand columns, each fitted from a draw's counts."""
+"""The steps that impute, scale and expand columns, each fitted from a draw's counts.
+
+`is_constant` is ``StandardScaler``'s one rule, here and in the kernels that take a scaler. The
+variance that it judges may come from a whole table, a solver's gathered rows, or just two moments.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -13,10 +17,35 @@ from scipy.interpolate import BSpline
 from dask_stability.errors import Unsupported
 from dask_stability.kernels.base import require_defaults, unknown_value
 from dask_stability.kernels.features import FLOAT, OBJECT, Column, CompleteColumn, Features, Levels
-from dask_stability.kernels.variances import is_constant
 from dask_stability.study.plan import Array
 
-_EPSILON = np.finfo(np.float64).eps
+_EPSILON = float(np.finfo(np.float64).eps)
+#: Of the mean square. A smaller variance, found by taking away the squared mean, keeps fewer than
+#: about five digits.
+_LEAST_VARIANCE = 1e-10
+
+
+def is_constant(variances: Any, means: Any, n_rows: Any) -> Any:
+    """Whether ``StandardScaler`` leaves a column undivided. It takes numbers or arrays."""
+    return variances <= (n_rows * _EPSILON * means) ** 2
+
+
+def is_variance_lost(means: Array, squares: Array) -> Array:
+    """Whether a draw lies so far from a column's zero that its two moments hide its variance.
+
+    Kernels shift each column by a typical value, so this is a draw of only untypical rows.
+    """
+    return squares - means**2 < _LEAST_VARIANCE * squares
+
+
+def scaler_variances(means: Array, squares: Array, *, shift: Array, n_rows: Array) -> Array:
+    """What ``StandardScaler`` divides by, squared, from shifted columns' two moments.
+
+    For a column that `is_variance_lost` it is 1, which may be wrong.
+    """
+    variances = squares - means**2
+    is_left_alone = is_constant(variances, means + shift, n_rows) | is_variance_lost(means, squares)
+    return np.where(is_left_alone, 1.0, variances)
 
 
 class Step(ABC):
@@ -47,6 +76,12 @@ class Step(ABC):
             raise self.refusal("is given text or categories")
         if features.is_float32:
             raise self.refusal("works in float32 on this table")
+
+    def require_complete_numbers(self, features: Features) -> None:
+        self.require_dense(features)
+        self.require_numbers(features)
+        if features.has_missing:
+            raise self.refusal("is given missing values")
 
 
 def quantiles(column: Column, totals: Array, shares: Array) -> Array:
@@ -107,7 +142,15 @@ class Imputer(Step):
         if is_empty and not imputer.keep_empty_features:
             raise self.refusal("drops a column that has no values")
         if imputer.strategy == "constant":
-            return self._with_constant(column, is_among_text=is_among_text)
+            value: Any = imputer.fill_value
+            if value is None:
+                value = "missing_value" if is_among_text else 0
+            if column.categories is None:
+                if isinstance(value, Real) and np.isfinite(float(value)):
+                    return column.shared(self, lambda: _filler(column)(float(value)))
+            elif all(isinstance(text, str) for text in (value, *column.categories[:1])):
+                return column.shared(self, lambda: _with_text(column, value))
+            raise self.refusal("fills a column with a value of another kind")
         if is_empty and column.categories is not None:
             raise self.refusal("is given a text column that has no values")
         fill, levels = _filler(column), column.levels.values
@@ -120,18 +163,6 @@ class Imputer(Step):
         # Draws nearly always agree on the commonest value, and then share the filled column.
         recent = column.shared("filled", lambda: lru_cache(maxsize=2)(fill))
         return recent(levels[totals[:-1].argmax()])
-
-    def _with_constant(self, column: Column, *, is_among_text: bool) -> Column:
-        value: Any = self.transformer.fill_value
-        if value is None:
-            value = "missing_value" if is_among_text else 0
-        if column.categories is None and isinstance(value, Real) and np.isfinite(float(value)):
-            return column.shared(self, lambda: _filler(column)(float(value)))
-        if column.categories is None or not all(
-            isinstance(text, str) for text in (value, *column.categories[:1])
-        ):
-            raise self.refusal("fills a column with a value of another kind")
-        return column.shared(self, lambda: _with_text(column, value))
 
 
 class _Filled(CompleteColumn):
@@ -174,16 +205,15 @@ def _missing_indicator(column: Column) -> Column:
 class _Scaler(Step):
     """A scaler ignores missing values when it learns, and leaves them as they are."""
 
+    keeps_zeros = False  # and so takes a sparse table
+
     def fit(self, features: Features, counts: Array) -> Features:
         self.require_numbers(features)
-        if features.is_too_sparse or not self.keeps_zeros():
+        if features.is_too_sparse or not self.keeps_zeros:
             self.require_dense(features)
         if features.has_missing and not all(c.totals(counts)[:-1].any() for c in features.columns):
             raise self.refusal("is given a column that has no values")
         return features.changed_to(self.scaled(features, counts), n_entries=features.n_entries)
-
-    def keeps_zeros(self) -> bool:
-        return False
 
     @abstractmethod
     def scaled(self, features: Features, counts: Array) -> Array:
@@ -202,8 +232,9 @@ def _drawn(features: Features, counts: Array) -> Array:
 class Standard(_Scaler):
     known = "copy", "with_mean", "with_std"
 
-    def keeps_zeros(self) -> bool:
-        return not self.transformer.with_mean
+    def __init__(self, transformer: Any) -> None:
+        super().__init__(transformer)
+        self.keeps_zeros = not transformer.with_mean
 
     def scaled(self, features: Features, counts: Array) -> Array:
         matrix = features.matrix
@@ -234,10 +265,7 @@ class MinMax(_Scaler):
 
 
 class MaxAbs(_Scaler):
-    known = ("copy",)
-
-    def keeps_zeros(self) -> bool:
-        return True
+    known, keeps_zeros = ("copy",), True
 
     def scaled(self, features: Features, counts: Array) -> Array:
         return features.matrix / _divisors(np.fmax.reduce(np.abs(_drawn(features, counts))))
@@ -259,19 +287,11 @@ class Robust(_Scaler):
         return np.asarray((features.matrix - centres) / _divisors(spreads))
 
 
-class _Expansion(Step):
-    def admit(self, features: Features) -> None:
-        self.require_dense(features)
-        self.require_numbers(features)
-        if features.has_missing:
-            raise self.refusal("is given missing values")
-
-
-class Polynomial(_Expansion):
+class Polynomial(Step):
     known = "degree", "interaction_only", "include_bias", "order"
 
     def fit(self, features: Features, counts: Array) -> Features:
-        self.admit(features)
+        self.require_complete_numbers(features)
         # It learns nothing from the draw.
         return features.shared(self, lambda: self._terms(features)).predicting_at(features.points)
 
@@ -295,7 +315,7 @@ class Polynomial(_Expansion):
         return features.changed_to([terms[factors] for factors in kept], names=names)
 
 
-class Spline(_Expansion):
+class Spline(Step):
     known = "n_knots", "degree", "knots", "extrapolation", "include_bias", "order"
 
     def __init__(self, transformer: Any) -> None:
@@ -311,7 +331,7 @@ class Spline(_Expansion):
         self.reach = np.arange(1, int(transformer.degree) + 1)
 
     def fit(self, features: Features, counts: Array) -> Features:
-        self.admit(features)
+        self.require_complete_numbers(features)
         columns = features.columns
         bases = [
             self._basis(column.levels.values, self._knots(position, column, counts))

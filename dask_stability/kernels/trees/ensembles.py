@@ -94,6 +94,7 @@ class ForestKernel(EnsembleKernel):
         if not ensemble.bootstrap and (ensemble.oob_score or only_with_bootstrap is not None):
             raise self.refusal("has settings or weights that need bootstrap=True")
         self.member = TreeKernel(member_of(ensemble), sample)
+        self.tree, self.criterion = self.member.tree, self.member.criterion
         self.member.class_weight.require_no_labels()
         setting = getattr(ensemble, "class_weight", None)
         self.balances_bags = setting == "balanced_subsample" and ensemble.bootstrap
@@ -108,14 +109,11 @@ class ForestKernel(EnsembleKernel):
             return has_fractions(self.sample.target)
         return self.class_weight.is_set or self.member.rounds_sums
 
-    def grower(self, features: Features) -> Grower:
-        return self.member.grower(features)
-
     def grow(
         self, grower: Grower, draw: Draw, sizes: Sequence[int], fitted: Any = None
     ) -> list[Fitted]:
-        given, weights = np.array(draw.rows, np.int64), self._weights(draw.rows)
-        bag = self._bag(len(given), len(grower.every_column), weights)
+        given = np.array(draw.rows, np.int64)
+        bag, weights = self._bag(given, len(grower.every_column))
         draws_rows = self.is_bagging or self.model.bootstrap
         if not draws_rows:
             summed = draw.counts if weights is None else np.bincount(given, weights, grower.n_rows)
@@ -128,7 +126,12 @@ class ForestKernel(EnsembleKernel):
             weighs_samples=True,
         )
         seeds = member_seeds(self.seed_of(draw), sizes[-1])
-        starts = self._stream_starts(seeds, fitted)
+        # Bagging draws a tree's random_state from the member's seed.
+        states = _first_integers(seeds) if self.is_bagging else seeds
+        theirs = states if fitted is None else [tree.random_state for tree in fitted.estimators_]
+        if not np.array_equal(theirs, states):
+            raise self.refusal("seeds its members otherwise than its kernel assumes")
+        starts = stream_starts(_first_integers(states))
 
         out, fits, n_done = grower.zeros(), [], 0
         importances = None
@@ -142,7 +145,9 @@ class ForestKernel(EnsembleKernel):
                 if draws_rows:
                     columns, drawn = bag.draw_each(seeds[some], weights)
                     bags = Bags(starts[some], columns, given, drawn, self._of_classes(given, drawn))
-                    never_left_out = _in_every(drawn, never_left_out)
+                    for of_member in drawn:
+                        if len(never_left_out):
+                            never_left_out = never_left_out[np.isin(never_left_out, of_member)]
                 else:
                     bags = Bags(starts[some], np.tile(grower.every_column, (some.stop - first, 1)))
                 guide = None if fitted is None else fitted.estimators_[first]
@@ -154,16 +159,12 @@ class ForestKernel(EnsembleKernel):
             n_done = size
         return fits
 
-    def _stream_starts(self, seeds: Array, fitted: Any) -> Array:
-        """Each tree's first random state. Bagging draws a tree's seed from the member's."""
-        states = _first_integers(seeds) if self.is_bagging else seeds
-        theirs = states if fitted is None else [tree.random_state for tree in fitted.estimators_]
-        if not np.array_equal(theirs, states):
-            raise self.refusal("seeds its members otherwise than its kernel assumes")
-        return stream_starts(_first_integers(states))
+    def _bag(self, given: Array, n_columns: int) -> tuple[Bag, Array | None]:
+        """How each member is drawn, and the rows' weights, which a bootstrap takes as chances.
 
-    def _weights(self, given: Array) -> Array | None:
-        """The weights of the given rows. With a bootstrap, they are the chances of being drawn."""
+        Refuse where scikit-learn would warn or fail.
+        """
+        n_given = len(given)
         weights = None if self.sample.weights is None else self.sample.weights[given]
         if self.class_weight.is_set:
             assert self.sample.target is not None
@@ -171,17 +172,13 @@ class ForestKernel(EnsembleKernel):
             weights = factors if weights is None else weights * factors
         if weights is not None:
             require_fair(weights)
-        return weights
-
-    def _bag(self, n_given: int, n_columns: int, weights: Array | None) -> Bag:
-        """How each member is drawn. Refuse where scikit-learn would warn or fail."""
         bag = bag_of(self.model, n_given, n_columns, weights)
         # Below this, scikit-learn warns that a share gives too few rows.
         is_too_few = draws_a_share(self.model) and bag.n_drawn_rows < max(10, n_given ** (1 / 3))
         is_too_many = bag.n_drawn_rows > n_given and not bag.replace_rows
         if is_too_few or is_too_many or bag.n_drawn_columns > n_columns:
             raise Unsupported("max_samples or max_features does not suit the size of the data")
-        return bag
+        return bag, weights
 
     def _of_classes(self, given: Array, drawn: Array) -> Array:
         """What each member multiplies the weights of each class by; empty if by nothing."""
@@ -198,14 +195,6 @@ def _first_integers(seeds: Array) -> Array:
     return twister.integers(seeds, limit=SEED_LIMIT, size=1).ravel()
 
 
-def _in_every(drawn: Array, positions: Array) -> Array:
-    """Those of the positions that each member has drawn."""
-    for of_member in drawn:
-        if len(positions):
-            positions = positions[np.isin(positions, of_member)]
-    return positions
-
-
 class GradientBoostingKernel(EnsembleKernel):
     """``GradientBoostingRegressor`` and ``Classifier``, with squared error or log loss."""
 
@@ -216,13 +205,11 @@ class GradientBoostingKernel(EnsembleKernel):
     def __init__(self, model: Any, sample: Sample) -> None:
         super().__init__(model, sample)
         require_within(model, _BOOSTING, "random_state")
+        self.tree, self.criterion = model, SQUARED_ERROR
 
     def follows(self, fitted: Any) -> bool:
         """Rounding decides ties between residuals, and ``retrace`` checks the columns searched."""
         return True
-
-    def grower(self, features: Features) -> Grower:
-        return Grower(self.model, SQUARED_ERROR, features, self.sample)
 
     def grow(
         self, grower: Grower, draw: Draw, sizes: Sequence[int], fitted: Any = None
@@ -239,8 +226,12 @@ class GradientBoostingKernel(EnsembleKernel):
         for size in sizes:
             for first in range(n_done, size, step):
                 trees = self._draw_stages(stream, fit, first, min(step, size - first))
-                batches = [(trees, None)] if fitted is None else _each(trees, fit, fitted)
-                for some, guide in batches:
+                for i in range(1 if fitted is None else trees.n_trees):
+                    some, guide = trees, None
+                    if fitted is not None:  # one at a time, each with the tree that it is to follow
+                        fractions = trees.fractions[i // fit.n_scores :]
+                        some = Trees(trees.first + i, 1, trees.seeds[i:], fractions)
+                        guide = fitted.estimators_.flat[some.first]
                     nodes = grower.following(guide, grower.every_column)
                     n_nodes = add_trees(problem, grower.work, nodes, fit, some)
                     if n_nodes == 0:
@@ -262,11 +253,19 @@ class GradientBoostingKernel(EnsembleKernel):
             classes, first_scores = np.empty(0, np.int64), [np.average(target, weights=weight)]
         else:
             classes = np.flatnonzero(np.bincount(target, draw.counts))
-            first_scores = self._prior_scores(np.bincount(target, weight)[classes])
+            totals = np.bincount(target, weight)[classes]
+            if np.count_nonzero(totals) < 2:
+                raise self.refusal("is given fewer than two classes that have weight")
+            shares = np.clip(totals / totals.sum(), _EPSILON, 1 - _EPSILON)
+            logs = np.log(shares)
+            first_scores = [logit(shares[1])] if len(shares) == 2 else list(logs - logs.mean())
             target = classes.searchsorted(target)
         n_in_bag = max(1, int(self.model.subsample * n_given))
         if self.model.subsample < 1:
-            self._require_weight_out_of_bag(row_weight[draw.rows], n_given - n_in_bag)
+            # scikit-learn scores the rows that a stage leaves out, and fails if none has weight.
+            chance = np.mean(row_weight[draw.rows] == 0) ** (n_given - n_in_bag)  # at most
+            if chance > _EPSILON:
+                raise self.refusal("may leave only rows with no weight out of a subsample")
         is_wanted = np.zeros(grower.table.ranks.shape[1], bool)
         is_wanted[draw.rows] = is_wanted[grower.points] = True
         wanted = np.flatnonzero(is_wanted)
@@ -287,20 +286,6 @@ class GradientBoostingKernel(EnsembleKernel):
             curvature=np.empty(len(grower.nodes.column)),
         )
         return fit, classes
-
-    def _prior_scores(self, class_weights: Array) -> list[float]:
-        if np.count_nonzero(class_weights) < 2:
-            raise self.refusal("is given fewer than two classes that have weight")
-        shares = np.clip(class_weights / class_weights.sum(), _EPSILON, 1 - _EPSILON)
-        if len(shares) == 2:
-            return [logit(shares[1])]
-        return list(np.log(shares) - np.log(shares).mean())
-
-    def _require_weight_out_of_bag(self, weights: Array, n_left_out: int) -> None:
-        """scikit-learn scores the rows that a stage leaves out, and fails if none has weight."""
-        chance = np.mean(weights == 0) ** n_left_out  # at most
-        if chance > _EPSILON:
-            raise self.refusal("may leave only rows with no weight out of a subsample")
 
     def _draw_stages(
         self, stream: np.random.RandomState, fit: Boosting, first: int, n_stages: int
@@ -332,14 +317,3 @@ class GradientBoostingKernel(EnsembleKernel):
         out = np.zeros((scores.shape[1], len(self.sample.classes)))
         out[:, classes] = probabilities.T
         return Fitted(out)
-
-
-def _each(trees: Trees, fit: Boosting, fitted: Any) -> list[tuple[Trees, Any]]:
-    """The trees one at a time, each with the fitted tree that it is to follow."""
-    return [
-        (
-            Trees(trees.first + i, 1, trees.seeds[i:], trees.fractions[i // fit.n_scores :]),
-            fitted.estimators_.flat[trees.first + i],
-        )
-        for i in range(trees.n_trees)
-    ]

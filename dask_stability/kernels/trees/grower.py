@@ -16,7 +16,6 @@ from dask_stability.attributes import Tree
 from dask_stability.errors import Unsupported
 from dask_stability.jit import aligned
 from dask_stability.jit.lanes import WIDTH
-from dask_stability.kernels.base import unknown_value
 from dask_stability.kernels.features import Features
 from dask_stability.kernels.trees import growth, layout
 from dask_stability.kernels.trees.layout import (
@@ -24,27 +23,27 @@ from dask_stability.kernels.trees.layout import (
     PURE,
     SQUARED_ERROR,
     Nodes,
+    Ranked,
     TreeProblem,
     TreeWork,
-    ranked,
 )
 from dask_stability.kernels.trees.loops import MemberBags, add_members
 from dask_stability.study.plan import Array
 from dask_stability.study.sample import Sample
 
-_CRITERIA = {
-    "squared_error": layout.SQUARED_ERROR,
-    "gini": layout.GINI,
-    "entropy": layout.ENTROPY,
-    "log_loss": layout.ENTROPY,
-}
-_MOST_SUMS = 2**24  # rows times classes; each takes 32 bytes of work
-#: The ratios of a mean to a standard deviation, and of one weight to another, beyond which sums
-#: lose so many digits that rounding shapes the splits.
-_FARTHEST_MEAN, _WIDEST_WEIGHTS = 1e5, 1e10
+#: The ratio of one weight to another beyond which rounding shapes the splits.
+_WIDEST_WEIGHTS = 1e10
 _EXACT_SUMS = 2.0**53  # whole numbers below this add up without rounding
 _NO_NUMBERS, _NO_POSITIONS, _NO_TABLE = np.empty(0), np.empty(0, np.int64), np.empty((0, 0))
 _NONE_DRAWN = np.empty((0, 0), np.int64)
+
+
+def require_fair(weights: Array) -> None:
+    """Raise `Unsupported` unless some weights are positive, and rounding loses none of those."""
+    largest = weights.max()
+    is_negligible = (weights != 0) & (weights * _WIDEST_WEIGHTS < largest)
+    if not 0 < largest < np.inf or is_negligible.any():
+        raise Unsupported("the weights are all zero, or some are lost in rounding beside others")
 
 
 class Bags(NamedTuple):
@@ -57,36 +56,13 @@ class Bags(NamedTuple):
     class_weight: Array = _NO_TABLE  # [member, class]: a factor of the drawn rows' weights
 
 
-def criterion_of(tree: Any, sample: Sample) -> int:
-    """Raise `Unsupported` unless the tree's criterion is known, and suits these outcomes."""
-    name, target = type(tree).__name__, sample.target
-    assert target is not None
-    criterion = _CRITERIA.get(tree.criterion)
-    if criterion is None or (criterion == layout.SQUARED_ERROR) != (sample.classes is None):
-        raise unknown_value(tree, "criterion")
-    if sample.classes is None and abs(target.mean()) > _FARTHEST_MEAN * target.std():
-        raise Unsupported(f"{name} has outcomes so far from zero that rounding shapes its splits")
-    if sample.classes is not None and sample.n_rows * len(sample.classes) > _MOST_SUMS:
-        raise Unsupported(f"{name} has too many rows and classes")
-    if sample.classes is not None and len(sample.classes) < 2:
-        raise Unsupported(f"{name} is given one class")
-    return criterion
-
-
-def require_fair(weights: Array) -> None:
-    """Raise `Unsupported` unless some weights are positive, and rounding loses none of those."""
-    largest = weights.max()
-    is_negligible = (weights != 0) & (weights * _WIDEST_WEIGHTS < largest)
-    if not 0 < largest < np.inf or is_negligible.any():
-        raise Unsupported("the weights are all zero, or some are lost in rounding beside others")
-
-
 class Grower:
     """Room to grow trees of one kind on one table, in one thread."""
 
     def __init__(self, model: Any, criterion: int, features: Features, sample: Sample) -> None:
         """``model`` has the parameters of `tree.TREE_SIZE`."""
-        self.model, self.criterion, self.table = model, criterion, ranked(features)
+        self.model, self.criterion = model, criterion
+        self.table = features.shared("tree ranks", lambda: Ranked(features))
         self.n_rows, n_all = features.n_rows, self.table.ranks.shape[1]
         self.points = np.arange(n_all)[features.points]
         self.names, self.every_column = features.names, np.arange(features.n_columns)
@@ -98,7 +74,18 @@ class Grower:
         self.max_depth = min(int(model.max_depth or self.n_rows), self.n_rows)
         # Up to half of a node's bins may be empty. The odd lane keeps channels off one cache set.
         self.stride = (2 * self.n_rows // (2 * WIDTH) + 2) * 2 * WIDTH + WIDTH
-        self.work, self.nodes = self._new_work(n_all), self._new_nodes()
+        self.work = self._new_work(n_all)
+        most_nodes = 2 * min(self.n_rows, 2 ** min(self.max_depth, 31))
+        self.nodes = Nodes(
+            column=np.empty(most_nodes, np.int32),
+            threshold=np.empty(most_nodes),
+            value=np.empty(most_nodes * self.n_outputs),
+            loss=np.empty(most_nodes),
+            end=np.empty(most_nodes, np.int32),
+            record=_NO_TABLE,
+            guide=_NO_TABLE,
+            n_guiding=0,
+        )
         outcomes = self.work.outcome if criterion == layout.SQUARED_ERROR else self.work.label
         outcomes[: self.n_rows] = sample.target
 
@@ -139,19 +126,6 @@ class Grower:
             pending=np.empty((self.max_depth + 2, growth.N_PENDING), np.int64),
         )
 
-    def _new_nodes(self) -> Nodes:
-        most = 2 * min(self.n_rows, 2 ** min(self.max_depth, 31))
-        return Nodes(
-            column=np.empty(most, np.int32),
-            threshold=np.empty(most),
-            value=np.empty(most * self.n_outputs),
-            loss=np.empty(most),
-            end=np.empty(most, np.int32),
-            record=_NO_TABLE,
-            guide=_NO_TABLE,
-            n_guiding=0,
-        )
-
     def problem(
         self, *, n_given: int, n_columns: int, whole_weight: int | None, weighs_samples: bool
     ) -> TreeProblem:
@@ -162,6 +136,11 @@ class Grower:
         """
         model, table = self.model, self.table
         min_leaf = _rows(model.min_samples_leaf, n_given)
+        searched = model.max_features or n_columns  # a count, a share, or a function's name
+        if isinstance(searched, str):
+            searched = {"sqrt": sqrt, "log2": log2}[searched](n_columns)
+        elif not isinstance(searched, Integral):
+            searched = searched * n_columns
         is_tabulated = self.criterion == layout.ENTROPY and whole_weight is not None
         return TreeProblem(
             ranks=table.ranks,
@@ -179,7 +158,7 @@ class Grower:
             max_depth=self.max_depth,
             min_split=max(_rows(model.min_samples_split, n_given), 2 * min_leaf),
             min_leaf=min_leaf,
-            max_features=_n_searched(model.max_features, n_columns),
+            max_features=max(1, int(searched)),
             x_log_x=_x_log_x(int(whole_weight or 0).bit_length()) if is_tabulated else _NO_NUMBERS,
             is_tabulated=is_tabulated,
         )
@@ -271,14 +250,6 @@ def _rows(count_or_share: float, n_given: int) -> int:
     return int(count_or_share) if is_count else ceil(count_or_share * n_given)
 
 
-def _n_searched(max_features: Any, n_columns: int) -> int:
-    if max_features is None or isinstance(max_features, Integral):
-        return int(max_features or n_columns)
-    if isinstance(max_features, str):
-        return max(1, int({"sqrt": sqrt, "log2": log2}[max_features](n_columns)))
-    return max(1, int(max_features * n_columns))
-
-
 def is_within_rounding(problem: TreeProblem, work: TreeWork, nodes: Nodes, n_nodes: int) -> bool:
     """Whether the kernel might have grown its last tree's guide by itself, but for rounding."""
     column = nodes.column[:n_nodes]
@@ -302,14 +273,9 @@ def is_within_rounding(problem: TreeProblem, work: TreeWork, nodes: Nodes, n_nod
     is_nearly_pure = np.abs(impurity - PURE) * weight <= inherited
     gains_nothing = (own_merit - merit <= inherited)[column == LEAF]
     is_best = np.abs(merit[left] + merit[right] - own_merit[splits]) <= rounding[splits]
-    if _is_exact(work, float(size[0])):  # only the order of the columns decides a tie
+    terms = np.concatenate([work.weight[work.weight > 0], work.outcome[work.weight > 0]])
+    if size[0] < _EXACT_SUMS and (terms == terms.round()).all():
+        # Sums of whole numbers are the same in any order, so only the columns' order decides a tie.
         is_best &= own_column[splits] == column[splits]
     is_large_enough = samples[1:] >= problem.min_leaf
     return all(map(np.all, (is_as_pure | is_nearly_pure, gains_nothing, is_best, is_large_enough)))
-
-
-def _is_exact(work: TreeWork, size: float) -> bool:
-    """Whether the sums are of whole numbers, and so the same in any order."""
-    in_bag = work.weight > 0
-    terms = np.concatenate([work.weight[in_bag], work.outcome[in_bag]])
-    return size < _EXACT_SUMS and bool((terms == terms.round()).all())

@@ -91,35 +91,22 @@ SAME_VALUE = np.float32(1e-7)  # scikit-learn never cuts between values as close
 _LARGEST = float(np.finfo(np.float32).max)
 
 
-class Ranked(NamedTuple):
-    """A table as trees see it: each value's place among its column's distinct values."""
+class Ranked:
+    """A table as trees see it: each value's place among its column's distinct values.
 
-    ranks: Array  # [column, row], the points included
-    levels: Array  # the distinct values, column after column; each column's last, inf, is NaN
-    starts: Array  # where each column's levels start, and where the last ends
-    close_spans: Array  # by column: the most that the ranks of values too close to cut may differ
-    has_missing: Array  # by column, as 0 or 1
-    most_levels: int
+    Only the columns that no earlier table had are sorted.
+    """
 
-
-def ranked(features: Features) -> Ranked:
-    """Rank a table. Only the columns that no earlier table had are sorted."""
-
-    def build() -> Ranked:
+    def __init__(self, features: Features) -> None:
         each = (c.shared("tree ranks", partial(_rank, c.values)) for c in features.columns)
         ranks, levels, spans, missing = zip(*each, strict=True)
-        sizes = list(map(len, levels))
-        starts = np.cumsum([0, *sizes])
-        return Ranked(
-            ranks=np.array(ranks),
-            levels=np.concatenate(levels),
-            starts=starts,
-            close_spans=np.array(spans),
-            has_missing=np.array(missing, np.uint8),
-            most_levels=max(sizes),
-        )
-
-    return features.shared("tree ranks", build)
+        self.ranks = np.array(ranks)  # [column, row], the points included
+        self.levels = np.concatenate(levels)  # column after column; each one's last, inf, is NaN
+        self.starts = np.cumsum([0, *map(len, levels)])  # of each column's levels, and the end
+        # By column: the most that the ranks of values too close to cut between may differ.
+        self.close_spans = np.array(spans)
+        self.has_missing = np.array(missing, np.uint8)
+        self.most_levels = max(map(len, levels))
 
 
 def _rank(values: Array) -> tuple[Array, Array, int, bool]:

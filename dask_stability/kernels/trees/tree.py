@@ -17,11 +17,13 @@ from dask_stability.kernels.base import (
     is_one_of,
     is_share,
     require_within,
+    unknown_value,
     unless_refused,
 )
 from dask_stability.kernels.class_weights import ClassWeight
 from dask_stability.kernels.features import Column, Features, UsersFeatures
-from dask_stability.kernels.trees.grower import Bags, Grower, criterion_of, require_fair
+from dask_stability.kernels.trees.grower import Bags, Grower, require_fair
+from dask_stability.kernels.trees.layout import ENTROPY, GINI, SQUARED_ERROR
 from dask_stability.study.plan import Array
 from dask_stability.study.resampling.bags import next_seed
 from dask_stability.study.resampling.base import Draw
@@ -35,6 +37,9 @@ TREE_SIZE: Ranges = {
     "max_features": lambda v: is_count(v) or is_share(v) or is_one_of(v, "sqrt", "log2"),
 }
 _RANGES = {**TREE_SIZE, "class_weight": lambda v: isinstance(v, dict) or is_one_of(v, "balanced")}
+_CRITERIA = {"squared_error": SQUARED_ERROR, "gini": GINI, "entropy": ENTROPY, "log_loss": ENTROPY}
+_MOST_SUMS = 2**24  # rows times classes; each takes 32 bytes of work
+_FARTHEST_MEAN = 1e5  # standard deviations, beyond which sums of outcomes lose too many digits
 _MARK_BITS = 30  # so that a sum of marks is exact, and equal for other rows only by a freak
 
 
@@ -42,6 +47,8 @@ class TreeFamilyKernel(Kernel, ABC):
     """What the kernels of trees, and of ensembles of them, have in common."""
 
     is_seeded = takes_float32 = takes_missing = True
+    tree: Any  # the estimator that has the trees' own parameters, those of `TREE_SIZE`
+    criterion: int
 
     def admit(self, features: Features) -> None:
         super().admit(features)
@@ -62,8 +69,8 @@ class TreeFamilyKernel(Kernel, ABC):
                 "has opposite columns, and points at which rounding would choose one"
             )
 
-    @abstractmethod
-    def grower(self, features: Features) -> Grower: ...
+    def grower(self, features: Features) -> Grower:
+        return Grower(self.tree, self.criterion, features, self.sample)
 
     @abstractmethod
     def fit_one(self, grower: Grower, draw: Draw, fitted: Any = None) -> Fitted:
@@ -104,15 +111,22 @@ class TreeKernel(TreeFamilyKernel):
         if type(tree) not in (DecisionTreeRegressor, DecisionTreeClassifier):
             raise self.refusal("has no kernel as a member")
         require_within(tree, _RANGES, "criterion", "random_state")
-        self.criterion = criterion_of(tree, sample)
+        criterion, target, classes = _CRITERIA.get(tree.criterion), sample.target, sample.classes
+        assert target is not None
+        if criterion is None or (criterion == SQUARED_ERROR) != (classes is None):
+            raise unknown_value(tree, "criterion")
+        if classes is None and abs(target.mean()) > _FARTHEST_MEAN * target.std():
+            raise self.refusal("has outcomes so far from zero that rounding shapes its splits")
+        if classes is not None and sample.n_rows * len(classes) > _MOST_SUMS:
+            raise self.refusal("has too many rows and classes")
+        if classes is not None and len(classes) < 2:
+            raise self.refusal("is given one class")
+        self.tree, self.criterion = tree, criterion
         self.class_weight = ClassWeight(getattr(tree, "class_weight", None), sample)
 
     @cached_property
     def rounds_sums(self) -> bool:
         return self.class_weight.is_set or has_fractions(self.sample.target, self.sample.weights)
-
-    def grower(self, features: Features) -> Grower:
-        return Grower(self.model, self.criterion, features, self.sample)
 
     def fit_one(self, grower: Grower, draw: Draw, fitted: Any = None) -> Fitted:
         given, samples = draw.rows, draw.counts

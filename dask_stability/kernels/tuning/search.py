@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from numbers import Integral
 from typing import Any, NoReturn
 
@@ -30,9 +30,14 @@ from dask_stability.kernels.base import (
     unknown_value,
 )
 from dask_stability.kernels.features import Features
-from dask_stability.kernels.pipeline import PipelineKernel
-from dask_stability.kernels.tuning.folds import Fold, folds, require_known_splitter
-from dask_stability.kernels.tuning.scoring import Scorer, are_same_scores
+from dask_stability.kernels.preparation import PipelineKernel
+from dask_stability.kernels.tuning.folds import (
+    Fold,
+    Scorer,
+    are_same_scores,
+    folds,
+    require_known_splitter,
+)
 from dask_stability.study.fingerprint import describe, digest
 from dask_stability.study.models import weight_keyword
 from dask_stability.study.parts import Path, assign, fresh, is_open, seeds
@@ -52,15 +57,6 @@ class _OpenSeed:
     """Stands for the seed that each refit puts at ``path`` in the search."""
 
     path: Path
-
-
-def with_seeds_marked(search: Any) -> Any:
-    """A copy whose unset seeds are marked, so they can be found wherever a grid moves them."""
-    marked = fresh(search)
-    for path, seed in seeds(marked).items():
-        if is_open(path, seed):
-            assign(marked, path, _OpenSeed(path))
-    return marked
 
 
 def with_params(estimator: Any, params: Mapping[str, Any]) -> Any:
@@ -123,23 +119,15 @@ class Entrant:
         self.candidate, self.kernel, self.scorer = candidate, kernel, scorer
         self.has_margins = hasattr(candidate.estimator, "decision_function")
         self.pipeline = kernel if isinstance(kernel, PipelineKernel) else None
-        self.tail = self.pipeline.tail if self.pipeline else kernel
-
-    @cached_property
-    def preparation(self) -> Hashable:
-        """A key that entrants share if their pipelines preprocess a fold alike."""
-        if not self.pipeline:
-            return None
-        return digest(describe(self.pipeline.estimator.steps[: self.pipeline.n_head]))
-
-    @cached_property
-    def family(self) -> Hashable:
-        """A key that entrants share if their final models differ only in size."""
-        name, tail = self.tail.size_parameter, self.tail
-        if not name or not isinstance(tail.estimator.get_params()[name], Integral):
-            return self
-        rest = digest(describe(with_params(tail.estimator, {name: 1})))
-        return tail.name, rest, tuple(self.candidate.seed_sources.items())
+        self.tail = tail = self.pipeline.tail if self.pipeline else kernel
+        self.preparation: Hashable = None  # equal for entrants that preprocess a fold alike
+        if self.pipeline:
+            self.preparation = digest(describe(kernel.estimator.steps[: self.pipeline.n_head]))
+        self.family: Hashable = object()  # equal for those whose final models differ only in size
+        name = tail.size_parameter
+        if name and isinstance(tail.estimator.get_params()[name], Integral):
+            rest = digest(describe(with_params(tail.estimator, {name: 1})))
+            self.family = tail.name, rest, tuple(candidate.seed_sources.items())
 
     def for_tail(self, draw: Draw) -> Draw:
         if not self.tail.is_seeded:
@@ -148,11 +136,18 @@ class Entrant:
         return self.pipeline.for_tail(draw) if self.pipeline else draw
 
     def fit(self, features: Features, draw: Draw) -> Fitted | None:
-        return self.kernel.attempt(features, [self.candidate.seeded(draw)])[0]
+        return self._with_choice(self.kernel.attempt(features, [self.candidate.seeded(draw)])[0])
 
     def retrace(self, features: Features, draw: Draw, fitted: Any) -> Fitted | None:
         self.kernel.require_applies(features, fitted)
-        return self.kernel.retrace(features, self.candidate.seeded(draw), fitted)
+        return self._with_choice(self.kernel.retrace(features, self.candidate.seeded(draw), fitted))
+
+    def _with_choice(self, fitted: Fitted | None) -> Fitted | None:
+        if fitted is None:
+            return None
+        attributes = fitted.attributes or Attributes()
+        chosen = {**(attributes.best_params or {}), **self.candidate.params}
+        return fitted._replace(attributes=attributes._replace(best_params=chosen))
 
     def score(self, predictions: Array, fold: Fold) -> float:
         return float(self.scorer(predictions[None], fold, has_margins=self.has_margins)[0])
@@ -175,7 +170,18 @@ class Lineup:
             pipeline = families[0][0].pipeline
             table = pipeline.head.fit(features, draw.counts) if pipeline else features
             for family in families:
-                found |= zip(family, _fit_family(family, table, draw), strict=True)
+                if len(family) > 1:  # they differ only in size, so are stages of the largest
+                    largest = max(family, key=lambda one: one.tail.size)
+                    sizes = [one.tail.size for one in family]
+                    fits = largest.tail.fit_sizes(table, largest.for_tail(draw), sizes)
+                    found |= {one: fits[one.tail.size].predictions for one in family}
+                    continue
+                [only] = family
+                only.tail.admit(table)
+                [fitted] = only.tail.fit(table, [only.for_tail(draw)])
+                if fitted is None:
+                    raise only.tail.refusal("could not be fitted by its kernel on an inner fold")
+                found[only] = fitted.predictions
         return [found[entrant] for entrant in self.entrants]
 
     def scores(self, features: Features, inner: Sequence[Fold]) -> Array:
@@ -187,20 +193,6 @@ class Lineup:
         if not np.isfinite(scores).all():
             raise Unsupported("a candidate of the search cannot be scored")
         return scores
-
-
-def _fit_family(family: Sequence[Entrant], table: Features, draw: Draw) -> list[Array]:
-    """The predictions of entrants that differ only in size, from one fit of the largest."""
-    if len(family) > 1:
-        sizes = [one.tail.size for one in family]
-        largest = family[sizes.index(max(sizes))]
-        fits = largest.tail.fit_sizes(table, largest.for_tail(draw), sizes)
-        return [fits[size].predictions for size in sizes]
-    [only] = family
-    only.tail.admit(table)
-    if fitted := only.tail.fit(table, [only.for_tail(draw)])[0]:
-        return [fitted.predictions]
-    raise only.tail.refusal("could not be fitted by its kernel on an inner fold")
 
 
 class SearchKernel(Kernel):
@@ -215,7 +207,11 @@ class SearchKernel(Kernel):
         require_no_routing(sample)
         # Weights that are addressed to a pipeline's step do not reach the scorer.
         self.weighs_scores = weight_keyword(search) == "sample_weight"
-        self.marked = with_seeds_marked(search)
+        # Unset seeds are marked in a copy, so that they can be found wherever a grid moves them.
+        self.marked = fresh(search)
+        for path, value in seeds(self.marked).items():
+            if is_open(path, value):
+                assign(self.marked, path, _OpenSeed(path))
         seed = getattr(search, "random_state", 0)
         self.draws_candidates = seed is None  # anew in each refit
         settings = self._settings(seed or 0)
@@ -292,8 +288,7 @@ class SearchKernel(Kernel):
     def fit_draw(self, features: Features, draw: Draw) -> Fitted | None:
         lineup, features = self._for_draw(features, draw)
         scores = lineup.scores(features, folds(self.model, draw, self.sample))
-        winner = lineup.entrants[_best(scores)]
-        return _with_choice(winner.fit(features, draw), winner)
+        return lineup.entrants[_best(scores)].fit(features, draw)
 
     def retrace(self, features: Features, draw: Draw, fitted: Any) -> Fitted | None:
         """Compare every score and the choice with ``fitted``'s, and retrace its final model."""
@@ -315,8 +310,7 @@ class SearchKernel(Kernel):
             alone, guided = self._scores_of_one(lineup.entrants[i], features, inner[k], model)
             if alone != ours[i, k] or not are_same_scores(np.array(guided), theirs[i])[k]:
                 raise mismatch
-        winner = lineup.entrants[fitted.best_index_]
-        return _with_choice(winner.retrace(features, draw, fitted.best_estimator_), winner)
+        return lineup.entrants[fitted.best_index_].retrace(features, draw, fitted.best_estimator_)
 
     def _scores_of_one(
         self, entrant: Entrant, features: Features, fold: Fold, model: Any
@@ -335,11 +329,3 @@ class SearchKernel(Kernel):
 def _best(scores: Array) -> int:
     """The first candidate with the highest mean score."""
     return int(scores.mean(axis=1).argmax())
-
-
-def _with_choice(fitted: Fitted | None, winner: Entrant) -> Fitted | None:
-    if fitted is None:
-        return None
-    attributes = fitted.attributes or Attributes()
-    chosen = {**(attributes.best_params or {}), **winner.candidate.params}
-    return fitted._replace(attributes=attributes._replace(best_params=chosen))
