@@ -5,13 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from dask_stability.kernels.base import (
-    Fitted,
-    Kernel,
-    Ranges,
-    is_count,
-    require_within,
-)
+from dask_stability.kernels.base import Fitted, Kernel, Ranges, is_count, require_within
 from dask_stability.kernels.features import Features
 from dask_stability.kernels.histogram.boosting import boost, summed_blocks
 from dask_stability.kernels.histogram.layout import IS_BEFORE_1_10, MOST_LEAVES, HistProblem
@@ -72,10 +66,13 @@ class HistogramKernel(Kernel):
     def _boost(
         self, features: Features, draw: Draw, sizes: Sequence[int], *, in_order: bool
     ) -> list[Fitted]:
-        model, training = self.model, Training(self.model, self.sample, draw)
-        members, baseline = training.members(features, in_order=in_order), training.baseline()
+        model, training = (
+            self.model,
+            Training(self.model, self.sample, features, draw, in_order=in_order),
+        )
+        members, baseline = training.members, training.baseline()
         categorical, numbers = columns_by_kind(model, features)
-        binned = bin_table(categorical, numbers, training, members, max_bins=model.max_bins)
+        binned = bin_table(categorical, numbers, training, max_bins=model.max_bins)
         n_rows = len(training.rows)
         by_rows = max(1, n_rows // model.min_samples_leaf)
         by_depth = 2 ** min(int(model.max_depth or n_rows), n_rows.bit_length())
@@ -87,10 +84,10 @@ class HistogramKernel(Kernel):
         n_searches = sizes[-1] * len(baseline) * (2 * n_leaves - 1)
         problem = HistProblem(
             *binned,
-            target=training.target[members.rows[members.rows < features.n_rows]],
-            weight=weights[members.rows[: len(members.copies)]].astype(np.float64),
-            copies=members.copies,
-            judged=members.position[training.judged],
+            target=training.target[members[members < features.n_rows]],
+            weight=weights[members[: len(training.copies)]].astype(np.float64),
+            copies=training.copies,
+            judged=training.position[training.judged],
             judged_weight=judged_weight / judged_weight.sum(),
             searched=searched_columns(
                 model, draw, n_searches=n_searches, n_columns=features.n_columns
@@ -111,6 +108,6 @@ class HistogramKernel(Kernel):
         stages = boost(problem, baseline, list(map(int, sizes)))
         if not np.isfinite(stages[-1]).all():
             raise self.refusal("overflows")
-        points, classes = members.position[features.points], self.sample.classes
+        points, classes = training.position[features.points], self.sample.classes
         n_classes = 0 if classes is None else len(classes)
         return [Fitted(training.predictions(raw[:, points], n_classes)) for raw in stages]

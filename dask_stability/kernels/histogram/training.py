@@ -38,18 +38,12 @@ _MOST_CHOICES = 2**24  # searches times columns: their random numbers take up to
 _MOST_BY_FLOYD = 10_000  # columns, beyond which NumPy may choose in another way
 
 
-class TreeRows(NamedTuple):
-    """The rows that go down the trees: those in the bag, then others that need predictions."""
-
-    rows: Array
-    copies: Array  # that each row in the bag stands for
-    position: Array  # among these, of each row of the table that is one of them
-
-
 class Training:
     """What a model makes of one draw. `Unsupported` leaves it to the model to explain a bad one."""
 
-    def __init__(self, model: Any, sample: Sample, draw: Draw) -> None:
+    def __init__(
+        self, model: Any, sample: Sample, features: Features, draw: Draw, *, in_order: bool
+    ) -> None:
         assert sample.target is not None
         target, weights, classes = sample.target, sample.weights, np.empty(0, np.int64)
         if sample.classes is None:
@@ -86,18 +80,16 @@ class Training:
         self.rows = rows  # that trees are grown on, in the model's order and with repeats
         self.judged = judged  # the rows whose loss decides when to stop, if any
 
-    def members(self, features: Features, *, in_order: bool) -> TreeRows:
-        """Each distinct row once; or, ``in_order``, each copy where the model would have it."""
-        counts = np.bincount(self.rows, minlength=len(features.columns[0]))
-        bag = self.rows if in_order else np.flatnonzero(counts)
+        # The bag has each distinct row once; or, in order, each copy where the model would have it.
+        counts = np.bincount(rows, minlength=len(features.columns[0]))
+        bag = rows if in_order else np.flatnonzero(counts)
+        self.copies = np.ones(len(bag)) if in_order else counts[bag].astype(np.float64)
+        # The members go down the trees: the bag's rows, then others that need predictions.
         is_needed = np.zeros(len(counts), bool)
-        is_needed[features.points] = is_needed[self.judged] = True
-        rows = np.append(bag, np.flatnonzero(is_needed & (counts == 0)))
-        position = np.empty(len(counts), np.int64)
-        position[rows] = np.arange(len(rows))
-        return TreeRows(
-            rows, np.ones(len(bag)) if in_order else counts[bag].astype(np.float64), position
-        )
+        is_needed[features.points] = is_needed[judged] = True
+        self.members = np.append(bag, np.flatnonzero(is_needed & (counts == 0)))
+        self.position = np.empty(len(counts), np.int64)  # of a row of the table, among the members
+        self.position[self.members] = np.arange(len(self.members))
 
     def baseline(self) -> Array:
         """The raw prediction of a model with no trees, for each tree of a round."""
@@ -180,17 +172,12 @@ class Binned(NamedTuple):
 
 
 def bin_table(
-    categorical: Sequence[Column],
-    numbers: Sequence[Column],
-    training: Training,
-    members: TreeRows,
-    *,
-    max_bins: int,
+    categorical: Sequence[Column], numbers: Sequence[Column], training: Training, *, max_bins: int
 ) -> Binned:
     """Bin the members' values, with the categorical columns first."""
-    bins = np.empty((len(categorical) + len(numbers), len(members.rows)), np.uint8)
+    bins = np.empty((len(categorical) + len(numbers), len(training.members)), np.uint8)
     n_bins = [
-        _bin_categories(column, training.draw.counts, max_bins, members.rows, out)
+        _bin_categories(column, training.draw.counts, max_bins, training.members, out)
         for column, out in zip(categorical, bins, strict=False)
     ]
     rows = training.rows  # those, with repeats, that place the thresholds
@@ -209,11 +196,11 @@ def bin_table(
         below = _NO_WEIGHTS
         if weights is not None and len(values) > max_bins:
             below = _weight_up_to(column, rows, weights)
-        n_bins.append(_bin_numbers(values, codes, counts, below, shares, members.rows, out))
+        n_bins.append(_bin_numbers(values, codes, counts, below, shares, training.members, out))
     if IS_BEFORE_1_10 and 0 in n_bins:
         raise Unsupported("a column of X has only missing values")
 
-    sizes, n_bag = np.maximum(n_bins, 1), len(members.copies)
+    sizes, n_bag = np.maximum(n_bins, 1), len(training.copies)
     starts = np.append(0, np.cumsum(sizes + 1)) * CELL
     n_groups = -(-starts[-1] // (_GROUP_CELLS * CELL))
     groups = np.unique(np.searchsorted(starts, np.arange(n_groups + 1) * starts[-1] // n_groups))

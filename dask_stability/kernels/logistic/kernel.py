@@ -13,7 +13,7 @@ from dask_stability.errors import Unsupported
 from dask_stability.kernels.base import Fitted, Kernel, last_step, require_defaults, unless_refused
 from dask_stability.kernels.class_weights import LogitClassWeight
 from dask_stability.kernels.features import Features
-from dask_stability.kernels.logistic.problem import LogitBag, LogitTable, gather_bag, predict
+from dask_stability.kernels.logistic.problem import LogitBag, LogitTable, predict
 from dask_stability.kernels.logistic.solvers import (
     HAS_ALPHA,
     intercept_of,
@@ -123,8 +123,8 @@ class SolverKernel(Kernel):
         return features.shared(key, lambda: LogitTable(features, sample, keeps_sparse=keeps_sparse))
 
     def _bag(self, table: LogitTable, draw: Draw, class_weights: Array) -> LogitBag:
-        return gather_bag(
-            table, draw, class_weights, intercept=self.intercept, standardises=self.has_scaler
+        return LogitBag(
+            table, draw, class_weights, intercept=self.intercept, scales=self.has_scaler
         )
 
     def _solved(self, bag: LogitBag) -> tuple[Array, dict[str, float] | None]:
@@ -162,7 +162,8 @@ class TunedKernel(SolverKernel):
         class_weights, table = self.class_weights(whole.draw.counts), whole.table
         scorer, coefs, scores = self._scorer(class_weights), [], []
         for fold in folds(self.model, whole.draw, self.sample):
-            bag = self._bag(table, fold.train, class_weights)._replace(whole=whole)
+            bag = self._bag(table, fold.train, class_weights)
+            bag.whole = whole
             if len(bag.classes) != len(whole.classes):
                 raise Unsupported("an inner fold lacks a class")
             found = np.stack([self.solver.fit(bag, path) for path in self.paths], 1)

@@ -1,7 +1,5 @@
 """A draw's rows, gathered once for a solver; and the predictions of its coefficients."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from dask_stability.errors import Unsupported
@@ -42,73 +40,46 @@ def _read_only(values: Array, dtype: type) -> Array:
     return view
 
 
-class LogitBag(NamedTuple):
+class LogitBag:
     """A draw's distinct rows, scaled and weighted as the model is given them."""
 
-    table: LogitTable
-    draw: Draw
-    copies: Array  # how many the draw holds of each of the problem's rows
-    classes: Array  # the codes of those that the draw holds
-    centres: Array  # the model is given ``(x - centres) * factors``
-    factors: Array
-    intercept: float
-    problem: LogitProblem
-    sparse: SparsePart | None
     whole: "LogitBag | None" = None  # if this is an inner fold, the draw that was split
 
-    @property
-    def width(self) -> int:
-        """The number of coefficients of each class."""
-        return self.problem.n_predictors + (self.intercept != 0)
-
-
-def gather_bag(
-    table: LogitTable,
-    draw: Draw,
-    class_weights: Array,
-    *,
-    intercept: float,
-    standardises: bool,
-) -> LogitBag:
-    """Raise `Unsupported` unless the draw has two classes, and each of its classes has weight."""
-    counts = _read_only(draw.counts, np.int64)
-    rows, copies, classes, labels, weights, total = _weigh(
-        counts, table.codes, table.weights, class_weights
-    )
-    # An ensemble's member is given every row, and so every class, if only with a weight of 0.
-    if len(classes) < (2 if draw.given is None else table.n_classes):
-        raise Unsupported("a resample gives a class no weight")
-    n_dense = len(table.columns) + (intercept != 0)
-    n_scores = 1 if len(classes) == 2 else len(classes)
-    room = aligned((n_dense + 2 * n_scores, len(rows)))
-    columns, scores, residuals = room[:n_dense], room[n_dense:-n_scores], room[-n_scores:]
-    centres, factors = _gather(table.columns, rows, copies, intercept, standardises, columns)
-    problem = LogitProblem(
-        columns=columns,
-        labels=labels,
-        weights=weights,
-        total=total,
-        n_predictors=table.n_columns,
-        scores=scores,
-        residuals=residuals,
-    )
-    sparse = None
-    if table.compressed is not None:
-        part = table.compressed[rows]
-        sparse = SparsePart(
-            part.indptr.astype(np.uint64), part.indices.astype(np.uint32), part.data
+    def __init__(
+        self, table: LogitTable, draw: Draw, class_weights: Array, *, intercept: float, scales: bool
+    ) -> None:
+        """Raise `Unsupported` unless the draw has two classes or more, and each has weight."""
+        self.table, self.draw, self.intercept = table, draw, intercept
+        self.width = table.n_columns + (intercept != 0)  # the coefficients of each class
+        rows, copies, classes, labels, weights, total = _weigh(
+            _read_only(draw.counts, np.int64), table.codes, table.weights, class_weights
         )
-    return LogitBag(
-        table=table,
-        draw=draw,
-        copies=copies,
-        classes=classes,
-        centres=centres,
-        factors=factors,
-        intercept=intercept,
-        problem=problem,
-        sparse=sparse,
-    )
+        self.copies = copies  # how many the draw holds of each of the problem's rows
+        self.classes = classes  # the codes of those that the draw holds
+        # An ensemble's member is given every row, and so every class, if only with a weight of 0.
+        if len(classes) < (2 if draw.given is None else table.n_classes):
+            raise Unsupported("a resample gives a class no weight")
+        n_dense = len(table.columns) + (intercept != 0)
+        n_scores = 1 if len(classes) == 2 else len(classes)
+        room = aligned((n_dense + 2 * n_scores, len(rows)))
+        columns, scores, residuals = room[:n_dense], room[n_dense:-n_scores], room[-n_scores:]
+        # Centres and factors: the model is given ``(x - centres) * factors``.
+        self.scaling = _gather(table.columns, rows, copies, intercept, scales, columns)
+        self.problem = LogitProblem(
+            columns=columns,
+            labels=labels,
+            weights=weights,
+            total=total,
+            n_predictors=table.n_columns,
+            scores=scores,
+            residuals=residuals,
+        )
+        self.sparse: SparsePart | None = None
+        if table.compressed is not None:
+            part = table.compressed[rows]
+            self.sparse = SparsePart(
+                part.indptr.astype(np.uint64), part.indices.astype(np.uint32), part.data
+            )
 
 
 @vectorised
@@ -148,7 +119,7 @@ def _weigh(
 
 @vectorised
 def _gather(
-    table: Array, rows: Array, copies: Array, intercept: float, standardises: bool, out: Array
+    table: Array, rows: Array, copies: Array, intercept: float, scales: bool, out: Array
 ) -> tuple[Array, Array]:
     """Fill ``out``, perhaps as ``StandardScaler`` would; return its centres and factors."""
     centres, factors, n = np.empty(len(table)), np.empty(len(table)), 0.0
@@ -161,7 +132,7 @@ def _gather(
         for i in range(len(rows)):
             out[j, i] = table[j, np.uint64(rows[i])]
         centres[j], factors[j] = 0.0, 1.0
-        if not standardises:
+        if not scales:
             continue
         total = squares = 0.0
         for i in range(len(rows)):
@@ -191,8 +162,7 @@ def predict(bag: LogitBag, coefs: Array, points: slice | Array, out: Array) -> b
         scores = np.zeros((len(coefs), out.shape[1]))
     else:
         scores = np.ascontiguousarray((table.compressed @ coefs[:, : table.n_columns].T)[points].T)
-    scaling = bag.centres, bag.factors, bag.intercept
-    return _predict(columns, first, *scaling, coefs, bag.classes, scores, out)
+    return _predict(columns, first, *bag.scaling, bag.intercept, coefs, bag.classes, scores, out)
 
 
 @vectorised
