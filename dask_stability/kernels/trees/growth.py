@@ -205,8 +205,10 @@ def _their_cut(problem: TreeProblem, work: TreeWork, guide: Pointer, own: _Searc
         is_searched |= work.order[own.n_unsearched + k] == column
     if not is_searched:
         return _Cut(LEAF, 0, False)
-    levels = moved(problem.levels, problem.starts[column])
-    missing = cuts.missing_rank(problem, column)
+    levels, missing = (
+        moved(problem.levels, problem.starts[column]),
+        cuts.missing_rank(problem, column),
+    )
     rank = _last_rank_up_to(levels, guide[layout.THEIR_THRESHOLD], -1, missing)
     return _Cut(column, rank, guide[layout.THEIR_MISSING_LEFT] != 0)
 
@@ -215,8 +217,10 @@ def _their_cut(problem: TreeProblem, work: TreeWork, guide: Pointer, own: _Searc
 def _partition(problem: TreeProblem, work: TreeWork, rows: Pointer, size: int, cut: _Cut) -> _Sides:
     """Move the rows that go left to the front."""
     column, rank, missing_left = cut
-    ranks = moved(problem.ranks, column * problem.n_all)
-    missing = cuts.missing_rank(problem, column)
+    ranks, missing = (
+        moved(problem.ranks, column * problem.n_all),
+        cuts.missing_rank(problem, column),
+    )
     also_left, n_left, n_right = missing if missing_left else -1, 0, 0
     below, above, highest = filled(-1), filled(cuts.NO_RANK), filled(0)
     following = load(rows, size)  # these are another node's, and whole lanes run over them
@@ -298,6 +302,15 @@ def list_bag(problem: TreeProblem, work: TreeWork) -> int:
 
 
 @inlined
+def _list_others(work: TreeWork, wanted: Pointer, n_wanted: int) -> int:
+    count = 0
+    for i in counting(n_wanted, 1):
+        work.others[count] = wanted[i]
+        count += work.weight[wanted[i]] == 0
+    return count
+
+
+@inlined
 def grow(
     problem: TreeProblem, work: TreeWork, nodes: Nodes, state: int, wanted: Pointer, n_wanted: int
 ) -> int:
@@ -306,10 +319,7 @@ def grow(
     Those rows get their ``leaf``, and so do the wanted ones, which go down the tree as it grows.
     With a guide, its choices are taken and ours only recorded.
     """
-    n_in_bag, n_others = list_bag(problem, work), 0
-    for i in counting(n_wanted, 1):
-        work.others[n_others] = wanted[i]  # written either way: a branch would guess wrong
-        n_others += work.weight[wanted[i]] == 0
+    n_in_bag, n_others = list_bag(problem, work), _list_others(work, wanted, n_wanted)
     root = _Node(start=0, size=n_in_bag, first_other=0, n_others=n_others, depth=0, n_constant=0)
     _push(work, 0, root)
     n_pending, number = min(root.size, 1), 0
