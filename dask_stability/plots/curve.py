@@ -48,12 +48,10 @@ def plot_stability_curve(
 
     Examples
     --------
-    >>> from sklearn.datasets import load_diabetes
+    $diabetes
     >>> from sklearn.linear_model import LinearRegression
-    >>> from dask_stability import stability_curve
-    >>> X, y = load_diabetes(return_X_y=True)
-    >>> curve = stability_curve(LinearRegression(), X, y, random_state=0)
-    >>> plot_stability_curve(curve, mape=5).get_ylabel()
+    >>> curve = dst.stability_curve(LinearRegression(), X, y, random_state=0)
+    >>> dst.plot_stability_curve(curve, mape=5).get_ylabel()
     'MAPE of the prediction'
     """
     check_option("metric", metric, ("mape", "pairwise", "score"))

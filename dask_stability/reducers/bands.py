@@ -1,7 +1,7 @@
-"""Run NumPy functions over a tensor, a band at a time, keeping its other dimensions.
+"""Run NumPy functions over the tensor of predictions, a band at a time.
 
-A reducer sees either all refits of some points (``reduce_points``) or all points of some refits
-(``map_refits``). Dimensions that it does not name, such as ``candidate``, are looped over.
+A *band* is all refits of some points (`reduce_points`), or all points of some refits
+(`map_refits`). Dimensions that a reducer does not name, such as ``candidate``, are looped over.
 """
 
 import operator
@@ -26,7 +26,7 @@ from dask_stability.study.plan import Array
 _BAND_BYTES = 32 * 2**20  # of an array in memory, so that a band's temporaries stay small
 _FAN_IN = 8  # the most sums that one task adds
 #: How the names of the tasks that each reduce one band of points begin.
-BAND_SUMS = "band-sums"
+_BAND_SUMS = "band-sums"
 
 
 class Sums(dict[str, Any]):
@@ -53,7 +53,7 @@ def check_two_refits(array: xr.DataArray) -> None:
         raise InputError(f"At least 2 refits are needed; got {n_refits}.")
 
 
-def unique_name(name: str) -> str:
+def _unique_name(name: str) -> str:
     return f"{name}-{uuid.uuid4().hex}"
 
 
@@ -64,14 +64,11 @@ def _boxed(value: Any, ndim: int) -> Array:
     return box
 
 
-def _without_loops(blocks: Sequence[Array], n_loops: Sequence[int]) -> list[Array]:
-    """Drop the looped dimensions, which lead each block and have a length of 1 there."""
-    arrays = map(np.asarray, blocks)  # Dask hands over a selected scalar bare
-    return [array.reshape(array.shape[n:]) for array, n in zip(arrays, n_loops, strict=True)]
-
-
 def _contribute(function: Any, n_loops: Sequence[int], *blocks: Array) -> Array:
-    return _boxed(Sums(function(*_without_loops(blocks, n_loops))), n_loops[0] + 1)
+    # Dask hands over a selected scalar bare. Looped dimensions come first, with a length of 1.
+    arrays = zip(map(np.asarray, blocks), n_loops, strict=True)
+    sums = function(*(array.reshape(array.shape[n:]) for array, n in arrays))
+    return _boxed(Sums(sums), n_loops[0] + 1)
 
 
 def _finish(function: Any, boxes: Sequence[Array]) -> Array:
@@ -87,7 +84,7 @@ def _pick(name: str, dtype: Any, box: Array) -> Array:
 def _operands(
     arrays: Sequence[xr.DataArray], core: Sequence[str], loops: Sequence[Any], along: str
 ) -> tuple[list[Any], list[int]]:
-    """Return arguments for ``blockwise``, and how many looped dimensions lead each array."""
+    """Return arguments for ``blockwise``, and how many looped dimensions each array starts with."""
     operands: list[Any] = []
     n_loops, band_lengths = [], None  # the first array that lies along the bands sets them
     for array in arrays:
@@ -114,12 +111,12 @@ def _blockwise(
     function: Any, name: str, dims: Any, *operands: Any, dtype: Any, **options: Any
 ) -> Any:
     meta = np.empty((0,) * len(dims), dtype)
-    options |= {"name": unique_name(name), "meta": meta, "align_arrays": False}
+    options |= {"name": _unique_name(name), "meta": meta, "align_arrays": False}
     options.setdefault("concatenate", True)
     return da.blockwise(function, tuple(dims), *operands, **options)
 
 
-def coordinates_along(array: xr.DataArray, dims: Any) -> xr.Coordinates:
+def _coordinates_along(array: xr.DataArray, dims: Any) -> xr.Coordinates:
     """The coordinates of ``array`` that need no other dimension than ``dims``."""
     others = [name for name, coord in array.coords.variables.items() if set(coord.dims) - set(dims)]
     return array.coords.to_dataset().drop_vars(others).coords
@@ -146,7 +143,7 @@ def reduce_points(
     operands, n_loops = _operands(arrays, core, loops, "point")
     boxes = [*loops, "point"]
     each = partial(_contribute, contribute, n_loops)
-    parts = _blockwise(each, BAND_SUMS, boxes, *operands, dtype=object, adjust_chunks={"point": 1})
+    parts = _blockwise(each, _BAND_SUMS, boxes, *operands, dtype=object, adjust_chunks={"point": 1})
     if parts.numblocks[-1] > _FAN_IN:
         parts = parts.sum(axis=-1, keepdims=True, dtype=object, split_every=_FAN_IN)
     ends, last = [*loops, "total"], partial(_finish, finish)
@@ -159,7 +156,7 @@ def reduce_points(
         data = _blockwise(pick, name, dims, total, ends, dtype=dtype, new_axes=sizes)
         variables[name] = xr.Variable(dims, data)
     used = {dim for variable in variables.values() for dim in variable.dims}
-    return xr.Dataset(variables, coordinates_along(first, used))
+    return xr.Dataset(variables, _coordinates_along(first, used))
 
 
 def across_refits(array: xr.DataArray, function: Callable[[Array], Array]) -> xr.DataArray:
@@ -167,13 +164,13 @@ def across_refits(array: xr.DataArray, function: Callable[[Array], Array]) -> xr
     dims = [dim for dim in array.dims if dim != "refit"]
     operands, _ = _operands([array], ["refit", *map(str, dims)], [], "point")
     data = _blockwise(function, "across", dims, *operands, dtype=array.dtype)
-    return xr.DataArray(data, coordinates_along(array, dims), dims)
+    return xr.DataArray(data, _coordinates_along(array, dims), dims)
 
 
 def _each_refit(
     function: Any, n_loops: Sequence[int], by_refit: Sequence[bool], *blocks: Any
 ) -> Array:
-    """Tiles are joined a refit at a time, which halves the memory and keeps a row in the cache."""
+    """Join chunks a refit at a time, which halves the memory and keeps a row in the cache."""
     operands = list(zip(blocks, n_loops, by_refit, strict=True))
     shared = [None if own else _joined(tiles, (0,) * n) for tiles, n, own in operands]
     first = blocks[0]
@@ -202,8 +199,9 @@ def _joined(tiles: Any, leading: tuple[int, ...], axis: int = 0) -> Array:
 
 
 def read_again(array: Any) -> Any:
-    """The same array under new keys, without which a validation holds the whole tensor at once.
+    """The same array under new task keys, so that Dask reads its chunks a second time.
 
+    Shared by two reducers that go through them in different orders, all would stay in memory.
     The public route, ``dask.graph_manipulation.clone``, loses dependencies.
     """
     graph, token = dict(array.dask), uuid.uuid4().hex
@@ -219,9 +217,7 @@ def read_again(array: Any) -> Any:
 
 
 def map_refits(
-    arrays: Sequence[xr.DataArray],
-    function: Callable[..., Any],
-    sizes: Mapping[str, int],
+    arrays: Sequence[xr.DataArray], function: Callable[..., Any], sizes: Mapping[str, int]
 ) -> xr.DataArray:
     """Apply ``function`` to each refit's whole row, or to the one row of the original fit."""
     first = arrays[0]
@@ -234,7 +230,6 @@ def map_refits(
     by_refit = ["refit" in array.dims for array in arrays]
     # The operands alternate: an array, then its dimensions.
     for position in np.flatnonzero(by_refit):
-        # Chunks shared with a reducer that runs the other way would all be held at once.
         if len(operands[2 * position].chunks[n_loops[position]]) > 1:
             operands[2 * position] = read_again(operands[2 * position])
     kept = [*loops, "refit"]
@@ -247,7 +242,7 @@ def map_refits(
         each, "refits", [*kept, *axes], *operands, dtype=float, new_axes=axes, concatenate=False
     )
     dims = [*kept, *sizes]
-    return xr.DataArray(data, coordinates_along(first, dims), dims)
+    return xr.DataArray(data, _coordinates_along(first, dims), dims)
 
 
 def compute_together(audit: xr.Dataset, *results: Any) -> tuple[Any, ...]:
@@ -260,8 +255,8 @@ def compute_together(audit: xr.Dataset, *results: Any) -> tuple[Any, ...]:
     graph = layers.cull(set(flatten(keys))).to_dict()
     # A reducer that the audit itself rests on, as for a mask, must run before the others.
     earlier = getattr(audit.__dask_graph__(), "layers", {})
-    _join_bands(graph, {n for n in layers.layers if n.startswith(BAND_SUMS) and n not in earlier})
-    name = unique_name("together")
+    _join_bands(graph, {n for n in layers.layers if n.startswith(_BAND_SUMS) and n not in earlier})
+    name = _unique_name("together")
     graph[name] = Task(name, list, _references(keys))
     computed = Delayed(name, graph).compute(optimize_graph=False)
     finishers = (collection.__dask_postcompute__() for collection in collections)
@@ -275,8 +270,8 @@ def _references(keys: Any) -> Any:
 
 
 def _join_bands(graph: dict[Any, Any], names: set[str]) -> None:
-    """Make one task of those that have one of these names and the same position."""
-    bands, name = defaultdict(list), unique_name("band")
+    """Merge the named tasks that read the same band, so that it is read once and then freed."""
+    bands, name = defaultdict(list), _unique_name("band")
     for key in graph:
         if isinstance(key, tuple) and key[0] in names:
             bands[(name, *key[1:])].append(key)

@@ -1,19 +1,18 @@
-"""Tell whether a model memorises its training rows, and find the centre of refits that did not.
+"""Tell whether a model memorises its training rows.
 
-Such a model moves at a training row mostly because that row comes and goes, which another
-training sample would not do to a new case.
+Such a model moves at a training row mostly because that row comes and goes, which another training
+sample would not do to a new case.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from dask_stability.study.plan import Array
 
-#: A row's own pull on its prediction, as a share of the variance there, beyond which the figures
-#: from all refits stray from those of fresh samples. Logistic regression has about 0.1.
+#: A row's *pull* is the squared shift in its prediction when it is drawn. Beyond this share of the
+#: variance there, figures from all refits stray from fresh samples'. Logistic regression has 0.1.
 _MOST_OWN_ROW_SHARE = 0.5
 #: A regression fits the only row of a category whatever its outcome, and memorises nothing else.
 #: Such a row pulls by more than this many variances, both its own and the typical row's.
@@ -26,7 +25,6 @@ _MOST_REFITS = 50
 #: Points are read in a few runs, which is cheap, spread out because tables are often sorted.
 _N_RUNS, _RUN_LENGTH = 8, 512
 _FEW_POINTS = 20_000  # the runs then share stored chunks, which are best read once
-_REFITS_IN_CACHE = 16  # of a band; and few enough to be counted in a byte
 
 
 def memorises(
@@ -54,6 +52,7 @@ def memorises(
 
 
 def _sample(array: Any, leading: tuple[int, ...]) -> Array:
+    """The first refits at some runs of points. ``leading`` selects a candidate."""
     n_points = array.shape[len(leading) + 1]
     first = *leading, slice(_MOST_REFITS)
     if n_points <= _N_RUNS * _RUN_LENGTH:
@@ -94,35 +93,3 @@ def _moments(
 ) -> tuple[Array, Array, Array]:
     mean = np.einsum("bi,bi->i", chosen, values) / count
     return mean, (np.einsum("bi,bi->i", chosen, squares) - count * mean**2) / (count - 1), count
-
-
-def centre(is_labels: bool) -> Callable[[Array], Array]:
-    """The function that takes refits, with NaN where they do not count, to their centre."""
-    return _commonest_label if is_labels else mean_over_refits
-
-
-def mean_over_refits(values: Array) -> Array:
-    """The mean of those that count, if there are two or more."""
-    largest = np.fmax.reduce(values, axis=0)  # so that refits which agree give their very value
-    count, total = np.zeros(largest.shape, np.int64), np.zeros_like(largest)
-    for start in range(0, len(values), _REFITS_IN_CACHE):
-        gaps = largest - values[start : start + _REFITS_IN_CACHE]
-        count += (gaps == gaps).view(np.uint8).sum(axis=0, dtype=np.uint8)
-        total += np.fmax(gaps, 0, out=gaps).sum(axis=0)  # fmax takes NaN to 0
-    return np.where(count >= 2, largest - total / np.maximum(count, 1), np.nan)
-
-
-def _commonest_label(values: Array) -> Array:
-    codes, classes = pd.factorize(values.ravel(), sort=True)
-    winners = commonest_code(codes.reshape(values.shape), len(classes))
-    return np.append(classes, np.nan).astype(values.dtype)[winners]
-
-
-def commonest_code(codes: Array, n_classes: int) -> Array:
-    """The first of the commonest codes at each point, or -1 unless two refits count there."""
-    winners, most = np.full(codes.shape[1:], -1), np.zeros(codes.shape[1:], np.int64)
-    for code in range(n_classes):
-        votes = (codes == code).sum(axis=0)
-        winners[votes > most] = code
-        np.maximum(most, votes, out=most)
-    return np.where((codes >= 0).sum(axis=0) >= 2, winners, -1)

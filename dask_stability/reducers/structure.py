@@ -18,6 +18,8 @@ _MOST_SELECTED = 0.9  # of the predictors, on average, by a model that is said t
 _NOT_RECORDED = (
     "This needs an audit that was run with record='coefficients' or record='importances'."
 )
+_NO_SPLITS = "This needs an audit of a decision tree that was run with record='splits'."
+_MOST_PAIRS = 2**22  # of trees, compared at once: 32 MB
 
 
 @documented
@@ -68,6 +70,12 @@ def feature_stability(
     n_refits = n_counted.where(n_counted > 0)
     frequency = (is_counted & (refits != 0)).sum("refit") / n_refits
     agreement = (np.sign(refits) == np.sign(original)).sum("refit") / n_refits
+    n_features = frequency.count("feature")
+    n_features = n_features.where(n_features > 0)
+    variances = frequency * (1 - frequency) * n_refits / (n_refits - 1).where(n_refits > 1)
+    share = frequency.sum("feature") / n_features
+    by_chance = share * (1 - share)
+    index = 1 - variances.sum("feature", min_count=1) / n_features / by_chance.where(by_chance > 0)
     limits = _percentiles(refits, [50 * (1 - level), 50 * (1 + level)])
     figures = {
         "selection_frequency": frequency,
@@ -76,7 +84,7 @@ def feature_stability(
         "lower": limits.isel(limit=0),
         "upper": limits.isel(limit=1),
         "mean_selected": frequency.sum("feature", min_count=1),
-        "stability_index": _stability_index(frequency, n_refits),
+        "stability_index": index,
         "n_refits": n_counted.max("feature"),
     }
     # Adding 0 gives each its own last task: dask.compute fails if one variable needs another.
@@ -136,15 +144,6 @@ def _percentiles(refits: xr.DataArray, percents: list[float]) -> xr.DataArray:
     )
 
 
-def _stability_index(frequency: xr.DataArray, n_refits: xr.DataArray) -> xr.DataArray:
-    n_features = frequency.count("feature")
-    n_features = n_features.where(n_features > 0)
-    variances = frequency * (1 - frequency) * n_refits / (n_refits - 1).where(n_refits > 1)
-    share = frequency.sum("feature") / n_features
-    by_chance = share * (1 - share)
-    return 1 - variances.sum("feature", min_count=1) / n_features / by_chance.where(by_chance > 0)
-
-
 def selects(stability: xr.Dataset) -> bool:
     """Whether a model drops predictors, beyond the odd category that a resample lacks."""
     return bool(stability["selection_frequency"].mean() < _MOST_SELECTED)
@@ -157,10 +156,6 @@ def most_notable(stability: xr.Dataset, *, by_selection: bool) -> xr.Dataset:
     if by_selection:
         keys.append(-stability["selection_frequency"])  # the last key sorts first
     return stability.isel(feature=np.lexsort([key.values for key in keys]))
-
-
-_NO_SPLITS = "This needs an audit of a decision tree that was run with record='splits'."
-_MOST_PAIRS = 2**22  # of trees, compared at once: 32 MB
 
 
 @documented

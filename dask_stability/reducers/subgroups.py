@@ -11,14 +11,12 @@ import xarray as xr
 from dask_stability.errors import InputError
 from dask_stability.reducers import views
 from dask_stability.reducers.bands import read_again, require
-from dask_stability.reducers.views import study_of
 from dask_stability.study import tables
 from dask_stability.study.follow_up import FollowUp
 from dask_stability.study.plan import Array
 
 #: Numbers with more values than this are a measurement, unless they look like codes of centres.
 _MOST_LEVELS = 20
-_TENSORS = "bootstrap", "counts"
 _MOST_GROUP_SUMS = 25_000_000  # that one task holds
 #: A calibration curve has four coefficients; with less than this, it only traces single rows.
 _LEAST_ROWS, _LEAST_OF_EACH_OUTCOME = 20, 5
@@ -68,7 +66,7 @@ class Subgroups:
 
     def each(self, audit: xr.Dataset, function: Callable[[xr.Dataset], Any]) -> list[Any]:
         """Call a function of outcomes on each subgroup's audit, as `by_subgroup` describes."""
-        views.outcome_of(audit)  # whose absence is no fault of one subgroup
+        views.outcome_of(audit)  # refuses an audit without outcomes, and blames no subgroup
         results = []
         for code, label in enumerate(self.labels):
             part = _read_apart(audit).isel(point=self.codes == code, missing_dims="ignore")
@@ -145,20 +143,17 @@ def check_enough_for_a_curve(part: xr.Dataset, event: Any, what: str = "a curve"
 
 
 def _read_apart(audit: xr.Dataset) -> xr.Dataset:
-    """If subgroups shared tiles, Dask would hold them all until the last subgroup had its turn."""
-    tensors = (audit.variables.get(name) for name in _TENSORS)
-    return audit.assign(
-        {
-            name: tensor.copy(data=read_again(tensor.data))
-            for name, tensor in zip(_TENSORS, tensors, strict=True)
-            if tensor is not None and len(tensor.chunksizes.get("point", ())) > 1
-        }
-    )
+    """If subgroups shared chunks, Dask would hold them all until the last subgroup had its turn."""
+    for name in "bootstrap", "counts":
+        tensor = audit.variables.get(name)
+        if tensor is not None and len(tensor.chunksizes.get("point", ())) > 1:
+            audit = audit.assign({name: tensor.copy(data=read_again(tensor.data))})
+    return audit
 
 
 def _with_own_censoring(part: xr.Dataset) -> xr.Dataset:
     """Censoring often differs by subgroup, whose event rate must be its own Kaplan-Meier risk."""
-    if not study_of(part).outcome.is_censored:
+    if not views.study_of(part).outcome.is_censored:
         return part
     advice = "a censored audit must keep its coordinates follow_up, had_event and design_weight."
     time, had_event, own = (
@@ -175,7 +170,7 @@ def _with_own_censoring(part: xr.Dataset) -> xr.Dataset:
 
 
 def _columns(audit: xr.Dataset, by: Any, n_points: int) -> list[Any]:
-    """Tell several columns from the labels of one."""
+    """The columns of ``by``. A list may hold columns, their names, or one label per point."""
     if isinstance(by, pd.DataFrame):
         columns = [column for _, column in by.items()]
     elif isinstance(by, Mapping):
@@ -215,7 +210,8 @@ def _lined_up(audit: xr.Dataset, column: Any, points: pd.Index) -> pd.Series:
         return pd.Series(labels, points)
     # Points that are only numbered have no labels to compare. A store holds odd labels as text.
     is_numbered = points.equals(pd.RangeIndex(len(points)))
-    if not (is_numbered or labels.index.equals(points) or _text(labels.index) == _text(points)):
+    are_same = is_numbered or labels.index.equals(points)
+    if not are_same and list(map(str, labels.index)) != list(map(str, points)):
         raise InputError(
             "by has other index labels than the audit's points, so their rows may not line up. "
             "Pass by.loc[audit.get_index('point')], or by.to_numpy() if the positions are right."
@@ -228,10 +224,6 @@ def _named(values: Any, name: Any, points: pd.Index) -> Any:
     return pd.Series(values, points, name=name) if values.shape == points.shape else values
 
 
-def _text(index: pd.Index) -> list[str]:
-    return [str(label) for label in index]
-
-
 def _name(column: pd.Series) -> str:
     return "" if column.name is None else str(column.name)
 
@@ -242,7 +234,7 @@ def _levels(column: pd.Series) -> tuple[Array, Array]:
     if (is_missing := column.isna().to_numpy()).any():
         raise InputError(
             f"{which} has {is_missing.sum()} missing label(s), the first at position "
-            f"{is_missing.argmax()}. Name the gaps first, as in .fillna('unknown')."
+            f"{is_missing.argmax()}. Name them first, as in .fillna('unknown')."
         )
     if looks_continuous(column):
         raise InputError(

@@ -1,4 +1,4 @@
-"""Pick out of an audit the arrays that a reducer or plot needs, or say what is missing."""
+"""Ask a result for its study, its event and its arrays, or say what it lacks."""
 
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -10,69 +10,20 @@ import xarray as xr
 
 from dask_stability.errors import InputError
 from dask_stability.metrics.rows import EventSource, Meaning
+from dask_stability.reducers.averages import commonest_label, mean_over_refits
 from dask_stability.reducers.bands import across_refits, check_two_refits, require
-from dask_stability.reducers.out_of_bag import centre
-from dask_stability.study.outcomes import (
-    OUTCOMES,
-    Labels,
-    Numbers,
-    Rankings,
-)
+from dask_stability.study.outcomes import OUTCOMES, Labels, Numbers, Rankings
 from dask_stability.study.plan import Array
 from dask_stability.study.study import Study
 from dask_stability.study.tables import as_class, conventional_event
 
-
-class Event(NamedTuple):
-    """An audit's event. If it is unknown, ``label`` is the last of two classes, or None of more."""
-
-    label: Any
-    source: EventSource
-    classes: list[Any]
-
-    def required(self, result: str = "") -> Any:
-        """Return the label; ``result`` names one for which the last of two will not do."""
-        if self.label is None:
-            raise InputError(
-                f"The audit has more than two classes. Pass class_label=, one of {self.classes}."
-            )
-        if result and self.source == EventSource.UNKNOWN:
-            raise InputError(
-                f"{result} depends on which class is the event, and the labels {self.classes} do "
-                "not say. Pass class_label= here, or event= to bootstrap_predictions."
-            )
-        return self.label
-
-
-def event_of(audit: xr.Dataset, class_label: Any = None) -> Event:
-    """Return the event of an audit of a classifier."""
-    classes = np.atleast_1d(audit["classes"].values).tolist()
-    if class_label is not None:
-        return Event(as_class("class_label", class_label, classes), EventSource.CHOSEN, classes)
-    if len(classes) == 1:
-        return Event(classes[0], EventSource.CHOSEN, classes)
-    if "event" in audit.coords and (label := audit["event"].item()) in classes:
-        source = (
-            EventSource.ORDER if audit["event"].attrs.get("by") == "order" else EventSource.DECLARED
-        )
-        return Event(label, source, classes)
-    if study_of(audit).n_classes > 2:
-        return Event(None, EventSource.UNKNOWN, classes)
-    if (label := conventional_event(classes)) is not None:
-        return Event(label, EventSource.CONVENTION, classes)
-    return Event(max(classes), EventSource.UNKNOWN, classes)
-
-
 _NO_AUDIT = (
     "This needs an audit, as bootstrap_predictions returns, with 'bootstrap' and 'original'."
 )
-
 _NO_CLASSES = "class_label applies only to an audit of predict_proba. Leave it out."
 #: The variable that `with_centre` adds.
 CENTRE = "centre of the refits"
-
-
-NO_WEIGHTS = (
+_NO_WEIGHTS = (
     "Scores and curves need this run's sample_weight, which its store, of format 1, does not "
     "hold. Use audit.assign_coords(sample_weight=('point', weights))."
 )
@@ -135,6 +86,44 @@ def _study_of_plain(audit: xr.Dataset, attrs: dict[Any, Any]) -> Study:
     )
 
 
+class Event(NamedTuple):
+    """An audit's event. If it is unknown, ``label`` is the last of two classes, or None of more."""
+
+    label: Any
+    source: EventSource
+    classes: list[Any]
+
+    def required(self, result: str = "") -> Any:
+        """The label. If ``result`` names what it is for, a guess between two classes is refused."""
+        if self.label is None:
+            raise InputError(
+                f"The audit has more than two classes. Pass class_label=, one of {self.classes}."
+            )
+        if result and self.source == EventSource.UNKNOWN:
+            raise InputError(
+                f"{result} depends on which class is the event, and the labels {self.classes} do "
+                "not say. Pass class_label= here, or event= to bootstrap_predictions."
+            )
+        return self.label
+
+
+def event_of(audit: xr.Dataset, class_label: Any = None) -> Event:
+    """Return the event of an audit of a classifier."""
+    classes = np.atleast_1d(audit["classes"].values).tolist()
+    if class_label is not None:
+        return Event(as_class("class_label", class_label, classes), EventSource.CHOSEN, classes)
+    if len(classes) == 1:
+        return Event(classes[0], EventSource.CHOSEN, classes)
+    if "event" in audit.coords and (label := audit["event"].item()) in classes:
+        is_by_order = audit["event"].attrs.get("by") == "order"
+        return Event(label, EventSource.ORDER if is_by_order else EventSource.DECLARED, classes)
+    if study_of(audit).n_classes > 2:
+        return Event(None, EventSource.UNKNOWN, classes)
+    if (label := conventional_event(classes)) is not None:
+        return Event(label, EventSource.CONVENTION, classes)
+    return Event(max(classes), EventSource.UNKNOWN, classes)
+
+
 def is_out_of_bag(result: xr.Dataset | xr.DataArray) -> bool:
     """Whether figures at a row come only from the refits that left it out."""
     flags = result.coords.get("out_of_bag", xr.DataArray(False)).values
@@ -152,7 +141,7 @@ def is_masked(audit: xr.Dataset) -> bool:
 
 
 def for_curves(audit: xr.Dataset) -> xr.Dataset:
-    """At new points the original has a curve of its own, whatever instability is measured from."""
+    """At new points the original model keeps its own curve, even in an out-of-bag audit."""
     is_at_new_points = is_out_of_bag(audit) and not is_masked(audit)
     return audit.assign_coords(out_of_bag=False) if is_at_new_points else audit
 
@@ -194,7 +183,8 @@ def compared(audit: xr.Dataset) -> tuple[xr.DataArray, xr.DataArray]:
         return refits, original
     if CENTRE in audit:
         return refits, audit[CENTRE]
-    return refits, across_refits(refits, centre(study_of(audit).outcome.has_labels))
+    centre = commonest_label if study_of(audit).outcome.has_labels else mean_over_refits
+    return refits, across_refits(refits, centre)
 
 
 def with_centre(audit: xr.Dataset) -> xr.Dataset:
@@ -210,8 +200,8 @@ def with_centre(audit: xr.Dataset) -> xr.Dataset:
 def numbers_of(audit: xr.Dataset, class_label: Any = None, *, needs_event: str = "") -> OneNumber:
     """Return numeric predictions, or the probabilities of the event.
 
-    Of two classes that name no event, the second serves, unless ``needs_event`` names a result
-    that would be more than mirrored by taking the other.
+    If nothing says which of two classes is the event, the second is taken. ``needs_event`` names a
+    result for which that guess is refused, as the other class would not give its mirror image.
     """
     if study_of(audit).outcome.has_labels:
         raise InputError(
@@ -251,17 +241,14 @@ def weights_of(audit: xr.Dataset) -> xr.DataArray:
     if "sample_weight" not in audit.variables:
         return xr.DataArray(da.ones(audit.sizes.get("point", 1), chunks=-1), dims="point")
     if lacks_weights(audit):
-        raise InputError(NO_WEIGHTS)
+        raise InputError(_NO_WEIGHTS)
     return along_points(audit["sample_weight"])
 
 
 def design_weights_of(audit: xr.Dataset) -> xr.DataArray:
     """Return the weight of each point in a figure that needs no outcome, and so no censoring."""
-    return (
-        along_points(audit["design_weight"])
-        if study_of(audit).outcome.is_censored
-        else weights_of(audit)
-    )
+    is_censored = study_of(audit).outcome.is_censored
+    return along_points(audit["design_weight"]) if is_censored else weights_of(audit)
 
 
 def meaning_of(audit: xr.Dataset, class_label: Any) -> Meaning:

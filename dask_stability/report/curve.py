@@ -10,7 +10,7 @@ import xarray as xr
 from dask_stability.metrics.table import BY_NAME
 from dask_stability.plots.curve import plot_stability_curve
 from dask_stability.reducers.bands import require
-from dask_stability.reducers.sample_size.pairs import redealt_share
+from dask_stability.reducers.sample_size.pairs import redealt_share, selected
 from dask_stability.reducers.sample_size.power_law import FURTHEST, HALF_LIFE
 from dask_stability.reducers.sample_size.required import (
     Line,
@@ -18,7 +18,6 @@ from dask_stability.reducers.sample_size.required import (
     as_target,
     computed,
     lines_of,
-    selected,
 )
 from dask_stability.reducers.views import study_of
 from dask_stability.report.data import provenance

@@ -13,11 +13,14 @@ from dask_stability.reducers.ensembles.gcv import cgcv_risk, gcv_risk
 from dask_stability.reducers.ensembles.risk import ecv_risk, holdout_risk
 from dask_stability.study.plan import Array
 
+ESTIMATES: dict[str, Any] = {"ecv": ecv_risk, "gcv": gcv_risk, "cgcv": cgcv_risk}
+NEGATED = "negated "  # starts the name of a loss that is minus a score
+
 
 def risk_without_each(search: xr.Dataset, size: int, parts: Array) -> xr.DataArray:
-    """The risk at one size with each part of the rows left out, along ``part``, lazily.
+    """The risk at one size with each part of the rows left out in turn, for a jackknife.
 
-    For the GCV family it is the training error, uncorrected.
+    It is lazy, and lies along ``part``. For the GCV family it is the training error, uncorrected.
     """
     weights, n_parts = members.weights_of(search), int(parts.max()) + 1
     if "held_out" in search:
@@ -61,9 +64,6 @@ def _without_each(sums: Sums) -> dict[str, Array]:
     return {"risk": loss / np.where(weight > 0, weight, np.nan)}
 
 
-ESTIMATES: dict[str, Any] = {"ecv": ecv_risk, "gcv": gcv_risk, "cgcv": cgcv_risk}
-
-
 def estimated_risk(search: xr.Dataset, n_estimators: Any) -> xr.DataArray:
     """The risk by which candidates are compared. Test rows play no part in it."""
     if "held_out" in search:
@@ -86,9 +86,6 @@ def risk_curves(result: Any) -> xr.DataArray:
         )
     risk = risk if "candidate" in risk.dims else risk.expand_dims("candidate")
     return risk.transpose("candidate", "n_estimators").compute()
-
-
-NEGATED = "negated "
 
 
 def score_name(scoring: Any) -> str:

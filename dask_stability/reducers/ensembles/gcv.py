@@ -33,7 +33,7 @@ FIXED_COLUMNS, SELECTS_COLUMNS = "fixed columns", "selects columns"
 
 #: A leverage, or a share of the rows, this near 1 differs from it by rounding alone.
 _ROUNDING = 1e-9
-#: Of 1 - leverage. Dividing by less magnifies the error of an iterative solver, as sparse data get.
+#: Slack is 1 - leverage. Dividing by less magnifies the error of the solvers that sparse data get.
 _LEAST_SLACK = 1e-4
 #: Where df passes this share of the distinct rows, the trace form drifts: up for lasso, by a
 #: third at 0.9, and down for least squares. The published formula, on distinct rows, does not.
@@ -88,10 +88,7 @@ def _shrinkage(df: float, n_rows: Any) -> Any:
 
 def _warn_if_close(df: float, n_rows: float) -> None:
     if df > 0.99 * n_rows:
-        message = (
-            f"Degrees of freedom ({df:.4g}) are close to n ({n_rows:g}), so GCV is unreliable."
-        )
-        warn(message)
+        warn(f"Degrees of freedom ({df:.4g}) are close to n ({n_rows:g}), so GCV is unreliable.")
 
 
 @documented
@@ -118,13 +115,11 @@ def gcv_risk(search: xr.Dataset, n_estimators: Any = None, *, type: str = "full"
 
     Examples
     --------
-    >>> from sklearn.datasets import load_diabetes
+    $diabetes
     >>> from sklearn.ensemble import BaggingRegressor
-    >>> from sklearn.linear_model import Ridge
-    >>> from dask_stability import ensemble_predictions
     >>> bagging = BaggingRegressor(Ridge(0.1), 10, max_samples=0.5, random_state=0)
-    >>> members = ensemble_predictions(bagging, *load_diabetes(return_X_y=True))
-    >>> gcv_risk(members, [1, 100]).round(-2).values
+    >>> members = dst.ensemble_predictions(bagging, X, y)
+    >>> dst.gcv_risk(members, [1, 100]).round(-2).values
     array([3100., 3000.])
     """
     return members.as_curve(gcv_curves(search, n_estimators, type), n_estimators)
@@ -199,13 +194,11 @@ def cgcv_risk(
 
     Examples
     --------
-    >>> from sklearn.datasets import load_diabetes
+    $diabetes
     >>> from sklearn.ensemble import BaggingRegressor
-    >>> from sklearn.linear_model import Ridge
-    >>> from dask_stability import ensemble_predictions
     >>> bagging = BaggingRegressor(Ridge(0.1), 10, max_samples=0.5, random_state=0)
-    >>> members = ensemble_predictions(bagging, *load_diabetes(return_X_y=True))
-    >>> cgcv_risk(members, [1, 100]).round(-2).values
+    >>> members = dst.ensemble_predictions(bagging, X, y)
+    >>> dst.cgcv_risk(members, [1, 100]).round(-2).values
     array([3100., 3000.])
     """
     predictions, df, is_fixed = _checked(search, "CGCV")
@@ -248,26 +241,21 @@ def _every_form(
     }
 
 
-def _leverage_holds(sums: Sums, df_share: float) -> bool:
-    """Whether the leverage form is sound, given df as a share of the distinct rows drawn."""
-    uneven = (1 - df_share) / _UNEVEN if df_share > _LEVERAGE_LIMIT else 0
-    return bool(sums["is_fixed"][0] and min(sums["slack"]) > max(_LEAST_SLACK, uneven))
-
-
 def _linear_curve(type: str | None, sizes: Array, sums: Sums) -> dict[str, Array]:
     """CGCV of scikit-learn's linear models, in the form asked for or else one that holds."""
     df, n_rows = sums["df"][0], sums["n"]
     if df >= sums["distinct"] * (1 - _ROUNDING):
         raise InputError(_INTERPOLATES)
     df_share = df / sums["distinct"]
-    holds = _leverage_holds(sums, df_share)
+    # The leverage form is sound for fixed columns, if no row's leverage is too near 1.
+    uneven = (1 - df_share) / _UNEVEN if df_share > _LEVERAGE_LIMIT else 0
+    holds = sums["is_fixed"][0] and min(sums["slack"]) > max(_LEAST_SLACK, uneven)
     trace_drifts = not holds and (df_share > _TRACE_LIMIT or sums["interpolates"][0])
     if type == "leverage" or (type is None and holds):
         if min(sums["slack"]) < _ROUNDING:
             raise InputError("A row has leverage 1: it alone fixes a coefficient. Leave type out.")
         if trace_drifts:
-            message = "For these members type='leverage' may be many times too high. Leave it out."
-            warn(message)
+            warn("For these members type='leverage' may be many times too high. Leave it out.")
         single, limit = sums["leverage"] / n_rows
     elif sums["repeats"]:
         single, limit = _published("full", sums) if trace_drifts else sums["trace"] / n_rows
@@ -382,10 +370,5 @@ def member_kind(description: Mapping[str, str]) -> str:
 
 def kind_of_members(description: Mapping[str, str]) -> str:
     """`member_kind` for a whole candidate: a step before the ensemble counts as one inside it."""
-    return member_kind(
-        {
-            f"estimator.{path}": text
-            for path, text in description.items()
-            if not text.endswith(".BaggingRegressor")
-        }
-    )
+    own = {at: text for at, text in description.items() if not text.endswith(".BaggingRegressor")}
+    return member_kind({f"estimator.{at}": text for at, text in own.items()})

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from dask_stability.errors import InputError, check_count, check_option
+from dask_stability.errors import InputError
 from dask_stability.reducers.bands import Sums, reduce_points, require
 from dask_stability.reducers.views import n_classes_of
 from dask_stability.study.plan import Array
@@ -33,7 +33,7 @@ def members_of(search: xr.Dataset, *, least: int = 2) -> xr.DataArray:
 def members_and_sizes(
     search: xr.Dataset, n_estimators: Any, *, is_bounded: bool = False
 ) -> tuple[xr.DataArray, Array]:
-    """The predictions, and the sizes asked for. One member gives the risk of size 1 alone."""
+    """The predictions, and the sizes asked for. Any size above 1 needs two members."""
     predictions = members_of(search, least=1)
     sizes = as_sizes(n_estimators, predictions.sizes["refit"], is_bounded=is_bounded)
     return (predictions if sizes.max() == 1 else members_of(search)), sizes
@@ -160,17 +160,3 @@ def as_curve(result: xr.Dataset, n_estimators: Any) -> xr.DataArray:
     """Return the risk alone; a single size gives no ``n_estimators`` dimension."""
     risk = result.set_coords("n_rows_used")["risk"].assign_attrs(result.attrs)
     return risk if n_estimators is None or np.ndim(n_estimators) else risk.squeeze("n_estimators")
-
-
-def point_groups(
-    n_points: int, aggregate: str, eta: float | None, random_state: int
-) -> tuple[xr.DataArray, int]:
-    """Deal points into the near-equal groups of a median of means; a plain mean has one."""
-    check_option("aggregate", aggregate, ("mean", "median_of_means"))
-    if aggregate == "mean":
-        return xr.DataArray(np.zeros(n_points, np.int64), dims="point"), 1
-    if eta is not None and not 0 < eta <= 1:
-        raise InputError(f"eta must lie between 0 and 1; got {eta!r}.")
-    n_groups = int(np.clip(np.ceil(8 * np.log(1 / eta if eta else n_points)), 1, n_points))
-    shuffled = np.random.default_rng(check_count("random_state", random_state, 0, 2**128))
-    return xr.DataArray(shuffled.permutation(n_points) % n_groups, dims="point"), n_groups

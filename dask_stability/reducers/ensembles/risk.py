@@ -10,15 +10,15 @@ import numpy as np
 import xarray as xr
 
 from dask_stability.docstrings import documented
-from dask_stability.errors import InputError, check_option
+from dask_stability.errors import InputError, check_count, check_option
 from dask_stability.reducers.bands import Sums, require
 from dask_stability.reducers.ensembles import members
 from dask_stability.study.plan import Array
 
-#: Of a row's being out of bag for two members: 0.47 for four of an ordinary bootstrap, 0.31 for
+#: The chance that two members leave a row out is 0.47 among four bootstrap members, and 0.31 among
 #: three. Below this, candidates are compared on mostly different rows, and luck picks the winner.
 _LEAST_CHANCE = 0.4
-#: The least chance over the greatest, so that no class loses more than 5% of its weight.
+#: That chance for the rarest rows over the commonest, so that no class loses over 5% of its weight.
 _LEAST_EVENNESS = 0.95
 #: Four standard deviations of a count's square root, so that luck does not get a draw refused.
 _MARGIN = 2.0
@@ -27,6 +27,11 @@ REMEDY = (
     "Search with cv='auto' or cv=5, which hold rows out, or leave more rows out of bag: more "
     "members, bootstrap=True, a lower max_samples or milder weights."
 )
+_NO_ROWS = (
+    "No row is out of bag for two members, so ECV has nothing to go on. Use bootstrap=True or "
+    "max_samples below 1, more members, or cv=5."
+)
+_NO_WEIGHT = "No held-out row of a split has a sample_weight above 0. Use other folds."
 
 
 def objection(rarest: float, commonest: float, n_members: int) -> str | None:
@@ -85,13 +90,6 @@ def _objection_to_counts(sums: Sums, n_members: int) -> str | None:
     return objection(rarest, max(rarest, commonest), n_members)
 
 
-_NO_ROWS = (
-    "No row is out of bag for two members, so ECV has nothing to go on. Use bootstrap=True or "
-    "max_samples below 1, more members, or cv=5."
-)
-_NO_WEIGHT = "No held-out row of a split has a sample_weight above 0. Use other folds."
-
-
 @documented
 def holdout_risk(
     search: xr.Dataset,
@@ -133,13 +131,11 @@ def holdout_risk(
 
     Examples
     --------
-    >>> from sklearn.datasets import load_diabetes
+    $diabetes
     >>> from sklearn.ensemble import BaggingRegressor
-    >>> from sklearn.linear_model import Ridge
-    >>> from dask_stability import ensemble_predictions
     >>> bagging = BaggingRegressor(Ridge(0.1), 10, max_samples=0.5, random_state=0)
-    >>> members = ensemble_predictions(bagging, *load_diabetes(return_X_y=True), cv=3)
-    >>> holdout_risk(members, [1, 100]).round(-2).values
+    >>> members = dst.ensemble_predictions(bagging, X, y, cv=3)
+    >>> dst.holdout_risk(members, [1, 100]).round(-2).values
     array([3200., 3100.])
     """
     check_option("kind", kind, ("subsets", "prefix"))
@@ -158,9 +154,7 @@ def holdout_risk(
         test = test.rename(test_point="point")
         predictions, outcome = test["test_predictions"], test["test_outcome"]
         weights = members.weights_of(test)
-    groups, n_groups = members.point_groups(
-        predictions.sizes["point"], aggregate, eta, random_state
-    )
+    groups, n_groups = _point_groups(predictions.sizes["point"], aggregate, eta, random_state)
     contribute = partial(_held_out, kind, n_groups)
     finish = partial(_held_out_curve, kind, sizes)
     result = members.reduce_residuals(
@@ -170,6 +164,20 @@ def holdout_risk(
         n_used = result["n_rows_used"].sum("split")
         result = result.mean("split", skipna=False, keep_attrs=True).assign(n_rows_used=n_used)
     return members.as_curve(result, n_estimators)
+
+
+def _point_groups(
+    n_points: int, aggregate: str, eta: float | None, random_state: int
+) -> tuple[xr.DataArray, int]:
+    """Deal points into the near-equal groups of a median of means; a plain mean has one."""
+    check_option("aggregate", aggregate, ("mean", "median_of_means"))
+    if aggregate == "mean":
+        return xr.DataArray(np.zeros(n_points, np.int64), dims="point"), 1
+    if eta is not None and not 0 < eta <= 1:
+        raise InputError(f"eta must lie between 0 and 1; got {eta!r}.")
+    n_groups = int(np.clip(np.ceil(8 * np.log(1 / eta if eta else n_points)), 1, n_points))
+    shuffled = np.random.default_rng(check_count("random_state", random_state, 0, 2**128))
+    return xr.DataArray(shuffled.permutation(n_points) % n_groups, dims="point"), n_groups
 
 
 def _by_group(values: Array, weights: Array, groups: Array, n_groups: int) -> dict[str, Array]:
@@ -245,13 +253,11 @@ def ecv_risk(
 
     Examples
     --------
-    >>> from sklearn.datasets import load_diabetes
+    $diabetes
     >>> from sklearn.ensemble import BaggingRegressor
-    >>> from sklearn.linear_model import Ridge
-    >>> from dask_stability import ensemble_predictions
     >>> bagging = BaggingRegressor(Ridge(0.1), 10, max_samples=0.5, random_state=0)
-    >>> members = ensemble_predictions(bagging, *load_diabetes(return_X_y=True))
-    >>> ecv_risk(members, [1, 100]).round(-2).values
+    >>> members = dst.ensemble_predictions(bagging, X, y)
+    >>> dst.ecv_risk(members, [1, 100]).round(-2).values
     array([3100., 3000.])
     """
     return ecv_curve(
@@ -280,9 +286,7 @@ def ecv_curve(
     predictions = members.members_of(search)
     members.refuse_splits_and_groups(search, "ECV")
     sizes = members.as_sizes(n_estimators, predictions.sizes["refit"])
-    groups, n_groups = members.point_groups(
-        predictions.sizes["point"], aggregate, eta, random_state
-    )
+    groups, n_groups = _point_groups(predictions.sizes["point"], aggregate, eta, random_state)
     labels = search["outcome"] if "classes" in predictions.coords else xr.zeros_like(groups)
     result = members.reduce_residuals(
         predictions,

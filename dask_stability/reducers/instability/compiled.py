@@ -1,8 +1,9 @@
 """The compiled passes over refits. Each leaves out a prediction that is NaN, or a code of -1.
 
-A refit's *influence* on a figure is how far the figure would fall without it. By refit, the
-spreads give three sums over points: of that influence on MAPE, of that on pairwise instability,
-and of the points at which the refit counts.
+A refit's *influence* on a figure is how far the figure would fall without it. For each subgroup and
+refit, `numeric_spread` and `label_spread` give three sums over points: its influence on MAPE, its
+influence on pairwise instability, and the points at which it counts. A subgroup is a run of
+adjacent points, between two ``edges``.
 """
 
 import numpy as np
@@ -16,7 +17,7 @@ _N_CELLS = 4096  # a power of two, so that a risk's cell is found without roundi
 
 @inlined
 def _stretch(count: float, is_centre: bool) -> float:
-    """Refits lie closer to their own centre than to the true one, by this factor."""
+    """The factor that makes up for refits lying closer to their own centre than to the true one."""
     return float(np.sqrt(count / (count - 1))) if is_centre else 1.0
 
 
@@ -82,7 +83,11 @@ def numeric_spread(
 def label_spread(
     codes: Array, reference: Array, is_centre: bool, edges: Array, n_classes: int
 ) -> tuple[Array, Array]:
-    """Return each point's three figures, and the sums by refit for each run of points."""
+    """Return the sums by refit, after three shares at each point.
+
+    They are the refits outside the commonest class, the pairs that disagree, and the refits that
+    differ from ``reference``.
+    """
     n_refits = len(codes)
     by_point = np.full((3, len(reference)), np.nan)
     by_refit = np.zeros((3, len(edges) - 1, n_refits))
@@ -119,12 +124,12 @@ def label_spread(
 
 @compiled
 def weight_by_risk(risks: Array, y: Array, weights: Array, cuts: Array) -> Array:
-    """For each model and each outcome, 0 or 1: the weight of the points above so many cuts.
+    """Total the weights by model, by outcome (0 or 1) and by how many cuts lie below the risk.
 
     The cuts rise, and end with infinity.
     """
     totals = np.zeros((len(risks), 2, len(cuts)))
-    # How many cuts lie below each cell of a fine grid, from where a risk has seldom far to go.
+    # A table of the cuts below each cell of a fine grid starts each search near its answer.
     n_below_cell, n_below = np.zeros(_N_CELLS, np.uint64), np.uint64(0)
     for cell in range(1, _N_CELLS):
         while cuts[n_below] < cell / _N_CELLS:

@@ -59,38 +59,31 @@ def calibration_stability(
     >>> curves["bootstrap"].shape
     (20, 3)
     """
-    audit = as_dataset(audit)
-    audit = views.for_curves(audit)
+    audit = views.for_curves(as_dataset(audit))
     _, reference, event = views.numbers_of(audit, class_label)
     if event is None and study_of(audit).n_classes:
         raise InputError("Calibration of a classifier needs prediction_method='predict_proba'.")
     steps = {"step": check_count("n_steps", n_steps, 2, 10_000)}
     at = map_refits([reference], partial(_central_range, n_steps), steps)
+    least_risk = None if event is None else study_of(audit).design.least_risk
+    curve = partial(smooth_curve, least_risk=least_risk)
 
     def curves(part: xr.Dataset) -> xr.Dataset:
         if by is not None:
             check_enough_for_a_curve(part, event)
-        return _calibration(part, class_label, at)
+        refits, reference, _ = views.numbers_of(part, class_label)
+        rows = views.outcome_of(part, event), views.weights_of(part), at
+        by_refit = map_refits([refits, *rows], curve, steps)
+        if views.is_out_of_bag(part):
+            original = _mean_curve(by_refit)
+        else:
+            original = map_refits([reference, *rows], curve, steps)
+        return xr.Dataset({"predicted": at, "original": original, "bootstrap": by_refit})
 
     return by_subgroup(audit, by, curves, shared=["predicted"])
 
 
-def _calibration(audit: xr.Dataset, class_label: Any, at: xr.DataArray) -> xr.Dataset:
-    refits, reference, event = views.numbers_of(audit, class_label)
-    rows = views.outcome_of(audit, event), views.weights_of(audit)
-    steps = {"step": at.sizes["step"]}
-    curve = partial(
-        smooth_curve, least_risk=None if event is None else study_of(audit).design.least_risk
-    )
-    by_refit = map_refits([refits, *rows, at], curve, steps)
-    if views.is_out_of_bag(audit):
-        original = _typical_curve(by_refit)
-    else:
-        original = map_refits([reference, *rows, at], curve, steps)
-    return xr.Dataset({"predicted": at, "original": original, "bootstrap": by_refit})
-
-
-def _typical_curve(by_refit: xr.DataArray) -> xr.DataArray:
+def _mean_curve(by_refit: xr.DataArray) -> xr.DataArray:
     """What stands in for the curve of an original model that has memorised every row.
 
     The curve of the refits' mean prediction will not do: that is a bagged model, and better.
@@ -145,8 +138,7 @@ def decision_curve_stability(
     >>> print(curves["original"].values.round(2), curves["treat_all"].values.round(2))
     [0.33 0.28] [0.3 0.1]
     """
-    audit = as_dataset(audit)
-    audit = views.for_curves(audit)
+    audit = views.for_curves(as_dataset(audit))
     refits, reference, event = views.numbers_of(audit, class_label, needs_event="Net benefit")
     if event is None:
         raise InputError("A decision curve needs risks: use prediction_method='predict_proba'.")
@@ -166,7 +158,7 @@ def decision_curve_stability(
     )
     result = result.squeeze("group") if by is None else groups.label(result)
     if views.is_out_of_bag(audit):
-        result["original"] = _typical_curve(result["bootstrap"])
+        result["original"] = _mean_curve(result["bootstrap"])
     return result.assign_coords(threshold=cuts)
 
 

@@ -13,7 +13,7 @@ from dask_stability.study.plan import Array
 
 
 def _rounded(value: float) -> float:
-    """So that rounding breaks no tie. Digits, not decimals, treat small units like large ones."""
+    """Round to 12 significant digits, so that floating-point error breaks no tie, in any unit."""
     return float(f"{value:.12g}")
 
 
@@ -72,9 +72,8 @@ def frontier_table(audit: xr.Dataset, metric: str = "pairwise") -> pd.DataFrame:
     """Tabulate a grid audit that holds scores. Several outputs are refused: their units differ."""
     if "output" in audit.dims:
         raise InputError("A frontier needs one output. Audit each output on its own.")
-    summary = (
-        summarize(audit).rename(pairwise_mean="pairwise").assign(score=audit["score"]).compute()
-    )
+    summary = summarize(audit).rename(pairwise_mean="pairwise")
+    summary = summary.assign(score=audit["score"]).compute()
     settings = [name for name, coord in summary.coords.items() if coord.dims == ("candidate",)]
     table = summary.to_dataframe()
     table["instability"] = table[metric]

@@ -8,18 +8,12 @@ import xarray as xr
 
 from dask_stability.docstrings import documented
 from dask_stability.errors import InputError, check_level
+from dask_stability.reducers import views
+from dask_stability.reducers.averages import quantiles
 from dask_stability.reducers.bands import Sums, reduce_points
 from dask_stability.reducers.instability.summary import instability, jackknife_error
 from dask_stability.reducers.subgroups import Subgroups
-from dask_stability.reducers.views import (
-    Result,
-    as_dataset,
-    compared,
-    event_of,
-    numbers_of,
-    one_class,
-    study_of,
-)
+from dask_stability.reducers.views import Result, as_dataset, study_of
 from dask_stability.study.plan import Array
 
 #: Riley and Collins's instability interval holds this share of the refits.
@@ -60,37 +54,26 @@ def instability_interval(audit: Result, level: float = LEVEL, *, by: Any = None)
     [185, 200, 210]
     """
     audit = as_dataset(audit)
-    refits, reference = compared(audit)
+    refits, reference = views.compared(audit)
     if study_of(audit).outcome.has_labels:
-        numbers_of(audit)  # explains that labels have no quantiles
+        views.numbers_of(audit)  # explains that labels have no quantiles
     check_level(level)
     sizes: dict[str, int] = {
         dim: refits.sizes[dim] for dim in ("point", "classes") if dim in refits.dims
     }
-    bounds = partial(_bounds, ((1 - level) / 2, (1 + level) / 2))
     shapes = {"lower": sizes, "upper": sizes}
     groups = None if by is None else Subgroups.of(audit, by)
     if groups is not None:
         by_class = {dim: size for dim, size in sizes.items() if dim != "point"}
         shapes["mean_width"] = {"group": len(groups.labels)} | by_class
-    result = reduce_points([refits], bounds, partial(_joined, groups), shapes)
+    result = reduce_points([refits], partial(_bounds, level), partial(_joined, groups), shapes)
     result = result.assign(original=reference.variable).transpose(..., *reference.dims)
     return (result if groups is None else groups.label(result)).assign_attrs(level=level)
 
 
-def _bounds(levels: tuple[float, float], values: Array) -> dict[str, Any]:
-    ordered = np.moveaxis(values, 0, -1).copy()
-    ordered.sort()  # NaN goes last. With SIMD, this beats numpy.quantile's partition.
-    last = np.sum(values == values, axis=0)[..., None] - 1
-    bounds = {}
-    for name, level in zip(("lower", "upper"), levels, strict=True):
-        below, share = np.divmod(level * last, 1)
-        low, high = (
-            np.take_along_axis(ordered, at.astype(np.int64), axis=-1)
-            for at in (below, np.minimum(below + 1, last))
-        )
-        bounds[name] = [np.where(last > 0, low + share * (high - low), np.nan)[..., 0]]
-    return bounds
+def _bounds(level: float, values: Array) -> dict[str, Any]:
+    lower, upper = quantiles(values, [(1 - level) / 2, (1 + level) / 2], axis=0, least=2)
+    return {"lower": [lower], "upper": [upper]}
 
 
 def _joined(groups: Subgroups | None, sums: Sums) -> dict[str, Array]:
@@ -105,14 +88,12 @@ def case_figures(audit: xr.Dataset) -> xr.Dataset:
 
     Risks are those of the event, or of the second of two classes. Failing both, of every class.
     """
-    outcome, mape = (
-        study_of(audit).outcome,
-        instability(audit, ["mape_per_point"])["mape_per_point"],
-    )
+    outcome = study_of(audit).outcome
+    mape = instability(audit, ["mape_per_point"])["mape_per_point"]
     if outcome.has_labels:
-        return mape.to_dataset(name="mape").assign(prediction=compared(audit)[1].variable)
-    event = event_of(audit).label if outcome.has_risks else None
-    interval = instability_interval(one_class(audit, event))
+        return mape.to_dataset(name="mape").assign(prediction=views.compared(audit)[1].variable)
+    event = views.event_of(audit).label if outcome.has_risks else None
+    interval = instability_interval(views.one_class(audit, event))
     return interval.rename(original="prediction").assign(mape=mape.variable)
 
 
@@ -163,7 +144,7 @@ def classification_instability(
     audit = as_dataset(audit)
     cuts = as_thresholds(thresholds, are_risks=study_of(audit).outcome.has_risks)
     needs_event = "" if (cuts == 0.5).all() else "A threshold other than 0.5"
-    refits, reference, _ = numbers_of(audit, class_label, needs_event=needs_event)
+    refits, reference, _ = views.numbers_of(audit, class_label, needs_event=needs_event)
     each = {"threshold": len(cuts)}
     groups = Subgroups.of(audit, by, n_sums=len(cuts))
     shapes = dict.fromkeys(("mean", "standard_error"), {"group": len(groups.labels)} | each)
@@ -191,7 +172,11 @@ def _crossings_by_group(
 
 
 def _crossings(cuts: Array, values: Array, reference: Array) -> tuple[Array, Array, Array]:
-    """Each point's share; and each refit's influence on their sum, and its count of points."""
+    """Return the share of refits that reverse each point's decision, at each cut.
+
+    Then, for the jackknife: each refit's influence on the sum of those shares, and the number of
+    points at which it counts.
+    """
     takes_part = (values == values) & (reference == reference)
     takes_part &= takes_part.sum(axis=0) >= 2
     count = np.maximum(takes_part.sum(axis=0), 2)

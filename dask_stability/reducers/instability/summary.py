@@ -9,42 +9,15 @@ import pandas as pd
 import xarray as xr
 
 from dask_stability.docstrings import documented
+from dask_stability.reducers import views
+from dask_stability.reducers.averages import commonest_code, mean_over_refits
 from dask_stability.reducers.bands import Sums, reduce_points
-from dask_stability.reducers.out_of_bag import commonest_code, mean_over_refits
 from dask_stability.reducers.subgroups import Subgroups
-from dask_stability.reducers.views import (
-    Result,
-    as_dataset,
-    counted,
-    is_out_of_bag,
-    predictions_of,
-    study_of,
-)
+from dask_stability.reducers.views import Result, as_dataset, study_of
 from dask_stability.study.plan import Array
 
 _ROUNDING = 1e-12  # relative; two refits are always equally far from their mean, but for this
-
-
-def representative_refit(audit: xr.Dataset) -> int:
-    """The first of those nearest to the refits' mean, or commonest label, over all the points."""
-    refits, n_refits = predictions_of(audit)[0], audit.sizes["refit"]
-    each = partial(_distances, are_labels=study_of(audit).outcome.has_labels)
-    core = "refit", "point", "classes", "output"
-    found = reduce_points([refits], each, dict, {"distance": {"refit": n_refits}}, core)
-    distances = found["distance"].values
-    return int(audit["refit"][np.argmax(distances <= distances.min() * (1 + _ROUNDING))])
-
-
-def _distances(values: Array, *, are_labels: bool) -> dict[str, Any]:
-    values = values.reshape(len(values), -1)
-    if not are_labels:
-        return {"distance": np.square(values - values.mean(axis=0)).sum(axis=1)}
-    codes = pd.factorize(values.ravel(), sort=True)[0].reshape(values.shape)
-    votes = np.array([(codes == code).sum(axis=0) for code in range(codes.max() + 1)])
-    return {"distance": (codes != votes.argmax(axis=0)).sum(axis=1)}
-
-
-PER_POINT = "per_point", "pairwise", "mape_per_point"
+_PER_POINT = "per_point", "pairwise", "mape_per_point"
 FIGURES = (
     "instability_mean",
     "instability_p90",
@@ -127,15 +100,17 @@ def run_counts(audit: xr.Dataset) -> dict[str, int]:
 
 def instability(audit: xr.Dataset, names: Sequence[str], by: Any = None) -> xr.Dataset:
     """Return the named figures, per-point arrays or ``mape_per_refit``, from one pass."""
-    refits = counted(audit)
+    refits = views.counted(audit)
     n_refits, n_points = refits.sizes["refit"], refits.sizes["point"]
     groups = None if by is None else Subgroups.of(audit, by)
     codes = np.zeros(n_points, np.int64) if groups is None else groups.codes
     arrays = [refits, xr.DataArray(codes, dims="point")]
-    if not is_out_of_bag(audit):  # the centre is cheaper to find in the same pass
-        arrays.append(predictions_of(audit)[1])
+    if not views.is_out_of_bag(audit):  # the centre is cheaper to find in the same pass
+        arrays.append(views.predictions_of(audit)[1])
     grouped = {} if groups is None else {"group": len(groups.labels)}
-    shapes = dict.fromkeys(PER_POINT, {"point": n_points}) | {"mape_per_refit": {"refit": n_refits}}
+    shapes = dict.fromkeys(_PER_POINT, {"point": n_points}) | {
+        "mape_per_refit": {"refit": n_refits}
+    }
     spread = _of_labels if study_of(audit).outcome.has_labels else _of_numbers
     result = reduce_points(
         arrays,
@@ -150,7 +125,7 @@ def instability(audit: xr.Dataset, names: Sequence[str], by: Any = None) -> xr.D
 def _contribute(
     spread: Any, n_groups: int, values: Array, groups: Array, original: Array | None = None
 ) -> dict[str, Any]:
-    """One band's figures by point, and its sums by subgroup and refit, as `spread.py` has them."""
+    """One band's figures by point, and its sums by subgroup and refit, as `compiled.py` has them."""
     # The compiled passes take each subgroup as a run of adjacent points.
     order: Any = slice(None) if n_groups == 1 else np.argsort(groups, kind="stable")
     starts = np.flatnonzero(np.diff(groups[order], prepend=-1))
@@ -195,7 +170,7 @@ def _finish(groups: Array | None, sums: Sums) -> dict[str, Any]:
         parts = np.split(per_point[:, np.argsort(groups)], ends[:-1], axis=1)
         each = [_figures(part, sums["by_refit"][:, i]) for i, part in enumerate(parts)]
         figures = {name: [one[name] for one in each] for name in FIGURES}
-    return figures | dict(zip(PER_POINT, per_point, strict=True))
+    return figures | dict(zip(_PER_POINT, per_point, strict=True))
 
 
 def _figures(per_point: Array, by_refit: Array) -> dict[str, Any]:
@@ -224,9 +199,28 @@ def jackknife_error(influences: Array, n_refits: int, least: int = 2) -> Array:
 
 
 def in_terms_of_risk(audit: xr.Dataset, summary: xr.Dataset) -> xr.Dataset:
-    """`summarize` sums the squared figures over classes, which for two counts one risk twice."""
+    """Halve the squared figures of two classes, whose sum counts the one risk twice."""
     study = study_of(audit)
     if not (study.outcome.has_risks and audit.sizes.get("classes") == study.n_classes == 2):
         return summary
     squared = [name for name in summary if str(name).startswith(("instability", "pairwise"))]
     return summary.assign(summary[squared] / 2)
+
+
+def representative_refit(audit: xr.Dataset) -> int:
+    """The first of those nearest to the refits' mean, or commonest label, over all the points."""
+    refits, n_refits = views.predictions_of(audit)[0], audit.sizes["refit"]
+    each = partial(_distances, are_labels=study_of(audit).outcome.has_labels)
+    core = "refit", "point", "classes", "output"
+    found = reduce_points([refits], each, dict, {"distance": {"refit": n_refits}}, core)
+    distances = found["distance"].values
+    return int(audit["refit"][np.argmax(distances <= distances.min() * (1 + _ROUNDING))])
+
+
+def _distances(values: Array, *, are_labels: bool) -> dict[str, Any]:
+    values = values.reshape(len(values), -1)
+    if not are_labels:
+        return {"distance": np.square(values - values.mean(axis=0)).sum(axis=1)}
+    codes, classes = pd.factorize(values.ravel(), sort=True)
+    codes = codes.reshape(values.shape)
+    return {"distance": (codes != commonest_code(codes, len(classes))).sum(axis=1)}

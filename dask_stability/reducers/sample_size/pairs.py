@@ -21,20 +21,27 @@ _ROUNDING = 1e-12  # predictions that differ by this share of themselves are the
 
 
 def paired(refits: Array) -> Array:
-    """The positions of the refits whose partner is there too."""
+    """The positions of the refits that form whole pairs. Refits 2i and 2i + 1 are a pair."""
     partners = np.where(refits % 2 == 0, refits + 1, refits - 1)
     return np.flatnonzero(np.isin(partners, refits))
 
 
 def extent(curve: xr.Dataset) -> dict[str, int]:
-    """How many there are of the things that the figures are means over, where that shows."""
+    """How many refits, points and classes a curve has. A later selection changes these."""
     names = {"refit": "n_refits", "point": "n_points", "classes": "n_classes"}
     found = {name: curve[dim].size for dim, name in names.items() if dim in curve.coords}
     return found | {name: curve.sizes[dim] for dim, name in names.items() if dim in curve.dims}
 
 
-def of_what_is_left(curve: xr.Dataset) -> xr.Dataset:
-    """The curve with the figures of its selected points, classes and whole pairs."""
+def selected(curve: Any) -> xr.Dataset:
+    """The curve, with its figures made again if points, classes or refits have been selected."""
+    is_dataset = isinstance(curve, xr.Dataset)
+    if not is_dataset or curve.attrs.get("kind") != "curve":
+        kinds = {"audit": "an audit", "search": "a search"}
+        found = kinds.get(curve.attrs.get("kind", "")) if is_dataset else None
+        raise InputError(
+            f"This needs a curve, as stability_curve returns; got {found or type(curve).__name__}."
+        )
     figures = [name for name in _FIGURES if name in curve]
     if any({"point", "refit", "classes"} & set(curve[name].dims) for name in figures):
         raise InputError("Select a curve's points, refits or classes with isel or sel, not where.")
@@ -85,7 +92,7 @@ def variation_over_points(curve: xr.Dataset) -> dict[str, xr.Variable]:
 
 
 def _variation(are_labels: bool, values: Array) -> dict[str, Any]:
-    """Within a band of points, and a point to compare with the other bands."""
+    """Whether each fit varies within a band of points, and one point to compare between bands."""
     found = {
         "n_varying_bands": _varies(are_labels, values).astype(np.int64),
         "first_points": [values[:, 0].copy()],
@@ -130,11 +137,25 @@ def figures_of_pairs(curve: xr.Dataset) -> xr.Dataset:
         meaning = meaning_of(curve, None)
     except InputError:  # margins or rankings, of which nothing says what class they are about
         return figures
-    return figures.assign(_scores(curve, arrays, meaning))
+    primary, y = table.primary(meaning), views.outcome_of(curve)
+    if meaning.classes is not None:
+        y = y.copy(data=meaning.codes(y.values))
+    each = partial(_score, meaning, primary)
+    by_refit = map_refits([*arrays, y, views.weights_of(curve)], each, {})
+    score, error = xr.apply_ufunc(
+        _of_scores,
+        by_refit.variable.chunk({"refit": -1}),
+        input_core_dims=[["refit"]],
+        output_core_dims=[[], []],
+        dask="parallelized",
+        output_dtypes=[np.float64, np.float64],
+    )
+    score.attrs = {"name": primary.name}
+    return figures.assign(score=score, score_standard_error=error)
 
 
 def redealt_share(curve: xr.Dataset) -> dict[int, float]:
-    """By size, the share of deals that were discarded."""
+    """By size, the share of pairs of halves that were discarded and drawn again."""
     redeals = curve["n_redeals"]  # the same for every candidate, and for both halves
     others = [dim for dim in redeals.dims if dim != "train_size"]
     per_pair = np.atleast_1d(redeals.mean(others).values)
@@ -164,26 +185,6 @@ def _of_gaps(sums: Sums) -> dict[str, Array]:
     mape = _mean_and_error(sums["absolute"] / n_points / np.sqrt(2))
     pairwise = _mean_and_error(sums["squared"] / n_points)
     return dict(zip(_OF_GAPS, (*mape, *pairwise), strict=True))
-
-
-def _scores(
-    curve: xr.Dataset, arrays: list[xr.DataArray], meaning: Meaning
-) -> dict[str, xr.Variable]:
-    primary, y = table.primary(meaning), views.outcome_of(curve)
-    if meaning.classes is not None:
-        y = y.copy(data=meaning.codes(y.values))
-    each = partial(_score, meaning, primary)
-    by_refit = map_refits([*arrays, y, views.weights_of(curve)], each, {})
-    score, error = xr.apply_ufunc(
-        _of_scores,
-        by_refit.variable.chunk({"refit": -1}),
-        input_core_dims=[["refit"]],
-        output_core_dims=[[], []],
-        dask="parallelized",
-        output_dtypes=[np.float64, np.float64],
-    )
-    score.attrs = {"name": primary.name}
-    return {"score": score, "score_standard_error": error}
 
 
 def _score(

@@ -10,7 +10,7 @@ from dask_stability.study.plan import Array
 
 #: No size is given beyond this many times the largest that was tried.
 FURTHEST = 20
-_N_FITTED = 3  # of the largest sizes give the slope; smaller halves have troubles of their own
+_N_FITTED = 3  # the slope is fitted to the largest sizes, as small halves behave differently
 #: More sizes are taken until the largest is this many times the least, or noise decides the slope.
 LEAST_SPAN = 2
 #: In the long run a model's spread falls as one over the root of its rows, or slower. Small halves
@@ -58,7 +58,7 @@ class PowerLaw:
     sizes: Array  # rising
     mape: Array
     errors: Array  # Monte Carlo
-    n_units: float  # of the data, on which its MAPE rests
+    n_units: float  # the rows, events or clusters that limit how well the data fix MAPE
     is_regression: bool = False  # with a fixed number of coefficients
     is_held_back: bool = False  # by a penalty that outweighs the data
     is_wide: bool = False  # the largest half has few rows for each column
@@ -95,6 +95,7 @@ class PowerLaw:
 
     @property
     def is_narrow(self) -> bool:
+        """Whether the sizes tried are too close together to show a slope."""
         return bool(self.sizes[-1] < LEAST_SPAN * self.sizes[0])
 
     @property
@@ -110,12 +111,12 @@ class PowerLaw:
 
     @property
     def falls(self) -> bool:
-        """Whether it is known to, beyond the sizes tried."""
+        """Whether MAPE is known to fall beyond the sizes tried."""
         return self.slope.falls or self.steepens
 
     @property
     def peaks_later(self) -> bool:
-        """If so, only the edges of the band mean anything beyond the sizes tried."""
+        """Whether MAPE has yet to start falling, so that only the band's edges are extrapolated."""
         return self.turns_later and not self.falls
 
     @property

@@ -1,6 +1,5 @@
 """How many training rows a target MAPE needs."""
 
-from collections.abc import Hashable
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -9,7 +8,7 @@ import xarray as xr
 
 from dask_stability.docstrings import documented
 from dask_stability.errors import InputError, warn
-from dask_stability.reducers.sample_size.pairs import of_what_is_left
+from dask_stability.reducers.sample_size.pairs import selected
 from dask_stability.reducers.sample_size.power_law import FURTHEST, LEAST_SPAN, PowerLaw
 from dask_stability.reducers.views import study_of
 from dask_stability.study.plan import Array
@@ -18,7 +17,7 @@ from dask_stability.study.plan import Array
 _FLAT = -0.1
 #: With a larger share of constant fits, MAPE is largely that of the outcome's mean.
 _MOST_CONSTANT = 0.25
-#: With fewer, a regression's curve falls at -0.75 or more steeply.
+#: With fewer rows to a column, a regression's curve falls at -0.75 or more steeply.
 _FEW_ROWS_A_COLUMN = 3
 
 
@@ -57,16 +56,17 @@ class Line(NamedTuple):
 
     @property
     def law(self) -> PowerLaw:
-        """Of the sizes that are not too small, if ``has_law``."""
+        """The power law through the sizes that are not too small. Ask ``has_law`` first."""
         usable = self.curve.isel(train_size=slice(self.n_too_small, None))
+        n_predictors = self.curve.attrs.get("n_predictors", 0)
         return PowerLaw(
             sizes=usable["train_size"].values,
             mape=usable["mape"].values,
             errors=usable["mape_standard_error"].values,
             n_units=self._n_units(),
-            is_regression=self._has_fixed_coefficients(),
+            is_regression=bool(self.curve.coords.get("has_fixed_coefficients", False)),
             is_held_back=self._is_held_back(),
-            is_wide=self._is_wide(),
+            is_wide=bool(usable["train_size"][-1] < _FEW_ROWS_A_COLUMN * n_predictors),
         )
 
     @property
@@ -81,20 +81,8 @@ class Line(NamedTuple):
             "up to that do not show how the model varies once it uses its predictors."
         )
 
-    @property
-    def rows_per_cluster(self) -> float | None:
-        design = study_of(self.curve).design
-        return design.n_rows / design.n_groups if design.n_groups else None
-
     def named(self, text: str) -> str:
         return f"{self.name}: {text}" if self.name else text
-
-    def _has_fixed_coefficients(self) -> bool:
-        return bool(self.curve.coords.get("has_fixed_coefficients", False))
-
-    def _is_wide(self) -> bool:
-        n_predictors = self.curve.attrs.get("n_predictors", 0)
-        return bool(self.curve["train_size"][-1] < _FEW_ROWS_A_COLUMN * n_predictors)
 
     def _is_held_back(self) -> bool:
         """Whether a penalty still outweighs the data, so that the curve flattens before it falls.
@@ -110,7 +98,7 @@ class Line(NamedTuple):
         return bool(spreads[-1] > spreads[earlier] * np.sqrt(sizes[-1] / sizes[earlier]))
 
     def _n_units(self) -> float:
-        """The scarcest thing that the data has. Numbers count as two even classes would."""
+        """The fewest of the clusters, the rarer outcome's rows, and half of all rows."""
         attrs, design = self.curve.attrs, study_of(self.curve).design
         n_rows = design.n_rows
         counts = [
@@ -160,12 +148,10 @@ def required_sample_size(curve: xr.Dataset, mape: float) -> xr.Dataset:
 
     Examples
     --------
-    >>> from sklearn.datasets import load_diabetes
+    $diabetes
     >>> from sklearn.linear_model import LinearRegression
-    >>> from dask_stability import stability_curve
-    >>> X, y = load_diabetes(return_X_y=True)
-    >>> curve = stability_curve(LinearRegression(), X, y, random_state=0)
-    >>> needed = required_sample_size(curve, mape=5)
+    >>> curve = dst.stability_curve(LinearRegression(), X, y, random_state=0)
+    >>> needed = dst.required_sample_size(curve, mape=5)
     >>> needed["status"].item(), round(needed["size"].item(), -2)
     ('extrapolated', 800.0)
     """
@@ -173,11 +159,8 @@ def required_sample_size(curve: xr.Dataset, mape: float) -> xr.Dataset:
     mape = as_target(mape, figures)
     lines = lines_of(figures)
     answers = [answer_for(line, mape) for line in lines]
-    if unmet := [
-        line.named(answer.message)
-        for line, answer in zip(lines, answers, strict=True)
-        if np.isnan(answer.size)
-    ]:
+    pairs = zip(lines, answers, strict=True)
+    if unmet := [line.named(answer.message) for line, answer in pairs if np.isnan(answer.size)]:
         warn(" ".join(unmet))
     like = figures["mape"].isel(train_size=0, drop=True)
     variables = {}
@@ -185,18 +168,6 @@ def required_sample_size(curve: xr.Dataset, mape: float) -> xr.Dataset:
         values = [getattr(answer, name) for answer in answers]
         variables[name] = like.dims, np.reshape(values, like.shape)
     return xr.Dataset(variables, like.coords, {"mape": mape})
-
-
-def selected(curve: Any) -> xr.Dataset:
-    """The curve, with figures that describe whatever is selected of it."""
-    is_dataset = isinstance(curve, xr.Dataset)
-    if not is_dataset or curve.attrs.get("kind") != "curve":
-        kinds = {"audit": "an audit", "search": "a search"}
-        found = kinds.get(curve.attrs.get("kind", "")) if is_dataset else None
-        raise InputError(
-            f"This needs a curve, as stability_curve returns; got {found or type(curve).__name__}."
-        )
-    return of_what_is_left(curve)
 
 
 def computed(curve: Any, *names: str) -> xr.Dataset:
@@ -208,7 +179,7 @@ def computed(curve: Any, *names: str) -> xr.Dataset:
         if missing[0] == "score":
             advice = "A score needs y_eval with X_eval, and predict_proba for several classes."
         raise InputError(f"The curve has no {missing[0]!r}. {advice}")
-    # These figures are fresh, so nothing is to mark them as those of a stale selection.
+    # With a selected class left as a coordinate, `selected` would want to make these again.
     figures = curve[wanted].drop_vars("classes", errors="ignore")
     if "train_size" not in figures.dims:
         figures = figures.expand_dims("train_size")
@@ -222,26 +193,23 @@ def computed(curve: Any, *names: str) -> xr.Dataset:
 
 
 def lines_of(figures: xr.Dataset) -> list[Line]:
-    """Each candidate's outputs in turn."""
+    """A line for each candidate and output, without the sizes at which it has no figure."""
     first = next(iter(figures.values()))
     dims = [dim for dim in first.dims if dim != "train_size"]
     lines = []
     for position in np.ndindex(*(figures.sizes[dim] for dim in dims)):
         at = dict(zip(dims, position, strict=True))
-        name = ", ".join(_label(figures, dim, i) for dim, i in at.items())
         own = figures.isel(at)
+        name = ", ".join(
+            str(own["settings"].values) if dim == "candidate" else f"{dim} {figures[dim].values[i]}"
+            for dim, i in at.items()
+        )
         if first.name != "score":
             own = own.dropna("train_size", subset=[first.name])
         if not own.sizes["train_size"]:
             raise InputError(f"The {first.name!r} of {name} is NaN at every size. Leave it out.")
         lines.append(Line(name, own))
     return lines
-
-
-def _label(figures: xr.Dataset, dim: Hashable, position: int) -> str:
-    if dim == "candidate":
-        return str(figures["settings"].values[position])
-    return f"{dim} {figures[dim].values[position]}"
 
 
 def answer_for(line: Line, target: float) -> Answer:
@@ -267,7 +235,8 @@ def _from_law(line: Line, target: float) -> Answer:
     law = line.law
     size, lower, upper = map(float, law.sizes_for(target))
     smallest, largest = law.sizes[[0, -1]].tolist()
-    goal = f"MAPE of {target:g} in the {study_of(line.curve).prediction_name()}"
+    study = study_of(line.curve)
+    goal = f"MAPE of {target:g} in the {study.prediction_name()}"
     if size == 0:
         size, status = float(smallest), "already met"
         which = "usable size" if line.n_too_small else "size tried"
@@ -277,8 +246,9 @@ def _from_law(line: Line, target: float) -> Answer:
         message = f"A {goal} needs about {size:,.0f} rows ({_interval(lower, upper, law)})."
         if size > largest:
             message += f" This is extrapolated from sizes up to {largest:,}."
-        if line.rows_per_cluster:
-            message += f" That is about {size / line.rows_per_cluster:,.0f} clusters like these."
+        if study.design.n_groups:
+            rows_per_cluster = study.design.n_rows / study.design.n_groups
+            message += f" That is about {size / rows_per_cluster:,.0f} clusters like these."
     elif law.turns_later and not law.is_narrow:
         size, upper, status = np.nan, np.inf, "too early"
         message = (
@@ -322,9 +292,8 @@ def as_target(target: Any, curve: xr.Dataset) -> float:
         target = np.asarray(target).item()
     if isinstance(target, bool) or not (isinstance(target, Real) and 0 < float(target) < np.inf):
         raise InputError(f"mape must be a positive number, such as 0.02; got {target!r}.")
-    if float(target) >= 1 and (
-        study_of(curve).outcome.has_labels or study_of(curve).outcome.has_risks
-    ):
+    outcome = study_of(curve).outcome
+    if float(target) >= 1 and (outcome.has_labels or outcome.has_risks):
         raise InputError(
             f"mape is a share here, not a percentage, so it must be below 1; got {target!r}. For "
             f"{target:g}%, pass {float(target) / 100:g}."

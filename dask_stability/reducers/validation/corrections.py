@@ -1,4 +1,9 @@
-"""From the refits' scores to a corrected one, and the choice between the ways to do it."""
+"""From the refits' scores to a corrected one, and the choice between the ways to do it.
+
+A calibration slope grows as a model's predictions are shrunk, so refits that were shrunk unlike the
+original measure it in another *unit*. If so, or if a few refits' scores are *wild*, all are put in
+the original's unit, and their median replaces their mean.
+"""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -6,70 +11,19 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtri
 
+from dask_stability.reducers.averages import quantiles
 from dask_stability.study.plan import Array
 
 _TAIL = 0.1  # the central range leaves out this share of the refits on each side
 #: Scores are wild if their standard deviation is this many times what their central range implies.
 #: In simulations, the slopes of plain logistic regression with 30 events stayed below it.
 _WILD = 3.0
-#: Units are unlike if they differ by this factor. Logistic regression of pure noise has about 1.4.
+#: A refit's unit is unlike the original's beyond this factor. A logistic fit to noise has 1.4.
 _UNLIKE = 3.0
-_MEDIAN_ERROR = np.sqrt(np.pi / 2)  # over that of a mean, for normal values
+_MEDIAN_ERROR = np.sqrt(np.pi / 2)  # a median's standard error over a mean's, for normal values
 _TIED = 1e-12  # of the standard deviation: a central range so short is only rounding
-
-
-def moments(scores: Array) -> tuple[Array, Array, Array]:
-    """The mean, standard deviation and number of the scores that are defined."""
-    defined = np.ma.masked_invalid(scores)
-    mean, spread = defined.mean(axis=-2), defined.std(axis=-2, ddof=1)
-    return mean.filled(np.nan), spread.filled(np.nan), defined.count(axis=-2)
-
-
-def quantile(scores: Array, share: float) -> Array:
-    """Of the scores that are defined. Unlike NumPy's, it is silent where there are none."""
-    is_defined = np.isfinite(scores)
-    ordered = np.sort(np.where(is_defined, scores, np.nan), axis=-2)
-    place = share * np.maximum(is_defined.sum(axis=-2, keepdims=True) - 1, 0)
-    below, above = (
-        np.take_along_axis(ordered, whole(place).astype(np.int64), axis=-2)
-        for whole in (np.floor, np.ceil)
-    )
-    return np.asarray((below + (above - below) * (place % 1))[..., 0, :])
-
-
-def central_spread(scores: Array) -> Array:
-    """The standard deviation of a normal distribution with the same central range."""
-    return np.asarray((quantile(scores, 1 - _TAIL) - quantile(scores, _TAIL)) / -ndtri(_TAIL) / 2)
-
-
-def are_wild(scores: Array, comparable: Array) -> Array:
-    """Whether a few refits decide the mean. ``comparable`` is the scores, in a common unit."""
-    spread, usual = moments(scores)[1], central_spread(comparable)
-    return np.asarray((spread > _WILD * usual) & (usual > _TIED * spread))
-
-
-def are_unlike(units: Array) -> Array:
-    """Whether the central range of the refits' units reaches far from the original's, of 1."""
-    low, high = quantile(units, _TAIL), quantile(units, 1 - _TAIL)
-    return np.asarray((low < 1 / _UNLIKE) | (high > _UNLIKE))
-
-
-def deviation(scores: Array, is_wild: Array) -> Array:
-    """The standard deviation, or for wild scores that which their central range implies."""
-    return np.where(is_wild, central_spread(scores), moments(scores)[1])
-
-
-def average(scores: Array, is_wild: Array) -> tuple[Array, Array, Array]:
-    """The mean or else the median, its Monte Carlo error, and the number of refits behind it."""
-    mean, _, n_used = moments(scores)
-    error = deviation(scores, is_wild) / np.sqrt(np.maximum(n_used, 1))
-    centre = np.where(is_wild, quantile(scores, 0.5), mean)
-    return centre, np.where(is_wild, _MEDIAN_ERROR * error, error), n_used
-
-
 METHODS = "auto", "optimism", "oob", ".632", ".632+"
-
-#: How much more hopeful than .632+ the optimism correction may be, in standard deviations of a
+#: How much better than .632+ an optimism-corrected score may be, in standard deviations of a
 #: refit's out-of-bag score. In simulations, logistic regression with signal stayed below this.
 _MOST_HOPE = 0.4
 #: The squared gap between the original and the mean refit, over the refits' variance, below which
@@ -83,8 +37,37 @@ _ROUNDING = 1e-12  # so that methods which agree are not told apart by their las
 _SEEN, _UNSEEN = 0.632, 0.368
 
 
+def moments(scores: Array) -> tuple[Array, Array, Array]:
+    """The mean, standard deviation and number of the scores that are defined."""
+    defined = np.ma.masked_invalid(scores)
+    mean, spread = defined.mean(axis=-2), defined.std(axis=-2, ddof=1)
+    return mean.filled(np.nan), spread.filled(np.nan), defined.count(axis=-2)
+
+
+def _quantiles(scores: Array, *shares: float) -> list[Array]:
+    """Over the refits for which a score is defined."""
+    return quantiles(np.where(np.isfinite(scores), scores, np.nan), shares, axis=-2)
+
+
+def central_spread(scores: Array) -> Array:
+    """The standard deviation of a normal distribution with the same central range."""
+    low, high = _quantiles(scores, _TAIL, 1 - _TAIL)
+    return np.asarray((high - low) / -ndtri(_TAIL) / 2)
+
+
+def are_wild(scores: Array, comparable: Array) -> Array:
+    """Whether a few refits decide the mean. ``comparable`` is the scores, in a common unit."""
+    spread, usual = moments(scores)[1], central_spread(comparable)
+    return np.asarray((spread > _WILD * usual) & (usual > _TIED * spread))
+
+
+def deviation(scores: Array, is_wild: Array) -> Array:
+    """The standard deviation, or for wild scores that which their central range implies."""
+    return np.where(is_wild, central_spread(scores), moments(scores)[1])
+
+
 class Correction(NamedTuple):
-    """Scores by one method. The standard error is that of the Monte Carlo."""
+    """Scores by one method, with their Monte Carlo standard errors."""
 
     apparent: Array
     optimism: Array
@@ -104,15 +87,15 @@ def is_ordinary(draw: Array | None) -> bool:
 
 @dataclass(frozen=True)
 class Evidence:
-    """Scores along the last axis, after any candidates and outputs and, where it says, refits."""
+    """What a correction rests on. Axes are any candidates and outputs, any refits, then scores."""
 
     apparent: Array
-    uninformed: Array
+    uninformed: Array  # the no-information value
     on_resample: Array  # by refit
     on_all_rows: Array  # by refit
     out_of_bag: Array  # by refit
     pooled: Array | None  # the out-of-bag score taken row by row, then its standard error
-    is_pooled: Array
+    is_pooled: Array  # which scores are taken so
     bounds: Array  # the least that each score can be, then the most
     scales: Array
     ignores_pairing: Array
@@ -133,14 +116,15 @@ class Evidence:
         return np.where(self.needs_all_rows, np.nan, self.out_of_bag)
 
     def unit_for(self, method: str) -> Array:
-        """A model that memorises its rows has no telling slope on them, but it has a spread."""
+        """Out of bag it is by spread, as the slope of a model that memorises says nothing."""
         return self.unit_by_slope if method == "optimism" else self.unit_by_spread
 
     def needs_median(self, method: str) -> Array:
         """The ratios whose mean is decided by a few refits, or is not in the original's unit."""
         comparable = self.in_unit(self.unit_for(method), where=self.is_ratio)
         is_wild = are_wild(self.averaged(method), comparable.averaged(method))
-        return np.asarray(self.is_ratio & (is_wild | are_unlike(self.unit_by_spread)))
+        low, high = _quantiles(self.unit_by_spread, _TAIL, 1 - _TAIL)
+        return np.asarray(self.is_ratio & (is_wild | (low < 1 / _UNLIKE) | (high > _UNLIKE)))
 
     def in_unit(self, unit: Array, *, where: Array) -> "Evidence":
         """With some scores as they would be if each refit were shrunk as much as the original.
@@ -156,10 +140,11 @@ class Evidence:
         return replace(self, **converted)
 
     def choose(self, primary: int, *, is_loss: bool, bagged: Array, draw: Array | None) -> str:
-        """Optimism only if the primary score bears it out for all, and the resamples are ordinary.
+        """Return "optimism" if other estimates bear it out for every candidate, and else "oob".
 
-        ``bagged`` holds the primary score of each row's out-of-bag mean prediction, then how far
-        bagging shifts the model. ``draw`` describes the caller's own resamples.
+        ``primary`` is the position of the primary score, which decides. ``bagged`` holds that score
+        for each row's out-of-bag mean prediction, then how far bagging shifts the model. ``draw``
+        is as `is_ordinary` takes it.
         """
         if not is_ordinary(draw):
             return "oob"
@@ -178,7 +163,7 @@ class Evidence:
 
 
 def correct(method: str, evidence: Evidence) -> Correction:
-    """Correct by one method, but to nothing that a score cannot be."""
+    """Correct by one method, and clip the result to each score's range."""
     found = _unbounded(method, evidence)
     kept = np.clip(found.corrected, *evidence.bounds)
     is_moved = np.abs(kept - found.corrected) > 0
@@ -190,7 +175,11 @@ def correct(method: str, evidence: Evidence) -> Correction:
 def _unbounded(method: str, evidence: Evidence) -> Correction:
     apparent, by_median = evidence.apparent, evidence.needs_median(method)
     evidence = evidence.in_unit(evidence.unit_for(method), where=by_median)
-    centre, error, n_used = average(evidence.averaged(method), by_median)
+    by_refit = evidence.averaged(method)
+    mean, _, n_used = moments(by_refit)
+    centre = np.where(by_median, _quantiles(by_refit, 0.5)[0], mean)
+    error = deviation(by_refit, by_median) / np.sqrt(np.maximum(n_used, 1))
+    error = np.where(by_median, _MEDIAN_ERROR * error, error)
     if method == "optimism":
         return Correction(apparent, centre, apparent - centre, error, n_used, by_median)
     assert evidence.pooled is not None

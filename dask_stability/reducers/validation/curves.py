@@ -23,12 +23,12 @@ _ONLY_OF_SCORES = ["optimism", "standard_error", "n_never_out_of_bag"]
 _ONLY_OF_SCORES += ["difference", "difference_lower", "difference_upper"]
 
 
-class Curve(NamedTuple):
-    """A curve as a wide score, and what will ``label`` its part of a validation's result."""
+class CurveScore(NamedTuple):
+    """A calibration or decision curve, validated as a score with one number for each step."""
 
     score: Score
-    label: Callable[[xr.Dataset], xr.Dataset]
-    steps: xr.DataArray | None = None
+    label: Callable[[xr.Dataset], xr.Dataset]  # turns its part of the result into the curve
+    steps: xr.DataArray | None = None  # the predictions at which a calibration curve is read
 
 
 @documented
@@ -80,7 +80,7 @@ def corrected_calibration(
     return curve.label(validation.of(audit, by, curve.steps))
 
 
-def calibration_curve(audit: xr.Dataset, class_label: Any, n_steps: int) -> Curve:
+def calibration_curve(audit: xr.Dataset, class_label: Any, n_steps: int) -> CurveScore:
     steps = calibration_stability(audit, class_label=class_label, n_steps=n_steps)["predicted"]
     bounds = SHARE if _meaning(audit, class_label).has_risks else UNBOUNDED
     score = Score(
@@ -90,16 +90,12 @@ def calibration_curve(audit: xr.Dataset, class_label: Any, n_steps: int) -> Curv
         width=n_steps,
         scale=Scale.LINEAR,
         units=units_of_line,
-        amend=_where_reached,
+        # A subgroup's predictions may cover only some of the steps.
+        amend=lambda apparent, estimates: np.where(np.isnan(apparent), np.nan, estimates),
     )
-    return Curve(
+    return CurveScore(
         score, lambda found: _as_curve(found, "step").assign(predicted=steps.variable), steps
     )
-
-
-def _where_reached(apparent: Array, estimates: Array) -> Array:
-    """A subgroup's predictions may cover only some of the steps."""
-    return np.where(np.isnan(apparent), np.nan, estimates)
 
 
 @documented
@@ -150,7 +146,9 @@ def corrected_decision_curve(
     return curve.label(validation.of(audit, by))
 
 
-def decision_curve(audit: xr.Dataset, thresholds: Any, class_label: Any, by: Any = None) -> Curve:
+def decision_curve(
+    audit: xr.Dataset, thresholds: Any, class_label: Any, by: Any = None
+) -> CurveScore:
     plain = decision_curve_stability(audit, thresholds, class_label=class_label, by=by)
     cuts = plain["threshold"].values
     score = Score(
@@ -167,14 +165,15 @@ def decision_curve(audit: xr.Dataset, thresholds: Any, class_label: Any, by: Any
         found = _as_curve(found, "threshold").assign_coords(threshold=cuts)
         return found.assign({name: plain[name].variable for name in ("treat_all", "treat_none")})
 
-    return Curve(score, label)
+    return CurveScore(score, label)
 
 
 def _without_drift(apparent: Array, estimates: Array) -> Array:
-    """Treating everyone has no optimism, so its correction is only the resamples' luck in events.
+    """Take out of corrected net benefit the resamples' chance differences in prevalence.
 
-    The model shares that luck as far as it treats rows. And if it treats all or none, it is that
-    fixed rule, whatever its refits do.
+    Treating everyone has no optimism, so its correction measures that drift alone. The model has
+    the drift in proportion to the rows that it treats. A model that treats all rows or none gets
+    the net benefit of that rule, whatever its refits do.
     """
     _, everyone, treated = np.split(apparent, 3, axis=-1)
     of_model, of_everyone, rest = np.split(estimates, 3, axis=-1)
@@ -196,7 +195,7 @@ def _meaning(audit: xr.Dataset, class_label: Any) -> Meaning:
 
 
 def _calibration(subset: Subset) -> Array:
-    """To count only the refits that reach a step would pick those that erred outwards."""
+    """A refit's curve is extended to every step, or only those that overshoot would count there."""
     assert subset.whole.steps is not None
     return subset.calibration.at(subset.whole.steps, extends=subset.whole.is_refit)
 
@@ -228,21 +227,19 @@ def _decisions_by_chance(cuts: Array, subset: Subset) -> Array:
 
 
 def _everyone_and_treated(cuts: Array, subset: Subset) -> tuple[Array, Array]:
-    [above], rate = (
-        _above(np.append(cuts, -np.inf), subset, subset.cohort_weights),
-        subset.event_rate,
-    )
+    [above] = _above(np.append(cuts, -np.inf), subset, subset.cohort_weights)
+    rate = subset.event_rate
     # Over the same running sum, so that all rows make a share of exactly 1.
     return rate - (1 - rate) * cuts / (1 - cuts), above[:-1] / above[-1]
 
 
 def scores_with_curves(
-    audit: xr.Dataset, validation: Validation, names: list[str], curves: Sequence[Curve]
+    audit: xr.Dataset, validation: Validation, names: list[str], curves: Sequence[CurveScore]
 ) -> list[xr.Dataset]:
     """The lazy results of `corrected_performance`, then of each corrected curve.
 
-    ``validation`` is that of the scores with these ``names``. The curves must be about the class
-    that they are about, and only one may have steps.
+    ``validation`` is that of the scores with these ``names``. Scores and curves must be about
+    the same class, and only one curve may have steps.
     """
     steps = next((curve.steps for curve in curves if curve.steps is not None), None)
     joint = replace(validation, scores=[*validation.scores, *(curve.score for curve in curves)])

@@ -17,107 +17,11 @@ from dask_stability.reducers.bands import Sums, map_refits, reduce_points, requi
 from dask_stability.reducers.subgroups import by_subgroup, check_enough_for_a_curve
 from dask_stability.reducers.validation.corrections import METHODS, Correction, Evidence, correct
 from dask_stability.reducers.validation.intervals import Confidence, clusters_of, draw_of
-from dask_stability.reducers.views import study_of
 from dask_stability.study.plan import Array
 
 #: A band is taken in strips of about this many predictions, so that its temporaries stay small.
 _STRIP_VALUES = 2**17
 _LEAST_STRIP = 64  # points; with fewer, NumPy's loops are mostly overhead
-
-
-def of_band(
-    meaning: Meaning,
-    scores: Sequence[Score],
-    primary: Score | None,
-    values: Array,
-    counts: Array,
-    y: Array,
-    weights: Array,
-    original: Array,
-) -> dict[str, Any]:
-    """Given a ``primary`` score, this also keeps each row's out-of-bag mean prediction."""
-    strips, width = [], max(_STRIP_VALUES // len(values), _LEAST_STRIP)
-    for start in range(0, len(y), width):
-        at = slice(start, start + width)
-        strip = values[:, at], counts[:, at], y[at], weights[at]
-        sums = _row_by_row(meaning, scores, *strip)
-        strips.append(Sums(sums | _bagged(*strip, original[at]) if primary else sums))
-    return sum(strips[1:], strips[0])
-
-
-def of_all_bands(
-    meaning: Meaning, method: str, primary: Score | None, sums: Sums
-) -> dict[str, Any]:
-    if not sums["weight"] and method != "auto":
-        raise InputError("No row is out of bag in any resample. Use method='optimism'.")
-    totals, influences = (
-        sums[name] / (sums["weight"] or np.nan) for name in ("totals", "influences")
-    )
-    error = influences.std(axis=1, ddof=1) * np.sqrt(influences.shape[1])
-    return {
-        "pooled": [totals, error],
-        "n_never_out_of_bag": sums["n_never_out_of_bag"],
-        "bagged": _score_of_bagged(meaning, primary, sums) if primary else [np.nan, np.nan],
-    }
-
-
-def _row_by_row(
-    meaning: Meaning,
-    scores: Sequence[Score],
-    values: Array,
-    counts: Array,
-    y: Array,
-    weights: Array,
-) -> dict[str, Any]:
-    """Weighted sums of each row's mean out-of-bag loss, and of each refit's influence on that."""
-    is_masked = np.isnan(values if values.ndim == 2 else values[..., 0])
-    is_unseen = (counts == 0) & ~is_masked
-    unseen = is_unseen.astype(np.float64)
-    n_unseen = np.ones(len(unseen)) @ unseen
-    share = 1 / np.maximum(n_unseen, 1)
-    totals, influences = np.zeros(len(scores)), np.zeros((len(scores), len(values)))
-    for i, score in enumerate(scores):
-        if score.per_row is not None:
-            losses = score.per_row(Scored(meaning, y, values, weights))
-            # A product is quicker than a choice, but would keep a NaN.
-            losses = np.where(is_unseen, losses, 0) if np.isnan(losses).any() else losses * unseen
-            by_row = share * losses.sum(axis=0)
-            totals[i] = by_row @ weights
-            influences[i] = losses @ (share * weights) - unseen @ (share * weights * by_row)
-    return {
-        "totals": totals,
-        "influences": influences,
-        "weight": weights[n_unseen > 0].sum(),
-        "n_never_out_of_bag": np.sum(n_unseen == 0),
-    }
-
-
-def _bagged(values: Array, counts: Array, y: Array, weights: Array, original: Array) -> Any:
-    """Each row's out-of-bag mean prediction, and two sums over rows that `Evidence.choose` needs.
-
-    ``shift`` is the squared gap between the mean refit and the original, less its sampling
-    variance. ``variance`` is that between refits.
-    """
-    unseen, gaps = (counts == 0).astype(np.float64), values - original
-    n_unseen = unseen.sum(axis=0)
-    by_class = np.moveaxis(gaps.reshape(*unseen.shape, -1), 2, 0)
-    totals = np.array([np.einsum("bi,bi->i", unseen, column) for column in by_class])
-    unseen_gap = (totals / np.where(n_unseen, n_unseen, np.nan)).T.reshape(original.shape)
-    shift = np.sum(gaps.mean(axis=0) ** 2)
-    variance = (np.vdot(gaps, gaps) - len(gaps) * shift) / (len(gaps) - 1)
-    rows = {"y": [y], "values": [original + unseen_gap], "weights": [weights]}
-    return rows | {"shift": shift - variance / len(gaps), "variance": variance}
-
-
-def _score_of_bagged(meaning: Meaning, primary: Score, sums: Sums) -> list[float]:
-    if meaning.has_labels or not sums["variance"] > 0:
-        return [np.nan, np.nan]
-    y, values, weights = (np.concatenate(sums[name]) for name in ("y", "values", "weights"))
-    bagged = Scored(meaning, y, values, weights)
-    [score] = measured([primary], Subset.of_all(bagged.rows(bagged.usable() & (y == y))))
-    return [score, sums["shift"] / sums["variance"]]
-
-
 _METHOD_TYPE = "U8"  # text with room for the longest name of a method
 _TYPES = {"n_refits_used": int, "by_median": bool}  # other figures are floats
 _DIFFERENCES = "difference", "difference_lower", "difference_upper"
@@ -131,7 +35,7 @@ _KEEP_CENSORING = (
 
 @dataclass(frozen=True)
 class Validation:
-    """What is asked for. Results lie along ``score``, where a curve takes one place a step."""
+    """The scores to correct, and how. Along ``score``, a curve takes one place for each step."""
 
     meaning: Meaning
     scores: Sequence[Score]
@@ -148,7 +52,7 @@ class Validation:
 
         The method is chosen on all rows, so every subgroup, score and curve gets the same.
         """
-        scheme = study_of(audit).design.scheme
+        scheme = views.study_of(audit).design.scheme
         if scheme.is_subsample and self.method not in ("auto", "oob"):
             raise InputError(
                 f"method={self.method!r} needs bootstrap resamples, but this audit has "
@@ -159,7 +63,8 @@ class Validation:
         if primary is not None and primary not in scores:
             scores.append(primary)
         shared = draw_of(audit, _counts_of(audit))
-        gathered = self._gather(audit, scores, steps, primary) if scores else {}
+        reading = _Reading(self.meaning, scores, self.method, primary)
+        gathered = reading.gather(audit, steps) if scores else {}
         shared["method"] = xr.DataArray(np.array(self.method, _METHOD_TYPE))
         if primary is not None:
             choose = partial(_choose, scores, primary)
@@ -175,50 +80,8 @@ class Validation:
     ) -> xr.Dataset:
         event = None if self.meaning.has_labels else self.meaning.event_label
         check_enough_for_a_curve(part, event, what="a score")
-        return self._figures(
-            part, self.scores, self._gather(part, self.scores, steps, None) | shared
-        )
-
-    def _gather(
-        self,
-        audit: xr.Dataset,
-        scores: Sequence[Score],
-        steps: xr.DataArray | None,
-        primary: Score | None,
-    ) -> dict[str, xr.DataArray]:
-        """Read the predictions; given a ``primary`` score, enough of them to choose a method."""
-        meaning, method = self.meaning, self.method
-        refits, original, y = _what_is_scored(audit, meaning)
-        counts, weights = _counts_of(audit), views.weights_of(audit)
-        rows = {"y": y, "weights": weights} | _censoring_of(audit, meaning)
-        if steps is not None:
-            rows["steps"] = steps
-        width = sum(score.width for score in scores)
-        each_refit = partial(_of_refit, meaning, scores, method, list(rows))
-        by_refit = map_refits(
-            [refits, counts, *rows.values()], each_refit, {"of": 6, "score": width}
-        )
-        if meaning.has_risks and "original_labels" in audit:
-            rows["own_labels"] = _as_codes(views.along_points(audit["original_labels"]), meaning)
-        blended = scores if method == ".632+" else [primary]
-        once = partial(_of_original, meaning, scores, blended, list(rows))
-        of_original = map_refits([original, *rows.values()], once, {"figure": 4, "score": width})
-        gathered = {"of_original": of_original, "by_refit": by_refit}
-        if method == "optimism":
-            return gathered
-        # Means over rows are pooled row by row, as Efron's is; other scores go refit by refit.
-        pooled = reduce_points(
-            [refits, counts, y, weights, original],
-            partial(of_band, meaning, scores, primary),
-            partial(of_all_bands, meaning, method, primary),
-            {
-                "pooled": {"part": 2, "measure": len(scores)},
-                "bagged": {"part": 2},
-                "n_never_out_of_bag": {},
-            },
-            counts=["n_never_out_of_bag"],
-        )
-        return gathered | {str(name): array for name, array in pooled.items()}
+        gathered = _Reading(self.meaning, self.scores, self.method).gather(part, steps)
+        return self._figures(part, self.scores, gathered | shared)
 
     def _figures(
         self, audit: xr.Dataset, scores: Sequence[Score], gathered: dict[str, xr.DataArray]
@@ -243,6 +106,159 @@ class Validation:
         return result.drop_vars(["out_of_bag", "event"], errors="ignore")
 
 
+@dataclass(frozen=True)
+class _Reading:
+    """Reads the predictions for these scores, as far as the method of correction needs them."""
+
+    meaning: Meaning
+    scores: Sequence[Score]
+    method: str
+    primary: Score | None = None  # the score by which a method is to be chosen, if one is
+
+    def gather(self, audit: xr.Dataset, steps: xr.DataArray | None) -> dict[str, xr.DataArray]:
+        """The lazy arrays from which `_evidence` is made."""
+        meaning = self.meaning
+        refits, original = views.predictions_of(audit)
+        y = views.outcome_of(audit)
+        if meaning.has_labels:
+            refits, original = _as_codes(refits, meaning), _as_codes(original, meaning)
+        elif meaning.has_risks and "classes" not in refits.dims:
+            refits, original = refits.expand_dims("classes"), original.expand_dims("classes")
+        elif meaning.has_risks and np.any(meaning.classes != audit["classes"].values):
+            refits, original = (array.sel(classes=meaning.classes) for array in (refits, original))
+        y = y if meaning.classes is None else _as_codes(y, meaning)
+        counts, weights = _counts_of(audit), views.weights_of(audit)
+        rows = {"y": y, "weights": weights} | _censoring_of(audit, meaning)
+        if steps is not None:
+            rows["steps"] = steps
+        width = sum(score.width for score in self.scores)
+        each_refit = partial(self._of_refit, list(rows))
+        by_refit = map_refits(
+            [refits, counts, *rows.values()], each_refit, {"of": 6, "score": width}
+        )
+        if meaning.has_risks and "original_labels" in audit:
+            rows["own_labels"] = _as_codes(views.along_points(audit["original_labels"]), meaning)
+        once = partial(self._of_original, list(rows))
+        of_original = map_refits([original, *rows.values()], once, {"figure": 4, "score": width})
+        gathered = {"of_original": of_original, "by_refit": by_refit}
+        if self.method == "optimism":
+            return gathered
+        # Means over rows are pooled row by row, as Efron's is; other scores go refit by refit.
+        pooled = reduce_points(
+            [refits, counts, y, weights, original],
+            self._of_band,
+            self._of_all_bands,
+            {
+                "pooled": {"part": 2, "measure": len(self.scores)},
+                "bagged": {"part": 2},
+                "n_never_out_of_bag": {},
+            },
+            counts=["n_never_out_of_bag"],
+        )
+        return gathered | {str(name): array for name, array in pooled.items()}
+
+    def _of_original(self, names: Sequence[str], predicted: Array, *rows: Any) -> Array:
+        """The apparent scores, the no-information values that are needed, and the two units."""
+        scores, by_row = self.scores, dict(zip(names, rows, strict=True))
+        blended = scores if self.method == ".632+" else [self.primary]
+        whole = Scored(self.meaning, values=predicted, is_refit=False, **by_row)
+        subset = Subset.of_all(whole.rows(whole.usable()))
+        apparent, has_rows = measured(scores, subset), subset.is_present.any()
+        needed = [score for score in scores if has_rows and (score in blended or score.units)]
+        uninformed = [
+            np.full(score.width, score.uninformed(subset) if score in needed else np.nan)
+            for score in scores
+        ]
+        return np.array([apparent, np.hstack(uninformed), *units_of(scores, subset)])
+
+    def _of_refit(self, names: Sequence[str], predicted: Array, counts: Array, *rows: Any) -> Array:
+        """A refit's scores on its resample, on all rows and out of bag, as far as needed."""
+        scores, has_optimism = self.scores, self.method in ("auto", "optimism")
+        whole = Scored(self.meaning, values=predicted, **dict(zip(names, rows, strict=True)))
+        found = np.full((6, sum(score.width for score in scores)), np.nan)
+        if not (is_usable := whole.usable()).all():
+            whole, counts = whole.rows(is_usable), counts[is_usable]
+        # A masked count is NaN, which puts its row in none of the samples.
+        resample = Subset(whole, np.fmax(counts, 0))
+        if has_optimism:
+            found[_ON_RESAMPLE] = measured(scores, resample)
+        wanted = [has_optimism or score.ignores_pairing for score in scores]
+        found[_ON_ALL_ROWS] = measured(scores, Subset(whole, counts >= 0), wanted)
+        unseen = Subset(whole, counts == 0)
+        found[_OUT_OF_BAG] = measured(scores, unseen)
+        found[_UNSEEN_SLOPE] = units_of(scores, unseen)[0]
+        found[_UNITS] = units_of(scores, resample)
+        return found
+
+    def _of_band(
+        self, values: Array, counts: Array, y: Array, weights: Array, original: Array
+    ) -> Sums:
+        strips, width = [], max(_STRIP_VALUES // len(values), _LEAST_STRIP)
+        for start in range(0, len(y), width):
+            at = slice(start, start + width)
+            strip = values[:, at], counts[:, at], y[at], weights[at]
+            sums = self._row_by_row(*strip)
+            strips.append(Sums(sums | _bagged(*strip, original[at]) if self.primary else sums))
+        return sum(strips[1:], strips[0])
+
+    def _row_by_row(self, values: Array, counts: Array, y: Array, weights: Array) -> dict[str, Any]:
+        """Weighted sums of each row's mean out-of-bag loss, and of each refit's influence on it."""
+        is_masked = np.isnan(values if values.ndim == 2 else values[..., 0])
+        is_unseen = (counts == 0) & ~is_masked
+        unseen = is_unseen.astype(np.float64)
+        n_unseen = np.ones(len(unseen)) @ unseen
+        share = 1 / np.maximum(n_unseen, 1)
+        totals = np.zeros(len(self.scores))
+        influences = np.zeros((len(self.scores), len(values)))
+        for i, score in enumerate(self.scores):
+            if score.per_row is not None:
+                losses = score.per_row(Scored(self.meaning, y, values, weights))
+                # A product is quicker than a choice, but would keep a NaN.
+                losses = (
+                    np.where(is_unseen, losses, 0) if np.isnan(losses).any() else losses * unseen
+                )
+                by_row = share * losses.sum(axis=0)
+                totals[i] = by_row @ weights
+                influences[i] = losses @ (share * weights) - unseen @ (share * weights * by_row)
+        return {
+            "totals": totals,
+            "influences": influences,
+            "weight": weights[n_unseen > 0].sum(),
+            "n_never_out_of_bag": np.sum(n_unseen == 0),
+        }
+
+    def _of_all_bands(self, sums: Sums) -> dict[str, Any]:
+        if not sums["weight"] and self.method != "auto":
+            raise InputError("No row is out of bag in any resample. Use method='optimism'.")
+        weight = sums["weight"] or np.nan
+        totals, influences = sums["totals"] / weight, sums["influences"] / weight
+        error = influences.std(axis=1, ddof=1) * np.sqrt(influences.shape[1])
+        found = {"pooled": [totals, error], "n_never_out_of_bag": sums["n_never_out_of_bag"]}
+        if not self.primary or self.meaning.has_labels or not sums["variance"] > 0:
+            return found | {"bagged": [np.nan, np.nan]}
+        y, values, weights = (np.concatenate(sums[name]) for name in ("y", "values", "weights"))
+        bagged = Scored(self.meaning, y, values, weights)
+        [score] = measured([self.primary], Subset.of_all(bagged.rows(bagged.usable() & (y == y))))
+        return found | {"bagged": [score, sums["shift"] / sums["variance"]]}
+
+
+def _bagged(values: Array, counts: Array, y: Array, weights: Array, original: Array) -> Any:
+    """Each row's out-of-bag mean prediction, and two sums over rows that `Evidence.choose` needs.
+
+    ``shift`` is the squared gap between the mean refit and the original, less its sampling
+    variance. ``variance`` is that between refits.
+    """
+    unseen, gaps = (counts == 0).astype(np.float64), values - original
+    n_unseen = unseen.sum(axis=0)
+    by_class = np.moveaxis(gaps.reshape(*unseen.shape, -1), 2, 0)
+    totals = np.array([np.einsum("bi,bi->i", unseen, column) for column in by_class])
+    unseen_gap = (totals / np.where(n_unseen, n_unseen, np.nan)).T.reshape(original.shape)
+    shift = np.sum(gaps.mean(axis=0) ** 2)
+    variance = (np.vdot(gaps, gaps) - len(gaps) * shift) / (len(gaps) - 1)
+    rows = {"y": [y], "values": [original + unseen_gap], "weights": [weights]}
+    return rows | {"shift": shift - variance / len(gaps), "variance": variance}
+
+
 def _counts_of(audit: xr.Dataset) -> xr.DataArray:
     counts = require(
         audit,
@@ -265,68 +281,8 @@ def _censoring_of(audit: xr.Dataset, meaning: Meaning) -> dict[str, xr.DataArray
     return {"design_weights": design_weights, "exits": exits}
 
 
-def _what_is_scored(
-    audit: xr.Dataset, meaning: Meaning
-) -> tuple[xr.DataArray, xr.DataArray, xr.DataArray]:
-    refits, original = views.predictions_of(audit)
-    y = views.outcome_of(audit)
-    if meaning.has_labels:
-        refits, original = _as_codes(refits, meaning), _as_codes(original, meaning)
-    elif meaning.has_risks and "classes" not in refits.dims:
-        refits, original = refits.expand_dims("classes"), original.expand_dims("classes")
-    elif meaning.has_risks and np.any(meaning.classes != audit["classes"].values):
-        refits, original = (array.sel(classes=meaning.classes) for array in (refits, original))
-    return refits, original, y if meaning.classes is None else _as_codes(y, meaning)
-
-
 def _as_codes(labels: xr.DataArray, meaning: Meaning) -> xr.DataArray:
     return xr.apply_ufunc(meaning.codes, labels, dask="parallelized", output_dtypes=[float])
-
-
-def _of_original(
-    meaning: Meaning,
-    scores: Sequence[Score],
-    blended: Sequence[Score | None],
-    names: Sequence[str],
-    predicted: Array,
-    *rows: Any,
-) -> Array:
-    """The apparent scores, the no-information values that are needed, and the two units."""
-    whole = Scored(meaning, values=predicted, is_refit=False, **dict(zip(names, rows, strict=True)))
-    subset = Subset.of_all(whole.rows(whole.usable()))
-    apparent, has_rows = measured(scores, subset), subset.is_present.any()
-    needed = [score for score in scores if has_rows and (score in blended or score.units)]
-    uninformed = [
-        np.full(score.width, score.uninformed(subset) if score in needed else np.nan)
-        for score in scores
-    ]
-    return np.array([apparent, np.hstack(uninformed), *units_of(scores, subset)])
-
-
-def _of_refit(
-    meaning: Meaning,
-    scores: Sequence[Score],
-    method: str,
-    names: Sequence[str],
-    predicted: Array,
-    counts: Array,
-    *rows: Any,
-) -> Array:
-    """A refit's scores on its resample, on all rows and out of bag, as far as they are needed."""
-    whole = Scored(meaning, values=predicted, **dict(zip(names, rows, strict=True)))
-    found = np.full((6, sum(score.width for score in scores)), np.nan)
-    if not (is_usable := whole.usable()).all():
-        whole, counts = whole.rows(is_usable), counts[is_usable]
-    # A masked count is NaN, which puts its row in none of the samples.
-    resample, has_optimism = Subset(whole, np.fmax(counts, 0)), method in ("auto", "optimism")
-    if has_optimism:
-        found[_ON_RESAMPLE] = measured(scores, resample)
-    wanted = [has_optimism or score.ignores_pairing for score in scores]
-    found[_ON_ALL_ROWS] = measured(scores, Subset(whole, counts >= 0), wanted)
-    unseen = Subset(whole, counts == 0)
-    found[_OUT_OF_BAG], found[_UNSEEN_SLOPE] = measured(scores, unseen), units_of(scores, unseen)[0]
-    found[_UNITS] = units_of(scores, resample)
-    return found
 
 
 def _at_once(
@@ -335,7 +291,7 @@ def _at_once(
     dims: Sequence[Any],
     dtypes: Sequence[Any],
 ) -> Sequence[xr.DataArray]:
-    """One task sees every candidate's scores, which are few, as one choice must serve them all."""
+    """Call ``function`` in one task, on all candidates' scores: one method must serve them all."""
     found = xr.apply_ufunc(
         partial(_by_name, function, list(arrays)),
         *(array.chunk(-1) for array in arrays.values()),
@@ -403,15 +359,11 @@ def _finish(
     confidence = Confidence(method, level, gathered.get("draw"), gathered.get("n_clusters"))
     correction = correct(method, evidence)
     estimates = np.array([correction.corrected, *confidence.limits(correction, evidence)])
-    corrected, *limits = _amended(scores, correction.apparent, estimates)
+    starts = np.cumsum([score.width for score in scores])[:-1]
+    parts = (np.split(figure, starts, axis=-1) for figure in (correction.apparent, estimates))
+    amended = [score.amend(*own) for score, *own in zip(scores, *parts, strict=True)]
+    corrected, *limits = np.concatenate(amended, axis=-1)
     figures = *correction._replace(corrected=corrected), *np.clip(limits, *evidence.bounds)
     if compared is None:
         return figures
     return *figures, *confidence.differences(correction, evidence, *compared)
-
-
-def _amended(scores: Sequence[Score], apparent: Array, estimates: Array) -> Array:
-    starts = np.cumsum([score.width for score in scores])[:-1]
-    parts = (np.split(figure, starts, axis=-1) for figure in (apparent, estimates))
-    amended = [score.amend(*figures) for score, *figures in zip(scores, *parts, strict=True)]
-    return np.concatenate(amended, axis=-1)

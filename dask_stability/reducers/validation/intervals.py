@@ -29,7 +29,7 @@ _NEAREST = 0.1
 
 @dataclass(frozen=True)
 class Scaling:
-    """Takes scores to their scales and back. Each array broadcasts against the scores."""
+    """Transforms scores to the scales of their intervals, and back. Arrays broadcast to scores."""
 
     scales: Array
     least: Array
@@ -52,27 +52,24 @@ class Scaling:
         (has_least, has_most), least, most = self._opened(), self.least, self.most
         with np.errstate(all="ignore"):
             between = least + (most - least) * expit(values)
+            above, below = least + np.exp(values), most - np.exp(-values)
             scores = np.select(
                 [has_least & has_most, has_least, has_most, self.scales == Scale.ASINH],
-                [
-                    between,
-                    least + np.exp(values),
-                    most - np.exp(-values),
-                    np.sinh(values) * self._bend(),
-                ],
+                [between, above, below, np.sinh(values) * self._bend()],
                 values,
             )
         return np.asarray(np.clip(scores, least, most))
 
     def _bend(self) -> Array:
-        """Where ``ASINH`` turns into the log, which would stretch noise that crosses 0.
+        """The size of score at which ``ASINH`` turns from a straight line into a logarithm.
 
-        That is at 1 for an ordinary slope, and far beyond the noise for a model that is all but
-        constant.
+        A logarithm would stretch noise that crosses 0. So this is 1 for an ordinary slope, and far
+        beyond the noise for a model that is all but constant.
         """
         return np.asarray(np.fmax(self.noise, 1) ** 2)
 
     def _opened(self) -> tuple[Array, Array]:
+        """Which scores have their lower bound, and which their upper, moved to infinity."""
         is_open = (self.scales == Scale.OPEN) & (self.least < self.centre)
         is_open &= self.centre < self.most
         return is_open & np.isfinite(self.least), is_open & np.isfinite(self.most)
@@ -87,7 +84,7 @@ _OUT_OF_BAG_INFLATION = np.sqrt(1 / ORDINARY_DRAW[1] - 1)
 
 @dataclass(frozen=True)
 class Confidence:
-    """How far the refits' scores spread gives the width of an interval."""
+    """Confidence intervals, whose width comes from the spread of the refits' scores."""
 
     method: str
     level: float
@@ -95,54 +92,55 @@ class Confidence:
     n_clusters: Array | None  # see clusters_of
 
     def limits(self, correction: Correction, evidence: Evidence) -> tuple[Array, Array]:
-        """On each score's own scale, the corrected score less and plus its reach."""
+        """The corrected score, less and plus its margin of error, on each score's own scale."""
         evidence, centre = _comparable(correction, evidence), correction.corrected[..., None, :]
         noise = central_spread(evidence.out_of_bag)[..., None, :]
         scaling = Scaling(evidence.scales, evidence.bounds[0], evidence.bounds[1], centre, noise)
-        reach = self._reach(correction, evidence, scaling.forward)
+        margin = self._margin(correction, evidence, scaling.forward)
         other = np.where(self._may_be_noise(evidence), evidence.uninformed[..., None, :], centre)
         ends = scaling.forward(centre), scaling.forward(other)
-        lower, upper = np.minimum(*ends) - reach, np.maximum(*ends) + reach
+        lower, upper = np.minimum(*ends) - margin, np.maximum(*ends) + margin
         return scaling.back(lower)[..., 0, :], scaling.back(upper)[..., 0, :]
 
     def differences(
         self, correction: Correction, evidence: Evidence, axis: int, reference: int
     ) -> tuple[Array, Array, Array]:
-        """From the reference along the axis of candidates, which share their resamples."""
+        """Paired differences from the ``reference`` along the axis of candidates, and limits."""
 
         def paired(scores: Array) -> Array:
             return np.asarray(scores - scores.take([reference], axis))
 
-        reach = self._reach(correction, _comparable(correction, evidence), paired)[..., 0, :]
+        margin = self._margin(correction, _comparable(correction, evidence), paired)[..., 0, :]
         difference, span = paired(correction.corrected), evidence.bounds[1] - evidence.bounds[0]
-        lower, upper = (np.clip(difference + step, -span, span) for step in (-reach, reach))
+        lower, upper = (np.clip(difference + step, -span, span) for step in (-margin, margin))
         return difference, lower, upper
 
-    def _reach(
-        self, correction: Correction, evidence: Evidence, view: Callable[[Array], Array]
+    def _margin(
+        self, correction: Correction, evidence: Evidence, transform: Callable[[Array], Array]
     ) -> Array:
-        """Half the width of an interval, when every score is seen through ``view``.
+        """Half the width of an interval, for the scores as ``transform`` gives them.
 
-        A refit's score on all rows is its true score in the bootstrap's world. So its distance
-        from that on the resample, or out of bag, varies as the error of a score does.
+        The bootstrap treats all rows as the population, so a refit's score on them is its true
+        score. The distance from that to its score on the resample, or out of bag, varies as a
+        score's error does.
         """
 
         def variance(by_refit: Array) -> Array:
             is_wild = evidence.is_ratio & are_wild(by_refit, by_refit)
             return np.square(deviation(by_refit, is_wild))[..., None, :]
 
-        on_all_rows, out_of_bag = view(evidence.on_all_rows), view(evidence.out_of_bag)
+        on_all_rows, out_of_bag = transform(evidence.on_all_rows), transform(evidence.out_of_bag)
         multiple = self._quantile() * self._allowance()
         if self.method != "optimism":
             # A resample with many events gives high risks and leaves few events out, which counts
             # the error of O/E twice. The score on all rows takes out the refit's own part.
             varying = np.where(evidence.ignores_pairing, out_of_bag - on_all_rows, out_of_bag)
             return np.asarray(multiple * np.sqrt(variance(varying)))
-        seen = variance(view(evidence.on_resample) - on_all_rows)
+        seen = variance(transform(evidence.on_resample) - on_all_rows)
         unseen = variance(out_of_bag - on_all_rows) / _OUT_OF_BAG_INFLATION**2
         sampling = np.where(np.isnan(unseen), seen, (seen + unseen) / 2)
         apparent, corrected = (
-            view(figure[..., None, :]) for figure in (evidence.apparent, correction.corrected)
+            transform(figure[..., None, :]) for figure in (evidence.apparent, correction.corrected)
         )
         doubt = _DOUBT_OF_OPTIMISM * (apparent - corrected)
         return np.asarray(multiple * np.sqrt(sampling + doubt**2))
@@ -181,12 +179,12 @@ class Confidence:
 
 
 def _comparable(correction: Correction, evidence: Evidence) -> Evidence:
-    """In the unit of their own slopes, refits that were shrunk by chance would look too alike."""
+    """Rescale by spread. Rescaled by their own slopes, the refits would look too alike."""
     return evidence.in_unit(evidence.unit_by_spread, where=correction.by_median)
 
 
 def draw_of(audit: xr.Dataset, counts: xr.DataArray) -> dict[str, xr.DataArray]:
-    """``draw``, as `is_ordinary` takes it, if the resamples are the caller's own."""
+    """``draw``: the mean count and the share of rows left out, unless this is a bootstrap."""
     if study_of(audit).design.is_bootstrap:
         return {}
     return {"draw": reduce_points([counts], _copies, _draw, {"draw": {"part": 2}})["draw"]}

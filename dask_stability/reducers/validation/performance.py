@@ -111,30 +111,22 @@ def validation_of_scores(
 ) -> tuple[Validation, list[str]]:
     """What the arguments of `corrected_performance` ask for, and the names of the scores."""
     meaning = meaning_of(audit, class_label)
-    if scores is None and meaning.classes is None:
-        _refuse_hidden_risks(audit)
+    is_of_callable = study_of(audit).prediction_method == "callable"
+    if scores is None and meaning.classes is None and is_of_callable:
+        outcome = views.outcome_of(audit).values
+        if np.isin(outcome[outcome == outcome], [0, 1]).all():
+            raise InputError(
+                "Every outcome is 0 or 1, but the predictions come from a callable and would be "
+                "scored as a regression. If they are risks, audit FunctionModel(..., "
+                "predicts='risk'). Otherwise name the scores, as in scores=['mse', 'r2']."
+            )
     chosen = choose_scores(by_default(meaning) if scores is None else scores, meaning)
-    validation = Validation(
-        meaning, list(chosen.values()), method, level, reference=_position(audit, reference)
-    )
-    return validation, list(chosen)
-
-
-def _refuse_hidden_risks(audit: xr.Dataset) -> None:
-    """A callable's numbers for an outcome of 0 and 1 may be risks, and nothing says so."""
-    if study_of(audit).prediction_method != "callable":
-        return
-    outcome = views.outcome_of(audit).values
-    if np.isin(outcome[outcome == outcome], [0, 1]).all():
-        raise InputError(
-            "Every outcome is 0 or 1, but the predictions come from a callable and would be scored "
-            "as a regression. If they are risks, audit FunctionModel(..., predicts='risk'). "
-            "Otherwise name the scores, as in scores=['mse', 'r2']."
-        )
+    position = _position(audit, reference)
+    return Validation(meaning, list(chosen.values()), method, level, position), list(chosen)
 
 
 def _position(audit: xr.Dataset, reference: Any) -> int | None:
-    """Of the reference among the candidates, if there are any."""
+    """Where the reference is among the candidates; None for an audit of one model."""
     if "candidate" not in views.predictions_of(audit)[0].dims:
         if reference is not None:
             raise InputError("reference names a candidate, but the audit has one model.")
