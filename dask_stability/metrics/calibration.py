@@ -10,7 +10,7 @@ from scipy.special import logit
 
 from dask_stability.study.plan import Array
 
-_FIRST_ROWS = 256  # which nearly always show that the classes overlap, if they do
+_FIRST_ROWS = 256  # so many nearly always show that the classes overlap, if they do
 _KNOTS = 0.05, 0.35, 0.65, 0.95  # quantiles of the predictions: Harrell's choice for four knots
 _NEWTON_STEPS = 8  # for an offset, before a slower search that cannot fail takes over
 _MOST_STEPS, _MOST_HALVINGS = 100, 30  # a logistic fit that has a maximum needs far fewer
@@ -64,7 +64,7 @@ def offset_for(rate: float, odds: Array, weights: Array) -> float:
 
 
 def logistic_line(basis: Array, y: Array, weights: Array) -> Array:
-    """The intercept and slope on log odds, which are the second row; NaN if there are none."""
+    """The intercept and slope on ``basis``, which is ones and log odds; NaN if classes separate."""
     x, first = basis[1], slice(_FIRST_ROWS)
     if _overlap(x[first], y[first], weights[first]) or _overlap(x, y, weights):
         return logistic_fit(basis, y, weights, guess=np.array([0.0, 1.0]))
@@ -80,10 +80,7 @@ def _overlap(x: Array, y: Array, weights: Array) -> bool:
 
 
 def logistic_fit(basis: Array, y: Array, weights: Array, guess: Array, ridge: float = 0.0) -> Array:
-    """Maximise the likelihood, with one basis function to a row; NaN if there is no maximum.
-
-    ``guess`` only saves time.
-    """
+    """Logistic regression on the rows of ``basis``, from ``guess``; NaN if there is no maximum."""
     from dask_stability.metrics.compiled import likelihood  # on demand: Numba is slow to import
 
     weights = weights * (len(y) / weights.sum())

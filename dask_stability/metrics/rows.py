@@ -16,9 +16,7 @@ from dask_stability.metrics.calibration import (
     logistic_line,
     surprise,
 )
-from dask_stability.study.outcomes import (
-    Outcome,
-)
+from dask_stability.study.outcomes import Outcome
 from dask_stability.study.plan import Array
 
 
@@ -67,7 +65,7 @@ class Meaning:
 
 
 def exit_order(time: Array, had_event: Array) -> Array:
-    """Number the ends of follow-up in order: an event is even, and a censoring then is the next."""
+    """Rank the ends of follow-up in time. Events get even ranks, just before tied censorings."""
     return np.asarray(2 * np.unique(time, return_inverse=True)[1] + (had_event == 0), np.int64)
 
 
@@ -125,7 +123,7 @@ class Scored:
 
     @cached_property
     def labels(self) -> Array:
-        """The predicted classes. They are never guessed."""
+        """The predicted classes; refused if the model would not predict its most probable one."""
         labels = self.meaning.kind.predicted_classes(self.values, self.meaning.n_classes)
         if self.own_labels is not None and (labels != self.own_labels).any():
             raise InputError(
@@ -162,7 +160,7 @@ class Scored:
 
     @cached_property
     def ranking(self) -> tuple[Array, Array, Array]:
-        """The rows in order of risk; and in that order, where the risk rises, and the events."""
+        """The order of the rows by risk; and in that order, where risk rises, and the events."""
         order, risk = _sorted(self.risk)
         return order, np.append(True, risk[1:] != risk[:-1]), self.happened.take(order)
 
@@ -178,7 +176,7 @@ def _sorted(values: Array) -> tuple[Array, Array]:
     """The order of some numbers, and the numbers in it, in a third of the time of ``argsort``.
 
     Each one's position replaces its last bits, so that a plain sort carries it along. That leaves
-    negative numbers reversed and the very closest mixed, which a merge of runs quickly mends.
+    negative numbers reversed and the very closest mixed, which a stable sort quickly mends.
     """
     last_bits = (1 << len(values).bit_length()) - 1
     order = np.asarray(values, np.float64).view(np.int64) & ~last_bits
@@ -246,7 +244,7 @@ class Subset:
 
     @cached_property
     def calibration(self) -> SmoothCurve:
-        """The one smooth fit of the outcome on the prediction."""
+        """A smooth fit of the outcome on the prediction, which the ICI and the curve share."""
         rows, meaning = self.whole, self.whole.meaning
         if not meaning.has_risks:
             return fit_curve(rows.values, rows.y, self.weights, least_risk=None)
@@ -254,5 +252,5 @@ class Subset:
 
     @cached_property
     def recalibration(self) -> Array:
-        """The intercept and slope of the one logistic fit of the outcome on the log odds."""
+        """The intercept and slope of a logistic fit of the outcome on the log odds."""
         return logistic_line(self.whole.line_basis, self.whole.happened, self.weights)

@@ -182,7 +182,7 @@ def _pos_label(function: Any) -> Any:
 
 
 def _named_labels(function: Any) -> dict[str, Any]:
-    """The arguments by which the user has pointed a function at some classes."""
+    """The function's ``pos_label`` and ``labels``, as far as the user has set them."""
     given = dict(getattr(function, "keywords", {}))
     if not _is_sklearns(function):
         given["pos_label"] = _pos_label(function)
@@ -227,7 +227,7 @@ def _coding_and_column(
 ) -> tuple[bool, int | None]:
     """Whether a function of ``(y_true, y_pred)`` gets outcomes of 0 and 1, and whose risk it gets.
 
-    Unless they ``must_code``, outcomes are coded only where the event ``is_known`` and the function
+    Unless ``must_code``, outcomes are coded only where the event ``is_known`` and the function
     names no class of its own.
     """
     assert meaning.classes is not None
@@ -344,7 +344,7 @@ class _Metric:
         return float(self.function(y, predicted, **weights))
 
     def of_subset(self, subset: Subset) -> float:
-        """NaN where these rows leave the score undefined, by its own account."""
+        """The score, or NaN if the function warns that these rows leave it undefined."""
         rows = subset.rows
         n_wanted = 2 if self.is_coded else rows.meaning.n_classes
         lacks_class = len(np.unique(rows.happened if self.is_coded else rows.y)) < n_wanted

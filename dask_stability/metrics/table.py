@@ -53,7 +53,7 @@ class Score:
     units: Callable[[Subset], Any] | None = None
     ignores_pairing: bool = False  # whether shuffling the outcomes would leave it as it is
     needs_all_rows: bool = False  # whether it is biased out of bag, and so not given there
-    #: From the apparent numbers and a stack of the corrected, lower and upper ones, a better stack.
+    #: A last adjustment to the stacked corrected, lower and upper numbers, given the apparent ones.
     amend: Callable[[Array, Array], Array] = lambda apparent, estimates: estimates
 
 
@@ -328,7 +328,7 @@ SCORES = (
         needs_all_rows=True,  # a curve through fewer rows is noisier, and noise adds to a gap
     ),
 )
-#: For a score's words, which do not depend on the predictions that it is of.
+#: For looking up a score's words, which are the same for all scores of one name.
 BY_NAME = {score.name: score for score in SCORES}
 #: The first of these that suits the predictions is their primary score.
 _PRIMARY = "auc", "r2", "brier", "accuracy"
@@ -359,7 +359,7 @@ def suited(meaning: Meaning) -> dict[str, Score]:
 
 
 def default_names(meaning: Meaning) -> list[str]:
-    """The few that the kind of outcome asks for."""
+    """The scores that `corrected_performance` gives by default for this kind of outcome."""
     return [name for name in meaning.kind.scores if name in suited(meaning)]
 
 
@@ -400,7 +400,7 @@ def measured(scores: Sequence[Score], subset: Subset, wanted: Sequence[bool] = (
 
 
 def units_of(scores: Sequence[Score], subset: Subset) -> Array:
-    """Two rows that lie as `measured` does, with NaN for a score that has no units."""
+    """`Score.units` as two rows, laid out as by `measured`, with NaN for a score that has none."""
     has_rows = subset.is_present.any()
     units = [score.units(subset) if score.units and has_rows else [np.nan] * 2 for score in scores]
     return np.repeat(units, [score.width for score in scores], axis=0).T

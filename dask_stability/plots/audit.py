@@ -13,18 +13,11 @@ from dask_stability.docstrings import documented
 from dask_stability.errors import check_count
 from dask_stability.plots import style
 from dask_stability.plots.style import Sketch
+from dask_stability.reducers import views
 from dask_stability.reducers.bands import read_again
 from dask_stability.reducers.instability.intervals import LEVEL, instability_interval
 from dask_stability.reducers.instability.summary import instability
-from dask_stability.reducers.views import (
-    Result,
-    as_dataset,
-    compared,
-    is_out_of_bag,
-    numbers_of,
-    one_class,
-    study_of,
-)
+from dask_stability.reducers.views import Result, as_dataset, study_of
 from dask_stability.study.plan import Array
 
 _MOST_VALUES = 2_000_000  # that a plot brings into memory
@@ -40,19 +33,18 @@ def _sampled(
     refits: xr.DataArray, reference: xr.DataArray, n_points: int, n_values: int, seed: Any
 ) -> tuple[Array, Array]:
     """The first refits at some random points, lazily."""
-    count = min(refits.sizes["point"], n_points)
-    points = np.sort(
-        np.random.default_rng(seed).choice(refits.sizes["point"], count, replace=False)
-    )
+    n_all = refits.sizes["point"]
+    count = min(n_all, n_points)
+    points = np.sort(np.random.default_rng(seed).choice(n_all, count, replace=False))
     first = refits.variable.isel(refit=slice(max(2, n_values // count)))
     if first.chunks is not None and len(first.chunksizes["point"]) > 1:
-        first = first.copy(data=read_again(first.data))  # or tiles would wait for other reducers
+        first = first.copy(data=read_again(first.data))  # or chunks would wait in memory
     chosen = first.isel(point=points)
     return chosen.transpose("refit", "point").data, reference.variable[points].data
 
 
 def _smoothed(x: Array, bounds: Array, n_bins: int) -> tuple[Array, Array]:
-    """Smooth how far each point's bounds lie from its ``x``, from the least x to the greatest.
+    """Smooth how far each point's bounds lie from its ``x``, by local linear regression.
 
     Each node gets a straight line through its neighbours, about two bins' worth of them.
     """
@@ -125,9 +117,8 @@ def plot_prediction_instability(
     >>> ax.get_xlabel(), ax.get_ylabel()
     ('Original prediction', 'Refitted prediction')
     """
-    result = as_dataset(result)
     sketch = prediction_instability(
-        result,
+        as_dataset(result),
         class_label,
         max_points=max_points,
         random_state=random_state,
@@ -149,42 +140,34 @@ def prediction_instability(
     audit = style.one_model(result)
     if study_of(audit).outcome.has_labels:
         n_points = max(10_000, _MOST_VALUES // audit.sizes["refit"])
-        sample = _sampled(*compared(audit), n_points, _MOST_VALUES, random_state)
+        sample = _sampled(*views.compared(audit), n_points, _MOST_VALUES, random_state)
         return Sketch(sample, partial(_draw_label_moves, audit))
-    refits, reference, event = numbers_of(audit, class_label)
+    refits, reference, event = views.numbers_of(audit, class_label)
     n_points = check_count("max_points", max_points, 1)
-    interval = instability_interval(one_class(audit, event)).to_dataarray() if band else None
+    interval = instability_interval(views.one_class(audit, event)).to_dataarray() if band else None
     sample = _sampled(refits, reference, n_points, _MOST_DOTS, random_state)
-    return Sketch((*sample, interval), partial(_draw_predictions, audit, event, n_bins))
 
+    def draw(ax: Axes, dots: Array, base: Array, interval: xr.DataArray | None) -> Axes:
+        x = np.broadcast_to(base, dots.shape)
+        alpha = style.faintness(max(np.sum(~np.isnan(dots)), 1), 300)
+        ax.scatter(x, dots, s=7, c=style.BLUE, alpha=alpha, lw=0, rasterized=True)
+        ax.scatter([], [], s=12, c=style.BLUE, lw=0, label="One refit at one point")
+        if interval is not None:
+            *bounds, centres = interval.sel(variable=["lower", "upper", "original"]).values
+            centres[np.isnan(bounds[0])] = np.nan
+            nodes, edges = _smoothed(centres, np.array(bounds), n_bins)
+            low, high = edges if event is None else np.clip(edges, 0, 1)
+            marker = "_" if len(nodes) < 5 else ""
+            label = f"{LEVEL:.0%} interval of a point, smoothed"
+            ax.plot(nodes, low, color=style.RED, marker=marker, label=label)
+            ax.plot(nodes, high, color=style.RED, marker=marker)
+        start = np.nanmin(base)
+        ax.axline((start, start), slope=1, color="black", ls="--", lw=1, label="No change")
+        what = style.quantity(audit, event)
+        y_label = f"{'Out-of-bag' if views.is_out_of_bag(audit) else 'Refitted'} {what}"
+        return style.finish(ax, style.reference(audit, what), y_label, "upper left")
 
-def _draw_predictions(
-    audit: xr.Dataset,
-    event: Any,
-    n_bins: int,
-    ax: Axes,
-    dots: Array,
-    base: Array,
-    interval: xr.DataArray | None,
-) -> Axes:
-    x = np.broadcast_to(base, dots.shape)
-    alpha = style.faintness(max(np.sum(~np.isnan(dots)), 1), 300)
-    ax.scatter(x, dots, s=7, c=style.BLUE, alpha=alpha, lw=0, rasterized=True)
-    ax.scatter([], [], s=12, c=style.BLUE, lw=0, label="One refit at one point")
-    if interval is not None:
-        *bounds, centres = interval.sel(variable=["lower", "upper", "original"]).values
-        centres[np.isnan(bounds[0])] = np.nan
-        nodes, band = _smoothed(centres, np.array(bounds), n_bins)
-        low, high = band if event is None else np.clip(band, 0, 1)
-        marker = "_" if len(nodes) < 5 else ""
-        label = f"{LEVEL:.0%} interval of a point, smoothed"
-        ax.plot(nodes, low, color=style.RED, marker=marker, label=label)
-        ax.plot(nodes, high, color=style.RED, marker=marker)
-    start = np.nanmin(base)
-    ax.axline((start, start), slope=1, color="black", ls="--", lw=1, label="No change")
-    what = style.quantity(audit, event)
-    y_label = f"{'Out-of-bag' if is_out_of_bag(audit) else 'Refitted'} {what}"
-    return style.finish(ax, style.reference(audit, what), y_label, "upper left")
+    return Sketch((*sample, interval), draw)
 
 
 def _name_ticks(axis: Any, classes: Any) -> None:
@@ -208,8 +191,8 @@ def _draw_label_moves(audit: xr.Dataset, ax: Axes, values: Array, base: Array) -
         colour = "white" if share > 55 else "black"
         text = f"{share:.0f}" if share >= 0.5 else ""
         ax.text(column, row, text, ha="center", va="center", color=colour, size="small")
-    _name_ticks(ax.xaxis, classes.astype(audit["original"].dtype))
-    _name_ticks(ax.yaxis, classes.astype(audit["original"].dtype))
+    for axis in ax.xaxis, ax.yaxis:
+        _name_ticks(axis, classes.astype(audit["original"].dtype))
     return style.finish(ax, style.reference(audit, "class"), "Refitted class", legend=None)
 
 
@@ -238,47 +221,45 @@ def plot_mape_by_prediction(
     >>> ax.get_ylabel()
     'Mean absolute prediction error (MAPE)'
     """
-    result = as_dataset(result)
-    return mape_by_prediction(result, class_label, n_bins=n_bins).plot(ax)
+    return mape_by_prediction(as_dataset(result), class_label, n_bins=n_bins).plot(ax)
 
 
 def mape_by_prediction(
     result: xr.Dataset, class_label: Any, *, n_bins: int = _N_MAPE_BINS
 ) -> Sketch:
     audit, event = style.one_model(result), None
-    if not study_of(audit).outcome.has_labels:
-        event = numbers_of(audit, class_label).event
-        audit = one_class(audit, event)
-    needs = instability(audit, ["mape_per_point"])["mape_per_point"].data, compared(audit)[1].data
-    return Sketch(needs, partial(_draw_mape, audit, event, n_bins))
+    if not (is_labels := study_of(audit).outcome.has_labels):
+        event = views.numbers_of(audit, class_label).event
+        audit = views.one_class(audit, event)
 
+    def draw(ax: Axes, mape: Array, base: Array) -> Axes:
+        has_mape = ~np.isnan(mape)
+        mape, base = mape[has_mape], base[has_mape]
+        if is_labels:
+            base, classes = pd.factorize(base.astype(audit["original"].dtype), sort=True)
+            _name_ticks(ax.xaxis, classes)
+        bins = _bins(base, len(classes) if is_labels else n_bins)
+        x = [base[rows].mean() for rows in bins]
+        means = [mape[rows].mean() for rows in bins]
+        upper = [np.quantile(mape[rows], 0.9) for rows in bins]
+        look: dict[str, Any] = {"ls": "" if is_labels else "-", "ms": 5, "clip_on": False}
+        ax.plot(x, upper, marker="^", color=style.ORANGE, label="90th percentile", **look)
+        ax.plot(x, means, marker="o", color=style.BLUE, label="Mean", **look)
+        overall = mape.mean()
+        ax.axhline(overall, color=style.GREY, ls="--", lw=1, label=f"All points: {overall:.3g}")
+        ax.set_ylim(bottom=0)
+        if is_labels:
+            y_label = f"Share of {style.refitted(audit)} that change the class"
+            return style.finish(ax, style.reference(audit, "class"), y_label)
+        what = style.quantity(audit, event)
+        return style.finish(ax, style.reference(audit, what), _mape_label(audit))
 
-def _draw_mape(
-    audit: xr.Dataset, event: Any, n_bins: int, ax: Axes, mape: Array, base: Array
-) -> Axes:
-    has_mape, is_labels = ~np.isnan(mape), study_of(audit).outcome.has_labels
-    mape, base = mape[has_mape], base[has_mape]
-    if is_labels:
-        base, classes = pd.factorize(base.astype(audit["original"].dtype), sort=True)
-        _name_ticks(ax.xaxis, classes)
-    bins = _bins(base, len(classes) if is_labels else n_bins)
-    x = [base[rows].mean() for rows in bins]
-    means = [mape[rows].mean() for rows in bins]
-    upper = [np.quantile(mape[rows], 0.9) for rows in bins]
-    look: dict[str, Any] = {"ls": "" if is_labels else "-", "ms": 5, "clip_on": False}
-    ax.plot(x, upper, marker="^", color=style.ORANGE, label="90th percentile", **look)
-    ax.plot(x, means, marker="o", color=style.BLUE, label="Mean", **look)
-    ax.axhline(mape.mean(), color=style.GREY, ls="--", lw=1, label=f"All points: {mape.mean():.3g}")
-    ax.set_ylim(bottom=0)
-    if is_labels:
-        y_label = f"Share of {style.refitted(audit)} that change the class"
-        return style.finish(ax, style.reference(audit, "class"), y_label)
-    what = style.quantity(audit, event)
-    return style.finish(ax, style.reference(audit, what), _mape_label(audit))
+    mape = instability(audit, ["mape_per_point"])["mape_per_point"]
+    return Sketch((mape.data, views.compared(audit)[1].data), draw)
 
 
 def _mape_label(audit: xr.Dataset) -> str:
-    return "Out-of-bag MAPE" if is_out_of_bag(audit) else "Mean absolute prediction error (MAPE)"
+    return "Out-of-bag MAPE" if views.is_out_of_bag(audit) else style.MAPE
 
 
 @documented
@@ -314,14 +295,7 @@ def _draw_convergence(audit: xr.Dataset, ax: Axes, each: Array) -> Axes:
     shown = np.unique(np.linspace(min(5, len(each) - 1), len(each), 500).astype(int))
     mean, error = running.mean().loc[shown], running.std().loc[shown] / np.sqrt(shown)
     ax.plot(shown, mean, color=style.BLUE, label="MAPE so far")
-    ax.fill_between(
-        shown,
-        mean - 2 * error,
-        mean + 2 * error,
-        color=style.SKY,
-        alpha=0.35,
-        lw=0,
-        label="± 2 standard errors",
-    )
+    band = mean - 2 * error, mean + 2 * error
+    ax.fill_between(shown, *band, color=style.SKY, alpha=0.35, lw=0, label="± 2 standard errors")
     ax.axhline(each.mean(), color=style.GREY, ls="--", lw=1, label=f"Final: {each.mean():.3g}")
     return style.finish(ax, "Number of refits", _mape_label(audit))

@@ -20,7 +20,7 @@ from dask_stability.reducers.views import as_dataset
 
 _WIDEST_LINEAR = 50  # a ratio of instabilities, beyond which the steadiest would merge at 0
 _MOST_FINELY_TICKED = 2000  # members; beyond it, labels at 2 and 5 as well as 1 would collide
-_INSTABILITY = {"pairwise": "Pairwise instability", "mape": "Mean absolute prediction error (MAPE)"}
+_INSTABILITY = {"pairwise": "Pairwise instability", "mape": style.MAPE}
 
 
 @documented
@@ -56,7 +56,14 @@ def plot_stability_frontier(
         raise InputError(f"metric must be 'instability', 'mape' or 'pairwise'; got {metric!r}.")
     front, ax = pareto_front(table, instability_key=metric), style.axes(ax)
     ax.plot(front[metric], front["score"], color=style.GREY, lw=1, zorder=1, label="Frontier")
-    _draw_families(ax, table, front, metric)
+    looks = zip(cycle(style.SERIES), cycle("os^DvPX"), strict=False)
+    for family, rows in table.groupby("family", sort=False):
+        colour, marker = next(looks)
+        x, y, errors = rows[metric], rows["score"], 2 * rows[f"{metric}_standard_error"]
+        ax.errorbar(x, y, xerr=errors, fmt="none", color=colour, lw=1, zorder=2)
+        faces = np.where(rows.index.isin(front.index), colour, "white")
+        ax.scatter(x, y, s=40, c=faces, marker=marker, edgecolors=colour, zorder=3)
+        ax.scatter([], [], s=40, c=colour, marker=marker, label=style.legend_name(family, 32))
     least, most = table[metric].min(), table[metric].max()
     if least > 0 and most > _WIDEST_LINEAR * least:
         ax.set_xscale("log")
@@ -80,12 +87,6 @@ def _frontier_points(result: Any, metric: str) -> tuple[pd.DataFrame, Mapping[An
     if not given or not all(isinstance(table, pd.DataFrame) for table in given):
         raise InputError("This plot needs scores: pass what stability_frontier returns.")
     tables = [table.assign(family=str(name)) for name, table in result.items()]
-    _refuse_other_units(tables, metric)
-    return pd.concat(tables, ignore_index=True), tables[0].attrs
-
-
-def _refuse_other_units(tables: list[pd.DataFrame], metric: str) -> None:
-    """Tables that share the axes must not be known to measure different things."""
     scores = {table.attrs.get("score_name", "score") for table in tables} - {"score"}
     if len(scores) > 1:
         raise InputError(
@@ -98,26 +99,14 @@ def _refuse_other_units(tables: list[pd.DataFrame], metric: str) -> None:
             "These frontiers differ in instability_metric. Pass metric='mape' or "
             "metric='pairwise', which all of them hold."
         )
-
-
-def _draw_families(ax: Axes, table: pd.DataFrame, front: pd.DataFrame, metric: str) -> None:
-    looks = zip(cycle(style.SERIES), cycle("os^DvPX"), strict=False)
-    for family, rows in table.groupby("family", sort=False):
-        colour, marker = next(looks)
-        x, y, errors = rows[metric], rows["score"], 2 * rows[f"{metric}_standard_error"]
-        ax.errorbar(x, y, xerr=errors, fmt="none", color=colour, lw=1, zorder=2)
-        faces = np.where(rows.index.isin(front.index), colour, "white")
-        ax.scatter(x, y, s=40, c=faces, marker=marker, edgecolors=colour, zorder=3)
-        ax.scatter([], [], s=40, c=colour, marker=marker, label=style.legend_name(family, 32))
+    return pd.concat(tables, ignore_index=True), tables[0].attrs
 
 
 def _annotate(ax: Axes, front: pd.DataFrame, metric: str) -> None:
     """Name frontier points, best first, passing over those whose names would collide."""
     low, high = ax.get_ylim()
-    previous = np.inf
-    for x, y, settings in zip(
-        front[metric], front["score"], front.get("settings", []), strict=False
-    ):
+    previous, names = np.inf, front.get("settings", [])
+    for x, y, settings in zip(front[metric], front["score"], names, strict=False):
         if previous - y > 0.05 * (high - low):
             previous, is_top = y, previous == np.inf
             is_right = (ax.transScale + ax.transLimits).transform((x, y))[0] > 0.6

@@ -1,6 +1,5 @@
 """The stability of classification, calibration and net benefit."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,17 +11,13 @@ from dask_stability.docstrings import documented
 from dask_stability.errors import InputError
 from dask_stability.plots import style
 from dask_stability.plots.style import Sketch
-from dask_stability.reducers.instability import curves as clinical
-from dask_stability.reducers.instability.intervals import classification_instability
-from dask_stability.reducers.views import (
-    CENTRE,
-    Result,
-    as_dataset,
-    is_out_of_bag,
-    numbers_of,
-    study_of,
-    with_centre,
+from dask_stability.reducers import views
+from dask_stability.reducers.instability.curves import (
+    calibration_stability,
+    decision_curve_stability,
 )
+from dask_stability.reducers.instability.intervals import classification_instability
+from dask_stability.reducers.views import Result, as_dataset
 from dask_stability.study.plan import Array
 
 # More curves or dots than these would take longer to draw, and show no more.
@@ -56,41 +51,40 @@ def plot_classification_instability(
     >>> ax.get_ylabel()
     'Share of refits on the other side'
     """
-    result = as_dataset(result)
-    return crossings(result, class_label, threshold=threshold).plot(ax)
+    return crossings(as_dataset(result), class_label, threshold=threshold).plot(ax)
 
 
 def crossings(result: xr.Dataset, class_label: Any, *, threshold: float) -> Sketch:
+    """It needs each point's share and prediction; and for a report, the mean share's error."""
     if np.ndim(threshold):
         raise InputError(f"threshold must be one number; got {threshold!r}.")
     audit = style.one_model(result)
-    _, original, event = numbers_of(audit, class_label)
+    _, original, event = views.numbers_of(audit, class_label)
     found = classification_instability(audit, threshold, class_label=class_label)
     needs = found["classification_instability"].data, original.data, found["standard_error"].data
-    return Sketch(needs, partial(_draw_crossings, audit, event, threshold))
 
+    def draw(ax: Axes, shares: Array, base: Array, _: Array) -> Axes:
+        has_share = ~np.isnan(shares)
+        shares, base = shares[has_share], base[has_share]
+        shown = np.random.default_rng(0).permutation(len(base))[:_MOST_DOTS]
+        alpha = style.faintness(len(shown), 200)
+        dot: dict[str, Any] = {"s": 14, "c": style.BLUE, "lw": 0}
+        ax.scatter(base[shown], shares[shown], alpha=alpha, rasterized=True, **dot)
+        ax.scatter([], [], label=f"One point (mean {shares.mean():.3g})", **dot)
+        ax.axvline(threshold, color="black", ls="--", lw=1, label=f"Threshold {threshold:.3g}")
+        ax.set_ylim(-0.02, 1.02)
+        y_label = f"Share of {style.refitted(audit)} on the other side"
+        x_label = style.reference(audit, style.quantity(audit, event))
+        return style.finish(ax, x_label, y_label, "upper right")
 
-def _draw_crossings(
-    audit: xr.Dataset, event: Any, threshold: float, ax: Axes, shares: Array, base: Array, _: Array
-) -> Axes:
-    has_share = ~np.isnan(shares)
-    shares, base = shares[has_share], base[has_share]
-    shown = np.random.default_rng(0).permutation(len(base))[:_MOST_DOTS]
-    alpha = style.faintness(len(shown), 200)
-    ax.scatter(base[shown], shares[shown], s=14, c=style.BLUE, alpha=alpha, lw=0, rasterized=True)
-    ax.scatter([], [], s=14, c=style.BLUE, lw=0, label=f"One point (mean {shares.mean():.3g})")
-    ax.axvline(threshold, color="black", ls="--", lw=1, label=f"Threshold {threshold:.3g}")
-    ax.set_ylim(-0.02, 1.02)
-    y_label = f"Share of {style.refitted(audit)} on the other side"
-    x_label = style.reference(audit, style.quantity(audit, event))
-    return style.finish(ax, x_label, y_label, "upper right")
+    return Sketch(needs, draw)
 
 
 def _first_refits(result: xr.Dataset) -> xr.Dataset:
     audit = style.one_model(result)
     if audit.sizes["refit"] > _MOST_CURVES:
-        audit = audit.isel(refit=slice(_MOST_CURVES)).drop_vars(CENTRE, errors="ignore")
-    return with_centre(audit)
+        audit = audit.isel(refit=slice(_MOST_CURVES)).drop_vars(views.CENTRE, errors="ignore")
+    return views.with_centre(audit)
 
 
 def _draw_curves(ax: Axes, x: Array, curves: xr.Dataset) -> None:
@@ -100,7 +94,7 @@ def _draw_curves(ax: Axes, x: Array, curves: xr.Dataset) -> None:
     ax.add_collection(LineCollection(list(lines), colors=style.SKY, lw=0.7, alpha=alpha))
     ax.plot(*lines.reshape(-1, 2).T, ls="")  # unseen: a legend avoids lines, but not collections
     where, typical = "", "Original model"
-    if is_out_of_bag(curves):
+    if views.is_out_of_bag(curves):
         where, typical = ", at their out-of-bag rows", "Their mean"
     ax.plot([], [], color=style.SKY, label=f"{len(refits)} refits{where}")
     ax.plot(x, curves["original"], color=style.BLUE, lw=2, label=typical)
@@ -130,32 +124,29 @@ def plot_calibration_stability(
     >>> ax.get_xlabel(), ax.get_ylabel()
     ('Prediction', 'Mean observed outcome')
     """
-    result = as_dataset(result)
-    return calibration(result, class_label).plot(ax)
+    return calibration(as_dataset(result), class_label).plot(ax)
 
 
 def calibration(result: xr.Dataset, class_label: Any) -> Sketch:
     audit = _first_refits(result)
-    curves = clinical.calibration_stability(audit, class_label=class_label, n_steps=100)
-    labels = calibration_labels(audit, numbers_of(audit, class_label).event)
-    return Sketch((curves,), partial(_draw_calibration, labels))
+    curves = calibration_stability(audit, class_label=class_label, n_steps=100)
+    labels = calibration_labels(audit, views.numbers_of(audit, class_label).event)
+
+    def draw(ax: Axes, curves: xr.Dataset) -> Axes:
+        x = curves["predicted"].values
+        _draw_curves(ax, x, curves)
+        ax.axline((x[0], x[0]), slope=1, color="black", ls="--", lw=1, label="Perfect calibration")
+        return style.finish(ax, *labels, "upper left")
+
+    return Sketch((curves,), draw)
 
 
 def calibration_labels(audit: xr.Dataset, event: Any) -> tuple[str, str]:
     if event is None:
         return "Prediction", "Mean observed outcome"
     what = style.quantity(audit, event)
-    return (
-        f"Predicted {what}",
-        f"Observed {what if study_of(audit).outcome.is_censored else 'share'}",
-    )
-
-
-def _draw_calibration(labels: tuple[str, str], ax: Axes, curves: xr.Dataset) -> Axes:
-    x = curves["predicted"].values
-    _draw_curves(ax, x, curves)
-    ax.axline((x[0], x[0]), slope=1, color="black", ls="--", lw=1, label="Perfect calibration")
-    return style.finish(ax, *labels, "upper left")
+    observed = what if views.study_of(audit).outcome.is_censored else "share"
+    return f"Predicted {what}", f"Observed {observed}"
 
 
 @documented
@@ -182,17 +173,25 @@ def plot_decision_curve_stability(
     >>> ax.get_ylabel()
     'Net benefit'
     """
-    result = as_dataset(result)
-    return decision_curves(result, class_label, thresholds=thresholds).plot(ax)
+    return decision_curves(as_dataset(result), class_label, thresholds=thresholds).plot(ax)
 
 
 def decision_curves(result: xr.Dataset, class_label: Any, *, thresholds: Any = None) -> Sketch:
     audit = _first_refits(result)
-    _, original, event = numbers_of(audit, class_label)
+    _, original, event = views.numbers_of(audit, class_label)
     if thresholds is None and event is not None:
         thresholds = thresholds_for(original)
-    curves = clinical.decision_curve_stability(audit, thresholds, class_label=class_label)
-    return Sketch((curves,), partial(_draw_decision_curves, style.quantity(audit, event)))
+    curves = decision_curve_stability(audit, thresholds, class_label=class_label)
+
+    def draw(ax: Axes, curves: xr.Dataset) -> Axes:
+        x = curves["threshold"].values
+        _draw_curves(ax, x, curves)
+        ax.plot(x, curves["treat_all"], color=style.ORANGE, ls="-.", label="Treat all")
+        ax.plot(x, curves["treat_none"], color="black", ls="--", lw=1, label="Treat none")
+        fit_net_benefit(ax, curves[["bootstrap", "treat_all"]])
+        return style.finish(ax, f"Threshold for the {style.quantity(audit, event)}", "Net benefit")
+
+    return Sketch((curves,), draw)
 
 
 def thresholds_for(risks: xr.DataArray) -> Array:
@@ -201,15 +200,6 @@ def thresholds_for(risks: xr.DataArray) -> Array:
 
 
 def fit_net_benefit(ax: Axes, curves: xr.Dataset) -> None:
-    """Show all that is gained, and only the start of the losses, which have no limit."""
+    """Limit the vertical axis to all gains and the start of the losses, which have no bound."""
     top = max(1e-6, *(float(curve.max()) for curve in curves.values()))
     ax.set_ylim(-0.15 * top, 1.08 * top)
-
-
-def _draw_decision_curves(what: str, ax: Axes, curves: xr.Dataset) -> Axes:
-    x = curves["threshold"].values
-    _draw_curves(ax, x, curves)
-    ax.plot(x, curves["treat_all"], color=style.ORANGE, ls="-.", label="Treat all")
-    ax.plot(x, curves["treat_none"], color="black", ls="--", lw=1, label="Treat none")
-    fit_net_benefit(ax, curves[["bootstrap", "treat_all"]])
-    return style.finish(ax, f"Threshold for the {what}", "Net benefit")

@@ -1,6 +1,6 @@
 """Calibration and net benefit as they would be on new data, with their confidence bands."""
 
-from functools import partial
+from itertools import cycle
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -71,8 +71,7 @@ def plot_corrected_calibration(
     >>> ax.get_xlabel(), ax.get_ylabel()
     ('Prediction', 'Mean observed outcome')
     """
-    result = as_dataset(result)
-    audit, codes = _comparable(result, by)
+    audit, codes = _comparable(as_dataset(result), by)
     curves = corrected_calibration(
         audit, method, level=level, class_label=class_label, n_steps=N_STEPS, by=by
     )
@@ -87,11 +86,33 @@ def calibration_from(
     level: float = _LEVEL,
     codes: Array | None = None,
 ) -> Sketch:
-    """Of curves that are made already; ``codes`` are the points' subgroups, if they have any."""
+    """Sketch the result of `corrected_calibration`. ``codes`` gives any subgroup of each point."""
     event = views.numbers_of(audit, class_label).event
     predicted = views.predictions_of(views.one_class(audit, event))[1].transpose(..., "point")
     needs = curves, predicted.data, views.design_weights_of(audit).data
-    return Sketch(needs, partial(_draw_calibration, audit, event, level, codes))
+
+    def draw(ax: Axes, curves: xr.Dataset, predicted: Array, weights: Array) -> Axes:
+        series = _series(curves)
+        _draw_bands(ax, "predicted", series, level)
+        start, end = _span(curves["predicted"].values, are_risks=event is not None)
+        ax.plot([start, end], [start, end], "k--", lw=1, label="Perfect calibration")
+        ax.set_xlim(start, end)
+        shown = _shown(curves).to_dataarray().values
+        low, high = _span(np.append(shown, [start, end]), are_risks=event is not None)
+        # The histogram has a strip of its own below the curves, where the axis has no ticks.
+        ax.set_ylim(low, high)
+        ticks = [tick for tick in ax.get_yticks() if low <= tick <= high]
+        ax.set_yticks(ticks)
+        ax.set_ylim(low - 1.3 * _HISTOGRAM_HEIGHT * (high - low), high + 0.02 * (high - low))
+        if codes is None:
+            samples = [(row, weights) for row in np.atleast_2d(predicted)]
+        else:
+            samples = [(predicted[codes == i], weights[codes == i]) for i in np.unique(codes)]
+        _draw_histograms(ax, (start, end), series, samples)
+        legend = "upper left" if len(series) == 1 else "best"  # small subgroups stray anywhere
+        return style.finish(ax, *clinical.calibration_labels(audit, event), legend)
+
+    return Sketch(needs, draw)
 
 
 @documented
@@ -128,8 +149,7 @@ def plot_corrected_decision_curve(
     >>> ax.get_ylabel()
     'Net benefit'
     """
-    result = as_dataset(result)
-    audit = _comparable(result, by)[0]
+    audit = _comparable(as_dataset(result), by)[0]
     event = views.numbers_of(audit, class_label).event
     if thresholds is None and event is not None:
         original = views.predictions_of(views.one_class(audit, event))[1]
@@ -143,9 +163,25 @@ def plot_corrected_decision_curve(
 def decision_curve_from(
     audit: xr.Dataset, curves: xr.Dataset, class_label: Any, *, level: float = _LEVEL
 ) -> Sketch:
-    """Of curves that are made already."""
+    """Sketch the result of `corrected_decision_curve`."""
     what = style.quantity(audit, views.numbers_of(audit, class_label).event)
-    return Sketch((curves,), partial(_draw_decision_curve, what, level))
+
+    def draw(ax: Axes, curves: xr.Dataset) -> Axes:
+        curves = curves.sortby("threshold")
+        series, x = _series(curves), curves["threshold"].values
+        _draw_bands(ax, "threshold", series, level)
+        first = series[0].curve
+        if "group" in curves.dims:
+            for one in series:
+                ax.plot(x, one.curve["treat_all"], ":", color=one.colour, lw=1.2)
+            ax.plot([], [], ":", color=style.GREY, lw=1.2, label="Treat all, in each subgroup")
+        else:
+            ax.plot(x, first["treat_all"], "-.", color=style.GREY, lw=1.2, label="Treat all")
+        ax.plot(x, first["treat_none"], "k--", lw=1, label="Treat none")
+        clinical.fit_net_benefit(ax, _shown(curves).assign(treat_all=curves["treat_all"]))
+        return style.finish(ax, f"Threshold for the {what}", "Net benefit")
+
+    return Sketch((curves,), draw)
 
 
 def _comparable(result: xr.Dataset, by: Any) -> tuple[xr.Dataset, Array | None]:
@@ -172,18 +208,13 @@ def _series(curves: xr.Dataset) -> list[_Series]:
     else:
         return [_Series(None, curves, style.BLUE, "-")]
     return [
-        _Series(
-            name=style.legend_name(name, 40),
-            curve=curves.isel({dim: at}),
-            colour=style.SERIES[at],
-            dashes=_DASHES[at % len(_DASHES)],
-        )
-        for at, name in enumerate(names)
+        _Series(style.legend_name(name, 40), curves.isel({dim: at}), style.SERIES[at], dashes)
+        for at, (name, dashes) in enumerate(zip(names, cycle(_DASHES)))
     ]
 
 
 def _shown(curves: xr.Dataset) -> xr.Dataset:
-    """Among several curves, the apparent ones would only crowd the plot."""
+    """The variables that are drawn. Among several curves, apparent ones would crowd the plot."""
     names = ["corrected", "lower", "upper"]
     has_several = "group" in curves.dims or "candidate" in curves.dims
     return curves[names if has_several else [*names, "apparent"]]
@@ -204,46 +235,6 @@ def _draw_bands(ax: Axes, along: str, series: list[_Series], level: float) -> No
         ax.plot(curve[along], curve["apparent"], ":", color=style.RED, label="Apparent", zorder=4)
 
 
-def _draw_calibration(
-    audit: xr.Dataset,
-    event: Any,
-    level: float,
-    codes: Array | None,
-    ax: Axes,
-    curves: xr.Dataset,
-    predicted: Array,
-    weights: Array,
-) -> Axes:
-    series = _series(curves)
-    _draw_bands(ax, "predicted", series, level)
-    start, end = _span(curves["predicted"].values, are_risks=event is not None)
-    ax.plot([start, end], [start, end], "k--", lw=1, label="Perfect calibration")
-    ax.set_xlim(start, end)
-    shown = _shown(curves).to_dataarray().values
-    low, high = _span(np.append(shown, [start, end]), are_risks=event is not None)
-    # The histogram has a strip of its own below the curves, where the axis has no ticks.
-    ax.set_ylim(low, high)
-    ticks = [tick for tick in ax.get_yticks() if low <= tick <= high]
-    ax.set_yticks(ticks)
-    ax.set_ylim(low - 1.3 * _HISTOGRAM_HEIGHT * (high - low), high + 0.02 * (high - low))
-    if codes is None:
-        samples = [(row, weights) for row in np.atleast_2d(predicted)]
-    else:
-        samples = [(predicted[codes == at], weights[codes == at]) for at in range(len(series))]
-    _draw_histograms(ax, (start, end), series, samples)
-    legend = "upper left" if len(series) == 1 else "best"  # small subgroups stray anywhere
-    return style.finish(ax, *clinical.calibration_labels(audit, event), legend)
-
-
-def _span(values: Array, *, are_risks: bool) -> tuple[float, float]:
-    """Limits of an axis with a little room; for risks, within 0 and 1."""
-    low, high = float(np.nanmin(values)), float(np.nanmax(values))
-    room = 0.03 * (high - low) or 0.05 * (abs(high) or 1)
-    if are_risks:
-        return 0.0 if low < high / 4 else max(low - room, 0), min(high + room, 1)
-    return low - room, high + room
-
-
 def _draw_histograms(
     ax: Axes, limits: tuple[float, float], series: list[_Series], samples: list[tuple[Array, Array]]
 ) -> None:
@@ -260,16 +251,10 @@ def _draw_histograms(
         ax.plot([], [], color=style.GREY, lw=0.9, label=_HISTOGRAM)
 
 
-def _draw_decision_curve(what: str, level: float, ax: Axes, curves: xr.Dataset) -> Axes:
-    curves = curves.sortby("threshold")
-    series, x = _series(curves), curves["threshold"].values
-    _draw_bands(ax, "threshold", series, level)
-    if "group" in curves.dims:
-        for one in series:
-            ax.plot(x, one.curve["treat_all"], ":", color=one.colour, lw=1.2)
-        ax.plot([], [], ":", color=style.GREY, lw=1.2, label="Treat all, in each subgroup")
-    else:
-        ax.plot(x, series[0].curve["treat_all"], "-.", color=style.GREY, lw=1.2, label="Treat all")
-    ax.plot(x, series[0].curve["treat_none"], "k--", lw=1, label="Treat none")
-    clinical.fit_net_benefit(ax, _shown(curves).assign(treat_all=curves["treat_all"]))
-    return style.finish(ax, f"Threshold for the {what}", "Net benefit")
+def _span(values: Array, *, are_risks: bool) -> tuple[float, float]:
+    """Limits of an axis with a little room; for risks, within 0 and 1."""
+    low, high = float(np.nanmin(values)), float(np.nanmax(values))
+    room = 0.03 * (high - low) or 0.05 * (abs(high) or 1)
+    if are_risks:
+        return 0.0 if low < high / 4 else max(low - room, 0), min(high + room, 1)
+    return low - room, high + room

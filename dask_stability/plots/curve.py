@@ -80,7 +80,9 @@ def plot_stability_curve(
             _extend(ax, line, end, colour, has_band=len(lines) <= _MOST_BANDS)
     is_marked = metric != "score" and any(line.n_too_small for line in lines)
     if is_marked:
-        _mark_constant_fits(ax, lines, metric)
+        unused = [line.curve.isel(train_size=slice(line.n_too_small)) for line in lines]
+        x, y = (np.concatenate([each[name] for each in unused]) for name in ("train_size", metric))
+        ax.plot(x, y, "kx", ms=10, zorder=4, label="Left out: constant fits")
     if is_extended:
         if any(line.has_law and not line.law.peaks_later for line in lines):
             ax.plot([], [], "--", color=style.GREY, label="Extrapolated")
@@ -88,7 +90,10 @@ def plot_stability_curve(
             ax.fill_between([], [], [], color=style.GREY, alpha=0.15, lw=0, label="95% band")
         ax.axvline(n_rows, color=style.GREY, ls=":", lw=1, label=f"The data: {n_rows:,} rows")
     if mape is not None:
-        _mark_target(ax, mape, needed)
+        ax.axhline(mape, color="black", lw=0.8, label=f"Target: {mape:g}")
+    if reached := [size for size in needed if not np.isnan(size)]:
+        label = f"Needed: {reached[0]:,.0f} rows" if len(needed) == 1 else "Rows needed"
+        ax.plot(reached, np.full(len(reached), mape), "k*", ms=11, zorder=4, label=label)
     ax.set_xscale("log")
     _plain_ticks(ax.xaxis, "{x:,.0f}")
     if metric != "score" and not (figures[metric] <= 0).any():
@@ -99,6 +104,7 @@ def plot_stability_curve(
 
 
 def _extend(ax: Axes, line: Line, end: float, colour: str, *, has_band: bool) -> None:
+    """Draw the extrapolation of one line, and its band, up to the size ``end``."""
     law = line.law
     steps = np.geomspace(law.sizes[0], min(end, law.furthest), _N_STEPS)
     sizes = np.union1d(steps, law.sizes)
@@ -107,20 +113,6 @@ def _extend(ax: Axes, line: Line, end: float, colour: str, *, has_band: bool) ->
         ax.plot(sizes[is_beyond], band.middle[is_beyond], "--", color=colour)
     if has_band:
         ax.fill_between(sizes, band.lower, band.upper, color=colour, alpha=0.15, lw=0)
-
-
-def _mark_constant_fits(ax: Axes, lines: list[Line], metric: str) -> None:
-    left_out = [line.curve.isel(train_size=slice(line.n_too_small)) for line in lines]
-    sizes = np.concatenate([part["train_size"].values for part in left_out])
-    values = np.concatenate([part[metric].values for part in left_out])
-    ax.plot(sizes, values, "kx", ms=10, zorder=4, label="Left out: constant fits")
-
-
-def _mark_target(ax: Axes, mape: float, needed: list[float]) -> None:
-    ax.axhline(mape, color="black", lw=0.8, label=f"Target: {mape:g}")
-    if reached := [size for size in needed if not np.isnan(size)]:
-        label = f"Needed: {reached[0]:,.0f} rows" if len(needed) == 1 else "Rows needed"
-        ax.plot(reached, [mape] * len(reached), "k*", ms=11, zorder=4, label=label)
 
 
 def _plain_ticks(axis: Axis, pattern: str) -> None:

@@ -87,9 +87,7 @@ def _draw(show: str, max_features: int, ax: Axes, stability: xr.Dataset) -> Axes
     names = [style.shorten(name, _LONGEST_NAME) for name in shown["feature"].values]
     ax.set_yticks(rows, names, fontsize="small", **style.PLAIN)
     ax.set_ylim(len(rows) - 0.4, -0.6)
-    left_out = (
-        f"The first {len(rows)} of {n_features:,} predictors" if len(rows) < n_features else ""
-    )
+    left_out = f"The first {len(rows)} of {n_features:,} predictors" * (len(rows) < n_features)
     if favours := stability.attrs.get("favours"):
         label += f" (positive favours {style.shorten(favours, _LONGEST_NAME)})"
     style.finish(ax, label, left_out, legend=None)

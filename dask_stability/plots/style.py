@@ -12,17 +12,12 @@ from dask_stability.errors import InputError
 from dask_stability.reducers.views import is_out_of_bag, predictions_of, study_of
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
-BLUE, ORANGE, GREEN, RED, SKY, PINK = (
-    "#0072B2",
-    "#E69F00",
-    "#009E73",
-    "#D55E00",
-    "#56B4E9",
-    "#CC79A7",
-)
+BLUE, ORANGE, GREEN = "#0072B2", "#E69F00", "#009E73"
+RED, PINK, SKY = "#D55E00", "#CC79A7", "#56B4E9"
 SERIES = BLUE, ORANGE, GREEN, RED, PINK, SKY
-_LONGEST_CLASS = 24  # characters of its name that fit along an axis
 GREY, PALE_GREY = "#767676", "#C8C8C8"
+_LONGEST_CLASS = 24  # characters of its name that fit along an axis
+MAPE = "Mean absolute prediction error (MAPE)"
 #: Without these, Matplotlib reads a "$" in a class or column name as mathematics.
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
 
@@ -53,7 +48,7 @@ def shorten(text: Any, width: int) -> str:
 
 
 def legend_name(text: Any, width: int) -> str:
-    """A legend passes over a label that is empty, or starts with an underscore."""
+    """Shorten a label, and keep a legend from skipping one that is empty or starts with "_"."""
     name = shorten(text, width)
     return f" {name}" if name[:1] in ("", "_") else name
 
@@ -103,7 +98,10 @@ def faintness(n_marks: int, solid: float) -> float:
 
 @dataclass(frozen=True)
 class Sketch:
-    """The lazy figures that a plot ``needs``, and what will ``draw`` them, given axes first."""
+    """A plot whose figures are still lazy, so that a report can compute them with others.
+
+    ``draw`` takes the axes, and then what the plot ``needs``, once that is computed.
+    """
 
     needs: tuple[Any, ...]
     draw: Callable[..., Axes]

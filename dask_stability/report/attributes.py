@@ -10,7 +10,7 @@ import pandas as pd
 import xarray as xr
 
 from dask_stability.attributes import BEST_PARAMS, COEFFICIENTS, IMPORTANCES, KINDS
-from dask_stability.plots import features as plots
+from dask_stability.plots.features import features
 from dask_stability.plots.style import Sketch
 from dask_stability.reducers.structure import most_notable, selects, tree_stability
 from dask_stability.report import withheld
@@ -35,10 +35,8 @@ def inside_drafts(subject: Subject) -> list[Draft]:
         drafts.append(Draft(subject.title("Tuned parameters"), needs, _write_parameters))
     if "split_feature" in audit:
         roots = audit["split_feature"].isel(node=0, missing_dims="ignore").data
-        write = partial(_write_tree, subject)
-        drafts.append(
-            Draft(subject.title("Splits"), [attempt(tree_stability, audit), roots], write)
-        )
+        figures, write = attempt(tree_stability, audit), partial(_write_tree, subject)
+        drafts.append(Draft(subject.title("Splits"), [figures, roots], write))
     if names := [n for n in audit.attrs.get("recorded", []) if n not in KINDS and n in audit]:
         values = [audit[each] for name in names for each in (name, OF_ORIGINAL + name)]
         write = partial(_write_functions, audit)
@@ -47,7 +45,7 @@ def inside_drafts(subject: Subject) -> list[Draft]:
 
 
 def _share(value: Any) -> str:
-    """Nearly all and nearly none do not read as all and none."""
+    """A percentage, in which nearly all and nearly none do not read as all and none."""
     text = f"{float(value):.0%}"
     if text == "0%" and value > 0:
         return "<1%"
@@ -64,7 +62,7 @@ def _predictors(subject: Subject, kind: str) -> Draft:
         about = f" A positive one favours the class {audit[kind].attrs['favours']}."
     names = withheld.column_names(audit, np.ravel(audit["feature"]))
     audit = audit.assign_coords(feature=names if "feature" in audit.dims else names[0])
-    sketch = attempt(plots.features, audit, show="auto", max_features=_MOST_PLOTTED, recorded=kind)
+    sketch = attempt(features, audit, show="auto", max_features=_MOST_PLOTTED, recorded=kind)
     write = partial(_write_predictors, subject, kind, about)
     return Draft(subject.title(kind.capitalize()), [sketch], write)
 
@@ -96,17 +94,16 @@ def _write_predictors(
     if n_features > _MOST_ROWS:
         section.text += f" Only the first {_MOST_ROWS} of {n_features:,} are shown."
     add_pictures(section, ["How the refits use each predictor."], [sketch])
-    index, finding = float(stability["stability_index"]), ""
-    has_index = is_selective and bool(np.isfinite(index))
-    if has_index:
-        finding = (
+    section.done[kind] = True
+    if is_selective and np.isfinite(index := float(stability["stability_index"])):
+        section.finding = (
             f"A refit selects {number(stability['mean_selected'])} of {n_features:,} columns on "
             f"average, with a stability index of {index:.2f} (1 if all select the same, near 0 if "
             "they select at random)."
         )
-        section.text += f" {finding}"
-    done: dict[str, Any] = {kind: True} | ({"stability index": True} if has_index else {})
-    return replace(section, finding=finding, about=subject.name, done=done)
+        section.text += f" {section.finding}"
+        section.done["stability index"] = True
+    return replace(section, about=subject.name)
 
 
 def _as_text(value: Any) -> str:
@@ -122,25 +119,20 @@ def _commonest(values: Any) -> str:
     return ", ".join(said)
 
 
-def _is_tuned(value: Any) -> bool:
-    """A parameter that a fit did not tune is NaN. None is a value that tuning may choose."""
-    return bool(value == value)
-
-
 def _write_parameters(section: Section, refits: xr.DataArray, original: xr.DataArray) -> Section:
     section.text = "The values that tuning chose, for all rows and for the resamples."
     section.columns = ["Parameter", "Original", "Refits"]
     for name, own, values in zip(
         original["parameter"].values, original.values, refits.values.T, strict=True
     ):
-        chosen = [value for value in values if _is_tuned(value)]
-        if not chosen:
+        # A parameter that a fit did not tune is NaN. None is a value that tuning may choose.
+        if not (chosen := [value for value in values if value == value]):
             continue
-        said = _commonest(value if _is_tuned(value) else "not tuned" for value in values)
+        said = _commonest(value if value == value else "not tuned" for value in values)
         if len(set(chosen)) > _FEW_VALUES and all(isinstance(v, int | float) for v in chosen):
             low, middle, high = map(number, np.percentile(chosen, [2.5, 50, 97.5]))
             said = f"median {middle}; 95% from {low} to {high}"
-        section.rows.append([name, _as_text(own) if _is_tuned(own) else "not tuned", said])
+        section.rows.append([name, _as_text(own) if own == own else "not tuned", said])
     return replace(section, done={BEST_PARAMS: True})
 
 
@@ -186,7 +178,7 @@ def _write_functions(audit: xr.Dataset, section: Section, *arrays: xr.DataArray)
     return section
 
 
-def inside_methods(done: Any) -> list[str]:
+def attribute_methods(done: Any) -> list[str]:
     """The sentences of the methods paragraph that these sections bear out."""
     kept = {
         COEFFICIENTS: "coefficients",

@@ -1,8 +1,8 @@
-"""What a report says about a curve."""
+"""What a report says about a curve. Every clause of its methods is true of the run at hand."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -66,8 +66,15 @@ def curve_report(curve: xr.Dataset, target: float | None) -> Page:
     sections = [_pictures(figures, target), _table(curve, lines)]
     if target is not None:
         sections.append(_needed(lines, target))
-    methods = Section("Methods", " ".join(_methods(curve, lines, target)))
-    sections += *provenance(curve.attrs, _facts(curve)), methods
+    facts = {
+        "Pairs at each size": number(curve.sizes["refit"] // 2),
+        "Halves": study_of(curve).design.draws,
+        "Compared": f"the {study_of(curve).prediction_name()}",
+    }
+    if has_named_models(curve):
+        facts["Model"] = listed(np.atleast_1d(curve["settings"].values))
+    methods = *_fitting(curve), *_measures(curve), *_extrapolation(lines, target), software(curve)
+    sections += *provenance(curve.attrs, facts), Section("Methods", " ".join(methods))
     return Page("Stability and sample size", findings, sections)
 
 
@@ -118,10 +125,13 @@ def _table(curve: xr.Dataset, lines: list[Line]) -> Section:
     for line in lines:
         for size, share in zip(line.curve["train_size"].values, line.constant_shares, strict=True):
             at_size = line.curve.sel(train_size=size)
-            cells = [number(size), *(_cell(at_size, name) for name in headings)]
+            cells = [number(size)]
+            for name in headings:
+                value, error = with_error(at_size[name], at_size[f"{name}_standard_error"])
+                cells.append(f"{value} ({error})")
             if has_constant_fits:
                 cells.append(percent(share))
-            rows.append(_after_name(line.name, cells))
+            rows.append([line.name, *cells])
     pairwise = "the mean squared gap between two fits"
     if study_of(curve).outcome.has_labels:
         pairwise = "how often two fits disagree"
@@ -131,23 +141,17 @@ def _table(curve: xr.Dataset, lines: list[Line]) -> Section:
         "In brackets are Monte Carlo standard errors: what other pairs from the same data would "
         f"change. Pairwise instability is {pairwise}."
     )
-    columns = _headings(lines, ["Training rows", *headings.values()])
+    columns = ["Training rows", *headings.values()]
     if has_constant_fits:
         columns.append("Constant fits")
-    return Section("At each size", columns=columns, rows=rows, notes=[note])
+    return _by_model("At each size", columns, rows, note)
 
 
-def _after_name(name: str, cells: list[str]) -> list[str]:
-    return [name, *cells] if name else cells
-
-
-def _headings(lines: list[Line], headings: list[str]) -> list[str]:
-    return ["Model", *headings] if lines[0].name else headings
-
-
-def _cell(at_size: xr.Dataset, name: str) -> str:
-    value, error = with_error(at_size[name], at_size[f"{name}_standard_error"])
-    return f"{value} ({error})"
+def _by_model(title: str, columns: list[str], rows: list[list[str]], note: str) -> Section:
+    """A table whose rows start with their model's name, which is dropped if it is empty."""
+    if rows[0][0]:
+        return Section(title, "", ["Model", *columns], rows, notes=[note])
+    return Section(title, "", columns, [row[1:] for row in rows], notes=[note])
 
 
 def _needed(lines: list[Line], target: float) -> Section:
@@ -160,80 +164,51 @@ def _needed(lines: list[Line], target: float) -> Section:
             interval = lower if lower == upper else f"{lower} to {upper}"
         size = "none given" if np.isnan(answer.size) else f"{answer.size:,.0f}"
         slope = "undefined" if np.isnan(answer.slope) else f"{answer.slope:z.2f}"
-        rows.append(_after_name(line.name, [size, interval, answer.status, slope]))
-    columns = _headings(lines, ["Rows", "95% interval", "Status", "Slope"])
+        rows.append([line.name, size, interval, answer.status, slope])
+    columns = ["Rows", "95% interval", "Status", "Slope"]
     note = (
         "The slope is that of log MAPE on log size. At -0.5, halving MAPE takes four times the "
         "rows; at -0.25, sixteen times. The interval is approximate."
     )
-    return Section(f"Rows needed for a MAPE of {target:g}", "", columns, rows, notes=[note])
+    return _by_model(f"Rows needed for a MAPE of {target:g}", columns, rows, note)
 
 
-def _facts(curve: xr.Dataset) -> dict[str, Any]:
-    facts = {
-        "Pairs at each size": number(curve.sizes["refit"] // 2),
-        "Halves": study_of(curve).design.draws,
-        "Compared": f"the {study_of(curve).prediction_name()}",
-    }
-    if has_named_models(curve):
-        facts["Model"] = listed(np.atleast_1d(curve["settings"].values))
-    return facts
-
-
-def _methods(curve: xr.Dataset, lines: list[Line], target: float | None) -> list[str]:
-    """Every clause is true of the run at hand."""
-    return [
-        *_fitting(curve),
-        *_lost_pairs(curve),
-        *_measures(curve),
-        *_left_out(lines),
-        *_extrapolation([line for line in lines if line.has_law], target),
-        *software(curve),
-    ]
-
-
-def _fitting(curve: xr.Dataset) -> list[str]:
+def _fitting(curve: xr.Dataset) -> Iterator[str]:
     design, sizes = study_of(curve).design, np.sort(np.atleast_1d(curve["train_size"].values))
     model = "each model" if curve.sizes.get("candidate", 1) > 1 else "the model"
-    sentences = [
+    yield (
         f"At {listed(map(number, sizes))} rows, {model} was fitted, with every step that it "
         f"contains, to {curve.sizes['refit'] // 2:,} pairs of disjoint random subsets of the "
         f"{design.n_rows:,} rows."
-    ]
+    )
     if design.n_groups:
-        sentences.append(
+        yield (
             f"Subsets were made of whole clusters ({design.n_groups:,} in all), so these sizes "
             "are expected numbers of rows."
         )
         if design.inner_cv == "grouped":
-            sentences.append("Any cross-validation inside a model kept each cluster in one fold.")
+            yield ("Any cross-validation inside a model kept each cluster in one fold.")
     if design.n_strata:
         strata = counted(design.n_strata, "stratum", "strata")
-        sentences.append(f"Each subset kept the proportions of the {strata}.")
+        yield (f"Each subset kept the proportions of the {strata}.")
     if design.n_weighted_rows:
         is_scored = "score" in curve and design.at_training_rows
         scores = " and weighted the score" if is_scored else ""
-        sentences.append(
+        yield (
             f"Sample weights were passed to every fit{scores}; instability counted each point once."
         )
-    return sentences
-
-
-def _lost_pairs(curve: xr.Dataset) -> list[str]:
-    sentences = []
     if redealt := {size: share for size, share in redealt_share(curve).items() if share}:
         fault = study_of(curve).outcome.one_class_draw
         shares = listed(f"{percent(share)} at {size:,} rows" for size, share in redealt.items())
-        sentences.append(f"Pairs in which a subset had {fault} were drawn again ({shares}).")
+        yield (f"Pairs in which a subset had {fault} were drawn again ({shares}).")
     if n_failed := int(curve["n_failed_pairs"].max()):
-        sentences.append(
+        yield (
             f"Because a fit failed, the run lost a further {counted(n_failed, 'pair')} at every "
             "size, so the results describe only samples on which fitting succeeds."
         )
-    return sentences
 
 
-def _measures(curve: xr.Dataset) -> list[str]:
+def _measures(curve: xr.Dataset) -> Iterator[str]:
     n_points = curve.sizes.get("point", curve.attrs["n_points"])
     if not study_of(curve).design.at_training_rows:
         where = counted(n_points, "evaluation point")
@@ -247,49 +222,43 @@ def _measures(curve: xr.Dataset) -> list[str]:
         gap = "the share of points at which the two fits of a pair predicted different classes"
     elif study_of(curve).outcome.has_risks and curve.sizes.get("classes", 1) > 2:
         gap += ", averaged over classes"
-    sentences = [f"Instability (MAPE) was measured at {where}, as {gap}, divided by √2."]
+    yield f"Instability (MAPE) was measured at {where}, as {gap}, divided by √2."
     if "score" in curve:
         score = BY_NAME[curve["score"].attrs["name"]].in_words
-        sentences.append(f"Performance was measured at the same points, as {score}.")
+        yield (f"Performance was measured at the same points, as {score}.")
     if "score" in curve and study_of(curve).outcome.is_censored:
-        sentences.append(
+        yield (
             "For that, outcomes at the horizon were weighted by the inverse probability of "
             "remaining uncensored, which was estimated once by Kaplan-Meier."
         )
-    return sentences
 
 
-def _left_out(lines: list[Line]) -> list[str]:
-    if not any(line.n_too_small for line in lines):
-        return []
-    return [
-        "Sizes up to the last at which over a quarter of the fits predicted the same at every "
-        "point were not used for a sample size or an extrapolation."
-    ]
-
-
-def _extrapolation(lines: list[Line], target: float | None) -> list[str]:
-    if not lines:
-        return []
+def _extrapolation(lines: list[Line], target: float | None) -> Iterator[str]:
+    if any(line.n_too_small for line in lines):
+        yield (
+            "Sizes up to the last at which over a quarter of the fits predicted the same at every "
+            "point were not used for a sample size or an extrapolation."
+        )
+    if not (lines := [line for line in lines if line.has_law]):
+        return
     n_fitted = " or ".join(map(str, sorted({line.law.n_fitted for line in lines})))
-    sentences = [
+    yield (
         "Log MAPE was interpolated linearly in log size, and extrapolated from the largest size "
         f"with the least-squares slope of the largest {n_fitted}, kept between -1/2 and 0 unless "
         "it rose beyond Monte Carlo error."
-    ]
+    )
     if steepening := [line.name or "the model" for line in lines if line.law.steepens]:
-        sentences.append(
+        yield (
             f"For {listed(steepening)}, with a fixed number of coefficients, that slope was drawn "
             "towards the long-run -1/2: at once as far as its error warranted, and then by half "
             f"the gap each time that the size was multiplied by {HALF_LIFE}."
         )
-    sentences.append(
+    yield (
         "Approximate 95% intervals allowed for Monte Carlo error, for the sampling error of the "
         "data, and for a change of slope beyond the sizes tried."
     )
     if target is not None:
-        sentences.append(
+        yield (
             f"The required sample size was the least from which MAPE stayed within {target:g}; "
             f"none was given beyond {FURTHEST} times the largest size tried."
         )
-    return sentences

@@ -12,7 +12,7 @@ from dask_stability.reducers import views
 from dask_stability.reducers.views import event_of, study_of
 from dask_stability.report.sections import Section
 from dask_stability.report.withheld import without_column_lists, without_message
-from dask_stability.report.wording import counted, how_many, number, percent, time
+from dask_stability.report.wording import counted, how_many, number, percent
 from dask_stability.study.follow_up import FollowUp
 from dask_stability.study.plan import Array
 
@@ -66,24 +66,19 @@ def data_section(audit: xr.Dataset, class_label: Any) -> Section:
     event = known_event(audit, class_label)
     about, training = _about_outcome(audit, event), _training_data(audit)
     observed = _observed(audit, event)
-    n_rows = number(study_of(audit).design.n_rows)
+    design = study_of(audit).design
     if covers_training_rows(audit):
         text = "The model was fitted to these rows, and its predictions are compared at them."
-        return Section("Data", text, rows=_rows(about, {"Rows": n_rows}, observed, training))
-    n_points = number(audit.sizes["point"])
-    if study_of(audit).design.at_training_rows:
-        n_points += ", of the training rows"
-    points = {"Evaluation points": n_points}
-    text = "The model was fitted to the training rows, and its predictions are compared at the "
-    text += "evaluation points."
-    if observed:
-        text += " The outcomes below are those of the evaluation points."
-    rows = _rows(about, {"Training rows": n_rows}, training, points, observed)
-    return Section("Data", text, rows=rows)
-
-
-def _rows(*facts: dict[str, str]) -> list[list[Any]]:
-    return [[name, fact] for some in facts for name, fact in some.items()]
+        facts = about | {"Rows": number(design.n_rows)} | observed | training
+    else:
+        text = "The model was fitted to the training rows, and its predictions are compared at the "
+        text += "evaluation points."
+        if observed:
+            text += " The outcomes below are those of the evaluation points."
+        points = number(audit.sizes["point"]) + ", of the training rows" * design.at_training_rows
+        facts = about | {"Training rows": number(design.n_rows)} | training
+        facts |= {"Evaluation points": points} | observed
+    return Section("Data", text, rows=[list(fact) for fact in facts.items()])
 
 
 def _about_outcome(audit: xr.Dataset, event: Any) -> dict[str, str]:
@@ -93,7 +88,7 @@ def _about_outcome(audit: xr.Dataset, event: Any) -> dict[str, str]:
     if "output" in audit.coords and names:  # of which some may be selected
         names = np.atleast_1d(audit["output"].values).tolist()
     facts = {"Outcome": f"{', '.join(names)} ({kind})" if names else kind}
-    if study_of(audit).outcome.is_censored:
+    if study.outcome.is_censored:
         if "censored_statuses" in audit.attrs:
             facts["Event"] = audit.attrs["event_status"]
             facts["Counted as censored"] = (
@@ -102,7 +97,7 @@ def _about_outcome(audit: xr.Dataset, event: Any) -> dict[str, str]:
             )
         elif "event_status" in audit.attrs:
             facts["Event"] = f"{audit.attrs['event_status']}; all other rows are censored"
-        facts["Horizon"] = f"{time(audit['horizon'])}, in the units of the times"
+        facts["Horizon"] = f"{float(audit['horizon']):,.6g}, in the units of the times"
     elif event is not None:
         facts["Event"] = f"class {event}"
     return facts
@@ -137,9 +132,9 @@ def _observed(audit: xr.Dataset, event: Any) -> dict[str, str]:
         return {}
     if study_of(audit).outcome.is_censored:
         return _observed_follow_up(audit)
-    y = audit["outcome"].values
+    y, n_classes = audit["outcome"].values, study_of(audit).n_classes
     can_weigh = has_own_weights(audit) and not views.lacks_weights(audit)
-    if not study_of(audit).n_classes:
+    if not n_classes:
         facts = {"Mean outcome": f"{number(y.mean())} (SD {number(pd.Series(y).std())})"}
         if can_weigh:
             facts["Weighted mean outcome"] = number(_mean(y, views.weights_of(audit).values))
@@ -149,9 +144,7 @@ def _observed(audit: xr.Dataset, event: Any) -> dict[str, str]:
         facts["Events"] = how_many(y == event)
         if can_weigh:
             facts["Weighted share of events"] = percent(observed_risk(audit, event))
-    if (event is None or study_of(audit).n_classes > 2) and study_of(
-        audit
-    ).n_classes <= _MOST_CLASSES:
+    if (event is None or n_classes > 2) and n_classes <= _MOST_CLASSES:
         facts |= {f"Class {label}": how_many(y == label) for label in np.unique(y)}
     return facts
 
@@ -171,7 +164,7 @@ def _observed_follow_up(audit: xr.Dataset) -> dict[str, str]:
 
 
 def provenance(attrs: Mapping[Any, Any], extra: Mapping[str, Any]) -> list[Section]:
-    """Failures and warnings, then how the run was made."""
+    """The sections on failures and warnings, and on how the run was made, with ``extra`` facts."""
     engine = attrs["engine"]
     if ", " in attrs.get("refits_by_engine", ""):
         engine = f"refits by {attrs['refits_by_engine']}"

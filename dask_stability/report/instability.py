@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 
-from dask_stability.plots import audit as plots
 from dask_stability.plots import clinical, style
+from dask_stability.plots.audit import convergence, mape_by_prediction, prediction_instability
 from dask_stability.plots.style import Sketch
 from dask_stability.reducers import views
 from dask_stability.reducers.instability.intervals import as_thresholds, instability_interval
@@ -30,12 +30,25 @@ from dask_stability.report.wording import how_many, number, percent, with_error
 from dask_stability.study.plan import Array
 
 _N_CASES = 10  # few enough for a reader to look each one up
+#: A decision counts as doubtful when more than these shares of the refits reverse it.
+_DOUBTFUL = 0.05, 0.25
 
 
 def instability_draft(subject: Subject, summary: xr.Dataset, *, n_plots: int | None) -> Draft:
-    """With only the first ``n_plots``, unless that is None."""
-    plotted = list(islice(_sketches(subject, summary), n_plots))
-    write = partial(_write_instability, subject, [caption for caption, _ in plotted])
+    """The figures of instability, and the first ``n_plots`` plots; with None, all of them."""
+    audit, plotted = subject.audit, list(islice(_sketches(subject, summary), n_plots))
+
+    def write(section: Section, summary: xr.Dataset, *sketches: Any) -> Section:
+        section.text = f"{wording.mape_note(audit, summary)} {subject.events.note}".strip()
+        section.columns = ["Figure", "Value", "Monte Carlo standard error"]
+        section.rows = wording.figure_rows(audit, summary)
+        add_pictures(section, [caption for caption, _ in plotted], sketches)
+        done: dict[str, Any] = {"n_points_left_out": int(summary["n_points_left_out"])}
+        if "outcome" in audit and has_curves(audit) and not any(map(is_refusal, sketches)):
+            done |= {"curves of refits": True, "uses_outcomes": True}
+        finding = wording.finding(audit, summary)
+        return replace(section, finding=finding, about=subject.name, done=done)
+
     return Draft(subject.title("Instability"), [summary, *(each for _, each in plotted)], write)
 
 
@@ -43,8 +56,8 @@ def _sketches(subject: Subject, summary: xr.Dataset) -> Iterator[tuple[str, Any]
     """The plots that apply, each after its caption."""
     audit, events = subject.audit, subject.events.labels
     caption = f"{subject.name}: " * bool(subject.name) + "A stable model keeps to the diagonal."
-    yield caption, attempt(plots.prediction_instability, audit, events[0])
-    yield "Which predictions move most.", attempt(plots.mape_by_prediction, audit, events[0])
+    yield caption, attempt(prediction_instability, audit, events[0])
+    yield "Which predictions move most.", attempt(mape_by_prediction, audit, events[0])
     noise = " Each has its own rows, which widens the spread." if views.is_masked(audit) else ""
     if "outcome" in audit and has_curves(audit):
         caption = "Whether predictions match outcomes, refit by refit." + noise
@@ -52,21 +65,7 @@ def _sketches(subject: Subject, summary: xr.Dataset) -> Iterator[tuple[str, Any]
     if "outcome" in audit and study_of(audit).outcome.has_risks:
         caption = "The benefit of acting on the model, refit by refit." + noise
         yield from ((caption, attempt(clinical.decision_curves, audit, event)) for event in events)
-    yield "A narrow band means that there were enough refits.", plots.convergence(audit, summary)
-
-
-def _write_instability(
-    subject: Subject, captions: list[str], section: Section, summary: xr.Dataset, *sketches: Any
-) -> Section:
-    audit = subject.audit
-    section.text = f"{wording.mape_note(audit, summary)} {subject.events.note}".strip()
-    section.columns = ["Figure", "Value", "Monte Carlo standard error"]
-    section.rows = wording.figure_rows(audit, summary)
-    add_pictures(section, captions, sketches)
-    done: dict[str, Any] = {"n_points_left_out": int(summary["n_points_left_out"])}
-    if "outcome" in audit and has_curves(audit) and not any(map(is_refusal, sketches)):
-        done |= {"curves of refits": True, "uses_outcomes": True}
-    return replace(section, finding=wording.finding(audit, summary), about=subject.name, done=done)
+    yield "A narrow band means that there were enough refits.", convergence(audit, summary)
 
 
 def least_stable_draft(subject: Subject, summary: xr.Dataset) -> Draft:
@@ -103,17 +102,13 @@ def _write_least_stable(subject: Subject, section: Section, mape: Any) -> Sectio
     return section
 
 
-#: A decision counts as doubtful when more than these shares of the refits reverse it.
-_DOUBTFUL = 0.05, 0.25
-
-
 class Threshold(NamedTuple):
     value: float
     source: str = ""  # what it was rounded from; empty if the user gave it
 
 
 def choose_threshold(audit: xr.Dataset, events: Events, given: Any) -> Threshold | None:
-    """The user's, or else the risk of the event: 0.5 is one that few reach if the event is rare."""
+    """The user's threshold, or else the event's overall risk, since few reach 0.5 if it is rare."""
     has_risks = study_of(audit).outcome.has_risks
     if given is not None:
         as_thresholds(given, are_risks=has_risks)
@@ -146,19 +141,14 @@ def classification_drafts(subject: Subject, threshold: Threshold | None) -> list
         Draft(
             subject.title(f"Classification as {event}" if len(labels) > 1 else "Classification"),
             [attempt(clinical.crossings, subject.audit, event, threshold=threshold.value)],
-            partial(_write, subject, event, threshold, named),
+            partial(_write_classification, subject, event, threshold, named),
         )
         for event in labels
     ]
 
 
-def _write(
-    subject: Subject,
-    event: Any,
-    threshold: Threshold,
-    named: str,
-    section: Section,
-    sketch: Sketch,
+def _write_classification(
+    subject: Subject, event: Any, threshold: Threshold, named: str, section: Section, sketch: Sketch
 ) -> Section:
     shares, predictions, error = sketch.needs
     audit, has_share = subject.audit, ~np.isnan(shares)
@@ -193,9 +183,8 @@ def _write(
     ]
     caption = "How often a refit would reverse the decision for a point."
     section.pictures = [Picture(caption, sketch.plot)] if len(shares) else []
-    return replace(
-        section, about=subject.name, done={"threshold": threshold, "classified_as": named}
-    )
+    done = {"threshold": threshold, "classified_as": named}
+    return replace(section, about=subject.name, done=done)
 
 
 def _cells(shares: Array) -> list[str]:

@@ -4,7 +4,7 @@ A clause rests either on a fact that the audit holds, or on what a section says 
 ``done``. Where an old store lacks the fact, or a reducer refused, the clause is left out.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,16 +16,15 @@ from dask_stability.metrics.table import BY_NAME
 from dask_stability.reducers import views
 from dask_stability.reducers.instability.summary import run_counts
 from dask_stability.reducers.views import study_of
-from dask_stability.report import data
-from dask_stability.report import wording as names
-from dask_stability.report.attributes import inside_methods
+from dask_stability.report import data, wording
+from dask_stability.report.attributes import attribute_methods
 from dask_stability.report.sections import Section
 from dask_stability.report.subject import has_named_models
 from dask_stability.report.withheld import without_column_lists
 from dask_stability.report.wording import counted, listed
 from dask_stability.study.plan import OWN_FIT
 
-_PLUMBING = "numpy", "scipy", "pandas"  # their versions are left to the table of the run
+_UNNAMED = "numpy", "scipy", "pandas"  # their versions are left to the table of the run
 _LONGEST_TITLE = 100  # characters; a pipeline's is code, and is left to the table of the run
 _MOST_NAMES = 10  # of models, in a sentence
 
@@ -36,17 +35,13 @@ def methods_section(audit: xr.Dataset, done: Mapping[str, Any]) -> Section:
         *_lost_resamples(audit),
         *_tuning(audit),
         *_instability(audit, done),
-        *_classification(audit, done),
-        *_curves_of_refits(audit, done),
-        *inside_methods(done),
+        *attribute_methods(done),
         *_performance(audit, done),
         *_intervals(audit, done),
         *_curves(audit, done),
-        *_subgroups(audit, done),
         *_scope(done),
         *_weights(audit, done),
-        *_censoring(audit, done),
-        *software(audit),
+        software(audit),
     ]
     text = " ".join(sentences)
     cited = [reference for citation, reference in REFERENCES.items() if citation in text]
@@ -66,145 +61,130 @@ def _model(audit: xr.Dataset) -> str:
     labels = np.atleast_1d(audit["settings"].values)
     which = f" ({listed(labels)})" if len(labels) <= _MOST_NAMES else ""
     if has_named_models(audit):
-        return (
-            f"Each of the {len(labels):,} models{which}" if len(labels) > 1 else f"The model{which}"
-        )
+        who = f"Each of the {len(labels):,} models" if len(labels) > 1 else "The model"
+        return who + which
     base = f" of {model}" if is_readable and model != "each candidate's own" else ""
     if len(labels) > 1:
         return f"Each of {len(labels):,} settings{base}"
     return f"One setting{base}{which}"
 
 
-def _fitting(audit: xr.Dataset) -> list[str]:
+def _fitting(audit: xr.Dataset) -> Iterator[str]:
     design = study_of(audit).design
     count = f"{'the same ' * _has_several(audit)}{audit.sizes['refit']:,}"
     resamples = f"{count} resamples of them that the analyst supplied"
     if design.scheme.resampler:
         resamples = f"{count} {design.scheme.noun}s, made by drawing {design.draws}"
-    sentences = [
+    yield (
         f"{_model(audit)} was fitted to {design.n_rows:,} rows and then refitted, with every step "
         f"that it contains, to {resamples}."
-    ]
+    )
     if design.harmed_by_copies and design.scheme.is_subsample:
-        sentences.append(
+        yield (
             "The software chose these over bootstrap resamples, whose copies of a row would leak "
             f"into {design.harmed_by_copies}."
         )
     elif design.harmed_by_copies:
-        sentences.append(
+        yield (
             f"Copies of a row could leak into {design.harmed_by_copies}, which may overstate "
             "instability."
         )
     if design.strata_fix_outcome and not design.is_weighted:
-        sentences.append(
+        yield (
             "The strata fixed the number of each outcome, so risks, their calibration and net "
             "benefit hold only for that mix of outcomes."
         )
     if "precision_reached" in audit and not audit["precision_reached"].all():
-        sentences.append("Resampling stopped at a set limit, short of the precision aimed for.")
+        yield ("Resampling stopped at a set limit, short of the precision aimed for.")
     elif "precision_reached" in audit:
-        sentences.append("Resampling stopped once the Monte Carlo error was within a set limit.")
-    return sentences
+        yield ("Resampling stopped once the Monte Carlo error was within a set limit.")
 
 
-def _lost_resamples(audit: xr.Dataset) -> list[str]:
-    counts, sentences = run_counts(audit), []
+def _lost_resamples(audit: xr.Dataset) -> Iterator[str]:
+    counts = run_counts(audit)
     if n_redrawn := counts["n_rejected_resamples"]:
         fault = study_of(audit).outcome.one_class_draw
-        sentences.append(f"{_were(n_redrawn, 'draw', f'with {fault}')} discarded and made again.")
+        yield (f"{_were(n_redrawn, 'draw', f'with {fault}')} discarded and made again.")
     if n_failed := counts.get("n_failed_refits"):
         whose = " for all models" if _has_several(audit) else ""
-        sentences.append(
+        yield (
             f"A further {_were(n_failed, 'resample', 'on which a fit failed')} left out{whose}, so "
             "the results describe only samples on which fitting succeeds."
         )
     if n_lacking := int(audit.get("n_refits_lacking_class", 0)):
-        sentences.append(f"The run drew {counted(n_lacking, 'resample')} that lacked a class.")
-    return sentences
+        yield (f"The run drew {counted(n_lacking, 'resample')} that lacked a class.")
 
 
 def _were(count: int, thing: str, which: str) -> str:
     return f"{counted(count, thing)} {which} {'was' if count == 1 else 'were'}"
 
 
-def _tuning(audit: xr.Dataset) -> list[str]:
+def _tuning(audit: xr.Dataset) -> Iterator[str]:
     design = study_of(audit).design
     if not design.inner_cv:
-        return []
+        return
+    if design.scheme.is_subsample and (not design.n_groups or design.inner_cv == "naive"):
+        how = ""
+    elif design.inner_cv == "naive":
+        how = ", where copies of a row could fall in different folds"
+    elif design.inner_cv == "identical":
+        how = ", with identical rows kept in one fold"
+    else:
+        how = f", with all copies of a {'cluster' if design.n_groups else 'row'} kept in one fold"
     # Of several candidates, the audit knows only that some have a cross-validation.
     whose = "Any" if "settings" in audit.coords else "The"
-    repeated = f"{whose} cross-validation inside the model was repeated within each resample"
-    if design.scheme.is_subsample and (not design.n_groups or design.inner_cv == "naive"):
-        return [f"{repeated}."]
-    if design.inner_cv == "naive":
-        return [f"{repeated}, where copies of a row could fall in different folds."]
-    if design.inner_cv == "identical":
-        return [f"{repeated}, with identical rows kept in one fold."]
-    unit = "cluster" if design.n_groups else "row"
-    return [f"{repeated}, with all copies of a {unit} kept in one fold."]
+    yield f"{whose} cross-validation inside the model was repeated within each resample{how}."
 
 
-def _instability(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
-    n_points, what = audit.sizes["point"], study_of(audit).prediction_name()
+def _instability(audit: xr.Dataset, done: Mapping[str, Any]) -> Iterator[str]:
+    study, n_points = study_of(audit), audit.sizes["point"]
+    outcome, what = study.outcome, study.prediction_name()
     where = counted(n_points, "evaluation point")
-    if study_of(audit).design.at_training_rows:
+    if study.design.at_training_rows:
         is_whole = data.covers_training_rows(audit)
         where = "the training rows" if is_whole else f"{n_points:,} of the training rows"
     reference, source = "the original model's", " (Riley and Collins, 2023)"
     if views.is_out_of_bag(audit):
-        centre = "commonest class" if study_of(audit).outcome.has_labels else "mean"
+        centre = "commonest class" if outcome.has_labels else "mean"
         reference, source = f"the {centre} over refits", ""
     measure = f"the mean absolute difference (MAPE) between a refit's {what} and {reference}"
-    if study_of(audit).outcome.has_labels:
+    if outcome.has_labels:
         measure = f"the share of points at which a refit's {what} differed from {reference}"
-    elif audit.sizes.get("classes", 1) > 2 and study_of(audit).outcome.has_risks:
+    elif audit.sizes.get("classes", 1) > 2 and outcome.has_risks:
         measure += ", averaged over classes"
-    sentences = [f"Instability was measured at {where}, as {measure}{source}."]
+    yield f"Instability was measured at {where}, as {measure}{source}."
     if views.is_out_of_bag(audit):
         used = "All k refits were used"
         if views.is_masked(audit):
             used = "At each row only the k refits that left it out were used"
-        sentences.append(
+        yield (
             f"{used}, and the measure was scaled by √(k/(k - 1)); this is the software's "
             "out-of-bag variant of the published one (Riley and Collins, 2023)."
         )
     if n_left_out := done["n_points_left_out"]:
-        sentences.append(
-            f"{_were(n_left_out, 'row', 'with fewer than two refits')} left out of it."
+        yield (f"{_were(n_left_out, 'row', 'with fewer than two refits')} left out of it.")
+
+    if "threshold" in done:
+        value, source = done["threshold"]
+        which = f"{value:g} ({source}, rounded)" if source else f"{value:g}"
+        if outcome.has_risks and not outcome.is_censored:
+            what += f" of {done['classified_as']}"
+        refits, reference = "refits", "the original model"
+        if views.is_out_of_bag(audit):
+            refits, reference = "those refits", "their mean"
+        yield (
+            f"Classification instability was the share of {refits} that disagreed with {reference} "
+            f"on whether the {what} was above {which}."
         )
-    return sentences
+    if "curves of refits" in done:
+        kinds = "Calibration and decision" if outcome.has_risks else "Calibration"
+        yield f"{kinds} curves were plotted for individual refits."
 
 
-def _classification(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
-    if "threshold" not in done:
-        return []
-    value, source = done["threshold"]
-    what, which = (
-        study_of(audit).prediction_name(),
-        f"{value:g} ({source}, rounded)" if source else f"{value:g}",
-    )
-    if study_of(audit).outcome.has_risks and not study_of(audit).outcome.is_censored:
-        what += f" of {done['classified_as']}"
-    refits, reference = "refits", "the original model"
-    if views.is_out_of_bag(audit):
-        refits, reference = "those refits", "their mean"
-    return [
-        f"Classification instability was the share of {refits} that disagreed with {reference} on "
-        f"whether the {what} was above {which}."
-    ]
-
-
-def _curves_of_refits(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
-    if "curves of refits" not in done:
-        return []
-    kinds = "Calibration and decision" if study_of(audit).outcome.has_risks else "Calibration"
-    return [f"{kinds} curves were plotted for individual refits."]
-
-
-def _performance(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
+def _performance(audit: xr.Dataset, done: Mapping[str, Any]) -> Iterator[str]:
     if (scores := done.get("scores")) is None:
-        return []
-    in_full = {name: BY_NAME[name].in_words for name in names.in_order(scores)}
+        return
+    in_full = {name: BY_NAME[name].in_words for name in wording.in_order(scores)}
     if study_of(audit).outcome.is_censored and "calibration_slope" in in_full:
         in_full["calibration_slope"] += " (by logistic regression at the horizon)"
     if "concordance" in in_full:
@@ -215,9 +195,9 @@ def _performance(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
         about = f", for class {scores['classes'].item()} against the rest,"
     elif "brier" in in_full and "classes" not in scores.coords:
         in_full["brier"] += ", summed over classes"
-    sentences = [f"Performance was measured{about} by {listed(in_full.values())}."]
+    yield f"Performance was measured{about} by {listed(in_full.values())}."
     if scores["method"] == "optimism":
-        sentences.append(
+        yield (
             "Apparent scores were corrected for optimism, the mean over refits of the score on the "
             "refit's own resample minus that on the original rows (Harrell et al., 1996)."
         )
@@ -225,28 +205,27 @@ def _performance(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
         why = "The software chose this over the optimism correction by a fixed rule"
         if (scheme := study_of(audit).design.scheme).is_subsample:
             why = f"{scheme.noun.capitalize()}s allow no optimism correction, so this was used"
-        sentences.append(
+        yield (
             "Corrected scores came from scoring each refit on the rows that its resample left out "
             f"(out-of-bag; Efron and Tibshirani, 1997). {why}, and it tends to understate "
             "performance."
         )
     if "calibration_slope" in in_full:
-        sentences.append(
+        yield (
             "If some refits' calibration lines were extreme, or shrunk unlike the original's, all "
             "were rescaled to the original's shrinkage and their median replaced the mean."
         )
     if wild := [BY_NAME[name].label for name in in_full if f"median of {name}" in done]:
-        sentences.append(f"That was so for: {listed(wild)}.")
+        yield (f"That was so for: {listed(wild)}.")
     if "undefined scores" in done:
-        sentences.append("A refit was left out of any score that it left undefined.")
-    return sentences
+        yield ("A refit was left out of any score that it left undefined.")
 
 
-def _intervals(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
+def _intervals(audit: xr.Dataset, done: Mapping[str, Any]) -> Iterator[str]:
     if "intervals" not in done:
-        return []
+        return
     scores, design = done["scores"], study_of(audit).design
-    present = names.in_order(scores)
+    present = wording.in_order(scores)
     spread = "the standard deviation over refits of the out-of-bag score"
     if scores["method"] == "optimism":
         spread = (
@@ -257,104 +236,88 @@ def _intervals(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
         spread += " (for O/E and calibration-in-the-large, less the score on the original rows)"
     if scores["method"] != "optimism" and not design.is_bootstrap:
         spread += ", rescaled if the resamples left out another share than a bootstrap's"
-    quantile = (
-        "a t quantile for the number of clusters" if design.has_clusters else "a normal quantile"
-    )
-    sentences = [
-        f"Approximate 95% confidence intervals used {quantile} and {spread}.",
+    quantile = "a normal quantile"
+    if design.has_clusters:
+        quantile = "a t quantile for the number of clusters"
+    yield (
+        f"Approximate 95% confidence intervals used {quantile} and {spread}. "
         "They were found on a logit, log, inverse hyperbolic sine or linear scale, as suited the "
-        "range of each score.",
-    ]
+        "range of each score."
+    )
     if "calibration_slope" in present:
-        sentences.append(
+        yield (
             "The spread of calibration lines came from their 10th and 90th percentiles if a few "
             "were extreme."
         )
     if scores["method"] == "optimism" and "calibration_slope" in present:
-        sentences.append(
+        yield (
             "If over 5% of out-of-bag slopes were negative, the intervals of the calibration line "
             "and curve were extended to cover a model with no signal."
         )
     if "reference" in done:
-        sentences.append(
+        yield (
             f"Differences from {done['reference']} got intervals from the same spreads, on a "
             "linear scale, among pairs of refits on the same resample, with no adjustment for "
             "multiple comparisons."
         )
-    return sentences
 
 
-def _curves(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
+def _curves(audit: xr.Dataset, done: Mapping[str, Any]) -> Iterator[str]:
     curves = []
     if "calibration curve" in done:
         fit = "logistic, in the log odds" if study_of(audit).outcome.has_risks else "least squares"
         curves.append(f"calibration curve (a restricted cubic spline of up to four knots; {fit})")
     if "decision curve" in done:
         curves.append("decision curve (Vickers and Elkin, 2006)")
-    if not curves:
-        return []
-    verb = "were" if len(curves) > 1 else "was"
-    sentences = [
-        f"The {' and the '.join(curves)} {verb} corrected point by point as the scores were."
-    ]
+    if curves:
+        verb = "were" if len(curves) > 1 else "was"
+        yield f"The {' and the '.join(curves)} {verb} corrected point by point as the scores were."
     if "decision curve" in done:
-        sentences.append(
+        yield (
             "Net benefit was adjusted for chance differences in the resamples' prevalence, and not "
             "corrected where the model treated all rows or none."
         )
-    return sentences
 
 
-def _subgroups(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
-    if "subgroups" not in done:
-        return []
-    return [
-        f"Results in {done['subgroups']} came from the same refits, read at each subgroup's rows; "
-        "no model was fitted to a subgroup."
-    ]
-
-
-def _scope(done: Mapping[str, Any]) -> list[str]:
-    sentences = []
+def _scope(done: Mapping[str, Any]) -> Iterator[str]:
+    if "subgroups" in done:
+        yield (
+            f"Results in {done['subgroups']} came from the same refits, read at each subgroup's "
+            "rows; no model was fitted to a subgroup."
+        )
     if score_name := done.get("score name"):
-        sentences.append(
+        yield (
             "Each candidate's fit to all training rows was scored at the evaluation points by "
             f"{score_name}, as scikit-learn defines it."
         )
     if "only" in done:
-        sentences.append(
+        yield (
             f"The candidates were compared in brief, and only {done['only']} was examined in full."
         )
-    return sentences
 
 
-def _weights(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
+def _weights(audit: xr.Dataset, done: Mapping[str, Any]) -> Iterator[str]:
     uses = []
     if study_of(audit).design.is_weighted:
         uses.append("were passed to every fit")
     if data.has_own_weights(audit) and done.get("uses_outcomes"):
         uses.append("weighted the comparisons with observed outcomes")
-    if not uses:
-        return []
-    return [f"Sample weights {' and '.join(uses)}; instability counted each point once."]
+    if uses:
+        yield f"Sample weights {' and '.join(uses)}; instability counted each point once."
+    if study_of(audit).outcome.is_censored and done.get("uses_outcomes"):
+        again = ", and once for each subgroup," if "subgroup scores" in done else ""
+        yield (
+            "Outcomes at the horizon were weighted by the inverse probability of remaining "
+            f"uncensored (Graf et al., 1999), which was estimated by Kaplan-Meier once{again} and "
+            "held fixed over resamples. This assumes that censoring is unrelated to the predictors "
+            "and to the time of the event, and that there are no competing risks."
+        )
 
 
-def _censoring(audit: xr.Dataset, done: Mapping[str, Any]) -> list[str]:
-    if not (study_of(audit).outcome.is_censored and done.get("uses_outcomes")):
-        return []
-    again = ", and once for each subgroup," if "subgroup scores" in done else ""
-    return [
-        "Outcomes at the horizon were weighted by the inverse probability of remaining uncensored "
-        f"(Graf et al., 1999), which was estimated by Kaplan-Meier once{again} and held fixed over "
-        "resamples. This assumes that censoring is unrelated to the predictors and to the time of "
-        "the event, and that there are no competing risks."
-    ]
-
-
-def software(audit: xr.Dataset) -> list[str]:
+def software(audit: xr.Dataset) -> str:
     versions = dict(entry.split(" ", 1) for entry in audit.attrs["versions"].split(", "))
     ours = versions["dask-stability"]
-    used = [f"{name} {number}" for name, number in versions.items() if name not in _PLUMBING]
+    used = [f"{name} {number}" for name, number in versions.items() if name not in _UNNAMED]
     sentence = (
         f"The run used the Python packages {listed(sorted(used))}, with random seed "
         f"{audit.attrs['random_state']}"
@@ -363,4 +326,4 @@ def software(audit: xr.Dataset) -> list[str]:
         sentence += f", and was analysed with dask-stability {__version__}"
     if audit.attrs["engine"] != OWN_FIT:
         sentence += "; refits used dask-stability's own implementation of some or all model steps"
-    return [sentence + "."]
+    return sentence + "."

@@ -1,5 +1,6 @@
 """What a report says about how models would do on new data, each alone and side by side."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -7,7 +8,6 @@ from typing import Any, NamedTuple
 import xarray as xr
 
 from dask_stability.errors import InputError
-from dask_stability.metrics.rows import Meaning
 from dask_stability.metrics.table import BY_NAME, reported_names
 from dask_stability.plots import corrected
 from dask_stability.plots.choice import plot_stability_frontier
@@ -22,7 +22,6 @@ from dask_stability.reducers.validation.curves import (
 from dask_stability.reducers.validation.performance import validation_of_scores
 from dask_stability.reducers.views import study_of
 from dask_stability.report import data, wording
-from dask_stability.report import wording as names
 from dask_stability.report.sections import (
     Draft,
     Picture,
@@ -41,6 +40,7 @@ from dask_stability.report.subject import (
 )
 from dask_stability.report.wording import like_interval, number, with_error
 
+_APPARENT = "Apparent scores are those of the model on its own rows, and tend to flatter it."
 _METHODS = {
     "optimism": "Corrected scores allow for optimism: the gap between a refit's score on its own "
     "resample and on all rows.",
@@ -48,6 +48,10 @@ _METHODS = {
     "optimism correction cannot be trusted here. Refits see fewer distinct rows than the "
     "original model, so these scores tend to understate it.",
 }
+_PAIRED = (
+    "A difference is paired, resample by resample, so its interval may exclude 0 where the "
+    "models' own intervals overlap."
+)
 _PLOTS = {
     "calibration curve": ("Calibration", corrected.calibration_from),
     "decision curve": ("Net benefit", corrected.decision_curve_from),
@@ -61,7 +65,7 @@ class Validated(NamedTuple):
     curves: dict[str, Any]  # by kind; some may be refusals
 
     def sketches(self, audit: xr.Dataset, position: dict[str, int]) -> dict[str, Any]:
-        """By caption, for the ``audit`` that lies at this position."""
+        """The plots of the curves, by caption, for the model at this position among those shown."""
         event, found = self.scores.coords.get("classes"), {}
         label = None if event is None else event.item()
         for kind, curves in self.curves.items():
@@ -85,113 +89,86 @@ def validate(
         class_label=class_label,
         reference=None,
     )
-    curves = _curves(audit, class_label, validation.meaning) if with_curves else {}
+    meaning, curves = validation.meaning, dict[str, Any]()
+    if with_curves and meaning.has_risks and meaning.event is None:
+        advice = "Corrected curves are about one class. Pass it as class_label."
+        curves["calibration curve"] = InputError(advice)
+    elif with_curves and has_curves(audit):
+        curves["calibration curve"] = calibration_curve(audit, class_label, corrected.N_STEPS)
+        if meaning.has_risks:
+            thresholds = thresholds_for(views.one_class(audit, meaning.event_label)["original"])
+            curves["decision curve"] = attempt(decision_curve, audit, thresholds, class_label)
     kinds = [kind for kind, curve in curves.items() if not is_refusal(curve)]
     scores, *found = scores_with_curves(audit, validation, score_names, [curves[k] for k in kinds])
     return Validated(scores, curves | dict(zip(kinds, found, strict=True)))
-
-
-def _curves(audit: xr.Dataset, class_label: Any, meaning: Meaning) -> dict[str, Any]:
-    if not has_curves(audit):
-        return {}
-    if meaning.has_risks and meaning.event is None:
-        advice = "Corrected curves are about one class. Pass it as class_label."
-        return {"calibration curve": InputError(advice)}
-    curves = {"calibration curve": calibration_curve(audit, class_label, corrected.N_STEPS)}
-    if meaning.has_risks:
-        thresholds = thresholds_for(views.one_class(audit, meaning.event_label)["original"])
-        curves["decision curve"] = attempt(decision_curve, audit, thresholds, class_label)
-    return curves
 
 
 def performance_draft(subject: Subject, validated: Validated) -> Draft:
     sketches = validated.sketches(subject.audit, subject.position)
     drawn = [kind for kind, curves in validated.curves.items() if not is_refusal(curves)]
     needs = [validated.scores.isel(subject.position), *sketches.values()]
-    write = partial(_write, subject, list(sketches), drawn)
+
+    def write(section: Section, scores: xr.Dataset, *computed: Any) -> Section:
+        scores = scores.sel(score=wording.in_order(scores))
+        section.text = f"{_APPARENT} {_METHODS[scores['method'].item()]}"
+        section.columns = ["Score", "Apparent", "Corrected (95% CI)"]
+        for name in wording.in_order(scores):
+            score = scores.sel(score=name)
+            apparent = like_interval(score["apparent"], score["lower"], score["upper"])
+            section.rows.append([BY_NAME[name].label, apparent, wording.corrected(score)])
+        section.notes = [" ".join(_notes(subject.audit, scores))]
+        add_pictures(section, list(sketches), computed)
+        done = {"scores": scores, "uses_outcomes": True} | dict.fromkeys(drawn, True)
+        done |= {f"median of {name}": True for name in wording.by_median(scores)}
+        if (scores["n_refits_used"] < subject.audit.sizes["refit"]).any():
+            done["undefined scores"] = True
+        if scores["lower"].notnull().any():
+            done["intervals"] = True
+        return replace(section, finding=_finding(scores), about=subject.name, done=done)
+
     return Draft(subject.title("Performance"), needs, write)
 
 
-def _write(
-    subject: Subject,
-    captions: list[str],
-    drawn: list[str],
-    section: Section,
-    scores: xr.Dataset,
-    *sketches: Any,
-) -> Section:
-    scores = scores.sel(score=names.in_order(scores))
-    section.text = " ".join(
-        [
-            "Apparent scores are those of the model on its own rows, and tend to flatter it.",
-            _METHODS[scores["method"].item()],
-        ]
-    )
-    section.columns = ["Score", "Apparent", "Corrected (95% CI)"]
-    for name in names.in_order(scores):
-        score = scores.sel(score=name)
-        apparent = like_interval(score["apparent"], score["lower"], score["upper"])
-        section.rows.append([BY_NAME[name].label, apparent, names.corrected(score)])
-    section.notes = [" ".join(_notes(subject.audit, scores))]
-    add_pictures(section, captions, sketches)
-    done = {"scores": scores, "uses_outcomes": True} | dict.fromkeys(drawn, True)
-    done |= names.by_median(scores)
-    if (scores["n_refits_used"] < subject.audit.sizes["refit"]).any():
-        done["undefined scores"] = True
-    if scores["lower"].notnull().any():
-        done["intervals"] = True
-    return replace(section, finding=_finding(scores), about=subject.name, done=done)
-
-
 def _finding(scores: xr.Dataset) -> str:
-    headline = names.in_order(scores)[0]
+    headline = wording.in_order(scores)[0]
     score = scores.sel(score=headline)
     if score["corrected"].isnull():
         return ""
-    value = names.in_words(names.corrected(score))
+    value = wording.in_words(wording.corrected(score))
     return (
-        f"On new cases, expect {names.in_a_sentence(headline)} to be {value}: that is "
+        f"On new cases, expect {wording.in_a_sentence(headline)} to be {value}: that is "
         f"{BY_NAME[headline].gloss}."
     )
 
 
-def _notes(audit: xr.Dataset, scores: xr.Dataset) -> list[str]:
+def _notes(audit: xr.Dataset, scores: xr.Dataset) -> Iterator[str]:
     """How to read the table, as far as a reader could go wrong."""
-    present, notes = names.in_order(scores), []
-    if study_of(audit).outcome.is_censored:
-        notes.append("Harrell's C covers all follow-up; the other scores are at the horizon.")
-    elif "classes" in scores.coords and study_of(audit).outcome.has_risks:
-        notes.append(f"Risks are those of the class {scores['classes'].item()}.")
-    elif study_of(audit).outcome.has_risks:
-        notes.append("The Brier score is summed over all classes.")
+    present, outcome = wording.in_order(scores), study_of(audit).outcome
+    if outcome.is_censored:
+        yield ("Harrell's C covers all follow-up; the other scores are at the horizon.")
+    elif "classes" in scores.coords and outcome.has_risks:
+        yield (f"Risks are those of the class {scores['classes'].item()}.")
+    elif outcome.has_risks:
+        yield ("The Brier score is summed over all classes.")
     if "observed_expected" in present:
-        notes.append(
+        yield (
             "The intercept is fitted together with the slope, and calibration-in-the-large with "
             "the slope held at 1; both are ideally 0. O/E is the observed risk over the mean "
             "predicted one, ideally 1."
         )
     if "ici" in present:
-        notes.append("ICI is the mean distance between a risk and the calibration curve.")
-    notes += names.median_notes(scores)
+        yield ("ICI is the mean distance between a risk and the calibration curve.")
+    yield from wording.median_notes(scores)
     if scores["lower"].isnull().any():
-        notes.append("Where no interval is shown, these resamples cannot give one.")
+        yield ("Where no interval is shown, these resamples cannot give one.")
     if data.has_own_weights(audit):
-        notes.append("Rows count by their sample weights.")
+        yield ("Rows count by their sample weights.")
     if (fewest := int(scores["n_refits_used"].min())) < audit.sizes["refit"]:
-        notes.append(
-            f"Some refits leave a score undefined; the fewest that any rests on is {fewest:,}."
-        )
-    notes.append(
+        yield (f"Some refits leave a score undefined; the fewest that any rests on is {fewest:,}.")
+    yield (
         "A model that ignores its data is perfectly stable, so read instability beside "
         "these scores."
     )
-    return notes
-
-
-_PAIRED = (
-    "A difference is paired, resample by resample, so its interval may exclude 0 where the "
-    "models' own intervals overlap."
-)
 
 
 def comparison_drafts(
@@ -217,22 +194,18 @@ def comparison_drafts(
 
 
 def _write_overview(
-    audit: xr.Dataset,
-    captions: list[str],
-    section: Section,
-    summary: xr.Dataset,
-    scores: Any,
-    *sketches: Any,
+    audit: xr.Dataset, captions: list[str], section: Section, *computed: Any
 ) -> Section:
+    summary, scores, *sketches = computed
     summary, of_what = in_terms_of_risk(audit, summary), wording.squared_figures_of(audit)
     labels, text, done = audit["settings"].values, ["All saw the same resamples."], {}
     columns = {"Model" if has_named_models(audit) else "Settings": list(labels)}
     if isinstance(scores, xr.Dataset):
-        headline = names.in_order(scores)[0]
+        headline = wording.in_order(scores)[0]
         each = [scores.sel(score=headline).isel(candidate=at) for at in range(len(labels))]
-        columns[f"{BY_NAME[headline].label}, corrected (95% CI)"] = [*map(names.corrected, each)]
-        columns["Difference (95% CI)"] = ["reference", *map(names.difference, each[1:])]
-        text += [_PAIRED, *names.median_notes(scores.sel(score=[headline]))]
+        columns[f"{BY_NAME[headline].label}, corrected (95% CI)"] = [*map(wording.corrected, each)]
+        columns["Difference (95% CI)"] = ["reference", *map(wording.difference, each[1:])]
+        text += [_PAIRED, *wording.median_notes(scores.sel(score=[headline]))]
         done["reference"] = labels[0]
     if "score" in audit.data_vars:
         score_name = audit.attrs.get("score_name")
@@ -246,11 +219,9 @@ def _write_overview(
         if "output" not in audit.coords:
             caption = "Filled points are beaten by no other on both counts."
             section.pictures = [Picture(caption, partial(plot_stability_frontier, audit))]
-    mapes, errors = zip(
-        *map(with_error, summary["mape"].values, summary["mape_standard_error"].values), strict=True
-    )
-    columns[wording.mape_heading(audit)] = list(mapes)
-    columns["Its Monte Carlo error"] = list(errors)
+    mapes = list(map(with_error, summary["mape"].values, summary["mape_standard_error"].values))
+    columns[wording.mape_heading(audit)] = [mape for mape, _ in mapes]
+    columns["Its Monte Carlo error"] = [error for _, error in mapes]
     pairwise = f"Pairwise instability{of_what}".rstrip(",")
     columns[pairwise] = [*map(number, summary["pairwise_mean"].values)]
     if len(candidates_shown(audit)) == 1:
@@ -268,17 +239,12 @@ def _write_pair(at: int, section: Section, scores: xr.Dataset) -> Section:
     labels = reference["settings"].item(), other["settings"].item()
     section.text = f"Corrected scores. A difference is {labels[1]} minus {labels[0]}."
     section.columns = ["Score", *(f"{label} (95% CI)" for label in labels), "Difference (95% CI)"]
-    section.rows = [
-        [
-            BY_NAME[name].label,
-            names.corrected(reference.sel(score=name)),
-            names.corrected(other.sel(score=name)),
-            names.difference(other.sel(score=name)),
-        ]
-        for name in names.in_order(scores)
-    ]
-    section.notes = names.median_notes(scores.isel(candidate=[0, at]))
-    headline = names.in_order(scores)[0]
-    gap = names.in_words(names.difference(other.sel(score=headline)))
-    finding = f"The corrected difference in {names.in_a_sentence(headline)} is {gap}."
+    for name in wording.in_order(scores):
+        pair = reference.sel(score=name), other.sel(score=name)
+        cells = *map(wording.corrected, pair), wording.difference(pair[1])
+        section.rows.append([BY_NAME[name].label, *cells])
+    section.notes = wording.median_notes(scores.isel(candidate=[0, at]))
+    headline = wording.in_order(scores)[0]
+    gap = wording.in_words(wording.difference(other.sel(score=headline)))
+    finding = f"The corrected difference in {wording.in_a_sentence(headline)} is {gap}."
     return replace(section, finding=finding, about=section.title)

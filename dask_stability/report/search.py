@@ -40,9 +40,8 @@ def ranked_rows(search: Any) -> list[list[str]]:
         error = results["test_score_standard_error"][at]
         figure = " ± ".join(with_error(score, error)) if error > 0 else number(score)
         scored = [figure, f"{size:,}"] if size else ["", ""]
-        rows.append(
-            [str(results["rank_test_score"][at]), *scored, results["status"][at], names[at]]
-        )
+        rank = str(results["rank_test_score"][at])
+        rows.append([rank, *scored, results["status"][at], names[at]])
     return rows
 
 

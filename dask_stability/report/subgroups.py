@@ -13,15 +13,14 @@ from dask_stability.reducers.instability.summary import summarize
 from dask_stability.reducers.subgroups import Subgroups
 from dask_stability.reducers.validation.performance import corrected_performance
 from dask_stability.reducers.views import study_of
-from dask_stability.report import data
-from dask_stability.report import wording as names
+from dask_stability.report import data, wording
 from dask_stability.report.instability import Threshold
 from dask_stability.report.sections import Draft, Section, attempt, compute_all, is_refusal
 from dask_stability.report.subject import Subject
 from dask_stability.report.wording import counted, how_many, mape_heading, number, percent
 from dask_stability.study.rare import LEAST_ROWS
 
-_MOST_GROUPS = 30  # each takes a reading of its own to score
+_MOST_GROUPS = 30  # scoring each takes its own pass over the predictions
 #: Beside the headline score, those that the table has room for.
 _SCORES = "mse", "brier", "calibration_slope", "observed_expected"
 
@@ -62,8 +61,7 @@ def _write(
         happened = audit["outcome"].values == event
         heading = "Events by the horizon" if study_of(audit).outcome.is_censored else "Events"
         columns[heading] = [how_many(happened[rows]) for rows in members]
-    mapes = [number(mape) for mape in summary["mape"].values[shown]]
-    columns[mape_heading(audit)] = mapes
+    columns[mape_heading(audit)] = list(map(number, summary["mape"].values[shown]))
     if reversals is not None:
         columns["Decisions reversed"] = list(map(percent, reversals[shown]))
     section.text = "The same refits are read at each subgroup's points."
@@ -71,13 +69,20 @@ def _write(
     if groups.name:
         done["subgroups"] += f" by {groups.name}"
     if labels and not is_refusal(overall):
-        headline, *others = names.in_order(overall)
+        headline, *others = wording.in_order(overall)
         chosen = [headline, *(name for name in others if name in _SCORES)]
         options = {"method": overall["method"].item(), "scores": chosen, "class_label": class_label}
-        each = _scores_of(audit, dict(zip(labels, members, strict=True)), options)
+
+        def score(label: str, rows: Any) -> xr.Dataset:
+            by = np.full(rows.sum(), label, object)
+            return corrected_performance(audit.isel(point=rows), by=by, **options).isel(group=0)
+
+        # Each subgroup is asked for alone, so that one that is too small does not stop the rest.
+        attempts = [attempt(score, *group) for group in zip(labels, members, strict=True)]
+        [each] = compute_all(audit, [attempts])
         for name in chosen:
             columns[f"{BY_NAME[name].label} (95% CI)"] = [
-                "not given" if is_refusal(found) else names.corrected(found.sel(score=name))
+                "not given" if is_refusal(found) else wording.corrected(found.sel(score=name))
                 for found in each
             ]
         section.text += " Scores are corrected, as above."
@@ -86,21 +91,10 @@ def _write(
             done["subgroup scores"] = "given"
         for label, found in zip(labels, each, strict=True):
             if not is_refusal(found):
-                section.notes += (f"{label}: {note}" for note in names.median_notes(found))
+                section.notes += (f"{label}: {note}" for note in wording.median_notes(found))
     if len(common) > len(labels):
         section.text += f" Only the first {len(labels)} of {len(common):,} are shown."
     if n_rare:
         section.text += f" Not shown: {counted(n_rare, 'subgroup')} of under {LEAST_ROWS} rows."
     section.set_table(columns)
     return replace(section, done=done)
-
-
-def _scores_of(audit: xr.Dataset, members: dict[str, Any], options: dict[str, Any]) -> list[Any]:
-    """Each subgroup is asked for alone, so that one that is too small does not stop the rest."""
-
-    def score(label: str, rows: Any) -> xr.Dataset:
-        by = np.full(rows.sum(), label, object)
-        return corrected_performance(audit.isel(point=rows), by=by, **options).isel(group=0)
-
-    [found] = compute_all(audit, [[attempt(score, *group) for group in members.items()]])
-    return list(found)

@@ -25,12 +25,12 @@ _NAMES = re.compile(r"(?<!': )\[(?:'[^']*'(?:, )?)+(?:\]|'?[^'\]]*\.\.\.$)")
 
 
 def without_column_lists(title: str) -> str:
-    """The columns that a pipeline lists may be dummies, each named after a category."""
+    """Hide the columns that a pipeline's title lists, as dummies are named after categories."""
     return _NAMES.sub("[...]", title)
 
 
 def _stand_ins(names: Iterable[Any], common: Iterable[Any]) -> dict[Any, str]:
-    """Numbered, so that two withheld names stay apart."""
+    """What to show for each name that is not common; numbered, so that two stay apart."""
     shown = set(common)
     rare = dict.fromkeys(name for name in names if name not in shown)
     return {name: f"{WITHHELD[:-1]} {number})" for number, name in enumerate(rare, 1)}
@@ -46,7 +46,7 @@ def column_names(audit: xr.Dataset, names: Iterable[Any]) -> list[str]:
 
 
 def function_labels(audit: xr.Dataset, labels: Iterable[Any]) -> list[str]:
-    """The labels that a recorded function gave its values may come from anywhere in the data."""
+    """The labels of a recorded function's values, which may name any category in the data."""
     if audit.attrs.get("n_rare_categories") == 0:
         return list(map(str, labels))
     return column_names(audit, labels)
@@ -65,7 +65,7 @@ def note_on(audit: xr.Dataset, shown: Iterable[str]) -> list[str]:
 
 
 def without_rare_classes(audit: xr.Dataset, class_label: Any) -> tuple[xr.Dataset, Any]:
-    """The audit and the label, with rare classes renamed. Numbers, yes and no name nothing."""
+    """The audit and the label, with rare classes renamed, unless they are numbers or yes and no."""
     classes = np.ravel(audit.coords.get("classes", [])).tolist()
     if not classes or not isinstance(classes[0], str) or conventional_event(classes):
         return audit, class_label
@@ -88,7 +88,7 @@ def without_rare_classes(audit: xr.Dataset, class_label: Any) -> tuple[xr.Datase
 
 
 def point_labels(index: pd.Index, positions: Iterable[int]) -> list[str]:
-    """Ids are shown. Text that repeats is a category, whose rare values give way to the row."""
+    """The points' index labels. Text that repeats is a category, so a rare value is withheld."""
     levels = [index.get_level_values(number) for number in range(index.nlevels)]
     sizes: list[Mapping[Any, int]] = [
         Counter(level) if level.dtype.kind == "O" and not level.is_unique else {}

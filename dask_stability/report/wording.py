@@ -14,7 +14,7 @@ from dask_stability.study.study import Design
 
 
 def mape_note(audit: xr.Dataset, summary: xr.Dataset) -> str:
-    """What the figures are, and are not."""
+    """What MAPE is and is not, and any caveat on the figures of this audit."""
     design = study_of(audit).design
     reference = "the centre of the refits" if is_out_of_bag(audit) else "the original model's"
     note = (
@@ -23,7 +23,7 @@ def mape_note(audit: xr.Dataset, summary: xr.Dataset) -> str:
         "errors show what another set of resamples of the same data would change."
     )
     if is_masked(audit):
-        # The reason for them is not known here: they may have been asked for, or another model's.
+        # No reason is given: the user may have asked for them, or another candidate needed them.
         left_out, new = "it", "a new case"
         if design.has_clusters:
             left_out, new = "its whole cluster", "a case from a new cluster"
@@ -74,8 +74,12 @@ def _rounded(value: float, exponent: int) -> str:
     return f"{value:.{_exponent(value, digits=15) + places}e}" if value else "0"
 
 
+def _exponent(value: float, *, digits: int) -> int:
+    return int(f"{value:.{digits - 1}e}".partition("e")[2])
+
+
 def like_interval(value: Any, lower: Any, upper: Any) -> str:
-    """A value, to as many places as an interval of this width earns, but never rounded away."""
+    """A value, rounded to suit the width of its interval, but never rounded away."""
     most = max(abs(float(value)), 0.1)  # leaves two significant digits, or else two decimals
     return with_error(value, min((float(upper) - float(lower)) / 2, most))[0]
 
@@ -114,14 +118,6 @@ def listed(items: Iterable[Any]) -> str:
     return f"{', '.join(others)} and {last}" if others else last
 
 
-def time(value: Any) -> str:
-    return f"{float(value):,.6g}"
-
-
-def _exponent(value: float, *, digits: int) -> int:
-    return int(f"{value:.{digits - 1}e}".partition("e")[2])
-
-
 def finding(audit: xr.Dataset, summary: xr.Dataset) -> str:
     """How far predictions move, in one sentence for a reader who is no statistician."""
     study = study_of(audit)
@@ -157,7 +153,7 @@ def figure_rows(audit: xr.Dataset, summary: xr.Dataset) -> list[list[str]]:
 
 
 def squared_figures_of(audit: xr.Dataset) -> str:
-    """What `in_terms_of_risk` leaves the squared figures about, to follow their names."""
+    """Words to follow "squared gap" or "variance", for the figures of `in_terms_of_risk`."""
     study = study_of(audit)
     if not study.outcome.has_risks or audit.sizes.get("classes", 1) == 1:
         return ""
@@ -172,15 +168,13 @@ def in_order(scores: xr.Dataset) -> list[str]:
     return [name for name in BY_NAME if name in scores["score"].values and name not in absent]
 
 
-def by_median(scores: xr.Dataset) -> dict[str, bool]:
-    """For the methods paragraph, the scores that the median over refits corrected."""
-    wild = (name for name in in_order(scores) if scores["by_median"].sel(score=name).any())
-    return {f"median of {name}": True for name in wild}
+def by_median(scores: xr.Dataset) -> list[str]:
+    """The names of the scores that were corrected by the median over refits."""
+    return [name for name in in_order(scores) if scores["by_median"].sel(score=name).any()]
 
 
 def median_notes(scores: xr.Dataset) -> list[str]:
-    wild = [BY_NAME[name].label for name in BY_NAME if f"median of {name}" in by_median(scores)]
-    if not wild:
+    if not (wild := [BY_NAME[name].label for name in by_median(scores)]):
         return []
     why = "Some refits are extreme, or shrunk unlike the original"
     return [f"{why}, so the refits' median corrects: {listed(wild)}."]
@@ -191,7 +185,7 @@ def corrected(score: xr.Dataset) -> str:
 
 
 def in_words(cell: str) -> str:
-    """Outside a table, no heading says what the interval is."""
+    """Name the interval of a table's cell, for use in a sentence."""
     return cell.replace("(", "(95% CI ")
 
 

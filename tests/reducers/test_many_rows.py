@@ -10,8 +10,7 @@ from sklearn import metrics
 from sklearn.linear_model import LinearRegression, LogisticRegression
 
 import dask_stability as dst
-from dask_stability.metrics import calibration as curves
-from dask_stability.metrics import compiled as many_rows
+from dask_stability.metrics import calibration, compiled
 
 N_ROWS, N_REFITS = 20_037, 3
 #: From the true log odds and some noise, to the risks that a model gives.
@@ -73,11 +72,11 @@ def test_classes_that_a_cut_parts_have_no_calibration_line(n_rows, n_tied):
     x = (2 * y - 1) * np.random.default_rng(0).uniform(0.1, 3, n_rows)
     x[:n_tied] = 0
     basis, weights = np.array([np.ones(n_rows), x]), np.ones(n_rows)
-    assert np.isnan(curves.logistic_line(basis, y, weights)).all()
+    assert np.isnan(calibration.logistic_line(basis, y, weights)).all()
     basis[1, -1] *= -1  # one late row overlaps, which counts only if it has weight
-    assert np.isfinite(curves.logistic_line(basis, y, weights)).all()
+    assert np.isfinite(calibration.logistic_line(basis, y, weights)).all()
     weights[-1] = 0
-    assert np.isnan(curves.logistic_line(basis, y, weights)).all()
+    assert np.isnan(calibration.logistic_line(basis, y, weights)).all()
 
 
 @pytest.mark.parametrize("name", RISKS)
@@ -99,14 +98,14 @@ def test_curves_are_fits_to_scipys_natural_splines(name, least_risk):
     else:
         fit = LogisticRegression(fit_intercept=False, solver="newton-cholesky", tol=1e-12)
         truth = fit.fit(basis(x), y, 1e9 * weights).predict_proba(basis(new))[:, 1]
-    found = curves.smooth_curve(risk, y, weights, at, least_risk=least_risk)
+    found = calibration.smooth_curve(risk, y, weights, at, least_risk=least_risk)
     assert_allclose(found, truth, rtol=1e-4)  # ours has a trace of a penalty
 
 
 @pytest.mark.parametrize("score", [-1e300, -700, -40, -1, -0.3466, 0, 1e-9, 0.35, 5, 36, 800])
 def test_the_series_match_the_c_library(score):
     one = np.ones(1)
-    loss, descent, _ = many_rows.likelihood(np.full((1, 1), float(score)), 0 * one, one, one)
+    loss, descent, _ = compiled.likelihood(np.full((1, 1), float(score)), 0 * one, one, one)
     assert_allclose([loss, descent[0]], [np.logaddexp(0, score), -score * expit(score)], rtol=1e-13)
 
 

@@ -11,10 +11,9 @@ from sklearn.naive_bayes import GaussianNB
 from sklearn.tree import DecisionTreeClassifier
 
 import dask_stability as dst
-from dask_stability.report import sections as drafts
 from dask_stability.report.data import data_section, provenance
 from dask_stability.report.performance import validate
-from dask_stability.report.sections import Picture
+from dask_stability.report.sections import Draft, Picture, finish
 from dask_stability.report.wording import with_interval
 from dask_stability.study.follow_up import FollowUp
 from tests.audit.test_censored import by_smoking, cohort, kaplan_meier_risk
@@ -240,7 +239,7 @@ def test_a_refusal_on_computing_takes_only_its_own_section():
         return section
 
     needs = {"bad": dask.delayed(refuse)(), "good": dask.delayed(sum)([1, 2])}
-    parts = drafts.finish(xr.Dataset(), [drafts.Draft(k, [v], write) for k, v in needs.items()])
+    parts = finish(xr.Dataset(), [Draft(k, [v], write) for k, v in needs.items()])
     assert [part.text for part in parts] == ["This is not given. No such luck.", "3"]
 
 

@@ -125,7 +125,7 @@ def instability(audit: xr.Dataset, names: Sequence[str], by: Any = None) -> xr.D
 def _contribute(
     spread: Any, n_groups: int, values: Array, groups: Array, original: Array | None = None
 ) -> dict[str, Any]:
-    """One band's figures by point, and its sums by subgroup and refit, as `compiled.py` has them."""
+    """One band's figures by point, and the sums by subgroup and refit of the compiled passes."""
     # The compiled passes take each subgroup as a run of adjacent points.
     order: Any = slice(None) if n_groups == 1 else np.argsort(groups, kind="stable")
     starts = np.flatnonzero(np.diff(groups[order], prepend=-1))
