@@ -80,7 +80,10 @@ def _overlap(x: Array, y: Array, weights: Array) -> bool:
 
 
 def logistic_fit(basis: Array, y: Array, weights: Array, guess: Array, ridge: float = 0.0) -> Array:
-    """Logistic regression on the rows of ``basis``, from ``guess``; NaN if there is no maximum."""
+    """Logistic regression on the rows of ``basis``; NaN if the likelihood has no maximum.
+
+    ``guess`` only saves time.
+    """
     from dask_stability.metrics.compiled import likelihood  # on demand: Numba is slow to import
 
     weights = weights * (len(y) / weights.sum())

@@ -207,21 +207,6 @@ def _for_coded_outcomes(name: str, function: Any, meaning: Meaning, is_scorer: b
     return function
 
 
-def _check_takes_weights(name: str, function: Any, meaning: Meaning, is_scorer: bool) -> None:
-    arguments = ["estimator", "X", "y"] if is_scorer else ["y_true", "y_pred"]
-    if _can_take(function, *arguments, sample_weight=None):
-        return
-    if meaning.is_censored:
-        raise InputError(
-            f"The score {name!r} takes no sample_weight, without which it would be biased "
-            "by censoring. Give it a sample_weight argument, and weigh the rows by that."
-        )
-    raise InputError(
-        f"The audit has sample_weight, but the score {name!r} takes none. Give it a "
-        "sample_weight argument, or score audit.drop_vars('sample_weight')."
-    )
-
-
 def _coding_and_column(
     function: Any, meaning: Meaning, *, must_code: bool, is_known: bool
 ) -> tuple[bool, int | None]:
@@ -263,8 +248,17 @@ class _Metric:
     def of(cls, name: str, score: Any, meaning: Meaning) -> "_Metric":
         function = metrics.get_scorer(score)
         is_scorer = not _can_take(function, "y_true", "y_pred")
-        if meaning.is_weighted:
-            _check_takes_weights(name, function, meaning, is_scorer)
+        arguments = ["estimator", "X", "y"] if is_scorer else ["y_true", "y_pred"]
+        if meaning.is_weighted and not _can_take(function, *arguments, sample_weight=None):
+            if meaning.is_censored:
+                raise InputError(
+                    f"The score {name!r} takes no sample_weight, without which it would be biased "
+                    "by censoring. Give it a sample_weight argument, and weigh the rows by that."
+                )
+            raise InputError(
+                f"The audit has sample_weight, but the score {name!r} takes none. Give it a "
+                "sample_weight argument, or score audit.drop_vars('sample_weight')."
+            )
         if meaning.classes is None:
             return cls(function, is_scorer)
         is_one_of_many = meaning.event is not None and meaning.n_classes > 2

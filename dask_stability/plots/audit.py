@@ -286,16 +286,17 @@ def plot_convergence(result: Result, ax: Axes | None = None) -> Axes:
 
 def convergence(audit: xr.Dataset, figures: xr.Dataset) -> Sketch:
     """From ``figures`` that hold ``mape_per_refit``."""
-    return Sketch((figures["mape_per_refit"].data,), partial(_draw_convergence, audit))
 
+    def draw(ax: Axes, each: Array) -> Axes:
+        each = each[~np.isnan(each)]
+        running = pd.Series(each, np.arange(1, len(each) + 1)).expanding()
+        shown = np.unique(np.linspace(min(5, len(each) - 1), len(each), 500).astype(int))
+        mean, error = running.mean().loc[shown], running.std().loc[shown] / np.sqrt(shown)
+        ax.plot(shown, mean, color=style.BLUE, label="MAPE so far")
+        band = mean - 2 * error, mean + 2 * error
+        label = "± 2 standard errors"
+        ax.fill_between(shown, *band, color=style.SKY, alpha=0.35, lw=0, label=label)
+        ax.axhline(each.mean(), color=style.GREY, ls="--", lw=1, label=f"Final: {each.mean():.3g}")
+        return style.finish(ax, "Number of refits", _mape_label(audit))
 
-def _draw_convergence(audit: xr.Dataset, ax: Axes, each: Array) -> Axes:
-    each = each[~np.isnan(each)]
-    running = pd.Series(each, np.arange(1, len(each) + 1)).expanding()
-    shown = np.unique(np.linspace(min(5, len(each) - 1), len(each), 500).astype(int))
-    mean, error = running.mean().loc[shown], running.std().loc[shown] / np.sqrt(shown)
-    ax.plot(shown, mean, color=style.BLUE, label="MAPE so far")
-    band = mean - 2 * error, mean + 2 * error
-    ax.fill_between(shown, *band, color=style.SKY, alpha=0.35, lw=0, label="± 2 standard errors")
-    ax.axhline(each.mean(), color=style.GREY, ls="--", lw=1, label=f"Final: {each.mean():.3g}")
-    return style.finish(ax, "Number of refits", _mape_label(audit))
+    return Sketch((figures["mape_per_refit"].data,), draw)

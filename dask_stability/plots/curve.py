@@ -12,7 +12,6 @@ from dask_stability.docstrings import documented
 from dask_stability.errors import InputError, check_option
 from dask_stability.plots import style
 from dask_stability.reducers.sample_size.required import (
-    Line,
     answer_for,
     as_target,
     computed,
@@ -76,8 +75,14 @@ def plot_stability_curve(
             label=style.legend_name(line.name or "Measured", 40),
         )
         if is_extended and line.has_law:
-            end = _MARGIN * np.nanmax([n_rows, *needed])
-            _extend(ax, line, end, colour, has_band=len(lines) <= _MOST_BANDS)
+            law = line.law
+            end = min(_MARGIN * np.nanmax([n_rows, *needed]), law.furthest)
+            sizes = np.union1d(np.geomspace(law.sizes[0], end, _N_STEPS), law.sizes)
+            band, is_beyond = law.at(sizes), sizes >= law.sizes[-1]
+            if not law.peaks_later:
+                ax.plot(sizes[is_beyond], band.middle[is_beyond], "--", color=colour)
+            if len(lines) <= _MOST_BANDS:
+                ax.fill_between(sizes, band.lower, band.upper, color=colour, alpha=0.15, lw=0)
     is_marked = metric != "score" and any(line.n_too_small for line in lines)
     if is_marked:
         unused = [line.curve.isel(train_size=slice(line.n_too_small)) for line in lines]
@@ -101,18 +106,6 @@ def plot_stability_curve(
         _plain_ticks(ax.yaxis, "{x:,g}")
     legend = "best" if is_extended or is_marked or len(lines) > 1 else None
     return style.finish(ax, "Training rows", _name(figures, metric), legend)
-
-
-def _extend(ax: Axes, line: Line, end: float, colour: str, *, has_band: bool) -> None:
-    """Draw the extrapolation of one line, and its band, up to the size ``end``."""
-    law = line.law
-    steps = np.geomspace(law.sizes[0], min(end, law.furthest), _N_STEPS)
-    sizes = np.union1d(steps, law.sizes)
-    band, is_beyond = law.at(sizes), sizes >= law.sizes[-1]
-    if not law.peaks_later:
-        ax.plot(sizes[is_beyond], band.middle[is_beyond], "--", color=colour)
-    if has_band:
-        ax.fill_between(sizes, band.lower, band.upper, color=colour, alpha=0.15, lw=0)
 
 
 def _plain_ticks(axis: Axis, pattern: str) -> None:

@@ -1,6 +1,5 @@
 """Which predictors the refits select, and what values they give them."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -75,25 +74,25 @@ def features(
     stability = style.only_one_along(stability, set(stability.dims) - {"feature"})
     names = for_readers(stability["feature"].values, result.attrs.get("feature_prefixes", []))
     stability = stability.assign_coords(feature=names)
-    return Sketch((stability,), partial(_draw, show, max_features))
 
+    def draw(ax: Axes, stability: xr.Dataset) -> Axes:
+        by_selection = show == "selection" or (show == "auto" and selects(stability))
+        shown = most_notable(stability, by_selection=by_selection)
+        n_features, shown = shown.sizes["feature"], shown.isel(feature=slice(max_features))
+        rows = np.arange(shown.sizes["feature"])
+        label = (_draw_selection if by_selection else _draw_ranges)(ax, rows, shown)
+        names = [style.shorten(name, _LONGEST_NAME) for name in shown["feature"].values]
+        ax.set_yticks(rows, names, fontsize="small", **style.PLAIN)
+        ax.set_ylim(len(rows) - 0.4, -0.6)
+        caption = f"The first {len(rows)} of {n_features:,} predictors" * (len(rows) < n_features)
+        if favours := stability.attrs.get("favours"):
+            label += f" (positive favours {style.shorten(favours, _LONGEST_NAME)})"
+        style.finish(ax, label, caption, legend=None)
+        options: dict[str, Any] = {"ncols": 3, "frameon": False, "columnspacing": 1.2}
+        ax.legend(loc="lower right", bbox_to_anchor=(1, 1), fontsize="small", **options)
+        return ax
 
-def _draw(show: str, max_features: int, ax: Axes, stability: xr.Dataset) -> Axes:
-    by_selection = show == "selection" or (show == "auto" and selects(stability))
-    shown = most_notable(stability, by_selection=by_selection)
-    n_features, shown = shown.sizes["feature"], shown.isel(feature=slice(max_features))
-    rows = np.arange(shown.sizes["feature"])
-    label = (_draw_selection if by_selection else _draw_ranges)(ax, rows, shown)
-    names = [style.shorten(name, _LONGEST_NAME) for name in shown["feature"].values]
-    ax.set_yticks(rows, names, fontsize="small", **style.PLAIN)
-    ax.set_ylim(len(rows) - 0.4, -0.6)
-    left_out = f"The first {len(rows)} of {n_features:,} predictors" * (len(rows) < n_features)
-    if favours := stability.attrs.get("favours"):
-        label += f" (positive favours {style.shorten(favours, _LONGEST_NAME)})"
-    style.finish(ax, label, left_out, legend=None)
-    options: dict[str, Any] = {"ncols": 3, "frameon": False, "columnspacing": 1.2}
-    ax.legend(loc="lower right", bbox_to_anchor=(1, 1), fontsize="small", **options)
-    return ax
+    return Sketch((stability,), draw)
 
 
 def _draw_selection(ax: Axes, rows: Any, shown: xr.Dataset) -> str:

@@ -54,8 +54,13 @@ def study_of(result: xr.Dataset) -> Study:
     """The study that a result carries, in its own attrs or in those of its predictions."""
     attrs = result.attrs if isinstance(result, xr.Dataset) else {}
     if "study" not in attrs and attrs.get("kind") != "curve":
-        attrs = attrs | require(result, "bootstrap", _NO_AUDIT).attrs
+        attrs = attrs | _refits_of(result).attrs
     return _parsed(attrs["study"]) if "study" in attrs else _study_of_plain(result, attrs)
+
+
+def _refits_of(result: xr.Dataset) -> xr.DataArray:
+    is_search = isinstance(result, xr.Dataset) and "predictions" in result
+    return require(result, "predictions" if is_search else "bootstrap", _NO_AUDIT)
 
 
 def n_classes_of(predictions: xr.DataArray) -> int:
@@ -75,7 +80,7 @@ def _study_of_plain(audit: xr.Dataset, attrs: dict[Any, Any]) -> Study:
     attrs = {"n_training_rows": audit.sizes.get("point", 1)} | said | attrs
     kinds = [kind for kind in OUTCOMES if kind.__name__ == attrs.get("outcome")]
     kinds += [kind for kind in OUTCOMES if kind.metric == attrs.get("metric")]
-    kinds = kinds or [Numbers if audit["bootstrap"].dtype.kind == "f" else Labels]
+    kinds = kinds or [Numbers if _refits_of(audit).dtype.kind == "f" else Labels]
     return Study.from_attributes(
         attrs,
         kinds[0],

@@ -63,47 +63,44 @@ def _predictors(subject: Subject, kind: str) -> Draft:
     names = withheld.column_names(audit, np.ravel(audit["feature"]))
     audit = audit.assign_coords(feature=names if "feature" in audit.dims else names[0])
     sketch = attempt(features, audit, show="auto", max_features=_MOST_PLOTTED, recorded=kind)
-    write = partial(_write_predictors, subject, kind, about)
-    return Draft(subject.title(kind.capitalize()), [sketch], write)
 
-
-def _write_predictors(
-    subject: Subject, kind: str, about: str, section: Section, sketch: Sketch
-) -> Section:
-    [stability] = sketch.needs
-    is_selective = selects(stability)
-    ordered = most_notable(stability, by_selection=is_selective)
-    shown, n_features = ordered.isel(feature=slice(_MOST_ROWS)), ordered.sizes["feature"]
-    columns = {
-        "Predictor": shown["feature"].values.tolist(),
-        "Selected": list(map(_share, shown["selection_frequency"].values)),
-        "Same sign": list(map(_share, shown["sign_agreement"].values)),
-        "Original": list(map(number, shown["original"].values)),
-        "2.5%": list(map(number, shown["lower"].values)),
-        "97.5%": list(map(number, shown["upper"].values)),
-    }
-    if kind == IMPORTANCES:
-        del columns["Same sign"]
-    section.set_table(columns)
-    section.notes = withheld.note_on(subject.audit, columns["Predictor"])
-    section.text = (
-        f"The final model's {kind}, for the columns as it gets them, after any scaling or coding."
-        f"{about} A column is selected where its value is not zero. The range holds 95% of the "
-        "refits, and is no confidence interval."
-    )
-    if n_features > _MOST_ROWS:
-        section.text += f" Only the first {_MOST_ROWS} of {n_features:,} are shown."
-    add_pictures(section, ["How the refits use each predictor."], [sketch])
-    section.done[kind] = True
-    if is_selective and np.isfinite(index := float(stability["stability_index"])):
-        section.finding = (
-            f"A refit selects {number(stability['mean_selected'])} of {n_features:,} columns on "
-            f"average, with a stability index of {index:.2f} (1 if all select the same, near 0 if "
-            "they select at random)."
+    def write(section: Section, sketch: Sketch) -> Section:
+        [stability] = sketch.needs
+        is_selective = selects(stability)
+        ordered = most_notable(stability, by_selection=is_selective)
+        shown, n_features = ordered.isel(feature=slice(_MOST_ROWS)), ordered.sizes["feature"]
+        columns = {
+            "Predictor": shown["feature"].values.tolist(),
+            "Selected": list(map(_share, shown["selection_frequency"].values)),
+            "Same sign": list(map(_share, shown["sign_agreement"].values)),
+            "Original": list(map(number, shown["original"].values)),
+            "2.5%": list(map(number, shown["lower"].values)),
+            "97.5%": list(map(number, shown["upper"].values)),
+        }
+        if kind == IMPORTANCES:
+            del columns["Same sign"]
+        section.set_table(columns)
+        section.notes = withheld.note_on(subject.audit, columns["Predictor"])
+        section.text = (
+            f"The final model's {kind}, for the columns as it gets them, after any scaling or "
+            f"coding.{about} A column is selected where its value is not zero. The range holds "
+            "95% of the refits, and is no confidence interval."
         )
-        section.text += f" {section.finding}"
-        section.done["stability index"] = True
-    return replace(section, about=subject.name)
+        if n_features > _MOST_ROWS:
+            section.text += f" Only the first {_MOST_ROWS} of {n_features:,} are shown."
+        add_pictures(section, ["How the refits use each predictor."], [sketch])
+        section.done[kind] = True
+        if is_selective and np.isfinite(index := float(stability["stability_index"])):
+            section.finding = (
+                f"A refit selects {number(stability['mean_selected'])} of {n_features:,} columns "
+                f"on average, with a stability index of {index:.2f} (1 if all select the same, "
+                "near 0 if they select at random)."
+            )
+            section.text += f" {section.finding}"
+            section.done["stability index"] = True
+        return replace(section, about=subject.name)
+
+    return Draft(subject.title(kind.capitalize()), [sketch], write)
 
 
 def _as_text(value: Any) -> str:

@@ -187,10 +187,10 @@ def _fitting(curve: xr.Dataset) -> Iterator[str]:
             "are expected numbers of rows."
         )
         if design.inner_cv == "grouped":
-            yield ("Any cross-validation inside a model kept each cluster in one fold.")
+            yield "Any cross-validation inside a model kept each cluster in one fold."
     if design.n_strata:
         strata = counted(design.n_strata, "stratum", "strata")
-        yield (f"Each subset kept the proportions of the {strata}.")
+        yield f"Each subset kept the proportions of the {strata}."
     if design.n_weighted_rows:
         is_scored = "score" in curve and design.at_training_rows
         scores = " and weighted the score" if is_scored else ""
@@ -200,7 +200,7 @@ def _fitting(curve: xr.Dataset) -> Iterator[str]:
     if redealt := {size: share for size, share in redealt_share(curve).items() if share}:
         fault = study_of(curve).outcome.one_class_draw
         shares = listed(f"{percent(share)} at {size:,} rows" for size, share in redealt.items())
-        yield (f"Pairs in which a subset had {fault} were drawn again ({shares}).")
+        yield f"Pairs in which a subset had {fault} were drawn again ({shares})."
     if n_failed := int(curve["n_failed_pairs"].max()):
         yield (
             f"Because a fit failed, the run lost a further {counted(n_failed, 'pair')} at every "
@@ -225,7 +225,7 @@ def _measures(curve: xr.Dataset) -> Iterator[str]:
     yield f"Instability (MAPE) was measured at {where}, as {gap}, divided by √2."
     if "score" in curve:
         score = BY_NAME[curve["score"].attrs["name"]].in_words
-        yield (f"Performance was measured at the same points, as {score}.")
+        yield f"Performance was measured at the same points, as {score}."
     if "score" in curve and study_of(curve).outcome.is_censored:
         yield (
             "For that, outcomes at the horizon were weighted by the inverse probability of "

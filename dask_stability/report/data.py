@@ -1,6 +1,6 @@
 """What a report says about the data and the run. A fact that an old store lacks is left out."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -165,21 +165,7 @@ def _observed_follow_up(audit: xr.Dataset) -> dict[str, str]:
 
 def provenance(attrs: Mapping[Any, Any], extra: Mapping[str, Any]) -> list[Section]:
     """The sections on failures and warnings, and on how the run was made, with ``extra`` facts."""
-    engine = attrs["engine"]
-    if ", " in attrs.get("refits_by_engine", ""):
-        engine = f"refits by {attrs['refits_by_engine']}"
-    engine = engine.replace("sklearn", "the estimator's own fit")
-    facts = {
-        "Model": without_column_lists(attrs["model"]),
-        "Training rows": number(attrs["n_training_rows"]),
-        **extra,
-    }
-    facts |= {"Seed": attrs["random_state"], "Engine": engine, "Versions": attrs["versions"]}
-    how = Section("How the run was made", rows=[list(fact) for fact in facts.items()])
-    return [_problems(attrs["failures"], attrs["warnings"]), how]
-
-
-def _problems(failures: Sequence[str], warned: Sequence[str]) -> Section:
+    failures, warned = attrs["failures"], attrs["warnings"]
     section = Section("Failures and warnings")
     if not failures:
         section.text = "No fit failed." if warned else "No fit failed, and none gave a warning."
@@ -196,4 +182,15 @@ def _problems(failures: Sequence[str], warned: Sequence[str]) -> Section:
             "Messages are left out, as they may quote the data. They are in the result's attrs, "
             "under failures and warnings."
         ]
-    return section
+    engine = attrs["engine"]
+    if ", " in attrs.get("refits_by_engine", ""):
+        engine = f"refits by {attrs['refits_by_engine']}"
+    engine = engine.replace("sklearn", "the estimator's own fit")
+    facts = {
+        "Model": without_column_lists(attrs["model"]),
+        "Training rows": number(attrs["n_training_rows"]),
+        **extra,
+    }
+    facts |= {"Seed": attrs["random_state"], "Engine": engine, "Versions": attrs["versions"]}
+    how = Section("How the run was made", rows=[list(fact) for fact in facts.items()])
+    return [section, how]

@@ -95,16 +95,16 @@ def _fitting(audit: xr.Dataset) -> Iterator[str]:
             "benefit hold only for that mix of outcomes."
         )
     if "precision_reached" in audit and not audit["precision_reached"].all():
-        yield ("Resampling stopped at a set limit, short of the precision aimed for.")
+        yield "Resampling stopped at a set limit, short of the precision aimed for."
     elif "precision_reached" in audit:
-        yield ("Resampling stopped once the Monte Carlo error was within a set limit.")
+        yield "Resampling stopped once the Monte Carlo error was within a set limit."
 
 
 def _lost_resamples(audit: xr.Dataset) -> Iterator[str]:
     counts = run_counts(audit)
     if n_redrawn := counts["n_rejected_resamples"]:
         fault = study_of(audit).outcome.one_class_draw
-        yield (f"{_were(n_redrawn, 'draw', f'with {fault}')} discarded and made again.")
+        yield f"{_were(n_redrawn, 'draw', f'with {fault}')} discarded and made again."
     if n_failed := counts.get("n_failed_refits"):
         whose = " for all models" if _has_several(audit) else ""
         yield (
@@ -112,7 +112,7 @@ def _lost_resamples(audit: xr.Dataset) -> Iterator[str]:
             "the results describe only samples on which fitting succeeds."
         )
     if n_lacking := int(audit.get("n_refits_lacking_class", 0)):
-        yield (f"The run drew {counted(n_lacking, 'resample')} that lacked a class.")
+        yield f"The run drew {counted(n_lacking, 'resample')} that lacked a class."
 
 
 def _were(count: int, thing: str, which: str) -> str:
@@ -162,7 +162,7 @@ def _instability(audit: xr.Dataset, done: Mapping[str, Any]) -> Iterator[str]:
             "out-of-bag variant of the published one (Riley and Collins, 2023)."
         )
     if n_left_out := done["n_points_left_out"]:
-        yield (f"{_were(n_left_out, 'row', 'with fewer than two refits')} left out of it.")
+        yield f"{_were(n_left_out, 'row', 'with fewer than two refits')} left out of it."
 
     if "threshold" in done:
         value, source = done["threshold"]
@@ -216,9 +216,9 @@ def _performance(audit: xr.Dataset, done: Mapping[str, Any]) -> Iterator[str]:
             "were rescaled to the original's shrinkage and their median replaced the mean."
         )
     if wild := [BY_NAME[name].label for name in in_full if f"median of {name}" in done]:
-        yield (f"That was so for: {listed(wild)}.")
+        yield f"That was so for: {listed(wild)}."
     if "undefined scores" in done:
-        yield ("A refit was left out of any score that it left undefined.")
+        yield "A refit was left out of any score that it left undefined."
 
 
 def _intervals(audit: xr.Dataset, done: Mapping[str, Any]) -> Iterator[str]:

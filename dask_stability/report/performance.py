@@ -109,10 +109,11 @@ def performance_draft(subject: Subject, validated: Validated) -> Draft:
     needs = [validated.scores.isel(subject.position), *sketches.values()]
 
     def write(section: Section, scores: xr.Dataset, *computed: Any) -> Section:
-        scores = scores.sel(score=wording.in_order(scores))
+        names = wording.in_order(scores)
+        scores, headline = scores.sel(score=names), names[0]
         section.text = f"{_APPARENT} {_METHODS[scores['method'].item()]}"
         section.columns = ["Score", "Apparent", "Corrected (95% CI)"]
-        for name in wording.in_order(scores):
+        for name in names:
             score = scores.sel(score=name)
             apparent = like_interval(score["apparent"], score["lower"], score["upper"])
             section.rows.append([BY_NAME[name].label, apparent, wording.corrected(score)])
@@ -124,32 +125,25 @@ def performance_draft(subject: Subject, validated: Validated) -> Draft:
             done["undefined scores"] = True
         if scores["lower"].notnull().any():
             done["intervals"] = True
-        return replace(section, finding=_finding(scores), about=subject.name, done=done)
+        if (score := scores.sel(score=headline))["corrected"].notnull():
+            section.finding = (
+                f"On new cases, expect {wording.in_a_sentence(headline)} to be "
+                f"{wording.in_words(wording.corrected(score))}: that is {BY_NAME[headline].gloss}."
+            )
+        return replace(section, about=subject.name, done=done)
 
     return Draft(subject.title("Performance"), needs, write)
-
-
-def _finding(scores: xr.Dataset) -> str:
-    headline = wording.in_order(scores)[0]
-    score = scores.sel(score=headline)
-    if score["corrected"].isnull():
-        return ""
-    value = wording.in_words(wording.corrected(score))
-    return (
-        f"On new cases, expect {wording.in_a_sentence(headline)} to be {value}: that is "
-        f"{BY_NAME[headline].gloss}."
-    )
 
 
 def _notes(audit: xr.Dataset, scores: xr.Dataset) -> Iterator[str]:
     """How to read the table, as far as a reader could go wrong."""
     present, outcome = wording.in_order(scores), study_of(audit).outcome
     if outcome.is_censored:
-        yield ("Harrell's C covers all follow-up; the other scores are at the horizon.")
+        yield "Harrell's C covers all follow-up; the other scores are at the horizon."
     elif "classes" in scores.coords and outcome.has_risks:
-        yield (f"Risks are those of the class {scores['classes'].item()}.")
+        yield f"Risks are those of the class {scores['classes'].item()}."
     elif outcome.has_risks:
-        yield ("The Brier score is summed over all classes.")
+        yield "The Brier score is summed over all classes."
     if "observed_expected" in present:
         yield (
             "The intercept is fitted together with the slope, and calibration-in-the-large with "
@@ -157,14 +151,14 @@ def _notes(audit: xr.Dataset, scores: xr.Dataset) -> Iterator[str]:
             "predicted one, ideally 1."
         )
     if "ici" in present:
-        yield ("ICI is the mean distance between a risk and the calibration curve.")
+        yield "ICI is the mean distance between a risk and the calibration curve."
     yield from wording.median_notes(scores)
     if scores["lower"].isnull().any():
-        yield ("Where no interval is shown, these resamples cannot give one.")
+        yield "Where no interval is shown, these resamples cannot give one."
     if data.has_own_weights(audit):
-        yield ("Rows count by their sample weights.")
+        yield "Rows count by their sample weights."
     if (fewest := int(scores["n_refits_used"].min())) < audit.sizes["refit"]:
-        yield (f"Some refits leave a score undefined; the fewest that any rests on is {fewest:,}.")
+        yield f"Some refits leave a score undefined; the fewest that any rests on is {fewest:,}."
     yield (
         "A model that ignores its data is perfectly stable, so read instability beside "
         "these scores."
@@ -194,9 +188,13 @@ def comparison_drafts(
 
 
 def _write_overview(
-    audit: xr.Dataset, captions: list[str], section: Section, *computed: Any
+    audit: xr.Dataset,
+    captions: list[str],
+    section: Section,
+    summary: xr.Dataset,
+    scores: Any,
+    *sketches: Any,
 ) -> Section:
-    summary, scores, *sketches = computed
     summary, of_what = in_terms_of_risk(audit, summary), wording.squared_figures_of(audit)
     labels, text, done = audit["settings"].values, ["All saw the same resamples."], {}
     columns = {"Model" if has_named_models(audit) else "Settings": list(labels)}

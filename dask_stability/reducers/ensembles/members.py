@@ -9,7 +9,7 @@ import xarray as xr
 
 from dask_stability.errors import InputError
 from dask_stability.reducers.bands import Sums, reduce_points, require
-from dask_stability.reducers.views import n_classes_of
+from dask_stability.reducers.views import n_classes_of, study_of
 from dask_stability.study.plan import Array
 
 GROUPS_REFUSED = (
@@ -44,7 +44,7 @@ def refuse_splits_and_groups(search: xr.Dataset, method: str) -> None:
         raise InputError(
             f"{method} needs members fitted on all rows. Run the search with no splitter."
         )
-    if search.attrs.get("resampling") == "clusters":
+    if study_of(search).design.has_clusters:
         raise InputError(GROUPS_REFUSED.format(method))
 
 

@@ -102,7 +102,7 @@ class Line(NamedTuple):
         attrs, design = self.curve.attrs, study_of(self.curve).design
         n_rows = design.n_rows
         counts = [
-            n_rows / 2,
+            n_rows / 2,  # a numeric outcome counts as two even classes would
             attrs.get("n_effective_groups", design.n_groups or n_rows),
             attrs.get("n_of_rarer_outcome", n_rows),
         ]

@@ -69,19 +69,18 @@ class Validation:
         if primary is not None:
             choose = partial(_choose, scores, primary)
             [shared["method"]] = _at_once(choose, gathered | shared, dims=[], dtypes=[_METHOD_TYPE])
+
+        def of_subgroup(part: xr.Dataset) -> xr.Dataset:
+            event = None if self.meaning.has_labels else self.meaning.event_label
+            check_enough_for_a_curve(part, event, what="a score")
+            own = _Reading(self.meaning, self.scores, self.method).gather(part, steps)
+            return self._figures(part, self.scores, own | shared)
+
         if by is None:
             result = self._figures(audit, scores, gathered | shared)
         else:
-            result = by_subgroup(audit, by, partial(self._of_subgroup, steps, shared))
+            result = by_subgroup(audit, by, of_subgroup)
         return result.assign_coords(method=shared["method"].variable)
-
-    def _of_subgroup(
-        self, steps: xr.DataArray | None, shared: dict[str, xr.DataArray], part: xr.Dataset
-    ) -> xr.Dataset:
-        event = None if self.meaning.has_labels else self.meaning.event_label
-        check_enough_for_a_curve(part, event, what="a score")
-        gathered = _Reading(self.meaning, self.scores, self.method).gather(part, steps)
-        return self._figures(part, self.scores, gathered | shared)
 
     def _figures(
         self, audit: xr.Dataset, scores: Sequence[Score], gathered: dict[str, xr.DataArray]
@@ -132,10 +131,8 @@ class _Reading:
         if steps is not None:
             rows["steps"] = steps
         width = sum(score.width for score in self.scores)
-        each_refit = partial(self._of_refit, list(rows))
-        by_refit = map_refits(
-            [refits, counts, *rows.values()], each_refit, {"of": 6, "score": width}
-        )
+        each = partial(self._of_refit, list(rows))
+        by_refit = map_refits([refits, counts, *rows.values()], each, {"of": 6, "score": width})
         if meaning.has_risks and "original_labels" in audit:
             rows["own_labels"] = _as_codes(views.along_points(audit["original_labels"]), meaning)
         once = partial(self._of_original, list(rows))
@@ -214,9 +211,8 @@ class _Reading:
             if score.per_row is not None:
                 losses = score.per_row(Scored(self.meaning, y, values, weights))
                 # A product is quicker than a choice, but would keep a NaN.
-                losses = (
-                    np.where(is_unseen, losses, 0) if np.isnan(losses).any() else losses * unseen
-                )
+                has_nan = np.isnan(losses).any()
+                losses = np.where(is_unseen, losses, 0) if has_nan else losses * unseen
                 by_row = share * losses.sum(axis=0)
                 totals[i] = by_row @ weights
                 influences[i] = losses @ (share * weights) - unseen @ (share * weights * by_row)
