@@ -182,7 +182,7 @@ def _pos_label(function: Any) -> Any:
 
 
 def _named_labels(function: Any) -> dict[str, Any]:
-    """The arguments by which the user has pointed a function at some classes."""
+    """The function's ``pos_label`` and ``labels``, as far as the user has set them."""
     given = dict(getattr(function, "keywords", {}))
     if not _is_sklearns(function):
         given["pos_label"] = _pos_label(function)
@@ -207,27 +207,12 @@ def _for_coded_outcomes(name: str, function: Any, meaning: Meaning, is_scorer: b
     return function
 
 
-def _check_takes_weights(name: str, function: Any, meaning: Meaning, is_scorer: bool) -> None:
-    arguments = ["estimator", "X", "y"] if is_scorer else ["y_true", "y_pred"]
-    if _can_take(function, *arguments, sample_weight=None):
-        return
-    if meaning.is_censored:
-        raise InputError(
-            f"The score {name!r} takes no sample_weight, without which it would be biased "
-            "by censoring. Give it a sample_weight argument, and weigh the rows by that."
-        )
-    raise InputError(
-        f"The audit has sample_weight, but the score {name!r} takes none. Give it a "
-        "sample_weight argument, or score audit.drop_vars('sample_weight')."
-    )
-
-
 def _coding_and_column(
     function: Any, meaning: Meaning, *, must_code: bool, is_known: bool
 ) -> tuple[bool, int | None]:
     """Whether a function of ``(y_true, y_pred)`` gets outcomes of 0 and 1, and whose risk it gets.
 
-    Unless they ``must_code``, outcomes are coded only where the event ``is_known`` and the function
+    Unless ``must_code``, outcomes are coded only where the event ``is_known`` and the function
     names no class of its own.
     """
     assert meaning.classes is not None
@@ -263,8 +248,17 @@ class _Metric:
     def of(cls, name: str, score: Any, meaning: Meaning) -> "_Metric":
         function = metrics.get_scorer(score)
         is_scorer = not _can_take(function, "y_true", "y_pred")
-        if meaning.is_weighted:
-            _check_takes_weights(name, function, meaning, is_scorer)
+        arguments = ["estimator", "X", "y"] if is_scorer else ["y_true", "y_pred"]
+        if meaning.is_weighted and not _can_take(function, *arguments, sample_weight=None):
+            if meaning.is_censored:
+                raise InputError(
+                    f"The score {name!r} takes no sample_weight, without which it would be biased "
+                    "by censoring. Give it a sample_weight argument, and weigh the rows by that."
+                )
+            raise InputError(
+                f"The audit has sample_weight, but the score {name!r} takes none. Give it a "
+                "sample_weight argument, or score audit.drop_vars('sample_weight')."
+            )
         if meaning.classes is None:
             return cls(function, is_scorer)
         is_one_of_many = meaning.event is not None and meaning.n_classes > 2
@@ -344,7 +338,7 @@ class _Metric:
         return float(self.function(y, predicted, **weights))
 
     def of_subset(self, subset: Subset) -> float:
-        """NaN where these rows leave the score undefined, by its own account."""
+        """The score, or NaN if the function warns that these rows leave it undefined."""
         rows = subset.rows
         n_wanted = 2 if self.is_coded else rows.meaning.n_classes
         lacks_class = len(np.unique(rows.happened if self.is_coded else rows.y)) < n_wanted

@@ -12,7 +12,6 @@ from dask_stability.docstrings import documented
 from dask_stability.errors import InputError, check_option
 from dask_stability.plots import style
 from dask_stability.reducers.sample_size.required import (
-    Line,
     answer_for,
     as_target,
     computed,
@@ -48,12 +47,10 @@ def plot_stability_curve(
 
     Examples
     --------
-    >>> from sklearn.datasets import load_diabetes
+    $diabetes
     >>> from sklearn.linear_model import LinearRegression
-    >>> from dask_stability import stability_curve
-    >>> X, y = load_diabetes(return_X_y=True)
-    >>> curve = stability_curve(LinearRegression(), X, y, random_state=0)
-    >>> plot_stability_curve(curve, mape=5).get_ylabel()
+    >>> curve = dst.stability_curve(LinearRegression(), X, y, random_state=0)
+    >>> dst.plot_stability_curve(curve, mape=5).get_ylabel()
     'MAPE of the prediction'
     """
     check_option("metric", metric, ("mape", "pairwise", "score"))
@@ -78,11 +75,19 @@ def plot_stability_curve(
             label=style.legend_name(line.name or "Measured", 40),
         )
         if is_extended and line.has_law:
-            end = _MARGIN * np.nanmax([n_rows, *needed])
-            _extend(ax, line, end, colour, has_band=len(lines) <= _MOST_BANDS)
+            law = line.law
+            end = min(_MARGIN * np.nanmax([n_rows, *needed]), law.furthest)
+            sizes = np.union1d(np.geomspace(law.sizes[0], end, _N_STEPS), law.sizes)
+            band, is_beyond = law.at(sizes), sizes >= law.sizes[-1]
+            if not law.peaks_later:
+                ax.plot(sizes[is_beyond], band.middle[is_beyond], "--", color=colour)
+            if len(lines) <= _MOST_BANDS:
+                ax.fill_between(sizes, band.lower, band.upper, color=colour, alpha=0.15, lw=0)
     is_marked = metric != "score" and any(line.n_too_small for line in lines)
     if is_marked:
-        _mark_constant_fits(ax, lines, metric)
+        unused = [line.curve.isel(train_size=slice(line.n_too_small)) for line in lines]
+        x, y = (np.concatenate([each[name] for each in unused]) for name in ("train_size", metric))
+        ax.plot(x, y, "kx", ms=10, zorder=4, label="Left out: constant fits")
     if is_extended:
         if any(line.has_law and not line.law.peaks_later for line in lines):
             ax.plot([], [], "--", color=style.GREY, label="Extrapolated")
@@ -90,7 +95,10 @@ def plot_stability_curve(
             ax.fill_between([], [], [], color=style.GREY, alpha=0.15, lw=0, label="95% band")
         ax.axvline(n_rows, color=style.GREY, ls=":", lw=1, label=f"The data: {n_rows:,} rows")
     if mape is not None:
-        _mark_target(ax, mape, needed)
+        ax.axhline(mape, color="black", lw=0.8, label=f"Target: {mape:g}")
+    if reached := [size for size in needed if not np.isnan(size)]:
+        label = f"Needed: {reached[0]:,.0f} rows" if len(needed) == 1 else "Rows needed"
+        ax.plot(reached, np.full(len(reached), mape), "k*", ms=11, zorder=4, label=label)
     ax.set_xscale("log")
     _plain_ticks(ax.xaxis, "{x:,.0f}")
     if metric != "score" and not (figures[metric] <= 0).any():
@@ -98,31 +106,6 @@ def plot_stability_curve(
         _plain_ticks(ax.yaxis, "{x:,g}")
     legend = "best" if is_extended or is_marked or len(lines) > 1 else None
     return style.finish(ax, "Training rows", _name(figures, metric), legend)
-
-
-def _extend(ax: Axes, line: Line, end: float, colour: str, *, has_band: bool) -> None:
-    law = line.law
-    steps = np.geomspace(law.sizes[0], min(end, law.furthest), _N_STEPS)
-    sizes = np.union1d(steps, law.sizes)
-    band, is_beyond = law.at(sizes), sizes >= law.sizes[-1]
-    if not law.peaks_later:
-        ax.plot(sizes[is_beyond], band.middle[is_beyond], "--", color=colour)
-    if has_band:
-        ax.fill_between(sizes, band.lower, band.upper, color=colour, alpha=0.15, lw=0)
-
-
-def _mark_constant_fits(ax: Axes, lines: list[Line], metric: str) -> None:
-    left_out = [line.curve.isel(train_size=slice(line.n_too_small)) for line in lines]
-    sizes = np.concatenate([part["train_size"].values for part in left_out])
-    values = np.concatenate([part[metric].values for part in left_out])
-    ax.plot(sizes, values, "kx", ms=10, zorder=4, label="Left out: constant fits")
-
-
-def _mark_target(ax: Axes, mape: float, needed: list[float]) -> None:
-    ax.axhline(mape, color="black", lw=0.8, label=f"Target: {mape:g}")
-    if reached := [size for size in needed if not np.isnan(size)]:
-        label = f"Needed: {reached[0]:,.0f} rows" if len(needed) == 1 else "Rows needed"
-        ax.plot(reached, [mape] * len(reached), "k*", ms=11, zorder=4, label=label)
 
 
 def _plain_ticks(axis: Axis, pattern: str) -> None:
