@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
@@ -18,15 +19,14 @@ from dask_stability.engine.tasks import (
     VerifyTask,
 )
 from dask_stability.fitting.job import FitSet
-from dask_stability.store import Positions, Tensor
+from dask_stability.store.chunks import Positions
+from dask_stability.store.tensor import Tensor
 from dask_stability.study.plan import Block, Cell, Record
 
 #: One task checks this many bytes, or this many blocks: some tens of milliseconds of reading.
 _VERIFY_BYTES, _VERIFY_BLOCKS = 32 * 2**20, 256
 _BYTES_PER_SECOND = 1e9  # about the pace of reading a chunk and checking its sum
 _LONGEST_VERIFY_SECONDS = 10  # as far as a scheduler is told; reading never needs processes
-
-
 #: So many refits outvote two that rounding has tipped, and show how far apart refits are.
 _N_REPLAYS = 5
 
@@ -34,23 +34,21 @@ _N_REPLAYS = 5
 _Place = tuple[Block, int]
 
 
+@dataclass
 class Ledger:
     """One set's tensor as a call sees it. ``slots`` are its candidates' positions in the store."""
 
-    def __init__(
-        self,
-        fit_set: FitSet,
-        tensor: Tensor,
-        *,
-        slots: list[int],
-        scheduler: Scheduler,
-        skip_failures: bool,
-    ) -> None:
-        self.fit_set, self.tensor, self.slots = fit_set, tensor, slots
-        self.scheduler, self.skip_failures = scheduler, skip_failures
+    fit_set: FitSet
+    tensor: Tensor
+    slots: list[int]
+    scheduler: Scheduler
+    skip_failures: bool
+
+    def __post_init__(self) -> None:
         self.to_retry: set[Block] = set()  # blocks with failures that would not recur
-        self.made: Mapping[tuple[int, int], Made] = {}  # by candidate's position, and refit
-        self._positions = {slot: position for position, slot in enumerate(slots)}
+        #: Refits that a trial has made already, by the candidate's position and the refit.
+        self.made: Mapping[tuple[int, int], Made] = {}
+        self._positions = {slot: position for position, slot in enumerate(self.slots)}
         self._verified: set[Block] = set()
 
     def name_of(self, refit: int) -> str:

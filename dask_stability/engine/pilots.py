@@ -1,7 +1,7 @@
 """Each candidate's first fit, and what follows from it: the room needed, and the size of tasks."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from math import prod
 from typing import Any
 
@@ -13,7 +13,8 @@ from dask_stability.engine.schedulers import Cost, Scheduler
 from dask_stability.engine.tasks import PilotTask
 from dask_stability.errors import InputError, RefitError, StoreError, warn
 from dask_stability.fitting.job import FitSet
-from dask_stability.store import Backend, Layout
+from dask_stability.store.backends import Backend
+from dask_stability.store.chunks import Layout
 from dask_stability.store.tensor import band_bytes, even_part, point_bytes
 from dask_stability.study.plan import OWN_FIT, Field, Pilot
 from dask_stability.study.study import Plan
@@ -136,14 +137,15 @@ def choose_layout(
     for given in each:
         check_fields(fields, given)
     per_refit = [field for field in fields.values() if field.per_refit]
-    length = _block_length(
-        n_refits=n_refits,
-        n_cells=len(pilots) * prod(plan.axes.values()),
-        seconds=max(seconds, 1e-6),
-        refit_bytes=sum(field.nbytes for field in per_refit),
-        cores=cores,
-    )
-    most_points = _chunk_width(per_refit, n_refits=n_refits, block_length=length)
+    per_core = n_refits * len(pilots) * prod(plan.axes.values()) / cores
+    length = _block_length(n_refits, per_refit, seconds=max(seconds, 1e-6), per_core=per_core)
+    # A reducer must be able to hold all refits of a chunk's points. They take a quarter of what it
+    # may hold, so that the run can grow, unless chunks would then be small.
+    band = band_bytes(n_refits * max(field.nbytes for field in per_refit))
+    point_in_chunk = point_bytes(per_refit) * length
+    point_in_run = point_bytes(per_refit) * max(n_refits, length)
+    wanted = max(_CHUNK_BYTES // point_in_chunk, band // (4 * point_in_run))
+    most_points = max(1, min(wanted, band // point_in_run))
     points_per_chunk = {
         name: even_part(field.shape[0], most=most_points)
         for name, field in fields.items()
@@ -158,27 +160,14 @@ def choose_layout(
     )
 
 
-def _block_length(
-    *, n_refits: int, n_cells: int, seconds: float, refit_bytes: int, cores: int
-) -> int:
-    """How many refits, of so many seconds and bytes each, share a task."""
+def _block_length(n_refits: int, fields: list[Field], *, seconds: float, per_core: float) -> int:
+    """How many refits of so many seconds share a task, if each core has ``per_core`` to fit."""
+    refit_bytes = sum(field.nbytes for field in fields)
     if (asked := settings.refits_per_task()) is not None:
         return min(asked, max(n_refits, _MOST_PADDING_BYTES // refit_bytes))
-    balanced = n_refits * n_cells / (_TASKS_PER_CORE * cores)
+    balanced = per_core / _TASKS_PER_CORE
     # Tasks are longer than the least only if each core then still gets some dozens of them.
     aim = min(max(balanced * seconds / 8, _TASK_SECONDS[0]), _TASK_SECONDS[1])
     by_time = int(min(aim / seconds, max(balanced, _SHORTEST_TASK_SECONDS / seconds)))
     length = max(1, min(by_time, _TASK_BYTES // refit_bytes, _MOST_REFITS_PER_TASK))
     return even_part(n_refits, most=length) if n_refits >= _FEWEST_TO_EVEN_OUT else length
-
-
-def _chunk_width(per_refit: Sequence[Field], *, n_refits: int, block_length: int) -> int:
-    """The most points in a chunk, such that a reducer can hold all refits of those points.
-
-    They take a quarter of what it may hold, so that the run can grow, unless chunks get small.
-    """
-    band = band_bytes(n_refits * max(field.nbytes for field in per_refit))
-    bytes_in_chunk = point_bytes(per_refit) * block_length
-    bytes_in_column = point_bytes(per_refit) * max(n_refits, block_length)
-    wanted = max(_CHUNK_BYTES // bytes_in_chunk, band // (4 * bytes_in_column))
-    return max(1, min(wanted, band // bytes_in_column))

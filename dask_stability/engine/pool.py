@@ -42,16 +42,6 @@ class _Spool(NamedTuple):
     path: str
     spans: list[slice]
 
-    @classmethod
-    def write(cls, payload: Payload, file: IO[bytes], *, path: str) -> "_Spool":
-        spans = []
-        for frame in payload.frames:
-            file.write(bytes(-file.tell() % _ALIGNMENT))
-            spans.append(slice(file.tell(), file.tell() + len(frame)))
-            file.write(frame)
-        file.flush()
-        return cls(token=payload.token, path=path, spans=spans)
-
     def read(self) -> Payload:
         if sys.platform == "win32":  # where the driver could not delete a file that is mapped
             data = memoryview(bytearray(Path(self.path).read_bytes()))
@@ -64,13 +54,23 @@ class _Spool(NamedTuple):
 @contextmanager
 def spooled(payload: Payload) -> Iterator[_Spool]:
     """On Linux the file has no name, so not even SIGKILL leaves the user's data behind."""
+
+    def written(file: IO[bytes], *, path: str) -> _Spool:
+        spans = []
+        for frame in payload.frames:
+            file.write(bytes(-file.tell() % _ALIGNMENT))
+            spans.append(slice(file.tell(), file.tell() + len(frame)))
+            file.write(frame)
+        file.flush()
+        return _Spool(token=payload.token, path=path, spans=spans)
+
     if sys.platform == "linux":
         with tempfile.TemporaryFile() as file:
-            yield _Spool.write(payload, file, path=f"/proc/{os.getpid()}/fd/{file.fileno()}")
+            yield written(file, path=f"/proc/{os.getpid()}/fd/{file.fileno()}")
     else:  # Windows lets no other process open a NamedTemporaryFile
         with tempfile.TemporaryDirectory() as folder:
             with open(os.path.join(folder, "payload"), "wb") as file:
-                spool = _Spool.write(payload, file, path=file.name)
+                spool = written(file, path=file.name)
             yield spool
 
 

@@ -86,9 +86,8 @@ class Progress:
         has_enough = self._n_tasks > self._cores + max(self._cores, _LEAST_TASKS)
         if not (has_enough and seconds >= _LEAST_SECONDS and n_paced and self._done < self._total):
             return ""
-        return (
-            f", about {tqdm.format_interval(seconds * (self._total - self._done) / n_paced)} left"
-        )
+        left = seconds * (self._total - self._done) / n_paced
+        return f", about {tqdm.format_interval(left)} left"
 
     @property
     def _count(self) -> str:

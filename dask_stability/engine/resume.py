@@ -15,9 +15,9 @@ from dask_stability.engine.pool import CRASHED
 from dask_stability.engine.progress import Progress, notice
 from dask_stability.engine.schedulers import Cost
 from dask_stability.engine.tasks import ReplayTask, RetryTask
-from dask_stability.errors import RefitError, StoreMismatchError, warn
+from dask_stability.errors import KILLED, RefitError, StoreMismatchError, warn
 from dask_stability.fitting.agreement import Verdict, are_same, shows_change
-from dask_stability.store import Entry
+from dask_stability.store.manifest import Entry, Extent
 from dask_stability.study.fingerprint import UNSEEN, is_users
 from dask_stability.study.plan import ORIGINAL, OWN_FIT, PYTHON, Cell, Pilot
 from dask_stability.study.study import Plan
@@ -25,8 +25,6 @@ from dask_stability.study.study import Plan
 _MOST_NAMED = 3  # changes, in one message
 _NOTICE_SECONDS = 10.0  # of replays; a shorter delay needs no explanation
 _MIXED = "mixed"  # in place of a digest, where refits may come from two versions of the code
-#: The cause of a crash has these words, also where the rest of it is withheld.
-_KILLED_WORDS = "killed its worker"
 
 
 class Resumption:
@@ -50,6 +48,8 @@ class Resumption:
             if entry.format_version == 2 and not entry.is_cleared
             if (fault := fitters[at].fault_in_format_2())
         }
+        #: The candidates that only a replay of every refit can clear.
+        self.doubted = {at for at in self.stored if self.changes[at] or at in self.faults}
         self.varying: set[int] = set()  # the candidates that never fit alike twice
 
     def check(self, *, engine: str, tries_all: bool, pilots_all: bool) -> tuple[Pilots, list[int]]:
@@ -58,34 +58,33 @@ class Resumption:
         Return the pilots that were fitted, which with ``pilots_all`` are those of all candidates;
         and the candidates whose fit on all rows is yet to be stored.
         """
-        stored, main = self.stored, self.main
+        plan, stored, main = self.plan, self.stored, self.main
         self._check_without_fitting(engine)
         originals = {at: main.tensor.originals([main.slots[at]]) for at in stored}
         main.verify([block for blocks in originals.values() for block in blocks])
         lost = [at for at in stored if any(b not in main.tensor.records for b in originals[at])]
         # These may have changed where no fingerprint looks.
-        unseen = [at for at in stored if self.upgrade or self.plan.modules[at] or self._doubts(at)]
+        unseen = [at for at in stored if self.upgrade or plan.modules[at] or at in self.doubted]
         wanted = dict.fromkeys(stored if pilots_all else lost + unseen, OWN_FIT)
         if self.upgrade:  # each kernel must then be compared with today's estimator
             wanted |= {at: entry.engine for at, entry in stored.items()}
         wanted |= dict.fromkeys(self.new, engine)
-        pilots = run_pilots(self.plan, self.scheduler, wanted, tries_all=tries_all)
+        pilots = run_pilots(plan, self.scheduler, wanted, tries_all=tries_all)
         for at in stored if self.upgrade else ():
             if pilots[at].engine != stored[at].engine:
                 self._refuse(at, "its kernel does not match the estimator's own fit at every point")
-        self._check_refits(unseen)
+        self._replay(unseen, of_the_rest=False)
+        self._replay(sorted(self.doubted - self.varying), of_the_rest=True)
         lost += [at for at in unseen if at not in lost and not self._keeps_original(at, pilots[at])]
         self._conclude()
-        plan = self.plan
-        new = [Entry.of(plan.candidates[at], plan.code[at], pilots[at]) for at in self.new]
-        self.manifest.add_entries(new)
+        for at in self.new:
+            self.manifest.entries.append(Entry.of(plan.candidates[at], plan.code[at], pilots[at]))
+            for stored_set in self.manifest.sets.values():
+                stored_set.extents.append(Extent())
         self.manifest.note_versions(plan)
         if main.skip_failures:
             self._retry_failures(unseen)
         return pilots, lost + self.new
-
-    def _doubts(self, at: int) -> bool:
-        return bool(self.changes[at]) or at in self.faults
 
     def _check_without_fitting(self, engine: str) -> None:
         if engine == OWN_FIT and any(entry.engine != OWN_FIT for entry in self.stored.values()):
@@ -117,7 +116,7 @@ class Resumption:
         return True
 
     def _check_something_replays(self) -> None:
-        """Only a cell that the call names can be replayed, so new ones need a stored one too."""
+        """Only a cell that the call names is replayed, so a call that adds cells must name one."""
         modules, entries = self.plan.modules, self.manifest.entries
         unchecked = set[str]().union(*(modules[at] for at in self.new))
         unchecked -= set[str]().union(*(modules[at] for at in self.stored))
@@ -133,13 +132,8 @@ class Resumption:
                 f"such as {entries[0].candidate.title}: it is only checked, not run again."
             )
 
-    def _check_refits(self, positions: Sequence[int]) -> None:
-        """Replay a few refits of each candidate in each set; then the rest of the doubted."""
-        self._replay(positions, of_the_rest=False)
-        doubted = [at for at in positions if self._doubts(at) and at not in self.varying]
-        self._replay(doubted, of_the_rest=True)
-
     def _replay(self, positions: Sequence[int], *, of_the_rest: bool) -> None:
+        """Replay a few refits of these candidates in each set, or else all but those few."""
         tasks = [
             task
             for ledger in self.ledgers.values()
@@ -168,7 +162,9 @@ class Resumption:
                 what = f"refit {self.ledgers[task.set_name].name_of(refit)}"
                 if verdict is Verdict.VARIES:
                     self._note_varying(at, what)
-                elif verdict is Verdict.CHANGED or (verdict is Verdict.APART and self._doubts(at)):
+                elif verdict is Verdict.CHANGED or (
+                    verdict is Verdict.APART and at in self.doubted
+                ):
                     self._refuse_change(at, what, is_elsewhere=verdict is Verdict.APART)
             self.progress.advance(len(verdicts))
 
@@ -190,7 +186,7 @@ class Resumption:
             if record.processor != pilot.processor:
                 # Nothing says how far rounding may move a score, but the refits have vouched for
                 # the model. An edit may have changed what only this fit runs, such as the scorer.
-                return not self._doubts(at)
+                return at not in self.doubted
             again = run_pilots(self.plan, self.scheduler, {at: OWN_FIT})[at]
             if again.processor == pilot.processor and not are_same(pilot.values, again.values):
                 self._note_varying(at, "the fit on all rows")
@@ -199,7 +195,7 @@ class Resumption:
         return True
 
     def _conclude(self) -> None:
-        """Nothing was refused, so the store may take today's code for its own."""
+        """Note today's code as that of all stored refits, or as mixed if some were not replayed."""
         for at, entry in self.stored.items():
             if at in self.varying:
                 changes = self._named_changes(at)
@@ -208,7 +204,7 @@ class Resumption:
                     "is fitted, so nothing shows that it is the stored model. "
                     f"{changes and f'{changes}. '}Give it a random_state parameter."
                 )
-            if self._doubts(at) and self._reaches_all(at):
+            if at in self.doubted and self._reaches_all(at):
                 entry.code = self.plan.code[at].digests
                 entry.is_cleared |= at in self.faults
             elif entry.code:
@@ -234,12 +230,12 @@ class Resumption:
             if succeeds is True:
                 ledgers[retry.task.set_name].to_retry.add(retry.task.block)
 
-        may_crash = any(_KILLED_WORDS in each.task.done.failures[each.position] for each in tasks)
+        may_crash = any(each.task.done.failures[each.position] == KILLED for each in tasks)
         seconds = sum(self.stored[retry.task.cell[0]].seconds for retry in tasks)
         self.scheduler.run(tasks, note, Cost(seconds=seconds, may_crash=may_crash))
 
     def _note_varying(self, at: int, what: str) -> None:
-        """No replay can clear such a model, so it is refused on any sure sign of a change."""
+        """No replay can clear a model that never fits alike, so any sure change refuses it."""
         stored, code = self.stored[at].code, self.plan.code[at]
         is_comparable = stored.get(PYTHON) == code.digests.get(PYTHON)
         if self.upgrade or (is_comparable and code.edits.intersection(self.changes[at], stored)):

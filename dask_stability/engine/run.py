@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import replace
-from itertools import product
+from itertools import chain, product
 from math import prod
 from typing import Any, Self
 
@@ -29,21 +29,11 @@ from dask_stability.errors import (
     StoreMismatchError,
 )
 from dask_stability.fitting.job import FitSet, Job
-from dask_stability.store import (
-    Backend,
-    Entry,
-    Extent,
-    Layout,
-    Manifest,
-    MemoryTensor,
-    Positions,
-    Selection,
-    StoredSet,
-    Tensor,
-    ZarrTensor,
-    open_backend,
-)
-from dask_stability.store.manifest import versions_for
+from dask_stability.store.backends import Backend, open_backend
+from dask_stability.store.chunks import Layout, Positions
+from dask_stability.store.manifest import Entry, Extent, Manifest, StoredSet, versions_for
+from dask_stability.store.tensor import MemoryTensor, Selection, Tensor
+from dask_stability.store.zarr_tensor import ZarrTensor
 from dask_stability.study.fingerprint import digest
 from dask_stability.study.plan import NAMED, Cell, Record
 from dask_stability.study.study import Plan
@@ -101,6 +91,7 @@ class Run:
         self.seconds = defaultdict[Cell, float](float)
         self._slots = list(range(len(plan.candidates)))  # the candidates' positions in the store
         self._ledgers: dict[str, Ledger] = {}  # by the name of each stored set of the job
+        self._further_sizes = {each.name: each.size for each in job.further_stored}
         self._asked = Counter[tuple[str, Cell]]()  # the most fits so far, by set and cell
         self._is_locked = False
         self._completed: list[Selection] = []  # their warnings are issued on leaving
@@ -116,6 +107,7 @@ class Run:
                 pilots, unsaved = self._resume(self.backend, manifest)
             else:
                 pilots, unsaved = self._begin(), self._slots
+            self.ledger = self._ledgers[self.job.main.name]
             self._unsaved = {at: pilots[at] for at in unsaved}  # originals that are yet to be kept
             for fit_set in self.job.further_stored:
                 if fit_set.name not in self._ledgers:
@@ -196,26 +188,15 @@ class Run:
         seconds = max(entry.seconds for entry in entries)
         layout = choose_layout(self.plan, fit_set, pilots, seconds, self.scheduler.cores)
         if not self.backend:
-            held = (
-                e.fit_set.size * e.tensor.layout.bytes_per_refit for e in self._ledgers.values()
-            )
-            per_cell = sum(held, fit_set.size * layout.bytes_per_refit)
+            per_cell = fit_set.size * layout.bytes_per_refit
+            for other in self._ledgers.values():
+                per_cell += other.fit_set.size * other.tensor.layout.bytes_per_refit
             check_room(per_cell * len(entries) * prod(layout.axes.values()), None)
         return layout
 
     def _open_ledger(self, fit_set: FitSet, tensor: Tensor) -> None:
-        self._ledgers[fit_set.name] = Ledger(
-            fit_set,
-            tensor,
-            slots=self._slots,
-            scheduler=self.scheduler,
-            skip_failures=self.skip_failures,
-        )
-
-    @property
-    def ledger(self) -> Ledger:
-        """That of the main set."""
-        return self._ledgers[self.job.main.name]
+        ledger = Ledger(fit_set, tensor, self._slots, self.scheduler, self.skip_failures)
+        self._ledgers[fit_set.name] = ledger
 
     def entry(self, candidate: int) -> Entry:
         return self.tensor.manifest.entries[self._slots[candidate]]
@@ -238,9 +219,8 @@ class Run:
         n_more = self._asked.total() - n_before
 
         def missing() -> list[RefitTask]:
-            return [
-                t for name, n in sizes.items() for t in self._ledgers[name].missing(positions, n)
-            ]
+            by_set = (self._ledgers[name].missing(positions, size) for name, size in sizes.items())
+            return list(chain.from_iterable(by_set))
 
         tasks = missing()
         has_work = bool(tasks or self._unsaved)
@@ -281,10 +261,6 @@ class Run:
             for position, cause in self.tensor.records[block].failures.items()
             if position < length
         ]
-
-    @property
-    def _further_sizes(self) -> dict[str, int]:
-        return {each.name: each.size for each in self.job.further_stored}
 
     def _positions(self, only: Only) -> Positions:
         """The chosen cells, with each candidate's slot in place of its position in the plan."""

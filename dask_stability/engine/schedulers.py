@@ -26,7 +26,7 @@ from dask_stability.engine.pool import CRASHED, POOL, spooled
 from dask_stability.engine.progress import notice
 from dask_stability.engine.workload import Payload, UntrustedWorkerError, Workload
 from dask_stability.errors import ClusterError
-from dask_stability.store import Backend
+from dask_stability.store.backends import Backend
 
 Task = Callable[[Any], Any]
 Deliver = Callable[[Any, Any], None]
@@ -55,7 +55,7 @@ class Cost(NamedTuple):
 
 
 class _Call:
-    """Hides a task from Dask's search for collections, and labels its result."""
+    """Wraps a task, so that Dask looks for no collections in it, and numbers its result."""
 
     def __init__(self, position: int, task: Task) -> None:
         self.position, self.task = position, task
@@ -82,8 +82,8 @@ def _as_node(value: Any) -> Delayed:
     return node
 
 
-def compute(tasks: Sequence[Task], shared: Any, deliver: Deliver, **options: Any) -> None:
-    """``shared`` is called with each task, and runs it."""
+def _compute(tasks: Sequence[Task], shared: Any, deliver: Deliver, **options: Any) -> None:
+    """Have Dask call ``shared(task)`` for each task, and deliver each result as it comes."""
     waiting = set(range(len(tasks)))
 
     def arrived(position: int, result: Any) -> None:
@@ -118,10 +118,7 @@ class Scheduler:
 
     def run(self, tasks: Sequence[Task], deliver: Deliver, cost: Cost) -> None:
         """Give ``deliver`` each task and its result, which is CRASHED if it killed its worker."""
-        compute(tasks, self.inputs(cost), deliver)
-
-    def close(self) -> None:
-        """Let go of the run's data."""
+        _compute(tasks, self.inputs(cost), deliver)
 
 
 class ThisThread(Scheduler):
@@ -130,7 +127,7 @@ class ThisThread(Scheduler):
     cores = 1
 
     def run(self, tasks: Sequence[Task], deliver: Deliver, cost: Cost) -> None:
-        compute(tasks, self.inputs(cost), deliver, scheduler="synchronous")
+        _compute(tasks, self.inputs(cost), deliver, scheduler="synchronous")
 
 
 def local_cores(threads: int = 1) -> int:
@@ -157,7 +154,7 @@ class ThisMachine(Scheduler):
         if is_quick and cost.holds_gil and not (POOL.is_warm or cost.may_crash):
             # A process's first fit is slow, so time a task before paying for processes.
             started = time.perf_counter()
-            compute(tasks[:1], inputs, deliver, scheduler="synchronous")
+            _compute(tasks[:1], inputs, deliver, scheduler="synchronous")
             tasks, seconds = tasks[1:], (time.perf_counter() - started) * (len(tasks) - 1)
         if tasks and (cost.may_crash or self._deserves_processes(seconds, cost.holds_gil)):
             tasks = self._run_in_processes(tasks, deliver)
@@ -165,7 +162,7 @@ class ThisMachine(Scheduler):
         if len(tasks) <= 1 or seconds < worth_threads:
             if cost.holds_gil and tasks:
                 ThisMachine._spent += seconds
-            compute(tasks, inputs, deliver, scheduler="synchronous")
+            _compute(tasks, inputs, deliver, scheduler="synchronous")
         else:
             self._run_in_threads(tasks, inputs, deliver)
 
@@ -206,7 +203,7 @@ class ThisMachine(Scheduler):
         """After an error, running tasks may finish and be kept; after Ctrl-C, nobody waits."""
         threads = ThreadPool(self.cores)  # of daemons, unlike concurrent.futures'
         try:
-            compute(tasks, inputs, deliver, scheduler="threads", pool=threads)
+            _compute(tasks, inputs, deliver, scheduler="threads", pool=threads)
         except Exception:
             threads.close()
             threads.join()
@@ -241,6 +238,7 @@ class Cluster(Scheduler):
         return self._inputs
 
     def close(self) -> None:
+        """Let the cluster drop the run's data."""
         self._inputs = None
 
     def run(self, tasks: Sequence[Task], deliver: Deliver, cost: Cost) -> None:
@@ -284,16 +282,14 @@ def _fetch(ended: Any, fetched: Any) -> None:
     while (future := ended.get()) is not None:
         try:
             _, result = future.result()
-            fetched.put((future, result))
         except KilledWorker:
-            fetched.put((future, CRASHED))
+            result = CRASHED
         except FutureCancelledError as error:
             advice = "Finished refits stay in the store; repeat the call on a working cluster."
-            fetched.put(
-                (future, ClusterError(f"The tasks were dropped ({error.reason}). {advice}"))
-            )
+            result = ClusterError(f"The tasks were dropped ({error.reason}). {advice}")
         except BaseException as error:
-            fetched.put((future, error))
+            result = error
+        fetched.put((future, result))
 
 
 class _Watch:
@@ -336,20 +332,16 @@ def scheduler_for(workload: Workload, backend: Backend | None) -> Iterator[Sched
         elif (get := get_scheduler()) is None:
             scheduler = ThisMachine(workload, shared=backend is None or backend.shared)
         elif hasattr(client := getattr(get, "__self__", None), "nthreads"):
-            scheduler = Cluster(workload, client)
-            _leave_the_workers_pool(exits)
+            import distributed
+
+            scheduler = exits.enter_context(closing(Cluster(workload, client)))
+            # A call inside a Dask task gives up its thread, or such calls could hold every one.
+            with suppress(ValueError):  # not in a task
+                distributed.get_worker()
+                exits.enter_context(distributed.worker_client())
         else:
             scheduler = Scheduler(workload)
-        yield exits.enter_context(closing(scheduler))
-
-
-def _leave_the_workers_pool(exits: ExitStack) -> None:
-    """A call inside a Dask task gives up its thread, or such calls could hold every one."""
-    import distributed
-
-    with suppress(ValueError):  # not in a task
-        distributed.get_worker()
-        exits.enter_context(distributed.worker_client())
+        yield scheduler
 
 
 def reducing_scheduler() -> str | None:

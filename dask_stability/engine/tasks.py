@@ -20,9 +20,9 @@ from dask_stability.errors import (
     fault_of_kernel,
 )
 from dask_stability.fitting.agreement import Values, Verdict, compare
+from dask_stability.fitting.base import Stages
 from dask_stability.fitting.job import FitSet, Job
-from dask_stability.fitting.stages import Stages
-from dask_stability.store import ChunkFiles, Layout
+from dask_stability.store.chunks import ChunkFiles, Layout
 from dask_stability.study.disclosure import cause_of, redacted
 from dask_stability.study.plan import (
     NAMED,
@@ -81,7 +81,7 @@ class Made:
 
 @dataclass(frozen=True, kw_only=True)
 class RehearsalTask:
-    """Fit one draw of a set that is only tried. Nothing is written."""
+    """Fit one draw of a set that is tried before the run, and not stored."""
 
     cell: Cell
     refit: int
@@ -107,7 +107,7 @@ class RehearsalTask:
 def _fit_alone(
     job: Job, set_name: str, cell: Cell, refit: int, engine: str, stages: Stages | None = None
 ) -> Made:
-    """The estimator fits what a kernel declines, or fails on. If it fails too, that is raised."""
+    """Make one refit by the engine; or, if a kernel declines or fails, by the estimator itself."""
     fit, faults = partial(job.fit, cell, [refit], set_name=set_name, stages=stages), set()
     if engine != OWN_FIT:
         try:
@@ -226,10 +226,9 @@ class RefitTask:
     def _fit_batches(
         self, job: Job, values: dict[str, Array], record: Record, caught: set[str]
     ) -> Iterator[tuple[int, str | None]]:
-        """Give the kernel several refits at once; yield each position, and who must still fit it.
+        """Give the kernel several refits at once; yield each position, and its engine if unfitted.
 
-        That engine is None if the position is done. A batch that fails or warns is repeated one
-        refit at a time, to find the refit that caused it.
+        A batch that fails or warns is repeated one refit at a time, to find the refit at fault.
         """
         one_at_a_time = self.engine in (OWN_FIT, PREPARED) or bool(self.crashes or self.made)
         longest = 1 if one_at_a_time else job.longest_run
@@ -251,7 +250,7 @@ class RefitTask:
                 caught.clear()
             yield from engines.items()
             is_explained = fault in record.warnings or not record.failures.keys().isdisjoint(batch)
-            if fault and not is_explained:  # by any refit alone
+            if fault and not is_explained:  # no refit alone repeats the batch's fault
                 record.warn(fault, batch[0])
 
     def fit_again(self, job: Job, position: int) -> Values:
@@ -376,9 +375,8 @@ def nested(tasks: Sequence[RefitTask], job: Job) -> Sequence[RefitTask | NestedT
     family_of = {candidate: job.family(candidate, engine) for candidate, engine in engines.items()}
     groups: dict[Hashable, list[RefitTask]] = defaultdict(list)
     for task in tasks:
-        groups[task.set_name, family_of[task.cell[0]], task.cell[1:], task.block.number].append(
-            task
-        )
+        same_draws = task.set_name, task.cell[1:], task.block.number
+        groups[family_of[task.cell[0]], same_draws].append(task)
     sent: list[RefitTask | NestedTask] = []
     for group in groups.values():
         step = max(1, _MOST_BYTES // (group[0].layout.refits_per_chunk * job.bytes_per_kernel_fit))

@@ -75,9 +75,7 @@ class Workload:
         for position, modules in enumerate(plan.modules):
             if users := frozenset(filter(is_users, modules)):
                 cells.setdefault(users, plan.first_cell(position))
-        return cls(
-            job=job, threads=threads, users_cells=list(cells.values()), libraries=plan.libraries
-        )
+        return cls(job, threads, users_cells=list(cells.values()), libraries=plan.libraries)
 
     @property
     def processor(self) -> str:
@@ -100,18 +98,17 @@ class Workload:
 
     def reproduces_reference_fits(self) -> bool:
         """A model that draws from a global generator passes, as no comparison can judge it."""
-        with self.fitting():
-            return not any(shows_change(self._verdicts(cell)) for cell in self.reference_fits)
-
-    def _verdicts(self, cell: Cell) -> list[Verdict]:
-        made, verdicts = self.reference_fits[cell], []
         is_same_processor = self.processor == self.drivers_processor
-        peers = None if is_same_processor else lambda: list(made.values())
-        for refit, values in made.items():
-            verdicts.append(compare(values, partial(self._fit, cell, refit), peers))
-            if verdicts[0] is not Verdict.APART:  # only then are the others worth their time
-                break
-        return verdicts
+        with self.fitting():
+            for cell, made in self.reference_fits.items():
+                verdicts, peers = [], None if is_same_processor else made.values
+                for refit, values in made.items():
+                    verdicts.append(compare(values, partial(self._fit, cell, refit), peers))
+                    if verdicts[0] is not Verdict.APART:  # only then are the others worth the time
+                        break
+                if shows_change(verdicts):
+                    return False
+        return True
 
     def _fit(self, cell: Cell, refit: int) -> Values:
         return self.job.fit(cell, [refit], OWN_FIT)[1]
@@ -143,7 +140,8 @@ class Payload:
         return task(self.workload)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Payload, (None, self.token, [_sendable(frame) for frame in self.frames])
+        frames = [pickle.PickleBuffer(f) if isinstance(f, memoryview) else f for f in self.frames]
+        return Payload, (None, self.token, frames)
 
     @property
     def frames(self) -> list[Any]:
@@ -159,7 +157,14 @@ class Payload:
 
     def _opened(self) -> Workload:
         versions, pickled, *arrays = self._frames
-        _check_versions(*json.loads(bytes(versions)))
+        libraries, drivers = json.loads(bytes(versions))
+        # A library that a worker lacks is no mismatch: the fits will fail, if they do need it.
+        ours = drivers | versions_for(libraries)
+        if unlike := [name for name in drivers if ours[name] != drivers[name]]:
+            has, needs = (", ".join(f"{n} {side[n]}" for n in unlike) for side in (ours, drivers))
+            raise UntrustedWorkerError(
+                f"A worker has {has} but the driver has {needs}. Install the same versions on both."
+            )
         # Some estimators refuse read-only arrays. The copies replace the frames, to free those.
         arrays = [bytearray(each) if memoryview(each).readonly else each for each in arrays]
         self._frames[2:] = arrays
@@ -187,20 +192,6 @@ class Payload:
             )
         Payload._last_trusted = self.token
         return workload
-
-
-def _check_versions(libraries: list[str], drivers: dict[str, str]) -> None:
-    """A library that a worker lacks is no mismatch: the fits will fail, if they do need it."""
-    ours = drivers | versions_for(libraries)
-    if unlike := [name for name in drivers if ours[name] != drivers[name]]:
-        has, needs = (", ".join(f"{n} {side[n]}" for n in unlike) for side in (ours, drivers))
-        raise UntrustedWorkerError(
-            f"A worker has {has} but the driver has {needs}. Install the same versions on both."
-        )
-
-
-def _sendable(frame: Any) -> Any:
-    return pickle.PickleBuffer(frame) if isinstance(frame, memoryview) else frame
 
 
 class _Pickler(cloudpickle.Pickler):

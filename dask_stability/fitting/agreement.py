@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from enum import Enum, auto
 from itertools import pairwise
 from typing import Any
@@ -44,9 +44,9 @@ def agree(first: Array, second: Array, share: float = _ROUNDING) -> bool:
     return np.allclose(first, second, rtol=_OWN_ROUNDING, atol=share * spread, equal_nan=True)
 
 
-def _named_agree(first: Array, second: Array, share: float) -> bool:
+def _named_agree(first: Array, second: Array) -> bool:
     return all(
-        same_texts(one.get(variable, {}), other.get(variable, {}), share=share)
+        same_texts(one.get(variable, {}), other.get(variable, {}), share=_ROUNDING)
         for one, other in zip(first, second, strict=True)
         for variable in one | other
     )
@@ -55,8 +55,7 @@ def _named_agree(first: Array, second: Array, share: float) -> bool:
 def are_same(first: Values, second: Values) -> bool:
     """Whether the second has all the values of the first, as one kind of processor gives them."""
     return all(
-        name in second
-        and (_named_agree if name == NAMED else agree)(first[name], second[name], _ROUNDING)
+        name in second and (_named_agree if name == NAMED else agree)(first[name], second[name])
         for name in first
     )
 
@@ -64,7 +63,7 @@ def are_same(first: Values, second: Values) -> bool:
 def compare(
     expected: Values,
     fit: Callable[[], Values],
-    refits: Callable[[], Sequence[Values]] | None = None,
+    refits: Callable[[], Iterable[Values]] | None = None,
 ) -> Verdict:
     """Whether ``fit()`` gives the expected values of one fit.
 
@@ -85,7 +84,7 @@ def shows_change(verdicts: Collection[Verdict]) -> bool:
     return Verdict.CHANGED in verdicts or 0 < n_apart >= len(verdicts) / 2
 
 
-def _is_slight(expected: Values, found: Values, refits: Sequence[Values]) -> bool:
+def _is_slight(expected: Values, found: Values, refits: Iterable[Values]) -> bool:
     first, second = _as_arrays(expected), _as_arrays(found)
     between_refits = defaultdict[Any, list[Array]](list)
     for one, other in pairwise(map(_as_arrays, refits)):
@@ -118,9 +117,8 @@ def _distances(first: Array, second: Array) -> Array:
         return np.array(np.count_nonzero(first != second))
     is_finite = np.isfinite(first) & np.isfinite(second)
     distances = np.abs(first[is_finite] - second[is_finite])
-    return np.array(
-        [np.sqrt(np.sum(distances**2) / max(distances.size, 1)), distances.max(initial=0)]
-    )
+    mean_square = np.sum(distances**2) / max(distances.size, 1)
+    return np.array([np.sqrt(mean_square), distances.max(initial=0)])
 
 
 def _as_arrays(values: Values) -> dict[Any, Array]:

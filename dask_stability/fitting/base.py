@@ -1,7 +1,7 @@
 """Fitters, which turn draws into fits: by the estimator's own ``fit``, or by a kernel."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,8 +10,8 @@ import numpy as np
 from dask_stability import kernels
 from dask_stability.attributes import Attributes
 from dask_stability.errors import Unsupported
-from dask_stability.fitting.stages import Stages
 from dask_stability.kernels import EstimatorFit, Features, Kernel, UsersFeatures
+from dask_stability.kernels.base import Fitted, unless_refused
 from dask_stability.study.outcomes import Outcome, check_finite
 from dask_stability.study.plan import Array, Cell
 from dask_stability.study.resampling.base import Draw, stacked
@@ -79,12 +79,11 @@ class OwnFit(Fitter):
         """A digest of the model without this parameter; None if its fits are never shared."""
         return None
 
-    def prepared(self) -> Fitter:
-        """A fitter that does a pipeline's preprocessing from counts; or else `Unsupported`."""
-        raise Unsupported()
+    def prepared(self, trials: Sequence[Draw] = (), fitted: Any = None) -> Fitter:
+        """A fitter that does a pipeline's preprocessing from counts; or else `Unsupported`.
 
-    def check_prepared(self, draws: Sequence[Draw], fitted: Any) -> None:
-        """Raise `Unsupported` unless `prepared` preprocesses these draws as the pipeline does."""
+        It must preprocess the ``trials`` as the pipeline does. ``fitted`` is the first one's model.
+        """
         raise Unsupported()
 
     def trial(self, fitted: Any, draw: Draw, predictions: Array | None = None) -> EstimatorFit:
@@ -131,6 +130,26 @@ class OwnFit(Fitter):
         return np.concatenate([self.outcome.predict(model, table) for table in self.points(draw)])
 
 
+class Stages:
+    """One fit for the cells of a task that differ only in size, such as ``n_estimators``."""
+
+    def __init__(self, kernels: Iterable[Kernel]) -> None:
+        by_size = {kernel.size: kernel for kernel in kernels}
+        self.sizes, self.largest = list(by_size), by_size[max(by_size)]
+        self._fits: dict[int, dict[int, Fitted]] = {}  # by refit, then size
+
+    def fit(self, kernel: Kernel, features: Features, draws: Sequence[Draw]) -> list[Fitted | None]:
+        """What ``kernel`` would give. It fits for itself any draw that the largest declines."""
+        fits = []
+        for draw in draws:
+            if draw.refit not in self._fits:
+                found = unless_refused(self.largest.fit_sizes, features, draw, self.sizes)
+                self._fits[draw.refit] = found or {}
+            stage = self._fits[draw.refit].get(kernel.size)
+            fits.append(stage or kernel.attempt(features, [draw])[0])
+        return fits
+
+
 @dataclass(frozen=True)
 class KernelFit(Fitter):
     """Has a kernel make the fits of an `OwnFit`."""
@@ -162,9 +181,5 @@ class KernelFit(Fitter):
         check_finite(predictions)
         leverage = [fitted.leverage for fitted in accepted]
         attributes = [fitted.attributes for fitted in accepted if fitted.attributes]
-        return Fits(
-            draws,
-            self.own.outcome.from_kernel(predictions),
-            leverage=leverage,
-            attributes=attributes,
-        )
+        predictions = self.own.outcome.from_kernel(predictions)
+        return Fits(draws, predictions, leverage=leverage, attributes=attributes)

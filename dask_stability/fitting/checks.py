@@ -28,7 +28,8 @@ from dask_stability.study.tables import copy_of
 #: between the predictions with the rows' own labels and with new ones.
 _CLEAR_SHARE = 0.01
 _SET_BY_A_REFIT = "cv", "n_jobs"  # and so no sign of learning
-_PASS_ON = BaggingClassifier, BaggingRegressor, FixedThresholdClassifier  # and learn nothing
+#: Around a frozen model, these learn nothing themselves.
+_PASS_ON = BaggingClassifier, BaggingRegressor, FixedThresholdClassifier
 
 
 def check_not_frozen(estimator: Any) -> None:
@@ -81,17 +82,14 @@ def _is_as_made(part: Any, fitted: Any) -> bool:
         if not all(_is_as_made(*pair) for pair in inner if pair[0] is not None):
             return False
         # An argument that a fit changes, such as starting weights, may be from an earlier fit.
-        is_setting = not (given is None or name in _SET_BY_A_REFIT or _holds_model(given))
+        holds_model = any(hasattr(each, "fit") for each in nested(given))
+        is_setting = not (given is None or name in _SET_BY_A_REFIT or holds_model)
         harmless = describe(after_fit), describe(parameters[name].default)
         if is_setting and fitted is not None and describe(given) not in harmless:
             return False
     estimators = (e for e in nested(part) if hasattr(e, "get_params") and not isinstance(e, type))
     are_unfitted = all(describe(vars(e)) == describe(vars(fresh(e))) for e in estimators)
     return are_unfitted and describe(new) == describe(part)
-
-
-def _holds_model(value: Any) -> bool:
-    return any(hasattr(each, "fit") for each in nested(value))
 
 
 def check_ignores_labels(

@@ -32,7 +32,6 @@ from dask_stability.study.parts import (
 )
 from dask_stability.study.plan import Array
 from dask_stability.study.resampling.splits import (
-    GROUP_SPLITTERS,
     MOST_RIDGE_FOLDS,
     Split,
     split_together,
@@ -40,19 +39,12 @@ from dask_stability.study.resampling.splits import (
 )
 from dask_stability.study.tables import as_table, take
 
-#: The words by which a run's warnings show that copies may have been parted after all.
+#: By these words a run's warnings show that copies may lie on both sides of a split after all.
 UNTRACED = "cannot be traced to the training rows"
 _ROUNDING = 1e-7  # as a share of the largest hash: a transformer may round copies differently
 _NO_ROW = -1  # the source of a row that cannot be traced
 _FOR_MISSING = 0.37  # stands for NaN in a hash; any value that data seldom hold would do
 _SQUASH = 20  # an arcsinh over this is in tanh's steep part for values up to about 1e8
-
-
-def _takes_any_splitter(part: Any, cv: Any) -> bool:
-    return hasattr(cv, "get_n_splits") or any(
-        base.__module__.startswith("sklearn.") and "cv" in inspect.signature(base).parameters
-        for base in type(part).__mro__
-    )
 
 
 def _can_be_replaced(part: Any, cv: Any) -> bool:
@@ -61,15 +53,12 @@ def _can_be_replaced(part: Any, cv: Any) -> bool:
         return False
     if isinstance(part, OwnSearch):  # even its named methods, such as out-of-bag, hold rows out
         return True
-    return not (isinstance(cv, str) or _is_plain_chain(part, cv)) and _takes_any_splitter(part, cv)
-
-
-def _is_plain_chain(part: Any, cv: Any) -> bool:
-    return isinstance(part, ClassifierChain | RegressorChain) and cv is None
-
-
-def has_folds_in_a_grid(estimator: Any) -> bool:
-    return any(any(tried_values(part, "cv")) for _, part, _ in parts(estimator))
+    if isinstance(cv, str) or (cv is None and isinstance(part, ClassifierChain | RegressorChain)):
+        return False
+    return hasattr(cv, "get_n_splits") or any(  # scikit-learn's ``cv`` takes any splitter
+        base.__module__.startswith("sklearn.") and "cv" in inspect.signature(base).parameters
+        for base in type(part).__mro__
+    )
 
 
 def tuned_steps(estimator: Any) -> list[Path]:
@@ -79,10 +68,6 @@ def tuned_steps(estimator: Any) -> list[Path]:
         for path, part, params in parts(estimator)
         if "cv" in params and _can_be_replaced(part, params["cv"])
     ]
-
-
-def needs_groups(estimator: Any, path: Path) -> bool:
-    return isinstance(follow(estimator, path).cv, GROUP_SPLITTERS)
 
 
 class Origins:
@@ -172,9 +157,7 @@ class KeepTogether:
         if isinstance(step, TargetEncoder):
             self.stratifies = step.target_type != "continuous"
         if isinstance(self.cv, Real) and self.cv < 1:  # TunedThresholdClassifierCV's one split
-            self.cv = ms.StratifiedShuffleSplit(
-                1, test_size=self.cv, random_state=step.random_state
-            )
+            self.cv = ms.StratifiedShuffleSplit(1, test_size=cv, random_state=step.random_state)
 
     def _splitter(self, y: Any) -> Any:
         seed = self.seed if self.shuffles else None

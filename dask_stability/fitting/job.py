@@ -6,15 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from itertools import dropwhile
-from typing import Any, NamedTuple, Self, cast
+from typing import Any, Self, cast
 
 import numpy as np
 
 from dask_stability import kernels
 from dask_stability.errors import InputError, RefitError, Unsupported, fault_of_kernel
-from dask_stability.fitting.base import Fits, Fitter, KernelFit, OwnFit
+from dask_stability.fitting.base import Fits, Fitter, KernelFit, OwnFit, Stages
 from dask_stability.fitting.recorders import Recorder
-from dask_stability.fitting.stages import Stages
 from dask_stability.kernels import EstimatorFit, Kernel
 from dask_stability.kernels.fidelity import check_attributes
 from dask_stability.study.disclosure import Redactor
@@ -34,16 +33,6 @@ from dask_stability.study.sample import Sample
 
 #: A kernel's attributes are checked on the first two fits, which its predictions need anyway.
 _N_ATTRIBUTES_CHECKED = 2
-
-
-class _Choice(NamedTuple):
-    """An engine, with the parts of a `Pilot` that go with it."""
-
-    engine: str
-    reason: str = ""
-    gain: float = 1.0
-    holds_gil: bool = True
-    fault: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,10 +120,8 @@ class Job:
 
     def redactor(self, cell: Cell) -> Redactor:
         """What takes this candidate's hidden values out of a failure or a warning."""
-        estimator = self.candidates[cell[0]].estimator
-        return self.sample.shared(
-            ("redactor", cell[0]), lambda: Redactor(estimator, *self.also_given)
-        )
+        given = self.candidates[cell[0]].estimator, *self.also_given
+        return self.sample.shared(("redactor", cell[0]), lambda: Redactor(*given))
 
     def fit(
         self,
@@ -168,7 +155,7 @@ class Job:
         return [draw.refit for draw in fits.draws], fit_set.read(fits, own) if fits.draws else {}
 
     def family(self, candidate: int, engine: str) -> str | int:
-        """Equal for candidates that share a fit, as they differ only in, say, ``n_estimators``."""
+        """A key, equal for candidates that can share a fit as they differ only in size."""
         if engine in (OWN_FIT, PREPARED):
             return candidate
         parameter = self._kernel(candidate, engine).size_parameter
@@ -203,22 +190,25 @@ class Job:
         of_original = self.main.read(fits, own, per_refit=False)
         on_fitted()
         own.check(fits.draws[0], fits.models[0])
-        # Only now, so that scikit-learn is the one to explain a bad parameter.
-        choice = self._choose_engine(cell, engine, first[0], fits)
         fields = {self.main.name: self.main.fields(of_original | of_each_refit, own)}
         for each in self.further_stored:  # only the shapes are wanted, so this fit will do
             on_its_draw = replace(fits, draws=each.resampler.draws(cell, [0]))
             fields[each.name] = each.fields(each.read(on_its_draw, own), own)
-        return Pilot(
-            engine=choice.engine,
-            reason=choice.reason,
-            own_seconds=seconds,
-            seconds=seconds / choice.gain,
-            holds_gil=choice.holds_gil,
-            fault=choice.fault,
+        pilot = Pilot(
+            engine=OWN_FIT,
+            reason="",
             fields=fields,
             values=of_original,
+            own_seconds=seconds,
+            seconds=seconds,
+            holds_gil=True,
         )
+        if self.main.needs_whole_models:
+            return replace(pilot, reason="record has a function, which needs the fitted model")
+        if engine == OWN_FIT:
+            return replace(pilot, reason=f"engine={OWN_FIT!r} was asked for")
+        # Only now, so that scikit-learn is the one to explain a bad parameter.
+        return self._with_best_engine(pilot, cell, engine, first[0], fits)
 
     def _trial_draws(self, cell: Cell, which: slice) -> list[Draw]:
         """Some of the draws on which an engine is judged. The first is the pilot's."""
@@ -233,30 +223,29 @@ class Job:
         except Unsupported:
             return kernels.required([], engine)  # which raises ClusterError
 
-    def _choose_engine(self, cell: Cell, engine: str, first: Draw, fits: Fits) -> _Choice:
+    def _with_best_engine(
+        self, pilot: Pilot, cell: Cell, engine: str, first: Draw, fits: Fits
+    ) -> Pilot:
         """Prefer a kernel, then preprocessing from counts, and say why either was passed over."""
-        if self.main.needs_whole_models:
-            return _Choice(OWN_FIT, reason="record has a function, which needs the fitted model")
-        if engine == OWN_FIT:
-            return _Choice(OWN_FIT, reason=f"engine={OWN_FIT!r} was asked for")
-        reasons, fault = list[str](), ""
-        for choose in self._choose_kernel, self._choose_preparation:
+        reasons = list[str]()
+        for tries_kernel in True, False:
             try:
-                choice = choose(cell, engine, first, fits)
-                return choice._replace(reason="".join(reasons), fault=fault)
+                if tries_kernel:
+                    best = self._best_kernel(cell, engine, first, fits)
+                    quick = pilot.seconds / best.typical_gain
+                    return replace(pilot, engine=best.name, seconds=quick, holds_gil=best.holds_gil)
+                draws = [first, *self._trial_draws(cell, slice(1, 2))]
+                self.candidates[cell[0]].prepared(draws, fits.models[0])
+                return replace(pilot, engine=PREPARED, reason=reasons[0])
             except Unsupported as refusal:
                 reasons.append(str(refusal))
             except Exception as error:  # the estimator has fitted, so the run need not end
                 reasons.append(f"a kernel met an unforeseen {type(error).__name__}")
                 fault = "" if isinstance(error, MemoryError) else fault_of_kernel(error)
-        return _Choice(OWN_FIT, reason="; ".join(filter(None, dict.fromkeys(reasons))), fault=fault)
+                pilot = replace(pilot, fault=fault)
+        return replace(pilot, reason="; ".join(filter(None, dict.fromkeys(reasons))))
 
-    def _choose_preparation(self, cell: Cell, engine: str, first: Draw, fits: Fits) -> _Choice:
-        second = self._trial_draws(cell, slice(1, 2))
-        self.candidates[cell[0]].check_prepared([first, *second], fits.models[0])
-        return _Choice(PREPARED)
-
-    def _choose_kernel(self, cell: Cell, engine: str, first: Draw, fits: Fits) -> _Choice:
+    def _best_kernel(self, cell: Cell, engine: str, first: Draw, fits: Fits) -> Kernel:
         """The best kernel that fits this very model, judged on the data at hand."""
         own, found = self.candidates[cell[0]], self._kernels(cell[0])
         features, tried = own.features(), own.for_trials()
@@ -276,8 +265,7 @@ class Job:
         faithful = kernels.first_faithful(rivals, features, draws, trial)
         for i in range(_N_ATTRIBUTES_CHECKED if self.sample.recorded else 0):
             check_attributes(faithful, features, draws[i], trial(i).fitted)
-        kernel = kernels.required(found, faithful.name)
-        return _Choice(kernel.name, gain=kernel.typical_gain, holds_gil=kernel.holds_gil)
+        return kernels.required(found, faithful.name)
 
 
 #: A pilot tries so many halves before it blames the model, as one of them may be unlucky.
@@ -288,13 +276,9 @@ _PILOT_ATTEMPTS = 5
 class CurveJob(Job):
     """Checks an engine at every size, as one that is right on large halves may err on small."""
 
-    @property
-    def halves(self) -> Halves:
-        return cast(Halves, self.main.resampler)
-
     def pilot(self, cell: Cell, *, engine: str, cores: int, on_fitted: Callable[[], None]) -> Pilot:
         """Fit at the largest size, which sets the cost; then check its engine at the others."""
-        candidate, sizes = cell[0], self.halves.sizes
+        candidate, sizes = cell[0], cast(Halves, self.main.resampler).sizes
         largest = len(sizes) - 1
         unchecked = list(range(largest))
         chosen = self._pilot_at((candidate, largest), engine, cores, on_fitted)
@@ -306,13 +290,8 @@ class CurveJob(Job):
                 raise
             except Exception:  # the refits' own tasks will report it
                 reason = f"the model failed on the first halves of {sizes[at]:,} rows"
-                found = replace(
-                    chosen,
-                    engine=OWN_FIT,
-                    reason=reason,
-                    seconds=chosen.own_seconds,
-                    holds_gil=True,
-                )
+                slow = chosen.own_seconds
+                found = replace(chosen, engine=OWN_FIT, reason=reason, seconds=slow, holds_gil=True)
             if found.engine != chosen.engine:  # always a later one, so this ends
                 unchecked = [other for other in range(len(sizes)) if other != at]
                 chosen = replace(
@@ -328,9 +307,9 @@ class CurveJob(Job):
     def _pilot_at(
         self, cell: Cell, engine: str, cores: int, on_fitted: Callable[[], None]
     ) -> Pilot:
-        errors = []
+        halves, errors = cast(Halves, self.main.resampler), []
         for refit in range(_PILOT_ATTEMPTS):
-            job = self.with_main(resampler=self.halves.with_trials_from(refit))
+            job = self.with_main(resampler=halves.with_trials_from(refit))
             try:
                 return Job.pilot(job, cell, engine=engine, cores=cores, on_fitted=on_fitted)
             except (InputError, MemoryError):

@@ -79,12 +79,8 @@ class Quirks:
                 has_classes = follow(model, path[:-1]).target_type != "continuous"
                 assign(model, path, _ShuffledFolds(int(value), has_classes=has_classes, seed=seed))
             elif isinstance(value, Sequence | np.ndarray):  # the values that a search will try
-                tried = [
-                    _ShuffledFolds(int(n), has_classes=True, seed=seed)
-                    if isinstance(n, Integral)
-                    else n
-                    for n in value
-                ]
+                folds = partial(_ShuffledFolds, has_classes=True, seed=seed)
+                tried = [folds(int(n)) if isinstance(n, Integral) else n for n in value]
                 assign(model, path, tried)
             elif callable(value):
                 assign(model, path, partial(value, random_state=seed))

@@ -83,7 +83,8 @@ class Member(OwnFit):
         raise Unsupported(f"{type(self.kernel_model()).__name__} has no kernel as a member")
 
     def trial(self, fitted: Any, draw: Draw, predictions: Array | None = None) -> EstimatorFit:
-        if not drew(fitted, draw) or not _has_seed(fitted.estimators_[0], draw.seed):
+        seed = getattr(fitted.estimators_[0], "random_state", draw.seed)  # some members need none
+        if not drew(fitted, draw) or seed != draw.seed:
             raise Unsupported("the ensemble draws its members otherwise than kernels assume")
         return super().trial(fitted, draw, predictions)._replace(fitted=fitted.estimators_[0])
 
@@ -95,8 +96,3 @@ def _densified(sample: Sample) -> Features:
     if Features(np.empty((0, table.shape[1])), **form).is_too_sparse or np.isinf(table.data).any():
         raise Unsupported("the steps give a sparse table that is large, or holds infinity")
     return Features(table.toarray().astype(np.float64), dtype=table.dtype, **form)
-
-
-def _has_seed(member: Any, seed: int) -> bool:
-    """A member with no ``random_state`` of its own needs none."""
-    return bool(getattr(member, "random_state", seed) == seed)

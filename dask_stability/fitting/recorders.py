@@ -65,10 +65,7 @@ class Counts(Recorder):
     """The copies of each training row in each draw."""
 
     dtype: str
-
-    @property
-    def dims(self) -> Mapping[str, tuple[str, ...]]:
-        return {"counts": ("point",)}
+    dims: ClassVar = {"counts": ("point",)}
 
     def read(self, fits: Fits, own: OwnFit) -> dict[str, Array]:
         counts = stacked(fits.draws, "counts")
@@ -83,10 +80,7 @@ class Original(Recorder):
 
     score: Callable[[Any], float] | None
     per_refit = False
-
-    @property
-    def dims(self) -> Mapping[str, tuple[str, ...]]:
-        return {"original": ("point",), "original_labels": ("point",), "score": ()}
+    dims: ClassVar = {"original": ("point",), "original_labels": ("point",), "score": ()}
 
     def read(self, fits: Fits, own: OwnFit) -> dict[str, Array]:
         [model], [points] = fits.models, own.sample.points
@@ -100,10 +94,7 @@ class DegreesOfFreedom(Recorder):
     """What the GCV family needs of a member."""
 
     wants_leverage = True
-
-    @property
-    def dims(self) -> Mapping[str, tuple[str, ...]]:
-        return {"df": (), "trace_step": (), "leverage": ("point",), "adjustment": ("point",)}
+    dims: ClassVar = {"df": (), "trace_step": (), "leverage": ("point",), "adjustment": ("point",)}
 
     def read(self, fits: Fits, own: OwnFit) -> dict[str, Array]:
         X, y, each = own.sample.X, own.sample.target, []
@@ -119,9 +110,7 @@ class DegreesOfFreedom(Recorder):
 class Redeals(Recorder):
     """For a curve: how many times the pair of halves was drawn again."""
 
-    @property
-    def dims(self) -> Mapping[str, tuple[str, ...]]:
-        return {"n_redeals": ()}
+    dims: ClassVar = {"n_redeals": ()}
 
     def read(self, fits: Fits, own: OwnFit) -> dict[str, Array]:
         keys = (cast(Half, draw.key) for draw in fits.draws)
@@ -131,9 +120,7 @@ class Redeals(Recorder):
 class HeldOut(Recorder):
     """For a curve: the rows that are in neither half of the pair."""
 
-    @property
-    def dims(self) -> Mapping[str, tuple[str, ...]]:
-        return {"held_out": ("point",)}
+    dims: ClassVar = {"held_out": ("point",)}
 
     def read(self, fits: Fits, own: OwnFit) -> dict[str, Array]:
         return {"held_out": np.array([cast(Half, draw.key).held_out for draw in fits.draws])}

@@ -35,11 +35,12 @@ from dask_stability.kernels.preparation import Head
 from dask_stability.study.fingerprint import describe, digest
 from dask_stability.study.function_model import FunctionModel
 from dask_stability.study.models import Model, weight_keyword
-from dask_stability.study.parts import Path, assign, fresh, parts
+from dask_stability.study.parts import Path, assign, follow, fresh, parts, tried_values
 from dask_stability.study.plan import ORIGINAL, Array
 from dask_stability.study.resampling.bags import FORESTS
 from dask_stability.study.resampling.base import Draw, InnerCV
 from dask_stability.study.resampling.seeds import refit_seeds
+from dask_stability.study.resampling.splits import GROUP_SPLITTERS
 from dask_stability.study.survival_curves import has_cox_model
 from dask_stability.study.tables import Table, as_pandas, is_pandas, take
 
@@ -68,14 +69,14 @@ class Refit(OwnFit):
 
     @cached_property
     def _has_folds_in_a_grid(self) -> bool:
-        return self.keeps_copies_together and inner_cv.has_folds_in_a_grid(self.estimator)
+        tried = (tried_values(part, "cv") for _, part, _ in parts(self.estimator))
+        return self.keeps_copies_together and any(map(any, tried))
 
     @cached_property
     def _is_pairwise(self) -> bool:
         """Whether X is a precomputed kernel or distance, whose columns are training rows too."""
-        first = (
-            self.estimator.steps[0][1] if isinstance(self.estimator, Pipeline) else self.estimator
-        )
+        model = self.estimator
+        first = model.steps[0][1] if isinstance(model, Pipeline) else model
         return isinstance(first, BaseEstimator) and get_tags(first).input_tags.pairwise
 
     @cached_property
@@ -156,11 +157,10 @@ class Refit(OwnFit):
         names = names_after(steps, names_of(sample.X), next_step=table)
         return dict(zip(names, described_columns(table), strict=False))
 
-    def prepared(self) -> Fitter:
-        return PreparedFit(self)
-
-    def check_prepared(self, draws: Sequence[Draw], fitted: Any) -> None:
-        PreparedFit(self).check(draws, fitted)
+    def prepared(self, trials: Sequence[Draw] = (), fitted: Any = None) -> Fitter:
+        fitter = PreparedFit(self)
+        fitter.check(trials, fitted)
+        return fitter
 
     def fit_model(
         self, draw: Draw, *, keeps_labels: bool | None = None, X: Table | None = None
@@ -201,7 +201,7 @@ class Refit(OwnFit):
             last.units = draw.rows if self.clusters is None else self.clusters[draw.rows]
         steps = self._tuned_steps
         if (together := self._inner_cv(draw)) and not together.has_copies:
-            steps = [path for path in steps if inner_cv.needs_groups(model, path)]
+            steps = [path for path in steps if isinstance(follow(model, path).cv, GROUP_SPLITTERS)]
         if steps or self._quirks.unseeded:
             [seed] = refit_seeds(self.seed, draw.refit, 1)
             origins = inner_cv.Origins(draw.rows, self.clusters)
@@ -244,7 +244,7 @@ class PreparedFit(Fitter):
         self.last = replace(own, estimator=Pipeline([*((name, None) for name, _ in head), last]))
 
     def _admit(self, prepared: Features) -> None:
-        """Rounding decides if a centred mean is zero, and to XGBoost a sparse zero is missing."""
+        """A centred mean may or may not round to zero, and XGBoost reads a sparse 0 as missing."""
         if prepared.is_sparse and self._imputes_means:
             raise Unsupported("SimpleImputer puts means into a sparse table")
 

@@ -101,9 +101,8 @@ def _trace_step(curvatures: Array, df: float) -> float:
     if df >= counts.sum() * (1 - _ROUNDING):
         return np.inf
     upper = 2 * df / (counts.sum() - df) / values[0]
-    return float(
-        brentq(lambda t: counts @ (values * t / (1 + values * t)) - df, 0, upper, xtol=1e-15)
-    )
+    step = brentq(lambda t: counts @ (values * t / (1 + values * t)) - df, 0, upper, xtol=1e-15)
+    return float(step)
 
 
 def _hook_adjustment(member: Any, X: Table, y: Array, rows: Array) -> tuple[float, Array]:

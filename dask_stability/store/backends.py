@@ -160,8 +160,7 @@ class Directory(Backend):
             except locket.LockError:
                 raise self.busy() from None
             except OSError as error:  # no flock here; checksums still keep results right
-                message = f"Cannot lock {self.name} ({error}), so start one run on it at a time."
-                warn(message)
+                warn(f"Cannot lock {self.name} ({error}), so start one run on it at a time.")
             yield
 
 

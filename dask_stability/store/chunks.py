@@ -46,7 +46,7 @@ class Layout:
         return (*candidate, *per_refit)
 
     def one_cell(self, name: str, refits: int) -> tuple[int, ...]:
-        """The leading lengths of a tile with so many refits."""
+        """The lengths, before the field's own, of a chunk of one cell and so many refits."""
         return self.leading(name, [1] * (1 + len(self.axes)), refits)
 
     def dims(self, name: str) -> tuple[str, ...]:
@@ -57,11 +57,6 @@ class Layout:
         shape = self.fields[name].shape
         own = (self.points_per_chunk[name], *shape[1:]) if shape else ()
         return (self.refits_per_chunk if self.fields[name].per_refit else 1, *own)
-
-    def n_pieces(self, name: str) -> int:
-        """How many chunks one block fills in an array."""
-        shape = self.fields[name].shape
-        return ceil(shape[0] / self.points_per_chunk[name]) if shape else 1
 
     @property
     def bytes_per_refit(self) -> int:
@@ -183,11 +178,8 @@ class ChunkFiles:
             yield rows
 
     def _pieces(self, name: str, block: Block, record: Record) -> Iterable[Array]:
-        wanted = [
-            Chunk(block, piece, record.count, checksum)
-            for piece, checksum in enumerate(record.checksums[name])
-        ]
-        return self.read(name, wanted)
+        checksums = enumerate(record.checksums[name])
+        return self.read(name, [Chunk(block, at, record.count, value) for at, value in checksums])
 
     def read_block(self, block: Block, record: Record) -> dict[str, Array]:
         """Return every field of a block, with its refits first."""
@@ -227,7 +219,8 @@ class Reader:
         self.numbers, self.block = np.unique(numbers, return_inverse=True)
         # For each block: its row count, then each piece's checksum.
         cells = tuple(map(len, self.positions))
-        self.checksums = np.zeros((*cells, len(self.numbers), 1 + layout.n_pieces(name)), np.uint32)
+        n_pieces = ceil(field.shape[0] / layout.points_per_chunk[name]) if field.shape else 1
+        self.checksums = np.zeros((*cells, len(self.numbers), 1 + n_pieces), np.uint32)
         for *cell, block in np.ndindex(self.checksums.shape[:-1]):
             record = records[self._block(cell, block)]
             self.checksums[*cell, block] = record.count, *record.checksums[name]

@@ -160,9 +160,8 @@ def from_index(index: pd.Index) -> tuple[dict[str, KnownArray], list[dict[str, A
         if values.dtype.kind not in "biufmM":
             values = np.array([str(value) for value in level], object)
         labels[_label_name(number, index.nlevels)] = KnownArray(("point",), values)
-        levels.append(
-            {"name": None if level.name is None else str(level.name), "zone": zone and str(zone)}
-        )
+        name = None if level.name is None else str(level.name)
+        levels.append({"name": name, "zone": zone and str(zone)})
     return labels, levels
 
 
@@ -171,10 +170,8 @@ def to_index(labels: Mapping[str, KnownArray], levels: list[dict[str, Any]]) -> 
     indexes = []
     for number, level in enumerate(levels):
         values = labels[_label_name(number, len(levels))].values
-        index = pd.Index(values, name=level["name"])
-        indexes.append(
-            index.tz_localize("UTC").tz_convert(level["zone"]) if level["zone"] else index
-        )
+        index, zone = pd.Index(values, name=level["name"]), level["zone"]
+        indexes.append(index.tz_localize("UTC").tz_convert(zone) if zone else index)
     return indexes[0] if len(indexes) == 1 else pd.MultiIndex.from_arrays(indexes)
 
 

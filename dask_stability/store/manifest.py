@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache
 from importlib import import_module
@@ -10,7 +11,7 @@ from importlib.metadata import version
 from typing import Any, Self
 
 from dask_stability.errors import StoreDamagedError, StoreError, StoreMismatchError
-from dask_stability.store import encoding, format_1
+from dask_stability.store import encoding, old_formats
 from dask_stability.store.backends import Backend
 from dask_stability.store.chunks import MARKER, Layout
 from dask_stability.study.disclosure import differences, shortened
@@ -30,7 +31,6 @@ _PROJECTS = {
 }
 #: A new release of these is taken to change a refit by rounding alone.
 _FOUNDATIONS = "dask-stability", "numpy", "scipy", "pandas"
-_HIDDEN_MODEL = re.compile(r"<FunctionModel \w+>")  # as format 2 spelled it
 _MOST_DIFFERENCES = 4  # in one message
 
 
@@ -39,18 +39,13 @@ def versions_for(libraries: Iterable[str]) -> dict[str, str]:
     versions = dict(library_versions())
     for library in libraries:
         project = _PROJECTS.get(library, library)
-        if project not in versions and (found := _version(library, project)):
-            versions[project] = found
+        if project not in versions:
+            with suppress(ImportError):  # it is absent, as code may allow for, or does not say
+                # Ask the loaded module first, as the files may have been upgraded beneath it.
+                loaded = getattr(import_module(library), "__version__", None)
+                if found := str(loaded) if isinstance(loaded, str) else version(project):
+                    versions[project] = found
     return versions
-
-
-def _version(library: str, project: str) -> str | None:
-    """Ask the loaded module first, as the files may have been upgraded beneath it."""
-    try:
-        loaded = getattr(import_module(library), "__version__", None)
-        return str(loaded) if isinstance(loaded, str) else version(project)
-    except ImportError:  # it is absent, as code may allow for, or does not say
-        return None
 
 
 @cache
@@ -140,18 +135,12 @@ class Manifest:
     revision: int = 0  # tells which copy is the later, if a kill comes between the two
 
     def take_metadata(self, plan: Plan) -> None:
-        """Keep the caller's latest word on each subject; an empty one withdraws the last."""
-        self.metadata = {
-            name: said for name, said in (self.metadata | plan.metadata).items() if said
-        }
+        """Take the plan's study and metadata. An empty item of metadata deletes the stored one."""
+        latest = self.metadata | plan.metadata
+        self.metadata = {name: value for name, value in latest.items() if value}
         stored, self.study = self.study, plan.study
         if plan.study.event is None:
             self.study = replace(plan.study, event=stored.event, event_by=stored.event_by)
-
-    def add_entries(self, entries: Sequence[Entry]) -> None:
-        self.entries += entries
-        for each in self.sets.values():
-            each.extents += (Extent() for _ in entries)
 
     def take_up(self, plan: Plan, store_name: str) -> Plan:
         """Refuse a plan whose numbers would not belong with the stored ones, or else adopt it.
@@ -159,7 +148,9 @@ class Manifest:
         Format 2 hid a FunctionModel whole. The plan's fuller descriptions take the place of such
         ones, and it is returned with the keys that the records name.
         """
-        plan = self._with_format_2_keys(plan)
+        of_format_2 = [entry.candidate for entry in self.entries if entry.format_version == 2]
+        keys = {entry.candidate.key for entry in self.entries}
+        plan = old_formats.with_format_2_keys(plan, of_format_2, taken=keys)
         if found := self._differences(plan):
             found = [change for change in (self.version_change(plan), *found) if change]
             shown = "; ".join(found[:_MOST_DIFFERENCES])
@@ -175,21 +166,6 @@ class Manifest:
                 entry.candidate = new
         return plan
 
-    def _with_format_2_keys(self, plan: Plan) -> Plan:
-        """Format 2 keyed a FunctionModel in a grid by a digest that is no longer made.
-
-        Such cells are paired by what else they say, then in order. A replay refuses a wrong pair.
-        """
-        candidates, stored_keys = list(plan.candidates), {e.candidate.key for e in self.entries}
-        unclaimed = {e.candidate.key: e.candidate for e in self.entries if e.format_version == 2}
-        for each in candidates:
-            unclaimed.pop(each.key, None)
-        for at, each in enumerate(candidates):
-            alike = (key for key, old in unclaimed.items() if _is_same_cell(old, each))
-            if each.key not in stored_keys and (key := next(alike, None)):
-                candidates[at] = replace(each, key=unclaimed.pop(key).key)
-        return replace(plan, candidates=tuple(candidates))
-
     def version_change(self, plan: Plan) -> str:
         """Say how the models' libraries differ from any of those that made the refits."""
         return ", ".join(
@@ -200,18 +176,16 @@ class Manifest:
 
     def note_versions(self, plan: Plan) -> None:
         """Add today's versions to those that made the refits."""
-        self.versions = self.versions | {
-            name: " and ".join(dict.fromkeys([*self.versions.get(name, ours).split(" and "), ours]))
-            for name, ours in _versions_of_models(plan).items()
-        }
+        for name, ours in _versions_of_models(plan).items():
+            earlier = self.versions.get(name, ours).split(" and ")
+            self.versions[name] = " and ".join(dict.fromkeys([*earlier, ours]))
 
     def to_bytes(self, replacing: bytes | None = None) -> bytes:
         """A group's metadata, with whatever other attributes the file to be replaced has."""
         content: dict[str, Any] = {"format_version": FORMAT_VERSION} | asdict(self)
         content["study"] = json.loads(self.study.to_json())
-        return encoding.group_metadata(
-            _attributes(replacing) | {_ATTRIBUTE: encoding.seal(content)}
-        )
+        ours = {_ATTRIBUTE: encoding.seal(content)}
+        return encoding.group_metadata(_attributes(replacing) | ours)
 
     @classmethod
     def read(cls, backend: Backend) -> "Manifest | None":
@@ -248,18 +222,24 @@ class Manifest:
         try:
             content = encoding.unseal(_sealed(data)) or {}
             if (format_version := content.pop("format_version")) == 1:
-                content = format_1.upgraded(content)
+                content = old_formats.from_format_1(content)
             if format_version <= 2:
-                content = format_1.with_study(content)
+                content = old_formats.from_format_2(content)
+            for entry in content["entries"]:
+                entry["candidate"] = Candidate(**entry["candidate"])
             sets = _with_safe_names(content.get("sets", {}))
-            parsed: dict[str, Any] = {
+            for each in content, *sets.values():
+                each["layout"]["fields"] = _parse_fields(each["layout"]["fields"])
+                each["layout"] = Layout(**each["layout"])
+            for each in sets.values():
+                each["extents"] = [Extent(**extent) for extent in each["extents"]]
+            content |= {
                 "study": Study.from_json(json.dumps(content["study"])),
-                "layout": _parse_layout(content["layout"]),
-                "entries": list(map(_parse_entry, content["entries"])),
-                "sets": {name: _parse_set(each) for name, each in sets.items()},
+                "entries": [Entry(**entry) for entry in content["entries"]],
+                "sets": {name: StoredSet(**each) for name, each in sets.items()},
                 "known": _parse_fields(content["known"]),
             }
-            return cls(**content | parsed)
+            return cls(**content)
         except (AttributeError, KeyError, TypeError, ValueError):
             return None
 
@@ -283,12 +263,6 @@ def _versions_of_models(plan: Plan) -> dict[str, str]:
     return {name: v for name, v in versions_for(plan.libraries).items() if name not in _FOUNDATIONS}
 
 
-def _is_same_cell(stored: Candidate, given: Candidate) -> bool:
-    pattern = _HIDDEN_MODEL.split(stored.title)
-    is_match = re.fullmatch(r"FunctionModel\(.*".join(map(re.escape, pattern)), given.title)
-    return "FunctionModel(" in given.title and bool(is_match)
-
-
 def _attributes(data: bytes | None) -> dict[str, Any]:
     attributes = encoding.from_json(data).get("attributes")
     return attributes if isinstance(attributes, dict) else {}
@@ -297,21 +271,6 @@ def _attributes(data: bytes | None) -> dict[str, Any]:
 def _sealed(data: bytes | None) -> dict[str, Any]:
     sealed = _attributes(data).get(_ATTRIBUTE)
     return sealed if isinstance(sealed, dict) else {}
-
-
-def _parse_entry(entry: dict[str, Any]) -> Entry:
-    if fixes := entry["candidate"].pop("fixes", None):  # format 2 listed faults of format 1
-        entry["original_suffix"] = fixes.get("original", "")
-    return Entry(candidate=Candidate(**entry.pop("candidate")), **entry)
-
-
-def _parse_set(stored: dict[str, Any]) -> StoredSet:
-    extents = [Extent(**extent) for extent in stored.pop("extents")]
-    return StoredSet(layout=_parse_layout(stored.pop("layout")), extents=extents, **stored)
-
-
-def _parse_layout(layout: dict[str, Any]) -> Layout:
-    return Layout(fields=_parse_fields(layout.pop("fields")), **layout)
 
 
 def _parse_fields(described: dict[str, Any]) -> dict[str, Field]:

@@ -28,7 +28,7 @@ from dask_stability.study.plan import (
 
 
 def band_bytes(total: int) -> int:
-    """The most that a reducer holds at once: all refits of some points, or the reverse.
+    """The most that a reducer holds at once: all refits at some points, or some at all points.
 
     It grows with tensors beyond 12 GB, as their graphs would otherwise grow quadratically.
     """
@@ -102,9 +102,8 @@ class Tensor(ABC):
     def blocks(self, positions: Positions, n_refits: int) -> Iterator[tuple[Block, int]]:
         """Yield each block with its length; refits come first so that a partial run is of use."""
         length, (candidates, *others) = self.layout.refits_per_chunk, positions
-        for number, *place, candidate in product(
-            range(ceil(n_refits / length)), *others, candidates
-        ):
+        numbers = range(ceil(n_refits / length))
+        for number, *place, candidate in product(numbers, *others, candidates):
             yield Block((candidate, *place), number), min(length, n_refits - number * length)
 
     def originals(self, candidates: Sequence[int]) -> list[Block]:

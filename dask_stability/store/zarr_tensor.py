@@ -8,7 +8,7 @@ import dask.array as da
 import numpy as np
 
 from dask_stability.errors import StoreError
-from dask_stability.store import encoding, format_1
+from dask_stability.store import encoding, old_formats
 from dask_stability.store.backends import Backend
 from dask_stability.store.chunks import MARKER, ChunkFiles, Positions, Reader, damaged
 from dask_stability.store.manifest import COPY, KEY, Manifest
@@ -21,7 +21,7 @@ _SETS = "sets"  # the folder of the further sets
 
 
 class ZarrSet(Tensor):
-    """The manifest says what is wanted; only a block's record says that it is done."""
+    """One set in a store. The manifest says what is wanted, and records say what is done."""
 
     files: ChunkFiles
 
@@ -31,13 +31,13 @@ class ZarrSet(Tensor):
         super().__init__(manifest, known, name)
         self.backend, folder = backend, name and f"{_SETS}/{name}/"
         self.files = ChunkFiles(backend, self.layout, manifest.run_id, folder)
-        self._found: list[Block] = []  # with a record, whether or not it can be believed
+        self.listed: list[Block] = []  # the blocks that have a record, even a damaged one
         if self.n_refits:
             present, everyone = set(backend.keys(f"{folder}records/")), range(len(self.extents))
             of_refits = self.blocks(self.layout.positions(everyone), self.n_refits)
             blocks = self.originals(everyone) + [block for block, _ in of_refits]
-            self._found = [block for block in blocks if self.files.record_key(block) in present]
-            self.reload(self._found)
+            self.listed = [block for block in blocks if self.files.record_key(block) in present]
+            self.reload(self.listed)
 
     def add_set(self, name: str, size: int) -> Tensor:
         if _SETS in map(str.lower, self.layout.fields):
@@ -48,24 +48,13 @@ class ZarrSet(Tensor):
         found = self.files.read_records({block: self.candidate_key(block) for block in blocks})
         for block in blocks:
             self.records.pop(block, None)
-        self.records.update(found)
         for block, record in found.items():
-            if (record.failures or record.warnings) and self._may_quote_secrets(block):
-                self.records[block] = format_1.without_texts(record)
-
-    def _may_quote_secrets(self, block: Block) -> bool:
-        entry = self.manifest.entries[block.candidate]
-        described = entry.candidate.model, *self.manifest.inputs.values()
-        return entry.format_version == 1 and any(map(hides_something, described))
-
-    def damaged_blocks(self) -> list[str]:
-        """Read every chunk, and name the records and blocks that fail their checksums."""
-        files = self.files
-        return [files.record_key(block) for block in self._found if block not in self.records] + [
-            f"the chunks of {files.record_key(block)}"
-            for block, record in self.records.items()
-            if not files.is_intact(block, record)
-        ]
+            entry = self.manifest.entries[block.candidate]
+            if entry.format_version == 1 and (record.failures or record.warnings):
+                described = entry.candidate.model, *self.manifest.inputs.values()
+                if any(map(hides_something, described)):  # which their texts may quote
+                    found[block] = old_formats.without_texts(record)
+        self.records.update(found)
 
     def metadata_files(self) -> dict[str, bytes]:
         """What Zarr needs in order to read the set's arrays."""
@@ -133,18 +122,20 @@ class ZarrTensor(ZarrSet):
 
     def damaged_files(self) -> list[str]:
         """Read the whole store, and name each file or block that fails its checksum."""
-        found = [
-            self._known_key(name) for name in self.manifest.known if not self._read_known(name)
-        ]
+        known = self.manifest.known
+        found = [self._known_key(name) for name in known if not self._read_known(name)]
         copies = zip((KEY, COPY), self.backend.get([KEY, COPY]), strict=True)
         is_format_1 = all(entry.format_version == 1 for entry in self.manifest.entries)
         for key, data in copies:
             may_be_absent = is_format_1 and not data  # that format kept no second copy
             if not (may_be_absent or Manifest.parse(data)):
                 found.append(key)
-        return found + [
-            key for each in (self, *self.sets.values()) for key in each.damaged_blocks()
-        ]
+        for each in self, *self.sets.values():
+            files, records = each.files, each.records
+            found += [files.record_key(block) for block in each.listed if block not in records]
+            broken = (block for block in records if not files.is_intact(block, records[block]))
+            found += [f"the chunks of {files.record_key(block)}" for block in broken]
+        return found
 
     def _known_key(self, name: str) -> str:
         return encoding.chunk_key(name, [0] * len(self.manifest.known[name].dims))

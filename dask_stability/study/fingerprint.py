@@ -40,9 +40,9 @@ _STORED_NAMES = {
         "dask_stability.search.estimator.EnsembleSearchCV"
     ),
 }
-#: Stands among the modules for fitted state and hidden values, which only a replay can check.
+#: Listed among a model's modules if it has fitted state or hidden values, so that it is replayed.
 UNSEEN = "<unseen>"
-#: Text under such a name may be rotated, so it counts for nothing. Secrecy does not rest on this.
+#: Text under such a name is left out, so that a new key is no new model. `disclosure` hides more.
 _SECRET_NAME = re.compile(
     r"secret|passw|credential|api_?key|access_?key|private_?key|authorization"
     r"|(^|[._])(token|auth|headers)($|\.)",
@@ -139,14 +139,14 @@ def scalar(value: Any) -> str | None:
 
 
 def describe(value: Any, user_modules: set[str] | None = None) -> dict[str, str]:
-    """Describe an estimator or parameter, adding the homes of unpinned code to ``user_modules``."""
+    """Describe a model or parameter. ``user_modules`` gains those that no version vouches for."""
     walk = _Walk(set() if user_modules is None else user_modules)
     walk.visit("", value)
     return walk.entries
 
 
 def _describe_by_state(value: Any) -> dict[str, str]:
-    """Describe indexes, paths and dates by their private state, on which stored digests rest."""
+    """As `describe`, but indexes, paths and dates go by private state, as stored digests do."""
     walk = _Walk(set(), by_state=True)
     walk.visit("", value)
     return walk.entries
@@ -171,18 +171,13 @@ def scalar_entry(path: str, value: Any) -> str | None:
     return text if len(text) <= _LONGEST_SCALAR else digest(text)
 
 
-def plain_entry(value: Any) -> str | None:
-    """The entry of an array, a table, an index, a path or a date."""
-    return _of_table(value) or _by_content(value)
-
-
-def _of_table(value: Any) -> str | None:
-    is_table = isinstance(value, np.ndarray | pd.DataFrame | pd.Series) or sparse.issparse(value)
-    return f"array {digest(describe_data(value))}" if is_table else None
-
-
-def _by_content(value: Any) -> str | None:
-    """The entry of a value whose state differs between equal ones."""
+def plain_entry(value: Any, *, tables_only: bool = False) -> str | None:
+    """The entry of an array or a table; or of an index, a path or a date, by its content."""
+    if isinstance(value, np.ndarray | pd.DataFrame | pd.Series) or sparse.issparse(value):
+        return f"array {digest(describe_data(value))}"
+    if tables_only:
+        return None
+    # Equal values of these types may differ in their private state.
     if isinstance(value, pd.Index):
         return f"Index {digest([_digest_column(value), repr(list(value.names))])}"
     if isinstance(value, ExtensionArray):
@@ -225,7 +220,7 @@ class _Walk:
 
     def open(self, value: Any) -> tuple[str, Mapping[Any, Any]]:
         """Return a value's own entry, and the parts to describe beneath it."""
-        if entry := _of_table(value) if self.by_state else plain_entry(value):
+        if entry := plain_entry(value, tables_only=self.by_state):
             return entry, {}
         if isinstance(value, Mapping):
             return "mapping", {k if isinstance(k, str) else f"[{k!r}]": value[k] for k in value}
@@ -241,17 +236,14 @@ class _Walk:
         if inspect.isclass(value) or inspect.isroutine(value) or isinstance(value, np.ufunc):
             return self._name(value), {}
         name = self._name(type(value))
-        if name.endswith(".FrozenEstimator") or (
-            hasattr(value, "get_params") and _is_fitted(value)
-        ):
+        is_fitted = hasattr(value, "get_params") and any(
+            each.endswith("_") and not each.startswith("_") for each in vars(value)
+        )
+        if is_fitted or name.endswith(".FrozenEstimator"):
             # Fitted state is neither stable between processes nor ours to store. Like unpinned
             # code, it is checked by replaying a refit.
             self.user_modules.add(UNSEEN)
         return name, _state(value)
-
-
-def _is_fitted(estimator: Any) -> bool:
-    return any(name.endswith("_") and not name.startswith("_") for name in vars(estimator))
 
 
 def _state(value: Any) -> Mapping[str, Any]:

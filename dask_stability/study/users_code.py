@@ -27,7 +27,7 @@ from dask_stability.study.plan import PYTHON, Code
 
 #: These depend on the layout of the source, or on which imports were compiled with it.
 _PADDING = {"NOP", "EXTENDED_ARG", "PUSH_NULL"}
-_CLASS_NOTES = {"__doc__", "__firstlineno__"}  # which the body of a class assigns
+_CLASS_NOTES = {"__doc__", "__firstlineno__"}  # which a class body assigns, and no fit needs
 _OUTER_LOADS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_CLASSDEREF"} | {
     f"LOAD_FROM_DICT_OR_{scope}" for scope in ("DEREF", "GLOBALS")
 }
@@ -52,9 +52,7 @@ class Key(NamedTuple):
 class Disassembly:
     """A function's code, with that of the functions and classes defined inside it."""
 
-    steps: list[Any] = field(
-        default_factory=list
-    )  # each instruction, with a placeholder for any text
+    steps: list[Any] = field(default_factory=list)  # the instructions, without their texts
     texts: list[str | bytes] = field(default_factory=list)
     #: Each global or enclosing variable that it reads, with the attributes and keys that follow.
     reads: list[tuple[Any, ...]] = field(default_factory=list)
@@ -72,7 +70,12 @@ def disassemble(code: CodeType) -> Disassembly:
 
 def _add(code: CodeType, found: Disassembly) -> None:
     bytecode: Any = dis.Bytecode(code)
-    instructions = _without_class_notes([each for each in bytecode if each.opname not in _PADDING])
+    instructions: list[dis.Instruction] = []
+    for each in bytecode:
+        if each.opname == "STORE_NAME" and each.argval in _CLASS_NOTES:
+            instructions.pop()  # the value that it stores
+        elif each.opname not in _PADDING:
+            instructions.append(each)
     offsets = [each.offset for each in instructions]
     found.names.update(code.co_names)
     found.steps.append(inspect.getargs(code))
@@ -111,16 +114,6 @@ def _gets_attribute(instruction: dis.Instruction) -> bool:
     return instruction.opname in ("LOAD_ATTR", "LOAD_METHOD")
 
 
-def _without_class_notes(instructions: list[dis.Instruction]) -> list[dis.Instruction]:
-    """Leave out the assignments of a class's docstring and line number."""
-    notes = {
-        at
-        for at, each in enumerate(instructions)
-        if each.opname == "STORE_NAME" and each.argval in _CLASS_NOTES
-    }
-    return [each for at, each in enumerate(instructions) if not {at, at + 1} & notes]
-
-
 def _constant(value: Any, found: Disassembly) -> Any:
     if isinstance(value, CodeType):
         _add(value, found)
@@ -152,12 +145,6 @@ _MOST_TYPED_DIGITS = 9  # fewer than a time in seconds has
 _LONGEST_PATH = 200  # characters; its end is enough to tell a credential by
 
 
-def fingerprints(models: Iterable[Any], shared: Iterable[Any] = ()) -> tuple[Code, ...]:
-    """Each model's code, with that of the ``shared`` functions. Take it before any fit is made."""
-    reader, others = _Reader(), list(shared)
-    return tuple(reader.code_of([model, *others]) for model in models)
-
-
 @dataclass
 class _Contents:
     """A value's digest, and the code and libraries that were found inside it."""
@@ -167,68 +154,61 @@ class _Contents:
     libraries: set[str] = field(default_factory=set)
 
 
-class _Reader:
-    """Reads each variable once, however many of a grid's models use it."""
+def fingerprints(models: Iterable[Any], shared: Iterable[Any] = ()) -> tuple[Code, ...]:
+    """Each model's code, with that of the ``shared`` functions. Take it before any fit is made."""
+    others, read = list(shared), dict[Any, Any]()  # the models of a grid read the same variables
+    return tuple(_code_of([model, *others], read) for model in models)
 
-    def __init__(self) -> None:
-        # Each value is kept, so that no other can take its id.
-        self._read: dict[tuple[str, int], tuple[Any, _Contents]] = {}
 
-    def code_of(self, roots: list[Any]) -> Code:
-        given = _contents("", roots)
-        pending, libraries = given.code, given.libraries
-        digests: dict[str, str] = {}
-        assigned, held_whole = set[str](), set[str]()  # the names of variables and attributes
-        names: dict[str, str] = {}  # of each subject that is a variable
-        typed = set[str]()  # the subjects that are numbers, as a person would type them
-        seen, namesakes = set[int](), Counter[str]()
-        for code in pending:  # grows
-            if id(code) in seen:
-                continue
-            seen.add(id(code))
-            namesakes.update([title := code.__qualname__.rpartition("<locals>.")[2]])
-            if namesakes[title] > 1:
-                title += f" #{namesakes[title]}"
-            if isinstance(code, type):
-                digests[title] = short_digest([base.__name__ for base in code.__mro__])
-                variables = _attributes(code)
-            else:
-                steps = disassemble(code.__code__)
-                digests[title] = short_digest(steps.steps)
-                digests[f"the text in {title}"] = _contents("", steps.texts).digest
-                assigned |= steps.assigns
-                libraries.update(filter(None, map(_imported_library, steps.imports)))
-                variables = _variables(code, steps)
-            for name, value in variables:
-                contents = self._contents(name, value)
-                pending += contents.code
-                libraries |= contents.libraries
-                subject = f"{name} in {title}"
-                digests[subject] = contents.digest
-                names[subject] = name.partition("[")[0].rpartition(".")[2]
-                if _is_typed_number(value):
+def _code_of(roots: list[Any], read: dict[tuple[str, int], tuple[Any, _Contents]]) -> Code:
+    """``read`` has each variable seen so far, with its value, so that no other takes its id."""
+    given = _contents("", roots)
+    pending, libraries = given.code, given.libraries
+    digests: dict[str, str] = {}
+    assigned, held_whole = set[str](), set[str]()  # the names of variables and attributes
+    names: dict[str, str] = {}  # of each subject that is a variable
+    typed = set[str]()  # the subjects that are numbers, as a person would type them
+    seen, namesakes = set[int](), Counter[str]()
+    for code in pending:  # grows
+        if id(code) in seen:
+            continue
+        seen.add(id(code))
+        namesakes.update([title := code.__qualname__.rpartition("<locals>.")[2]])
+        if namesakes[title] > 1:
+            title += f" #{namesakes[title]}"
+        if isinstance(code, type):
+            digests[title] = short_digest([base.__name__ for base in code.__mro__])
+            variables = _attributes(code)
+        else:
+            steps = disassemble(code.__code__)
+            digests[title] = short_digest(steps.steps)
+            digests[f"the text in {title}"] = _contents("", steps.texts).digest
+            assigned |= steps.assigns
+            libraries.update(filter(None, map(_imported_library, steps.imports)))
+            variables = _variables(code, steps)
+        for name, value in variables:
+            if (name, id(value)) not in read:
+                read[name, id(value)] = value, _contents(name, value)
+            _, contents = read[name, id(value)]
+            pending += contents.code
+            libraries |= contents.libraries
+            subject = f"{name} in {title}"
+            digests[subject] = contents.digest
+            names[subject] = name.partition("[")[0].rpartition(".")[2]
+            if isinstance(value, Number):  # a computed one, such as a time, is no setting
+                if sum(map(str.isdigit, str(value))) <= _MOST_TYPED_DIGITS:
                     typed.add(subject)
-                elif isinstance(value, dict):  # code that holds it whole may change its numbers
-                    held_whole.add(names[subject])
-        edits = frozenset(subject for subject in digests if names.get(subject) not in assigned)
-        if digests:
-            digests[PYTHON] = _PYTHON_VERSION
-        return Code(
-            digests=digests,
-            edits=edits,
-            settings=frozenset(s for s in typed & edits if names[s] not in held_whole),
-            libraries=frozenset(libraries - sys.stdlib_module_names),
-        )
-
-    def _contents(self, name: str, value: Any) -> _Contents:
-        if (name, id(value)) not in self._read:
-            self._read[name, id(value)] = value, _contents(name, value)
-        return self._read[name, id(value)][1]
-
-
-def _is_typed_number(value: Any) -> bool:
-    """Whether a person might have typed it. A computed number, such as a time, is no setting."""
-    return isinstance(value, Number) and sum(map(str.isdigit, str(value))) <= _MOST_TYPED_DIGITS
+            elif isinstance(value, dict):  # code that holds it whole may change its numbers
+                held_whole.add(names[subject])
+    edits = frozenset(subject for subject in digests if names.get(subject) not in assigned)
+    if digests:
+        digests[PYTHON] = _PYTHON_VERSION
+    return Code(
+        digests=digests,
+        edits=edits,
+        settings=frozenset(s for s in typed & edits if names[s] not in held_whole),
+        libraries=frozenset(libraries - sys.stdlib_module_names),
+    )
 
 
 def _is_own(module: str | None) -> bool:
@@ -339,7 +319,7 @@ def _contents(name: str, value: Any) -> _Contents:
                 for key, part in parts.items():
                     beneath = f"{path}.{key}"[-_LONGEST_PATH:] if isinstance(key, str) else path
                     pending += [(beneath, part), ("", key)]
-        # A lone text gets the digest that it has as a parameter, as a second would reveal more.
+        # A lone text gets the same digest as a hidden parameter: two digests would reveal more.
         entries[str(len(entries) or "")] = entry
     found.digest = short_digest(entries)
     return found
@@ -370,9 +350,8 @@ def _opened(value: Any, found: _Contents) -> tuple[str, Mapping[Any, Any]]:
 
 def _wrapped(value: Any) -> dict[str, Any]:
     """The function that a decorator was given, and any that ``singledispatch`` has registered."""
-    found = {
-        name: inspect.getattr_static(value, name, None) for name in ("__wrapped__", "registry")
-    }
+    names = "__wrapped__", "registry"
+    found = {name: inspect.getattr_static(value, name, None) for name in names}
     return {} if found["__wrapped__"] is None else found
 
 

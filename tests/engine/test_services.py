@@ -21,7 +21,7 @@ import zarr
 from distributed import Client, Scheduler
 
 import dask_stability as dst
-from dask_stability.store import open_backend
+from dask_stability.store.backends import open_backend
 from tests import chaos
 from tests.engine.test_faults import n_records
 from tests.helpers import ROOT, Probe, audit, patients, wait_until

@@ -20,7 +20,8 @@ from dask_stability.engine import Run, progress
 from dask_stability.fitting.job import FitSet
 from dask_stability.fitting.recorders import Counts, Predictions
 from dask_stability.fitting.recording import Recording
-from dask_stability.store import ZarrTensor, open_backend
+from dask_stability.store.backends import open_backend
+from dask_stability.store.zarr_tensor import ZarrTensor
 from dask_stability.study.resampling.base import GivenResamples
 from tests.helpers import Probe, audit, contents, per_task, task_names
 

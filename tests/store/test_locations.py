@@ -21,7 +21,7 @@ from sklearn.linear_model import Ridge
 from zarr.storage import FsspecStore, MemoryStore
 
 import dask_stability as dst
-from dask_stability.store import open_backend
+from dask_stability.store.backends import open_backend
 from dask_stability.store.encoding import array_metadata
 from dask_stability.study.plan import Field
 from tests.helpers import audit, contents
