@@ -17,6 +17,7 @@ from typing import Any
 from joblib import parallel_config
 from threadpoolctl import ThreadpoolController
 
+from dask_stability.errors import StabilityWarning, warn
 from dask_stability.study.plan import CaughtWarning
 
 #: Freed memory that a fitting process may keep for its next refit.
@@ -122,17 +123,21 @@ def repeat_warnings(counts: Counter[str]) -> None:
     for text, count in merge_warnings(counts).most_common(MOST_WARNINGS):
         module, name, message = CaughtWarning.parse(text)
         category = getattr(sys.modules.get(module), name, None)  # never imported on a store's word
+        if category is None and module.startswith("dask_stability."):  # the class has moved
+            ours = (each for each in StabilityWarning.__subclasses__() if each.__name__ == name)
+            category = next(ours, StabilityWarning)
         if not (isinstance(category, type) and issubclass(category, Warning)):
             category, message = UserWarning, f"{name}: {message}"
         fits = f"{count:,} fits" if count > 1 else "1 fit"
-        warnings.warn(f"{message} (in {fits})", category, stacklevel=5)
+        warn(f"{message} (in {fits})", category)
 
 
 def merge_warnings(counts: Counter[str]) -> Counter[str]:
-    """Count warnings that differ only in their numbers as one."""
-    first_like: dict[str, str] = {}
+    """Count warnings that differ only in their numbers, or in their class's module, as one."""
+    first_like: dict[tuple[str, str], str] = {}
     merged: Counter[str] = Counter()
     for text, count in sorted(counts.items()):
-        without_numbers = re.sub(r"\d[\d.e+-]*", "", text)
-        merged[first_like.setdefault(without_numbers, text)] += count
+        _, category, message = CaughtWarning.parse(text)
+        likeness = category, re.sub(r"\d[\d.e+-]*", "", message)
+        merged[first_like.setdefault(likeness, text)] += count
     return merged

@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import dask
@@ -17,7 +18,8 @@ from sklearn.linear_model import Ridge
 from sklearn.tree import DecisionTreeRegressor, ExtraTreeRegressor
 
 import dask_stability as dst
-from dask_stability.engine.isolation import isolated
+from dask_stability.api.search.planning import CandidatesFailedWarning
+from dask_stability.engine.isolation import isolated, repeat_warnings
 from tests import helpers
 from tests.helpers import Probe, audit, fits, per_task, resample, task_names
 
@@ -80,6 +82,17 @@ def test_failed_pilots_come_back_from_workers_and_the_others_run(regression, cli
         scores = search.fit(*regression).cv_results_["mean_test_score"]
     alone = dst.EnsembleSearchCV(bagging, {"estimator__alpha": [1]}).fit(*regression)
     assert_array_equal(scores, [np.nan, alone.best_score_, np.nan])
+
+
+def test_a_stored_warning_keeps_its_class_when_that_has_moved():
+    said = "CandidatesFailedWarning:1 of 2 candidates failed"
+    stored = {f"dask_stability.search.failures:{said}": 4, "dask_stability.old:GoneWarning:so": 1}
+    with pytest.warns(dst.StabilityWarning) as caught:
+        repeat_warnings(Counter(stored | {f"{CandidatesFailedWarning.__module__}:{said}": 2}))
+    assert [(each.category, str(each.message), each.filename) for each in caught] == [
+        (CandidatesFailedWarning, "1 of 2 candidates failed (in 6 fits)", __file__),
+        (dst.StabilityWarning, "so (in 1 fit)", __file__),
+    ]
 
 
 def test_warnings_come_back_once_with_their_count(regression, client):
