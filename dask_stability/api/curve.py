@@ -15,7 +15,7 @@ from sklearn.compose import ColumnTransformer
 from sklearn.preprocessing import OneHotEncoder, TargetEncoder
 
 from dask_stability.api.data import check_points_are_new
-from dask_stability.api.request import Request
+from dask_stability.api.request import Request, store_and_seed
 from dask_stability.api.results.datasets import (
     CurveDataset,
     curve_dataset,
@@ -23,21 +23,16 @@ from dask_stability.api.results.datasets import (
     with_caveats,
 )
 from dask_stability.docstrings import documented
-from dask_stability.engine import open_store
 from dask_stability.errors import InputError, RefitError, check_count
 from dask_stability.fitting import recorders
 from dask_stability.fitting.job import CurveJob, FitSet
-from dask_stability.fitting.recorders import HeldOut, Redeals
-from dask_stability.fitting.refit import Refit
 from dask_stability.reducers.sample_size.pairs import paired
 from dask_stability.study.fingerprint import describe
 from dask_stability.study.parts import final_model, parts
 from dask_stability.study.plan import KnownArray
 from dask_stability.study.resampling import PAIRS
 from dask_stability.study.resampling.halves import Halves
-from dask_stability.study.resampling.seeds import resolve_seed
 from dask_stability.study.resampling.units import Units
-from dask_stability.study.study import Plan
 from dask_stability.study.tables import Table
 
 #: Two halves of this share leave a fifth of the rows at which to compare them.
@@ -60,36 +55,36 @@ _LEAST = _Needs(rows=5, clusters=2, of_rarer_class=2)
 _BY_DEFAULT = _Needs(rows=20, clusters=5, of_rarer_class=5)
 
 
-def settle_sizes(sizes: Any, units: Units, *, holds_rows_out: bool) -> list[int]:
+def _settle_sizes(sizes: Any, units: Units, *, holds_rows_out: bool) -> list[int]:
     """Return the sizes to try, rising; ``holds_rows_out`` unless there are other points."""
-    if sizes is None:
-        return _default(units)
-    chosen = _whole_numbers(sizes, units.n_rows)
-    largest = _largest(units) if holds_rows_out else _rows_in(units.count // 2, units)
-    least, reason = _smallest(_LEAST, units)
+    chosen = None if sizes is None else _whole_numbers(sizes, units.n_rows)
+    least, reason = _smallest(_LEAST if chosen else _BY_DEFAULT, units)
+    # The largest is counted in whole units, so that no deal takes more than its share.
+    share = 0.5 if chosen and not holds_rows_out else _LARGEST_SHARE
+    largest = int(share * units.count) * units.n_rows // units.count
+    whole = f"{units.n_rows:,} rows" + f" in {units.count:,} groups" * units.are_clusters
+    too_few = (
+        f"The {whole} are too few for a curve: sizes would start at {least:,} rows, {reason}, and "
+        f"disjoint halves end at {largest:,}."
+    )
+    if chosen is None:
+        if least * _NARROWEST_SPAN > largest:
+            may_choose = _smallest(_LEAST, units)[0] < largest
+            advice = " To try smaller halves all the same, pass sizes=." if may_choose else ""
+            raise InputError(too_few + advice)
+        spaced = np.geomspace(max(least, largest / _WIDEST_SPAN), largest, _N_DEFAULT_SIZES)
+        return [round(size) for size in spaced.tolist()]
     if least > largest:
-        raise InputError(_too_little(units, least, reason, largest))
+        raise InputError(too_few)
     if chosen[-1] > largest:
         rest = " and leave a fifth to compare them on" if holds_rows_out else ""
         raise InputError(
             f"sizes may be at most {largest:,}, as two disjoint halves must come out of "
-            f"{_whole(units)}{rest}; got {chosen[-1]:,}. required_sample_size extrapolates to "
-            "larger sizes."
+            f"{whole}{rest}; got {chosen[-1]:,}. required_sample_size extrapolates to larger sizes."
         )
     if chosen[0] < least:
         raise InputError(f"sizes must be at least {least:,}, {reason}; got {chosen[0]:,}.")
     return chosen
-
-
-def _default(units: Units) -> list[int]:
-    largest = _largest(units)
-    least, reason = _smallest(_BY_DEFAULT, units)
-    if least * _NARROWEST_SPAN > largest:
-        may_choose = _smallest(_LEAST, units)[0] < largest
-        advice = " To try smaller halves all the same, pass sizes=." if may_choose else ""
-        raise InputError(_too_little(units, least, reason, largest) + advice)
-    sizes = np.geomspace(max(least, largest / _WIDEST_SPAN), largest, _N_DEFAULT_SIZES)
-    return [round(size) for size in sizes.tolist()]
 
 
 def _whole_numbers(sizes: Any, n_rows: int) -> list[int]:
@@ -113,15 +108,6 @@ def _whole_numbers(sizes: Any, n_rows: int) -> list[int]:
     return chosen
 
 
-def _rows_in(n_units: int, units: Units) -> int:
-    return n_units * units.n_rows // units.count
-
-
-def _largest(units: Units) -> int:
-    """In whole units, so that no deal takes more than its share."""
-    return _rows_in(int(_LARGEST_SHARE * units.count), units)
-
-
 def _smallest(needs: _Needs, units: Units) -> tuple[int, str]:
     """The least size that meets the needs, and the need that decides it."""
     limits = {"to fit a model to": needs.rows}
@@ -139,18 +125,6 @@ def _smallest(needs: _Needs, units: Units) -> tuple[int, str]:
     return limits[reason], reason
 
 
-def _whole(units: Units) -> str:
-    rows = f"{units.n_rows:,} rows"
-    return f"{rows} in {units.count:,} groups" if units.are_clusters else rows
-
-
-def _too_little(units: Units, least: int, reason: str, largest: int) -> str:
-    return (
-        f"The {_whole(units)} are too few for a curve: sizes would start at {least:,} rows, "
-        f"{reason}, and disjoint halves end at {largest:,}."
-    )
-
-
 _OF_REGRESSIONS = "sklearn.linear_model.", "sksurv.linear_model.cox"
 #: These stop short of an optimum, or fit a random few rows, so more rows need not steady them.
 _STOCHASTIC = "SGD", "PassiveAggressive", "Perceptron", "RANSAC", "TheilSen"
@@ -161,7 +135,7 @@ _MOST_RARE_CATEGORIES = 10
 
 
 def has_fixed_coefficients(estimator: Any, X: Table, largest: int) -> bool:
-    """Whether its class says so, and halves of ``largest`` rows have rows for its coefficients."""
+    """Whether it is a regression, and halves of ``largest`` rows can estimate its coefficients."""
     kind = type(final_model(estimator))  # not its bases: a user's subclass may fit anything
     if not kind.__module__.startswith(_OF_REGRESSIONS) or kind.__name__.startswith(_STOCHASTIC):
         return False
@@ -173,7 +147,7 @@ def has_fixed_coefficients(estimator: Any, X: Table, largest: int) -> bool:
 
 
 def _rows_by_category(estimator: Any, X: Table) -> Iterator[int]:
-    """A column of numbers that is not encoded is one category: its rows that are not the usual."""
+    """Each category's rows; for a plain numeric column, the rows without its commonest value."""
     if sparse.issparse(X):
         yield from np.bincount(X.indices).tolist()
         return
@@ -301,13 +275,32 @@ class CurveRequest(Request):
     def run(self) -> xr.Dataset:
         data, units, n_refits = self.data, self.units, 2 * check_count("n_pairs", self.n_pairs, 2)
         check_points_are_new(data)
-        sizes = settle_sizes(self.sizes, units, holds_rows_out=data.X_eval is data.X)
-        backend, stored_seed = open_store(self.store)
-        seed = resolve_seed(self.random_state, stored_seed)
-        halves = Halves(units=units, sizes=sizes, seed=seed)
+        sizes = _settle_sizes(self.sizes, units, holds_rows_out=data.X_eval is data.X)
+        backend, seed, _ = store_and_seed(self.store, self.random_state)
         plan, refits = self._plan_and_refits(PAIRS, seed)
-        plan = self._with_kinds_of_model(_along_sizes(plan, halves), sizes[-1])
-        with self._start(plan, self._job(halves, refits, n_refits), backend) as run:
+
+        facts = plan.metadata["facts"] | {"n_of_rarer_outcome": units.n_of_rarer_class()}
+        if units.are_clusters:
+            facts["n_effective_groups"] = units.effective_count
+        are_fixed = {
+            fixed_coefficients_key(candidate): has_fixed_coefficients(estimator, data.X, sizes[-1])
+            for candidate, estimator in zip(plan.candidates, self.estimators, strict=True)
+        }
+        plan = replace(
+            plan,
+            axes={"train_size": len(sizes)},
+            known=plan.known | {"train_size": KnownArray(("train_size",), np.array(sizes))},
+            inputs=plan.inputs | {"sizes": describe(str(sizes))},
+            metadata=plan.metadata | {"facts": facts} | are_fixed,
+        )
+
+        kept = [recorders.Predictions({"half_predictions": "point"}), recorders.Redeals()]
+        if refits[0].sample.predicts_at_training_rows:
+            kept += recorders.Counts("uint8"), recorders.HeldOut()
+        halves = Halves(units=units, sizes=sizes, seed=seed)
+        pairs = FitSet(name="pairs", resampler=halves, recorders=kept, size=n_refits)
+        job = CurveJob(candidates=refits, sets=[pairs], also_given=[self.prediction_method])
+        with self._start(plan, job, backend) as run:
             selection = run.complete(n_refits)
         if len(paired(selection.refits)) // 2 < 2:
             raise RefitError(
@@ -315,31 +308,3 @@ class CurveRequest(Request):
                 f"{next(iter(selection.failures.values())).rstrip('.')}. Try larger sizes."
             )
         return CurveDataset.of(with_caveats(curve_dataset(selection, data.index)))
-
-    def _with_kinds_of_model(self, plan: Plan, largest: int) -> Plan:
-        metadata = dict(plan.metadata)
-        for candidate, estimator in zip(plan.candidates, self.estimators, strict=True):
-            is_fixed = has_fixed_coefficients(estimator, self.data.X, largest)
-            metadata[fixed_coefficients_key(candidate)] = is_fixed
-        return replace(plan, metadata=metadata)
-
-    def _job(self, halves: Halves, refits: list[Refit], size: int) -> CurveJob:
-        kept = [recorders.Predictions({"half_predictions": "point"}), Redeals()]
-        if refits[0].sample.predicts_at_training_rows:
-            kept += recorders.Counts("uint8"), HeldOut()
-        pairs = FitSet(name="pairs", resampler=halves, recorders=kept, size=size)
-        return CurveJob(candidates=refits, sets=[pairs], also_given=[self.prediction_method])
-
-
-def _along_sizes(plan: Plan, halves: Halves) -> Plan:
-    sizes, units = halves.sizes, halves.units
-    facts = plan.metadata["facts"] | {"n_of_rarer_outcome": units.n_of_rarer_class()}
-    if units.are_clusters:
-        facts["n_effective_groups"] = units.effective_count
-    return replace(
-        plan,
-        axes={"train_size": len(sizes)},
-        known=plan.known | {"train_size": KnownArray(("train_size",), np.array(sizes))},
-        inputs=plan.inputs | {"sizes": describe(str(sizes))},
-        metadata=plan.metadata | {"facts": facts},
-    )

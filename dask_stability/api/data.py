@@ -17,9 +17,7 @@ from dask_stability.errors import InputError
 from dask_stability.store.encoding import from_index
 from dask_stability.study import tables
 from dask_stability.study.fingerprint import describe_data
-from dask_stability.study.outcomes import Outcome
 from dask_stability.study.plan import Array, KnownArray
-from dask_stability.study.sample import Sample
 from dask_stability.study.tables import Table, is_pandas
 
 #: The names of the tasks that move a DataFrame's rows about. Only Dask's "tasks" method puts
@@ -82,7 +80,7 @@ _AUDIT_NAMES = ArgumentNames(X="X", y="y", X_eval="X_eval", y_eval="y_eval")
 
 
 @dataclass(frozen=True)
-class AuditData:
+class Data:
     """The tables of an audit or a search, checked to have matching rows and columns.
 
     Where fits predict at the training rows, ``X_eval`` is ``X`` itself, and ``y_eval`` is ``y``.
@@ -116,7 +114,10 @@ class AuditData:
         names: ArgumentNames = _AUDIT_NAMES,
         keeps_eval_apart: bool = False,
     ) -> Self:
-        """Evaluation rows that equal the training rows count as those, unless kept apart."""
+        """Evaluation rows that equal the training rows count as those.
+
+        A search ``keeps_eval_apart``: they are its test rows, and its index is that of ``X``.
+        """
         X, y, groups, weights, strata = computed_together(X, y, groups, weights, strata)
         X_eval, y_eval = computed_together(X_eval, y_eval)
         given = X, y, X_eval, y_eval
@@ -132,7 +133,7 @@ class AuditData:
         if y_eval is not None:
             y_eval = tables.as_aligned(names.y_eval, y_eval, names.X_eval, X_eval)
             tables.check_same_columns(names.y_eval, y_eval, names.y, y)
-        index = tables.index_of(X_eval)
+        index = tables.index_of(X if keeps_eval_apart else X_eval)
         is_apart = points_are_named and keeps_eval_apart
         if not is_apart and _same(X, X_eval) and (y_eval is None or _same(y, y_eval)):
             X_eval, y_eval, given = X, y, given[:2] * 2
@@ -158,35 +159,8 @@ class AuditData:
             names=names,
         )
 
-    def infer_task(self, declared: set[str | None], *, is_custom: bool) -> str:
-        """The task that the estimators declare; failing that, the one that y's values show."""
-        said = {task for task in declared if task}
-        if len(said) > 1:
-            raise InputError("param_grid mixes classifiers and regressors. Audit them separately.")
-        if said:
-            return said.pop()
-        if is_custom:
-            return "continuous"
-        if task := task_of_outcome(tables.plain_values(self.names.y, self.y)):
-            return task
-        raise InputError(
-            f"Neither the estimator nor {self.names.y} shows whether these are classes or "
-            "quantities. Pass task='categorical' or task='continuous'."
-        )
-
-    def sample(self, outcome: Outcome) -> Sample:
-        return Sample(
-            X=self.for_model.X,
-            y=self.for_model.y,
-            points=(self.for_model.X_eval,),
-            target=outcome.target,
-            classes=outcome.classes,
-            weights=self.weights,
-            horizon=outcome.horizon,
-        )
-
     def fingerprints(self) -> dict[str, dict[str, str]]:
-        """An audit's, under the keys that its store has, whatever the arguments are called."""
+        """Describe an audit's tables. The keys are fixed, whatever the arguments are called."""
         given = {"X_train": self.X, "y_train": self.y, "groups": self.clusters}
         given["sample_weight"] = self.weights
         if self.strata is not None:
@@ -200,14 +174,8 @@ class AuditData:
 
     @cached_property
     def points(self) -> tuple[dict[str, KnownArray], list[dict[str, Any]]]:
+        """The index as a store keeps it: an array for each level, and a description of each."""
         return from_index(self.index)
-
-    def known(self, outcome: Outcome) -> dict[str, KnownArray]:
-        labels, _ = self.points
-        known = labels | outcome.at_points(self.y_eval, self.eval_weights)
-        if self.clusters is not None and self.X_eval is self.X:
-            known["resampled_cluster"] = KnownArray(("point",), self.clusters)
-        return known
 
 
 def _last_level(y: Any) -> Any:
@@ -220,7 +188,7 @@ def _last_level(y: Any) -> Any:
 
 
 def task_of_outcome(values: Array) -> str | None:
-    """What the values alone show; several whole numbers could be classes or counts."""
+    """The task that outcomes imply; None for whole numbers that could be classes or counts."""
     if values.dtype.kind not in "iuf":
         return "categorical"
     if (values % 1).any():
@@ -241,7 +209,7 @@ _MOST_LEAKED = 0.05
 _CHANCE = 1e-6
 
 
-def check_points_are_new(data: AuditData) -> None:
+def check_points_are_new(data: Data) -> None:
     """Refuse evaluation rows that include training rows.
 
     By chance, a new row equals a training row about as often as one training row equals another.

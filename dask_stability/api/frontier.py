@@ -11,11 +11,10 @@ import pandas as pd
 from sklearn.metrics import accuracy_score, get_scorer, r2_score
 from sklearn.model_selection import GroupShuffleSplit, train_test_split
 
-from dask_stability.api.data import AuditData
+from dask_stability.api.data import Data
 from dask_stability.api.refits import AuditRequest
-from dask_stability.api.request import settle_outcome
+from dask_stability.api.request import settle_outcome, store_and_seed
 from dask_stability.docstrings import documented
-from dask_stability.engine import open_store
 from dask_stability.errors import InputError, check_count, check_option
 from dask_stability.metrics.exact import Truth
 from dask_stability.metrics.scorers import StandIn, as_scorer
@@ -25,13 +24,12 @@ from dask_stability.study import models, tables
 from dask_stability.study.disclosure import public
 from dask_stability.study.outcomes import Outcome, Probabilities
 from dask_stability.study.plan import Array
-from dask_stability.study.resampling.seeds import resolve_seed
 from dask_stability.study.tables import Table
 
 _SPLIT_TRIES = 100  # as many as stable-cart makes, so that both arrive at the same split
 
 
-def hold_out(data: AuditData, classes: Array | None, test_size: float, seed: int) -> AuditData:
+def hold_out(data: Data, classes: Array | None, test_size: float, seed: int) -> Data:
     """Move some rows to ``X_eval``: whole clusters, or else rows stratified by ``classes``."""
     try:
         if data.clusters is None:
@@ -48,7 +46,7 @@ def hold_out(data: AuditData, classes: Array | None, test_size: float, seed: int
         None if table is None else tables.take(table, train)
         for table in (whole.X, whole.y, data.clusters, data.weights, data.strata)
     )
-    held = AuditData.check(
+    held = Data.check(
         X,
         y,
         X_eval=tables.take(whole.X, test),
@@ -95,7 +93,7 @@ class HeldOutScore:
     outcome: Outcome
 
     @classmethod
-    def of(cls, scoring: Any, data: AuditData, outcome: Outcome) -> Self:
+    def of(cls, scoring: Any, data: Data, outcome: Outcome) -> Self:
         y, weights = data.for_model.y_eval, data.eval_weights
         if outcome.horizon is not None:
             known = outcome.at_points(data.y_eval, weights)
@@ -103,30 +101,26 @@ class HeldOutScore:
         as_scorer(scoring, has_weights=weights is not None)
         return cls(scoring, X=data.for_model.X_eval, y=y, weights=weights, outcome=outcome)
 
-    @property
-    def _weighting(self) -> dict[str, Array]:
-        return {} if self.weights is None else {"sample_weight": self.weights}
-
     def describe(self, user_modules: set[str]) -> dict[str, str]:
         described = public(get_scorer(self.scoring), user_modules)
-        return described | dict.fromkeys(self._weighting, "used")
+        return described if self.weights is None else described | {"sample_weight": "used"}
 
     def __call__(self, model: Any) -> float:
-        """The default scores ask the model for nothing but predictions, so any object will do."""
+        """Score a fitted model. For the default scores it need not be a scikit-learn estimator."""
         X, outcome = tables.copy_of(self.X), self.outcome
         if outcome.horizon is not None:  # to a scorer, a classifier of the event by then
             model = StandIn({"predict_proba": partial(outcome.predict, model)}, outcome.classes)
         if self.scoring == "neg_brier_score":  # scikit-learn's refuses text, and a missing class
-            is_class = np.ravel(self.y)[:, None] == np.asarray(
-                getattr(model, "classes_", outcome.classes)
-            )
+            classes = np.asarray(getattr(model, "classes_", outcome.classes))
+            is_class = np.ravel(self.y)[:, None] == classes
             codes = np.where(is_class.any(axis=1), is_class.argmax(axis=1), -1)
             risks = np.asarray(model.predict_proba(X), np.float64)[None]
             return float(VARIANTS[self.scoring].function(risks, Truth(codes, self.weights, 1))[0])
+        weighting = {} if self.weights is None else {"sample_weight": self.weights}
         if self.scoring in ("accuracy", "r2"):
             metric = accuracy_score if self.scoring == "accuracy" else r2_score
-            return float(metric(self.y, model.predict(X), **self._weighting))
-        return float(get_scorer(self.scoring)(model, X, self.y, **self._weighting))
+            return float(metric(self.y, model.predict(X), **weighting))
+        return float(get_scorer(self.scoring)(model, X, self.y, **weighting))
 
 
 class FrontierTable(pd.DataFrame):
@@ -274,15 +268,18 @@ def stability_frontier(
         param_grid = None if is_named else [{}]
     cells, made = models.make_models(source, param_grid)
     chosen = [model.estimator for model in made]
-    data = AuditData.check(
+    data = Data.check(
         X, y, X_eval=X_eval, y_eval=y_eval, groups=groups, weights=sample_weight, strata=strata
     )
     # This is the outcome of all rows, which the split needs. The audit's is of those that it fits.
     outcome = settle_outcome(chosen, data, task=task, method=prediction_method, horizon=horizon)
-    seed = resolve_seed(random_state, open_store(store)[1])
+    _, seed, _ = store_and_seed(store, random_state)
     if X_eval is None:
         data = hold_out(data, classes=outcome.class_codes, test_size=test_size, seed=seed)
-    scoring = _default_scoring(outcome) if scoring is None else scoring
+    if scoring is None and isinstance(outcome, Probabilities):
+        scoring = "neg_brier_score"
+    elif scoring is None:
+        scoring = "r2" if outcome.classes is None else "accuracy"
     audit = AuditRequest(
         model=source,
         data=data,
@@ -313,12 +310,6 @@ def stability_frontier(
         "seconds": time.perf_counter() - started,
     }
     return table
-
-
-def _default_scoring(outcome: Outcome) -> str:
-    if isinstance(outcome, Probabilities):
-        return "neg_brier_score"
-    return "r2" if outcome.classes is None else "accuracy"
 
 
 def _family(estimator: Any) -> str:

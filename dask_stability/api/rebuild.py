@@ -1,7 +1,7 @@
 """One of an audit's refits, fitted again and checked against what the audit holds."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from numbers import Integral
@@ -88,9 +88,17 @@ def rebuild_refit(
     True
     """
     audit = as_dataset(audit)
-    audit = _one_candidate(audit)
-    number = _number_of(refit, audit)
-    study = study_of(audit)
+    predictions_of(audit)  # refuses what is no audit
+    if audit.sizes.get("candidate", 1) > 1:
+        raise InputError(
+            f"The audit has {audit.sizes['candidate']} candidates. Choose one, as in "
+            "audit.isel(candidate=0)."
+        )
+    audit = audit.squeeze("candidate") if "candidate" in audit.dims else audit
+    number, study = _number_of(refit, audit), study_of(audit)
+    by_function = study.prediction_method == "callable"
+    if by_function and not callable(prediction_method):
+        raise InputError("The audit predicted with a function. Pass it as prediction_method.")
     plan, job = AuditRequest.of(
         X,
         y,
@@ -102,7 +110,7 @@ def rebuild_refit(
         task=study.outcome.task,
         n_refits=number + 1,
         random_state=int(audit.attrs["random_state"]),
-        prediction_method=_method_of(audit, prediction_method),
+        prediction_method=prediction_method if by_function else study.prediction_method,
         param_grid=param_grid,
         inner_cv="naive" if study.design.inner_cv == "naive" else "grouped",
         resampling=study.design.resampling if study.design.scheme.resampler else BOOTSTRAP,
@@ -119,16 +127,6 @@ def rebuild_refit(
     [fitted] = fits.models
     inner_cv.give_back_splitters(fitted.model if isinstance(fitted, OnClassesPresent) else fitted)
     return fitted
-
-
-def _one_candidate(audit: xr.Dataset) -> xr.Dataset:
-    predictions_of(audit)  # refuses what is no audit
-    if audit.sizes.get("candidate", 1) > 1:
-        raise InputError(
-            f"The audit has {audit.sizes['candidate']} candidates. Choose one, as in "
-            "audit.isel(candidate=0)."
-        )
-    return audit.squeeze("candidate") if "candidate" in audit.dims else audit
 
 
 def _number_of(refit: Any, audit: xr.Dataset) -> int:
@@ -157,15 +155,8 @@ def _position_of(audit: xr.Dataset, plan: Plan) -> int:
     return position if is_in_place else titles.index(title)
 
 
-def _method_of(audit: xr.Dataset, given: Any) -> Any:
-    name = study_of(audit).prediction_method
-    if name == "callable" and not callable(given):
-        raise InputError("The audit predicted with a function. Pass it as prediction_method.")
-    return given if name == "callable" else name
-
-
 def _check_same_design(plan: Plan, job: Job, audit: xr.Dataset, number: int) -> None:
-    """Name what can be named, before a fit that may be long."""
+    """Refuse arguments that plainly differ from the audit's, before a fit that may be long."""
     sample, given, stored = job.sample, plan.study.design, study_of(audit).design
     if given.n_rows != stored.n_rows:
         raise InputError(f"X has {given.n_rows:,} rows, but the audit's had {stored.n_rows:,}.")
@@ -179,17 +170,23 @@ def _check_same_design(plan: Plan, job: Job, audit: xr.Dataset, number: int) -> 
             f"The audit has {audit.sizes.get('point', 1):,} points, but {n_points:,} are given. "
             "Pass the audit's X_eval, and an audit with all its points."
         )
-    if isinstance(job.main.resampler, GivenResamples) and number >= len(
-        job.main.resampler.resamples
-    ):
+    resampler = job.main.resampler
+    if isinstance(resampler, GivenResamples) and number >= len(resampler.resamples):
         raise InputError(f"resamples is too short to hold refit {number}.")
 
 
 def _check_predictions(found: Array, job: Job, audit: xr.Dataset, number: int) -> None:
-    stored = _stored_predictions(job, audit, number)
+    """Refuse a fit that differs from the stored one, unless a kernel gives the stored one."""
+    stored = audit["bootstrap"].sel(refit=number).transpose("point", ...).values
+    if study_of(audit).outcome.has_labels:  # a fit gives their positions among the classes
+        stored = pd.Index(job.sample.classes).get_indexer(stored.ravel()).reshape(stored.shape)
     if agree(stored, found):
         return
-    if not any(agree(stored, each) for each in _by_kernels(job, audit, number)):
+    by_kernels = list[Array]()
+    for engine in set(audit.attrs["engine"].split(", ")) - {OWN_FIT}:
+        with suppress(ClusterError, Unsupported):  # it may be another candidate's engine
+            by_kernels.extend(job.fit((0,), [number], engine)[1].get("bootstrap", ()))
+    if not any(agree(stored, each) for each in by_kernels):
         raise InputError(
             f"Refit {number}, fitted again, does not give the audit's predictions. The model, the "
             "data, X_eval, sample_weight or groups differ from the audit's, or points or classes "
@@ -203,19 +200,3 @@ def _check_predictions(found: Array, job: Job, audit: xr.Dataset, number: int) -
             f"from a kernel, which rounds otherwise, and differs at {n_apart:,} of {len(gaps):,} "
             "points. An audit with engine='sklearn' can be rebuilt exactly."
         )
-
-
-def _stored_predictions(job: Job, audit: xr.Dataset, number: int) -> Array:
-    """As a fit gives them, which for labels is by their position among the classes."""
-    values = audit["bootstrap"].sel(refit=number).transpose("point", ...).values
-    if not study_of(audit).outcome.has_labels:
-        return values
-    classes = pd.Index(job.sample.classes)
-    return classes.get_indexer(values.ravel()).reshape(values.shape)
-
-
-def _by_kernels(job: Job, audit: xr.Dataset, number: int) -> Iterator[Array]:
-    """The refit's predictions from each engine of the audit that this model can have."""
-    for engine in set(audit.attrs["engine"].split(", ")) - {OWN_FIT}:
-        with suppress(ClusterError, Unsupported):
-            yield from job.fit((0,), [number], engine)[1].get("bootstrap", ())

@@ -18,13 +18,11 @@ from dask_stability.attributes.names import (
     refuse_shifting_codes,
 )
 from dask_stability.errors import InputError, RecordError
-from dask_stability.fitting.base import OwnFit
 from dask_stability.fitting.job import Job
 from dask_stability.fitting.recording import FeatureAxis, Recording
 from dask_stability.fitting.refit import Refit
 from dask_stability.store import Backend, Manifest
 from dask_stability.study.disclosure import public
-from dask_stability.study.outcomes import Outcome
 from dask_stability.study.plan import OF_ORIGINAL
 from dask_stability.study.rare import n_rare_texts
 from dask_stability.study.sample import Memo, Sample
@@ -48,8 +46,7 @@ class ToRecord:
 
     @classmethod
     def check(cls, record: Any) -> Self:
-        if record is None:
-            return cls(frozenset(), {})
+        record = [] if record is None else record
         kinds: set[str] = set()
         functions: dict[str, Callable[[Any], Any]] = {}
         for item in record if isinstance(record, list | tuple | set) else [record]:
@@ -77,22 +74,42 @@ class ToRecord:
         ]
         offered, features = [self._offered(cast(Refit, refit)) for refit in refits], None
         if self.kinds & {COEFFICIENTS, IMPORTANCES}:
-            features = _feature_axis(offered, refits[0].outcome, backend)
+            # A stored run keeps its axis, for its arrays have room for no other.
+            stored = Manifest.read(backend) if backend else None
+            names, outcome = stored and stored.attrs.get("features"), refits[0].outcome
+            rows = "output" if outcome.method == "predict" else "coefficient_row"
+            features = FeatureAxis(
+                names=tuple(names or dict.fromkeys(name for own in offered for name in own)),
+                offered=[{name: column.size for name, column in own.items()} for own in offered],
+                rows=rows if outcome.classes is None else "classes",
+            )
         facts = plan.metadata["facts"] | _facts_of_names(offered, sample)
-        plan = replace(plan, metadata=plan.metadata | {"facts": facts})
+        recorded, modules = sorted([*self.kinds, *self.functions]), set[str]()
+        inputs = {f"record[{name!r}]": public(f, modules) for name, f in self.functions.items()}
+        attrs = {
+            "recorded": recorded,
+            "features": features and list(features.names),
+            "feature_prefixes": sorted({p for r in refits for p in prefixes_in(r.estimator)}),
+        }
+        plan = replace(
+            plan,
+            inputs=plan.inputs | {"record": {"": ", ".join(recorded)}} | inputs,
+            attrs=plan.attrs | attrs,
+            modules=tuple(own | modules for own in plan.modules),
+            metadata=plan.metadata | {"facts": facts},
+        )
         recorders = [
             Recording(functions=self.functions, features=features, per_refit=per_refit)
             for per_refit in (False, True)
         ]
-        job = replace(
+        return plan, replace(
             job.with_main(recorders=[*job.main.recorders, *recorders]),
             candidates=refits,
             also_given=[*job.also_given, *self.functions.values()],
         )
-        return self._described_in(plan, features, refits), job
 
     def _offered(self, refit: Refit) -> dict[str, Offered]:
-        """The model's columns if what is recorded may be named after them; else the table's."""
+        """The columns whose names may be recorded: the final model's, or else those of ``X``."""
         with warnings.catch_warnings(action="ignore"):  # the fit on all rows will give them
             if self.kinds - {BEST_PARAMS}:
                 refuse_shifting_codes(refit.estimator)
@@ -102,23 +119,6 @@ class ToRecord:
                     return refit.offered_columns()
                 return {"": Offered(size=1.0, is_rare=True)}  # for all that is known
         return _own_columns(refit.sample)
-
-    def _described_in(
-        self, plan: Plan, features: FeatureAxis | None, refits: Sequence[OwnFit]
-    ) -> Plan:
-        recorded, modules = sorted([*self.kinds, *self.functions]), set[str]()
-        inputs = {f"record[{name!r}]": public(f, modules) for name, f in self.functions.items()}
-        attrs = {
-            "recorded": recorded,
-            "features": features and list(features.names),
-            "feature_prefixes": sorted({p for r in refits for p in prefixes_in(r.estimator)}),
-        }
-        return replace(
-            plan,
-            inputs=plan.inputs | {"record": {"": ", ".join(recorded)}} | inputs,
-            attrs=plan.attrs | attrs,
-            modules=tuple(own | modules for own in plan.modules),
-        )
 
 
 def _own_columns(sample: Sample) -> dict[str, Offered]:
@@ -138,20 +138,6 @@ def _facts_of_names(offered: Sequence[Mapping[str, Offered]], sample: Sample) ->
     return {"common_columns": common, "n_rare_categories": n_rare}
 
 
-def _feature_axis(
-    offered: Sequence[Mapping[str, Offered]], outcome: Outcome, backend: Backend | None
-) -> FeatureAxis:
-    """A stored run keeps its axis, for its arrays have room for no other."""
-    stored = Manifest.read(backend) if backend else None
-    names = stored and stored.attrs.get("features")
-    rows = "output" if outcome.method == "predict" else "coefficient_row"
-    return FeatureAxis(
-        names=tuple(names or dict.fromkeys(name for own in offered for name in own)),
-        offered=[{name: column.size for name, column in own.items()} for own in offered],
-        rows=rows if outcome.classes is None else "classes",
-    )
-
-
 def _check_name(name: Any, earlier: Mapping[str, Any]) -> None:
     if not (isinstance(name, str) and _NAME.fullmatch(name)):
         raise InputError(
@@ -160,11 +146,9 @@ def _check_name(name: Any, earlier: Mapping[str, Any]) -> None:
         )
     others = {other.lower() for other in earlier}
     own = name.lower()
-    meets_an_axis = any(_is_axis_of(own, other) or _is_axis_of(other, own) for other in others)
+    meets_an_axis = any(  # the axes of a name's values are called name_0, name_1 and so on
+        re.fullmatch(rf"{other}_\d", own) or re.fullmatch(rf"{own}_\d", other) for other in others
+    )
     is_reserved = own in _TAKEN or own.startswith((OF_ORIGINAL, "point_level"))
     if is_reserved or meets_an_axis or own in others:
         raise InputError(f"The audit has another use for the name {name!r}. Rename it in record.")
-
-
-def _is_axis_of(name: str, recorded: str) -> bool:
-    return re.fullmatch(rf"{recorded}_\d", name) is not None

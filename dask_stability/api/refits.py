@@ -11,10 +11,10 @@ import numpy as np
 import xarray as xr
 
 from dask_stability.api.record import ToRecord
-from dask_stability.api.request import Request
+from dask_stability.api.request import Request, store_and_seed
 from dask_stability.api.resampling import Resampling
 from dask_stability.api.results.datasets import audit_dataset, check_out_of_bag, with_caveats
-from dask_stability.engine import Run, check_room, open_store, progress_line
+from dask_stability.engine import Run, check_room, progress_line
 from dask_stability.engine.tasks import Made
 from dask_stability.errors import (
     InputError,
@@ -28,11 +28,9 @@ from dask_stability.fitting.job import FitSet, Job
 from dask_stability.fitting.refit import Refit
 from dask_stability.reducers.instability.summary import instability
 from dask_stability.study.fingerprint import describe, describe_data, digest
-from dask_stability.study.outcomes import Outcome
 from dask_stability.study.resampling import AUTO, BOOTSTRAP, CHOICES, GIVEN
 from dask_stability.study.resampling.base import GivenResamples, Resampler
 from dask_stability.study.resampling.halves import LEAST_UNITS
-from dask_stability.study.resampling.seeds import resolve_seed
 from dask_stability.study.study import Plan
 
 _FIRST_LOOK = 50  # a standard error from fewer refits is too noisy to stop on
@@ -58,7 +56,7 @@ def _next_look(size: int, excess: float) -> int:
 
 
 def _relative_error(audit: xr.Dataset) -> float:
-    """The worst over both figures, all candidates and all outputs."""
+    """The largest relative standard error of MAPE or pairwise instability, in any candidate."""
     if audit.sizes["refit"] < _LEAST_REFITS:
         return np.inf
     figures = instability(audit, [name for pair in _PAIRS for name in pair]).compute()
@@ -100,12 +98,11 @@ class AuditRequest(Request):
         """Make the refits that are missing, and return the result."""
         outcome, to_record, given = self.outcome, ToRecord.check(self.record), self._given
         size = len(given.resamples) if given else check_count("n_refits", self.n_refits, 2)
-        backend, stored_seed = open_store(self.store)
+        backend, seed, resumes = store_and_seed(self.store, self.random_state)
         may_stop_early = backend and self.precision
-        if stored_seed is None and not may_stop_early:
+        if not (resumes or may_stop_early):
             least_bytes = 1 if outcome.has_labels else 8  # a class, or a float
             check_room(size * len(self.estimators) * len(self.data.index) * least_bytes, backend)
-        seed = resolve_seed(self.random_state, stored_seed)
         plan, refits = self._plan_and_refits(GIVEN if given else BOOTSTRAP, seed)
         choice = self._choice(seed)
         if given:
@@ -127,15 +124,13 @@ class AuditRequest(Request):
                 return self._finish(run, made)
 
     def _finish(self, run: Run, made: Mapping[tuple[int, int], Made]) -> xr.Dataset:
-        """``made`` are refits that a trial has fitted already."""
-        run.ledger.made, most, error = made, run.job.main.size, np.inf
+        """Refit until all are done, or ``precision`` is reached. A trial has ``made`` some."""
+        run.ledger.made, most = made, run.job.main.size
         size = min(_FIRST_LOOK, most) if self.precision else most
         while True:
             audit = audit_dataset(run.complete(size), self.data.index, self.out_of_bag)
-            if not self.precision:
-                break
-            error = _relative_error(audit)
-            if error <= self.precision or size == most:
+            error = _relative_error(audit) if self.precision else np.inf
+            if not self.precision or error <= self.precision or size == most:
                 break
             size = min(_next_look(size, error / self.precision), most)
         if audit.sizes["refit"] < 2:
@@ -180,14 +175,14 @@ class AuditRequest(Request):
         main = FitSet(name="refits", resampler=resampler, recorders=kept, size=size)
         return Job(candidates=refits, sets=[main], also_given=also_given)
 
-    def _facts(self, outcome: Outcome) -> dict[str, Any]:
-        facts = super()._facts(outcome)
+    def _facts(self) -> dict[str, Any]:
+        facts = super()._facts()
         if self.scoring and isinstance(self.scoring.scoring, str):
             facts["score_name"] = self.scoring.scoring
         return facts
 
-    def _fingerprints(self, outcome: Outcome, modules: set[str]) -> dict[str, dict[str, str]]:
-        inputs = super()._fingerprints(outcome, modules)
+    def _fingerprints(self, modules: set[str]) -> dict[str, dict[str, str]]:
+        inputs = super()._fingerprints(modules)
         inputs["scoring"] = self.scoring.describe(modules) if self.scoring else describe(None)
         if self.store is not None:
             given = self._given

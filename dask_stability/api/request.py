@@ -1,6 +1,6 @@
-"""What an audit and a curve share: their arguments, checked, and the study and plan."""
+"""From a call's arguments to its plan: what audits and curves share, and in part searches."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
@@ -11,8 +11,8 @@ import pandas as pd
 import sklearn
 from scipy import sparse
 
-from dask_stability.api.data import AuditData
-from dask_stability.engine import Run, settings
+from dask_stability.api.data import Data, task_of_outcome
+from dask_stability.engine import Run, open_store, settings
 from dask_stability.errors import InputError, check_option, is_column
 from dask_stability.fitting import inner_cv
 from dask_stability.fitting.job import Job
@@ -25,22 +25,54 @@ from dask_stability.study.follow_up import EVENT_STATUS, as_horizon, is_records
 from dask_stability.study.function_model import FunctionModel
 from dask_stability.study.outcomes import Outcome, Probabilities, RiskAtHorizon
 from dask_stability.study.parts import final_model
-from dask_stability.study.plan import Array
+from dask_stability.study.plan import Code, KnownArray
 from dask_stability.study.rare import common_classes
 from dask_stability.study.resampling import GIVEN
+from dask_stability.study.resampling.base import resolve_seed
 from dask_stability.study.resampling.units import Units
+from dask_stability.study.sample import Sample
 from dask_stability.study.study import Design, Plan, Study
-from dask_stability.study.tables import Table, as_class, conventional_event
+from dask_stability.study.tables import Table, as_class, conventional_event, plain_values
 
-_NEEDS_HORIZON = (
-    "The outcome is a censored time. Pass horizon=, in the units of the times, to audit the risk "
-    "of the event by then."
-)
+
+def store_and_seed(store: Any, random_state: Any) -> tuple[Backend | None, int, bool]:
+    """The store's backend; the seed, by default a stored run's; and whether there is such a run."""
+    backend, stored_seed = open_store(store)
+    return backend, resolve_seed(random_state, stored_seed), stored_seed is not None
+
+
+def make_plan(
+    data: Data,
+    sample: Sample,
+    *,
+    known: dict[str, KnownArray],
+    modules: Iterable[frozenset[str]],
+    attrs: Mapping[str, Any] = {},
+    **fields: Any,
+) -> Plan:
+    """A `Plan`, with what any run takes from its tables: the index, and whether they are Polars."""
+    labels, levels = data.points
+    unseen = {UNSEEN} if sample.has_polars else set()
+    return Plan(
+        known=labels | known,
+        attrs={"index": levels, **attrs},
+        modules=tuple(own | unseen for own in modules),
+        **fields,
+    )
+
+
+def code_of(
+    estimators: Iterable[Any], modules: Iterable[frozenset[str]], also_given: Iterable[Any] = ()
+) -> tuple[Code, ...]:
+    """Fingerprint the user's code in each estimator. scikit-learn's own are not worth searching."""
+    pairs = zip(estimators, modules, strict=True)
+    return users_code.fingerprints((model if own else None for model, own in pairs), also_given)
 
 
 def settle_outcome(
-    estimators: Sequence[Any], data: AuditData, *, task: str | None, method: Any, horizon: Any
+    estimators: Sequence[Any], data: Data, *, task: str | None, method: Any, horizon: Any
 ) -> Outcome:
+    """The kind of outcome that the arguments ask for, checked against y and the estimators."""
     if is_column(task):
         raise InputError(
             f"task must be a word, such as 'categorical'; got {type(task).__name__}. If these are "
@@ -71,38 +103,45 @@ def settle_outcome(
     return outcome
 
 
-def _uncensored(
-    estimators: Sequence[Any], data: AuditData, task: str | None, method: Any
-) -> Outcome:
+def _uncensored(estimators: Sequence[Any], data: Data, task: str | None, method: Any) -> Outcome:
     said = {model.predicts for model in _of_functions(estimators)}
     has_risks = "risk" in said
     has_curves = any(hasattr(final_model(e), "predict_survival_function") for e in estimators)
     seems_censored = is_records(data.y) or (data.y.shape[1:] == (2,) and (has_risks or has_curves))
     asks_for_it = task == RiskAtHorizon.task or method == "predict_survival_function"
     if asks_for_it or (seems_censored and not callable(method)):
-        raise InputError(_NEEDS_HORIZON)
+        raise InputError(
+            "The outcome is a censored time. Pass horizon=, in the units of the times, to audit "
+            "the risk of the event by then."
+        )
     if has_risks and method == "predict":
         method = "predict_proba"
-    declared = set(map(models.declared_task, estimators))
-    if task is None and "numbers" in said and _is_binary(data.y):
+    declared, name = set(map(models.declared_task, estimators)), data.names.y
+    if task is None and "numbers" in said:
+        values = np.asarray(data.y)
+        if values.dtype.kind in "biuf" and np.isin(values, [0, 1]).all():
+            raise InputError(
+                f"{name} holds only 0 and 1, but the FunctionModel predicts 'numbers'. Give it "
+                "predicts='risk'; or, to score it as a regression, pass task='continuous'."
+            )
+    if task is None and len(declared - {None}) > 1:
+        raise InputError("param_grid mixes classifiers and regressors. Audit them separately.")
+    task = task or next(filter(None, declared), None)
+    if task is None:
+        task = "continuous" if callable(method) else task_of_outcome(plain_values(name, data.y))
+    if task is None:
         raise InputError(
-            f"{data.names.y} holds only 0 and 1, but the FunctionModel predicts 'numbers'. Give it "
-            "predicts='risk'; or, to score it as a regression, pass task='continuous'."
+            f"Neither the estimator nor {name} shows whether these are classes or quantities. "
+            "Pass task='categorical' or task='continuous'."
         )
-    task = data.infer_task(declared, is_custom=callable(method)) if task is None else task
     kind = outcomes.kind_for(task, outcomes.method_name(method))
     if kind is outcomes.Labels and "continuous" in declared:
         raise InputError("task is 'categorical', but the model is a regressor. Leave task out.")
-    return kind(data.y, method, name=data.names.y)
+    return kind(data.y, method, name=name)
 
 
 def _of_functions(estimators: Sequence[Any]) -> list[FunctionModel]:
     return [model for model in map(final_model, estimators) if isinstance(model, FunctionModel)]
-
-
-def _is_binary(y: Table) -> bool:
-    values = np.asarray(y)
-    return values.dtype.kind in "biuf" and bool(np.isin(values, [0, 1]).all())
 
 
 _OF_DATA = "X_eval", "y_eval", "groups", "strata", "names"
@@ -119,7 +158,7 @@ class Request:
     kind: ClassVar[str]  # of the run
 
     model: Any
-    data: AuditData
+    data: Data
     task: str | None
     random_state: Any
     prediction_method: str | Callable[[Any, Any], Any]
@@ -135,7 +174,7 @@ class Request:
     def of(cls, X: Any, y: Any, sample_weight: Any, **arguments: Any) -> Self:
         """Take all the arguments of a public call, and check its tables."""
         of_data = {name: arguments.pop(name) for name in _OF_DATA if name in arguments}
-        return cls(data=AuditData.check(X, y, weights=sample_weight, **of_data), **arguments)
+        return cls(data=Data.check(X, y, weights=sample_weight, **of_data), **arguments)
 
     def __post_init__(self) -> None:
         check_option("inner_cv", self.inner_cv, ("grouped", "naive"))
@@ -167,24 +206,17 @@ class Request:
 
     @cached_property
     def units(self) -> Units:
-        data, outcome, event = self.data, self.outcome, None
-        codes = outcome.class_codes
-        if (
-            self.event is not None
-            and outcome.classes is not None
-            and data.y.shape[1:] in ((), (1,))
-        ):
-            classes = outcome.classes.tolist()
-            event = classes.index(as_class("event", self.event, classes))
+        data, classes, event = self.data, self.outcome.classes, None
+        codes, is_one_column = self.outcome.class_codes, data.y.shape[1:] in ((), (1,))
+        if self.event is not None and classes is not None and is_one_column:
+            event = classes.tolist().index(as_class("event", self.event, classes.tolist()))
         return Units(
             n_rows=len(data.y), clusters=data.clusters, strata=data.strata, codes=codes, event=event
         )
 
     def _start(self, plan: Plan, job: Job, backend: Backend | None) -> Run:
-        # A large grid of scikit-learn's own models is not worth searching for code.
-        pairs = zip(job.candidates, plan.modules, strict=True)
-        estimators = (own.estimator if modules else None for own, modules in pairs)
-        code = plan.code or users_code.fingerprints(estimators, job.also_given)
+        estimators = (own.estimator for own in job.candidates)
+        code = plan.code or code_of(estimators, plan.modules, job.also_given)
         is_half = plan.study.design.scheme.is_subsample
         return Run(
             replace(plan, code=code),
@@ -196,12 +228,20 @@ class Request:
         )
 
     def _plan_and_refits(self, resampling: str, seed: int) -> tuple[Plan, list[Refit]]:
-        """``resampling`` is a key of ``SCHEMES``."""
-        (cells, chosen), estimators, outcome = self.candidates, self.estimators, self.outcome
-        sample = self.data.sample(outcome)
-        described, modules = grid.candidates(cells, estimators)
-        shared_modules = {UNSEEN} if sample.has_polars else set()
-        inputs = self._fingerprints(outcome, shared_modules)
+        """The plan, and what refits each candidate. ``resampling`` is a key of ``SCHEMES``."""
+        data, outcome, (cells, chosen) = self.data, self.outcome, self.candidates
+        sample = Sample(
+            X=data.for_model.X,
+            y=data.for_model.y,
+            points=(data.for_model.X_eval,),
+            target=outcome.target,
+            classes=outcome.classes,
+            weights=data.weights,
+            horizon=outcome.horizon,
+        )
+        described, modules = grid.candidates(cells, self.estimators)
+        shared_modules = set[str]()
+        inputs = self._fingerprints(shared_modules)
         refits = [
             Refit(
                 estimator=model.estimator,
@@ -210,7 +250,7 @@ class Request:
                 threads=settings.threads_per_refit(),
                 model=model,
                 seed=seed,
-                clusters=self.data.clusters,
+                clusters=data.clusters,
                 keeps_copies_together=self.inner_cv == "grouped",
                 has_users_code=any(map(is_users, own_modules)),
             )
@@ -218,19 +258,23 @@ class Request:
         ]
         has_grid = self.param_grid is not None or isinstance(self.model, Mapping)
         title = grid.title(self.model) if has_grid else described[0].title
-        _, index_levels = self.data.points
-        plan = Plan(
+        study = self._study(title, resampling)
+        known = outcome.at_points(data.y_eval, data.eval_weights)
+        if data.clusters is not None and data.X_eval is data.X:
+            known["resampled_cluster"] = KnownArray(("point",), data.clusters)
+        plan = make_plan(
+            data,
+            sample,
             kind=self.kind,
-            study=self._study(title, resampling),
+            study=study,
             seed=seed,
             inputs=inputs,
             candidates=described,
             has_grid=has_grid,
             axes={},
-            known=self.data.known(outcome),
-            attrs={"index": index_levels},
-            modules=tuple(own_modules | shared_modules for own_modules in modules),
-            metadata={"facts": self._facts(outcome)},
+            known=known,
+            modules=(own | shared_modules for own in modules),
+            metadata={"facts": self._facts()},
         )
         return plan, refits
 
@@ -239,6 +283,10 @@ class Request:
         has_outputs = outcome.method == "predict" and not outcome.is_censored
         has_names = has_outputs and isinstance(y, pd.DataFrame) and y.shape[1] > 1
         event, event_by = _event(estimators, outcome, self.event, data.last_level)
+        strata_fix_outcome = False
+        if data.strata is not None and outcome.class_codes is not None:
+            n_classes = pd.DataFrame(outcome.class_codes).groupby(data.strata).nunique()
+            strata_fix_outcome = bool(n_classes.max(axis=None) == 1)
         return Study(
             model=title,
             outcome=type(outcome),
@@ -257,17 +305,21 @@ class Request:
                 n_groups=None if data.clusters is None else int(data.clusters.max()) + 1,
                 has_strata=data.strata is not None,
                 n_strata=None if data.strata is None else int(data.strata.max()) + 1,
-                strata_fix_outcome=_has_one_class_each(data.strata, outcome.class_codes),
+                strata_fix_outcome=strata_fix_outcome,
                 is_weighted=data.weights is not None,
                 n_weighted_rows=None if data.weights is None else int(np.sum(data.weights > 0)),
                 inner_cv=self.inner_cv if any(map(inner_cv.tuned_steps, estimators)) else None,
             ),
         )
 
-    def _facts(self, outcome: Outcome) -> dict[str, Any]:
+    def _facts(self) -> dict[str, Any]:
         """What a report says of the training data. Of its values, this names only classes."""
-        X, y = self.data.X, self.data.y
-        n_missing = _missing_per_row(X)
+        X, y, outcome = self.data.X, self.data.y, self.outcome
+        if sparse.issparse(X):
+            is_missing = sparse.csr_array((np.isnan(X.data), X.indices, X.indptr), X.shape)
+        else:
+            is_missing = np.asarray(pd.isna(X)).reshape(len(X), -1)
+        n_missing = np.ravel(is_missing.sum(axis=1))
         names = y.columns if isinstance(y, pd.DataFrame) else [getattr(y, "name", None)]
         return {
             "outcome_names": [str(name) for name in names if name is not None],
@@ -277,8 +329,9 @@ class Request:
             "common_classes": common_classes(outcome.classes, outcome.class_codes),
         } | _event_status(y, outcome)
 
-    def _fingerprints(self, outcome: Outcome, modules: set[str]) -> dict[str, dict[str, str]]:
+    def _fingerprints(self, modules: set[str]) -> dict[str, dict[str, str]]:
         """Describe what every candidate shares, adding to ``modules`` the code that it runs."""
+        outcome = self.outcome
         inputs = {
             "task": describe(outcome.task),
             "prediction_method": public(outcome.method, modules),
@@ -299,7 +352,10 @@ class Request:
 def _event(
     estimators: Sequence[Any], outcome: Outcome, event: Any, last_level: Any
 ) -> tuple[Any, str]:
-    """The event, and what says so. By default it is the class whose risk a function gives."""
+    """The class that risks are about, and whether an "argument" or the outcome's "order" names it.
+
+    By default it is the class whose risk a FunctionModel gives.
+    """
     if outcome.classes is None:
         if event is not None:
             raise InputError("event names a class, but the task is 'continuous'. Leave it out.")
@@ -318,12 +374,6 @@ def _event(
     return (as_class("y", last_level, classes), "order") if last_level in classes else (None, "")
 
 
-def _has_one_class_each(strata: Array | None, codes: Array | None) -> bool:
-    if strata is None or codes is None:
-        return False
-    return bool(pd.DataFrame(codes).groupby(strata).nunique().max(axis=None) == 1)
-
-
 def _event_status(y: Table, outcome: Outcome) -> dict[str, str]:
     """The column and value that mean the event, where a censored outcome codes it as 1.
 
@@ -337,10 +387,3 @@ def _event_status(y: Table, outcome: Outcome) -> dict[str, str]:
         if column.dtype.kind in "iuf" and np.array_equal(column, outcome.follow_up.had_event):
             return {"event_status": f"{name} = 1"}
     return {}
-
-
-def _missing_per_row(X: Table) -> Array:
-    if sparse.issparse(X):
-        is_missing = sparse.csr_array((np.isnan(X.data), X.indices, X.indptr), X.shape)
-        return np.ravel(is_missing.sum(axis=1))
-    return np.asarray(np.asarray(pd.isna(X)).reshape(len(X), -1).sum(axis=1))

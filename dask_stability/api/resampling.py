@@ -1,4 +1,4 @@
-"""Choose between bootstrap resamples and half-samples, for all of an audit's candidates."""
+"""Find which models copies of a row harm, and so choose bootstrap resamples or half-samples."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,24 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from dask_stability.api.results.copies import (
-    HALVES_TOO_SMALL,
-    HARMED,
-    HARMLESS,
-    TRIALS,
-    are_halves_too_small,
-    harmed_by_copies,
-)
 from dask_stability.engine import Run
 from dask_stability.engine.schedulers import Cost
 from dask_stability.engine.tasks import Made, RehearsalTask
 from dask_stability.errors import StoreMismatchError
-from dask_stability.fitting import copies
 from dask_stability.fitting.base import Fits, OwnFit
+from dask_stability.fitting.copies import known_leaks, may_leak, searches_folds
 from dask_stability.fitting.job import FitSet, Job
 from dask_stability.fitting.recorders import Recorder
 from dask_stability.reducers.out_of_bag import own_row_pull
-from dask_stability.store import Backend, Manifest
+from dask_stability.store import Backend, Entry, Manifest, Selection
+from dask_stability.study.fingerprint import describe
 from dask_stability.study.plan import ORIGINAL, OWN_FIT, Array, Cell
 from dask_stability.study.resampling import AUTO, BOOTSTRAP, HALVES, SCHEMES
 from dask_stability.study.resampling.base import Draw, Resampler, stacked
@@ -34,8 +27,50 @@ from dask_stability.study.resampling.units import Units
 from dask_stability.study.study import Plan
 from dask_stability.study.tables import take
 
+#: Among a manifest's metadata: by candidate, the verdict of any trial.
+TRIALS = "trials"
+HARMLESS, HARMED, HALVES_TOO_SMALL = "harmless", "harmed", "harmed, but halves are too small"
+#: The attributes that name the harmed parts, of a run that avoided copies or of one that did not.
+AVOIDED, LEAKED = "halves_chosen_for", "copies_leak_into"
+#: The attribute that says why such a run has no half-samples, if a trial showed it.
+REJECTED = "halves_rejected_for"
+
+
+def harmed_by_copies(manifest: Manifest, entries: Sequence[Entry]) -> list[str]:
+    """Name the parts of these candidates that would meet their rows' copies."""
+    n_rows, method, found = manifest.study.design.n_rows, manifest.study.prediction_method, []
+    for entry in entries:
+        known = known_leaks(entry.candidate.model, n_rows=n_rows, method=method)
+        verdict = manifest.metadata.get(TRIALS, {}).get(entry.candidate.key, HARMLESS)
+        if known or verdict != HARMLESS:
+            found += known or ["a procedure that met them in trial refits"]
+        if entry.format_version <= 2 and searches_folds(entry.candidate.model):
+            found.append("the folds that a search's grid sets")
+    return list(dict.fromkeys(found))
+
+
+def are_halves_too_small(manifest: Manifest) -> bool:
+    return HALVES_TOO_SMALL in manifest.metadata.get(TRIALS, {}).values()
+
+
+def facts_of_copies(selection: Selection) -> dict[str, str]:
+    """The attributes of an audit that say which parts of its models copies of a row harm."""
+    manifest, design = selection.manifest, selection.manifest.study.design
+    if design.scheme.is_subsample:  # one choice served all candidates
+        name, harmed = AVOIDED, harmed_by_copies(manifest, manifest.entries)
+    elif not design.has_copies or manifest.inputs["inner_cv"] == describe("naive"):
+        return {}
+    else:
+        name, harmed = LEAKED, harmed_by_copies(manifest, selection.entries)
+    facts = {name: " and ".join(harmed)} if harmed else {}
+    if LEAKED in facts and are_halves_too_small(manifest):
+        facts[REJECTED] = "too few rows for the model, in trial refits"
+    return facts
+
+
 N_REFITS = 20  # of each kind; in simulations, thirty gave the same verdicts
 MOST_REFITS = 5 * N_REFITS  # that are tried, where many fail
+_USUAL_REFITS = 200  # among so many half-samples, a trial looks for the hardest to fit
 _LEAST_REFITS = 10  # with fewer that succeed, the figures below are noise
 _N_REORDERED = 5  # a search may well choose alike in another order, but seldom five times
 _MOST_ROWS = 1000  # at which the refits are compared
@@ -91,17 +126,6 @@ class _Shuffled(Resampler):
         ]
 
 
-def added_to(job: Job, resamplers: Mapping[str, Resampler]) -> Job:
-    """The job, with all that its workers need for a trial; given a resampler of each kind."""
-    rows = np.unique(np.linspace(0, job.sample.n_rows - 1, _MOST_ROWS).astype(np.int64))
-    kept = [*job.main.recorders, _AtTrainingRows(rows)]
-    tried = [
-        FitSet(name=name, resampler=each, recorders=kept, size=MOST_REFITS, is_stored=False)
-        for name, each in {**resamplers, _SHUFFLED: _Shuffled(resamplers[BOOTSTRAP])}.items()
-    ]
-    return replace(job, sets=[*job.sets, *tried])
-
-
 @dataclass(frozen=True)
 class _Refits:
     """One kind's predictions, by refit, row and column; and the original's."""
@@ -116,7 +140,7 @@ class _Refits:
 
     @cached_property
     def squared_shift(self) -> float:
-        """Of their mean from the original, less what their finite number explains."""
+        """The squared distance of the refits' mean from the original, less its sampling noise."""
         gaps = self.values.mean(axis=0) - self.original
         return float(np.sum(gaps**2)) - self.variance / len(self.values)
 
@@ -139,21 +163,19 @@ def _is_wider(bootstrap: _Refits, halves: _Refits, *, least: float) -> bool:
 
 
 def _leaks(bootstrap: _Refits, halves: _Refits) -> bool:
+    """Whether copies give another model, or a more variable one that memorises its rows more."""
     if _is_shifted(bootstrap, halves, least=_LARGE_SHIFT):
         return True
-    return _is_wider(bootstrap, halves, least=_WIDER) and _memorises_more(bootstrap, halves)
+    # A row weighs half as much in a resample as in a half-sample, so it should pull no more.
+    pull, variance = halves.pull_and_variance
+    memorises_more = bootstrap.pull_and_variance[0] > pull + _MORE_PULL * variance
+    return memorises_more and _is_wider(bootstrap, halves, least=_WIDER)
 
 
-def _may_leak(bootstrap: _Refits, halves: _Refits) -> bool:
-    """A lasso that tunes itself looks like this, but so can stepwise selection."""
+def _seems_to_leak(bootstrap: _Refits, halves: _Refits) -> bool:
+    """Whether there are weak signs of a leak, as in a tuned lasso or in stepwise selection."""
     is_further = bootstrap.squared_shift > halves.squared_shift
     return is_further and _is_wider(bootstrap, halves, least=_SOMEWHAT_WIDER)
-
-
-def _memorises_more(bootstrap: _Refits, halves: _Refits) -> bool:
-    """A row weighs half as much in a resample as in a half-sample, so it should pull no more."""
-    pull, variance = halves.pull_and_variance
-    return bootstrap.pull_and_variance[0] > pull + _MORE_PULL * variance
 
 
 class Trial:
@@ -168,19 +190,26 @@ class Trial:
         self._keeps_refits = n_bytes <= _MOST_KEPT_BYTES
 
     def of_unknown_code(self) -> dict[int, str]:
-        """The verdict on each candidate, of which nothing is known."""
+        """Whether copies harm each candidate, where its code does not tell."""
         self._fit_enough(BOOTSTRAP, self.candidates, also=[ORIGINAL])
         moved = [c for c in self.candidates if self._has_shift(BOOTSTRAP, c, least=_NO_SHIFT)]
         self._fit_enough(HALVES, moved)
         harmed = [c for c in moved if any(starmap(_leaks, self._pairs(c)))]
-        in_doubt = [c for c in moved if c not in harmed and any(starmap(_may_leak, self._pairs(c)))]
+        in_doubt = [
+            c for c in moved if c not in harmed and any(starmap(_seems_to_leak, self._pairs(c)))
+        ]
         self._fit(_SHUFFLED, in_doubt, range(_N_REORDERED))
         harmed += filter(self._minds_order, in_doubt)  # as only a model that splits its rows does
         verdicts = {c: HALVES_TOO_SMALL if self._underfits(c) else HARMED for c in harmed}
         return dict.fromkeys(self.candidates, HARMLESS) | verdicts
 
-    def of_known_leaks(self, hardest: Sequence[int]) -> dict[int, str]:
-        """Whether halves serve candidates that copies harm. The ``hardest`` are fitted too."""
+    def of_known_leaks(self, is_rare: Array | None) -> dict[int, str]:
+        """Whether halves serve candidates that copies harm. ``is_rare`` marks a rare class."""
+        hardest = []
+        if is_rare is not None:  # the half with the fewest of its rows is tried too
+            halves = self.run.job.set_named(HALVES).resampler
+            n_rare = [is_rare[halves.draws((0,), [i])[0].rows].sum() for i in range(_USUAL_REFITS)]
+            hardest = [int(np.argmin(n_rare))]
         self._fit_enough(HALVES, self.candidates, also=[ORIGINAL, *hardest])
         in_doubt = [
             c
@@ -202,12 +231,12 @@ class Trial:
         return zip(*each_kind, strict=False)
 
     def _underfits(self, candidate: int) -> bool:
-        """As a half does that is too small for one split, or for enough steps of descent."""
+        """Whether halves are too small, as for a tree's first split or enough steps of descent."""
         pairs = self._pairs(candidate)
         return any(_is_shifted(halves, other, least=_HUGE_SHIFT) for other, halves in pairs)
 
     def _fit_enough(self, kind: str, candidates: Sequence[int], also: Sequence[int] = ()) -> None:
-        """Go on while too few succeed, unless a failure is going to end the run."""
+        """Make trial refits, and more while too few succeed, if the run skips failures."""
         self._fit(kind, candidates, list(dict.fromkeys([*also, *range(N_REFITS)])))
         for start in range(N_REFITS, MOST_REFITS if self.run.skip_failures else 0, N_REFITS):
             candidates = [c for c in candidates if not self._outputs(kind, c)]
@@ -280,7 +309,6 @@ class Trial:
 
 #: With no more rows than this, or rows of some class, a half may be too small for a model.
 _FEW_ROWS, _FEW_OF_A_CLASS = 2000, 100
-_USUAL_REFITS = 200  # among so many half-samples, a trial looks for the hardest to fit
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -298,17 +326,25 @@ class Resampling:
         return make(units=self.units, count=count, seed=self.seed)
 
     def first_kind(self, plan: Plan, backend: Backend | None) -> str:
-        """That of a stored run, which is checked as it is; else the choice before any trial."""
+        """The kind of draw to start with: a stored run's, or else the choice before any trial."""
         stored = Manifest.read(backend) if backend else None
         if stored and stored.study.design.scheme.resampler:
             return stored.study.design.resampling
         return self._choice(wants_halves=bool(_known_to_leak(plan)))
 
     def ready_for_trial(self, plan: Plan, job: Job) -> Job:
+        """The job, with a set of unstored fits for each kind of draw, if a trial is needed."""
         if not (self.asked == AUTO and self._to_try(plan, job)):
             return job
-        each = {kind: self.resampler(kind, MOST_REFITS) for kind in (BOOTSTRAP, HALVES)}
-        return added_to(job, each)
+        resamplers = {kind: self.resampler(kind, MOST_REFITS) for kind in (BOOTSTRAP, HALVES)}
+        resamplers[_SHUFFLED] = _Shuffled(resamplers[BOOTSTRAP])
+        rows = np.unique(np.linspace(0, job.sample.n_rows - 1, _MOST_ROWS).astype(np.int64))
+        kept = [*job.main.recorders, _AtTrainingRows(rows)]
+        tried = [
+            FitSet(name=name, resampler=each, recorders=kept, size=MOST_REFITS, is_stored=False)
+            for name, each in resamplers.items()
+        ]
+        return replace(job, sets=[*job.sets, *tried])
 
     def settle(self, run: Run) -> tuple[str, dict[tuple[int, int], Made]]:
         """Return the kind that a run should have, and any refits of that kind that a trial made.
@@ -321,28 +357,31 @@ class Resampling:
         if not all(each.is_stored for each in run.job.sets):
             keys = {at: run.entry(at).candidate.key for at in self._to_try(run.plan, run.job)}
             tried = Trial(run, [at for at, key in keys.items() if key not in earlier])
-            verdicts = {keys[at]: verdict for at, verdict in self._verdicts(tried).items()}
+            if tried.candidates and _known_to_leak(run.plan):
+                found = tried.of_known_leaks(self._rare_rows())
+            else:
+                found = tried.of_unknown_code()
+            verdicts = {keys[at]: verdict for at, verdict in found.items()}
             manifest.metadata, made = manifest.metadata | {TRIALS: earlier | verdicts}, tried.made
         harmed = harmed_by_copies(manifest, manifest.entries)
         kind = self._choice(wants_halves=bool(harmed) and not are_halves_too_small(manifest))
-        if run.is_resumed and kind != manifest.study.design.resampling:
-            raise self._mismatch(run, harmed)
+        stored = manifest.study.design.resampling
+        if run.is_resumed and kind != stored:
+            assert run.backend is not None
+            held = f"{SCHEMES[stored].noun}s"
+            if self.asked == AUTO and stored == BOOTSTRAP:
+                held += f", whose copies of a row leak into {' and '.join(harmed)}"
+            raise StoreMismatchError(
+                f"{run.backend.name} holds refits on {held}. This call would draw another kind, "
+                f"so pass a new store; or pass resampling={stored!r} to carry on as before."
+            )
         return kind, made.get(kind, {})
 
     def _to_try(self, plan: Plan, job: Job) -> list[int]:
         """The candidates that are known to leak, if the data are few; else those that may."""
         if known := _known_to_leak(plan):
             return known if self.units.n_rows <= _FEW_ROWS or self._rare_rows() is not None else []
-        return [at for at, refit in enumerate(job.candidates) if copies.may_leak(refit.estimator)]
-
-    def _verdicts(self, tried: Trial) -> dict[int, str]:
-        if not (tried.candidates and _known_to_leak(tried.run.plan)):
-            return tried.of_unknown_code()
-        if (is_rare := self._rare_rows()) is None:
-            return tried.of_known_leaks(hardest=[])
-        halves = tried.run.job.set_named(HALVES).resampler
-        n_rare = [is_rare[halves.draws((0,), [i])[0].rows].sum() for i in range(_USUAL_REFITS)]
-        return tried.of_known_leaks(hardest=[int(np.argmin(n_rare))])
+        return [at for at, refit in enumerate(job.candidates) if may_leak(refit.estimator)]
 
     def _rare_rows(self) -> Array | None:
         """Which rows are of the rarest class, if they are few."""
@@ -356,19 +395,8 @@ class Resampling:
             return self.asked
         return HALVES if wants_halves else BOOTSTRAP
 
-    def _mismatch(self, run: Run, harmed: list[str]) -> StoreMismatchError:
-        assert run.backend is not None
-        stored, why = run.tensor.manifest.study.design.resampling, ""
-        if self.asked == AUTO and stored == BOOTSTRAP:
-            why = f", whose copies of a row leak into {' and '.join(harmed)}"
-        held = f"{SCHEMES[stored].noun}s"
-        return StoreMismatchError(
-            f"{run.backend.name} holds refits on {held}{why}. This call would draw another kind, "
-            f"so pass a new store; or pass resampling={stored!r} to carry on as before."
-        )
-
 
 def _known_to_leak(plan: Plan) -> list[int]:
     n_rows, method = plan.study.design.n_rows, plan.study.prediction_method
-    leaks = (copies.known_leaks(c.model, n_rows=n_rows, method=method) for c in plan.candidates)
+    leaks = (known_leaks(c.model, n_rows=n_rows, method=method) for c in plan.candidates)
     return [at for at, found in enumerate(leaks) if found]

@@ -192,7 +192,9 @@ def typed(column: pd.Series, notation: Notation, *, is_categorical: bool) -> pd.
         # As objects, so that patterns follow Python's rules for letters and not Arrow's.
         cells = column.dropna().astype("str").astype(object)
         is_number = notation.numbers(column.dropna()).notna()
-        _refuse_dates(cells)
+        if len(dates := cells[cells.str.fullmatch(f"{_DATE}|{_MONTH}")]) >= len(cells) / 2:
+            text = f"holds dates, such as {dates.iloc[0]!r}. To use them, turn them into numbers"
+            raise _doubt(cells, f"{text} or name the column in --categorical.", drop=cells.name)
         notation.refuse_other_marks(cells, is_number)
         _refuse_flawed_numbers(cells, is_number)
         if not _is_mostly_unique(cells):
@@ -220,7 +222,7 @@ def refuse_row_ids(values: pd.Series, *, is_named: bool) -> None:
 
 
 def refuse_unknown_class(y: pd.Series, notation: Notation) -> None:
-    """A word for missing may be a category of a predictor, but it is no outcome."""
+    """Stop at a class such as "unknown". That may be a predictor's category, but is no outcome."""
     for label in y.dropna().unique():
         if re.fullmatch(_MEANS_MISSING, str(label)) and label not in notation.not_na:
             text = f"holds {label!r}, which seems to mean missing. If it is a class, pass --not-na."
@@ -231,14 +233,8 @@ def _doubt(column: pd.Series, text: str, **remedy: str) -> Doubt:
     return Doubt(f"Column {column.name!r} {text}", **remedy)
 
 
-def _refuse_dates(cells: pd.Series) -> None:
-    if len(dates := cells[cells.str.fullmatch(f"{_DATE}|{_MONTH}")]) >= len(cells) / 2:
-        text = f"holds dates, such as {dates.iloc[0]!r}. To use them, turn them into numbers"
-        raise _doubt(cells, f"{text} or name the column in --categorical.", drop=cells.name)
-
-
 def _refuse_flawed_numbers(cells: pd.Series, is_number: pd.Series) -> None:
-    """A column of numbers with a flaw would otherwise become one category per value."""
+    """Stop at numbers mixed with a little text, which would become one category per value."""
     missing, stray = cells[cells.str.fullmatch(_MEANS_MISSING)], cells[~is_number]
     is_first = ~cells.duplicated() & ~cells.isin(missing)
     if is_few := has_few_values(cells):

@@ -60,8 +60,14 @@ class CellReader:
             raise InputError(f"Save {self.table} as CSV, .xlsx or Parquet.")
         try:
             with warnings.catch_warnings(action="error", category=pd.errors.ParserWarning):
-                if self.stores_names:
-                    return self._typed_cells()
+                if self.is_parquet:
+                    return pd.read_parquet(self.table)
+                if self.suffix in _SAS:
+                    return self._sas()
+                if self.suffix in _LABELLED:
+                    # Value labels make no categories: an age may have just one, such as "refused".
+                    frame = _LABELLED[self.suffix](self.table)
+                    return frame.astype(dict.fromkeys(frame.select_dtypes("category"), object))
                 return self._sheet() if self.suffix == ".xlsx" else self._text()
         except InputError:
             raise
@@ -74,15 +80,6 @@ class CellReader:
             cause = re.split(r"\.\s|\.$", str(error).strip())[0]  # the rest is for programmers
             advice = "Mend that, or export it as CSV." if self.stores_names else LAYOUT_ADVICE
             raise InputError(f"Cannot read {self.table} as a table: {cause}. {advice}") from None
-
-    def _typed_cells(self) -> pd.DataFrame:
-        if self.is_parquet:
-            return pd.read_parquet(self.table)
-        if self.suffix in _SAS:
-            return self._sas()
-        # Value labels do not make categories: an age may have just one, such as "refused".
-        frame = _LABELLED[self.suffix](self.table)
-        return frame.astype(dict.fromkeys(frame.select_dtypes("category"), object))
 
     def _sas(self) -> pd.DataFrame:
         with pd.read_sas(self.table, encoding=self.encoding, iterator=True) as reader:

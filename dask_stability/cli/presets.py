@@ -186,9 +186,16 @@ def users_model(spec: str, presets: Any) -> Any:
             f"--model must be {', '.join(presets)}, module:factory or file.py:factory; got "
             f"{spec!r}."
         )
-    is_file = source.endswith(".py")
-    sys.path.append(str(Path(source).resolve().parent if is_file else Path.cwd()))
-    module = _run_file(source) if is_file else importlib.import_module(source)
+    if source.endswith(".py"):
+        sys.path.append(str(Path(source).resolve().parent))
+        found = importlib.util.spec_from_file_location("users_model_file", source)
+        assert found is not None and found.loader is not None
+        module = sys.modules[found.name] = importlib.util.module_from_spec(found)
+        found.loader.exec_module(module)
+        del sys.modules[found.name]  # so that its classes travel by value, to workers that lack it
+    else:
+        sys.path.append(str(Path.cwd()))
+        module = importlib.import_module(source)
     if not hasattr(module, name):
         raise InputError(f"--model: {source} defines no {name!r}.")
     return getattr(module, name)
@@ -207,12 +214,3 @@ def with_tasks(source: Any) -> tuple[Any, Any]:
     estimator = models.make_model(source, {}).estimator
     declared = models.declared_task(estimator)
     return estimator, [declared] if declared else ["continuous", "categorical"]
-
-
-def _run_file(path: str) -> Any:
-    spec = importlib.util.spec_from_file_location("users_model_file", path)
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    del sys.modules[spec.name]  # so that its classes travel by value, to workers that lack the file
-    return module

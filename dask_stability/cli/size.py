@@ -31,10 +31,20 @@ def size(
     mape: float | None,
     **options: Any,
 ) -> None:
-    wanted = _parse_sizes(sizes)
+    try:
+        wanted = None if sizes is None else [int(part) for part in sizes.split(",")]
+    except ValueError:
+        raise InputError(
+            f"--sizes takes numbers of rows, as in 100,200,400; got {sizes!r}."
+        ) from None
     call = read_call(**options)
-    if mape is not None:
-        _check_target(mape, sizes=wanted, task=call.options["task"])
+    if mape is not None:  # find out before the run, not after it
+        if not math.isfinite(mape):
+            raise InputError(f"--mape must be a positive number, such as 0.02; got {mape}.")
+        if mape >= 1 and call.options["task"] != "continuous":
+            raise InputError(f"--mape is a share here. For {mape:g}%, pass {mape / 100:g}.")
+        if wanted is not None and len(wanted) < 2:
+            raise InputError("--mape needs at least 2 --sizes, as in 100,200,400.")
     with client(scheduler):
         curve = dst.stability_curve(
             call.model, call.table.X, call.y, wanted, n_pairs=n_pairs, **call.options
@@ -47,27 +57,6 @@ def size(
             advice = "Pass --mape for the rows that a target needs. " * (mape is None)
             click.echo(f"\n{advice}Seed: {curve.attrs['random_state']}.")
         write_report(curve, options["report"], mape=mape)
-
-
-def _check_target(mape: float, *, sizes: list[int] | None, task: str) -> None:
-    """Find out before the run, not after it."""
-    if not math.isfinite(mape):
-        raise InputError(f"--mape must be a positive number, such as 0.02; got {mape}.")
-    if mape >= 1 and task != "continuous":
-        raise InputError(f"--mape is a share here. For {mape:g}%, pass {mape / 100:g}.")
-    if sizes is not None and len(sizes) < 2:
-        raise InputError("--mape needs at least 2 --sizes, as in 100,200,400.")
-
-
-def _parse_sizes(text: str | None) -> list[int] | None:
-    if text is None:
-        return None
-    try:
-        return [int(part) for part in text.split(",")]
-    except ValueError:
-        raise InputError(
-            f"--sizes takes numbers of rows, as in 100,200,400; got {text!r}."
-        ) from None
 
 
 def _figures(curve: xr.Dataset, mape: float | None) -> dict[str, Any]:

@@ -4,15 +4,14 @@ import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from pandas.api.types import is_numeric_dtype
 
-from dask_stability.cli import censored, columns, files
+from dask_stability.cli import columns, files
 from dask_stability.cli.advice import Doubt, TableError
-from dask_stability.cli.censored import other_statuses
 from dask_stability.cli.columns import MISSING_CATEGORY, Notation
 from dask_stability.cli.files import LAYOUT_ADVICE, CellReader
 from dask_stability.errors import InputError, printable
@@ -78,20 +77,15 @@ class TableFile(CellReader, Notation):
             # Another notation changes every column, so the others are judged under it.
             notations = [doubt for doubt in fresh if doubt.remedy.keys() & {"decimal", "thousands"}]
             fresh = notations[:1] or fresh
-            for doubt in fresh:
-                file = file._with(doubt.remedy)
+            for doubt in fresh:  # as if its remedy had been typed after the other options
+                for name, value in doubt.remedy.items():
+                    old = getattr(file, name)
+                    new: Any = (*old, value) if isinstance(old, tuple) else value
+                    file = replace(file, **{name: new})
             settled += fresh
         if table is None or settled or doubts:
             raise TableError(settled + [Doubt(text) for text in dict.fromkeys(map(str, doubts))])
         return table
-
-    def _with(self, remedy: dict[str, str]) -> Self:
-        """These options as they would be with a remedy typed after them."""
-        changes: dict[str, Any] = {
-            name: (*old, value) if isinstance(old := getattr(self, name), tuple) else value
-            for name, value in remedy.items()
-        }
-        return replace(self, **changes)
 
     def _table(
         self, cells: pd.DataFrame, check_target: Callable[[pd.Series], Any], doubts: list[Doubt]
@@ -111,8 +105,7 @@ class TableFile(CellReader, Notation):
         if "--time" in roles:
             with _noting(doubts, keep=roles["--time"]):
                 time = columns.typed(frame[roles["--time"]], self, is_categorical=False)
-                _refuse_missing(time)
-                censored.check_times(time)
+                _check_times(time)
         strata = _find(frame, "--strata", self.strata)
         for name in strata if groups is None else [groups, *strata]:
             with _noting(doubts):
@@ -256,6 +249,20 @@ def _refuse_missing(column: pd.Series) -> None:
         )
 
 
+def _check_times(time: pd.Series) -> None:
+    _refuse_missing(time)
+    if not is_numeric_dtype(time):
+        raise InputError(
+            f"--time: column {time.name!r} holds text, such as {time.iloc[0]!r}. It must hold the "
+            "length of each row's follow-up, as a number."
+        )
+    if len(rows := time.index[time < 0]):
+        raise InputError(
+            f"--time: column {time.name!r} is negative in data row {rows[0]}. Times count from "
+            "the start of follow-up."
+        )
+
+
 def _refuse_repeats(ids: pd.Series) -> None:
     _refuse_missing(ids)
     if len(rows := ids.index[ids.duplicated()]):
@@ -317,9 +324,19 @@ def describe(table: Cases, *, task: str, event: Any = None) -> str:
     """Say which rows and columns are used, and as what, so that a misreading shows."""
     X, y, groups = table.X, table.y, table.groups
     numbers = [name for name in X if is_numeric_dtype(X[name])]
-    roles = {
-        "Target": [f"{y.name} ({'a quantity' if task == 'continuous' else _classes(y)})"],
-        **_follow_up(table, event),
+    kind = "a quantity"
+    if task != "continuous":
+        counts = y.value_counts()
+        shown = [f"{label!r} in {n:,}" for label, n in counts.head(_CLASSES_SHOWN).items()]
+        kind = f"{len(counts):,} classes: {', '.join(shown)}" + ", ..." * (len(shown) < len(counts))
+    roles = {"Target": [f"{y.name} ({kind})"]}
+    if (time := table.time) is not None:
+        others = " and ".join(map(repr, other_statuses(y, event)))
+        said = f"{event!r}" + (f"; {others} censored" if others else "")
+        if y.nunique() > 2:
+            said += " (if one is a competing event, the risks are too high)"
+        roles |= {"Event": [said], "Time": [f"{time.name} ({time.min():g} to {time.max():g})"]}
+    roles |= {
         "Numbers": [_column(X[name]) for name in numbers],
         "Categories": [_column(X[name]) for name in X.columns.drop(numbers)],
         "Groups": [] if groups is None else [f"{groups.name} ({groups.nunique():,} groups)"],
@@ -332,29 +349,15 @@ def describe(table: Cases, *, task: str, event: Any = None) -> str:
     return "\n".join([f"Using {len(X):,} rows and {X.shape[1]:,} predictor(s).", *lines])
 
 
-def _follow_up(table: Cases, event: Any) -> dict[str, list[str]]:
-    if table.time is None:
-        return {}
-    others = " and ".join(map(repr, other_statuses(table.y, event)))
-    said = f"{event!r}" + (f"; {others} censored" if others else "")
-    if table.y.nunique() > 2:
-        said += " (if one is a competing event, the risks are too high)"
-    span = f"{table.time.min():g} to {table.time.max():g}"
-    return {"Event": [said], "Time": [f"{table.time.name} ({span})"]}
+def other_statuses(status: pd.Series, event: Any) -> list[Any]:
+    """The ways in which follow-up ended without the event."""
+    return [value for value in np.unique(status).tolist() if value != event]
 
 
 def _crossed(columns: pd.DataFrame | None, noun: str) -> list[str]:
     if columns is None:
         return []
     return [f"{' by '.join(columns)} ({len(columns.drop_duplicates()):,} {noun})"]
-
-
-def _classes(y: pd.Series) -> str:
-    counts = y.value_counts()
-    shown = [f"{label!r} in {n:,}" for label, n in counts.head(_CLASSES_SHOWN).items()]
-    if len(shown) < len(counts):
-        shown.append("...")
-    return f"{len(counts):,} classes: {', '.join(shown)}"
 
 
 def _column(column: pd.Series) -> str:

@@ -148,7 +148,7 @@ def _as_ensemble(model: Any, task: str, is_preset: bool) -> Any:
 
 
 def _prepared(name: str, X: pd.DataFrame) -> Any:
-    """These steps are never given the outcome, so they are done once for all."""
+    """The table after a preset's steps. They never see the outcome, so one fit serves all folds."""
     steps = presets.preparation(name, X)
     return make_pipeline(*steps).fit_transform(X) if steps else X
 
@@ -160,30 +160,25 @@ def _as_it_takes(estimator: Any, param_grid: Any, X: pd.DataFrame, y: pd.Series)
     prepared, causes = _prepared("", X), []
     for cell in candidates.grid_cells(param_grid):  # one may fail for reasons of its own
         for table in X, prepared:
-            if not (cause := _failure(estimator, cell, table, y)):
-                if table is prepared:
-                    click.echo(
-                        "Your model cannot be fitted to the table as it is, so text is one-hot "
-                        "encoded and missing numbers get the median.",
-                        err=True,
-                    )
-                return table
-            causes.append(cause)
+            trial = candidates.configured(estimator, cell, table, seed=0)
+            with_one_member(candidates.ensemble_in(trial))
+            try:
+                with warnings.catch_warnings(action="ignore"):  # the search gives them
+                    candidates.fit_whole(trial, table, y, None, size=1)
+            except Exception as error:
+                causes.append(cause_of(error, Redactor(trial)))
+                continue
+            if table is prepared:
+                click.echo(
+                    "Your model cannot be fitted to the table as it is, so text is one-hot "
+                    "encoded and missing numbers get the median.",
+                    err=True,
+                )
+            return table
     raise InputError(
         f"The model cannot be fitted to the table as it is ({causes[0]}), nor with its text "
         f"encoded and its gaps filled ({causes[1]})."
     )
-
-
-def _failure(estimator: Any, cell: dict[str, Any], X: Any, y: pd.Series) -> str | None:
-    trial = candidates.configured(estimator, cell, X, seed=0)
-    with_one_member(candidates.ensemble_in(trial))
-    try:
-        with warnings.catch_warnings(action="ignore"):  # the search gives them
-            candidates.fit_whole(trial, X, y, None, size=1)
-    except Exception as error:
-        return cause_of(error, Redactor(trial))
-    return None
 
 
 def _parse_grid(specs: tuple[str, ...], model: Any) -> dict[str, list[Any]] | None:

@@ -105,12 +105,15 @@ def generate_data(
     def draw(*shape: int) -> Array:
         return _random.standard_normal(shape) if np.isinf(df) else _random.standard_t(df, shape)
 
+    def outcomes(rows: Array) -> Array:
+        mean = np.tanh(rows @ beta) if func == "tanh" else rows @ beta
+        if func == "quad":
+            mean = mean + sigma_quad * ((rows**2).mean(axis=1) - 1)
+        return np.asarray(mean[:, None] + (sigma * draw(len(rows), 1) if sigma else 0))
+
     X, X_test = (draw(size, p) / np.sqrt(variance) @ root for size in sizes)
     beta = _coefficients(coef, vectors)
-    y, y_test = (
-        _mean(func, rows, beta, sigma_quad)[:, None] + (sigma * draw(len(rows), 1) if sigma else 0)
-        for rows in (X, X_test)
-    )
+    y, y_test = outcomes(X), outcomes(X_test)
     signal_variance, noise_variance = float(beta @ covariance @ beta), sigma**2 * variance
     return covariance, beta, X, y, X_test, y_test, signal_variance, noise_variance
 
@@ -147,9 +150,3 @@ def _coefficients(coef: Any, eigenvectors: Array) -> Array:
     top = eigenvectors[:, -int(number) :]
     leading = top[(np.abs(top) > 1e-8).argmax(axis=0), np.arange(top.shape[1])]
     return np.asarray((top * np.sign(leading)).mean(axis=1))  # LAPACK leaves the signs open
-
-
-def _mean(func: str, X: Array, beta: Array, sigma_quad: float) -> Array:
-    if func == "quad":
-        return np.asarray(X @ beta + sigma_quad * ((X**2).mean(axis=1) - 1))
-    return np.asarray(np.tanh(X @ beta) if func == "tanh" else X @ beta)

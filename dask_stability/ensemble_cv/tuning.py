@@ -23,7 +23,7 @@ from dask_stability.reducers.ensembles.risk import (
     smallest_size,
 )
 from dask_stability.study.plan import Array
-from dask_stability.study.resampling.seeds import SEED_LIMIT
+from dask_stability.study.resampling.base import SEED_LIMIT
 
 Params = dict[str, Any]
 

@@ -98,16 +98,11 @@ class FunctionModel(BaseEstimator):
         extras = {} if sample_weight is None else {"sample_weight": sample_weight}
         function = self._functions["fit"]
         if "groups" in inspect.signature(function).parameters:
-            extras["groups"] = self._groups(X.shape[0])
+            extras["groups"] = np.arange(X.shape[0]) if self.units is None else self.units
+            if len(extras["groups"]) != X.shape[0]:
+                raise RefitError("an earlier step changes the rows, so fit's groups cannot be told")
         self.fitted_ = function(X, y, **extras)
         return self
-
-    def _groups(self, n_rows: int) -> Array:
-        if self.units is None:
-            return np.arange(n_rows)
-        if len(self.units) != n_rows:
-            raise RefitError("an earlier step changes the rows, so fit's groups cannot be told")
-        return self.units
 
     def numbers(self, X: Any) -> Any:
         """What the function predicts, as it is."""

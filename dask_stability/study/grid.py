@@ -12,7 +12,7 @@ import numpy as np
 from dask_stability.errors import InputError, check_count
 from dask_stability.study.disclosure import Redactor, hides_something, public, shown, spell
 from dask_stability.study.fingerprint import UNSEEN, describe, digest
-from dask_stability.study.plan import Array, Candidate
+from dask_stability.study.plan import Candidate
 
 #: The one key in the cell of a model that was given by name. No parameter can be called so.
 NAME = "<name>"
@@ -28,7 +28,10 @@ def expand(param_grid: Any) -> list[dict[str, Any]]:
     try:
         grid = ParameterGrid(param_grid)
     except (TypeError, ValueError) as error:
-        cause = Redactor(*_values(param_grid))(str(error))
+        # All that a malformed grid holds is hidden, apart from the names of its parameters.
+        parts = param_grid if isinstance(param_grid, list) else [param_grid]
+        values = [list(part.values()) if isinstance(part, dict) else [part] for part in parts]
+        cause = Redactor(*values)(str(error))
         raise InputError(
             f"param_grid must map names to non-empty lists of values. {cause}"
         ) from None
@@ -37,12 +40,6 @@ def expand(param_grid: Any) -> list[dict[str, Any]]:
     n_cells = sum(prod(map(len, part.values())) for part in grid.param_grid)  # len() may overflow
     check_count("The number of cells in param_grid", n_cells, 1, _MOST_CELLS)
     return list(grid)
-
-
-def _values(param_grid: Any) -> list[Any]:
-    """What a malformed grid holds, apart from the names of its parameters."""
-    parts = param_grid if isinstance(param_grid, list) else [param_grid]
-    return [list(part.values()) if isinstance(part, dict) else [part] for part in parts]
 
 
 def with_params(estimator: Any, params: Mapping[str, Any]) -> Any:
@@ -104,7 +101,9 @@ def coordinates(cells: Sequence[Candidate], taken: Collection[str]) -> dict[str,
     for name in dict.fromkeys(name for cell in cells for name in cell.params):
         values = [literal(cell.params.get(name, "None")) for cell in cells]
         free_name = f"param_{name}" if name in {*taken, "candidate"} else name
-        coords[free_name] = "candidate", _column(values)
+        # Values of several types stay as they are: to scikit-learn, 1 is a count and 1.0 a share.
+        is_one_plain_type = set(map(type, values)) in ({int}, {float}, {bool})
+        coords[free_name] = "candidate", np.array(values, None if is_one_plain_type else object)
     coords["settings"] = "candidate", np.array([cell.title for cell in cells], object)
     return coords
 
@@ -116,9 +115,3 @@ def literal(text: str) -> Any:
     except (ValueError, SyntaxError, RecursionError):
         return text
     return value if value is None or isinstance(value, bool | int | float | str) else text
-
-
-def _column(values: list[Any]) -> Array:
-    """Values of several types stay as they are: to scikit-learn, 1 is a count and 1.0 a share."""
-    is_one_plain_type = set(map(type, values)) in ({int}, {float}, {bool})
-    return np.array(values, dtype=None if is_one_plain_type else object)

@@ -75,13 +75,12 @@ def make_model(source: Any, cell: Mapping[str, Any]) -> Model:
                 f"The model factory returns another model at each call: {change}. Only seeds may "
                 "vary; draw anything else inside the estimator's fit."
             )
-    objects = [{id(part) for part in nested(each) if _is_plain(part)} for each in given[:2]]
+    objects = [
+        {id(p) for p in nested(each) if is_estimator(p) and not hasattr(p, "get_params")}
+        for each in given[:2]
+    ]
     is_from_factory = len(given) > 1 and given[0] is not given[1] and not objects[0] & objects[1]
     return Model(made[0], open_seeds, is_from_factory=is_from_factory)
-
-
-def _is_plain(part: Any) -> bool:
-    return is_estimator(part) and not hasattr(part, "get_params")
 
 
 def _instances(source: Any, cell: Mapping[str, Any]) -> list[Any]:
@@ -111,18 +110,15 @@ def _instances(source: Any, cell: Mapping[str, Any]) -> list[Any]:
 
 def declared_task(estimator: Any) -> str | None:
     """The task: "categorical" for a classifier, "continuous" for a regressor, or else None."""
-    kind = _estimator_type(estimator)
+    if not hasattr(estimator, "__sklearn_tags__"):
+        kind = getattr(estimator, "_estimator_type", None)
+    elif is_classifier(estimator):
+        kind = "classifier"
+    else:
+        kind = "regressor" if is_regressor(estimator) else None
     if kind == "classifier" or (kind is None and hasattr(estimator, "predict_proba")):
         return "categorical"
     return "continuous" if kind == "regressor" else None
-
-
-def _estimator_type(estimator: Any) -> str | None:
-    if not hasattr(estimator, "__sklearn_tags__"):
-        return getattr(estimator, "_estimator_type", None)
-    if is_classifier(estimator):
-        return "classifier"
-    return "regressor" if is_regressor(estimator) else None
 
 
 def check_takes_weights(estimator: Any) -> None:

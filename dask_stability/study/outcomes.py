@@ -1,7 +1,6 @@
 """What a model predicts. A new kind is a subclass of `Outcome`, and a line in ``OUTCOMES``."""
 
 from abc import ABC, abstractmethod
-from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,11 +9,10 @@ from sklearn.pipeline import Pipeline
 
 from dask_stability.errors import InputError, RefitError, check_option, warn
 from dask_stability.study import tables
-from dask_stability.study.follow_up import FollowUp, check_names_the_event, is_records
+from dask_stability.study.follow_up import FollowUp, check_names_the_event, is_records, risks_by
 from dask_stability.study.function_model import FunctionModel, as_risks
 from dask_stability.study.parts import final_model, only_scores
 from dask_stability.study.plan import Array, KnownArray
-from dask_stability.study.survival_curves import risks_by
 from dask_stability.study.tables import Table
 
 
@@ -162,9 +160,11 @@ class Numbers(Outcome):
     methods = "predict", "decision_function", "callable"
     scores = "mse", "r2", "calibration_slope"
 
-    def _read(self, y: tables.Table) -> None:
-        if callable(self.method) and not _is_numeric_vector(y):
-            return  # outcomes that only the user's model understands
+    def _read(self, y: Table) -> None:
+        if callable(self.method):
+            given = np.asarray(y)
+            if given.ndim != 1 or given.dtype.kind not in "biuf" or pd.isna(given).any():
+                return  # outcomes that only the user's model understands
         values = tables.plain_values(self.name, y)
         if values.dtype.kind == "U":
             raise InputError(
@@ -172,11 +172,6 @@ class Numbers(Outcome):
                 "'continuous'. Convert it to numbers, or use a classifier."
             )
         self.target = values.astype(np.float64)
-
-
-def _is_numeric_vector(y: tables.Table) -> bool:
-    values = np.asarray(y)
-    return values.ndim == 1 and values.dtype.kind in "biuf" and not pd.isna(values).any()
 
 
 class _Classes(Outcome):
@@ -311,7 +306,7 @@ class Rankings(_Classes):
         return values if position == event else -values
 
 
-_FEW_EVENTS = 5  # as few would not do for a subgroup's scores
+_FEW_EVENTS = 5  # fewer are too few to score even a subgroup by
 
 
 class RiskAtHorizon(Probabilities):
@@ -376,11 +371,7 @@ class RiskAtHorizon(Probabilities):
         """scikit-survival needs records. Any other model gets the outcomes as they were given."""
         if is_records(y) or not hasattr(final_model(estimator), "predict_survival_function"):
             return tables.take(y, rows)
-        return self._records[rows]
-
-    @cached_property
-    def _records(self) -> Array:
-        return self.follow_up.as_records()
+        return self.follow_up.as_records()[rows]
 
     def predict(self, model: Any, points: Table) -> Array:
         n_points = points.shape[0]
@@ -418,18 +409,6 @@ class RiskAtHorizon(Probabilities):
     def prediction_name(cls, label: Any, horizon: float | None) -> str:
         return f"{'chance of no event' if label == 0 else 'risk'} by time {horizon:,.6g}"
 
-
-__all__ = [
-    "OUTCOMES",
-    "Labels",
-    "Numbers",
-    "Outcome",
-    "Probabilities",
-    "Rankings",
-    "RiskAtHorizon",
-    "kind_for",
-    "method_name",
-]
 
 OUTCOMES: tuple[type[Outcome], ...] = (
     Numbers,

@@ -158,23 +158,18 @@ def close_seeds(estimator: Any, seed: int) -> None:
 
 def fresh(estimator: Any) -> Any:
     """Return an unfitted copy; an object that is not a scikit-learn estimator is copied deeply."""
-    if boosters := catboost_parts(estimator):
-        # The user's own objects are left as they are.
-        estimator = deepcopy(estimator, {id(part): _clonable(_twin(part)) for part in boosters})
-    return clone(estimator, safe=False)
+    twins = {}  # of CatBoost models, so that the user's own objects are left as they are
+    for part in catboost_parts(estimator):
+        twin = object.__new__(type(part))  # CatBoost's own copy would lose a subclass's attributes
+        vars(twin).update(vars(part))
+        twins[id(part)] = _clonable(twin)
+    return clone(deepcopy(estimator, twins) if twins else estimator, safe=False)
 
 
 def catboost_parts(estimator: Any) -> list[Any]:
     """The CatBoost models that a fit may fit."""
     catboost = sys.modules.get("catboost")
     return [p for p in nested(estimator) if isinstance(p, catboost.CatBoost)] if catboost else []
-
-
-def _twin(model: Any) -> Any:
-    """A shallow copy. CatBoost's own would lose the attributes of a subclass."""
-    twin = object.__new__(type(model))
-    vars(twin).update(vars(model))
-    return twin
 
 
 def _clonable(model: Any) -> Any:

@@ -259,7 +259,7 @@ def test_a_store_resumes_unless_its_cox_risks_were_rounded(origin, tmp_path, mon
     X["age"] += origin
     run = partial(audit, cox_model("plain"), X, y, horizon=4, store=tmp_path, engine="sklearn")
     with monkeypatch.context() as released:
-        released.setattr("dask_stability.study.survival_curves._from_hazards", lambda *_: None)
+        released.setattr("dask_stability.study.follow_up._from_hazards", lambda *_: None)
         begin_in_format_2(released)
         risks = run(8)["bootstrap"].sel(classes=1).values
     assert (risks == 1).any() == bool(origin)

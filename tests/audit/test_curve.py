@@ -35,7 +35,7 @@ from sklearn.tree import DecisionTreeRegressor
 
 import dask_stability as dst
 from dask_stability.api.curve import has_fixed_coefficients
-from dask_stability.api.data import AuditData, check_points_are_new
+from dask_stability.api.data import Data, check_points_are_new
 from dask_stability.api.results.stored import store_status
 from dask_stability.kernels.linear.kernel import LinearKernel
 from dask_stability.reducers.sample_size.pairs import figures_of_pairs, variation_over_points
@@ -306,7 +306,7 @@ def test_a_selection_has_the_figures_of_what_is_left(regression):
 def check_points(X, X_eval, y=None, y_eval=None):
     y = np.zeros(X.shape[0]) if y is None else y
     absent = {"groups": None, "weights": None, "strata": None}
-    check_points_are_new(AuditData.check(X, y, X_eval=X_eval, y_eval=y_eval, **absent))
+    check_points_are_new(Data.check(X, y, X_eval=X_eval, y_eval=y_eval, **absent))
 
 
 def test_training_rows_among_the_points_are_refused_but_innocent_copies_are_not(regression):

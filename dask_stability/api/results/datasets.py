@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from dask_stability.api.results.copies import AVOIDED, LEAKED, facts_of_copies, warn_of_leaks
+from dask_stability.api.resampling import AVOIDED, LEAKED, REJECTED, facts_of_copies
 from dask_stability.api.results.recorded import recorded
 from dask_stability.api.results.variables import DERIVED, OF_A_HORIZON, RESERVED, VARIABLES
 from dask_stability.engine.isolation import MOST_WARNINGS, merge_warnings
@@ -79,6 +79,7 @@ def described(dataset: xr.Dataset) -> xr.Dataset:
 
 
 def _account(selection: Selection) -> dict[str, Any]:
+    """The attributes that say how the run was made, and what went wrong in it."""
     manifest, design = selection.manifest, selection.manifest.study.design
     counts = {"n_groups": design.n_groups, "n_strata": design.n_strata}
     facts = manifest.metadata.get("facts", {}) | counts
@@ -98,7 +99,7 @@ def _account(selection: Selection) -> dict[str, Any]:
 
 
 def _engines(selection: Selection) -> dict[str, str]:
-    """A kernel that left every refit to the estimator is not named."""
+    """The engines that made the refits, and why. A kernel that made none is not named."""
     counts, entries = selection.engines, selection.entries
     named = (entry.engine if counts[entry.engine] else OWN_FIT for entry in entries)
     reasons = (e.reason if counts[e.engine] else _ALL_DECLINED for e in entries)
@@ -120,7 +121,18 @@ def audit_dataset(
         variables[name] = decoded(variables[name], selection.known["classes"].values)
     variables.setdefault("original_labels", variables["original"].copy(deep=False))
     variables |= {"task": study.outcome.task, "prediction_method": study.prediction_method}
-    variables |= {"metric": study.outcome.metric} | _resample_facts(selection)
+    notes, refits = selection.notes, selection.refits
+    rejections = np.zeros(len(refits), np.int64)
+    for refit, note in notes.items():
+        if "rejections" in note and len(refits):  # those of a failed refit pass to the next one
+            at = min(int(np.searchsorted(refits, refit)), len(refits) - 1)
+            rejections[at] += note["rejections"]
+    variables |= {
+        "metric": study.outcome.metric,
+        "rejections": ("refit", rejections),
+        "n_failed_refits": len(selection.failures),
+        "n_refits_lacking_class": sum("lacks_class" in note for note in notes.values()),
+    }
     # These are coordinates so that they outlive any selection, and label what is derived.
     coords = {"out_of_bag": _is_out_of_bag(selection, out_of_bag)} | outcome_coordinates(selection)
     if study.design.has_clusters and study.design.at_training_rows:
@@ -137,7 +149,7 @@ def audit_dataset(
         name: attrs[name] for name in ("recorded", "feature_prefixes") if attrs.get(name)
     }
     audit = audit.assign(run_counts(audit))
-    if len(selection.refits) >= 2:
+    if len(refits) >= 2:
         figures = instability(audit, list(DERIVED))
         audit = audit.assign({name: figures.variables[name] for name in DERIVED})
     return described(audit)
@@ -163,7 +175,7 @@ def outcome_coordinates(selection: Selection) -> dict[str, Any]:
 
 
 def _clusters(selection: Selection) -> Array:
-    """Before format 3 they were not kept, but a cluster's rows have equal counts in every refit."""
+    """Each row's cluster. Before format 3 it is told from counts, which a cluster's rows share."""
     if "resampled_cluster" in selection.known:
         return selection.known["resampled_cluster"].values
     first_candidate = (0,) if selection.manifest.layout.has_grid else ()
@@ -184,11 +196,7 @@ def check_out_of_bag(choice: Any, at_training_rows: bool) -> None:
 
 
 def _is_out_of_bag(selection: Selection, choice: bool | str) -> bool:
-    manifest, sources, design = (
-        selection.manifest,
-        selection.sources,
-        selection.manifest.study.design,
-    )
+    manifest, design = selection.manifest, selection.manifest.study.design
     check_out_of_bag(choice, design.at_training_rows)
     if not isinstance(choice, str):
         return bool(choice)
@@ -197,8 +205,8 @@ def _is_out_of_bag(selection: Selection, choice: bool | str) -> bool:
     if not design.at_training_rows or design.points_are_named:
         return False
     return memorises(
-        sources["bootstrap"],
-        sources["counts"],
+        selection.sources["bootstrap"],
+        selection.sources["counts"],
         are_regressions=[_is_regression(entry.candidate.model) for entry in selection.entries],
         has_grid=manifest.layout.has_grid,
         has_classes=manifest.study.outcome.has_risks,
@@ -220,20 +228,6 @@ def decoded(codes: xr.Variable, classes: Any) -> xr.Variable:
     classes = classes.astype(object) if classes.dtype.kind == "U" else classes
     meta = np.empty((0,) * codes.ndim, classes.dtype)
     return xr.Variable(codes.dims, codes.data.map_blocks(classes.take, meta=meta))
-
-
-def _resample_facts(selection: Selection) -> dict[str, Any]:
-    notes, refits = selection.notes, selection.refits
-    rejections = np.zeros(len(refits), np.int64)
-    for index, note in notes.items():
-        if "rejections" in note and len(refits):  # those of a failed refit pass to the next one
-            at = min(int(np.searchsorted(refits, index)), len(refits) - 1)
-            rejections[at] += note["rejections"]
-    return {
-        "rejections": ("refit", rejections),
-        "n_failed_refits": len(selection.failures),
-        "n_refits_lacking_class": sum("lacks_class" in note for note in notes.values()),
-    }
 
 
 #: A half that is never of one class is a little steadier than a true sample; this share is rare.
@@ -264,7 +258,7 @@ class CurveDataset(xr.Dataset):
 
 
 def fixed_coefficients_key(candidate: Candidate) -> str:
-    """Each candidate has its own, which outlasts a later call with another grid."""
+    """A key of the metadata. It is per candidate, to outlast a later call with another grid."""
     return f"{candidate.key} has fixed coefficients"
 
 
@@ -277,37 +271,23 @@ def curve_dataset(selection: Selection, index: pd.Index | None = None) -> xr.Dat
     # These are few, and are needed at once for the warning.
     variables["n_redeals"] = variables["n_redeals"].dims, selection.sources["n_redeals"][:]
     coords = outcome_coordinates(selection) | {"train_size": selection.known["train_size"].values}
-    coords["has_fixed_coefficients"] = _has_fixed_coefficients(selection)
+    metadata, has_grid = selection.manifest.metadata, selection.manifest.layout.has_grid
+    flags = [bool(metadata.get(fixed_coefficients_key(e.candidate))) for e in selection.entries]
+    coords["has_fixed_coefficients"] = ("candidate", flags) if has_grid else flags[0]
     curve = base_dataset(selection, variables=variables, coords=coords, index=index)
     if len(kept := paired(selection.refits)) < len(selection.refits):
         curve = curve.isel(refit=kept)
-    _warn_of_redeals(curve)
+    shares = redealt_share(curve).items()
+    if common := [f"{share:.0%} at {n:,} rows" for n, share in shares if share > _MOST_REDEALT]:
+        warn(
+            f"Some deals gave a half only one class, and were made again: {', '.join(common)}. "
+            "The figures there describe only samples that hold two. Use larger sizes."
+        )
     curve.attrs |= extent(curve)
     figures = figures_of_pairs(curve)
     curve = curve.assign({name: figures.variables[name] for name in figures.data_vars})
     # As coordinates, these stay with the figures through any selection of variables.
     return described(curve.assign_coords(variation_over_points(curve)))
-
-
-def _has_fixed_coefficients(selection: Selection) -> xr.Variable:
-    metadata = selection.manifest.metadata
-    flags = [bool(metadata.get(fixed_coefficients_key(e.candidate))) for e in selection.entries]
-    if selection.manifest.layout.has_grid:
-        return xr.Variable("candidate", flags)
-    return xr.Variable((), flags[0])
-
-
-def _warn_of_redeals(curve: xr.Dataset) -> None:
-    common = [
-        f"{share:.0%} at {size:,} rows"
-        for size, share in redealt_share(curve).items()
-        if share > _MOST_REDEALT
-    ]
-    if common:
-        warn(
-            f"Some deals gave a half only one class, and were made again: {', '.join(common)}. "
-            "The figures there describe only samples that hold two. Use larger sizes."
-        )
 
 
 def search_dataset(selection: Selection, index: pd.Index | None = None) -> xr.Dataset:
@@ -337,5 +317,12 @@ def with_caveats(result: xr.Dataset) -> xr.Dataset:
             f"{lost}, so the figures describe only those that succeeded. The first was "
             f"{failures[0]}"
         )
-    warn_of_leaks(result)
+    if LEAKED in result.attrs:
+        advice = "A new run with resampling='auto' avoids that, if half of the rows are enough."
+        if REJECTED in result.attrs:
+            advice = f"Half-samples hold none, but had {result.attrs[REJECTED]}."
+        warn(
+            f"These resamples hold copies of a row, which leak into {result.attrs[LEAKED]}, so "
+            f"instability may be overstated and scores understated. {advice}"
+        )
     return result

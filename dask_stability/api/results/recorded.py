@@ -63,7 +63,7 @@ class _Recorded:
         labels: Sequence[str] | None = None,
         absent: Any = np.nan,
     ) -> None:
-        """The values are floats if all are numbers, and otherwise objects."""
+        """Add a variable that records hold as text: as floats if all are numbers, or objects."""
         labels = labels or self._labels([name])
         values = self._table(name, labels, parse, absent=np.array(absent, object))
         if all(type(value) in (int, float) for value in values.flat):
@@ -72,7 +72,7 @@ class _Recorded:
         self.variables |= self._lazy(name, values, (dim,))
 
     def add_features(self, kinds: list[str]) -> None:
-        """Columns that only some resamples have come after those of all rows."""
+        """Add coefficients or importances. Columns that only some resamples have come last."""
         others = self._labels(kinds)
         self.coords["feature"] = np.array(
             [*self.selection.manifest.attrs["features"], *others], object
@@ -80,13 +80,18 @@ class _Recorded:
         for kind in kinds:
             self.add_fields(kind)
             if others:
-                self._append_features(kind, others)
+                field = self.selection.manifest.layout.fields[kind]
+                absent = np.full(field.shape[1:], np.nan)
+                values = self._table(kind, others, json.loads, absent=absent)
+                for name, more in self._lazy(kind, values, field.dims).items():
+                    both = self.variables[name], more
+                    self.variables[name] = xr.Variable.concat(both, "feature")
             # The axis of a grid has every candidate's columns, however few are selected.
             if others or self.selection.manifest.layout.has_grid:
                 self._fill_lacked(kind)
 
     def face_the_event(self) -> None:
-        """A model's one row of coefficients favours the later of its two classes."""
+        """Sign a binary model's coefficients to favour the event, and not just the later class."""
         study = self.selection.manifest.study
         has_one_row = study.n_classes == 2 and "classes" not in self.variables[COEFFICIENTS].dims
         if not has_one_row or study.outcome.is_censored:
@@ -98,12 +103,6 @@ class _Recorded:
             if event != max(classes):
                 self.variables[name] = 0 - values  # negating would give -0.0
             self.variables[name].attrs = values.attrs | {"favours": str(event)}
-
-    def _append_features(self, kind: str, labels: list[str]) -> None:
-        field = self.selection.manifest.layout.fields[kind]
-        values = self._table(kind, labels, json.loads, absent=np.full(field.shape[1:], np.nan))
-        for name, more in self._lazy(kind, values, field.dims).items():
-            self.variables[name] = xr.Variable.concat([self.variables[name], more], "feature")
 
     def _fill_lacked(self, kind: str) -> None:
         """A column that any fit of a candidate has is 0 in those of its fits that lack it."""

@@ -14,7 +14,7 @@ from sklearn.utils import get_tags
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted, check_X_y, validate_data
 
-from dask_stability.api.data import AuditData, computed_together
+from dask_stability.api.data import computed_together
 from dask_stability.api.search import candidates
 from dask_stability.api.search.planning import AllFailedError, PreparedSearch
 from dask_stability.api.search.race import race
@@ -126,6 +126,7 @@ class EnsembleSearchCV(OwnSearch, MetaEstimatorMixin, BaseEstimator):
     best_estimator_: Any
     best_params_: dict[str, Any]
     best_score_: float
+    scorer_: Any
     risk_: xr.DataArray
 
     def __init__(
@@ -176,13 +177,17 @@ class EnsembleSearchCV(OwnSearch, MetaEstimatorMixin, BaseEstimator):
         EnsembleSearchCV
             This search, fitted.
         """
-        self._check_settings()
+        if not (isinstance(self.tol, Real) and float(self.tol) >= 0):
+            raise InputError(f"tol must be a share of the risk, such as 0.01; got {self.tol!r}.")
+        if self.max_estimators is not None:
+            check_count("max_estimators", self.max_estimators, 1, 1_000_000)
+        if not isinstance(self.error_score, Real):
+            check_option("error_score, unless it is a number,", self.error_score, ("raise",))
         X, y, groups, sample_weight = computed_together(X, y, groups, sample_weight)
         self.scorer_ = None
         if self.scoring is not None:
             self.scorer_ = as_scorer(self.scoring, has_weights=sample_weight is not None)
-        self._check_input(X, y)
-        request = self._request(checked_data(X, y, groups=groups, sample_weight=sample_weight))
+        request = self._request(X, y, groups, sample_weight)
         standings = self._standings(request)
         search, error_score = standings.search, self.error_score
         if_failed = np.nan if isinstance(error_score, str) else float(error_score)
@@ -206,29 +211,19 @@ class EnsembleSearchCV(OwnSearch, MetaEstimatorMixin, BaseEstimator):
             self.refit_time_ = time.perf_counter() - started
         return self
 
-    def _check_settings(self) -> None:
-        if not (isinstance(self.tol, Real) and float(self.tol) >= 0):
-            raise InputError(f"tol must be a share of the risk, such as 0.01; got {self.tol!r}.")
-        if self.max_estimators is not None:
-            check_count("max_estimators", self.max_estimators, 1, 1_000_000)
-        if not isinstance(self.error_score, Real):
-            check_option("error_score, unless it is a number,", self.error_score, ("raise",))
-
-    def _check_input(self, X: Any, y: Any) -> None:
-        """Make the checks, and note the columns, that scikit-learn expects of an estimator."""
+    def _request(self, X: Any, y: Any, groups: Any, sample_weight: Any) -> SearchRequest:
+        # Make the checks, and note the columns, that scikit-learn expects of an estimator.
         ensemble = candidates.ensemble_in(self.estimator)
         validate_data(self, X, y, skip_check_array=True)
         is_matrix = isinstance(X, np.ndarray) and X.ndim == 2
         if is_matrix or ensemble is self.estimator:  # steps may take dates, records or documents
             loose = {"accept_sparse": True, "dtype": None, "ensure_all_finite": False}
             check_X_y(X, y, multi_output=True, ensure_min_samples=2, **loose)
-
-    def _request(self, data: AuditData) -> SearchRequest:
         is_empty = isinstance(self.param_grid, dict) and not self.param_grid
         cv = "auto" if self.cv is None else self.cv
         return SearchRequest(
             self.estimator,
-            data,
+            checked_data(X, y, groups=groups, sample_weight=sample_weight),
             param_grid=[{}] if is_empty and self.n_iter is None else self.param_grid,
             cv=list(cv) if isinstance(cv, Iterator) else cv,  # a search may be run twice
             engine=self.engine,
@@ -237,22 +232,18 @@ class EnsembleSearchCV(OwnSearch, MetaEstimatorMixin, BaseEstimator):
             n_iter=self.n_iter,
             random_state=self.random_state,
             choice={
-                "max_estimators": self._largest,
+                "max_estimators": int(self.max_estimators or ensemble.n_estimators),
                 "tol": float(self.tol),
                 "scoring": None if self.scoring is None else score_name(self.scoring),
             },
         )
-
-    @property
-    def _largest(self) -> int:
-        return int(self.max_estimators or candidates.ensemble_in(self.estimator).n_estimators)
 
     @progress_line()
     def _standings(self, request: SearchRequest) -> Standings:
         def run(*, tolerates_failures: bool) -> Standings:
             search = PreparedSearch(request, tolerates_failures=tolerates_failures)
             rank = race if request.has_scorer else extrapolated
-            return rank(search, max_estimators=self._largest, tol=self.tol)
+            return rank(search, max_estimators=request.choice["max_estimators"], tol=self.tol)
 
         if self.error_score == "raise":
             return run(tolerates_failures=False)

@@ -10,9 +10,10 @@ import numpy as np
 import xarray as xr
 from sklearn.exceptions import FitFailedWarning
 
+from dask_stability.api.request import code_of, make_plan
 from dask_stability.api.results.datasets import search_dataset
-from dask_stability.api.search import candidates, method
-from dask_stability.api.search.request import SearchRequest
+from dask_stability.api.search import candidates
+from dask_stability.api.search.request import SearchRequest, ecv_or_folds, make_splits
 from dask_stability.api.search.steps import Preparer
 from dask_stability.engine import PilotsFailedError, Run, check_room, settings
 from dask_stability.engine.isolation import repeat_warnings
@@ -21,17 +22,15 @@ from dask_stability.fitting import recorders
 from dask_stability.fitting.job import FitSet, Job
 from dask_stability.fitting.member import Member
 from dask_stability.reducers.ensembles.gcv import kind_of_members, refuse_learned_features
-from dask_stability.store.encoding import from_index
 from dask_stability.study import grid, tables
 from dask_stability.study.disclosure import Redactor, cause_of, public
-from dask_stability.study.fingerprint import UNSEEN, describe, describe_data, digest
+from dask_stability.study.fingerprint import describe, describe_data, digest
 from dask_stability.study.parts import fresh
 from dask_stability.study.plan import Array, KnownArray
 from dask_stability.study.resampling import BAGS
 from dask_stability.study.resampling.bags import EnsembleBags, with_one_member
 from dask_stability.study.sample import Memo, Sample
 from dask_stability.study.study import Design, Plan, Study
-from dask_stability.study.users_code import fingerprints
 
 _MOST_SHOWN = 3  # causes in a warning; failures in a grid tend to share one
 
@@ -107,14 +106,17 @@ class PreparedSearch:
         # The number of members is left out of fingerprints, so that more can extend a store.
         self.ensembles = [with_one_member(pieces.ensemble) for pieces in self._pieces]
         self._samples: dict[int, list[Sample]] = {}  # by candidate, then by split
-        self.training_rows = [np.arange(self.request.sample.n_rows)]
+        self.training_rows = [np.arange(request.sample.n_rows)]
         self.held_out: Array | None = None
         preparer = Preparer(request.sample, self.data.for_model.y)
         self.cv = request.cv
         if self.cv is None or isinstance(self.cv, str):
             self.cv = self._settle(preparer)
         if not (self.cv is None or isinstance(self.cv, str)):
-            self._split(preparer)
+            self.training_rows, self.held_out = splits = make_splits(self.cv, request)
+            for at in self.failures.remaining:
+                with self.failures.charged_to(at, self._estimators[at]):
+                    self._samples[at] = preparer.on_splits(self._pieces[at], cells[at], *splits)
         repeat_warnings(preparer.warnings)
         self.described, self._modules = grid.candidates(cells, self._estimators)
 
@@ -137,16 +139,7 @@ class PreparedSearch:
         if request.cv not in ("auto", "ecv"):
             return request.cv
         ensembles = {at: self.ensembles[at] for at in self.failures.remaining}
-        return method.ecv_or_folds(request, ensembles, title=self._title, reason=reason)
-
-    def _split(self, preparer: Preparer) -> None:
-        """Make the splits, and fit each candidate's steps to the training rows of each."""
-        request = self.request
-        splits = method.make_splits(self.cv, request.sample, self.data.clusters, request.seed)
-        self.training_rows, self.held_out = splits
-        for at in self.failures.remaining:
-            with self.failures.charged_to(at, self._estimators[at]):
-                self._samples[at] = preparer.on_splits(self._pieces[at], request.cells[at], *splits)
+        return ecv_or_folds(request, ensembles, title=self._title, reason=reason)
 
     @property
     def method_name(self) -> str:
@@ -155,30 +148,29 @@ class PreparedSearch:
     @contextmanager
     def running(self, capacity: int) -> Iterator["SearchRun"]:
         """Begin or resume the run, with room for so many members of each candidate and split."""
+        request = self.request
         with ExitStack() as exits:
             while True:
                 positions = self.failures.remaining
+                smoothers = self._smoothers(positions)
+                # A race stops most candidates early, and each of its rounds checks the disk itself.
+                if not (request.resumes or (request.backend and request.has_scorer)):
+                    n_fits = len(positions) * len(self.training_rows) * capacity
+                    check_room(n_fits * request.sample.n_rows * _BYTES_PER_ROW, request.backend)
                 try:
-                    run = exits.enter_context(self._run(positions, capacity))
+                    run = Run(
+                        self._plan(positions, smoothers),
+                        self._job(positions, smoothers, capacity),
+                        request.backend,
+                        engine=request.engine,
+                        skip_failures=self.failures.are_tolerated,
+                        tries_all_pilots=self.failures.are_tolerated,
+                    )
+                    run = exits.enter_context(run)
                     break
                 except PilotsFailedError as error:
                     self.failures.add({positions[at]: c for at, c in error.causes.items()})
             yield SearchRun(search=self, run=run, places={p: at for at, p in enumerate(positions)})
-
-    def _run(self, positions: list[int], capacity: int) -> Run:
-        request, smoothers = self.request, self._smoothers(positions)
-        # A race stops most candidates early, and each of its rounds checks the disk for itself.
-        if not (request.resumes or (request.backend and request.has_scorer)):
-            n_fits = len(positions) * len(self.training_rows) * capacity
-            check_room(n_fits * self.request.sample.n_rows * _BYTES_PER_ROW, request.backend)
-        return Run(
-            self._plan(positions, smoothers),
-            self._job(positions, smoothers, capacity),
-            request.backend,
-            engine=request.engine,
-            skip_failures=self.failures.are_tolerated,
-            tries_all_pilots=self.failures.are_tolerated,
-        )
 
     def _smoothers(self, positions: list[int]) -> str | None:
         """How the members give their degrees of freedom, if those are to be stored."""
@@ -190,10 +182,6 @@ class PreparedSearch:
         if kind == "linear" and self.cv in ("gcv", "cgcv"):
             refuse_learned_features([kind_of_members(self.described[at].model) for at in positions])
         return kind
-
-    @property
-    def _resampling(self) -> str:
-        return "rows" if self.data.clusters is None else "clusters"
 
     def _plan(self, positions: list[int], smoothers: str | None) -> Plan:
         request, sample = self.request, self.request.sample
@@ -212,17 +200,18 @@ class PreparedSearch:
             given["X_test"] = (*sample.points, None)[1]
             given |= {_SOURCES.get(name, name): a.values for name, a in known.items()}
             inputs |= {name: describe_data(tables.as_pandas(t)) for name, t in given.items()}
-        points, levels = from_index(tables.index_of(sample.X))
         choice = request.choice and request.choice | {"cv": self.method_name}
-        unseen = {UNSEEN} if sample.has_polars else set()
-        return Plan(
+        modules = [self._modules[at] for at in positions]
+        return make_plan(
+            self.data,
+            sample,
             kind="search",
             seed=request.seed,
             inputs=inputs,
             candidates=tuple(self.described[at] for at in positions),
             has_grid=request.has_grid,
             axes={} if self.held_out is None else {"split": len(self.held_out)},
-            known=known | points,
+            known=known,
             study=Study(
                 model=grid.title(request.estimator),
                 outcome=type(request.outcome),
@@ -235,11 +224,9 @@ class PreparedSearch:
                     is_weighted=self.data.weights is not None,
                 ),
             ),
-            attrs={"index": levels, "cv": self.method_name},
-            modules=tuple(self._modules[at] | unseen for at in positions),
-            code=fingerprints(
-                self._estimators[at] if self._modules[at] else None for at in positions
-            ),
+            attrs={"cv": self.method_name},
+            modules=modules,
+            code=code_of((self._estimators[at] for at in positions), modules),
             metadata={"choice": choice} | ({"raced": True} if request.has_scorer else {}),
         )
 
@@ -251,7 +238,6 @@ class PreparedSearch:
             name="members",
             size=capacity,
             resampler=EnsembleBags(
-                name=self._resampling,
                 ensembles=[self.ensembles[at] for at in positions],
                 training_rows=self.training_rows,
                 n_rows=self.request.sample.n_rows,
@@ -329,7 +315,7 @@ class SearchRun:
         """The first members of every candidate that has not failed, numbered as in the grid."""
         search, remaining = self.search, self.search.failures.remaining
         selection = self.run.complete(n_members, self._only(remaining))
-        found = search_dataset(selection, tables.index_of(search.request.sample.X))
+        found = search_dataset(selection, search.data.index)
         found = found.assign_attrs(cv=search.method_name)
         return found.assign_coords(candidate=remaining) if search.request.has_grid else found
 

@@ -9,11 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.stats import nbinom
 
-from dask_stability.api.search import jackknife
-from dask_stability.api.search.jackknife import Parts
-from dask_stability.api.search.method import chances_out_of_bag
 from dask_stability.api.search.planning import PreparedSearch, SearchRun
-from dask_stability.api.search.scorer import Predicted, Scorer
+from dask_stability.api.search.request import chances_out_of_bag
+from dask_stability.api.search.scorer import Predicted, Scorer, standard_error
 from dask_stability.api.search.standings import Standing, Standings
 from dask_stability.errors import InputError
 from dask_stability.study.plan import Array
@@ -86,7 +84,7 @@ def _first_unseen(is_unseen: Array, columns: Array, pool: int) -> tuple[Array, A
 
 
 def _mean(values: Array, window: Window) -> Array:
-    """Members are added in order, as scikit-learn does, so that ties and exact zeros stay so."""
+    """A window's mean. It adds in order, as scikit-learn does, so that ties and zeros stay so."""
     stop = window.start + window.size
     total = values[window.start : stop].sum(axis=0)
     if stop > len(values):
@@ -114,12 +112,6 @@ def scored_sizes(largest: int) -> list[int]:
     return sorted({max(1, round(largest / 2 ** (k / 2))) for k in range(2 * largest.bit_length())})
 
 
-def _round_sizes(largest: int) -> list[int]:
-    """The sizes at which candidates are compared. They double, and are among `scored_sizes`."""
-    halved = (round(largest / 2**k) for k in range(largest.bit_length(), 0, -1))
-    return [*(size for size in halved if size >= _LEAST_JUDGED), largest]
-
-
 @dataclass(frozen=True, kw_only=True)
 class _Round:
     """How a candidate did in one round."""
@@ -142,7 +134,7 @@ class _Round:
         if not gap > 0:
             return False
         behind = leader.deviations() - self.deviations()
-        error = jackknife.standard_error(behind)
+        error = standard_error(behind)
         if gap > _CLEARLY * error:
             return True
         if not (self.earlier and leader.earlier and gap > _PROBABLY * error):
@@ -150,7 +142,7 @@ class _Round:
         # The rows stay the same to the end, so only the luck of the members to come can close the
         # gap. The last doubling shows how large that luck is.
         change = behind - (leader.earlier.deviations() - self.earlier.deviations())
-        return bool(gap > _CLEARLY * jackknife.standard_error(change) * np.sqrt(self.to_come))
+        return bool(gap > _CLEARLY * standard_error(change) * np.sqrt(self.to_come))
 
 
 @dataclass(kw_only=True)
@@ -216,7 +208,7 @@ class _Entrant:
         self._checked([Predicted(rows, 0 * v + v.mean(axis=0)) for rows, v in splits])
         return np.full(len(splits), np.nan)
 
-    def score_round(self, size: int, sizes: list[int], parts: Parts) -> None:
+    def score_round(self, size: int, sizes: list[int]) -> None:
         """Score the first members at this size, and at each smaller one that is still unscored."""
         if size in self.rounds:
             return
@@ -237,7 +229,7 @@ class _Entrant:
             to_come=to_come,
             may_gain=_ALLOWANCE * max(gained, 0) * to_come,
             earlier=self.rounds.get(half),
-            deviations=cache(partial(self.scorer.deviations, kept, scores, parts)),
+            deviations=cache(partial(self.scorer.error_terms, kept, scores)),
             n_rows=sum(len(split.rows) for split in whole),
         )
 
@@ -247,9 +239,8 @@ class _Entrant:
         starts = np.unique(np.arange(_N_ENSEMBLES) * largest // _N_ENSEMBLES)[1:].tolist()
         windows = [Window(size, start) for size in smaller for start in starts]
         scores = list(map(self._score, self._predicted(windows, largest))) if windows else []
-        for size, more in zip(
-            smaller, np.reshape(scores, (len(smaller), len(starts))), strict=True
-        ):
+        by_size = np.reshape(scores, (len(smaller), len(starts)))
+        for size, more in zip(smaller, by_size, strict=True):
             self.by_size[size] = float(np.mean([self.by_size[size], *more]))
 
     def standing(self, size: int, sizes: list[int], tol: float) -> Standing:
@@ -258,7 +249,7 @@ class _Entrant:
         return Standing(
             scored_size=size,
             split_scores=last.split_scores,
-            standard_error=float(jackknife.standard_error(last.deviations())),
+            standard_error=float(standard_error(last.deviations())),
             curve=curve,
             chosen_size=settled_size(sizes, curve, tol) if size == sizes[-1] else size,
             n_rows_used=last.n_rows,
@@ -276,17 +267,20 @@ def settled_size(sizes: list[int], losses: Array, tol: float) -> int:
 def race(search: PreparedSearch, *, max_estimators: int, tol: float) -> Standings:
     """Rank candidates by a scorer, fitting more members only for those that may yet win."""
     request, failures, sizes = search.request, search.failures, scored_sizes(max_estimators)
-    chances = {at: _least_chance(search, at) for at in failures.remaining}
+    # By candidate, the least chance that a member has not seen a row that is scored.
+    chances = dict.fromkeys(failures.remaining, 1.0)
+    for at in chances if search.held_out is None else ():
+        if (of_rows := chances_out_of_bag(search.ensembles[at], request)) is not None:
+            chances[at] = float(of_rows.min())
     capacity = members_needed(max_estimators, min(chances.values()), request.sample.n_rows)
-    scorer = Scorer(request.scoring, request)
-    parts = jackknife.for_a_scorer(request, search.held_out)
+    scorer = Scorer(request, search.held_out)
     with search.running(capacity) as run:
         entrants = {
             at: _Entrant(position=at, run=run, scorer=scorer, chance=chances[at])
             for at in failures.remaining
         }
         # A candidate that fails late may have stopped others, so the race is run again without it.
-        while not (reached := _run_rounds(run, entrants, sizes, parts, tol)):
+        while not (reached := _run_rounds(run, entrants, sizes, tol)):
             pass
         fitted = run.dataset(min(entrants[at].n_members(s) for at, s in reached.items()))
         seconds = run.seconds()
@@ -299,35 +293,29 @@ def race(search: PreparedSearch, *, max_estimators: int, tol: float) -> Standing
     )
 
 
-def _least_chance(search: PreparedSearch, position: int) -> float:
-    """The least chance, over the rows that are scored, that a member has not seen the row."""
-    if search.held_out is not None:
-        return 1
-    chances = chances_out_of_bag(search.ensembles[position], search.request)
-    return 1 if chances is None else float(chances.min())
-
-
 def _run_rounds(
-    run: SearchRun, entrants: dict[int, _Entrant], sizes: list[int], parts: Parts, tol: float
+    run: SearchRun, entrants: dict[int, _Entrant], sizes: list[int], tol: float
 ) -> dict[int, int]:
     """Return the size that each candidate reached; or nothing, if one failed on the way."""
     failures = run.search.failures
     entered, reached = failures.remaining, dict[int, int]()
-    running = entered
-    for size in _round_sizes(sizes[-1]):
-        if len(running) == 1 and size < sizes[-1]:
+    running, largest = entered, sizes[-1]
+    # The sizes of the rounds double, and are among those that are scored.
+    halved = (round(largest / 2**k) for k in range(largest.bit_length(), 0, -1))
+    for size in [*(each for each in halved if each >= _LEAST_JUDGED), largest]:
+        if len(running) == 1 and size < largest:
             continue
         run.grow({at: entrants[at].n_members(size) for at in running})
         for at in running:
             if at not in failures.causes:
                 with failures.charged_to(at, entrants[at].scorer.function):
-                    entrants[at].score_round(size, sizes, parts)
+                    entrants[at].score_round(size, sizes)
         if failures.remaining != entered:
             return {}
         rounds = {at: entrants[at].rounds[size] for at in running}
         leader = max(rounds, key=lambda at: np.nan_to_num(rounds[at].score, nan=-np.inf))
         reached |= dict.fromkeys(running, size)
-        if size < sizes[-1]:
+        if size < largest:
             running = [at for at in running if not rounds[at].is_clearly_behind(rounds[leader])]
     if tol:  # or else no smaller size is chosen
         with failures.charged_to(leader, entrants[leader].scorer.function):

@@ -8,8 +8,8 @@ import numpy as np
 import xarray as xr
 
 from dask_stability.api.results.variables import RESERVED
-from dask_stability.api.search import jackknife
 from dask_stability.api.search.planning import PreparedSearch
+from dask_stability.api.search.scorer import dealt, deviations, standard_error
 from dask_stability.engine import reducing_scheduler
 from dask_stability.errors import InputError
 from dask_stability.reducers.ensembles.choice import (
@@ -108,7 +108,7 @@ def extrapolated(search: PreparedSearch, *, max_estimators: int, tol: float) -> 
         fitted, seconds = run.dataset(n_members), run.seconds()
     if "candidate" not in fitted.dims:
         fitted = fitted.assign_coords(candidate=0)
-    parts = jackknife.dealt(search.request, _N_PARTS, search.request.seed)
+    parts = dealt(search.request, _N_PARTS, search.request.seed)
     found = []
     try:
         found.append(_figures(fitted, sizes, parts))
@@ -148,17 +148,16 @@ def _standings(figures: dict[str, xr.DataArray], tol: float) -> dict[int, Standi
     # GCV scales the training error, and so its standard error. Elsewhere the ratio is 1.
     uncorrected = without_each.mean(axis=1)
     scale = np.abs(curves[:, -1]) / np.where(uncorrected, np.abs(uncorrected), 1)
-    errors = jackknife.standard_error(jackknife.deviations(without_each)) * scale
+    errors = standard_error(deviations(without_each)) * scale
+    sizes = enough_members(curves, tol)
     return {
         int(at): Standing(
             scored_size=curves.shape[1],
             split_scores=-by_split[row],
             standard_error=float(errors[row]),
             curve=curves[row],
-            chosen_size=int(size),
+            chosen_size=int(sizes[row]),
             n_rows_used=int(n_rows[row]),
         )
-        for row, (at, size) in enumerate(
-            zip(risk["candidate"].values, enough_members(curves, tol), strict=True)
-        )
+        for row, at in enumerate(risk["candidate"].values)
     }

@@ -24,14 +24,8 @@ class Scheme(NamedTuple):
     is_subsample: bool = False
 
 
-AUTO, BOOTSTRAP, HALVES, GIVEN, PAIRS, BAGS = (
-    "auto",
-    "bootstrap",
-    "halves",
-    "given",
-    "pairs",
-    "bags",
-)
+AUTO, BOOTSTRAP, HALVES = "auto", "bootstrap", "halves"
+GIVEN, PAIRS, BAGS = "given", "pairs", "bags"  # which ``resampling=`` cannot ask for
 SCHEMES = {
     BOOTSTRAP: Scheme("bootstrap resample", "{units} with replacement", "{units}", Bootstrap),
     HALVES: Scheme(

@@ -20,8 +20,13 @@ from sklearn.utils.random import sample_without_replacement
 
 from dask_stability.errors import InputError
 from dask_stability.study.plan import Array, Cell
-from dask_stability.study.resampling.base import N_TRIALS, Draw, Resampler
-from dask_stability.study.resampling.seeds import legacy_stream, member_seeds
+from dask_stability.study.resampling.base import (
+    N_TRIALS,
+    Draw,
+    Resampler,
+    legacy_stream,
+    member_seeds,
+)
 
 #: The ensembles whose draws are known exactly.
 FORESTS = BaggingRegressor, BaggingClassifier, RandomForestRegressor, RandomForestClassifier
@@ -72,27 +77,22 @@ def _sample(stream: np.random.RandomState, size: int, count: int, replace: bool)
     return np.asarray(sample_without_replacement(size, count, random_state=stream), np.int64)
 
 
+@dataclass(kw_only=True, eq=False)
 class EnsembleBags(Resampler):
     """Each candidate's members, drawn from each split's training rows."""
 
+    ensembles: Sequence[Any]
+    training_rows: Sequence[Array]
+    n_rows: int
+    n_columns: Sequence[Sequence[int]]  # by candidate and split, as earlier steps may change it
+    weights: Array | None
+    n_members: int
+
     trials = range(N_TRIALS)
 
-    def __init__(
-        self,
-        *,
-        name: str,
-        ensembles: Sequence[Any],
-        training_rows: Sequence[Array],
-        n_rows: int,
-        n_columns: Sequence[Sequence[int]],
-        weights: Array | None,
-        n_members: int,
-    ) -> None:
-        """``n_columns`` is by candidate and split, as a pipeline's steps may change it."""
-        self.name, self.ensembles, self.training_rows = name, ensembles, training_rows
-        self.n_rows, self.n_columns, self.weights = n_rows, n_columns, weights
-        roots = {ensemble.random_state for ensemble in ensembles}
-        self.seeds = {root: member_seeds(root, max(n_members, N_TRIALS)) for root in roots}
+    def __post_init__(self) -> None:
+        roots = {ensemble.random_state for ensemble in self.ensembles}
+        self.seeds = {root: member_seeds(root, max(self.n_members, N_TRIALS)) for root in roots}
 
     def draws(self, cell: Cell, refits: Sequence[int]) -> list[Draw]:
         ensemble, split = self.ensembles[cell[0]], cell[1] if len(cell) > 1 else 0

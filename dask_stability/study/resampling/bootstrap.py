@@ -7,8 +7,7 @@ import numpy as np
 
 from dask_stability.errors import InputError
 from dask_stability.study.plan import ORIGINAL, Array
-from dask_stability.study.resampling.base import N_TRIALS, RowResampler
-from dask_stability.study.resampling.seeds import SEED_LIMIT, legacy_stream
+from dask_stability.study.resampling.base import N_TRIALS, SEED_LIMIT, RowResampler, legacy_stream
 from dask_stability.study.resampling.units import Units
 
 _FEW_SEEDS = 500  # NumPy checks these in milliseconds, which is not worth importing Numba for

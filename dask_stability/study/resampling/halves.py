@@ -3,14 +3,20 @@
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass, field
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 
 from dask_stability.errors import InputError, RefitError
 from dask_stability.study.plan import ORIGINAL, Array, Cell
-from dask_stability.study.resampling.base import N_TRIALS, Draw, Resampler, RowResampler, Stacked
-from dask_stability.study.resampling.seeds import pair_stream
+from dask_stability.study.resampling.base import (
+    N_TRIALS,
+    Draw,
+    Resampler,
+    RowResampler,
+    Stacked,
+    pair_stream,
+)
 from dask_stability.study.resampling.units import Units
 
 _MOST_DEALS = 100  # of one pair. At any size that is allowed, most deals succeed
@@ -25,12 +31,6 @@ class Half:
     refit: int
     n_redeals: int  # deals of its pair that were discarded
     held_out: Array = field(compare=False)  # by row, whether it is in neither half
-
-
-class _Pair(NamedTuple):
-    halves: list[Array]
-    held_out: Array
-    n_redeals: int
 
 
 def _deal(units: Units, size: int, random: np.random.Generator) -> list[Array]:
@@ -130,12 +130,13 @@ class Halves(Resampler):
             draws.append(Draw(refit, rows, own_counts, key))
         return Stacked(draws, counts)
 
-    def _pair(self, size: int, pair: int) -> _Pair:
+    def _pair(self, size: int, pair: int) -> tuple[list[Array], Array, int]:
+        """The rows of both halves, a mask of those in neither, and the deals discarded."""
         random = pair_stream(self.seed, size, pair)
         for n_redeals in range(_MOST_DEALS):
             halves = _deal(self.units, size, random)
             if not any(map(self.units.has_one_class, halves)):
                 held_out = np.ones(self.units.n_rows, bool)
                 held_out[np.concatenate(halves)] = False
-                return _Pair(halves, held_out, n_redeals)
+                return halves, held_out, n_redeals
         raise RefitError(f"none of {_MOST_DEALS} deals gave both halves two classes")

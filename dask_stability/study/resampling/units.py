@@ -93,12 +93,7 @@ class Units:
         """The units that hold anything but the commonest class; or the event, if that is fewer."""
         if self.codes is None:
             return None
-        if self.event is None:
-            return self._n_beside_commonest(self.codes)
-        is_event = (self.codes == self.event).astype(np.int64)
-        return self._n_beside_commonest(is_event)
-
-    def _n_beside_commonest(self, codes: Array) -> int:
+        codes = self.codes if self.event is None else (self.codes == self.event).astype(np.int64)
         ordered = codes[self._members]
         least = np.minimum.reduceat(ordered, self._starts)
         most = np.maximum.reduceat(ordered, self._starts)
