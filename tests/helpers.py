@@ -14,7 +14,7 @@ from scipy.special import expit
 from sklearn.base import BaseEstimator, RegressorMixin
 
 import dask_stability as dst
-from dask_stability.store import Entry
+from dask_stability.store.manifest import Entry
 
 ROOT = Path(__file__).parent.parent
 

@@ -21,7 +21,8 @@ from dask_stability.errors import InputError, RecordError
 from dask_stability.fitting.job import Job
 from dask_stability.fitting.recording import FeatureAxis, Recording
 from dask_stability.fitting.refit import Refit
-from dask_stability.store import Backend, Manifest
+from dask_stability.store.backends import Backend
+from dask_stability.store.manifest import Manifest
 from dask_stability.study.disclosure import public
 from dask_stability.study.plan import OF_ORIGINAL
 from dask_stability.study.rare import n_rare_texts

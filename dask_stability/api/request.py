@@ -17,7 +17,7 @@ from dask_stability.errors import InputError, check_option, is_column
 from dask_stability.fitting import inner_cv
 from dask_stability.fitting.job import Job
 from dask_stability.fitting.refit import Refit
-from dask_stability.store import Backend
+from dask_stability.store.backends import Backend
 from dask_stability.study import grid, models, outcomes, users_code
 from dask_stability.study.disclosure import public
 from dask_stability.study.fingerprint import UNSEEN, describe, is_users

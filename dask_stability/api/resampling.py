@@ -18,7 +18,9 @@ from dask_stability.fitting.copies import known_leaks, may_leak, searches_folds
 from dask_stability.fitting.job import FitSet, Job
 from dask_stability.fitting.recorders import Recorder
 from dask_stability.reducers.out_of_bag import own_row_pull
-from dask_stability.store import Backend, Entry, Manifest, Selection
+from dask_stability.store.backends import Backend
+from dask_stability.store.manifest import Entry, Manifest
+from dask_stability.store.tensor import Selection
 from dask_stability.study.fingerprint import describe
 from dask_stability.study.plan import ORIGINAL, OWN_FIT, Array, Cell
 from dask_stability.study.resampling import AUTO, BOOTSTRAP, HALVES, SCHEMES

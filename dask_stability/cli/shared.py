@@ -12,7 +12,8 @@ import dask_stability as dst
 from dask_stability.cli.advice import in_own_words
 from dask_stability.errors import InputError
 from dask_stability.report.sections import Page
-from dask_stability.store import Manifest, open_backend
+from dask_stability.store.backends import open_backend
+from dask_stability.store.manifest import Manifest
 
 
 def client(address: str | None) -> AbstractContextManager[Any]:

@@ -22,8 +22,7 @@ from dask_stability.study.resampling.bags import (
     shows_its_draws,
     with_one_member,
 )
-from dask_stability.study.resampling.base import Draw
-from dask_stability.study.resampling.seeds import SEED_LIMIT
+from dask_stability.study.resampling.base import SEED_LIMIT, Draw
 from dask_stability.study.sample import Sample
 from dask_stability.study.tables import take
 

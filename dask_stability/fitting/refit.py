@@ -33,15 +33,14 @@ from dask_stability.kernels import Features, UsersFeatures, last_step
 from dask_stability.kernels.base import require_defaults
 from dask_stability.kernels.preparation import Head
 from dask_stability.study.fingerprint import describe, digest
+from dask_stability.study.follow_up import has_cox_model
 from dask_stability.study.function_model import FunctionModel
 from dask_stability.study.models import Model, weight_keyword
 from dask_stability.study.parts import Path, assign, follow, fresh, parts, tried_values
 from dask_stability.study.plan import ORIGINAL, Array
 from dask_stability.study.resampling.bags import FORESTS
-from dask_stability.study.resampling.base import Draw, InnerCV
-from dask_stability.study.resampling.seeds import refit_seeds
+from dask_stability.study.resampling.base import Draw, InnerCV, refit_seeds
 from dask_stability.study.resampling.splits import GROUP_SPLITTERS
-from dask_stability.study.survival_curves import has_cox_model
 from dask_stability.study.tables import Table, as_pandas, is_pandas, take
 
 _RANDOM_FORESTS = RandomForestClassifier, RandomForestRegressor

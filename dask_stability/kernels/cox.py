@@ -10,11 +10,10 @@ import numpy as np
 from dask_stability.attributes import Attributes
 from dask_stability.kernels.base import Fitted, Kernel, require_defaults, unknown_value
 from dask_stability.kernels.features import Features
-from dask_stability.study.follow_up import FollowUp
+from dask_stability.study.follow_up import FollowUp, proportional_risks
 from dask_stability.study.plan import Array
 from dask_stability.study.resampling.base import Draw
 from dask_stability.study.sample import Sample
-from dask_stability.study.survival_curves import proportional_risks
 from dask_stability.study.tables import as_pandas
 
 #: Of the Hessian, with columns in units of their spread. Beyond it, rounding decides the step.

@@ -23,8 +23,8 @@ from dask_stability.reducers.sample_size.pairs import (
     redealt_share,
     variation_over_points,
 )
-from dask_stability.store import Selection
 from dask_stability.store.encoding import point_coordinates, to_index
+from dask_stability.store.tensor import Selection
 from dask_stability.study import grid
 from dask_stability.study.fingerprint import join
 from dask_stability.study.plan import OWN_FIT, Array, Candidate, CaughtWarning

@@ -11,7 +11,7 @@ import xarray as xr
 
 from dask_stability.api.results.variables import OF_A_RECORDING
 from dask_stability.attributes import BEST_PARAMS, COEFFICIENTS, IMPORTANCES, KINDS, NODES, SPLITS
-from dask_stability.store import Selection
+from dask_stability.store.tensor import Selection
 from dask_stability.study.grid import literal
 from dask_stability.study.plan import OF_ORIGINAL, ORIGINAL, Array
 

@@ -19,7 +19,8 @@ from dask_stability.api.results.datasets import (
 from dask_stability.docstrings import documented
 from dask_stability.errors import InputError, StoreError, warn
 from dask_stability.reducers.sample_size.pairs import paired
-from dask_stability.store import ZarrTensor, open_backend
+from dask_stability.store.backends import open_backend
+from dask_stability.store.zarr_tensor import ZarrTensor
 
 
 @documented

@@ -24,7 +24,7 @@ from dask_stability.reducers.ensembles.choice import ESTIMATES
 from dask_stability.reducers.ensembles.gcv import NO_WEIGHTS
 from dask_stability.reducers.ensembles.members import GROUPS_REFUSED
 from dask_stability.reducers.ensembles.risk import REMEDY, objection
-from dask_stability.store import Manifest
+from dask_stability.store.manifest import Manifest
 from dask_stability.study import tables
 from dask_stability.study.disclosure import Redactor, spell
 from dask_stability.study.outcomes import Numbers, Probabilities

@@ -24,8 +24,7 @@ from dask_stability.kernels.histogram.layout import (
     SQUARED_ERROR,
 )
 from dask_stability.study.plan import Array
-from dask_stability.study.resampling.base import MOST_ROWS_UNSTOPPED, Draw
-from dask_stability.study.resampling.seeds import legacy_stream
+from dask_stability.study.resampling.base import MOST_ROWS_UNSTOPPED, Draw, legacy_stream
 from dask_stability.study.sample import Sample
 
 _EPSILON = np.finfo(np.float64).eps

@@ -18,7 +18,7 @@ from dask_stability.kernels.logistic import lbfgs, liblinear, newton, saga
 from dask_stability.kernels.logistic.loss import room_for
 from dask_stability.kernels.logistic.problem import LogitBag
 from dask_stability.study.plan import Array
-from dask_stability.study.resampling.seeds import SEED_LIMIT, legacy_stream
+from dask_stability.study.resampling.base import SEED_LIMIT, legacy_stream
 
 #: 1.10 names the penalty ``alpha``, and weighs rows in other ways than 1.9 did.
 HAS_ALPHA = "alpha" in LogisticRegression().get_params()

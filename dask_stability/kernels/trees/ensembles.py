@@ -34,8 +34,7 @@ from dask_stability.kernels.trees.tree import (
 from dask_stability.study.plan import Array
 from dask_stability.study.resampling import twister
 from dask_stability.study.resampling.bags import Bag, bag_of, draws_a_share, is_bagging, member_of
-from dask_stability.study.resampling.base import Draw
-from dask_stability.study.resampling.seeds import SEED_LIMIT, legacy_stream, member_seeds
+from dask_stability.study.resampling.base import SEED_LIMIT, Draw, legacy_stream, member_seeds
 from dask_stability.study.sample import Sample
 
 _ENSEMBLE = {"n_estimators": is_count, "bootstrap": is_flag, "oob_score": is_flag}
