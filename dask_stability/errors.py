@@ -1,5 +1,6 @@
 """The errors and warnings that the library raises on its own account."""
 
+import contextlib
 import inspect
 import os
 import traceback
@@ -75,7 +76,7 @@ def warn(text: str, category: type[Warning] = StabilityWarning) -> None:
     """Give a warning at the line of the user's own call, however deep in the package it arises."""
     package, level = str(PurePath(__file__).parent), 1
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        if not frame.f_code.co_filename.startswith(package + os.sep):
+        if not frame.f_code.co_filename.startswith((package + os.sep, contextlib.__file__)):
             break
         level += 1
     warnings.warn(text, category, stacklevel=level)

@@ -22,6 +22,7 @@ from dask_stability.reducers.instability.summary import FIGURES, in_terms_of_ris
 from dask_stability.reducers.structure import feature_stability
 from dask_stability.reducers.validation.performance import validation_of_scores
 from dask_stability.reducers.views import HoldsDataset, event_of, study_of
+from dask_stability.study.outcomes import Margins
 
 #: The dimensions that a table's rows may run along, outermost first, and their names there.
 _LEVELS = {"candidate": "model", "output": "output", "group": "group", "score": "score"}
@@ -124,11 +125,6 @@ class Audit(HoldsDataset):
     dataset : xarray.Dataset
         From `bootstrap_predictions`, or a selection of another audit's ``dataset``.
 
-    Attributes
-    ----------
-    dataset : xarray.Dataset
-        Every refit's predictions, lazily. Functions that take this take the audit itself too.
-
     Examples
     --------
     $diabetes
@@ -142,7 +138,14 @@ class Audit(HoldsDataset):
         if kind != "audit":
             got = f"a {kind}, which open_predictions reads" if kind else type(dataset).__name__
             raise InputError(f"This needs the Dataset or the store of an audit; got {got}.")
-        self.dataset = dataset
+        if not {"refit", "point"} <= set(dataset.dims):
+            raise InputError("An audit needs refits and points. Select them with slices or lists.")
+        self._dataset = dataset
+
+    @property
+    def dataset(self) -> xr.Dataset:
+        """Every refit's predictions, lazily. Functions that take this take the audit itself too."""
+        return self._dataset
 
     @documented
     def summary(self, by: Any = None) -> pd.DataFrame:
@@ -184,7 +187,7 @@ class Audit(HoldsDataset):
             A row for each score: the corrected ``estimate``, its interval from ``lower`` to
             ``upper``, and the ``apparent`` score on the training rows. Several models also get
             their ``difference`` from the reference, with its interval. ``attrs["method"]`` names
-            the correction.
+            the correction. If no event is known, ``class`` says which of two was taken.
         """
         validation, names = validation_of_scores(
             self.dataset,
@@ -201,7 +204,8 @@ class Audit(HoldsDataset):
             found = found.sel(score=[name for name in names if not BY_NAME[name].needs_all_rows])
         differences = "difference", "difference_lower", "difference_upper"
         columns = ["estimate", "lower", "upper", "apparent", *differences]
-        return self._table(found.rename(corrected="estimate"), columns, method=used)
+        table = self._table(found.rename(corrected="estimate"), columns, method=used)
+        return self._with_class(table, found) if class_label is None else table
 
     def cases(self) -> pd.DataFrame:
         """Tabulate each case's prediction, and how far the refits move it.
@@ -215,7 +219,7 @@ class Audit(HoldsDataset):
             prediction is the mean of the refits that left the case out.
 
             A risk is that of the event. If none is known, ``class`` says whose it is: the second
-            of two, or each of several in turn.
+            of two, or each of several in turn. A margin's class is always given.
         """
         figures = case_figures(self.dataset).compute()
         table = self._table(figures, _OF_A_CASE)
@@ -224,10 +228,7 @@ class Audit(HoldsDataset):
             return (
                 table.astype({"prediction": self.dataset["original"].dtype}) if is_whole else table
             )
-        is_one_risk = study_of(self.dataset).outcome.has_risks and "classes" not in figures.dims
-        if is_one_risk and event_of(self.dataset).source == EventSource.UNKNOWN:
-            table["class"] = figures["classes"].item()
-        return table
+        return self._with_class(table, figures)
 
     @documented
     def features(self, recorded: str | None = None) -> pd.DataFrame:
@@ -285,11 +286,23 @@ class Audit(HoldsDataset):
 
         return audit_display(self.dataset)
 
+    def _with_class(self, table: pd.DataFrame, figures: xr.Dataset) -> pd.DataFrame:
+        """Name the one class that these figures are about, where the reader could not know it."""
+        study = study_of(self.dataset)
+        if study.outcome is Margins and study.n_classes == 2 and "prediction" in table:
+            return table.assign(**{"class": self.dataset["classes"].values[-1]})
+        is_of_one = "classes" in figures.coords and figures["classes"].ndim == 0
+        if is_of_one and event_of(self.dataset).source == EventSource.UNKNOWN:
+            return table.assign(**{"class": figures["classes"].item()})
+        return table
+
     def _table(self, figures: xr.Dataset, columns: Sequence[Any], **attrs: Any) -> pd.DataFrame:
         """Those of the columns that there are, with a row for each combination of labels."""
         names = [name for name in columns if name in figures]
         sizes = {dim: figures.sizes[dim] for dim in _LEVELS if dim in figures[names].dims}
         title = study_of(self.dataset).model.partition("(")[0]
+        if "settings" in figures.coords and "candidate" not in sizes:  # one that was selected
+            title = figures["settings"].item()
         levels = [] if sizes else [pd.Index([title], name="model")]
         for dim, at in zip(sizes, np.indices(list(sizes.values())), strict=True):
             index = pd.Index(figures["settings"]) if dim == "candidate" else figures.get_index(dim)
@@ -301,15 +314,29 @@ class Audit(HoldsDataset):
         return table
 
 
+def _one(dataset: xr.Dataset, what: str, name: Any) -> xr.Dataset:
+    """The model or the output of this name; with None, all of them."""
+    if name is None:
+        return dataset
+    dim, labels = ("candidate", "settings") if what == "model" else (what, what)
+    names = dataset[labels].values.tolist() if dim in dataset.dims else []
+    if not np.isscalar(name) or name not in names:
+        raise InputError(f"{what} must be one of the audit's {what}s, {names}; got {name!r}.")
+    return dataset.isel({dim: names.index(name)})
+
+
 def _plot_by(function: str, shows: str) -> Callable[..., Any]:
     """A method of `Plots`. The function is looked up only when called, as Matplotlib is slow."""
 
-    def method(plots: "Plots", ax: Any = None, *, model: Any = None, **options: Any) -> Any:
-        return getattr(dask_stability, function)(plots._of_model(model), ax=ax, **options)
+    def method(
+        plots: "Plots", ax: Any = None, *, model: Any = None, output: Any = None, **options: Any
+    ) -> Any:
+        chosen = _one(_one(plots._dataset, "model", model), "output", output)
+        return getattr(dask_stability, function)(chosen, ax=ax, **options)
 
     method.__doc__ = (
-        f"Plot {shows}, and return the axes.\n\n``model`` names one of several models, as the "
-        f"tables do. Other options are those of `{function}`."
+        f"Plot {shows}, and return the axes.\n\n``model`` and ``output`` name one of several, "
+        f"as the tables do. Other options are those of `{function}`."
     )
     return method
 
@@ -330,13 +357,3 @@ class Plots:
     convergence = _plot_by("plot_convergence", "MAPE as refits are added")
     features = _plot_by("plot_feature_stability", "how the refits use each predictor")
     __call__ = predictions
-
-    def _of_model(self, model: Any) -> xr.Dataset:
-        if model is None:
-            return self._dataset
-        names = (
-            self._dataset["settings"].values.tolist() if "candidate" in self._dataset.dims else []
-        )
-        if not isinstance(model, str) or model not in names:
-            raise InputError(f"model must be one of the audit's models, {names}; got {model!r}.")
-        return self._dataset.isel(candidate=names.index(model))

@@ -149,7 +149,8 @@ class FrontierTable(pd.DataFrame):
     def _page(self) -> Any:
         from dask_stability.report.search import frontier_display  # it imports Matplotlib
 
-        return frontier_display(self.copy())
+        has_risks = self._facts.get("prediction_method") == "predict_proba"
+        return frontier_display(self.copy(), has_risks=has_risks)
 
     def __repr__(self) -> str:
         return "\n\n".join(filter(None, [self._page().text(), super().__repr__()]))

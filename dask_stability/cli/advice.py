@@ -12,12 +12,15 @@ from dask_stability.errors import InputError
 _PROGRAM = "dask-stability"
 #: The running command's options, by the names of the library's arguments that they set.
 OPTIONS: dict[str, str] = {}
-#: Quoted text and a model's own parameters, which are the user's; or an argument and any value.
+#: What is the user's: quoted text, a model's parameters, a path, or an error of their own code,
+#: which our advice may follow. Or else an argument, with any value or verb.
 _ARGUMENT = re.compile(
-    r"(?P<users>(?<![\w=])'[^']*'|\b[A-Z]\w*\(.*\))"
+    r"(?P<users>(?<![\w=])'[^']*'|\b[A-Z]\w*\(.*\)|\S*/\S*"
+    r"|\w+(?:Error|Exception): .*?(?= Finished refits| To count such|$))"
     r"|(?<![\w.-])(?P<name>\w+)(?P<value>=(?:'[^']*'|[\w.]*\w)?)?"
-    r"(?P<verb> (?:must|may|has|is for) )?"
+    r"(?P<verb>(?: (?:must|may|has|is|was|\(\w+\))|,) )?"
 )
+_BEFORE = "holds another run: ", "differs; "  # an argument that does not match a store's
 
 
 def in_own_words(message: str) -> str:
@@ -26,7 +29,8 @@ def in_own_words(message: str) -> str:
     def respelled(found: re.Match[str]) -> str:
         name, value, verb = found["name"], found["value"] or "", found["verb"] or ""
         # A plain word, such as "horizon", is an argument only where it is used as one.
-        if name not in OPTIONS or not (value or "_" in name or (verb and found.start() == 0)):
+        is_subject = verb and (found.start() == 0 or message[: found.start()].endswith(_BEFORE))
+        if name not in OPTIONS or not (value or "_" in name or is_subject):
             return found[0]
         option, value = OPTIONS[name], value[1:].strip("'")
         if value == "False":

@@ -96,6 +96,8 @@ def class_named(option: str, text: str | None, classes: list[Any]) -> Any:
     """The class that was typed, even in lower case, or as 1 for 1.0."""
     if text is None:
         return None
+    if not classes:
+        raise InputError(f"{option} names a class, but the target is a quantity. Leave it out.")
     by_text = {f"{label:g}": label for label in classes if isinstance(label, float)}
     by_text |= {str(label).lower(): label for label in classes}
     by_text |= {str(label): label for label in classes}
@@ -107,8 +109,6 @@ def _event_class(
 ) -> Any:
     """The class that --event names. A --threshold is checked against it before the run."""
     classes = np.unique(y).tolist() if task == "categorical" else []
-    if event_text is not None and not classes:
-        raise InputError("--event names a class, but the target is a quantity. Leave it out.")
     event = class_named("--event", event_text, classes)
     if threshold is None:
         return event

@@ -21,8 +21,9 @@ Command = Callable[..., None]
 _LONGEST_ERROR = 700  # characters; some libraries put a whole table into their message
 #: The library's arguments that an option of another name sets.
 _OWN_NAMES = {"random_state": "seed", "class_label": "event", "param_grid": "grid"}
-_OWN_NAMES |= {"y": "target", "y_train": "target"}
+_OWN_NAMES |= {"y": "target", "y_train": "target", "thresholds": "threshold"}
 _NO_OPTIONS = {"X": "the table", "X_train": "the table", "open_predictions": "the report command"}
+_NO_OPTIONS |= {"stability_curve": "the size command", "required_sample_size": "--mape"}
 _INTERRUPTED = 128 + signal.SIGINT  # the exit code that shells give
 
 

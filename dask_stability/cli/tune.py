@@ -7,7 +7,7 @@ from typing import Any
 import click
 import numpy as np
 import pandas as pd
-from sklearn.dummy import DummyClassifier
+from sklearn.dummy import DummyClassifier, DummyRegressor
 from sklearn.ensemble import BaggingClassifier, BaggingRegressor
 from sklearn.pipeline import make_pipeline
 
@@ -116,13 +116,16 @@ def _for_the_scorer(y: pd.Series, task: str, scoring: str | None, event: str | N
         if len(classes) != 2:
             raise InputError("In tune, --event names one of two classes. Leave it out.")
         y = (y == class_named("--event", event, classes)).astype(int)
-    if scoring is not None and classes:
+    if scoring is not None:
+        dummy = DummyClassifier() if classes else DummyRegressor()
         try:
             with warnings.catch_warnings(action="ignore"):
-                as_scorer(scoring, has_weights=False)(DummyClassifier().fit(y, y), y, y)
-        except ValueError as error:
+                as_scorer(scoring, has_weights=False)(dummy.fit(y, y), y, y)
+        except (ValueError, AttributeError) as error:  # the second, if it needs probabilities
             advice = "Choose one for several classes, such as roc_auc_ovr, f1_macro or neg_log_loss"
-            if len(classes) == 2:
+            if not classes:
+                advice = "Choose one for a quantity, such as r2 or neg_mean_absolute_error"
+            elif len(classes) == 2:
                 advice = f"If it needs the event, pass --event, one of {classes}"
             raise InputError(
                 f"--scoring {scoring} cannot score this target ({error}). {advice}."
@@ -177,7 +180,7 @@ def _as_it_takes(estimator: Any, param_grid: Any, X: pd.DataFrame, y: pd.Series)
             return table
     raise InputError(
         f"The model cannot be fitted to the table as it is ({causes[0]}), nor with its text "
-        f"encoded and its gaps filled ({causes[1]})."
+        f"encoded and missing numbers filled in ({causes[1]})."
     )
 
 

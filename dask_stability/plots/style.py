@@ -76,6 +76,9 @@ def one_model(audit: xr.Dataset, keep: str | None = None) -> xr.Dataset:
     return only_one_along(audit, dims - {keep})
 
 
+_CHOSEN_BY = {"candidate": "model", "output": "output"}
+
+
 def only_one_along(result: xr.Dataset, dims: Iterable[Any]) -> xr.Dataset:
     """Drop these dimensions, or ask the user to choose where one has several values."""
     for dim in sorted(dims):
@@ -85,7 +88,7 @@ def only_one_along(result: xr.Dataset, dims: Iterable[Any]) -> xr.Dataset:
             raise InputError(
                 f"The audit has {result.sizes[dim]} values along {dim!r}. Choose one, as in "
                 f"audit.{choice}"
-                + ("; or from an Audit, with model=." if dim == "candidate" else ".")
+                + (f"; or in Audit.plot, with {_CHOSEN_BY[dim]}=." if dim in _CHOSEN_BY else ".")
             )
         result = result.squeeze(dim)
     return result

@@ -1,5 +1,6 @@
 """Ask a result for its study, its event and its arrays, or say what it lacks."""
 
+from abc import ABC, abstractmethod
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -37,10 +38,12 @@ class OneNumber(NamedTuple):
     event: Any  # the class whose probability they are, or None
 
 
-class HoldsDataset:
+class HoldsDataset(ABC):
     """A handle on a run, such as an `Audit`. Whatever takes its Dataset takes it too."""
 
-    dataset: xr.Dataset
+    @property
+    @abstractmethod
+    def dataset(self) -> xr.Dataset: ...
 
 
 Result = xr.Dataset | HoldsDataset
@@ -107,7 +110,7 @@ class Event(NamedTuple):
         if result and self.source == EventSource.UNKNOWN:
             raise InputError(
                 f"{result} depends on which class is the event, and the labels {self.classes} do "
-                "not say. Pass class_label= here, or event= to bootstrap_predictions."
+                "not say. Pass class_label= here, or event= to the audit."
             )
         return self.label
 

@@ -50,7 +50,7 @@ def audit_report(audit: xr.Dataset, *, class_label: Any, threshold: Any, by: Any
     if {"refit", "point"} & set(audit["task"].dims):
         raise InputError("For a report, select refits and points with isel or sel, not with where.")
     events = choose_events(audit, class_label)
-    contents = _Contents(
+    wanted = _Wanted(
         events=events,
         class_label=class_label,
         threshold=choose_threshold(audit, events, threshold),
@@ -58,7 +58,7 @@ def audit_report(audit: xr.Dataset, *, class_label: Any, threshold: Any, by: Any
         has_attributes=True,
         is_whole=True,
     )
-    page = _page(audit, contents)
+    page = _page(audit, wanted)
     done = {name: fact for section in page.sections for name, fact in section.done.items()}
     return page.showing(
         data_section(audit, class_label),
@@ -71,19 +71,19 @@ def audit_report(audit: xr.Dataset, *, class_label: Any, threshold: Any, by: Any
 def audit_printout(audit: xr.Dataset, *, threshold: Any = None, by: Any = None) -> Page:
     """For a terminal. Of what was recorded, only a model's selection or its splits is shown."""
     events = choose_events(audit, None)
-    contents = _Contents(
+    wanted = _Wanted(
         events=events,
         threshold=None if threshold is None else choose_threshold(audit, events, threshold),
         by=by,
         has_attributes="best_params" in audit or "split_feature" in audit,
     )
-    return _page(audit, contents)
+    return _page(audit, wanted)
 
 
 def audit_display(audit: xr.Dataset) -> Page:
     """The findings, the scores and one plot; of a preview, if the audit is large."""
     audit, caveats = preview(audit)
-    page = _page(audit, _Contents(events=choose_events(audit, None), has_main_plot=True))
+    page = _page(audit, _Wanted(events=choose_events(audit, None), has_main_plot=True))
     has_several = audit.sizes.get("candidate", 1) > 1
     topics = ("Models side by side", "Candidates") if has_several else ("Performance",)
     tables = [replace(s, notes=[]) for s in page.sections if s.title.startswith(topics)]
@@ -98,7 +98,7 @@ def audit_display(audit: xr.Dataset) -> Page:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Contents:
+class _Wanted:
     """What is wanted beside instability and the scores."""
 
     events: Events
@@ -114,11 +114,11 @@ def _first_outputs(audit: xr.Dataset) -> xr.Dataset:
     return audit.isel(output=slice(_MOST_OUTPUTS), missing_dims="ignore")
 
 
-def _page(audit: xr.Dataset, contents: _Contents) -> Page:
+def _page(audit: xr.Dataset, wanted: _Wanted) -> Page:
     is_validated = study_of(audit).design.at_training_rows
     title = "Validation and stability" if is_validated else "Prediction stability"
     described = _first_outputs(audit)
-    comparisons, of_each = _drafts(described, contents)
+    comparisons, of_each = _drafts(described, wanted)
     sections = finish(described, of_each + comparisons)  # each model's own findings lead the page
     page = Page.of(title, sections).showing(*sections[len(of_each) :], *sections[: len(of_each)])
     if audit.sizes.get("output", 1) > _MOST_OUTPUTS:
@@ -126,9 +126,9 @@ def _page(audit: xr.Dataset, contents: _Contents) -> Page:
     return page
 
 
-def _drafts(audit: xr.Dataset, contents: _Contents) -> tuple[list[Draft], list[Draft]]:
+def _drafts(audit: xr.Dataset, wanted: _Wanted) -> tuple[list[Draft], list[Draft]]:
     """The sections that compare models, and those about each model."""
-    class_label, is_whole = contents.class_label, contents.is_whole
+    class_label, is_whole = wanted.class_label, wanted.is_whole
     positions = {"candidate": candidates_shown(audit)} if "candidate" in audit.dims else {}
     shown = audit.isel(positions)
     summary = instability(audit, [*FIGURES, "mape_per_point", "mape_per_refit"])
@@ -143,18 +143,18 @@ def _drafts(audit: xr.Dataset, contents: _Contents) -> tuple[list[Draft], list[D
             validated = attempt(validate, shown, class_label, method, with_curves=is_whole)
         of_all = None
     overall = validated if is_refusal(validated) else validated.scores
-    n_plots = None if is_whole else int(contents.has_main_plot)
+    n_plots = None if is_whole else int(wanted.has_main_plot)
     drafts = []
-    for subject in subjects(shown, contents.events):
+    for subject in subjects(shown, wanted.events):
         own_summary = summary.isel(positions).isel(subject.position)
         drafts.append(instability_draft(subject, own_summary, n_plots=n_plots))
         if not is_refusal(validated):
             drafts.append(performance_draft(subject, validated))
-        drafts += classification_drafts(subject, contents.threshold)
-        drafts += inside_drafts(subject) if contents.has_attributes else []
-        if contents.by is not None:
+        drafts += classification_drafts(subject, wanted.threshold)
+        drafts += inside_drafts(subject) if wanted.has_attributes else []
+        if wanted.by is not None:
             drafts.append(
-                subgroups_draft(subject, contents.by, class_label, overall, contents.threshold)
+                subgroups_draft(subject, wanted.by, class_label, overall, wanted.threshold)
             )
         drafts += [least_stable_draft(subject, own_summary)] if is_whole else []
     if is_refusal(validated):

@@ -1,7 +1,6 @@
 """What a report says about a curve. Every clause of its methods is true of the run at hand."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -25,6 +24,7 @@ from dask_stability.report.methods import software
 from dask_stability.report.sections import Page, Picture, Section
 from dask_stability.report.subject import has_named_models, preview
 from dask_stability.report.wording import (
+    SUMMED_OVER_CLASSES,
     counted,
     listed,
     number,
@@ -33,10 +33,7 @@ from dask_stability.report.wording import (
     with_interval,
 )
 
-_HOW_TO_GO_ON = (
-    "In brackets are Monte Carlo standard errors. The curve is an xarray Dataset, and "
-    "required_sample_size gives the rows that a target needs."
-)
+_HOW_TO_GO_ON = "The curve is an xarray Dataset; required_sample_size gives a target's rows."
 _MOST_FINDINGS = 6  # a larger grid is left to the tables
 
 
@@ -45,8 +42,9 @@ def curve_display(curve: xr.Dataset) -> Page:
     curve, caveats = preview(curve)
     page = curve_report(curve, None)
     pictures, table = page.sections[:2]
-    sections = [replace(table, notes=[_HOW_TO_GO_ON]), Section("", pictures=pictures.pictures[:1])]
-    return Page(page.title, page.findings + caveats, sections)
+    table.notes.append(_HOW_TO_GO_ON)
+    picture = Section("", pictures=pictures.pictures[:1])
+    return Page(page.title, page.findings + caveats, [table, picture])
 
 
 def curve_report(curve: xr.Dataset, target: float | None) -> Page:
@@ -136,7 +134,7 @@ def _table(curve: xr.Dataset, lines: list[Line]) -> Section:
     if study_of(curve).outcome.has_labels:
         pairwise = "how often two fits disagree"
     elif study_of(curve).outcome.has_risks:
-        pairwise += ", summed over classes"
+        pairwise += f", {SUMMED_OVER_CLASSES}"
     note = (
         "In brackets are Monte Carlo standard errors: what other pairs from the same data would "
         f"change. Pairwise instability is {pairwise}."

@@ -14,6 +14,7 @@ from dask_stability.plots.audit import convergence, mape_by_prediction, predicti
 from dask_stability.plots.style import Sketch
 from dask_stability.reducers import views
 from dask_stability.reducers.instability.intervals import as_thresholds, instability_interval
+from dask_stability.reducers.instability.summary import mape_of_each_class
 from dask_stability.reducers.views import study_of
 from dask_stability.report import data, wording
 from dask_stability.report.sections import (
@@ -69,8 +70,12 @@ def _sketches(subject: Subject, summary: xr.Dataset) -> Iterator[tuple[str, Any]
 
 
 def least_stable_draft(subject: Subject, summary: xr.Dataset) -> Draft:
+    mape, audit = summary["mape_per_point"], subject.audit
+    if study_of(audit).outcome.has_risks and study_of(audit).n_classes > 2:
+        of_event = views.one_class(audit, subject.events.labels[0])
+        mape = mape_of_each_class(of_event, "mape_per_point")
     write = partial(_write_least_stable, subject)
-    return Draft(subject.title("Least stable cases"), [summary["mape_per_point"].data], write)
+    return Draft(subject.title("Least stable cases"), [mape.data], write)
 
 
 def _write_least_stable(subject: Subject, section: Section, mape: Any) -> Section:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import xarray as xr
 
 from dask_stability.errors import InputError
@@ -111,7 +112,10 @@ def performance_draft(subject: Subject, validated: Validated) -> Draft:
     def write(section: Section, scores: xr.Dataset, *computed: Any) -> Section:
         names = wording.in_order(scores)
         scores, headline = scores.sel(score=names), names[0]
-        section.text = f"{_APPARENT} {_METHODS[scores['method'].item()]}"
+        audit, method = subject.audit, _METHODS[scores["method"].item()]
+        if study_of(audit).design.scheme.is_subsample:
+            method = method.replace("cannot be trusted here", "needs bootstrap resamples")
+        section.text = f"{_APPARENT} {method} {_about_classes(audit, scores)}".rstrip()
         section.columns = ["Score", "Apparent", "Corrected (95% CI)"]
         for name in names:
             score = scores.sel(score=name)
@@ -135,15 +139,18 @@ def performance_draft(subject: Subject, validated: Validated) -> Draft:
     return Draft(subject.title("Performance"), needs, write)
 
 
+def _about_classes(audit: xr.Dataset, scores: xr.Dataset) -> str:
+    outcome = study_of(audit).outcome
+    if outcome.is_censored:
+        return "Harrell's C covers all follow-up; the other scores are at the horizon."
+    if outcome.has_risks and "classes" in scores.coords:
+        return f"Risks are those of the class {scores['classes'].item()}."
+    return "The Brier score is summed over all classes." * outcome.has_risks
+
+
 def _notes(audit: xr.Dataset, scores: xr.Dataset) -> Iterator[str]:
     """How to read the table, as far as a reader could go wrong."""
-    present, outcome = wording.in_order(scores), study_of(audit).outcome
-    if outcome.is_censored:
-        yield "Harrell's C covers all follow-up; the other scores are at the horizon."
-    elif "classes" in scores.coords and outcome.has_risks:
-        yield f"Risks are those of the class {scores['classes'].item()}."
-    elif outcome.has_risks:
-        yield "The Brier score is summed over all classes."
+    present = wording.in_order(scores)
     if "observed_expected" in present:
         yield (
             "The intercept is fitted together with the slope, and calibration-in-the-large with "
@@ -224,12 +231,29 @@ def _write_overview(
     columns[pairwise] = [*map(number, summary["pairwise_mean"].values)]
     if len(candidates_shown(audit)) == 1:
         which = "best scorer" if "score" in audit.data_vars else "first"
-        text.append(f"The sections below describe the {which}.")
+        text.append(f"Only the {which} is described in full.")
+        section.finding = _best_and_steadiest(labels, summary, scores)
+        section.about = section.title.partition(": ")[2]  # any output
         done["only"] = labels[candidates_shown(audit)[0]]
     section.text = " ".join(text)
     section.set_table(columns)
     add_pictures(section, captions, sketches)
     return replace(section, done=done)
+
+
+def _best_and_steadiest(labels: Any, summary: xr.Dataset, scores: Any) -> str:
+    if summary["mape"].isnull().all():
+        return ""
+    said = (
+        f"Of the {len(labels):,} models, the steadiest is {labels[np.nanargmin(summary['mape'])]}"
+    )
+    if isinstance(scores, xr.Dataset):
+        headline = wording.in_order(scores)[0]
+        values = scores["corrected"].sel(score=headline) * (-1 if BY_NAME[headline].is_loss else 1)
+        if values.notnull().any():
+            best = labels[np.nanargmax(values)]
+            said += f", and the best by {wording.in_a_sentence(headline)} is {best}"
+    return f"{said}."
 
 
 def _write_pair(at: int, section: Section, scores: xr.Dataset) -> Section:

@@ -13,11 +13,10 @@ from dask_stability.reducers.ensembles.choice import (
     NEGATED,
     enough_members,
     risk_curves,
-    score_name,
 )
 from dask_stability.report.data import provenance
 from dask_stability.report.sections import Page, Picture, Section
-from dask_stability.report.wording import number, with_error
+from dask_stability.report.wording import SUMMED_OVER_CLASSES, number, with_error
 
 _METHODS = {
     "ecv": "extrapolated cross-validation (ECV)",
@@ -26,14 +25,17 @@ _METHODS = {
     "splits": "validation on held-out rows",
 }
 _MOST_ROWS = 50
+#: With the kind of each one's dtype.
+_FRONTIER_COLUMNS = dict.fromkeys(["score", "instability", "instability_standard_error"], "f")
+_FRONTIER_COLUMNS["on_frontier"] = "b"
 
 
 def ranked_rows(search: Any) -> list[list[str]]:
     """A fitted search's candidates, best first, under a row of titles."""
     results, risk = search.cv_results_, search.risk_
-    title, sign = risk.attrs["loss"], -1
-    if search.scoring is not None:
-        title, sign = score_name(search.scoring), 1
+    title, sign = (
+        (risk.attrs["scoring"], 1) if "scoring" in risk.attrs else (risk.attrs["loss"], -1)
+    )
     rows, names = [["Rank", title, "At size", "Status", "Settings"]], _names(risk)
     for at in np.argsort(results["rank_test_score"], kind="stable"):
         score, size = sign * results["mean_test_score"][at], results["n_estimators_scored"][at]
@@ -49,10 +51,11 @@ def _names(risk: xr.DataArray) -> Any:
     return risk["settings"].values.ravel() if "settings" in risk.coords else ["the given settings"]
 
 
-def frontier_display(table: pd.DataFrame) -> Page:
+def frontier_display(table: pd.DataFrame, *, has_risks: bool) -> Page:
     """What stands above a frontier's table, unless its columns have been changed."""
-    needed = {"settings", "score", "instability", "instability_standard_error", "on_frontier"}
-    if not (needed <= set(table.columns) and table["on_frontier"].any()):
+    kinds = {name: dtype.kind for name, dtype in table.dtypes.items()}
+    is_intact = "settings" in kinds and kinds.items() >= _FRONTIER_COLUMNS.items()
+    if not (is_intact and table["on_frontier"].any()):
         return Page("", [], [])
     front = table[table["on_frontier"]].sort_values("score", ascending=False)
     best, steadiest = (
@@ -65,6 +68,8 @@ def frontier_display(table: pd.DataFrame) -> Page:
             f"Of {len(table):,} candidates, {len(front):,} are beaten by no other on both score "
             f"and stability. They run from the best scorer, {best}, to the steadiest, {steadiest}."
         )
+    if has_risks:
+        finding += f" Pairwise instability is {SUMMED_OVER_CLASSES}."
     picture = Picture("Filled points are on the frontier.", partial(plot_stability_frontier, table))
     return Page("Frontier", [finding], [Section("", pictures=[picture])])
 
@@ -108,10 +113,10 @@ def search_report(result: Any) -> Page:
     rows = [[names[row], *map(number, curves[row, shown])] for row in ranked]
     order = f"Estimated {risk.attrs['loss']}, best first."
     caption, method = "Risk falls as one over the number of members.", _METHODS[risk.attrs["cv"]]
-    if is_fitted and (result.scoring is not None or np.isnan(curves).any()):
+    if is_fitted and ("scoring" in risk.attrs or np.isnan(curves).any()):
         titles, *rows = ranked_rows(result)
         order = "Best first, with standard errors. A stopped candidate was clearly behind."
-    if risk.attrs.get("is_scored"):
+    if "scoring" in risk.attrs:
         caption = "Each size was scored on members that were really fitted."
         method = "validation on out-of-bag rows" if risk.attrs["cv"] == "ecv" else method
     caveat = "The winner's estimate is a little hopeful, since it was chosen for being the best."

@@ -10,7 +10,7 @@ import xarray as xr
 from dask_stability.errors import InputError
 from dask_stability.metrics.rows import EventSource
 from dask_stability.reducers import views
-from dask_stability.reducers.instability.summary import instability
+from dask_stability.reducers.instability.summary import mape_of_each_class
 from dask_stability.reducers.views import event_of, study_of
 
 #: Each has a page's worth of plots. More named models than this are treated as a grid is.
@@ -18,8 +18,9 @@ _MOST_MODELS = 4
 #: In predictions. Scoring a million takes over half a second of one core.
 _MOST_SHOWN_WHOLE, _PREVIEWED = 4_000_000, 2_000_000
 _TENSORS = "bootstrap", "original", "original_labels", "counts"
-_LEAST_REFITS, _LEAST_POINTS = 100, 2_000  # below which a preview would be mostly noise
-_N_RUNS = 50  # of adjacent points, which are cheap to read; spread out, as tables are often sorted
+_LEAST_POINTS = 2_000  # below which a preview would be mostly noise
+_LEAST_REFITS, _ENOUGH_REFITS = 20, 100
+_MOST_READ = 20_000_000  # predictions, about a second's worth: a chosen refit is read whole
 
 
 class Events(NamedTuple):
@@ -58,8 +59,8 @@ def choose_events(audit: xr.Dataset, class_label: Any) -> Events:
     if event.label is not None:
         note = "Nothing says which class is the event, so what depends on it is shown for both."
         return Events(sorted(event.classes, reverse=True), note)
-    mape = instability(audit.rename(classes="label"), ["mape"])["mape"].compute()
-    least_stable = event.classes[mape.mean(set(mape.dims) - {"label"}).values.argmax()]
+    mape = mape_of_each_class(audit, "mape").compute()
+    least_stable = event.classes[mape.mean(set(mape.dims) - {"classes"}).values.argmax()]
     return Events([least_stable], f"Plots show the least stable class, {least_stable}.")
 
 
@@ -110,19 +111,18 @@ def preview(result: xr.Dataset) -> tuple[xr.Dataset, list[str]]:
     if n_refits * n_points * n_models <= _MOST_SHOWN_WHOLE:
         return result, []
     most = _PREVIEWED // n_models
-    some_refits = min(n_refits, max(most // n_points, _LEAST_REFITS) // 2 * 2)  # whole pairs
+    affordable = np.clip(_MOST_READ // (n_points * n_models), _LEAST_REFITS, _ENOUGH_REFITS)
+    some_refits = min(n_refits, max(most // n_points, int(affordable)) // 2 * 2)  # whole pairs
     some_points = min(n_points, max(most // some_refits, _LEAST_POINTS))
     if (some_refits, some_points) == (n_refits, n_points):
         return result, []
-    chosen: Any = slice(None)
-    if some_points < n_points:
-        length = some_points // _N_RUNS
-        starts = np.linspace(0, n_points - length, _N_RUNS).astype(int)
-        chosen = np.unique(starts[:, None] + np.arange(length))
+    # At random, since tables are often sorted, or alternate between cases and controls.
+    chosen = np.sort(np.random.default_rng(0).choice(n_points, some_points, replace=False))
     part = result.isel(refit=slice(some_refits), point=chosen)
     if some_refits * some_points * n_models <= _MOST_SHOWN_WHOLE:  # read the store only once
         part = part.assign(part[[name for name in _TENSORS if name in part]].compute().data_vars)
     return part, [
         f"This is a quick preview, from {some_refits:,} of the {n_refits:,} refits and "
-        f"{part.sizes['point']:,} of the {n_points:,} cases. Every method and report uses them all."
+        f"{some_points:,} of the {n_points:,} cases, so it is less precise. Every method and "
+        "report uses them all."
     ]

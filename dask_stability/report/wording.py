@@ -12,6 +12,8 @@ from dask_stability.reducers.views import is_masked, is_out_of_bag, study_of
 from dask_stability.study.plan import Array
 from dask_stability.study.study import Design
 
+SUMMED_OVER_CLASSES = "summed over classes, which for two is twice that of the risk"
+
 
 def mape_note(audit: xr.Dataset, summary: xr.Dataset) -> str:
     """What MAPE is and is not, and any caveat on the figures of this audit."""
@@ -127,8 +129,9 @@ def finding(audit: xr.Dataset, summary: xr.Dataset) -> str:
     effect = f"moves a case's {what} by {mape}{' percentage points' * outcome.has_risks}"
     if outcome.has_labels:
         effect = f"changes the {what} of {mape}% of cases"
+    over = " over cases and classes" * (outcome.has_risks and audit.sizes.get("classes", 1) > 2)
     return (
-        f"Refitting the model to resampled data {effect}, on average "
+        f"Refitting the model to resampled data {effect}, on average{over} "
         f"({'out-of-bag ' * is_out_of_bag(audit)}MAPE; standard error {error}, from "
         f"{audit.sizes['refit']:,} refits)."
     )

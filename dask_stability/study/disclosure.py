@@ -232,6 +232,8 @@ def differences(name: str, stored: Mapping[str, str], given: Mapping[str, str]) 
         subject = f"{name} ({shortened(path)})" if path else name
         if is_hidden(old) and new.endswith(f".{old[1:].partition(' ')[0]}"):
             found[path] = ""  # format 2 hid a FunctionModel whole; all its refits will be replayed
+        elif {old, new} == {"None", "absent"} and not path:  # an array has only parts
+            found[path] = f"{name} was {'not ' * (old == 'None')}given"
         elif re.search(r"[0-9a-f]{32}", old + new) or (is_hidden(old) and is_hidden(new)):
             found[path] = f"{subject} differs"
         else:

@@ -4,6 +4,7 @@ import inspect
 import re
 
 import cloudpickle
+import dask.array as da
 import numpy as np
 import pandas as pd
 import pytest
@@ -108,6 +109,47 @@ def test_a_risk_whose_class_nothing_names_says_which_it_is(cohort):
     of_three = audit(GaussianNB(), X, np.resize(list("uvw"), len(y))).cases()
     assert of_three.index.names == ["case", "class"]
     assert_allclose(of_three["prediction"].groupby("case").sum(), 1)
+    assert set(audit(GaussianNB(), X, y).scores()["class"]) == {"lived"}
+    margins = audit(LinearSVC(), X, y, prediction_method="decision_function", event="died")
+    assert set(margins.cases()["class"]) == {"lived"}
+
+
+@pytest.mark.parametrize("event", [None, "v"])
+def test_each_of_several_classes_has_its_own_mape(cohort, event, tmp_path):
+    X, _ = cohort
+    y = np.array(list("uvw"))[np.digitize(X["a"] + X["b"], [-1, 0.2])]
+    found = audit(GaussianNB(), X, y, event=event, out_of_bag=False)
+    truth = abs(found.dataset["bootstrap"] - found.dataset["original"]).mean("refit").to_pandas()
+    assert_allclose(found.cases()["mape"], truth[event] if event else truth.to_numpy().ravel())
+    shown = truth[event or truth.mean().idxmax()]
+    worst, cells = next(iter(report(found, tmp_path)["Least stable cases"].rows.items()))
+    assert worst == shown.idxmax() and shows(cells[-1], shown.max())
+
+
+def test_two_clusters_do_not_pass_for_a_steady_model(cohort):
+    found = audit(DecisionTreeClassifier(), *cohort, groups=np.arange(150) % 2)
+    assert not found.dataset["out_of_bag"] and found.summary()["mape"].item() > 0.01
+
+
+def test_clusters_are_told_from_the_counts_if_nothing_names_them(cohort):
+    found = audit(GaussianNB(), *cohort, groups=np.arange(150) // 15, event="died")
+    exported = dst.Audit(found.dataset.drop_vars("resampled_cluster"))
+    pd.testing.assert_frame_equal(exported.scores(), found.scores())
+
+
+def test_a_grid_names_its_best_and_its_steadiest(regression):
+    X, y = regression
+    found = audit(Ridge(), X, np.column_stack([y, -y]), param_grid={"alpha": [999, 1, 30]})
+    steadiest = found.summary()["mape"].idxmin()[0]
+    best = found.scores("r2")["estimate"].idxmax()[0]
+    said = f"output 1: Of the 3 models, the steadiest is {steadiest}, and the best by R² is {best}."
+    assert said in " ".join(repr(found).split()) and best == "alpha=1"
+    name = found.dataset["output"].values[1]
+    assert isinstance(found.plot(Figure().add_subplot(), model="alpha=1", output=name), Axes)
+    one = dst.Audit(found.dataset.isel(candidate=1, output=0))
+    assert one.summary().index.tolist() == ["alpha=1"]
+    with pytest.raises(dst.InputError, match="needs refits and points"):
+        dst.Audit(found.dataset.isel(point=0))
 
 
 @pytest.mark.parametrize(
@@ -164,12 +206,23 @@ def test_the_display_and_the_report_show_the_tables_figures(cohort, tmp_path):
 
 
 def test_a_large_audit_is_previewed_and_says_so(cohort, monkeypatch):
-    sizes = {"MOST_SHOWN_WHOLE": 999, "PREVIEWED": 600, "LEAST_REFITS": 6, "LEAST_POINTS": 100}
-    for name, value in sizes.items():
+    sizes = {"MOST_SHOWN_WHOLE": 999, "PREVIEWED": 600, "LEAST_POINTS": 100}
+    for name, value in (sizes | {"LEAST_REFITS": 6, "MOST_READ": 0}).items():
         monkeypatch.setattr(subject, f"_{name}", value)
     found = audit(GaussianNB(), *cohort, event="died")
     assert "from 6 of the 12 refits and 100 of the 150 cases" in " ".join(repr(found).split())
     assert len(found.cases()) == 150
+
+
+@pytest.mark.parametrize("period", [2, 100, 10**6])
+def test_a_preview_is_a_fair_sample_of_a_table_in_any_order(period):
+    has_event = np.arange(10**6) % period < max(period // 100, 1)
+    refits = ("refit", "point"), da.zeros((200, len(has_event)), chunks=(100, -1))
+    whole = xr.Dataset({"bootstrap": refits, "outcome": ("point", has_event)})
+    outcomes = subject.preview(whole)[0]["outcome"]
+    assert_allclose(
+        outcomes.mean(), has_event.mean(), atol=4 * has_event.std() / outcomes.size**0.5
+    )
 
 
 def test_users_text_stays_text_in_a_display(cohort):
@@ -229,5 +282,9 @@ def test_a_curve_a_frontier_and_a_search_show_their_answers(regression):
     assert str(search.fit(*regression)).startswith("The best ensemble has estimator__alpha=0.1.")
     pages = curve._repr_html_(), table._repr_html_(), search._repr_mimebundle_()["text/html"]
     assert [page.count("<img") for page in pages] == [1, 1, 1]
-    del table["score"]
+    shown = str(search.set_params(scoring="r2").fit(*regression))
+    assert str(search.set_params(scoring=None)) == shown
+    del curve["n_redeals"]
+    assert "Dimensions" in repr(curve)
+    table["score"] = table["score"].astype(str)
     assert repr(table) == repr(table.copy())

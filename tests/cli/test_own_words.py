@@ -16,6 +16,12 @@ OPTIONS |= {"out_of_bag": "--out-of-bag", "partial": "--partial", "y": "--target
         ("horizon must be positive", "--horizon must be positive"),
         ("Pass out_of_bag=False or partial=True.", "Pass --no-out-of-bag or --partial."),
         ("y has one class; random_state was 1", "--target has one class; --seed was 1"),
+        ("a/b holds another run: horizon was 1.", "a/b holds another run: --horizon was 1."),
+        (
+            "Refit 1 failed: KeyError: on_error=2. To count such refits, pass on_error='skip'.",
+            "Refit 1 failed: KeyError: on_error=2. To count such refits, pass --on-error skip.",
+        ),
+        ("There is no store at runs/on_error/random_state=1.", None),
         ("the horizon must be late", None),
         ("Column 'on_error' holds 'horizon=3'.", None),
         ("Tree(max_depth=2, random_state=0) and estimator.random_state", None),

@@ -14,7 +14,7 @@ from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
 from dask_stability.errors import Unsupported
 from dask_stability.fitting.refit import Refit
-from dask_stability.kernels.tuning.folds import Fold, Scorer, folds
+from dask_stability.kernels.tuning.folds import Fold, FoldScorer, folds
 from dask_stability.study.models import make_model
 from dask_stability.study.outcomes import Labels
 from dask_stability.study.plan import ORIGINAL
@@ -151,7 +151,7 @@ def test_scores_have_scikit_learns_bits_or_are_declined_where_it_complains(class
         for name in OF_CLASSES if classes else OF_NUMBERS:
             step = SimpleNamespace(scoring=name, __sklearn_tags__=model.__sklearn_tags__)
             try:
-                scores = Scorer(step, sample)(np.array([found, found]), fold, has_margins=False)
+                scores = FoldScorer(step, sample)(np.array([found, found]), fold, has_margins=False)
             except Unsupported:
                 is_binary_only = name in ("f1", "roc_auc", "average_precision")
                 assert n_test == 2 or classes not in ([0, 1], [1, 2], None)
@@ -168,7 +168,7 @@ def test_scores_have_scikit_learns_bits_or_are_declined_where_it_complains(class
 def test_a_score_that_needs_a_class_that_the_fold_did_not_learn_is_declined(name):
     X, y = np.zeros((6, 1)), np.array([0, 0, 0, 1, 0, 1])
     search = ms.GridSearchCV(DecisionTreeClassifier(), {}, scoring=name)
-    scorer = Scorer(search, Sample(X, y, (X,), y, np.arange(2)))
+    scorer = FoldScorer(search, Sample(X, y, (X,), y, np.arange(2)))
     fold = Fold(draw_of(np.arange(3), 6), np.arange(3, 6))
     with pytest.raises(Unsupported):
         scorer(np.tile([1.0, 0.0], (1, 3, 1)), fold, has_margins=False)

@@ -27,10 +27,9 @@ from dask_stability.store.encoding import point_coordinates, to_index
 from dask_stability.store.tensor import Selection
 from dask_stability.study import grid
 from dask_stability.study.fingerprint import join
-from dask_stability.study.plan import OWN_FIT, Array, Candidate, CaughtWarning
+from dask_stability.study.plan import OWN_FIT, Candidate, CaughtWarning
 
 _ALL_DECLINED = "the kernel left every resample to the estimator"
-_REFITS_TO_TELL_CLUSTERS = 50  # two clusters share their counts in one with a chance of about 0.3
 _OBSERVED = "outcome", "test_outcome", "held_out"
 _PREDICTIONS = {"bootstrap", "half_predictions", "predictions", "test_predictions"}
 
@@ -135,8 +134,8 @@ def audit_dataset(
     }
     # These are coordinates so that they outlive any selection, and label what is derived.
     coords = {"out_of_bag": _is_out_of_bag(selection, out_of_bag)} | outcome_coordinates(selection)
-    if study.design.has_clusters and study.design.at_training_rows:
-        coords["resampled_cluster"] = "point", _clusters(selection)
+    if "resampled_cluster" in selection.known:
+        coords["resampled_cluster"] = tuple(selection.known["resampled_cluster"])
     values, own_axes = recorded(selection)
     audit = base_dataset(
         selection,
@@ -174,17 +173,6 @@ def outcome_coordinates(selection: Selection) -> dict[str, Any]:
     return coords
 
 
-def _clusters(selection: Selection) -> Array:
-    """Each row's cluster. Before format 3 it is told from counts, which a cluster's rows share."""
-    if "resampled_cluster" in selection.known:
-        return selection.known["resampled_cluster"].values
-    first_candidate = (0,) if selection.manifest.layout.has_grid else ()
-    counts = selection.sources["counts"][*first_candidate, :_REFITS_TO_TELL_CLUSTERS]
-    return np.unique(
-        pd.util.hash_pandas_object(pd.DataFrame(counts.T), index=False), return_inverse=True
-    )[1]
-
-
 def check_out_of_bag(choice: Any, at_training_rows: bool) -> None:
     if not (isinstance(choice, bool | np.bool_) or (isinstance(choice, str) and choice == "auto")):
         raise InputError(f"out_of_bag must be True, False or 'auto'; got {choice!r}.")
@@ -203,6 +191,8 @@ def _is_out_of_bag(selection: Selection, choice: bool | str) -> bool:
     if design.scheme.is_subsample:
         return True
     if not design.at_training_rows or design.points_are_named:
+        return False
+    if design.n_groups == 2:  # the refits that leave one cluster out all have the same rows
         return False
     return memorises(
         selection.sources["bootstrap"],
@@ -235,20 +225,21 @@ _MOST_REDEALT = 0.1
 
 
 class CurveDataset(xr.Dataset):
-    """A curve, which shows its answer. A Dataset that is derived from it shows its variables."""
+    """A curve, which shows its answer. Once edited or derived from, it shows its variables."""
 
-    __slots__ = ("_is_whole",)
+    __slots__ = ("_made_with",)
 
     @classmethod
     def of(cls, curve: xr.Dataset) -> Self:
         made = cls(curve.data_vars, curve.coords, curve.attrs)
-        made._is_whole = True
+        made._made_with = {*made.variables, *made.attrs}
         return made
 
     def _page(self) -> Any:
         from dask_stability.report.curve import curve_display  # on demand: it imports Matplotlib
 
-        return curve_display(self) if hasattr(self, "_is_whole") else None
+        is_whole = getattr(self, "_made_with", None) == {*self.variables, *self.attrs}
+        return curve_display(self) if is_whole else None
 
     def __repr__(self) -> str:
         return page.text() if (page := self._page()) else super().__repr__()

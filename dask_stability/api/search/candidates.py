@@ -131,7 +131,7 @@ def configured(estimator: Any, cell: Mapping[str, Any], X: Table, seed: int) -> 
         raise InputError("param_grid mixes classifiers and regressors. Search them separately.")
     if f"{prefix}n_estimators" in cell:
         raise InputError(
-            f"Leave {prefix}n_estimators out of param_grid: the risk is found at every size."
+            f"Leave '{prefix}n_estimators' out of param_grid: the risk is found at every size."
         )
     if not isinstance(ensemble.random_state, Integral):
         if f"{prefix}random_state" in cell:

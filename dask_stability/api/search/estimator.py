@@ -198,7 +198,10 @@ class EnsembleSearchCV(OwnSearch, MetaEstimatorMixin, BaseEstimator):
             self.cv_ = "ecv" if search.held_out is None else len(search.held_out)
         self.risk_, self.cv_results_ = standings.risk(), standings.table(if_failed)
         if self.scoring is not None:
-            self.risk_.attrs |= {"loss": loss_name(self.scoring), "is_scored": 1}
+            self.risk_.attrs |= {
+                "loss": loss_name(self.scoring),
+                "scoring": score_name(self.scoring),
+            }
         self.best_index_ = best = int(standings.ranks.argmin())
         winner, size = request.configured(best), standings.each[best].chosen_size
         prefix = candidates.taken_apart(winner).prefix

@@ -30,7 +30,7 @@ _SURELY_DROPPED, LEAST_EIGENVALUE = 1e-13, 1e-9
 _LEAST_PENALTY = 1e-15
 
 
-class Design:
+class DesignMatrix:
     """Columns shifted by a typical value, so that no draw's moments lose digits to an outlier.
 
     ``table`` holds the training rows' columns, then y, then a column of ones. ``X`` and ``y`` are
@@ -61,7 +61,7 @@ class Design:
         self._lock = threading.Lock()
 
     @classmethod
-    def of(cls, features: Features, sample: Sample) -> "Design":
+    def of(cls, features: Features, sample: Sample) -> "DesignMatrix":
         return features.shared("design", lambda: cls(features, sample))
 
     def weights(self, draws: Sequence[Draw]) -> Array:

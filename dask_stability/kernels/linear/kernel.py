@@ -17,7 +17,7 @@ from dask_stability.kernels.base import Fitted, Kernel, last_step, require_defau
 from dask_stability.kernels.descent import LEAST_TOL
 from dask_stability.kernels.features import Features
 from dask_stability.kernels.linear import cholesky
-from dask_stability.kernels.linear.equations import LEAST_EIGENVALUE, Design, Equations
+from dask_stability.kernels.linear.equations import LEAST_EIGENVALUE, DesignMatrix, Equations
 from dask_stability.kernels.preparation.steps import is_variance_lost, scaler_variances
 from dask_stability.kernels.products import (
     count_true,
@@ -27,7 +27,7 @@ from dask_stability.kernels.products import (
 )
 from dask_stability.kernels.tuning.folds import (
     Fold,
-    Scorer,
+    FoldScorer,
     are_same_scores,
     folds,
     keeps_copies_together,
@@ -84,7 +84,7 @@ class LinearKernel(_LinearFamilyKernel):
     def fit(
         self, features: Features, draws: Sequence[Draw], *, leverage: bool = False
     ) -> list[Fitted | None]:
-        model, weights = self.model, Design.of(features, self.sample).weights(draws)
+        model, weights = self.model, DesignMatrix.of(features, self.sample).weights(draws)
         fits: list[Fitted | None] = [None] * len(draws)
         if isinstance(model, ElasticNet) and (not self.alpha or model.tol < LEAST_TOL):
             return fits  # and ``fit`` may have a warning to give
@@ -106,7 +106,7 @@ class LinearKernel(_LinearFamilyKernel):
         self, features: Features, draws: Sequence[Draw], weights: Array, leverage: bool
     ) -> list[Fitted | None]:
         """Solve the normal equations, for draws with more rows than columns."""
-        design, model = Design.of(features, self.sample), self.model
+        design, model = DesignMatrix.of(features, self.sample), self.model
         shift, chosen = design.shift, None  # of the design's columns, y and 1
         if draws[0].columns is not None:
             chosen = np.array([np.r_[draw.columns, -2, -1] for draw in draws])
@@ -154,7 +154,7 @@ class LinearKernel(_LinearFamilyKernel):
         self, features: Features, draw: Draw, weights: Array, leverage: bool
     ) -> Fitted | None:
         """Ridge in its dual form, with the intercept as a constraint on the coefficients."""
-        design, rows = Design.of(features, self.sample), np.flatnonzero(weights)
+        design, rows = DesignMatrix.of(features, self.sample), np.flatnonzero(weights)
         w = weights[rows]
         columns = slice(None) if draw.columns is None else draw.columns
         X, scale = None, np.ones(1)
@@ -201,12 +201,12 @@ class _TunedKernel(_LinearFamilyKernel, ABC):
     scores_attribute: str  # where the fitted estimator keeps the scores of its penalties
 
     @abstractmethod
-    def _tune(self, design: Design, draw: Draw) -> _Tuned:
+    def _tune(self, design: DesignMatrix, draw: Draw) -> _Tuned:
         """Choose the penalty and fit the draw with it, or raise `Unsupported`."""
 
     def fit_draw(self, features: Features, draw: Draw, fitted: Any = None) -> Fitted:
         """If the estimator's ``fitted`` is given, the scores of the penalties must be its own."""
-        design = Design.of(features, self.sample)
+        design = DesignMatrix.of(features, self.sample)
         line, ours, scales, choices = self._tune(design, draw)
         if fitted is not None:
             theirs = np.asarray(getattr(last_step(fitted), self.scores_attribute))
@@ -223,7 +223,9 @@ class _TunedKernel(_LinearFamilyKernel, ABC):
     def retrace(self, features: Features, draw: Draw, fitted: Any) -> Fitted | None:
         return self.fit_draw(features, draw, fitted)
 
-    def _equations(self, design: Design, whole: Array, parts: Array | None = None) -> Equations:
+    def _equations(
+        self, design: DesignMatrix, whole: Array, parts: Array | None = None
+    ) -> Equations:
         """The normal equations of the ``parts`` of a draw, or else of the ``whole``."""
         parts = whole if parts is None else parts
         if not (parts[:, -1, -1] > 0).all():
@@ -234,7 +236,9 @@ class _TunedKernel(_LinearFamilyKernel, ABC):
             raise self.refusal("is given only rows that lie far out in some column")
         return equations
 
-    def _products(self, design: Design, draw: Draw, pairs: Sequence[Split]) -> tuple[Array, ...]:
+    def _products(
+        self, design: DesignMatrix, draw: Draw, pairs: Sequence[Split]
+    ) -> tuple[Array, ...]:
         """The cross-products of the draw, of each fold's training rows, and of its test rows."""
         if len(pairs) * (design.table.shape[1] ** 2 + len(draw.counts)) > _MOST_NUMBERS:
             raise self.refusal("has too many folds for so large a table")
@@ -295,7 +299,7 @@ class ElasticNetCVKernel(_TunedKernel):
             raise unknown_value(model, "eps")
         self.grid = np.sort(self.grid)[::-1]
 
-    def _tune(self, design: Design, draw: Draw) -> _Tuned:
+    def _tune(self, design: DesignMatrix, draw: Draw) -> _Tuned:
         whole, trains, tests = self._products(
             design, draw, split_rows(self.model, draw, self.sample)
         )
@@ -339,9 +343,9 @@ class RidgeCVKernel(_TunedKernel):
         )
         require_known_splitter(model)
         self.alphas = np.array(model.alphas, np.float64, ndmin=1)
-        self.scorer = Scorer(model, sample, default=_MSE if model.cv is None else None)
+        self.scorer = FoldScorer(model, sample, default=_MSE if model.cv is None else None)
 
-    def _tune(self, design: Design, draw: Draw) -> _Tuned:
+    def _tune(self, design: DesignMatrix, draw: Draw) -> _Tuned:
         if (cv := self.model.cv) is None:
             if draw.inner_cv is None or draw.inner_cv.clusters is None:
                 return self._by_leaving_one_out(design, draw)
@@ -365,7 +369,7 @@ class RidgeCVKernel(_TunedKernel):
         coefs = [equations.ridge_in_any_units(alpha) for alpha in alphas.tolist()]
         return equations.lines(self._solved(np.concatenate(coefs, axis=1)))
 
-    def _by_leaving_one_out(self, design: Design, draw: Draw) -> _Tuned:
+    def _by_leaving_one_out(self, design: DesignMatrix, draw: Draw) -> _Tuned:
         weights, rows = design.weights([draw]), np.flatnonzero(draw.counts)
         equations = self._equations(design, design.products([draw], weights))
 

@@ -20,7 +20,7 @@ from dask_stability.kernels.logistic.solvers import (
     paths_of,
     solver_for,
 )
-from dask_stability.kernels.tuning.folds import Scorer, folds, require_known_splitter
+from dask_stability.kernels.tuning.folds import FoldScorer, folds, require_known_splitter
 from dask_stability.study.plan import Array
 from dask_stability.study.resampling.base import Draw, Stacked
 from dask_stability.study.sample import Sample
@@ -147,7 +147,7 @@ class TunedKernel(SolverKernel):
             self.step.scoring = None
         self._scorer(self.class_weights.fixed)
 
-    def _scorer(self, class_weights: Array) -> Scorer:
+    def _scorer(self, class_weights: Array) -> FoldScorer:
         """The estimator tells a scorer that the last class is the event, wherever it can."""
         sample = self.sample
         if HAS_ALPHA or self.step.scoring != "average_precision":
@@ -155,7 +155,7 @@ class TunedKernel(SolverKernel):
         if HAS_ALPHA and self.model.class_weight is not None:
             given = 1.0 if sample.weights is None else sample.weights
             sample = replace(sample, weights=given * class_weights[sample.target])
-        return Scorer(self.step, sample)
+        return FoldScorer(self.step, sample)
 
     def _search(self, whole: LogitBag) -> tuple[Array, Array]:
         """The coefficients and the scores, each by fold, strength and L1 ratio."""

@@ -139,7 +139,7 @@ _SAME_SCORE = 1e-5  # of the spread between folds: far less than one changed lab
 _ROUNDING = 1e-10  # relative, for where there is one fold, or all score alike
 
 
-class Scorer:
+class FoldScorer:
     """Stands in for ``step.scoring``; if that is None, for ``default`` or the model's ``score``."""
 
     def __init__(self, step: Any, sample: Sample, *, default: str | None = None) -> None:

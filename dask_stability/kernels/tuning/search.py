@@ -33,7 +33,7 @@ from dask_stability.kernels.features import Features
 from dask_stability.kernels.preparation import PipelineKernel
 from dask_stability.kernels.tuning.folds import (
     Fold,
-    Scorer,
+    FoldScorer,
     are_same_scores,
     folds,
     require_known_splitter,
@@ -254,7 +254,7 @@ class SearchKernel(Kernel):
             entrants.append(Entrant(one, one.kernels[min(self.rank, len(one.kernels) - 1)], scorer))
         return Lineup(entrants)
 
-    def _scorer(self, estimator: Any) -> Scorer:
+    def _scorer(self, estimator: Any) -> FoldScorer:
         """With no ``scoring``, a search uses its model's ``score``, which may have a scoring."""
         step = self.model
         while step.scoring is None:
@@ -266,7 +266,7 @@ class SearchKernel(Kernel):
             is_search = isinstance(model, GridSearchCV | RandomizedSearchCV)
             if self.sample.weights is not None or not (is_told or is_search):
                 raise unknown_value(self.model, "scoring")
-        return Scorer(step, self.sample)
+        return FoldScorer(step, self.sample)
 
     def _for_draw(self, features: Features, draw: Draw) -> tuple[Lineup, Features]:
         if not self.draws_candidates:

@@ -11,7 +11,7 @@ from dask_stability.errors import InputError, check_level
 from dask_stability.reducers import views
 from dask_stability.reducers.averages import quantiles
 from dask_stability.reducers.bands import Sums, reduce_points
-from dask_stability.reducers.instability.summary import instability, jackknife_error
+from dask_stability.reducers.instability.summary import jackknife_error, mape_of_each_class
 from dask_stability.reducers.subgroups import Subgroups
 from dask_stability.reducers.views import Result, as_dataset, study_of
 from dask_stability.study.plan import Array
@@ -89,12 +89,11 @@ def case_figures(audit: xr.Dataset) -> xr.Dataset:
     Risks are those of the event, or of the second of two classes. Failing both, of every class.
     """
     outcome = study_of(audit).outcome
-    mape = instability(audit, ["mape_per_point"])["mape_per_point"]
+    audit = views.one_class(audit, views.event_of(audit).label if outcome.has_risks else None)
+    mape = mape_of_each_class(audit, "mape_per_point")
     if outcome.has_labels:
         return mape.to_dataset(name="mape").assign(prediction=views.compared(audit)[1].variable)
-    event = views.event_of(audit).label if outcome.has_risks else None
-    interval = instability_interval(views.one_class(audit, event))
-    return interval.rename(original="prediction").assign(mape=mape.variable)
+    return instability_interval(audit).rename(original="prediction").assign(mape=mape.variable)
 
 
 def as_thresholds(thresholds: Any, *, are_risks: bool) -> Array:

@@ -122,6 +122,13 @@ def instability(audit: xr.Dataset, names: Sequence[str], by: Any = None) -> xr.D
     return result if groups is None else groups.label(result)
 
 
+def mape_of_each_class(audit: xr.Dataset, name: str) -> xr.DataArray:
+    """The figure ``mape`` or ``mape_per_point``, along any ``classes`` and not their mean."""
+    if "classes" not in audit["bootstrap"].dims:
+        return instability(audit, [name])[name]
+    return instability(audit.rename(classes="label"), [name])[name].rename(label="classes")
+
+
 def _contribute(
     spread: Any, n_groups: int, values: Array, groups: Array, original: Array | None = None
 ) -> dict[str, Any]:

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 from scipy.special import expit, ndtri, stdtrit
 
 from dask_stability.metrics.table import Scale
-from dask_stability.reducers.bands import Sums, reduce_points, require
+from dask_stability.reducers.bands import Sums, reduce_points
 from dask_stability.reducers.validation.corrections import (
     ORDINARY_DRAW,
     Correction,
@@ -194,15 +195,21 @@ def clusters_of(audit: xr.Dataset, counts: xr.DataArray) -> dict[str, xr.DataArr
     """``n_clusters`` among the rows that are selected and not masked, if clusters were drawn."""
     if not study_of(audit).design.has_clusters:
         return {}
-    advice = "Intervals need the coordinate 'resampled_cluster'. Keep it, or open the store again."
-    clusters = along_points(require(audit, "resampled_cluster", advice))
+    known = [along_points(audit["resampled_cluster"])] if "resampled_cluster" in audit else []
     counted = reduce_points(
-        [counts, clusters],
-        lambda counts, clusters: {"seen": [clusters[(counts == counts).any(axis=0)]]},
+        [counts, *known],
+        _clusters_seen,
         lambda sums: {"n_clusters": len(np.unique(np.concatenate(sums["seen"])))},
         {"n_clusters": {}},
     )
     return {"n_clusters": counted["n_clusters"]}
+
+
+def _clusters_seen(counts: Array, clusters: Array | None = None) -> dict[str, Any]:
+    if clusters is None:  # as before format 3: a cluster's rows have the same count in every refit
+        by_row = pd.DataFrame(np.fmax(counts, 0).T)
+        clusters = pd.util.hash_pandas_object(by_row, index=False).to_numpy()
+    return {"seen": [clusters[(counts == counts).any(axis=0)]]}
 
 
 def _copies(counts: Array) -> dict[str, Any]:
