@@ -21,7 +21,7 @@ from dask_stability.reducers.instability.intervals import case_figures
 from dask_stability.reducers.instability.summary import FIGURES, in_terms_of_risk, instability
 from dask_stability.reducers.structure import feature_stability
 from dask_stability.reducers.validation.performance import validation_of_scores
-from dask_stability.reducers.views import HoldsDataset, event_of, study_of
+from dask_stability.reducers.views import HoldsDataset, as_dataset, event_of, study_of
 from dask_stability.study.outcomes import Margins
 
 #: The dimensions that a table's rows may run along, outermost first, and their names there.
@@ -140,7 +140,7 @@ class Audit(HoldsDataset):
             raise InputError(f"This needs the Dataset or the store of an audit; got {got}.")
         if not {"refit", "point"} <= set(dataset.dims):
             raise InputError("An audit needs refits and points. Select them with slices or lists.")
-        self._dataset = dataset
+        self._dataset = as_dataset(dataset)
 
     @property
     def dataset(self) -> xr.Dataset:
@@ -219,7 +219,7 @@ class Audit(HoldsDataset):
             prediction is the mean of the refits that left the case out.
 
             A risk is that of the event. If none is known, ``class`` says whose it is: the second
-            of two, or each of several in turn. A margin's class is always given.
+            of two, or each of several in turn. A margin of two classes rises with the second.
         """
         figures = case_figures(self.dataset).compute()
         table = self._table(figures, _OF_A_CASE)

@@ -22,6 +22,8 @@ _NO_AUDIT = (
     "This needs an audit, as bootstrap_predictions returns, with 'bootstrap' and 'original'."
 )
 _NO_CLASSES = "class_label applies only to an audit of predict_proba. Leave it out."
+#: The coordinates that say how to read an audit's predictions.
+_LABELS = "out_of_bag", "event", "settings", "classes", "output", "horizon"
 #: The variable that `with_centre` adds.
 CENTRE = "centre of the refits"
 _NO_WEIGHTS = (
@@ -50,7 +52,11 @@ Result = xr.Dataset | HoldsDataset
 
 
 def as_dataset(result: Result) -> xr.Dataset:
-    return result.dataset if isinstance(result, HoldsDataset) else result
+    """The Dataset, with any labels that ``reset_coords`` has made variables of put back."""
+    dataset = result.dataset if isinstance(result, HoldsDataset) else result
+    is_audit = isinstance(dataset, xr.Dataset) and "bootstrap" in dataset
+    displaced = [name for name in _LABELS if is_audit and name in dataset.data_vars]
+    return dataset.set_coords(displaced) if displaced else dataset
 
 
 def study_of(result: xr.Dataset) -> Study:

@@ -28,6 +28,7 @@ from dask_stability.report.sections import (
 from dask_stability.report.subject import Events, Subject, has_curves
 from dask_stability.report.withheld import point_labels
 from dask_stability.report.wording import how_many, number, percent, with_error
+from dask_stability.study.outcomes import Margins
 from dask_stability.study.plan import Array
 
 _N_CASES = 10  # few enough for a reader to look each one up
@@ -97,6 +98,8 @@ def _write_least_stable(subject: Subject, section: Section, mape: Any) -> Sectio
             f"The {study_of(audit).prediction_name(event)}, and the range that holds 95% of the "
             f"{style.refitted(audit)}. That range is no confidence interval."
         )
+        if study_of(audit).outcome is Margins and study_of(audit).n_classes == 2:
+            section.text += f" A positive one favours the class {audit['classes'].values[-1]}."
         columns[style.reference(audit, "prediction")] = interval["original"]
         columns |= {"2.5%": interval["lower"], "97.5%": interval["upper"], "MAPE": mape[worst]}
     points = point_labels(audit.get_index("point"), worst)

@@ -137,6 +137,15 @@ def test_clusters_are_told_from_the_counts_if_nothing_names_them(cohort):
     pd.testing.assert_frame_equal(exported.scores(), found.scores())
 
 
+def test_resetting_coordinates_changes_no_figure(cohort):
+    found = audit(DecisionTreeClassifier(), *cohort, event="died", param_grid={"max_depth": [2, 9]})
+    reset = found.dataset.reset_coords()
+    assert found.dataset["out_of_bag"]
+    assert_allclose(dst.summarize(reset)["mape"], found.summary()["mape"])
+    pd.testing.assert_frame_equal(dst.Audit(reset).cases(), found.cases())
+    pd.testing.assert_frame_equal(dst.Audit(reset).scores(), found.scores())
+
+
 def test_a_grid_names_its_best_and_its_steadiest(regression):
     X, y = regression
     found = audit(Ridge(), X, np.column_stack([y, -y]), param_grid={"alpha": [999, 1, 30]})

@@ -2,6 +2,10 @@
 
 To add a scheme, write a `RowResampler` that takes ``units``, ``count`` and ``seed``, and declare it
 in `SCHEMES`. Its key is then a value of ``resampling=``.
+
+No figure of instability is rescaled, so a scheme's draws must differ as fresh samples would. Those
+of m in n rows, without replacement, do so only for a half. They must also keep clusters whole, keep
+the sizes of strata, and hold two classes. tests/resampling/test_schemes.py checks all this.
 """
 
 from collections.abc import Callable
@@ -19,8 +23,8 @@ class Scheme(NamedTuple):
     how: str  # follows "made by drawing"
     label: str  # in a result's ``attrs["resampling"]``
     resampler: Callable[..., RowResampler] | None = None  # if ``resampling=`` may ask for it
-    #: Whether a draw has fewer rows than the data. Refits then differ from the original by more
-    #: than chance, so they are compared with their own mean, and allow no optimism correction.
+    #: Whether a draw has fewer rows than the data, which its ``stands_for`` then says. Refits are
+    #: compared with their own mean, not with the original, and allow no optimism correction.
     is_subsample: bool = False
 
 
