@@ -290,7 +290,7 @@ def test_the_hook_serves_hubers_loss(bootstrap):
         (bagged(Ridge()), {"cv": "loo"}, None, "cv.*must be one of"),
         (bagged(Ridge()), {"param_grid": []}, None, "param_grid is empty"),
         (bagged(Ridge()), {"param_grid": {"alpha": [1]}}, None, "Invalid parameter 'alpha'"),
-        (bagged(Ridge()), {"param_grid": {"n_estimators": [3]}}, None, "Leave n_estimators out"),
+        (bagged(Ridge()), {"param_grid": {"n_estimators": [3]}}, None, "Leave 'n_estimators' out"),
         (bagged(Ridge()), {"groups": np.arange(80) // 4, "cv": "cgcv"}, None, "With groups"),
         (bagged(Ridge()), {"groups": np.arange(80) // 4}, dst.ecv_risk, "With groups"),
         (Ridge(), {}, None, "must be a scikit-learn Bagging"),

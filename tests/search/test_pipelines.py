@@ -154,7 +154,7 @@ def test_the_gcv_family_judges_steps_before_the_ensemble_too(regression, tmp_pat
     ("model", "grid", "message"),
     [
         (ending_in(forest(), FunctionTransformer(lambda X: X[1:])), None, "keep every row"),
-        (ending_in(forest(), PCA()), {"model__n_estimators": [3]}, "Leave model__n_estimators"),
+        (ending_in(forest(), PCA()), {"model__n_estimators": [3]}, "Leave 'model__n_estimators'"),
         (ending_in(Ridge(), PCA()), None, "wrap the Ridge"),
         (ending_in(GradientBoostingRegressor(), PCA()), None, "use GridSearchCV"),
     ],
