@@ -460,6 +460,8 @@ def comp_empirical_ecv(
     """Fit one ensemble, and estimate its risk by extrapolated cross-validation.
 
     $parameters
+    **kwargs_est : dict
+        ``method`` and ``eta``, as in the ``kwargs_est`` of `ECV`.
 
     Returns
     -------
@@ -505,6 +507,8 @@ def comp_empirical_gcv(
     """Fit one ensemble of linear models, and estimate its risk by corrected or plain GCV.
 
     $parameters
+    **kwargs_est : dict
+        Accepted as by `comp_empirical_ecv`, but a median of means is refused.
 
     Returns
     -------
