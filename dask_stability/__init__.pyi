@@ -28,6 +28,7 @@ from .plots.clinical import plot_decision_curve_stability as plot_decision_curve
 from .plots.corrected import plot_corrected_calibration as plot_corrected_calibration
 from .plots.corrected import plot_corrected_decision_curve as plot_corrected_decision_curve
 from .plots.curve import plot_stability_curve as plot_stability_curve
+from .plots.sites import plot_site_performance as plot_site_performance
 from .reducers.ensembles.gcv import cgcv_risk as cgcv_risk
 from .reducers.ensembles.gcv import gcv_risk as gcv_risk
 from .reducers.ensembles.risk import ecv_risk as ecv_risk
@@ -42,6 +43,7 @@ from .reducers.sample_size.required import required_sample_size as required_samp
 from .reducers.validation.curves import corrected_calibration as corrected_calibration
 from .reducers.validation.curves import corrected_decision_curve as corrected_decision_curve
 from .reducers.validation.performance import corrected_performance as corrected_performance
+from .reducers.validation.sites import site_performance as site_performance
 from .report.page import write_report as write_report
 
 __version__: str

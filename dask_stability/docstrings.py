@@ -28,11 +28,24 @@ sample_weight : array-like, optional
     data it also weighs scores and curves. Instability counts each point once.
 event : optional
     The class that risks, scores and thresholds are about; it is kept in the store. It need not be
-    named for 0/1, booleans or no/yes, nor the last level of an ordered Categorical.
-horizon : float, optional
-    For a censored outcome, the time by which the risk of the event is predicted. The outcome is
-    then a scikit-survival array, or a DataFrame of an event and a time; and the model has
-    ``predict_survival_function``, or is a `FunctionModel`. Scores allow for censoring.
+    named for 0/1, booleans or no/yes, nor the last level of an ordered Categorical. With a
+    ``horizon``, it is the status of interest: 0 or "censored" is then a censoring, and any other
+    status a competing event.
+horizon : float or list of float, optional
+    For a censored outcome, the time by which the risk of the event is predicted; an audit takes
+    several. The outcome is then a scikit-survival array, or a DataFrame of a status and a time;
+    and the model has ``predict_survival_function``, or is a `FunctionModel`. Scores allow for
+    censoring.
+sites : array-like, optional
+    The hospital, region or study of each row. Each is left out in turn, and scored by a model of
+    the others. Sites are also strata, if they are large enough.
+test : tuple or dict, optional
+    New rows and their outcomes, as ``(X, y)`` or ``(X, y, groups)``; or a dict from names to such
+    sets. The fit on all rows is scored there, and the refits show how far predictions there move.
+cv : "auto", None, int, splitter or list of (train, test)
+    The folds that scores then come from. ``"auto"`` adds ten, three times over, if a model
+    memorises its rows or gets half-samples. A number gives so many, three times over. Clusters
+    stay whole, so ``TimeSeriesSplit`` with ``groups`` of months tests each window by the past.
 resampling : {"auto", "bootstrap", "halves"}
     ``"halves"`` draws half of the rows, with no copies. ``"auto"`` does so if the bootstrap's
     copies of a row would mislead any of the models, as they do early stopping and samplers that
@@ -92,7 +105,7 @@ by : array-like, str, DataFrame, list or dict, optional
 class_label : optional
     The class whose probability is used. By default the audit's event. With none, the second of two
     classes serves, but not for net benefit or for a threshold other than 0.5.
-method : {"auto", "optimism", "oob", ".632", ".632+"}, default "auto"
+method : {"auto", "optimism", "oob", ".632", ".632+", "folds", "test"}, default "auto"
     How to correct, as in `corrected_performance`. ``"auto"`` makes the same choice as there.
 level : float, default 0.95
     The confidence level.
@@ -121,6 +134,8 @@ REFERENCES = {
     "Austin and Steyerberg, 2019": "Austin PC, Steyerberg EW (2019). The Integrated Calibration "
     "Index (ICI) and related metrics for quantifying the calibration of logistic regression "
     "models. Statistics in Medicine 38, 4051-4065.",
+    "Debray et al., 2017": "Debray TPA, Damen JAAG, Snell KIE, et al. (2017). A guide to "
+    "systematic review and meta-analysis of prediction model performance. BMJ 356, i6460.",
     "Efron and Tibshirani, 1997": "Efron B, Tibshirani R (1997). Improvements on cross-validation: "
     "the .632+ bootstrap method. Journal of the American Statistical Association 92, 548-560.",
     "Graf et al., 1999": "Graf E, Schmoor C, Sauerbrei W, Schumacher M (1999). Assessment and "
@@ -134,6 +149,9 @@ REFERENCES = {
     "Riley and Collins, 2023": "Riley RD, Collins GS (2023). Stability of clinical prediction "
     "models developed using statistical or machine learning methods. Biometrical Journal 65, "
     "2200302.",
+    "Uno et al., 2011": "Uno H, Cai T, Pencina MJ, D'Agostino RB, Wei LJ (2011). On the "
+    "C-statistics for evaluating overall adequacy of risk prediction procedures with censored "
+    "survival data. Statistics in Medicine 30, 1105-1117.",
     "Vickers and Elkin, 2006": "Vickers AJ, Elkin EB (2006). Decision curve analysis: a novel "
     "method for evaluating prediction models. Medical Decision Making 26, 565-574.",
     "Du et al., 2024": "Du JH, Patil P, Roeder K, Kuchibhotla AK (2024). Extrapolated "

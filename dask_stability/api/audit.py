@@ -14,19 +14,35 @@ import dask_stability
 from dask_stability.api.refits import AuditRequest
 from dask_stability.api.results.stored import open_predictions
 from dask_stability.docstrings import documented
-from dask_stability.errors import InputError
+from dask_stability.errors import InputError, check_option
 from dask_stability.metrics.rows import EventSource
-from dask_stability.metrics.table import BY_NAME, reported_names
+from dask_stability.metrics.table import given_by, reported_names
 from dask_stability.reducers.instability.intervals import case_figures
 from dask_stability.reducers.instability.summary import FIGURES, in_terms_of_risk, instability
 from dask_stability.reducers.structure import feature_stability
+from dask_stability.reducers.validation.held_out import DIFFERENCES
 from dask_stability.reducers.validation.performance import validation_of_scores
-from dask_stability.reducers.views import HoldsDataset, as_dataset, event_of, study_of
+from dask_stability.reducers.validation.sites import by_site
+from dask_stability.reducers.views import (
+    HoldsDataset,
+    as_dataset,
+    at_test,
+    event_of,
+    refitted,
+    study_of,
+)
 from dask_stability.study.outcomes import Margins
+from dask_stability.study.study import INTERNAL, SITES, TEST
 
 #: The dimensions that a table's rows may run along, outermost first, and their names there.
-_LEVELS = {"candidate": "model", "output": "output", "group": "group", "score": "score"}
-_LEVELS |= {"point": "case", "classes": "class", "feature": "feature"}
+_LEVELS = {"candidate": "model", "horizon": "horizon", "output": "output", "group": "group"}
+_LEVELS |= {
+    "site": "site",
+    "score": "score",
+    "point": "case",
+    "classes": "class",
+    "feature": "feature",
+}
 _OF_A_CASE = "prediction", "lower", "upper", "mape"
 _OF_A_FEATURE = "original", "lower", "upper", "selection_frequency", "sign_agreement"
 
@@ -39,9 +55,12 @@ def audit(
     *,
     groups: Any = None,
     strata: Any = None,
+    sites: Any = None,
     sample_weight: Any = None,
     event: Any = None,
-    horizon: float | None = None,
+    horizon: Any = None,
+    test: Any = None,
+    cv: Any = "auto",
     resampling: str = "auto",
     n_refits: int = 200,
     record: Any = None,
@@ -118,7 +137,7 @@ class Audit(HoldsDataset):
     """The refits of an audit, and what they show.
 
     `audit` and `open_audit` return one. Shown or printed, it gives the answer. Each method computes
-    a pandas table, with a level of the index for the models and the outputs if there are several.
+    a pandas table, with a level of the index for the models, horizons and outputs if several.
 
     Parameters
     ----------
@@ -147,6 +166,22 @@ class Audit(HoldsDataset):
         """Every refit's predictions, lazily. Functions that take this take the audit itself too."""
         return self._dataset
 
+    def at(self, test: str = TEST) -> "Audit":
+        """Turn to one of the test sets, for its instability, cases, plots and subgroups.
+
+        Parameters
+        ----------
+        test : str, optional
+            The set's name, if ``test`` was a dict.
+
+        Returns
+        -------
+        Audit
+            The same fits, with that set's rows as the points.
+        """
+        tests = study_of(self.dataset).tests
+        return Audit(at_test(self.dataset, tests[0] if test == TEST and len(tests) == 1 else test))
+
     @documented
     def summary(self, by: Any = None) -> pd.DataFrame:
         """Tabulate how far the predictions move, as the report does.
@@ -160,7 +195,8 @@ class Audit(HoldsDataset):
             figures of `summarize`. With two classes, the squared figures are those of the risk:
             half of what `summarize` gives, as it sums them over both classes.
         """
-        figures = in_terms_of_risk(self.dataset, instability(self.dataset, FIGURES, by).compute())
+        audit = refitted(self.dataset)
+        figures = in_terms_of_risk(audit, instability(audit, FIGURES, by).compute())
         first = "mape", "mape_standard_error", "pairwise_mean", "pairwise_standard_error"
         return self._table(figures, list(dict.fromkeys([*first, *figures])))
 
@@ -168,6 +204,7 @@ class Audit(HoldsDataset):
     def scores(
         self,
         scores: Any = None,
+        on: str = INTERNAL,
         *,
         by: Any = None,
         method: str = "auto",
@@ -180,6 +217,10 @@ class Audit(HoldsDataset):
         $parameters
         scores : str, callable, list or dict, optional
             As in `corrected_performance`. By default, those that the report gives.
+        on : str, default "internal"
+            ``"internal"`` gives those of new cases like the audit's own points. ``"test"`` gives
+            those of every test set, and a set's name those of that one. ``"sites"`` gives each
+            left-out site's, then ``"pooled"`` and ``"new site"``, as `site_performance` does.
 
         Returns
         -------
@@ -187,24 +228,35 @@ class Audit(HoldsDataset):
             A row for each score: the corrected ``estimate``, its interval from ``lower`` to
             ``upper``, and the ``apparent`` score on the training rows. Several models also get
             their ``difference`` from the reference, with its interval. ``attrs["method"]`` names
-            the correction. If no event is known, ``class`` says which of two was taken.
+            the method. If no event is known, ``class`` says which of two was taken.
         """
-        validation, names = validation_of_scores(
-            self.dataset,
-            method,
-            level=level,
-            scores=scores,
-            class_label=class_label,
-            reference=reference,
-            by_default=reported_names,
-        )
-        found = validation.of(self.dataset, by).assign_coords(score=names).compute()
-        used = found["method"].item()
-        if scores is None and used != "optimism":
-            found = found.sel(score=[name for name in names if not BY_NAME[name].needs_all_rows])
-        differences = "difference", "difference_lower", "difference_upper"
-        columns = ["estimate", "lower", "upper", "apparent", *differences]
-        table = self._table(found.rename(corrected="estimate"), columns, method=used)
+        audit, tests = self.dataset, study_of(self.dataset).tests
+        chosen = {"scores": scores, "class_label": class_label, "reference": reference}
+        options: dict[str, Any] = chosen | {"level": level, "by_default": reported_names}
+        check_option("on", on, dict.fromkeys([INTERNAL, TEST, SITES, *tests]))
+        if on == TEST and len(tests) > 1:
+            if by is not None:
+                raise InputError(f"by labels the rows of one test set. Pass on=, one of {tests}.")
+            each = {
+                name: self.scores(on=name, method=method, level=level, **chosen) for name in tests
+            }
+            return pd.concat(each, names=[TEST])
+        is_at_new_rows = not study_of(audit).design.at_training_rows
+        if on not in (INTERNAL, SITES) and (tests or not is_at_new_rows):
+            return self.at(on).scores(by=by, method=method, level=level, **chosen)
+        if on == SITES:
+            if by is not None or method != "auto":
+                raise InputError("Scores by site take neither by nor method. Leave them out.")
+            found, used = by_site(audit, **options).compute(), SITES
+        else:
+            audit = audit if is_at_new_rows else refitted(audit)
+            validation, names = validation_of_scores(audit, method, **options)
+            found = validation.of(audit, by).assign_coords(score=names).compute()
+            found, used = found.rename(corrected="estimate"), found["method"].item()
+        if scores is None:
+            found = found.sel(score=given_by(used, found["score"].values))
+        columns = ["estimate", "lower", "upper", *["apparent"] * (used != TEST), *DIFFERENCES]
+        table = self._table(found, columns, method=used)
         return self._with_class(table, found) if class_label is None else table
 
     def cases(self) -> pd.DataFrame:
@@ -221,7 +273,7 @@ class Audit(HoldsDataset):
             A risk is that of the event. If none is known, ``class`` says whose it is: the second
             of two, or each of several in turn. A margin of two classes rises with the second.
         """
-        figures = case_figures(self.dataset).compute()
+        figures = case_figures(refitted(self.dataset)).compute()
         table = self._table(figures, _OF_A_CASE)
         if study_of(self.dataset).outcome.has_labels:  # masking has made objects or floats of them
             is_whole = table["prediction"].notna().all()
@@ -242,7 +294,7 @@ class Audit(HoldsDataset):
             A row for each predictor, with the figures of `feature_stability`.
         """
         return self._table(
-            feature_stability(self.dataset, recorded=recorded).compute(), _OF_A_FEATURE
+            feature_stability(refitted(self.dataset), recorded=recorded).compute(), _OF_A_FEATURE
         )
 
     @property
@@ -315,28 +367,40 @@ class Audit(HoldsDataset):
 
 
 def _one(dataset: xr.Dataset, what: str, name: Any) -> xr.Dataset:
-    """The model or the output of this name; with None, all of them."""
+    """The model, horizon or output of this name; with None, all of them."""
     if name is None:
         return dataset
     dim, labels = ("candidate", "settings") if what == "model" else (what, what)
     names = dataset[labels].values.tolist() if dim in dataset.dims else []
+    if what == "horizon" and not names and name == study_of(dataset).horizon:
+        return dataset
     if not np.isscalar(name) or name not in names:
         raise InputError(f"{what} must be one of the audit's {what}s, {names}; got {name!r}.")
     return dataset.isel({dim: names.index(name)})
 
 
-def _plot_by(function: str, shows: str) -> Callable[..., Any]:
+def _plot_by(function: str, shows: str, *, needs_refits: bool = True) -> Callable[..., Any]:
     """A method of `Plots`. The function is looked up only when called, as Matplotlib is slow."""
 
     def method(
-        plots: "Plots", ax: Any = None, *, model: Any = None, output: Any = None, **options: Any
+        plots: "Plots",
+        ax: Any = None,
+        *,
+        model: Any = None,
+        horizon: Any = None,
+        output: Any = None,
+        **options: Any,
     ) -> Any:
-        chosen = _one(_one(plots._dataset, "model", model), "output", output)
+        chosen = plots._dataset
+        for what, name in ("model", model), ("horizon", horizon), ("output", output):
+            chosen = _one(chosen, what, name)
+        if needs_refits or study_of(chosen).design.at_training_rows:
+            chosen = refitted(chosen)
         return getattr(dask_stability, function)(chosen, ax=ax, **options)
 
     method.__doc__ = (
-        f"Plot {shows}, and return the axes.\n\n``model`` and ``output`` name one of several, "
-        f"as the tables do. Other options are those of `{function}`."
+        f"Plot {shows}, and return the axes.\n\n``model``, ``horizon`` and ``output`` name one of "
+        f"several, as the tables do. Other options are those of `{function}`."
     )
     return method
 
@@ -350,10 +414,15 @@ class Plots:
     predictions = _plot_by("plot_prediction_instability", "refitted against original predictions")
     mape = _plot_by("plot_mape_by_prediction", "which predictions move most")
     decisions = _plot_by("plot_classification_instability", "who changes side of a ``threshold``")
-    calibration = _plot_by("plot_corrected_calibration", "calibration on new data")
-    net_benefit = _plot_by("plot_corrected_decision_curve", "net benefit on new data")
+    calibration = _plot_by(
+        "plot_corrected_calibration", "calibration on new data", needs_refits=False
+    )
+    net_benefit = _plot_by(
+        "plot_corrected_decision_curve", "net benefit on new data", needs_refits=False
+    )
     refit_calibration = _plot_by("plot_calibration_stability", "each refit's calibration")
     refit_net_benefit = _plot_by("plot_decision_curve_stability", "each refit's net benefit")
+    sites = _plot_by("plot_site_performance", "a ``score`` at each left-out site, and pooled")
     convergence = _plot_by("plot_convergence", "MAPE as refits are added")
     features = _plot_by("plot_feature_stability", "how the refits use each predictor")
     __call__ = predictions

@@ -1,6 +1,7 @@
 """The public entry points of an audit."""
 
 import inspect
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -33,7 +34,8 @@ def bootstrap_predictions(
     sample_weight: Any = None,
     strata: Any = None,
     event: Any = None,
-    horizon: float | None = None,
+    horizon: Any = None,
+    cv: Any = "auto",
     out_of_bag: bool | str = "auto",
     param_grid: Any = None,
     resampling: str = "auto",
@@ -94,7 +96,8 @@ def bootstrap_predictions(
 def bootstrap_instability(*args: Any, **kwargs: Any) -> dict[str, Any]:
     """Audit a model, and return only the summary of how far its predictions move.
 
-    This runs `bootstrap_predictions`, with the same arguments, and computes `summarize`.
+    This runs `bootstrap_predictions`, with the same arguments but no folds, and computes
+    `summarize`.
 
     Returns
     -------
@@ -114,7 +117,7 @@ def bootstrap_instability(*args: Any, **kwargs: Any) -> dict[str, Any]:
     >>> round(figures["mape"], 1), round(figures["mape_standard_error"], 1)
     (5.5, 0.3)
     """
-    audit = bootstrap_predictions(*args, **kwargs)
+    audit = bootstrap_predictions(*args, cv=None, **kwargs)
     figures = {str(name): each.values.tolist() for name, each in summarize(audit).compute().items()}
     if not audit["out_of_bag"]:
         del figures["n_points_left_out"]
@@ -134,13 +137,16 @@ def unusual_facts(audit: xr.Dataset) -> dict[str, Any]:
     return facts
 
 
-bootstrap_instability.__signature__ = inspect.signature(bootstrap_predictions).replace(  # type: ignore[attr-defined]
-    return_annotation=dict[str, Any]
+_signature = inspect.signature(bootstrap_predictions)
+bootstrap_instability.__signature__ = _signature.replace(  # type: ignore[attr-defined]
+    parameters=[each for name, each in _signature.parameters.items() if name != "cv"],
+    return_annotation=dict[str, Any],
 )
 if bootstrap_predictions.__doc__ and bootstrap_instability.__doc__:  # python -OO strips them
     # The two have one signature, so help() shows one description of it for both.
     _text = bootstrap_predictions.__doc__
     _parameters = _text[_text.index("Parameters\n") : _text.index("Returns\n")]
+    _parameters = re.sub(r"\ncv : .*(\n    .*)*", "", _parameters)
     bootstrap_instability.__doc__ = bootstrap_instability.__doc__.replace(
         "Returns\n", f"{_parameters}Returns\n"
     )

@@ -15,7 +15,7 @@ from sklearn.compose import ColumnTransformer
 from sklearn.preprocessing import OneHotEncoder, TargetEncoder
 
 from dask_stability.api.data import check_points_are_new
-from dask_stability.api.request import Request, store_and_seed
+from dask_stability.api.request import Request, check_one_horizon, store_and_seed
 from dask_stability.api.results.datasets import (
     CurveDataset,
     curve_dataset,
@@ -25,6 +25,7 @@ from dask_stability.api.results.datasets import (
 from dask_stability.docstrings import documented
 from dask_stability.errors import InputError, RefitError, check_count
 from dask_stability.fitting import recorders
+from dask_stability.fitting.checks import ends_frozen, frozen_refusal
 from dask_stability.fitting.job import CurveJob, FitSet
 from dask_stability.reducers.sample_size.pairs import paired
 from dask_stability.study.fingerprint import describe
@@ -274,7 +275,14 @@ class CurveRequest(Request):
 
     def run(self) -> xr.Dataset:
         data, units, n_refits = self.data, self.units, 2 * check_count("n_pairs", self.n_pairs, 2)
-        check_points_are_new(data)
+        check_points_are_new(
+            data,
+            "For the curve at some training rows, leave X_eval out and select them from the result "
+            "with .isel(point=...).",
+        )
+        check_one_horizon(self.horizon)
+        if any(map(ends_frozen, self.estimators)):
+            raise frozen_refusal()
         sizes = _settle_sizes(self.sizes, units, holds_rows_out=data.X_eval is data.X)
         backend, seed, _ = store_and_seed(self.store, self.random_state)
         plan, refits = self._plan_and_refits(PAIRS, seed)

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
@@ -18,6 +18,8 @@ from dask_stability.store.encoding import from_index
 from dask_stability.study import tables
 from dask_stability.study.fingerprint import describe_data
 from dask_stability.study.plan import Array, KnownArray
+from dask_stability.study.resampling.units import LEAST_MEAN_SIZE
+from dask_stability.study.study import TEST
 from dask_stability.study.tables import Table, is_pandas
 
 #: The names of the tasks that move a DataFrame's rows about. Only Dask's "tasks" method puts
@@ -79,6 +81,19 @@ class ArgumentNames(NamedTuple):
 _AUDIT_NAMES = ArgumentNames(X="X", y="y", X_eval="X_eval", y_eval="y_eval")
 
 
+class Sites(NamedTuple):
+    codes: Array  # by row, a position in ``labels``
+    labels: list[Any]  # numbers or text
+
+    @classmethod
+    def check(cls, sites: Any, table_name: str, table: Table) -> Self:
+        codes = tables.label_codes("sites", sites, table_name, table)
+        values = np.asarray(tables.as_table("sites", sites)).ravel()
+        labels = values[np.unique(codes, return_index=True)[1]]
+        is_number = labels.dtype.kind in "biuf"
+        return cls(codes, labels.tolist() if is_number else list(map(str, labels)))
+
+
 @dataclass(frozen=True)
 class Data:
     """The tables of an audit or a search, checked to have matching rows and columns.
@@ -92,10 +107,13 @@ class Data:
     y_eval: Table | None
     for_model: ModelTables
     index: pd.Index
+    groups: Table | None  # the clusters' own labels
     clusters: Array | None
     strata: Array | None
+    sites: Sites | None
     weights: Array | None
     eval_weights: Array | None
+    eval_clusters: Array | None
     points_are_named: bool  # whether X_eval was passed, even if it equals the training rows
     last_level: Any  # of an ordered Categorical outcome
     names: ArgumentNames
@@ -111,6 +129,7 @@ class Data:
         groups: Any = None,
         weights: Any = None,
         strata: Any = None,
+        sites: Any = None,
         names: ArgumentNames = _AUDIT_NAMES,
         keeps_eval_apart: bool = False,
     ) -> Self:
@@ -118,7 +137,9 @@ class Data:
 
         A search ``keeps_eval_apart``: they are its test rows, and its index is that of ``X``.
         """
-        X, y, groups, weights, strata = computed_together(X, y, groups, weights, strata)
+        X, y, groups, weights, strata, sites = computed_together(
+            X, y, groups, weights, strata, sites
+        )
         X_eval, y_eval = computed_together(X_eval, y_eval)
         given = X, y, X_eval, y_eval
         points_are_named, last_level = X_eval is not None, _last_level(y)
@@ -143,6 +164,9 @@ class Data:
         if X_eval is not X and for_model.X_eval is for_model.X:
             for_model = for_model._replace(X_eval=tables.copy_of(for_model.X))
         weights = tables.as_weights(weights, names.X, X)
+        clusters = tables.group_codes(groups, names.X, X)
+        strata = tables.stratum_codes(strata, names.X, X)
+        sites = None if sites is None else Sites.check(sites, names.X, X)
         return cls(
             X=X,
             y=y,
@@ -150,13 +174,31 @@ class Data:
             y_eval=y_eval,
             for_model=for_model,
             index=index,
-            clusters=tables.group_codes(groups, names.X, X),
-            strata=tables.stratum_codes(strata, names.X, X),
+            groups=None if groups is None else tables.as_table("groups", groups),
+            clusters=clusters,
+            strata=strata if sites is None else _within_sites(sites, strata, clusters),
+            sites=sites,
             weights=weights,
             eval_weights=weights if X_eval is X else None,
+            eval_clusters=clusters if X_eval is X else None,
             points_are_named=points_are_named,
             last_level=last_level,
             names=names,
+        )
+
+    def at_test(self, name: str, test: Any) -> "Data":
+        """The same training rows, with one test set as the evaluation rows."""
+        which = "test" if name == TEST else f"test[{name!r}]"
+        if not (isinstance(test, tuple | list) and len(test) in (2, 3)) or test[1] is None:
+            raise InputError(f"{which} must be (X, y), or for clustered rows (X, y, groups).")
+        X_test, y_test, groups = computed_together(*test, None)[:3]
+        names = self.names._replace(X_eval=f"the X of {which}", y_eval=f"the y of {which}")
+        X, y = self.for_model[:2]
+        data = self.check(X, y, X_eval=X_test, y_eval=y_test, names=names, keeps_eval_apart=True)
+        return replace(
+            data,
+            index=tables.index_of(data.X_eval).to_flat_index(),
+            eval_clusters=tables.group_codes(groups, names.X_eval, data.X_eval),
         )
 
     def fingerprints(self) -> dict[str, dict[str, str]]:
@@ -176,6 +218,20 @@ class Data:
     def points(self) -> tuple[dict[str, KnownArray], list[dict[str, Any]]]:
         """The index as a store keeps it: an array for each level, and a description of each."""
         return from_index(self.index)
+
+
+def _within_sites(sites: Sites, strata: Array | None, clusters: Array | None) -> Array | None:
+    """The strata, divided by site, unless that would leave too few units in each to draw from."""
+    units = np.arange(len(sites.codes)) if clusters is None else clusters
+    if (sites.codes[np.unique(units, return_index=True)[1]][units] != sites.codes).any():
+        raise InputError(
+            "Some group has rows at two sites, so a model that leaves one of them out would still "
+            "have seen that group. Pass groups that lie within the sites."
+        )
+    columns = [sites.codes] if strata is None else [strata, sites.codes]
+    divided = np.unique(np.column_stack(columns), axis=0, return_inverse=True)[1].ravel()
+    has_enough = units.max() + 1 >= LEAST_MEAN_SIZE * (divided.max() + 1)
+    return divided if has_enough else strata
 
 
 def _last_level(y: Any) -> Any:
@@ -209,13 +265,13 @@ _MOST_LEAKED = 0.05
 _CHANCE = 1e-6
 
 
-def check_points_are_new(data: Data) -> None:
-    """Refuse evaluation rows that include training rows.
+def n_points_seen(data: Data) -> int:
+    """How many of some other evaluation rows are training rows; 0 if chance explains them.
 
     By chance, a new row equals a training row about as often as one training row equals another.
     """
     if data.X_eval is data.X:
-        return
+        return 0
     n_rows, n_points = data.X.shape[0], data.X_eval.shape[0]
     keys = _row_keys(data.X, data.X_eval)
     if data.y_eval is not None:
@@ -224,14 +280,17 @@ def check_points_are_new(data: Data) -> None:
     n_repeated = int(of_rows.duplicated(keep=False).sum())
     n_found = int(of_points.isin(of_rows).sum())
     if n_found / n_points - n_repeated / n_rows <= _MOST_LEAKED:
-        return
+        return 0
     chance = hypergeom.sf(n_found - 1, n_rows + n_points, n_repeated + n_found, n_points)
-    if chance < _CHANCE:
+    return n_found if chance < _CHANCE else 0
+
+
+def check_points_are_new(data: Data, advice: str = "") -> None:
+    if n_seen := n_points_seen(data):
         X, _, X_eval, _ = data.names
         raise InputError(
-            f"{n_found:,} of the {n_points:,} rows of {X_eval} are also in {X}, so fits would be "
-            "judged on rows that they have seen. Pass new rows. For the curve at some training "
-            f"rows, leave {X_eval} out and select them from the result with .isel(point=...)."
+            f"{n_seen:,} of the {data.X_eval.shape[0]:,} rows of {X_eval} are also in {X}, so fits "
+            f"would be judged on rows that they have seen. Pass new rows. {advice}".rstrip()
         )
 
 

@@ -13,7 +13,7 @@ from sklearn.model_selection import GroupShuffleSplit, train_test_split
 
 from dask_stability.api.data import Data
 from dask_stability.api.refits import AuditRequest
-from dask_stability.api.request import settle_outcome, store_and_seed
+from dask_stability.api.request import check_one_horizon, settle_outcome, store_and_seed
 from dask_stability.docstrings import documented
 from dask_stability.errors import InputError, check_count, check_option
 from dask_stability.metrics.exact import Truth
@@ -57,7 +57,11 @@ def hold_out(data: Data, classes: Array | None, test_size: float, seed: int) -> 
     )
     eval_weights = None if data.weights is None else data.weights[test]
     return replace(
-        held, index=data.index[test], eval_weights=eval_weights, last_level=data.last_level
+        held,
+        index=data.index[test],
+        eval_weights=eval_weights,
+        eval_clusters=None if data.clusters is None else data.clusters[test],
+        last_level=data.last_level,
     )
 
 
@@ -178,6 +182,7 @@ def stability_frontier(
     groups: Any = None,
     sample_weight: Any = None,
     strata: Any = None,
+    event: Any = None,
     horizon: float | None = None,
     resampling: str = "auto",
     inner_cv: str = "grouped",
@@ -273,7 +278,10 @@ def stability_frontier(
         X, y, X_eval=X_eval, y_eval=y_eval, groups=groups, weights=sample_weight, strata=strata
     )
     # This is the outcome of all rows, which the split needs. The audit's is of those that it fits.
-    outcome = settle_outcome(chosen, data, task=task, method=prediction_method, horizon=horizon)
+    check_one_horizon(horizon)
+    outcome = settle_outcome(
+        chosen, data, task=task, method=prediction_method, horizon=horizon, event=event
+    )
     _, seed, _ = store_and_seed(store, random_state)
     if X_eval is None:
         data = hold_out(data, classes=outcome.class_codes, test_size=test_size, seed=seed)
@@ -295,6 +303,7 @@ def stability_frontier(
         engine=engine,
         store=store,
         precision=precision,
+        event=event,
         horizon=horizon,
         scoring=HeldOutScore.of(scoring, data, outcome),
     ).run()

@@ -43,6 +43,8 @@ def rebuild_refit(
     groups: Any = None,
     sample_weight: Any = None,
     strata: Any = None,
+    sites: Any = None,
+    event: Any = None,
     resamples: Any = None,
     param_grid: Any = None,
     prediction_method: Callable[[Any, Any], Any] | None = None,
@@ -64,13 +66,16 @@ def rebuild_refit(
         one that most often gives the commonest label. Ties go to the first.
     X_eval : array-like, optional
         The points at which the audit compared predictions, unless those are the training rows.
+    event : optional
+        Needed only if it named one of a censored outcome's statuses.
     prediction_method : callable, optional
         Needed only if the audit was given a function.
 
     Returns
     -------
     estimator
-        A fitted copy of the model.
+        A fitted copy of the model. With competing risks it is the event's, and its
+        ``competing_models_`` are those of the other causes.
 
     Warns
     -----
@@ -106,6 +111,7 @@ def rebuild_refit(
         X_eval=X_eval,
         groups=groups,
         strata=strata,
+        sites=sites,
         model=model,
         task=study.outcome.task,
         n_refits=number + 1,
@@ -115,7 +121,7 @@ def rebuild_refit(
         inner_cv="naive" if study.design.inner_cv == "naive" else "grouped",
         resampling=study.design.resampling if study.design.scheme.resampler else BOOTSTRAP,
         resamples=resamples,
-        event=study.event,
+        event=study.event if study.horizon is None else event,
         horizon=study.horizon,
     ).planned()
     job = replace(job, candidates=[job.candidates[_position_of(audit, plan)]])
@@ -163,7 +169,7 @@ def _check_same_design(plan: Plan, job: Job, audit: xr.Dataset, number: int) -> 
     if given.label != stored.label:
         raise InputError(
             f"The audit resampled {stored.label!r}, but these arguments would resample "
-            f"{given.label!r}. Pass the audit's groups, strata and resamples."
+            f"{given.label!r}. Pass the audit's groups, strata, sites and resamples."
         )
     if (n_points := sample.points[0].shape[0]) != audit.sizes.get("point", 1):
         raise InputError(

@@ -27,7 +27,7 @@ from dask_stability.study.disclosure import public
 from dask_stability.study.plan import OF_ORIGINAL
 from dask_stability.study.rare import n_rare_texts
 from dask_stability.study.sample import Memo, Sample
-from dask_stability.study.study import Plan
+from dask_stability.study.study import OF_A_TEST, Plan
 
 _FORMS = (
     f"record must be one of {', '.join(map(repr, KINDS))}, a dict from names to functions of the "
@@ -151,5 +151,6 @@ def _check_name(name: Any, earlier: Mapping[str, Any]) -> None:
         re.fullmatch(rf"{other}_\d", own) or re.fullmatch(rf"{own}_\d", other) for other in others
     )
     is_reserved = own in _TAKEN or own.startswith((OF_ORIGINAL, "point_level"))
+    is_reserved |= bool(OF_A_TEST.match(own))
     if is_reserved or meets_an_axis or own in others:
         raise InputError(f"The audit has another use for the name {name!r}. Rename it in record.")

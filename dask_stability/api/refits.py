@@ -10,10 +10,18 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from dask_stability.api.data import Data, check_points_are_new
+from dask_stability.api.folds import Splitting, is_auto
 from dask_stability.api.record import ToRecord
 from dask_stability.api.request import Request, store_and_seed
 from dask_stability.api.resampling import Resampling
-from dask_stability.api.results.datasets import audit_dataset, check_out_of_bag, with_caveats
+from dask_stability.api.results.datasets import (
+    audit_dataset,
+    check_out_of_bag,
+    does_memorise,
+    with_caveats,
+)
+from dask_stability.api.results.held_out import FOLDS, frozen_key
 from dask_stability.engine import Run, check_room, progress_line
 from dask_stability.engine.tasks import Made
 from dask_stability.errors import (
@@ -24,14 +32,17 @@ from dask_stability.errors import (
     warn,
 )
 from dask_stability.fitting import recorders
+from dask_stability.fitting.checks import ends_frozen, frozen_refusal
 from dask_stability.fitting.job import FitSet, Job
 from dask_stability.fitting.refit import Refit
 from dask_stability.reducers.instability.summary import instability
+from dask_stability.store.manifest import FORMAT_VERSION
 from dask_stability.study.fingerprint import describe, describe_data, digest
+from dask_stability.study.plan import KnownArray
 from dask_stability.study.resampling import AUTO, BOOTSTRAP, CHOICES, GIVEN
 from dask_stability.study.resampling.base import GivenResamples, Resampler
 from dask_stability.study.resampling.halves import LEAST_UNITS
-from dask_stability.study.study import Plan
+from dask_stability.study.study import INTERNAL, SITES, TEST, Plan, prefix_of_test
 
 _FIRST_LOOK = 50  # a standard error from fewer refits is too noisy to stop on
 _GROWTH = 1.15  # from one look to the next, and so about the most by which a run overshoots
@@ -79,15 +90,24 @@ class AuditRequest(Request):
     out_of_bag: bool | str = "auto"
     scoring: Any = None  # a frontier's HeldOutScore
     record: Any = None
+    cv: Any = None
+    test: Any = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_option("resampling", self.resampling, CHOICES)
         check_out_of_bag(self.out_of_bag, self.data.X_eval is self.data.X)
+        if self.resamples is not None and self.data.sites is not None:
+            raise InputError("resamples are drawn already, so sites cannot be strata. Pass one.")
         if self.resamples is not None and self.data.strata is not None:
             raise InputError("resamples are drawn already, so strata would do nothing. Pass one.")
         if self.resamples is not None and self.resampling not in (AUTO, BOOTSTRAP):
             raise InputError("resamples are drawn already, so leave resampling out.")
+        wants_folds = not (self.cv is None or is_auto(self.cv)) or self.data.sites is not None
+        if wants_folds and self.data.X_eval is not self.data.X:
+            raise InputError(
+                "cv and sites score the training rows. Leave X_eval out, or pass its rows as test=."
+            )
         precision = self.precision
         if precision is not None and not (isinstance(precision, Real) and 0 < precision < 1):
             raise InputError(
@@ -98,6 +118,8 @@ class AuditRequest(Request):
         """Make the refits that are missing, and return the result."""
         outcome, to_record, given = self.outcome, ToRecord.check(self.record), self._given
         size = len(given.resamples) if given else check_count("n_refits", self.n_refits, 2)
+        if self._check_frozen():
+            size = len(given.resamples) if given else 2  # the least that a run has; none is shown
         backend, seed, resumes = store_and_seed(self.store, self.random_state)
         may_stop_early = backend and self.precision
         if not (resumes or may_stop_early):
@@ -111,24 +133,79 @@ class AuditRequest(Request):
             kind = choice.first_kind(plan, backend)
         job = self._job(given or choice.resampler(kind, size), refits, size)
         plan, job = to_record.added_to(plan.with_design(resampling=kind), job, backend)
+        further = self._further_sets(seed)
+        job = replace(job, sets=[*job.sets, *further.values()])
         job = job if given else choice.ready_for_trial(plan, job)
         with progress_line():
             with self._start(plan, job, backend) as run:
                 settled, made = (kind, {}) if given else choice.settle(run)
                 if settled == kind:
-                    return self._finish(run, made)
+                    return self._finish(run, made, further)
             # Nothing is written yet. Kernels are judged on a run's own draws, so it starts anew.
             plan = replace(run.plan, metadata=run.tensor.manifest.metadata)
             job = job.with_main(resampler=choice.resampler(settled, size))
             with self._start(plan.with_design(resampling=settled), job, backend) as run:
-                return self._finish(run, made)
+                return self._finish(run, made, further)
 
-    def _finish(self, run: Run, made: Mapping[tuple[int, int], Made]) -> xr.Dataset:
+    @cached_property
+    def tests(self) -> dict[str, Data]:
+        if self.test is None:
+            return {}
+        given = self.test if isinstance(self.test, Mapping) else {TEST: self.test}
+        taken = {INTERNAL, SITES} | ({TEST} if len(given) > 1 else set())
+        if not given or not all(isinstance(n, str) and n and n not in taken for n in given):
+            raise InputError(
+                f"test must name each set by some text other than {sorted(taken)}; got "
+                f"{list(given)}."
+            )
+        return {name: self.data.at_test(name, test) for name, test in given.items()}
+
+    def _check_frozen(self) -> bool:
+        """Whether every model is frozen. Rows that some fit has seen cannot test it."""
+        frozen = list(map(ends_frozen, self.estimators))
+        has_new_rows = self.data.X_eval is not self.data.X and self.data.y_eval is not None
+        if any(frozen) and (self.scoring or not (self.tests or has_new_rows)):
+            raise frozen_refusal()
+        if all(frozen) and not (self.data.sites is None and (self.cv is None or is_auto(self.cv))):
+            raise InputError("A frozen model cannot be refitted, so leave cv and sites out.")
+        for test in () if all(frozen) else self.tests.values():
+            check_points_are_new(test)
+        return all(frozen)
+
+    def _further_sets(self, seed: int) -> dict[str, FitSet]:
+        """The folds and the sites that the run may want, by what they are for."""
+        if self.data.X_eval is not self.data.X:
+            return {}
+        splitting = Splitting(data=self.data, outcome=self.outcome, units=self.units, seed=seed)
+        # The caller's own resamples may follow a design of which random folds would know nothing.
+        cv = None if is_auto(self.cv) and self._given else self.cv
+        found = {FOLDS: splitting.folds(cv), SITES: splitting.sites()}
+        return {role: fit_set for role, fit_set in found.items() if fit_set}
+
+    def _finish(
+        self, run: Run, made: Mapping[tuple[int, int], Made], further: Mapping[str, FitSet]
+    ) -> xr.Dataset:
         """Refit until all are done, or ``precision`` is reached. A trial has ``made`` some."""
         run.ledger.made, most = made, run.job.main.size
-        size = min(_FIRST_LOOK, most) if self.precision else most
+        size, manifest = min(_FIRST_LOOK, most) if self.precision else most, run.tensor.manifest
+
+        def include(role: str) -> None:
+            run.include(fit_set := further[role])
+            manifest.metadata = manifest.metadata | {role: [fit_set.name, fit_set.about]}
+
+        # A run of an earlier release keeps its scores, and may well be read-only.
+        is_old = any(entry.format_version < FORMAT_VERSION for entry in manifest.entries)
+        may_add_folds = FOLDS in further and not (is_auto(self.cv) and is_old)
+        needs_folds = not is_auto(self.cv) or manifest.study.design.scheme.is_subsample
+        for role in further:
+            if role == SITES or (may_add_folds and needs_folds):
+                include(role)
         while True:
-            audit = audit_dataset(run.complete(size), self.data.index, self.out_of_bag)
+            selection = run.complete(size)
+            if may_add_folds and not needs_folds and (needs_folds := does_memorise(selection)):
+                include(FOLDS)
+                selection = run.complete(size)
+            audit = audit_dataset(selection, self.data.index, self.out_of_bag)
             error = _relative_error(audit) if self.precision else np.inf
             if not self.precision or error <= self.precision or size == most:
                 break
@@ -168,12 +245,29 @@ class AuditRequest(Request):
         return GivenResamples(self.resamples, len(self.data.y), codes=self.outcome.class_codes)
 
     def _job(self, resampler: Resampler, refits: list[Refit], size: int) -> Job:
-        kept = [recorders.Original(self.scoring), recorders.Predictions({"bootstrap": "point"})]
+        prefixes = ["", *map(prefix_of_test, range(len(self.tests)))]
+        kept = [
+            recorders.Original(self.scoring, prefixes),
+            recorders.Predictions({f"{prefix}bootstrap": f"{prefix}point" for prefix in prefixes}),
+        ]
         if refits[0].sample.predicts_at_training_rows:
             kept.append(recorders.Counts("uint8" if self.resamples is None else "uint32"))
         also_given = self.prediction_method, self.scoring and self.scoring.scoring
         main = FitSet(name="refits", resampler=resampler, recorders=kept, size=size)
         return Job(candidates=refits, sets=[main], also_given=also_given)
+
+    def _plan_and_refits(self, resampling: str, seed: int) -> tuple[Plan, list[Refit]]:
+        plan, refits = super()._plan_and_refits(resampling, seed)
+        known, attrs = dict(plan.known), dict(plan.attrs)
+        for number, test in enumerate(self.tests.values()):
+            prefix, (labels, levels) = prefix_of_test(number), test.points
+            attrs[f"{prefix}index"] = levels
+            for name, ((dim, *others), values) in (labels | self._known_at(test)).items():
+                if dim == "point":
+                    known[prefix + name] = KnownArray((prefix + dim, *others), values)
+        pairs = zip(plan.candidates, self.estimators, strict=True)
+        frozen = {frozen_key(candidate): ends_frozen(estimator) for candidate, estimator in pairs}
+        return replace(plan, known=known, attrs=attrs, metadata=plan.metadata | frozen), refits
 
     def _facts(self) -> dict[str, Any]:
         facts = super()._facts()
@@ -188,4 +282,11 @@ class AuditRequest(Request):
             given = self._given
             rows = given and [describe_data(given.rows(i)) for i in range(len(given.resamples))]
             inputs["resamples"] = {"": digest(rows)}
+            for number, (name, test) in enumerate(self.tests.items()):
+                described = test.fingerprints()
+                inputs[f"test[{name!r}]"] = {
+                    "position": str(number),
+                    **{part: digest(described[part]) for part in ("X_eval", "y_eval", "the index")},
+                    "groups": digest(describe_data(test.eval_clusters)),
+                }
         return inputs

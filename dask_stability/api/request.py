@@ -11,7 +11,7 @@ import pandas as pd
 import sklearn
 from scipy import sparse
 
-from dask_stability.api.data import Data, task_of_outcome
+from dask_stability.api.data import Data, n_points_seen, task_of_outcome
 from dask_stability.engine import Run, open_store, settings
 from dask_stability.errors import InputError, check_option, is_column
 from dask_stability.fitting import inner_cv
@@ -26,7 +26,7 @@ from dask_stability.study.function_model import FunctionModel
 from dask_stability.study.outcomes import Outcome, Probabilities, RiskAtHorizon
 from dask_stability.study.parts import final_model
 from dask_stability.study.plan import Code, KnownArray
-from dask_stability.study.rare import common_classes
+from dask_stability.study.rare import WITHHELD, common_classes, common_values
 from dask_stability.study.resampling import GIVEN
 from dask_stability.study.resampling.base import resolve_seed
 from dask_stability.study.resampling.units import Units
@@ -69,8 +69,19 @@ def code_of(
     return users_code.fingerprints((model if own else None for model, own in pairs), also_given)
 
 
+def check_one_horizon(horizon: Any) -> None:
+    if np.ndim(horizon):
+        raise InputError("Only an audit takes several horizons. Pass one number.")
+
+
 def settle_outcome(
-    estimators: Sequence[Any], data: Data, *, task: str | None, method: Any, horizon: Any
+    estimators: Sequence[Any],
+    data: Data,
+    *,
+    task: str | None,
+    method: Any,
+    horizon: Any,
+    event: Any,
 ) -> Outcome:
     """The kind of outcome that the arguments ask for, checked against y and the estimators."""
     if is_column(task):
@@ -95,7 +106,9 @@ def settle_outcome(
     elif method_name not in RiskAtHorizon.methods:
         raise InputError("With a horizon, the prediction is a risk. Leave prediction_method out.")
     else:
-        outcome = RiskAtHorizon(data.y, method, name=data.names.y, horizon=as_horizon(horizon))
+        outcome = RiskAtHorizon(
+            data.y, method, name=data.names.y, horizon=as_horizon(horizon), event=event
+        )
     for estimator in estimators:
         outcome.check_model(estimator)
         if data.weights is not None:
@@ -144,7 +157,7 @@ def _of_functions(estimators: Sequence[Any]) -> list[FunctionModel]:
     return [model for model in map(final_model, estimators) if isinstance(model, FunctionModel)]
 
 
-_OF_DATA = "X_eval", "y_eval", "groups", "strata", "names"
+_OF_DATA = "X_eval", "y_eval", "groups", "strata", "sites", "names"
 _ON_FAILURE = "To count such refits and leave them out, pass on_error='skip'."
 _ON_FAILURE_OF_A_HALF = (
     " If half of the rows are too few for the model, pass resampling='bootstrap'."
@@ -180,10 +193,6 @@ class Request:
         check_option("inner_cv", self.inner_cv, ("grouped", "naive"))
         check_option("on_error", self.on_error, ("raise", "skip"))
         check_option("engine", self.engine, ("auto", "sklearn"))
-        if self.horizon is not None and self.event is not None:
-            raise InputError(
-                "With a horizon, the event is the one in the outcome. Leave event out."
-            )
 
     @cached_property
     def candidates(self) -> tuple[list[dict[str, Any]], list[models.Model]]:
@@ -202,17 +211,28 @@ class Request:
             task=self.task,
             method=self.prediction_method,
             horizon=self.horizon,
+            event=self.event,
         )
 
     @cached_property
     def units(self) -> Units:
         data, classes, event = self.data, self.outcome.classes, None
         codes, is_one_column = self.outcome.class_codes, data.y.shape[1:] in ((), (1,))
-        if self.event is not None and classes is not None and is_one_column:
+        if self._named_class is not None and classes is not None and is_one_column:
             event = classes.tolist().index(as_class("event", self.event, classes.tolist()))
         return Units(
             n_rows=len(data.y), clusters=data.clusters, strata=data.strata, codes=codes, event=event
         )
+
+    @property
+    def _named_class(self) -> Any:
+        """With a horizon, ``event`` is a status, and the event is always class 1."""
+        return self.event if self.horizon is None else None
+
+    @property
+    def tests(self) -> dict[str, Data]:
+        """The test sets, by name, at which every fit predicts as well."""
+        return {}
 
     def _start(self, plan: Plan, job: Job, backend: Backend | None) -> Run:
         estimators = (own.estimator for own in job.candidates)
@@ -233,11 +253,12 @@ class Request:
         sample = Sample(
             X=data.for_model.X,
             y=data.for_model.y,
-            points=(data.for_model.X_eval,),
+            points=tuple(each.for_model.X_eval for each in (data, *self.tests.values())),
             target=outcome.target,
             classes=outcome.classes,
             weights=data.weights,
             horizon=outcome.horizon,
+            follow_up=outcome.follow_up,
         )
         described, modules = grid.candidates(cells, self.estimators)
         shared_modules = set[str]()
@@ -259,9 +280,6 @@ class Request:
         has_grid = self.param_grid is not None or isinstance(self.model, Mapping)
         title = grid.title(self.model) if has_grid else described[0].title
         study = self._study(title, resampling)
-        known = outcome.at_points(data.y_eval, data.eval_weights)
-        if data.clusters is not None and data.X_eval is data.X:
-            known["resampled_cluster"] = KnownArray(("point",), data.clusters)
         plan = make_plan(
             data,
             sample,
@@ -272,17 +290,24 @@ class Request:
             candidates=described,
             has_grid=has_grid,
             axes={},
-            known=known,
+            known=self._known_at(data),
             modules=(own | shared_modules for own in modules),
             metadata={"facts": self._facts()},
         )
         return plan, refits
 
+    def _known_at(self, data: Data) -> dict[str, KnownArray]:
+        """What a store keeps of the evaluation rows of these data."""
+        known = self.outcome.at_points(data.y_eval, data.eval_weights, data.names.y_eval)
+        if data.eval_clusters is not None:
+            known["resampled_cluster"] = KnownArray(("point",), data.eval_clusters)
+        return known
+
     def _study(self, title: str, resampling: str) -> Study:
         data, y, estimators, outcome = self.data, self.data.y, self.estimators, self.outcome
         has_outputs = outcome.method == "predict" and not outcome.is_censored
         has_names = has_outputs and isinstance(y, pd.DataFrame) and y.shape[1] > 1
-        event, event_by = _event(estimators, outcome, self.event, data.last_level)
+        event, event_by = _event(estimators, outcome, self._named_class, data.last_level)
         strata_fix_outcome = False
         if data.strata is not None and outcome.class_codes is not None:
             n_classes = pd.DataFrame(outcome.class_codes).groupby(data.strata).nunique()
@@ -295,12 +320,15 @@ class Request:
             event=event,
             event_by=event_by,
             horizon=outcome.horizon,
+            competing=_competing_statuses(outcome),
+            tests=tuple(self.tests),
             outputs=tuple(map(str, y.columns)) if has_names else (),
             design=Design(
                 resampling=resampling,
                 n_rows=len(y),
                 at_training_rows=data.X_eval is data.X,
                 points_are_named=data.points_are_named and data.X_eval is data.X,
+                points_were_seen=data.y_eval is not None and n_points_seen(data) > 0,
                 has_clusters=resampling != GIVEN and data.clusters is not None,
                 n_groups=None if data.clusters is None else int(data.clusters.max()) + 1,
                 has_strata=data.strata is not None,
@@ -340,6 +368,8 @@ class Request:
         }
         if outcome.horizon is not None:
             inputs["horizon"] = describe(outcome.horizon)
+        if isinstance(outcome, RiskAtHorizon) and outcome.statuses:
+            inputs["event"] = describe(outcome.statuses.event)
         if isinstance(self.model, Mapping):
             inputs["the way that the models are given"] = describe("by name")
         if self.param_grid is not None and models.is_estimator(self.model):
@@ -374,16 +404,31 @@ def _event(
     return (as_class("y", last_level, classes), "order") if last_level in classes else (None, "")
 
 
+def _competing_statuses(outcome: Outcome) -> tuple[str, ...]:
+    """As a report may name them."""
+    if outcome.follow_up is None or outcome.follow_up.competing is None:
+        return ()
+    common = common_values(outcome.follow_up.competing)
+    return tuple(
+        f"{WITHHELD[:-1]} {number})"
+        if isinstance(status, str) and number not in common
+        else str(status)
+        for number, status in enumerate(outcome.competing, 1)
+    )
+
+
 def _event_status(y: Table, outcome: Outcome) -> dict[str, str]:
     """The column and value that mean the event, where a censored outcome codes it as 1.
 
     Booleans may have been made from any status, which is known only if their maker says.
     """
-    if not (isinstance(outcome, RiskAtHorizon) and isinstance(y, pd.DataFrame)):
+    if not isinstance(outcome, RiskAtHorizon):
         return {}
-    if EVENT_STATUS in y.attrs:
+    if isinstance(y, pd.DataFrame) and EVENT_STATUS in y.attrs:
         return dict(y.attrs[EVENT_STATUS])
-    for name, column in y.items():
+    if outcome.statuses:
+        return {"event_status": f"{outcome.statuses.column} = {outcome.statuses.event}"}
+    for name, column in y.items() if isinstance(y, pd.DataFrame) else ():
         if column.dtype.kind in "iuf" and np.array_equal(column, outcome.follow_up.had_event):
             return {"event_status": f"{name} = 1"}
     return {}

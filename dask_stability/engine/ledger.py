@@ -53,6 +53,8 @@ class Ledger:
 
     def name_of(self, refit: int) -> str:
         """A refit's number for a message, with its set unless that is the main one."""
+        if self.fit_set.titles:
+            return f"{refit} ({self.fit_set.titles[refit]})"
         is_main = self.fit_set is self.scheduler.workload.job.main
         return str(refit) if is_main else f"{refit} of the set {self.fit_set.name!r}"
 

@@ -52,11 +52,11 @@ class Resumption:
         self.doubted = {at for at in self.stored if self.changes[at] or at in self.faults}
         self.varying: set[int] = set()  # the candidates that never fit alike twice
 
-    def check(self, *, engine: str, tries_all: bool, pilots_all: bool) -> tuple[Pilots, list[int]]:
+    def check(self, *, engine: str, tries_all: bool) -> tuple[Pilots, list[int]]:
         """Check the stored candidates, and add the new ones to the manifest.
 
-        Return the pilots that were fitted, which with ``pilots_all`` are those of all candidates;
-        and the candidates whose fit on all rows is yet to be stored.
+        Return the pilots that were fitted, and the candidates whose fit on all rows is yet to be
+        stored.
         """
         plan, stored, main = self.plan, self.stored, self.main
         self._check_without_fitting(engine)
@@ -65,7 +65,7 @@ class Resumption:
         lost = [at for at in stored if any(b not in main.tensor.records for b in originals[at])]
         # These may have changed where no fingerprint looks.
         unseen = [at for at in stored if self.upgrade or plan.modules[at] or at in self.doubted]
-        wanted = dict.fromkeys(stored if pilots_all else lost + unseen, OWN_FIT)
+        wanted = dict.fromkeys(lost + unseen, OWN_FIT)
         if self.upgrade:  # each kernel must then be compared with today's estimator
             wanted |= {at: entry.engine for at, entry in stored.items()}
         wanted |= dict.fromkeys(self.new, engine)

@@ -35,7 +35,7 @@ from dask_stability.store.manifest import Entry, Extent, Manifest, StoredSet, ve
 from dask_stability.store.tensor import MemoryTensor, Selection, Tensor
 from dask_stability.store.zarr_tensor import ZarrTensor
 from dask_stability.study.fingerprint import digest
-from dask_stability.study.plan import NAMED, Cell, Record
+from dask_stability.study.plan import NAMED, OWN_FIT, Cell, Record
 from dask_stability.study.study import Plan
 
 _ROUNDS = 3  # of writing a block, before it is clear that the store does not keep it
@@ -91,7 +91,7 @@ class Run:
         self.seconds = defaultdict[Cell, float](float)
         self._slots = list(range(len(plan.candidates)))  # the candidates' positions in the store
         self._ledgers: dict[str, Ledger] = {}  # by the name of each stored set of the job
-        self._further_sizes = {each.name: each.size for each in job.further_stored}
+        self._further_sizes: dict[str, int] = {}  # of the sets that are included
         self._asked = Counter[tuple[str, Cell]]()  # the most fits so far, by set and cell
         self._is_locked = False
         self._completed: list[Selection] = []  # their warnings are issued on leaving
@@ -109,9 +109,10 @@ class Run:
                 pilots, unsaved = self._begin(), self._slots
             self.ledger = self._ledgers[self.job.main.name]
             self._unsaved = {at: pilots[at] for at in unsaved}  # originals that are yet to be kept
+            self._pilots = pilots
             for fit_set in self.job.further_stored:
-                if fit_set.name not in self._ledgers:
-                    self._add_set(fit_set, pilots)
+                if fit_set.is_wanted:
+                    self.include(fit_set)
             for (name, ledger), pilot in product(self._ledgers.items(), self._unsaved.values()):
                 check_fields(ledger.tensor.layout.fields, pilot.fields[name])
             self.tensor.manifest.take_metadata(self.plan)
@@ -158,17 +159,22 @@ class Run:
                 stored.take_up(fit_set.name, *self._described(fit_set), backend.name)
                 self._open_ledger(fit_set, self.tensor.sets[fit_set.name])
         return Resumption(plan, self._ledgers, self.progress).check(
-            engine=self.engine,
-            tries_all=self.tries_all_pilots,
-            pilots_all=any(each.name not in manifest.sets for each in self.job.further_stored),
+            engine=self.engine, tries_all=self.tries_all_pilots
         )
 
-    def _add_set(self, fit_set: FitSet, pilots: Pilots) -> None:
+    def include(self, fit_set: FitSet) -> None:
+        """Have `fill` and `select` take one of the job's further sets too."""
+        self._further_sizes[fit_set.name] = fit_set.size
+        if fit_set.name in self._ledgers:
+            return
+        # Only a pilot shows the shapes of a new set's fields, and a resumed run may have had none.
+        lacking = {at: OWN_FIT for at in range(len(self._slots)) if at not in self._pilots}
+        self._pilots |= run_pilots(self.plan, self.scheduler, lacking)
         manifest, (description, draws) = self.tensor.manifest, self._described(fit_set)
         manifest.sets[fit_set.name] = StoredSet(
             description=description,
             draws=draws,
-            layout=self._layout(fit_set, pilots, manifest.entries),
+            layout=self._layout(fit_set, self._pilots, manifest.entries),
             extents=[Extent() for _ in manifest.entries],
         )
         self._open_ledger(fit_set, self.tensor.add_set(fit_set.name, fit_set.size))

@@ -32,27 +32,25 @@ _SET_BY_A_REFIT = "cv", "n_jobs"  # and so no sign of learning
 _PASS_ON = BaggingClassifier, BaggingRegressor, FixedThresholdClassifier
 
 
-def check_not_frozen(estimator: Any) -> None:
-    """Refuse a frozen model, unless something after it learns from the outcomes."""
-    if _ends_frozen(estimator):
-        raise InputError(
-            "The model is a FrozenEstimator, so no refit would learn anything: it would seem "
-            "stable, and no optimism would be found. To audit how it was made, pass its "
-            ".estimator and the rows that it was trained on. To validate it as it is, score its "
-            "predictions on new rows with sklearn.metrics."
-        )
+def frozen_refusal() -> InputError:
+    return InputError(
+        "The model is a FrozenEstimator, so no refit would learn anything: it would seem stable, "
+        "and no optimism would be found. To audit how it was made, pass its .estimator and the "
+        "rows that it was trained on. To validate it as it is, pass new rows to audit as test=."
+    )
 
 
-def _ends_frozen(estimator: Any) -> bool:
+def ends_frozen(estimator: Any) -> bool:
+    """Whether a model is frozen, with nothing after it that learns from the outcomes."""
     if isinstance(estimator, FrozenEstimator):
         return True
     if isinstance(estimator, Pipeline):
-        return _ends_frozen(estimator.steps[-1][1])
+        return ends_frozen(estimator.steps[-1][1])
     if isinstance(estimator, VotingClassifier | VotingRegressor):
-        return all(voter == "drop" or _ends_frozen(voter) for _, voter in estimator.estimators)
+        return all(voter == "drop" or ends_frozen(voter) for _, voter in estimator.estimators)
     if isinstance(estimator, _PASS_ON):
-        return _ends_frozen(estimator.estimator)
-    return isinstance(estimator, TransformedTargetRegressor) and _ends_frozen(estimator.regressor)
+        return ends_frozen(estimator.estimator)
+    return isinstance(estimator, TransformedTargetRegressor) and ends_frozen(estimator.regressor)
 
 
 def check_starts_afresh(estimator: Any, fitted: Any) -> None:
@@ -183,14 +181,16 @@ def check_not_reversed(refit: OwnFit, fitted: Any, clusters: Array | None) -> No
         return
     weights = np.ones(sample.n_rows) if sample.weights is None else sample.weights
     if isinstance(outcome, RiskAtHorizon):
-        weights = weights * outcome.follow_up.censoring_weights(outcome.horizon, weights)
+        weights = weights * outcome.follow_up.censoring_weights(outcome.times.max(), weights)
     events = np.asarray(outcome.target == 1, np.float64)
     if len(np.unique(events[weights > 0])) < 2:
         return
     try:
-        risks = outcome.predict(fitted, copy_of(sample.X))[:, 1]
+        risks = outcome.predict(fitted, copy_of(sample.X))[..., 1]
     except (RefitError, ValueError):  # its fit may drop incomplete rows, which X_eval lacks
         return
+    if isinstance(outcome, RiskAtHorizon):
+        risks = risks.reshape(len(risks), -1)[:, outcome.times.argmax()]
     clusters = np.arange(sample.n_rows) if clusters is None else clusters
     evidence = RiskSummary.of(risks, events, weights=weights, clusters=clusters)
     if not evidence.shows_reversal:

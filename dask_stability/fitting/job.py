@@ -46,7 +46,10 @@ class FitSet:
     #: A stored set must have the same training rows, and the same description of whatever else
     #: decides its values, such as the rows that each fold tests. The main set's is in the plan.
     description: Mapping[str, str] = field(default_factory=dict)
+    about: str = ""  # what its reader needs beside the arrays. It decides no value, and may change.
+    titles: Sequence[str] = ()  # of its fits, for messages
     is_stored: bool = True  # or else it is only tried before the run, to choose how to resample
+    is_wanted: bool = True  # or else it is fitted only if `Run.include` asks for it
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[a-z0-9_]+", self.name):  # some file systems ignore capitals
@@ -70,9 +73,9 @@ class FitSet:
 
     def fields(self, values: Mapping[str, Array], own: OwnFit) -> dict[str, Field]:
         """Describe the arrays that `read` has given."""
-        dims, axis = self.dims, own.outcome.axis
+        dims, axes = self.dims, own.outcome.axes
         return {
-            name: Field.of(rows[0], *dims[name], axis, per_refit=self.recorder_of(name).per_refit)
+            name: Field.of(rows[0], *dims[name], *axes, per_refit=self.recorder_of(name).per_refit)
             for name, rows in values.items()
             if name != NAMED
         }

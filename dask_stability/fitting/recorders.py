@@ -1,7 +1,7 @@
 """What is kept of each fit. A new field is a `Recorder` in the job of the call that wants it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, cast
 
@@ -11,6 +11,7 @@ from dask_stability.fitting import smoother
 from dask_stability.fitting.base import Fits, OwnFit
 from dask_stability.study.plan import Array
 from dask_stability.study.resampling.base import stacked
+from dask_stability.study.resampling.folds import Folds
 from dask_stability.study.resampling.halves import Half
 
 Shape = tuple[int, ...]
@@ -56,8 +57,12 @@ class Predictions(Recorder):
         return {name: (dim,) for name, dim in self.dim_of.items()}
 
     def read(self, fits: Fits, own: OwnFit) -> dict[str, Array]:
-        edges = np.cumsum([table.shape[0] for table in own.sample.points])[:-1]
-        return dict(zip(self.dim_of, np.split(fits.predictions, edges, axis=1), strict=False))
+        return dict(zip(self.dim_of, _by_table(fits, own), strict=False))
+
+
+def _by_table(fits: Fits, own: OwnFit) -> list[Array]:
+    edges = np.cumsum([table.shape[0] for table in own.sample.points])[:-1]
+    return np.split(fits.predictions, edges, axis=1)
 
 
 @dataclass(frozen=True)
@@ -79,15 +84,34 @@ class Original(Recorder):
     """The predictions of the fit on all rows, and perhaps its score."""
 
     score: Callable[[Any], float] | None
+    prefixes: Sequence[str] = ("",)  # of the names that belong to each table of points
     per_refit = False
-    dims: ClassVar = {"original": ("point",), "original_labels": ("point",), "score": ()}
+
+    @property
+    def dims(self) -> Mapping[str, tuple[str, ...]]:
+        names = "original", "original_labels"
+        return {p + name: (f"{p}point",) for p in self.prefixes for name in names} | {"score": ()}
 
     def read(self, fits: Fits, own: OwnFit) -> dict[str, Array]:
-        [model], [points] = fits.models, own.sample.points
-        values = own.outcome.of_original(model, points, fits.predictions[0])
+        [model], values = fits.models, dict[str, Array]()
+        tables = zip(self.prefixes, own.sample.points, _by_table(fits, own), strict=True)
+        for prefix, points, [predictions] in tables:
+            kept = own.outcome.of_original(model, points, predictions)
+            values |= {prefix + name: value for name, value in kept.items()}
         if self.score is not None:
             values["score"] = np.array(self.score(model), np.float64)
         return {name: value[None] for name, value in values.items()}
+
+
+@dataclass(frozen=True)
+class Tested(Recorder):
+    """The rows that each fold tests."""
+
+    folds: Folds
+    dims: ClassVar = {"tested": ("point",)}
+
+    def read(self, fits: Fits, own: OwnFit) -> dict[str, Array]:
+        return {"tested": np.array([self.folds.is_tested(draw.refit) for draw in fits.draws])}
 
 
 class DegreesOfFreedom(Recorder):

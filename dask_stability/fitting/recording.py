@@ -186,7 +186,8 @@ class Recording(Recorder):
         if BEST_PARAMS in kinds:
             for of_fit, fitted in zip(named, attributes, strict=True):
                 of_fit[BEST_PARAMS] = as_texts(fitted.best_params or {})
-        return fields | (_splits(attributes, named) if SPLITS in kinds else {})
+        n_points = own.sample.points[0].shape[0]  # a kernel gives the paths of test rows too
+        return fields | (_splits(attributes, named, n_points) if SPLITS in kinds else {})
 
     def unexpected(self, name: str) -> Exception:
         return RecordError(
@@ -213,13 +214,15 @@ def _attributes_of(model: Any, own: OwnFit, points: Any) -> Attributes:
     return attributes._replace(classes=getattr(model, "classes_", None))
 
 
-def _splits(attributes: Sequence[Attributes], named: list[Named]) -> dict[str, Array]:
+def _splits(
+    attributes: Sequence[Attributes], named: list[Named], n_points: int
+) -> dict[str, Array]:
     thresholds, paths = [], []
     for of_fit, fitted in zip(named, attributes, strict=True):
         assert fitted.splits is not None and fitted.names is not None
         of_fit["split_feature"], own_thresholds = top_splits(fitted.splits, fitted.names)
         thresholds.append(own_thresholds)
-        paths.append(path_codes(fitted.splits, fitted.names))
+        paths.append(path_codes(fitted.splits, fitted.names)[:n_points])
     return {"split_threshold": np.array(thresholds), "path": np.array(paths)}
 
 

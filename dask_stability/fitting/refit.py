@@ -33,15 +33,16 @@ from dask_stability.kernels import Features, UsersFeatures, last_step
 from dask_stability.kernels.base import require_defaults
 from dask_stability.kernels.preparation import Head
 from dask_stability.study.fingerprint import describe, digest
-from dask_stability.study.follow_up import has_cox_model
 from dask_stability.study.function_model import FunctionModel
+from dask_stability.study.hazards import has_cox_model
 from dask_stability.study.models import Model, weight_keyword
+from dask_stability.study.outcomes import COMPETING_MODELS
 from dask_stability.study.parts import Path, assign, follow, fresh, parts, tried_values
 from dask_stability.study.plan import ORIGINAL, Array
 from dask_stability.study.resampling.bags import FORESTS
 from dask_stability.study.resampling.base import Draw, InnerCV, refit_seeds
 from dask_stability.study.resampling.splits import GROUP_SPLITTERS
-from dask_stability.study.tables import Table, as_pandas, is_pandas, take
+from dask_stability.study.tables import Table, as_pandas, copy_of, is_pandas, take
 
 _RANDOM_FORESTS = RandomForestClassifier, RandomForestRegressor
 #: Boosting gets more trees than a forest, as its first few fit residuals that tie.
@@ -129,7 +130,6 @@ class Refit(OwnFit):
         return replace(self, cores=cores) if is_forest else self
 
     def check(self, first: Draw, fitted: Any) -> None:
-        checks.check_not_frozen(self.estimator)
         checks.check_not_reversed(self, fitted, self.clusters)
         if not self.model.is_from_factory:
             checks.check_starts_afresh(self.estimator, fitted)
@@ -168,9 +168,19 @@ class Refit(OwnFit):
 
         Only the original keeps the table's row labels; repeated ones multiply in a join.
         """
+        X = take(self.sample.X, draw.rows) if X is None else X
+        competing = [
+            self._fitted(draw, copy_of(X), y, keeps_labels=keeps_labels)
+            for y in self.outcome.for_competing_fits(self.estimator, draw.rows)
+        ]
+        y = self.outcome.for_fit(self.estimator, self.sample.y, draw.rows)
+        model = self._fitted(draw, X, y, keeps_labels=keeps_labels)
+        if competing:
+            setattr(model, COMPETING_MODELS, competing)
+        return model
+
+    def _fitted(self, draw: Draw, X: Table, y: Table, *, keeps_labels: bool | None) -> Any:
         model, sample, rows = self._unfitted(draw), self.sample, draw.rows
-        X = take(sample.X, rows) if X is None else X
-        y = self.outcome.for_fit(model, sample.y, rows)
         if self._is_pairwise:
             X = _columns(X, rows)
         if keeps_labels is None:

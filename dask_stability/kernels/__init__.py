@@ -132,4 +132,5 @@ def longest_run(sample: Sample) -> int:
 def n_predictions(sample: Sample) -> int:
     """How many numbers a kernel gives for each draw."""
     n_points = sum(int(points.shape[0]) for points in sample.points)
-    return n_points * (1 if sample.classes is None else len(sample.classes))
+    n_horizons = len(sample.horizon) if isinstance(sample.horizon, tuple) else 1
+    return n_points * n_horizons * (1 if sample.classes is None else len(sample.classes))

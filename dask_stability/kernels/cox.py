@@ -3,6 +3,7 @@
 See Boyd and Vandenberghe, Convex Optimization, section 9.5.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,11 @@ import numpy as np
 from dask_stability.attributes import Attributes
 from dask_stability.kernels.base import Fitted, Kernel, require_defaults, unknown_value
 from dask_stability.kernels.features import Features
-from dask_stability.study.follow_up import FollowUp, proportional_risks
+from dask_stability.study.follow_up import FollowUp
+from dask_stability.study.hazards import Hazards, proportional_hazards, risks_from_hazards
 from dask_stability.study.plan import Array
 from dask_stability.study.resampling.base import Draw
 from dask_stability.study.sample import Sample
-from dask_stability.study.tables import as_pandas
 
 #: Of the Hessian, with columns in units of their spread. Beyond it, rounding decides the step.
 _MOST_CONDITION = 1e9
@@ -31,7 +32,7 @@ _LOOSEST_TOL = 1e-9  # the estimator's default, with which it reaches the optimu
 
 
 class CoxKernel(Kernel):
-    """``CoxPHSurvivalAnalysis``; it gives the risk by the sample's horizon."""
+    """``CoxPHSurvivalAnalysis``; it gives the risk by each horizon, from a fit to each cause."""
 
     name, takes_float32 = "cox", True
     typical_gain, holds_gil = 60.0, True  # the estimator loops over rows in Python
@@ -43,29 +44,37 @@ class CoxKernel(Kernel):
             raise unknown_value(self.model, "n_iter")
         if self.model.tol > _LOOSEST_TOL:
             raise unknown_value(self.model, "tol")
-        self.follow_up = FollowUp.read("y", as_pandas(sample.y))
+        assert sample.follow_up is not None and sample.horizon is not None
+        self.follow_up, self.horizons = sample.follow_up, np.atleast_1d(sample.horizon)
         self.by_time = np.argsort(self.follow_up.time, kind="stable")
 
     @np.errstate(all="ignore")  # a draw that overflows is declined, and the estimator warns
     def fit_draw(self, features: Features, draw: Draw) -> Fitted | None:
-        counts = draw.counts
-        rows = self.by_time[counts[self.by_time] > 0]
-        X, time = features.matrix[rows], self.follow_up.time[rows]
         if np.shape(self.model.alpha) not in ((), (features.n_columns,)):
             return None
-        likelihood = _PartialLikelihood(
-            X, time, self.follow_up.had_event[rows], counts[rows], self.model
-        )
+        rows = self.by_time[draw.counts[self.by_time] > 0]
+        X, points = features.matrix[rows], features.matrix[features.points]
+        causes = self.follow_up.at(rows).by_cause()
+        found = [self._fit_cause(cause, X, draw.counts[rows], points) for cause in causes]
+        if len(fits := list(filter(None, found))) < len(causes):
+            return None
+        risks = risks_from_hazards(self.horizons, [hazards for _, hazards in fits])
+        attributes = Attributes(names=features.names, coefficients=fits[0][0][None])
+        predictions = np.stack([1 - risks, risks], axis=-1).reshape(len(risks), -1)
+        return Fitted(predictions, attributes=attributes)
+
+    def _fit_cause(
+        self, cause: FollowUp, X: Array, counts: Array, points: Array
+    ) -> tuple[Array, Iterator[Hazards]] | None:
+        """The coefficients, and the hazards at the points; None if they are not well determined."""
+        likelihood = _PartialLikelihood(X, cause.time, cause.had_event, counts, self.model)
         if (coef := likelihood.minimise()) is None:
             return None
-        scores, at_points = X @ coef, features.matrix[features.points] @ coef
+        scores, at_points = X @ coef, points @ coef
         if not max(np.abs(scores).max(), np.abs(at_points).max()) < _MOST_SCORE:
             return None
-        is_early = time[likelihood.starts] <= self.sample.horizon
-        hazards = likelihood.n_events / likelihood.at_risk(counts[rows] * np.exp(scores))
-        risks = proportional_risks(hazards[is_early].sum(), at_points)
-        attributes = Attributes(names=features.names, coefficients=coef[None])
-        return Fitted(np.column_stack([1 - risks, risks]), attributes=attributes)
+        baseline = np.cumsum(likelihood.n_events / likelihood.at_risk(counts * np.exp(scores)))
+        return coef, proportional_hazards(cause.time[likelihood.starts], baseline, at_points)
 
 
 class _PartialLikelihood:

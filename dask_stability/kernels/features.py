@@ -182,7 +182,8 @@ class UsersFeatures(Features):
     def __init__(self, sample: Sample) -> None:
         self.sample = sample
         self.X = X = as_pandas(sample.X)
-        others = [] if sample.predicts_at_training_rows else list(map(as_pandas, sample.points))
+        is_only_X = sample.predicts_at_training_rows and len(sample.points) == 1
+        others = [] if is_only_X else list(map(as_pandas, sample.points))
         tables = [X, *others]
         if any(sparse.issparse(table) or table.ndim != 2 for table in tables):
             raise Unsupported("X is sparse, or is not a table")

@@ -184,7 +184,7 @@ def _are_same(ours: Any, theirs: Any) -> bool:
             np.array_equal(ours.column >= 0, is_split)
             and np.array_equal(ours.column[is_split], theirs.column[is_split])
             and np.array_equal(ours.threshold[is_split], theirs.threshold[is_split])
-            and np.array_equal(ours.leaves, theirs.leaves)
+            and np.array_equal(ours.leaves[: len(theirs.leaves)], theirs.leaves)
         )
     if isinstance(theirs, dict):
         return same_texts(as_texts(ours), as_texts(theirs), share=_MOST_ATTRIBUTE_ERROR)

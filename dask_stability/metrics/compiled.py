@@ -106,28 +106,27 @@ def _weight_after(tree: Array, place: int) -> float:
 
 
 @compiled
-def harrells_concordance(risk: Array, exits: Array, weights: Array) -> float:
-    """Of the pairs in which one row's event came first, the share where it had the higher risk.
+def concordant_pairs(risk: Array, exits: Array, of_cases: Array, of_others: Array) -> Array:
+    """The weight of the pairs of a case and a later exit where the case's risk is higher; then all.
 
-    The rows are in order of risk, and ``exits`` is their `rows.exit_order`. A pair weighs the
-    product of its rows' weights, and counts half if its risks are tied. NaN if there is no pair.
+    The rows are in order of risk, and ``exits`` are ranks in time. A pair weighs its case's
+    ``of_cases`` times the other row's ``of_others``, and counts half if its risks are tied.
     """
-    tree = np.zeros(exits.max() + 2)
-    events = np.flatnonzero((exits % 2 == 0) & (weights > 0))
+    tree, cases = np.zeros(exits.max() + 2), np.flatnonzero(of_cases > 0)
     halves, n_below, n_tied = 0.0, 0, 0
-    # Rows enter the tree by rising risk. An event earns a half for each later exit there, once
+    # Rows enter the tree by rising risk. A case earns a half for each later exit there, once
     # before the rows that tie with it have entered, and once after.
     for row in range(len(risk) + 1):
         entering = risk[row] if row < len(risk) else np.inf
-        while n_below < len(events) and risk[events[n_below]] - entering <= _TIED:
-            halves += weights[events[n_below]] * _weight_after(tree, exits[events[n_below]])
+        while n_below < len(cases) and risk[cases[n_below]] - entering <= _TIED:
+            halves += of_cases[cases[n_below]] * _weight_after(tree, exits[cases[n_below]])
             n_below += 1
-        while n_tied < len(events) and entering - risk[events[n_tied]] > _TIED:
-            halves += weights[events[n_tied]] * _weight_after(tree, exits[events[n_tied]])
+        while n_tied < len(cases) and entering - risk[cases[n_tied]] > _TIED:
+            halves += of_cases[cases[n_tied]] * _weight_after(tree, exits[cases[n_tied]])
             n_tied += 1
-        if row < len(risk) and weights[row] > 0:
-            _add(tree, exits[row], weights[row])
+        if row < len(risk) and of_others[row] > 0:
+            _add(tree, exits[row], of_others[row])
     pairs = 0.0
-    for event in events:
-        pairs += weights[event] * _weight_after(tree, exits[event])
-    return halves / (2 * pairs)
+    for case in cases:
+        pairs += of_cases[case] * _weight_after(tree, exits[case])
+    return np.array([halves / 2, pairs])

@@ -3,9 +3,10 @@
 To add a score, write its measure, and declare it in `SCORES`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum, auto
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -52,9 +53,15 @@ class Score:
     #: calibration slope, and one over the predictions' spread.
     units: Callable[[Subset], Any] | None = None
     ignores_pairing: bool = False  # whether shuffling the outcomes would leave it as it is
-    needs_all_rows: bool = False  # whether it is biased out of bag, and so not given there
+    #: For a mean absolute gap, which noise adds to: the most by which two samples' values can
+    #: differ. Such a score is not given out of bag, nor pooled over sites.
+    distance: Callable[[Subset, Subset], float] | None = None
     #: A last adjustment to the stacked corrected, lower and upper numbers, given the apparent ones.
     amend: Callable[[Array, Array], Array] = lambda apparent, estimates: estimates
+
+    @property
+    def needs_all_rows(self) -> bool:
+        return self.distance is not None
 
 
 @dataclass(frozen=True)
@@ -91,14 +98,27 @@ def _auc(subset: Subset) -> float:
     return auc(*subset.whole.ranking, subset.weights)
 
 
-def _concordance(subset: Subset) -> float:
-    from dask_stability.metrics.compiled import harrells_concordance
+def _concordance(subset: Subset, *, is_unos: bool = False) -> float:
+    """Over pairs of an event by the horizon and a row that lasts longer, or had a competing event.
+
+    Uno's weighs each row by one over its chance of being uncensored when the pair is decided.
+    """
+    from dask_stability.metrics.compiled import concordant_pairs
 
     rows, order = subset.whole, subset.whole.ranking[0]
     assert rows.exits is not None
-    share = harrells_concordance(rows.risk[order], rows.exits[order], subset.cohort_weights[order])
-    # Class 0 is lasting without the event, whose chance should fall as the event comes sooner.
-    return share if rows.meaning.event_label == 1 else 1 - share
+    risk, exits, weights = rows.risk[order], rows.exits[order], subset.cohort_weights[order]
+    inverse = (rows.weights / rows.cohort_weights if is_unos else rows.weights > 0)[order]
+    # Class 0 is being without the event, whose chance should fall as the event comes sooner.
+    is_of_event = rows.meaning.event_label == 1
+    is_case = rows.happened[order] == is_of_event
+    of_cases, of_known = weights * inverse * is_case, weights * inverse * ~is_case
+    sums = concordant_pairs(risk, exits, of_cases * inverse, weights)
+    # A known non-case that left before a case had a competing event.
+    if of_known[exits < exits[is_case].max(initial=0)].any():
+        sums += concordant_pairs(risk, exits.max() - exits, of_cases, of_known)
+    share = sums[0] / sums[1] if sums[1] else np.nan
+    return float(share if is_of_event else 1 - share)
 
 
 def _slope(subset: Subset) -> float:
@@ -142,7 +162,7 @@ def _log_loss_by_chance(subset: Subset) -> float:
 
 
 def _as_r2(squared_error: float, subset: Subset) -> float:
-    y = subset.whole.y
+    y = subset.whole.targets[0][:, 0]
     return float(1 - squared_error / _variance(y, subset.weights)) if subset.varies(y) else np.nan
 
 
@@ -182,6 +202,14 @@ def _ici(subset: Subset) -> float:
     return float(weights.take(counted) @ np.abs(subset.calibration.at(risk, extends=True) - risk))
 
 
+def _between_curves(sample: Subset, resample: Subset) -> float:
+    """The mean absolute gap between two calibration curves, at the risks of the first's rows."""
+    if not resample.varies(resample.whole.happened):
+        return np.nan
+    first, second = (s.calibration.at(sample.whole.risk, extends=True) for s in (sample, resample))
+    return float(sample.cohort_weights @ np.abs(first - second))
+
+
 def _mean_of(per_row: Callable[[Scored], Array], **declared: Any) -> Score:
     return Score(
         measure=lambda subset: subset.weights @ per_row(subset.whole), per_row=per_row, **declared
@@ -215,19 +243,44 @@ _BRIER = replace(
     suits=_of_one_risk,
     bounds=SHARE,
 )
+_R2 = Score(
+    name="r2",
+    label="R²",
+    in_words="R²",
+    gloss="the share of the outcome's variation explained; below 0, its mean does better",
+    suits=_of_numbers,
+    measure=lambda subset: _as_r2(_MSE.measure(subset), subset),
+    uninformed=lambda subset: _as_r2(_squared_error_by_chance(subset), subset),
+    bounds=(-np.inf, 1.0),
+)
+_SCALED_BRIER = replace(
+    _R2,
+    name="scaled_brier",
+    label="Scaled Brier score",
+    in_words="the scaled Brier score (one minus its ratio to that of the overall risk)",
+    suits=lambda meaning: meaning.is_censored,
+)
+_HARRELLS_C = Score(
+    name="concordance",
+    label="Harrell's C",
+    in_words="Harrell's C",
+    gloss="how often, of two cases, the one that has the event sooner gets the higher risk",
+    suits=lambda meaning: meaning.is_censored,
+    measure=_concordance,
+    uninformed=lambda subset: 0.5,
+    bounds=SHARE,
+)
 
 #: In the order of a report's table: discrimination, then overall fit, then calibration. Of scores
 #: with one name, the first that suits the predictions is used.
 SCORES = (
-    Score(
-        name="concordance",
-        label="Harrell's C",
-        in_words="Harrell's C",
-        gloss="how often, of two cases, the one that has the event sooner gets the higher risk",
-        suits=lambda meaning: meaning.is_censored,
-        measure=_concordance,
-        uninformed=lambda subset: 0.5,
-        bounds=SHARE,
+    _HARRELLS_C,
+    replace(
+        _HARRELLS_C,
+        name="uno_concordance",
+        label="Uno's C",
+        in_words="Uno's C (Uno et al., 2011)",
+        measure=partial(_concordance, is_unos=True),
     ),
     Score(
         name="auc",
@@ -239,20 +292,13 @@ SCORES = (
         uninformed=lambda subset: 0.5,
         bounds=SHARE,
     ),
-    Score(
-        name="r2",
-        label="R²",
-        in_words="R²",
-        gloss="the share of the outcome's variation explained; below 0, its mean does better",
-        suits=_of_numbers,
-        measure=lambda subset: _as_r2(_MSE.measure(subset), subset),
-        uninformed=lambda subset: _as_r2(_squared_error_by_chance(subset), subset),
-        bounds=(-np.inf, 1.0),
-    ),
+    _R2,
     _MSE,
     _BRIER,
     # With no event, it is summed over all classes.
     replace(_BRIER, suits=lambda meaning: meaning.has_risks, bounds=(0.0, 2.0)),
+    _SCALED_BRIER,
+    replace(_SCALED_BRIER, suits=_of_one_risk, is_reported=False),
     _mean_of(
         lambda rows: np.equal(*_observed_and_predicted_labels(rows)),
         name="accuracy",
@@ -325,7 +371,7 @@ SCORES = (
         is_loss=True,
         bounds=SHARE,
         scale=Scale.LINEAR,  # as the truth is often all but 0
-        needs_all_rows=True,  # a curve through fewer rows is noisier, and noise adds to a gap
+        distance=_between_curves,
     ),
 )
 #: For looking up a score's words, which are the same for all scores of one name.
@@ -369,6 +415,12 @@ def reported_names(meaning: Meaning) -> list[str]:
     return [name for name, score in scores.items() if score.is_reported or name in defaults]
 
 
+def given_by(method: str, names: Iterable[str]) -> list[str]:
+    """Those of the built-in scores that this method of validation can give."""
+    scores_all_rows = method in ("optimism", "folds", "test")
+    return [name for name in names if scores_all_rows or not BY_NAME[name].needs_all_rows]
+
+
 def primary(meaning: Meaning) -> Score:
     """The score that decides between methods of validation, and that a stability curve gives."""
     scores = suited(meaning)
@@ -404,3 +456,10 @@ def units_of(scores: Sequence[Score], subset: Subset) -> Array:
     has_rows = subset.is_present.any()
     units = [score.units(subset) if score.units and has_rows else [np.nan] * 2 for score in scores]
     return np.repeat(units, [score.width for score in scores], axis=0).T
+
+
+def amended(scores: Sequence[Score], apparent: Array, estimates: Array) -> Array:
+    """Apply each `Score.amend` to its own numbers, which lie as `measured` lays them out."""
+    starts = np.cumsum([score.width for score in scores])[:-1]
+    parts = (np.split(figure, starts, axis=-1) for figure in (apparent, estimates))
+    return np.concatenate([s.amend(*own) for s, *own in zip(scores, *parts, strict=True)], axis=-1)

@@ -55,8 +55,7 @@ def plot_corrected_calibration(
 
     $parameters
     result : Audit or xarray.Dataset
-        An audit of numbers or probabilities at its own training rows. Up to six candidates each
-        get a curve.
+        An audit of numbers or probabilities, with outcomes. Up to six candidates each get a curve.
     by : array-like, str, DataFrame, list or dict, optional
         Up to six subgroups, as in `summarize`, which each get a curve. Select one candidate first.
 
@@ -134,7 +133,7 @@ def plot_corrected_decision_curve(
 
     $parameters
     result : Audit or xarray.Dataset
-        An audit of probabilities at its own training rows. Up to six candidates each get a curve.
+        An audit of probabilities, with outcomes. Up to six candidates each get a curve.
     by : array-like, str, DataFrame, list or dict, optional
         Up to six subgroups, as in `summarize`, which each get a curve. Select one candidate first.
 
@@ -217,20 +216,25 @@ def _shown(curves: xr.Dataset) -> xr.Dataset:
     """The variables that are drawn. Among several curves, apparent ones would crowd the plot."""
     names = ["corrected", "lower", "upper"]
     has_several = "group" in curves.dims or "candidate" in curves.dims
-    return curves[names if has_several else [*names, "apparent"]]
+    return curves[names if has_several or _is_at_new_rows(curves) else [*names, "apparent"]]
+
+
+def _is_at_new_rows(curves: xr.Dataset) -> bool:
+    return bool(curves["method"] == "test")
 
 
 def _draw_bands(ax: Axes, along: str, series: list[_Series], level: float) -> None:
+    lone_name = "Model" if _is_at_new_rows(series[0].curve) else "Corrected"
     opacity = 0.22 if len(series) == 1 else 0.3 / len(series)
     for name, curve, colour, dashes in series:
         x, marker = curve[along].values, "o" if len(np.unique(curve[along])) < 5 else ""
         ax.fill_between(x, curve["lower"], curve["upper"], color=colour, alpha=opacity, lw=0)
         line: dict[str, Any] = {"color": colour, "ls": dashes, "lw": 2, "marker": marker}
-        ax.plot(x, curve["corrected"], label=name or "Corrected", zorder=3, **line)
+        ax.plot(x, curve["corrected"], label=name or lone_name, zorder=3, **line)
     band = style.BLUE if len(series) == 1 else style.GREY
     label = f"{100 * level:g}% confidence interval"
     ax.fill_between([], [], [], color=band, alpha=0.22, lw=0, label=label)
-    if series[0].name is None:
+    if series[0].name is None and not _is_at_new_rows(series[0].curve):
         curve = series[0].curve
         ax.plot(curve[along], curve["apparent"], ":", color=style.RED, label="Apparent", zorder=4)
 

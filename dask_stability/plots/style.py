@@ -71,12 +71,12 @@ def refitted(audit: xr.Dataset) -> str:
 
 
 def one_model(audit: xr.Dataset, keep: str | None = None) -> xr.Dataset:
-    """An audit plot shows one candidate and one output, unless it can ``keep`` that dimension."""
-    dims = {"candidate", "output"} & set(predictions_of(audit)[0].dims)
+    """A plot shows one candidate, output and horizon, unless it can ``keep`` that dimension."""
+    dims = set(_CHOSEN_BY) & set(predictions_of(audit)[0].dims)
     return only_one_along(audit, dims - {keep})
 
 
-_CHOSEN_BY = {"candidate": "model", "output": "output"}
+_CHOSEN_BY = {"candidate": "model", "output": "output", "horizon": "horizon"}
 
 
 def only_one_along(result: xr.Dataset, dims: Iterable[Any]) -> xr.Dataset:

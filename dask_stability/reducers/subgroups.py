@@ -12,14 +12,13 @@ from dask_stability.errors import InputError
 from dask_stability.reducers import views
 from dask_stability.reducers.bands import read_again, require
 from dask_stability.study import tables
-from dask_stability.study.follow_up import FollowUp
 from dask_stability.study.plan import Array
 
 #: Numbers with more values than this are a measurement, unless they look like codes of centres.
 _MOST_LEVELS = 20
 _MOST_GROUP_SUMS = 25_000_000  # that one task holds
 #: A calibration curve has four coefficients; with less than this, it only traces single rows.
-_LEAST_ROWS, _LEAST_OF_EACH_OUTCOME = 20, 5
+LEAST_SCORED_ROWS, _LEAST_OF_EACH_OUTCOME = 20, 5
 
 
 @dataclass(frozen=True)
@@ -86,11 +85,10 @@ class Subgroups:
             return views.weights_of(part).values if is_weighted else np.ones(part.sizes["point"])
 
         without_refits = audit.drop_vars(set(audit.data_vars) - {"outcome", "sample_weight"})
-        weights = np.empty(len(self.codes))
-        weights[np.argsort(self.codes, kind="stable")] = np.concatenate(
-            self.each(without_refits, checked)
-        )
-        return xr.DataArray(weights, dims="point")
+        in_turn = np.concatenate(self.each(without_refits, checked))
+        weights = np.empty_like(in_turn, np.float64)
+        weights[np.argsort(self.codes, kind="stable")] = in_turn
+        return xr.DataArray(weights, dims=("point", "horizon")[: weights.ndim])
 
 
 def by_subgroup(
@@ -124,22 +122,31 @@ def by_subgroup(
 
 def check_enough_for_a_curve(part: xr.Dataset, event: Any, what: str = "a curve") -> None:
     """Refuse a subgroup with too few known outcomes; ``event`` is None unless they are classes."""
+    for at in range(part.sizes.get("horizon", 0)):
+        check_enough_for_a_curve(part.isel(horizon=at), event, what)
+    if "horizon" in part.dims:
+        return
     outcome = views.outcome_of(part).values
     is_known = ~pd.isna(outcome).reshape(len(outcome), -1).all(axis=1)
     if "sample_weight" in part.variables:
         is_known &= views.weights_of(part).values > 0
-    found, least = f"{is_known.sum()} row(s) with a known outcome", f"{_LEAST_ROWS} rows"
-    is_enough = is_known.sum() >= _LEAST_ROWS
-    if event is not None:
-        n_events = np.sum(outcome[is_known] == event)
-        is_enough &= min(n_events, is_known.sum() - n_events) >= _LEAST_OF_EACH_OUTCOME
+    n_events = None if event is None else int(np.sum(outcome[is_known] == event))
+    if lacking := shortfall(int(is_known.sum()), n_events):
+        raise InputError(
+            f"it is too small for {what}, with {lacking}. Merge it with another subgroup, or "
+            "select the other points."
+        )
+
+
+def shortfall(n_known: int, n_events: int | None) -> str:
+    """What so many known outcomes lack for a score or a curve; empty if they are enough."""
+    found, least = f"{n_known} row(s) with a known outcome", f"{LEAST_SCORED_ROWS} rows"
+    is_enough = n_known >= LEAST_SCORED_ROWS
+    if n_events is not None:
+        is_enough &= min(n_events, n_known - n_events) >= _LEAST_OF_EACH_OUTCOME
         found += f" and {n_events} event(s)"
         least += f", {_LEAST_OF_EACH_OUTCOME} with the event and {_LEAST_OF_EACH_OUTCOME} without"
-    if not is_enough:
-        raise InputError(
-            f"it is too small for {what}, with {found}. That needs at least {least}. Merge "
-            "it with another subgroup, or select the other points."
-        )
+    return "" if is_enough else f"{found}. That needs at least {least}"
 
 
 def _read_apart(audit: xr.Dataset) -> xr.Dataset:
@@ -155,18 +162,7 @@ def _with_own_censoring(part: xr.Dataset) -> xr.Dataset:
     """Censoring often differs by subgroup, whose event rate must be its own Kaplan-Meier risk."""
     if not views.study_of(part).outcome.is_censored:
         return part
-    advice = "a censored audit must keep its coordinates follow_up, had_event and design_weight."
-    time, had_event, own = (
-        np.atleast_1d(require(part, name, advice).values)
-        for name in ("follow_up", "had_event", "design_weight")
-    )
-    horizon = float(part["horizon"])
-    if not own.any():
-        raise InputError("every row has a sample_weight of 0.")
-    FollowUp(time[own > 0], had_event[own > 0]).check_reach("its rows", horizon)
-    weights = own * FollowUp(time, had_event).censoring_weights(horizon, own)
-    before = part["sample_weight"].variable
-    return part.assign_coords(sample_weight=before.copy(data=weights.reshape(before.shape)))
+    return views.with_weights(part, views.follow_up_of(part)[1])
 
 
 def _columns(audit: xr.Dataset, by: Any, n_points: int) -> list[Any]:

@@ -1,6 +1,7 @@
 """Ask a result for its study, its event and its arrays, or say what it lacks."""
 
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -9,13 +10,14 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from dask_stability.errors import InputError
+from dask_stability.errors import InputError, check_option
 from dask_stability.metrics.rows import EventSource, Meaning
 from dask_stability.reducers.averages import commonest_label, mean_over_refits
 from dask_stability.reducers.bands import across_refits, check_two_refits, require
+from dask_stability.study.follow_up import FollowUp, as_horizon
 from dask_stability.study.outcomes import OUTCOMES, Labels, Numbers, Rankings
 from dask_stability.study.plan import Array
-from dask_stability.study.study import Study
+from dask_stability.study.study import Study, prefix_of_test
 from dask_stability.study.tables import as_class, conventional_event
 
 _NO_AUDIT = (
@@ -23,9 +25,12 @@ _NO_AUDIT = (
 )
 _NO_CLASSES = "class_label applies only to an audit of predict_proba. Leave it out."
 #: The coordinates that say how to read an audit's predictions.
-_LABELS = "out_of_bag", "event", "settings", "classes", "output", "horizon"
+_LABELS: tuple[str, ...] = "out_of_bag", "event", "settings", "classes", "output", "horizon"
+_LABELS += "cv_fold", "left_out_site", "is_frozen"
 #: The variable that `with_centre` adds.
 CENTRE = "centre of the refits"
+#: What has no dimension, but is about the main evaluation points all the same.
+_OF_TRAINING_ROWS = "mape_standard_error", "pairwise_standard_error", "cv_repeat", CENTRE
 _NO_WEIGHTS = (
     "Scores and curves need this run's sample_weight, which its store, of format 1, does not "
     "hold. Use audit.assign_coords(sample_weight=('point', weights))."
@@ -64,7 +69,10 @@ def study_of(result: xr.Dataset) -> Study:
     attrs = result.attrs if isinstance(result, xr.Dataset) else {}
     if "study" not in attrs and attrs.get("kind") != "curve":
         attrs = attrs | _refits_of(result).attrs
-    return _parsed(attrs["study"]) if "study" in attrs else _study_of_plain(result, attrs)
+    study = _parsed(attrs["study"]) if "study" in attrs else _study_of_plain(result, attrs)
+    if isinstance(study.horizon, tuple) and "horizon" in result.coords:  # some may be selected
+        return replace(study, horizon=as_horizon(result["horizon"].values.tolist()))
+    return study
 
 
 def _refits_of(result: xr.Dataset) -> xr.DataArray:
@@ -98,6 +106,37 @@ def _study_of_plain(audit: xr.Dataset, attrs: dict[Any, Any]) -> Study:
         or is_out_of_bag(audit)
         or attrs.get("points") == "training rows",
     )
+
+
+def at_test(audit: xr.Dataset, name: Any) -> xr.Dataset:
+    """The audit as it would be with one of its test sets for ``X_eval`` and ``y_eval``."""
+    study = study_of(audit)
+    if not study.tests:
+        raise InputError("The audit has no test set. Run it with test=(X_test, y_test).")
+    check_option("The test set", name, study.tests)
+    prefix = prefix_of_test(study.tests.index(name))
+    others = [dim for dim in audit.dims if str(dim).endswith("point") and dim != f"{prefix}point"]
+    there = audit.drop_dims(others).drop_vars(_OF_TRAINING_ROWS, errors="ignore")
+    own = [str(each) for each in there.variables if str(each).startswith(prefix)]
+    there = there.rename({each: each.removeprefix(prefix) for each in own})
+    study = study.with_design(
+        at_training_rows=False, points_are_named=False, points_were_seen=False
+    )
+    carried = {"study": replace(study, tests=()).to_json()}
+    there["bootstrap"] = there["bootstrap"].assign_attrs(carried)
+    return there.assign_coords(out_of_bag=study.design.scheme.is_subsample).assign_attrs(carried)
+
+
+def refitted(audit: xr.Dataset) -> xr.Dataset:
+    """The audit without its frozen models, which have neither refits nor folds."""
+    if "is_frozen" not in audit.coords or not audit["is_frozen"].any():
+        return audit
+    if audit["is_frozen"].all():
+        raise InputError(
+            "A frozen model has no refits, and so no instability and no internal validation. Its "
+            "scores are those at new rows, as from scores(on='test')."
+        )
+    return audit.isel(candidate=~audit["is_frozen"].values)
 
 
 class Event(NamedTuple):
@@ -263,6 +302,30 @@ def design_weights_of(audit: xr.Dataset) -> xr.DataArray:
     """Return the weight of each point in a figure that needs no outcome, and so no censoring."""
     is_censored = study_of(audit).outcome.is_censored
     return along_points(audit["design_weight"]) if is_censored else weights_of(audit)
+
+
+def follow_up_of(audit: xr.Dataset) -> tuple[FollowUp, Array]:
+    """The follow-up of a censored audit's points, and their own weights."""
+    advice = "a censored audit must keep its coordinates follow_up, had_event and design_weight"
+    names = ["design_weight", "follow_up", "had_event"]
+    if study_of(audit).competing:
+        names, advice = [*names, "competing_event"], f"{advice}, and competing_event"
+    weights, *arrays = (np.atleast_1d(require(audit, n, f"{advice}.").values) for n in names)
+    return FollowUp(*arrays), weights
+
+
+def with_weights(audit: xr.Dataset, weights: Array) -> xr.Dataset:
+    """The audit with these weights of its points. Any censoring is estimated from those alone."""
+    if not study_of(audit).outcome.is_censored:
+        return audit.assign_coords(sample_weight=("point", weights))
+    if not weights.any():
+        raise InputError("every row has a sample_weight of 0.")
+    follow_up, horizons = follow_up_of(audit)[0], audit["horizon"]
+    for horizon in np.ravel(horizons):
+        follow_up.at(weights > 0).check_reach("its rows", horizon)
+    each = [weights * follow_up.censoring_weights(time, weights) for time in np.ravel(horizons)]
+    by_point = ("point", *horizons.dims), np.transpose(each).reshape(-1, *horizons.shape)
+    return audit.assign_coords(design_weight=("point", weights), sample_weight=by_point)
 
 
 def meaning_of(audit: xr.Dataset, class_label: Any) -> Meaning:

@@ -12,8 +12,7 @@ from dask_stability.reducers import views
 from dask_stability.reducers.views import event_of, study_of
 from dask_stability.report.sections import Section
 from dask_stability.report.withheld import without_column_lists, without_message
-from dask_stability.report.wording import counted, how_many, number, percent
-from dask_stability.study.follow_up import FollowUp
+from dask_stability.report.wording import counted, how_many, listed, number, percent
 from dask_stability.study.plan import Array
 
 _MOST_FAILURES = 20  # that are listed; the rest mostly repeat their causes
@@ -34,10 +33,10 @@ def has_own_weights(audit: xr.Dataset) -> bool:
 
 
 def observed_risk(audit: xr.Dataset, event: Any) -> float:
-    """The weighted share of the event; for a censored outcome, by Kaplan-Meier."""
+    """The weighted share of the event; if censored, by Kaplan-Meier or Aalen-Johansen."""
     if not study_of(audit).outcome.is_censored:
         return _mean(audit["outcome"].values == event, views.weights_of(audit).values)
-    follow_up, own = _follow_up(audit)
+    follow_up, own = views.follow_up_of(audit)
     horizon = float(audit["horizon"])
     # The stored weights are those of all points, and would not do for a selection.
     weights = own * follow_up.censoring_weights(horizon, own)
@@ -47,11 +46,6 @@ def observed_risk(audit: xr.Dataset, event: Any) -> float:
 
 def _mean(values: Array, weights: Array) -> float:
     return float(weights @ values / weights.sum()) if weights.any() else np.nan
-
-
-def _follow_up(audit: xr.Dataset) -> tuple[FollowUp, Array]:
-    follow_up = FollowUp(audit["follow_up"].values, audit["had_event"].values)
-    return follow_up, audit["design_weight"].values
 
 
 def known_event(audit: xr.Dataset, class_label: Any) -> Any:
@@ -67,7 +61,10 @@ def data_section(audit: xr.Dataset, class_label: Any) -> Section:
     about, training = _about_outcome(audit, event), _training_data(audit)
     observed = _observed(audit, event)
     design = study_of(audit).design
-    if covers_training_rows(audit):
+    if is_all_frozen(audit):
+        text = "The model was fitted beforehand. It is compared with the rows that it is tested at."
+        facts = about | ({} if design.at_training_rows else observed_at(audit, class_label))
+    elif covers_training_rows(audit):
         text = "The model was fitted to these rows, and its predictions are compared at them."
         facts = about | {"Rows": number(design.n_rows)} | observed | training
     else:
@@ -81,6 +78,22 @@ def data_section(audit: xr.Dataset, class_label: Any) -> Section:
     return Section("Data", text, rows=[list(fact) for fact in facts.items()])
 
 
+def is_all_frozen(audit: xr.Dataset) -> bool:
+    return bool(np.all(audit.coords.get("is_frozen", False)))
+
+
+def observed_at(audit: xr.Dataset, class_label: Any) -> dict[str, str]:
+    """The number of the points, of any clusters, and their outcomes."""
+    facts = {"Rows": number(audit.sizes["point"])}
+    if "resampled_cluster" in audit.coords:
+        facts["Clusters"] = number(len(np.unique(audit["resampled_cluster"])))
+    return facts | _observed(audit, known_event(audit, class_label))
+
+
+def risk_estimator(audit: xr.Dataset) -> str:
+    return "Aalen-Johansen" if study_of(audit).competing else "Kaplan-Meier"
+
+
 def _about_outcome(audit: xr.Dataset, event: Any) -> dict[str, str]:
     study = study_of(audit)
     kind = study.outcome.in_words(study.n_classes)
@@ -89,7 +102,15 @@ def _about_outcome(audit: xr.Dataset, event: Any) -> dict[str, str]:
         names = np.atleast_1d(audit["output"].values).tolist()
     facts = {"Outcome": f"{', '.join(names)} ({kind})" if names else kind}
     if study.outcome.is_censored:
-        if "censored_statuses" in audit.attrs:
+        if study.competing:
+            facts["Outcome"] = facts["Outcome"].replace(
+                "censoring", "censoring and competing risks"
+            )
+            facts["Event"] = audit.attrs["event_status"]
+            facts["Competing events"] = listed(study.competing)
+            if "censored_statuses" in audit.attrs:
+                facts["Counted as censored"] = audit.attrs["censored_statuses"]
+        elif "censored_statuses" in audit.attrs:
             facts["Event"] = audit.attrs["event_status"]
             facts["Counted as censored"] = (
                 f"{audit.attrs['censored_statuses']}; if one of these is a competing event, the "
@@ -97,7 +118,8 @@ def _about_outcome(audit: xr.Dataset, event: Any) -> dict[str, str]:
             )
         elif "event_status" in audit.attrs:
             facts["Event"] = f"{audit.attrs['event_status']}; all other rows are censored"
-        facts["Horizon"] = f"{float(audit['horizon']):,.6g}, in the units of the times"
+        times = listed(f"{time:,.6g}" for time in np.ravel(audit["horizon"]))
+        facts["Horizon"] = f"{times}, in the units of the times"
     elif event is not None:
         facts["Event"] = f"class {event}"
     return facts
@@ -150,24 +172,44 @@ def _observed(audit: xr.Dataset, event: Any) -> dict[str, str]:
 
 
 def _observed_follow_up(audit: xr.Dataset) -> dict[str, str]:
-    follow_up, weights = _follow_up(audit)
-    horizon, median = float(audit["horizon"]), follow_up.median(weights)
-    median_text = number(median) if median < np.inf else "not reached"
+    follow_up, weights = views.follow_up_of(audit)
+    median, facts = follow_up.median(weights), {}
     weighted = ", weighted" if has_own_weights(audit) else ""
-    return {
-        "Events by the horizon": how_many(follow_up.happened_by(horizon)),
-        "Censored before the horizon": how_many(~follow_up.had_event & (follow_up.time < horizon)),
-        "Events in all follow-up": how_many(follow_up.had_event),
-        "Risk by the horizon": f"{percent(observed_risk(audit, 1))} (Kaplan-Meier{weighted})",
-        "Median follow-up": f"{median_text} (reverse Kaplan-Meier{weighted})",
+    causes = {
+        status: np.asarray(follow_up.competing == number)
+        for number, status in enumerate(study_of(audit).competing, 1)
     }
+    for at, horizon in enumerate(np.ravel(audit["horizon"])):
+        when = f"time {horizon:,.6g}" if "horizon" in audit.dims else "the horizon"
+        facts[f"Events by {when}"] = how_many(follow_up.happened_by(horizon))
+        for status, had_it in causes.items():
+            facts[f"Competing event {status} by {when}"] = how_many(
+                had_it & (follow_up.time <= horizon)
+            )
+        facts[f"Censored before {when}"] = how_many(
+            follow_up.is_censored & (follow_up.time < horizon)
+        )
+        risk = observed_risk(audit.isel(horizon=at, missing_dims="ignore"), 1)
+        facts[f"Risk by {when}"] = f"{percent(risk)} ({risk_estimator(audit)}{weighted})"
+    facts["Events in all follow-up"] = how_many(follow_up.had_event)
+    for status, had_it in causes.items():
+        facts[f"Competing event {status} in all follow-up"] = how_many(had_it)
+    median_text = number(median) if median < np.inf else "not reached"
+    return facts | {"Median follow-up": f"{median_text} (reverse Kaplan-Meier{weighted})"}
+
+
+def failed_folds(attrs: Mapping[Any, Any]) -> list[str]:
+    """Those of the cross-validation and of the sites, where failures were skipped."""
+    return [*attrs.get("failed_folds", ()), *attrs.get("failed_sites", ())]
 
 
 def provenance(attrs: Mapping[Any, Any], extra: Mapping[str, Any]) -> list[Section]:
     """The sections on failures and warnings, and on how the run was made, with ``extra`` facts."""
     failures, warned = attrs["failures"], attrs["warnings"]
     section = Section("Failures and warnings")
-    if not failures:
+    if not failures and failed_folds(attrs):
+        section.text = "No refit failed."
+    elif not failures:
         section.text = "No fit failed." if warned else "No fit failed, and none gave a warning."
     elif len(failures) == 1:
         section.text = "1 refit failed and is left out of every figure."
@@ -175,6 +217,8 @@ def provenance(attrs: Mapping[Any, Any], extra: Mapping[str, Any]) -> list[Secti
         section.text = f"{len(failures):,} refits failed and are left out of every figure."
     if len(failures) > _MOST_FAILURES:
         section.text += f" The first {_MOST_FAILURES} are listed."
+    if n_failed := len(failed_folds(attrs)):
+        section.text += f" The scores leave out {counted(n_failed, 'fold')} whose fit failed."
     section.rows = [["Failure", without_message(text)] for text in failures[:_MOST_FAILURES]]
     section.rows += [["Warning", without_message(text)] for text in warned]
     if section.rows:

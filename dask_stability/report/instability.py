@@ -126,7 +126,8 @@ def choose_threshold(audit: xr.Dataset, events: Events, given: Any) -> Threshold
     event, risk, source = events.labels[0], np.nan, ""
     if "outcome" in audit and not views.lacks_weights(audit):
         risk = data.observed_risk(audit, event)
-        source = "Kaplan-Meier risk" if study_of(audit).outcome.is_censored else "prevalence"
+        is_censored = study_of(audit).outcome.is_censored
+        source = f"{data.risk_estimator(audit)} risk" if is_censored else "prevalence"
         source = f"the {'weighted' if data.has_own_weights(audit) else 'observed'} {source}"
     if not 0 < risk < 1:
         risk = float(views.one_class(audit, event)["original"].mean())

@@ -4,7 +4,7 @@ A clause rests either on a fact that the audit holds, or on what a section says 
 ``done``. Where an old store lacks the fact, or a reducer refused, the clause is left out.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,8 @@ from dask_stability.docstrings import REFERENCES
 from dask_stability.metrics.table import BY_NAME
 from dask_stability.reducers import views
 from dask_stability.reducers.instability.summary import run_counts
+from dask_stability.reducers.validation.corrections import BY_REFITS, HELD_OUT
+from dask_stability.reducers.validation.held_out import N_DRAWS
 from dask_stability.reducers.views import study_of
 from dask_stability.report import data, wording
 from dask_stability.report.attributes import attribute_methods
@@ -23,24 +25,38 @@ from dask_stability.report.subject import has_named_models
 from dask_stability.report.withheld import without_column_lists
 from dask_stability.report.wording import counted, listed
 from dask_stability.study.plan import OWN_FIT
+from dask_stability.study.study import SITES, TEST
 
 _UNNAMED = "numpy", "scipy", "pandas"  # their versions are left to the table of the run
 _LONGEST_TITLE = 100  # characters; a pipeline's is code, and is left to the table of the run
 _MOST_NAMES = 10  # of models, in a sentence
 
 
-def methods_section(audit: xr.Dataset, done: Mapping[str, Any]) -> Section:
-    sentences = [
-        *_fitting(audit),
-        *_lost_resamples(audit),
-        *_tuning(audit),
-        *_instability(audit, done),
-        *attribute_methods(done),
-        *_performance(audit, done),
+def methods_section(audit: xr.Dataset, done: Mapping[Any, Any]) -> Section:
+    """``done`` holds that of each test set under the key ``(TEST, name)``."""
+    at_tests = {name: done[TEST, name] for name in study_of(audit).tests}
+    anywhere = {name: fact for each in (*at_tests.values(), done) for name, fact in each.items()}
+    sentences = list(_frozen(audit))
+    if not data.is_all_frozen(audit):
+        fitted = views.refitted(audit)
+        sentences += [
+            *_fitting(fitted),
+            *_causes(audit),
+            *_lost_resamples(fitted),
+            *_tuning(fitted),
+        ]
+        sentences += [*_instability(fitted, done), *attribute_methods(done)]
+    sentences += [
+        *_measures(audit, anywhere),
+        *_corrections(audit, done),
         *_intervals(audit, done),
-        *_curves(audit, done),
+        *_folds(audit, done),
+        *_new_rows(audit, done, at_tests),
+        *_sites(audit, done),
+        *_resampled_rows(audit, [done, *at_tests.values()]),
+        *_curves(audit, anywhere),
         *_scope(done),
-        *_weights(audit, done),
+        *_weights(audit, anywhere),
         software(audit),
     ]
     text = " ".join(sentences)
@@ -67,6 +83,25 @@ def _model(audit: xr.Dataset) -> str:
     if len(labels) > 1:
         return f"Each of {len(labels):,} settings{base}"
     return f"One setting{base}{which}"
+
+
+def _frozen(audit: xr.Dataset) -> Iterator[str]:
+    if "is_frozen" in audit.coords and (frozen := np.atleast_1d(audit["is_frozen"])).any():
+        names = (
+            listed(np.atleast_1d(audit["settings"])[frozen]) if "settings" in audit.coords else ""
+        )
+        who = "These models were" if frozen.sum() > 1 else "This model was"
+        who = f"{who} fitted beforehand, and used unchanged"
+        yield f"{who}: {names}." if names else f"{who.replace('This', 'The')}."
+
+
+def _causes(audit: xr.Dataset) -> Iterator[str]:
+    if competing := study_of(audit).competing:
+        yield (
+            "The risk was the cumulative incidence of the event, in the presence of "
+            f"{counted(len(competing), 'competing event')}. Any survival model was fitted once for "
+            "each cause, and the risk was found from all their hazards."
+        )
 
 
 def _fitting(audit: xr.Dataset) -> Iterator[str]:
@@ -167,6 +202,8 @@ def _instability(audit: xr.Dataset, done: Mapping[str, Any]) -> Iterator[str]:
     if "threshold" in done:
         value, source = done["threshold"]
         which = f"{value:g} ({source}, rounded)" if source else f"{value:g}"
+        if source and "horizon" in audit.dims:
+            which = f"{source} by then, rounded"
         if outcome.has_risks and not outcome.is_censored:
             what += f" of {done['classified_as']}"
         refits, reference = "refits", "the original model"
@@ -181,14 +218,18 @@ def _instability(audit: xr.Dataset, done: Mapping[str, Any]) -> Iterator[str]:
         yield f"{kinds} curves were plotted for individual refits."
 
 
-def _performance(audit: xr.Dataset, done: Mapping[str, Any]) -> Iterator[str]:
+def _measures(audit: xr.Dataset, done: Mapping[str, Any]) -> Iterator[str]:
     if (scores := done.get("scores")) is None:
         return
     in_full = {name: BY_NAME[name].in_words for name in wording.in_order(scores)}
     if study_of(audit).outcome.is_censored and "calibration_slope" in in_full:
         in_full["calibration_slope"] += " (by logistic regression at the horizon)"
     if "concordance" in in_full:
-        in_full["concordance"] += " (of that risk, over all follow-up, with no censoring weights)"
+        others = "lasted longer" + " or had a competing event" * bool(study_of(audit).competing)
+        in_full["concordance"] += (
+            f" (of that risk, between an event by the horizon and a case that {others}, with no "
+            "censoring weights)"
+        )
         in_full["auc"] += " at the horizon"
     about = ""
     if "classes" in scores.coords and study_of(audit).n_classes > 2:
@@ -196,6 +237,16 @@ def _performance(audit: xr.Dataset, done: Mapping[str, Any]) -> Iterator[str]:
     elif "brier" in in_full and "classes" not in scores.coords:
         in_full["brier"] += ", summed over classes"
     yield f"Performance was measured{about} by {listed(in_full.values())}."
+
+
+def _method(done: Mapping[str, Any]) -> str:
+    return str(done["scores"]["method"].item()) if "scores" in done else ""
+
+
+def _corrections(audit: xr.Dataset, done: Mapping[str, Any]) -> Iterator[str]:
+    if _method(done) not in BY_REFITS:
+        return
+    names = wording.in_order(scores := done["scores"])
     if scores["method"] == "optimism":
         yield (
             "Apparent scores were corrected for optimism, the mean over refits of the score on the "
@@ -210,19 +261,19 @@ def _performance(audit: xr.Dataset, done: Mapping[str, Any]) -> Iterator[str]:
             f"(out-of-bag; Efron and Tibshirani, 1997). {why}, and it tends to understate "
             "performance."
         )
-    if "calibration_slope" in in_full:
+    if "calibration_slope" in names:
         yield (
             "If some refits' calibration lines were extreme, or shrunk unlike the original's, all "
             "were rescaled to the original's shrinkage and their median replaced the mean."
         )
-    if wild := [BY_NAME[name].label for name in in_full if f"median of {name}" in done]:
+    if wild := [BY_NAME[name].label for name in names if f"median of {name}" in done]:
         yield f"That was so for: {listed(wild)}."
     if "undefined scores" in done:
         yield "A refit was left out of any score that it left undefined."
 
 
 def _intervals(audit: xr.Dataset, done: Mapping[str, Any]) -> Iterator[str]:
-    if "intervals" not in done:
+    if "intervals" not in done or _method(done) not in BY_REFITS:
         return
     scores, design = done["scores"], study_of(audit).design
     present = wording.in_order(scores)
@@ -262,6 +313,72 @@ def _intervals(audit: xr.Dataset, done: Mapping[str, Any]) -> Iterator[str]:
         )
 
 
+def _folds(audit: xr.Dataset, done: Mapping[str, Any]) -> Iterator[str]:
+    if _method(done) != "folds":
+        return
+    yield (
+        "Corrected scores came from cross-validation of the whole procedure "
+        f"({audit.attrs['cv']}). The held-out predictions of each repeat were scored together, "
+        "and any repeats were averaged."
+    )
+    if n_untested := int(done["scores"]["n_never_out_of_bag"].max()):
+        yield f"{_were(n_untested, 'row', 'that no fold tested')} left out of the scores."
+
+
+def _new_rows(
+    audit: xr.Dataset, done: Mapping[str, Any], at_tests: Mapping[str, Mapping[str, Any]]
+) -> Iterator[str]:
+    places = ["the evaluation points"] * (_method(done) == "test")
+    for name in (name for name, own in at_tests.items() if "scores" in own):
+        size = counted(views.at_test(audit, name).sizes["point"], "row")
+        places.append(f"a test set of {size}" if name == TEST else f"the test set {name} ({size})")
+    if places:
+        model = "model as it was given" if data.is_all_frozen(audit) else "original model"
+        yield f"At {listed(places)}, the {model} was scored, with no correction."
+    if any("n_points_left_out" in own for own in at_tests.values()):
+        yield "Instability at test rows was measured from all the refits, none of which saw them."
+
+
+def _sites(audit: xr.Dataset, done: Mapping[str, Any]) -> Iterator[str]:
+    if SITES not in done:
+        return
+    n_sites, n_small = done[SITES]
+    yield (
+        f"In internal-external validation, each of {n_sites:,} sites was scored by the whole "
+        "procedure fitted to the others. Scores were pooled by random-effects meta-analysis "
+        "(Debray et al., 2017), a bounded one on a logit or log scale and the calibration slope as "
+        "it is, with REML for the variance between sites. The mean had Hartung and Knapp's "
+        "variance, or the usual one if that was larger, to which the range for a new site added "
+        "that between sites; both used a t quantile with one degree of freedom fewer than the "
+        "sites."
+    )
+    if n_small:
+        yield f"{_were(n_small, 'site', 'with too few known outcomes')} left out of the pooling."
+
+
+def _resampled_rows(audit: xr.Dataset, each_done: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    methods = set(map(_method, each_done))
+    kinds = ["cross-validated scores"] * ("folds" in methods)
+    kinds += ["scores at new rows"] * ("test" in methods)
+    kinds += ["each site's scores"] * (SITES in each_done[0])
+    if not kinds:
+        return
+    units = "the scored rows"
+    if any(str(name).endswith("resampled_cluster") for name in audit.coords):
+        units += ", or of their clusters where these were given, with a t quantile"
+    yield (
+        f"For {listed(kinds)}, approximate 95% confidence intervals came from the spread over "
+        f"{N_DRAWS} bootstrap resamples of {units}, on a scale that suited each score's range, "
+        "with the predictions held fixed."
+    )
+    if "folds" in methods:
+        yield "The variance between any repeats of the cross-validation was added."
+    if any("ici" in wording.in_order(d["scores"]) for d in each_done if _method(d) in HELD_OUT):
+        yield "The ICI's margin was the 95th percentile of the resampled curves' mean gaps."
+    if any("reference" in done for done in each_done if _method(done) in HELD_OUT):
+        yield "Differences between models were paired by resample, with no further adjustment."
+
+
 def _curves(audit: xr.Dataset, done: Mapping[str, Any]) -> Iterator[str]:
     curves = []
     if "calibration curve" in done:
@@ -271,8 +388,9 @@ def _curves(audit: xr.Dataset, done: Mapping[str, Any]) -> Iterator[str]:
         curves.append("decision curve (Vickers and Elkin, 2006)")
     if curves:
         verb = "were" if len(curves) > 1 else "was"
-        yield f"The {' and the '.join(curves)} {verb} corrected point by point as the scores were."
-    if "decision curve" in done:
+        how = "estimated" if _method(done) in HELD_OUT else "corrected"
+        yield f"The {' and the '.join(curves)} {verb} {how} point by point as the scores were."
+    if "decision curve" in done and _method(done) in BY_REFITS:
         yield (
             "Net benefit was adjusted for chance differences in the resamples' prevalence, and not "
             "corrected where the model treated all rows or none."
@@ -298,19 +416,25 @@ def _scope(done: Mapping[str, Any]) -> Iterator[str]:
 
 def _weights(audit: xr.Dataset, done: Mapping[str, Any]) -> Iterator[str]:
     uses = []
-    if study_of(audit).design.is_weighted:
+    if study_of(audit).design.is_weighted and not data.is_all_frozen(audit):
         uses.append("were passed to every fit")
     if data.has_own_weights(audit) and done.get("uses_outcomes"):
         uses.append("weighted the comparisons with observed outcomes")
     if uses:
         yield f"Sample weights {' and '.join(uses)}; instability counted each point once."
     if study_of(audit).outcome.is_censored and done.get("uses_outcomes"):
-        again = ", and once for each subgroup," if "subgroup scores" in done else ""
+        study = study_of(audit)
+        parts = ["subgroup"] * ("subgroup scores" in done) + ["site"] * (SITES in done)
+        parts += ["test set"] * bool(study.tests)
+        again = f", and once for each {listed(parts)}," if parts else ""
+        competing = ", and that there are no competing risks"
+        if study.competing:
+            competing = ". A competing event counted as a known absence of the event"
         yield (
             "Outcomes at the horizon were weighted by the inverse probability of remaining "
             f"uncensored (Graf et al., 1999), which was estimated by Kaplan-Meier once{again} and "
             "held fixed over resamples. This assumes that censoring is unrelated to the predictors "
-            "and to the time of the event, and that there are no competing risks."
+            f"and to the time of the event{competing}."
         )
 
 

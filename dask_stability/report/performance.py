@@ -15,6 +15,7 @@ from dask_stability.plots.choice import plot_stability_frontier
 from dask_stability.plots.clinical import thresholds_for
 from dask_stability.reducers import views
 from dask_stability.reducers.instability.summary import in_terms_of_risk
+from dask_stability.reducers.validation.corrections import BY_REFITS
 from dask_stability.reducers.validation.curves import (
     calibration_curve,
     decision_curve,
@@ -39,7 +40,7 @@ from dask_stability.report.subject import (
     has_named_models,
     outputs_of,
 )
-from dask_stability.report.wording import like_interval, number, with_error
+from dask_stability.report.wording import counted, like_interval, number, with_error
 
 _APPARENT = "Apparent scores are those of the model on its own rows, and tend to flatter it."
 _METHODS = {
@@ -48,7 +49,10 @@ _METHODS = {
     "oob": "Corrected scores are those of the refits on the rows that they did not see, since the "
     "optimism correction cannot be trusted here. Refits see fewer distinct rows than the "
     "original model, so these scores tend to understate it.",
+    "folds": "Corrected scores are cross-validated: each row is predicted by a fit that did not "
+    "see it ({cv}).",
 }
+_AT_NEW_ROWS = "These are the original model's scores at rows that it did not see."
 _PAIRED = (
     "A difference is paired, resample by resample, so its interval may exclude 0 where the "
     "models' own intervals overlap."
@@ -64,6 +68,7 @@ class Validated(NamedTuple):
 
     scores: xr.Dataset
     curves: dict[str, Any]  # by kind; some may be refusals
+    is_at_new_rows: bool
 
     def sketches(self, audit: xr.Dataset, position: dict[str, int]) -> dict[str, Any]:
         """The plots of the curves, by caption, for the model at this position among those shown."""
@@ -71,7 +76,8 @@ class Validated(NamedTuple):
         label = None if event is None else event.item()
         for kind, curves in self.curves.items():
             topic, sketch = _PLOTS[kind]
-            caption = f"{topic}, corrected as the scores are. Intervals are pointwise."
+            how = "at the new rows" if self.is_at_new_rows else "corrected as the scores are"
+            caption = f"{topic}, {how}. Intervals are pointwise."
             found[caption] = (
                 curves if is_refusal(curves) else sketch(audit, curves.isel(position), label)
             )
@@ -101,7 +107,8 @@ def validate(
             curves["decision curve"] = attempt(decision_curve, audit, thresholds, class_label)
     kinds = [kind for kind, curve in curves.items() if not is_refusal(curve)]
     scores, *found = scores_with_curves(audit, validation, score_names, [curves[k] for k in kinds])
-    return Validated(scores, curves | dict(zip(kinds, found, strict=True)))
+    curves |= dict(zip(kinds, found, strict=True))
+    return Validated(scores, curves, not study_of(audit).design.at_training_rows)
 
 
 def performance_draft(subject: Subject, validated: Validated) -> Draft:
@@ -112,37 +119,62 @@ def performance_draft(subject: Subject, validated: Validated) -> Draft:
     def write(section: Section, scores: xr.Dataset, *computed: Any) -> Section:
         names = wording.in_order(scores)
         scores, headline = scores.sel(score=names), names[0]
-        audit, method = subject.audit, _METHODS[scores["method"].item()]
-        if study_of(audit).design.scheme.is_subsample:
-            method = method.replace("cannot be trusted here", "needs bootstrap resamples")
-        section.text = f"{_APPARENT} {method} {_about_classes(audit, scores)}".rstrip()
-        section.columns = ["Score", "Apparent", "Corrected (95% CI)"]
-        for name in names:
-            score = scores.sel(score=name)
-            apparent = like_interval(score["apparent"], score["lower"], score["upper"])
-            section.rows.append([BY_NAME[name].label, apparent, wording.corrected(score)])
+        audit, each = subject.audit, [scores.sel(score=name) for name in names]
+        section.text = f"{_how(audit, scores)} {_about_classes(audit, scores)}".rstrip()
+        columns = {"Score": [BY_NAME[name].label for name in names]}
+        if not _is_test(scores):
+            columns["Apparent"] = [
+                like_interval(s["apparent"], s["lower"], s["upper"]) for s in each
+            ]
+        heading = "Estimate (95% CI)" if _is_test(scores) else "Corrected (95% CI)"
+        section.set_table(columns | {heading: list(map(wording.corrected, each))})
         section.notes = [" ".join(_notes(subject.audit, scores))]
         add_pictures(section, list(sketches), computed)
         done = {"scores": scores, "uses_outcomes": True} | dict.fromkeys(drawn, True)
         done |= {f"median of {name}": True for name in wording.by_median(scores)}
-        if (scores["n_refits_used"] < subject.audit.sizes["refit"]).any():
+        if _fewest_refits(audit, scores):
             done["undefined scores"] = True
         if scores["lower"].notnull().any():
             done["intervals"] = True
         if (score := scores.sel(score=headline))["corrected"].notnull():
-            section.finding = (
-                f"On new cases, expect {wording.in_a_sentence(headline)} to be "
-                f"{wording.in_words(wording.corrected(score))}: that is {BY_NAME[headline].gloss}."
+            what, value = (
+                wording.in_a_sentence(headline),
+                wording.in_words(wording.corrected(score)),
             )
+            said = f"On new cases, expect {what} to be {value}"
+            if _is_test(scores):
+                said = f"At {counted(audit.sizes['point'], 'new case')}, {what} is {value}"
+            section.finding = f"{said}: that is {BY_NAME[headline].gloss}."
         return replace(section, about=subject.name, done=done)
 
     return Draft(subject.title("Performance"), needs, write)
 
 
+def _is_test(scores: xr.Dataset) -> bool:
+    return bool(scores["method"] == "test")
+
+
+def _how(audit: xr.Dataset, scores: xr.Dataset) -> str:
+    if _is_test(scores):
+        return _AT_NEW_ROWS
+    method = _METHODS[scores["method"].item()].format(cv=audit.attrs.get("cv"))
+    if study_of(audit).design.scheme.is_subsample:
+        method = method.replace("cannot be trusted here", "needs bootstrap resamples")
+    if scores["method"] == "folds" and (n_untested := int(scores["n_never_out_of_bag"].max())):
+        method += f" Both leave out the {counted(n_untested, 'row')} that no fold tests."
+    return f"{_APPARENT} {method}"
+
+
+def _fewest_refits(audit: xr.Dataset, scores: xr.Dataset) -> str:
+    """How many refits a score rests on, if any of them leaves one undefined."""
+    fewest, is_by_refits = int(scores["n_refits_used"].min()), scores["method"].item() in BY_REFITS
+    return f"{fewest:,}" if is_by_refits and fewest < audit.sizes["refit"] else ""
+
+
 def _about_classes(audit: xr.Dataset, scores: xr.Dataset) -> str:
     outcome = study_of(audit).outcome
     if outcome.is_censored:
-        return "Harrell's C covers all follow-up; the other scores are at the horizon."
+        return "All scores are at the horizon: a C compares only events by then with other cases."
     if outcome.has_risks and "classes" in scores.coords:
         return f"Risks are those of the class {scores['classes'].item()}."
     return "The Brier score is summed over all classes." * outcome.has_risks
@@ -164,12 +196,13 @@ def _notes(audit: xr.Dataset, scores: xr.Dataset) -> Iterator[str]:
         yield "Where no interval is shown, these resamples cannot give one."
     if data.has_own_weights(audit):
         yield "Rows count by their sample weights."
-    if (fewest := int(scores["n_refits_used"].min())) < audit.sizes["refit"]:
-        yield f"Some refits leave a score undefined; the fewest that any rests on is {fewest:,}."
-    yield (
-        "A model that ignores its data is perfectly stable, so read instability beside "
-        "these scores."
-    )
+    if fewest := _fewest_refits(audit, scores):
+        yield f"Some refits leave a score undefined; the fewest that any rests on is {fewest}."
+    if not _is_test(scores):
+        yield (
+            "A model that ignores its data is perfectly stable, so read instability beside "
+            "these scores."
+        )
 
 
 def comparison_drafts(
@@ -208,7 +241,8 @@ def _write_overview(
     if isinstance(scores, xr.Dataset):
         headline = wording.in_order(scores)[0]
         each = [scores.sel(score=headline).isel(candidate=at) for at in range(len(labels))]
-        columns[f"{BY_NAME[headline].label}, corrected (95% CI)"] = [*map(wording.corrected, each)]
+        heading = BY_NAME[headline].label + ", corrected" * (not _is_test(scores))
+        columns[f"{heading} (95% CI)"] = [*map(wording.corrected, each)]
         columns["Difference (95% CI)"] = ["reference", *map(wording.difference, each[1:])]
         text += [_PAIRED, *wording.median_notes(scores.sel(score=[headline]))]
         done["reference"] = labels[0]
@@ -259,7 +293,8 @@ def _best_and_steadiest(labels: Any, summary: xr.Dataset, scores: Any) -> str:
 def _write_pair(at: int, section: Section, scores: xr.Dataset) -> Section:
     reference, other = (scores.isel(candidate=position) for position in (0, at))
     labels = reference["settings"].item(), other["settings"].item()
-    section.text = f"Corrected scores. A difference is {labels[1]} minus {labels[0]}."
+    section.text = f"A difference is {labels[1]} minus {labels[0]}."
+    section.text = "Corrected scores. " * (not _is_test(scores)) + section.text
     section.columns = ["Score", *(f"{label} (95% CI)" for label in labels), "Difference (95% CI)"]
     for name in wording.in_order(scores):
         pair = reference.sel(score=name), other.sel(score=name)
@@ -268,5 +303,6 @@ def _write_pair(at: int, section: Section, scores: xr.Dataset) -> Section:
     section.notes = wording.median_notes(scores.isel(candidate=[0, at]))
     headline = wording.in_order(scores)[0]
     gap = wording.in_words(wording.difference(other.sel(score=headline)))
-    finding = f"The corrected difference in {wording.in_a_sentence(headline)} is {gap}."
+    which = "The" if _is_test(scores) else "The corrected"
+    finding = f"{which} difference in {wording.in_a_sentence(headline)} is {gap}."
     return replace(section, finding=finding, about=section.title)

@@ -53,7 +53,7 @@ class Section:
     notes: list[str] = field(default_factory=list)  # paragraphs, in smaller print
     finding: str = ""  # a sentence for the top of the page
     about: str = ""  # the model that the finding is about, if there are several
-    done: dict[str, Any] = field(default_factory=dict)  # what the methods paragraph may claim
+    done: dict[Any, Any] = field(default_factory=dict)  # what the methods paragraph may claim
 
     def set_table(self, columns: Mapping[str, Sequence[Any]]) -> None:
         """Fill the table from its columns, by heading."""

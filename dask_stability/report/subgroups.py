@@ -85,7 +85,7 @@ def _write(
                 "not given" if is_refusal(found) else wording.corrected(found.sel(score=name))
                 for found in each
             ]
-        section.text += " Scores are corrected, as above."
+        section.text += " Scores are corrected, as above." * (options["method"] != "test")
         section.notes = [str(found) for found in each if is_refusal(found)]
         if len(section.notes) < len(each):
             done["subgroup scores"] = "given"

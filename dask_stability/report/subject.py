@@ -11,13 +11,15 @@ from dask_stability.errors import InputError
 from dask_stability.metrics.rows import EventSource
 from dask_stability.reducers import views
 from dask_stability.reducers.instability.summary import mape_of_each_class
+from dask_stability.reducers.validation.held_out import N_DRAWS
 from dask_stability.reducers.views import event_of, study_of
 
 #: Each has a page's worth of plots. More named models than this are treated as a grid is.
 _MOST_MODELS = 4
 #: In predictions. Scoring a million takes over half a second of one core.
 _MOST_SHOWN_WHOLE, _PREVIEWED = 4_000_000, 2_000_000
-_TENSORS = "bootstrap", "original", "original_labels", "counts"
+_TENSORS = "bootstrap", "original", "original_labels", "counts", "cross_validated"
+_OF_MODELS = "candidate", "horizon", "output", "train_size"
 _LEAST_POINTS = 2_000  # below which a preview would be mostly noise
 _LEAST_REFITS, _ENOUGH_REFITS = 20, 100
 _MOST_READ = 20_000_000  # predictions, about a second's worth: a chosen refit is read whole
@@ -38,6 +40,10 @@ class Subject:
     position: dict[str, int]
     name: str  # empty if the audit holds nothing else
     events: Events
+
+    @property
+    def is_frozen(self) -> bool:
+        return bool(self.audit.coords.get("is_frozen", False))
 
     def title(self, topic: str) -> str:
         return f"{topic}: {self.name}" if self.name else topic
@@ -81,7 +87,10 @@ def candidates_shown(audit: xr.Dataset) -> list[int]:
 
 
 def outputs_of(audit: xr.Dataset) -> list[tuple[dict[str, int], str]]:
-    """The position and name of each output; both are empty if there is no such dimension."""
+    """The position and name of each output or horizon; both are empty if there is one."""
+    if "horizon" in audit.dims:
+        times = enumerate(audit["horizon"].values)
+        return [({"horizon": at}, f"by time {time:,.6g}") for at, time in times]
     if "output" not in audit.dims:
         return [({}, "")]
     return [({"output": at}, f"output {name}") for at, name in enumerate(audit["output"].values)]
@@ -107,13 +116,16 @@ def subjects(audit: xr.Dataset, events: Events) -> list[Subject]:
 def preview(result: xr.Dataset) -> tuple[xr.Dataset, list[str]]:
     """As much of a result as can be shown at once, and a sentence if that is not all of it."""
     n_refits, n_points = result.sizes["refit"], result.sizes.get("point", 1)
-    n_models = prod(result.sizes.get(dim, 1) for dim in ("candidate", "output", "train_size"))
-    if n_refits * n_points * n_models <= _MOST_SHOWN_WHOLE:
-        return result, []
+    n_models = prod(result.sizes.get(dim, 1) for dim in _OF_MODELS)
     most = _PREVIEWED // n_models
+    # Held-out scores take as long as those of so many refits, however few the audit has.
+    is_held_out = "cross_validated" in result or ("outcome" in result and "counts" not in result)
+    least_work = N_DRAWS * (is_held_out and "original" in result)
+    if max(n_refits, least_work) * n_points * n_models <= _MOST_SHOWN_WHOLE:
+        return result, []
     affordable = np.clip(_MOST_READ // (n_points * n_models), _LEAST_REFITS, _ENOUGH_REFITS)
     some_refits = min(n_refits, max(most // n_points, int(affordable)) // 2 * 2)  # whole pairs
-    some_points = min(n_points, max(most // some_refits, _LEAST_POINTS))
+    some_points = min(n_points, max(most // max(some_refits, least_work), _LEAST_POINTS))
     if (some_refits, some_points) == (n_refits, n_points):
         return result, []
     # At random, since tables are often sorted, or alternate between cases and controls.

@@ -15,9 +15,11 @@ import xarray as xr
 from dask_stability.attributes.names import for_readers
 from dask_stability.errors import KILLED, StabilityWarning
 from dask_stability.study.rare import LEAST_ROWS, WITHHELD, common_values
+from dask_stability.study.study import OF_A_TEST
 from dask_stability.study.tables import conventional_event
 
-_MAY_HOLD_CLASSES = "classes", "event", "outcome", "original", "original_labels", "bootstrap"
+_MAY_HOLD_CLASSES = {"classes", "event", "outcome", "original", "original_labels", "bootstrap"}
+_MAY_HOLD_CLASSES |= {"cross_validated", "at_left_out_site"}
 #: As a result lists a failure or a warning: any refit, the type, the message, and any count.
 _PROBLEM = re.compile(r"(refit \d+: )?(?:(\w+): )?(.*?)( \(\d+ fits\))?", re.DOTALL)
 #: A list of text in a model's title, unless it is a grid's values. The last may be cut short.
@@ -77,7 +79,7 @@ def without_rare_classes(audit: xr.Dataset, class_label: Any) -> tuple[xr.Datase
     options: dict[str, Any] = {"dask": "parallelized", "output_dtypes": [object]}
     audit = audit.copy()
     for name, variable in dict(audit.variables).items():
-        if name in _MAY_HOLD_CLASSES and variable.dtype.kind in "OUT":
+        if OF_A_TEST.sub("", str(name)) in _MAY_HOLD_CLASSES and variable.dtype.kind in "OUT":
             labels = variable.to_base_variable()
             audit[name] = xr.apply_ufunc(rename, labels, keep_attrs=True, **options)
         elif variable.attrs.get("favours") in stand_ins:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from dask_stability.metrics.table import BY_NAME
+from dask_stability.metrics.table import BY_NAME, given_by
 from dask_stability.reducers.instability.summary import in_terms_of_risk
 from dask_stability.reducers.views import is_masked, is_out_of_bag, study_of
 from dask_stability.study.plan import Array
@@ -165,10 +165,8 @@ def squared_figures_of(audit: xr.Dataset) -> str:
 
 def in_order(scores: xr.Dataset) -> list[str]:
     """The names of the scores, with the headline first. Out of bag, there is no ICI."""
-    absent = {
-        s.name for s in BY_NAME.values() if s.needs_all_rows and scores["method"] != "optimism"
-    }
-    return [name for name in BY_NAME if name in scores["score"].values and name not in absent]
+    present = (name for name in BY_NAME if name in scores["score"].values)
+    return given_by(scores["method"].item(), present)
 
 
 def by_median(scores: xr.Dataset) -> list[str]:

@@ -37,7 +37,7 @@ def band_bytes(total: int) -> int:
 
 def point_bytes(fields: Iterable[Field]) -> int:
     """The most memory that one refit takes at one point, once class codes are labels again."""
-    along_points = (field for field in fields if {"point", "test_point"} & set(field.dims))
+    along_points = (field for field in fields if any(d.endswith("point") for d in field.dims))
     return max((8 * prod(field.shape[1:]) for field in along_points), default=8)
 
 

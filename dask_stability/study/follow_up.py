@@ -1,4 +1,4 @@
-"""Censored times to an event: their weights at a horizon, and a model's risks by then."""
+"""Censored times to an event, perhaps among competing ones, and their weights at a horizon."""
 
 import re
 from numbers import Real
@@ -7,9 +7,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import pandas as pd
 
-from dask_stability.errors import InputError, RefitError
+from dask_stability.errors import InputError
 from dask_stability.study import tables
-from dask_stability.study.parts import parts
 from dask_stability.study.plan import Array
 from dask_stability.study.tables import Table
 
@@ -22,41 +21,93 @@ _MOST_ENDING_THERE = 0.1
 EVENT_STATUS = "dask_stability.event_status"
 COMPETING = (
     "A competing event, such as death from another cause, is not censoring: counted as that, it "
-    "makes the risks too high. Competing risks cannot be audited yet."
+    "makes the risks too high."
 )
+MOST_STATUSES = 10  # more than this are no ways for follow-up to end
+#: The statuses that say by themselves that a row was censored, in lower case.
+_CENSORED = "0", "0.0", "false", "censor", "censored", "censoring"
 #: In a column of such a name, 1 means censored in some studies and the event in others.
 _ABOUT_CENSORING = re.compile(
     r"(?<![a-z])(cens|lost|no.?event)|(?<!un)censor|cens\d*$|cnsr|alive|surviv|free$", re.I
 )
 #: The fields of scikit-survival's own GBSG2 and AIDS data, where True is known to be the event.
 _PUBLISHED_FIELDS = ("cens", "time"), ("censor", "time")
-_FORMS = "a scikit-survival array, or a DataFrame of two columns: the event (0 or 1) and the time"
+_FORMS = "a scikit-survival array, or a DataFrame of two columns: the status and the time"
 _ROUNDING = 1e-10  # of a product of many shares, which may be exactly a half
 
 
+class Statuses(NamedTuple):
+    """What the values of a status column mean, where the caller has named the event."""
+
+    column: Any  # its label
+    event: Any
+    censored: Any
+    competing: tuple[Any, ...]
+
+    @classmethod
+    def of(cls, name: str, y: Table, event: Any) -> Self:
+        """Every value but the event and a plain censoring is a competing event."""
+        columns = _two_columns(name, y)
+        found = {label: _distinct(name, column) for label, column in columns.items()}
+        found = {label: own for label, own in found.items() if len(own) <= MOST_STATUSES}
+        is_text = {label: isinstance(own[0], str | bool) for label, own in found.items()}
+        labels = [label for label in found if is_text[label]] or list(found)
+        if len(labels) > 1:  # the times are few too
+            labels = [label for label in labels if event in found[label] and 0 in found[label]]
+        if len(labels) != 1:
+            raise InputError(
+                f"It is not clear which column of {name} is the status, with up to "
+                f"{MOST_STATUSES} values. Give it as text, with 'censored' for the censored rows."
+            )
+        [label] = labels
+        event = tables.as_class("event", event, found[label])
+        # A category that no row has can still say that none is censored.
+        known = found[label] + list(getattr(columns[label].dtype, "categories", []))
+        censored = {value for value in known if str(value).lower() in _CENSORED} - {event}
+        if len(censored) != 1:
+            raise InputError(
+                f"In {name}, {label!r} holds {found[label]}, and which of these means censored is "
+                "not clear. Code the censored rows as 0 or 'censored'; every other status is then "
+                "the event, or competes with it."
+            )
+        competing = (value for value in found[label] if value not in {event, *censored})
+        return cls(label, event, censored.pop(), tuple(competing))
+
+    def causes(self, name: str, status: Array) -> Array:
+        """0 where a row was censored, 1 for the event, and from 2 on for the competing events."""
+        known = [self.censored, self.event, *self.competing]
+        values, at = np.unique(status, return_inverse=True)
+        if strangers := [value for value in values.tolist() if value not in known]:
+            raise InputError(
+                f"{name} holds the status {strangers[0]!r}, which is none of the training data's: "
+                f"{known}. Recode or drop those rows."
+            )
+        return np.asarray(np.array([known.index(value) for value in values.tolist()])[at])
+
+
+def _distinct(name: str, column: Any) -> list[Any]:
+    return list(np.unique(tables.plain_values(name, column)).tolist())
+
+
 class FollowUp(NamedTuple):
-    """How long each row was followed, and whether that ended in the event."""
+    """How long each row was followed, and whether that ended in the event or a competing one."""
 
     time: Array
     had_event: Array
+    competing: Array | None = None  # 0, or from 1 on the number of the row's competing event
 
     @classmethod
-    def read(cls, name: str, y: Table) -> Self:
-        columns = _two_columns(y)
-        if columns is None:
-            raise InputError(f"With a horizon, {name} must be {_FORMS}.")
-        if any(column.dtype.kind in "mM" for column in columns):
-            raise InputError(f"The times in {name} must be numbers, such as (end - start).dt.days.")
-        first, second = (tables.plain_values(name, column) for column in columns)
-        events = _possible_events([first, second])
-        if len(events) != 1:
-            raise InputError(
-                f"{'Both columns' if events else 'Neither column'} of {name} could be the event. "
-                "Make the event a column of booleans, True where it was seen and False where the "
-                "row was censored; with R's coding as 1 and 2, that is status == 2. "
-                f"{COMPETING}"
-            )
-        time = second if events[0] is first else first
+    def read(cls, name: str, y: Table, statuses: Statuses | None = None) -> Self:
+        """Without ``statuses``, one column must be of booleans, or of 0 and 1."""
+        columns = {
+            label: tables.plain_values(name, column)
+            for label, column in _two_columns(name, y).items()
+        }
+        label = _event_column(name, columns) if statuses is None else statuses.column
+        if label not in columns:
+            raise InputError(f"{name} has no column {label!r}, as the training data's status is.")
+        status = columns.pop(label)
+        [time] = columns.values()
         if time.dtype.kind not in "iuf" or not np.isfinite(time).all():
             raise InputError(f"The times in {name} must be finite numbers.")
         if time.min() < 0:
@@ -64,15 +115,39 @@ class FollowUp(NamedTuple):
                 f"{name} has {np.sum(time < 0)} negative time(s), the first at position "
                 f"{np.argmax(time < 0)}. Times count from the start of follow-up."
             )
-        return cls(time.astype(np.float64), events[0].astype(bool))
+        if statuses is None:
+            return cls(time.astype(np.float64), status.astype(bool))
+        causes = statuses.causes(name, status)
+        competing = np.maximum(causes - 1, 0) if statuses.competing else None
+        return cls(time.astype(np.float64), causes == 1, competing)
+
+    def at(self, rows: Array) -> Self:
+        competing = None if self.competing is None else self.competing[rows]
+        return type(self)(self.time[rows], self.had_event[rows], competing)
+
+    @property
+    def is_censored(self) -> Array:
+        return (
+            ~self.had_event if self.competing is None else ~self.had_event & (self.competing == 0)
+        )
+
+    def by_cause(self) -> list[Self]:
+        """The event, then each competing one that occurs, with every other end as a censoring."""
+        others: Any = [] if self.competing is None else np.setdiff1d(self.competing, [0])
+        causes = [self.had_event, *(self.competing == number for number in others)]
+        return [type(self)(self.time, had_event) for had_event in causes]
 
     def happened_by(self, horizon: float) -> Array:
         return np.asarray(self.had_event & (self.time <= horizon))
 
+    def _ended_by(self, horizon: float) -> Array:
+        """Which rows had the event or a competing one, either of which settles their outcome."""
+        return np.asarray(~self.is_censored & (self.time <= horizon))
+
     def check_horizon(self, name: str, horizon: float) -> None:
         """Both outcomes must be seen: the event by then, and lasting until then without it."""
         if not self.had_event.any():
-            raise InputError(f"{name} has no events: every row is censored.")
+            raise InputError(f"{name} has no events: no row's follow-up ends in the event.")
         happened = self.happened_by(horizon)
         if not happened.any():
             raise InputError(
@@ -83,7 +158,7 @@ class FollowUp(NamedTuple):
 
     def check_reach(self, name: str, horizon: float) -> None:
         """Some row must last until the horizon without the event."""
-        if not (self.time[~self.happened_by(horizon)] >= horizon).any():
+        if not (self.time[~self._ended_by(horizon)] >= horizon).any():
             raise InputError(
                 f"horizon={horizon:g} is beyond the follow-up of {name}, which ends at "
                 f"{self.time.max():g}. Choose a time at which some rows are still at risk."
@@ -94,15 +169,15 @@ class FollowUp(NamedTuple):
 
         An event comes before a censoring at the same time, so the chance of seeing one is the
         Kaplan-Meier estimate of staying uncensored until *just before* it. The weighted share of
-        events is then exactly the Kaplan-Meier risk.
+        events is then exactly the Kaplan-Meier risk, or with competing events Aalen-Johansen's.
         """
-        happened, lasts = self.happened_by(horizon), self.time > horizon
-        ends_there = ~happened & (self.time == horizon)
+        ended, lasts = self._ended_by(horizon), self.time > horizon
+        ends_there = ~ended & (self.time == horizon)
         counts_those = weights @ ends_there > _MOST_ENDING_THERE * (weights @ lasts)
         times, uncensored = self._uncensored(weights)
         to_horizon = times.searchsorted(horizon, side="left" if counts_those else "right")
-        n_passed = np.where(happened, times.searchsorted(self.time), to_horizon)
-        is_seen = (happened | lasts | (ends_there & counts_those)) & (weights > 0)
+        n_passed = np.where(ended, times.searchsorted(self.time), to_horizon)
+        is_seen = (ended | lasts | (ends_there & counts_those)) & (weights > 0)
         chances = np.append(1, uncensored)[n_passed]
         return np.divide(1, chances, out=np.zeros(len(chances)), where=is_seen)
 
@@ -115,7 +190,7 @@ class FollowUp(NamedTuple):
     def _uncensored(self, weights: Array) -> tuple[Array, Array]:
         """Each distinct time, and the Kaplan-Meier chance of staying uncensored beyond it."""
         times, codes = np.unique(self.time, return_inverse=True)
-        censored = np.bincount(codes, weights * ~self.had_event)
+        censored = np.bincount(codes, weights * self.is_censored)
         ending = np.bincount(codes, weights)
         from_then_on = np.cumsum(ending[::-1])[::-1]
         later = np.append(from_then_on[1:], 0)
@@ -134,14 +209,15 @@ def may_flag_censoring(column_name: Any) -> bool:
     return _ABOUT_CENSORING.search(str(column_name)) is not None
 
 
-def check_names_the_event(name: str, y: Table) -> None:
+def check_names_the_event(name: str, y: Table, statuses: Statuses | None) -> None:
     """Refuse outcomes that `FollowUp.read` accepts, if their event may be a flag for censoring."""
-    is_frame = isinstance(y, pd.DataFrame)
-    labels = tuple(y.columns) if is_frame else y.dtype.names
-    if (is_frame and EVENT_STATUS in y.attrs) or (is_records(y) and labels in _PUBLISHED_FIELDS):
+    columns, is_frame = _two_columns(name, y), isinstance(y, pd.DataFrame)
+    is_published = is_records(y) and tuple(columns) in _PUBLISHED_FIELDS
+    is_named = statuses is not None and isinstance(statuses.censored, str)
+    if (is_frame and EVENT_STATUS in y.attrs) or is_published or is_named:
         return
-    columns = [tables.plain_values(name, column) for column in _two_columns(y) or ()]
-    label = labels[0 if _possible_events(columns)[0] is columns[0] else 1]
+    plain = {label: tables.plain_values(name, column) for label, column in columns.items()}
+    label = _event_column(name, plain) if statuses is None else statuses.column
     if may_flag_censoring(label):
         raise InputError(
             f"In {name}, 1 or True in {label!r} could mean the event, or that the row was "
@@ -150,100 +226,56 @@ def check_names_the_event(name: str, y: Table) -> None:
         )
 
 
-def _possible_events(columns: list[Array]) -> list[Array]:
-    """The columns of booleans; or failing any, those of only 0 and 1."""
-    if booleans := [column for column in columns if column.dtype == bool]:
-        return booleans
-    numeric = (column for column in columns if column.dtype.kind != "U")
-    return [column for column in numeric if np.isin(column, [0, 1]).all()]
+def _event_column(name: str, columns: dict[Any, Array]) -> Any:
+    """The label of the column of booleans; or failing any, of that of only 0 and 1."""
+    labels = [label for label, column in columns.items() if column.dtype == bool] or [
+        label
+        for label, column in columns.items()
+        if column.dtype.kind != "U" and np.isin(column, [0, 1]).all()
+    ]
+    if len(labels) != 1:
+        raise InputError(
+            f"{'Both columns' if labels else 'Neither column'} of {name} could be the event. "
+            "Make the event a column of booleans, True where it was seen and False where the "
+            f"row was censored; with R's coding as 1 and 2, that is status == 2. {COMPETING} "
+            "For competing risks, code the censored rows as 0, and name the event with event=."
+        )
+    return labels[0]
 
 
-def _two_columns(y: Table) -> list[Any] | None:
+def _two_columns(name: str, y: Table) -> dict[Any, Any]:
+    """By their labels; or by their positions, if a DataFrame's labels are the same."""
+    columns = {}
     if isinstance(y, pd.DataFrame):
-        return [y.iloc[:, 0], y.iloc[:, 1]] if y.shape[1] == 2 else None
-    names = y.dtype.names if isinstance(y, np.ndarray) else None
-    return [y[name] for name in names] if names and len(names) == 2 else None
+        labels = y.columns if y.columns.is_unique else range(y.shape[1])
+        columns = {label: y.iloc[:, at] for at, label in enumerate(labels)}
+    elif isinstance(y, np.ndarray):
+        columns = {label: y[label] for label in y.dtype.names or ()}
+    if len(columns) != 2:
+        raise InputError(f"With a horizon, {name} must be {_FORMS}.")
+    if any(column.dtype.kind in "mM" for column in columns.values()):
+        raise InputError(f"The times in {name} must be numbers, such as (end - start).dt.days.")
+    return columns
 
 
 def is_records(y: Table) -> bool:
-    """Whether these are scikit-survival's outcomes."""
-    return isinstance(y, np.ndarray) and _two_columns(y) is not None and y.dtype[0].kind == "b"
+    """Whether these are scikit-survival's outcomes: a status, of booleans or causes, and a time."""
+    names = y.dtype.names if isinstance(y, np.ndarray) else None
+    return len(names or ()) == 2 and y.dtype[0].kind in "biu"
 
 
-def as_horizon(horizon: Any) -> float:
-    is_number = isinstance(horizon, Real) and not isinstance(horizon, bool)
-    if not (is_number and 0 < float(horizon) < np.inf):
+#: One time, or several that make a dimension of the results.
+Horizon = float | tuple[float, ...]
+
+
+def as_horizon(horizon: Any) -> Horizon:
+    times = list(horizon) if np.ndim(horizon) == 1 else [horizon]
+    are_numbers = all(isinstance(time, Real) and not isinstance(time, bool) for time in times)
+    if not (times and are_numbers and all(0 < time < np.inf for time in times)):
         raise InputError(
-            f"horizon must be one positive number, in the units of the times; got {horizon!r}."
+            "horizon must be a positive number, or a list of them, in the units of the times; got "
+            f"{horizon!r}."
         )
-    return float(horizon)
-
-
-_POINTS_AT_ONCE = 1000  # each gets a whole survival curve, as long as the training rows
-#: A baseline hazard beyond this, or below its inverse, came from sums that may have overflowed.
-_LARGEST_BASELINE = 1e290
-
-
-def risks_by(horizon: float, model: Any, points: Table) -> Array:
-    """Each point's risk by the horizon. A curve that ends before then is taken to stay level."""
-    if (risks := _from_hazards(horizon, model, points)) is not None:
-        return risks
-    found = list[float]()
-    for start in range(0, points.shape[0], _POINTS_AT_ONCE):
-        rows = np.arange(start, min(start + _POINTS_AT_ONCE, points.shape[0]))
-        for survival in model.predict_survival_function(tables.take(points, rows)):
-            if not callable(survival):
-                raise RefitError(
-                    "its predict_survival_function does not give one function of time per point; "
-                    "wrap it in a FunctionModel that gives the risk by the horizon"
-                )
-            end = survival.x[-1] if hasattr(survival, "x") else np.inf
-            found.append(1 - float(survival(min(horizon, end))))
-    return np.array(found)
-
-
-def proportional_risks(baseline: float, scores: Array) -> Array:
-    """The risks where the cumulative hazard is ``baseline * exp(scores)``.
-
-    The baseline's survival, raised to a power, would not do. With a predictor far from zero, such
-    as a calendar year, it rounds to exactly 0 or 1.
-    """
-    with np.errstate(divide="ignore", over="ignore"):  # whose infinities are risks of 0 and 1
-        return np.asarray(-np.expm1(-np.exp(np.log(baseline) + scores)))
-
-
-def _from_hazards(horizon: float, model: Any, points: Table) -> Array | None:
-    """The risks from two curves alone, if those show that hazards are proportional; or None.
-
-    scikit-survival gives such a curve as a factor ``a`` times the baseline ``y``. In anyone else's
-    model, a few curves would say nothing of the other points, which may be of other strata.
-    """
-    is_known = _is_scikit_survivals(model.predict_survival_function)
-    if not (is_known and hasattr(model, "predict_cumulative_hazard_function")):
-        return None
-    scores = np.asarray(model.predict(points), np.float64)
-    ends = np.array([scores.argmin(), scores.argmax()])
-    with np.errstate(over="ignore"):
-        lowest, highest = model.predict_cumulative_hazard_function(tables.take(points, ends))
-        are_factors = np.allclose([lowest.a, highest.a], np.exp(scores[ends]), atol=0)
-    if not (are_factors and np.array_equal(lowest.y, highest.y, equal_nan=True)):
-        return None
-    if scores.any() and not 1 / _LARGEST_BASELINE < lowest.y[-1] < _LARGEST_BASELINE:
-        raise RefitError(
-            "its hazards overflow, as a predictor is far from zero; centre it, or put a "
-            "StandardScaler before the model"
-        )
-    return proportional_risks(lowest.y[lowest.x <= horizon].max(initial=0), scores)
-
-
-def has_cox_model(estimator: Any) -> bool:
-    """Whether a part has Cox's loss, or is one of scikit-survival's Cox regressions."""
-    return any(
-        params.get("loss") == "coxph"
-        or any(_is_scikit_survivals(k) and k.__name__.startswith("Cox") for k in type(part).__mro__)
-        for _, part, params in parts(estimator)
-    )
-
-
-def _is_scikit_survivals(code: Any) -> bool:
-    return str(getattr(code, "__module__", "")).startswith("sksurv.")
+    if len(set(times)) < len(times):
+        raise InputError(f"horizon holds a time twice: {horizon!r}.")
+    return tuple(map(float, times)) if np.ndim(horizon) else float(horizon)

@@ -32,7 +32,8 @@ class FunctionModel(BaseEstimator):
         ``predict(fitted, X)`` returns one number per row.
     predicts : {"numbers", "risk"}, default "numbers"
         With ``"risk"``, those numbers are the probability of the event: of a binary outcome or,
-        in an audit with a ``horizon``, by that time. They are then scored and drawn as risks.
+        in an audit with a ``horizon``, by that time, in a column for each of several. They are
+        then scored and drawn as risks.
     event : optional
         The label whose risk ``predict`` gives. It need not be named for 0/1, booleans or no/yes.
 
@@ -118,7 +119,7 @@ class FunctionModel(BaseEstimator):
     def predict_proba(self, X: Any) -> Array:
         """The probability of each of ``classes_``."""
         n_points = X.shape[0]
-        risks = as_risks(self.numbers(X), n_points)
+        risks = as_risks(self.numbers(X), n_points)[:, 0]
         return np.column_stack([1 - risks, risks] if self._event_at else [risks, 1 - risks])
 
 
@@ -134,16 +135,19 @@ def _position_of_event(classes: list[Any], event: Any) -> int:
     return classes.index(event)
 
 
-def as_risks(values: Any, n_points: int) -> Array:
-    """One probability per point."""
+def as_risks(values: Any, n_points: int, n_horizons: int = 1) -> Array:
+    """A row of probabilities for each point."""
     risks = np.asarray(values, np.float64)
-    if risks.shape not in ((n_points,), (n_points, 1), (1, n_points)):
+    if n_horizons == 1 and risks.shape in ((n_points,), (1, n_points)):
+        risks = risks.reshape(n_points, 1)
+    if risks.shape != (n_points, n_horizons):
+        wanted = "one risk" if n_horizons == 1 else f"a row of {n_horizons} risks, by horizon,"
         raise RefitError(
-            f"it gave shape {risks.shape} where one risk for each of {n_points} points is needed"
+            f"it gave shape {risks.shape} where {wanted} for each of {n_points} points is needed"
         )
     if not ((risks >= 0) & (risks <= 1)).all():
         raise RefitError(
             "it gave risks that are NaN or outside 0 to 1; a linear predictor or a hazard ratio "
             "must be turned into a probability"
         )
-    return risks.ravel()
+    return risks

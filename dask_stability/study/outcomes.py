@@ -5,13 +5,19 @@ from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
-from sklearn.pipeline import Pipeline
 
 from dask_stability.errors import InputError, RefitError, check_option, warn
 from dask_stability.study import tables
-from dask_stability.study.follow_up import FollowUp, check_names_the_event, is_records, risks_by
+from dask_stability.study.follow_up import (
+    FollowUp,
+    Horizon,
+    Statuses,
+    check_names_the_event,
+    is_records,
+)
 from dask_stability.study.function_model import FunctionModel, as_risks
-from dask_stability.study.parts import final_model, only_scores
+from dask_stability.study.hazards import innermost, risks_by
+from dask_stability.study.parts import final_model
 from dask_stability.study.plan import Array, KnownArray
 from dask_stability.study.tables import Table
 
@@ -25,9 +31,7 @@ class Outcome(ABC):
     task: ClassVar[str]
     methods: ClassVar[tuple[str, ...]]  # the prediction methods that ask for this kind
     metric: ClassVar[str] = "numeric_prediction"  # stable-cart's word for it
-    axis: ClassVar[str] = "output"  # of a prediction that is a row of values
     coded_fields: ClassVar[tuple[str, ...]] = ()  # those that hold classes by their position
-    predicts_like_a_kernel: ClassVar[bool] = True
     scores: ClassVar[tuple[str, ...]]  # the defaults
     has_classes: ClassVar[bool] = False
     has_labels: ClassVar[bool] = False  # whether the predictions are classes
@@ -36,7 +40,11 @@ class Outcome(ABC):
     #: What was wrong with a draw that is discarded, in words.
     one_class_draw: ClassVar[str] = "only one class"
 
-    horizon: float | None = None  # by which a censored outcome's event is counted
+    axes: tuple[str, ...] = ("output",)  # of a prediction that is more than one value
+    predicts_like_a_kernel = True
+    horizon: Horizon | None = None  # by which a censored outcome's event is counted
+    follow_up: FollowUp | None = None
+    competing: tuple[Any, ...] = ()  # the statuses that compete with the event
     classes: Array | None = None
     target: Array | None = None  # y as floats, or as positions in ``classes``, if it is either
 
@@ -53,6 +61,11 @@ class Outcome(ABC):
         """Each training row's position in ``classes``; None for a quantity."""
         return None if self.classes is None else self.target
 
+    @property
+    def balanced_by(self) -> Array | None:
+        """A number for each training row, in whose mix the folds should be alike."""
+        return self.target if self.target is not None and self.target.ndim == 1 else None
+
     def known(self, y: Table | None, *, name: str, field: str, dim: str) -> dict[str, KnownArray]:
         """Any classes, and the outcomes at some points in the form that scores take."""
         known = {} if self.classes is None else {"classes": KnownArray(("classes",), self.classes)}
@@ -63,9 +76,11 @@ class Outcome(ABC):
             known[field] = KnownArray((dim, "output")[: values.ndim], values)
         return known
 
-    def at_points(self, y: Table | None, weights: Array | None) -> dict[str, KnownArray]:
+    def at_points(
+        self, y: Table | None, weights: Array | None, name: str = "y_eval"
+    ) -> dict[str, KnownArray]:
         """What an audit keeps of the outcomes and weights at its evaluation points."""
-        known = self.known(y, name="y_eval", field="outcome", dim="point")
+        known = self.known(y, name=name, field="outcome", dim="point")
         if weights is not None:
             known["sample_weight"] = KnownArray(("point",), weights)
         return known
@@ -83,6 +98,10 @@ class Outcome(ABC):
     def for_fit(self, estimator: Any, y: Table, rows: Array) -> Table:
         """These rows' outcomes, as the estimator takes them."""
         return tables.take(y, rows)
+
+    def for_competing_fits(self, estimator: Any, rows: Array) -> list[Table]:
+        """The outcomes that further copies of the estimator are fitted to, if it needs any."""
+        return []
 
     def predict(self, model: Any, points: Table) -> Array:
         """Return one value, or one row of values, per point. The model may spoil ``points``."""
@@ -121,7 +140,7 @@ class Outcome(ABC):
         return {0: "continuous", 2: "binary"}.get(n_classes, f"{n_classes:,} classes")
 
     @classmethod
-    def prediction_name(cls, label: Any, horizon: float | None) -> str:
+    def prediction_name(cls, label: Any, horizon: Horizon | None) -> str:
         """What is predicted, for a sentence or an axis; of one class, unless ``label`` is None."""
         return "prediction"
 
@@ -236,7 +255,7 @@ class Labels(_Classes):
         return np.asarray(stack.argmax(axis=-1))
 
     @classmethod
-    def prediction_name(cls, label: Any, horizon: float | None) -> str:
+    def prediction_name(cls, label: Any, horizon: Horizon | None) -> str:
         return "predicted class"
 
     @classmethod
@@ -249,7 +268,7 @@ class Probabilities(_Classes):
 
     methods: ClassVar[tuple[str, ...]] = ("predict_proba",)
     metric = "probability_vector"
-    axis = "classes"
+    axes: tuple[str, ...] = ("classes",)
     scores: ClassVar[tuple[str, ...]] = "auc", "brier", "calibration_intercept", "calibration_slope"
     coded_fields = ("original_labels",)
     has_risks = True
@@ -264,7 +283,7 @@ class Probabilities(_Classes):
         return {"original": predictions, "original_labels": self._codes(labels)}
 
     @classmethod
-    def prediction_name(cls, label: Any, horizon: float | None) -> str:
+    def prediction_name(cls, label: Any, horizon: Horizon | None) -> str:
         return "predicted probability" if label is None else f"probability of class {label}"
 
     @classmethod
@@ -306,54 +325,84 @@ class Rankings(_Classes):
         return values if position == event else -values
 
 
+#: The attribute in which the model of the event holds those fitted to each competing cause.
+COMPETING_MODELS = "competing_models_"
 _FEW_EVENTS = 5  # fewer are too few to score even a subgroup by
 
 
 class RiskAtHorizon(Probabilities):
-    """Class 1 is the event by the horizon, and class 0 is lasting until then without it."""
+    """Class 1 is the event by the horizon. Class 0 is lasting until then, or a competing event."""
 
     task = "censored"
     methods = "predict", "predict_proba", "predict_survival_function", "callable"
     scores = "concordance", *Probabilities.scores
     is_censored = True
     one_class_draw = "no event by the horizon, or nothing but such events,"
-    horizon: float
+    horizon: Horizon
+    follow_up: FollowUp
 
-    def __init__(self, y: Table, method: Any, *, name: str, horizon: float) -> None:
-        self.horizon = horizon
+    def __init__(
+        self, y: Table, method: Any, *, name: str, horizon: Horizon, event: Any = None
+    ) -> None:
+        """``event`` is one of several statuses, unless the status is only yes or no."""
+        self.horizon, self.times = horizon, np.atleast_1d(horizon)
+        self.statuses = None if event is None else Statuses.of(name, y, event)
+        self.competing = self.statuses.competing if self.statuses else ()
+        if np.ndim(horizon):
+            self.axes, self.predicts_like_a_kernel = ("horizon", "classes"), False
         super().__init__(y, method, name=name)
 
     def _read(self, y: Table) -> None:
         self.follow_up = self._checked(self.name, y)
         self.classes = np.array([0, 1])
-        self.target = self.follow_up.happened_by(self.horizon).astype(np.int64)
-        if (n_events := int(self.target.sum())) < _FEW_EVENTS:
+        self.target = self.follow_up.happened_by(self.times.max()).astype(np.int64)
+        if (n_events := self.follow_up.happened_by(self.times.min()).sum()) < _FEW_EVENTS:
             warn(
-                f"{self.name} has only {n_events} event(s) by horizon={self.horizon:g}, too few to "
-                f"judge a model by. Its times run to {self.follow_up.time.max():g}; check that the "
-                "horizon is in their units."
+                f"{self.name} has only {n_events} event(s) by horizon={self.times.min():g}, too "
+                f"few to judge a model by. Its times run to {self.follow_up.time.max():g}; check "
+                "that the horizon is in their units."
             )
 
     def _checked(self, name: str, y: Table) -> FollowUp:
-        follow_up = FollowUp.read(name, y)
-        check_names_the_event(name, y)
-        follow_up.check_horizon(name, self.horizon)
+        follow_up = FollowUp.read(name, y, self.statuses)
+        check_names_the_event(name, y, self.statuses)
+        for horizon in self.times:
+            follow_up.check_horizon(name, horizon)
         return follow_up
 
-    def at_points(self, y: Table | None, weights: Array | None) -> dict[str, KnownArray]:
+    @property
+    def balanced_by(self) -> Array:
+        """The sooner an event, the higher. No horizon matters, so all have the same folds."""
+        time, had_event, _ = self.follow_up
+        return np.asarray(had_event * (2 * time.max() - time))
+
+    def at_points(
+        self, y: Table | None, weights: Array | None, name: str = "y_eval"
+    ) -> dict[str, KnownArray]:
         known = {"classes": KnownArray(("classes",), self.classes)}
         if y is None:
             return known
-        follow_up = self._checked("y_eval", y)
+        follow_up = self._checked(name, y)
         by_design = np.ones(len(y)) if weights is None else weights
+        happened = [follow_up.happened_by(time).astype(np.int64) for time in self.times]
+        uncensored = [follow_up.censoring_weights(time, by_design) for time in self.times]
         values = {
-            "outcome": follow_up.happened_by(self.horizon).astype(np.int64),
-            "sample_weight": by_design * follow_up.censoring_weights(self.horizon, by_design),
+            "outcome": self._by_horizon(np.transpose(happened)),
+            "sample_weight": self._by_horizon(np.transpose(by_design * np.array(uncensored))),
             "design_weight": by_design,
             "follow_up": follow_up.time,
             "had_event": follow_up.had_event,
+            "competing_event": follow_up.competing,
         }
-        return known | {name: KnownArray(("point",), array) for name, array in values.items()}
+        return known | {
+            field: KnownArray(("point", "horizon")[: array.ndim], array)
+            for field, array in values.items()
+            if array is not None
+        }
+
+    def _by_horizon(self, values: Array) -> Array:
+        """Drop the second axis, that of the horizons, if one time was asked for."""
+        return values if np.ndim(self.horizon) else values[:, 0]
 
     def check_model(self, estimator: Any) -> None:
         model = final_model(estimator)
@@ -366,48 +415,65 @@ class RiskAtHorizon(Probabilities):
                 f"{type(estimator).__name__} has none. Use one that has, or a FunctionModel that "
                 "gives the risk by then."
             )
+        gives_hazards = hasattr(model, "predict_cumulative_hazard_function")
+        if self.competing and _takes_records(model) and not gives_hazards:
+            raise InputError(
+                "Competing risks need scikit-survival's predict_cumulative_hazard_function, and "
+                f"{type(model).__name__} has none. Use a FunctionModel that gives the risk."
+            )
 
     def for_fit(self, estimator: Any, y: Table, rows: Array) -> Table:
         """scikit-survival needs records. Any other model gets the outcomes as they were given."""
-        if is_records(y) or not hasattr(final_model(estimator), "predict_survival_function"):
+        if not _takes_records(estimator) or (is_records(y) and y.dtype[0].kind == "b"):
             return tables.take(y, rows)
         return self.follow_up.as_records()[rows]
+
+    def for_competing_fits(self, estimator: Any, rows: Array) -> list[Table]:
+        if not (self.competing and _takes_records(estimator)):
+            return []
+        return [cause.as_records() for cause in self.follow_up.at(rows).by_cause()[1:]]
 
     def predict(self, model: Any, points: Table) -> Array:
         n_points = points.shape[0]
         raw = self.method(model, points) if callable(self.method) else self._risks(model, points)
-        risks = as_risks(tables.in_order_of(points, raw), n_points)
-        return np.column_stack([1 - risks, risks])
+        risks = self._by_horizon(
+            as_risks(tables.in_order_of(points, raw), n_points, len(self.times))
+        )
+        return np.stack([1 - risks, risks], axis=-1)
 
     def _risks(self, model: Any, points: Table) -> Any:
-        if isinstance(model, Pipeline):
-            prepared = model[:-1].transform(points) if len(model) > 1 else points
-            return self._risks(model[-1], prepared)
-        if isinstance(model, FunctionModel):
-            return model.numbers(points)
-        if hasattr(model, "best_estimator_"):
-            return self._risks(model.best_estimator_, points)
-        if only_scores(model):
-            return self._risks(model.estimator_, points)
-        return risks_by(self.horizon, model, tables.for_model(points, tables.as_table("X", points)))
+        if _takes_records(model):
+            return risks_by(self.times, [model, *getattr(model, COMPETING_MODELS, ())], points)
+        function, points = innermost(model, points)
+        return function.numbers(points)
 
     @property
     def has_kernels(self) -> bool:
         return not callable(self.method)
 
     def like_a_kernel(self, model: Any, points: Table) -> Array:
-        return self.predict(model, points)
+        """A kernel gives the two classes of each horizon in turn, in one row."""
+        return self.predict(model, points).reshape(points.shape[0], -1)
+
+    def from_kernel(self, stack: Array) -> Array:
+        return stack.reshape(*stack.shape[:2], *np.shape(self.horizon), 2)
 
     def of_original(self, model: Any, points: Table, predictions: Array) -> dict[str, Array]:
-        return {"original": predictions, "original_labels": self._codes(predictions.argmax(axis=1))}
+        return {"original": predictions, "original_labels": predictions.argmax(-1).astype(np.int8)}
 
     @classmethod
     def in_words(cls, n_classes: int) -> str:
         return "time to an event, with censoring"
 
     @classmethod
-    def prediction_name(cls, label: Any, horizon: float | None) -> str:
-        return f"{'chance of no event' if label == 0 else 'risk'} by time {horizon:,.6g}"
+    def prediction_name(cls, label: Any, horizon: Horizon | None) -> str:
+        *others, last = (f"{time:,.6g}" for time in np.ravel(horizon or np.nan))
+        times = f"times {', '.join(others)} and {last}" if others else f"time {last}"
+        return f"{'chance of no event' if label == 0 else 'risk'} by {times}"
+
+
+def _takes_records(estimator: Any) -> bool:
+    return hasattr(final_model(estimator), "predict_survival_function")
 
 
 OUTCOMES: tuple[type[Outcome], ...] = (

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from math import prod
 from typing import Any, TypeVar
 
+from dask_stability.study.follow_up import FollowUp, Horizon
 from dask_stability.study.plan import Array
 from dask_stability.study.tables import Table, is_polars
 
@@ -39,13 +40,14 @@ class Sample:
     target: Array | None  # y as floats or class codes; None if it is neither
     classes: Array | None
     weights: Array | None = None
-    horizon: float | None = None  # if y is censored, the time by which ``target`` counts the event
+    horizon: Horizon | None = None  # if y is censored, when the risk of the event is wanted
+    follow_up: FollowUp | None = None
     recorded: frozenset[str] = frozenset()  # the fitted attributes that a kernel must give
     shared: Memo = field(default_factory=Memo, repr=False)  # what this process's fits share
 
     def __reduce__(self) -> tuple[Any, ...]:
         tables = self.X, self.y, self.points
-        outcomes = self.target, self.classes, self.weights, self.horizon
+        outcomes = self.target, self.classes, self.weights, self.horizon, self.follow_up
         return Sample, (*tables, *outcomes, self.recorded)
 
     @property
@@ -54,7 +56,8 @@ class Sample:
 
     @property
     def predicts_at_training_rows(self) -> bool:
-        return len(self.points) == 1 and self.points[0] is self.X
+        """Whether they are the first table of points. Any test sets follow them."""
+        return self.points[0] is self.X
 
     @property
     def has_polars(self) -> bool:

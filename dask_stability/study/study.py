@@ -1,13 +1,24 @@
 """What a run is. The front end says it once; the store keeps it, and every result carries it."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
+from dask_stability.study.follow_up import Horizon
 from dask_stability.study.outcomes import OUTCOMES, Outcome
 from dask_stability.study.plan import Candidate, Cell, Code, KnownArray
 from dask_stability.study.resampling import BAGS, BOOTSTRAP, GIVEN, SCHEMES, Scheme
+
+#: Where scores are taken, as ``on=`` names it. A lone test set has the name ``TEST``.
+INTERNAL, TEST, SITES = "internal", "test", "sites"
+OF_A_TEST = re.compile(r"^test_\d+_")  # any `prefix_of_test`
+
+
+def prefix_of_test(number: int) -> str:
+    """What starts the names of a test set's arrays and dimension, in a store and in a Dataset."""
+    return f"test_{number}_"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +29,7 @@ class Design:
     n_rows: int
     at_training_rows: bool = True  # whether those are where predictions are compared
     points_are_named: bool = False  # whether the caller asked for those rows, as ``X_eval``
+    points_were_seen: bool = False  # whether other points than those include some of those rows
     has_clusters: bool = False  # which are drawn whole
     n_groups: int | None = None
     has_strata: bool = False
@@ -69,7 +81,11 @@ class Study:
     n_classes: int = 0  # in the run, whichever of them are selected later
     event: Any = None  # the class that risks are about, if the caller or the outcome's order says
     event_by: str = ""  # "argument" or "order"
-    horizon: float | None = None
+    horizon: Horizon | None = None
+    competing: tuple[
+        str, ...
+    ] = ()  # the statuses that compete with the event, as they may be shown
+    tests: tuple[str, ...] = ()  # the names of the test sets
     outputs: tuple[str, ...] = ()  # their names, if the model predicts several
     design: Design
 
@@ -87,8 +103,8 @@ class Study:
     def from_json(cls, text: str) -> Self:
         content = json.loads(text)
         content["outcome"] = {kind.__name__: kind for kind in OUTCOMES}[content["outcome"]]
-        content |= {"outputs": tuple(content["outputs"]), "design": Design(**content["design"])}
-        return cls(**content)
+        content |= {name: tuple(own) for name, own in content.items() if isinstance(own, list)}
+        return cls(**content | {"design": Design(**content["design"])})
 
     @classmethod
     def from_attributes(

@@ -175,7 +175,7 @@ def group_codes(groups: Any, table_name: str, table: Table) -> Array | None:
     """Number the clusters in the sorted order of their labels."""
     if groups is None:
         return None
-    codes = _label_codes("groups", groups, table_name, table)
+    codes = label_codes("groups", groups, table_name, table)
     if codes.max() == 0:
         raise InputError("groups holds a single group. Pass at least two, or leave groups out.")
     return codes
@@ -188,12 +188,12 @@ def stratum_codes(strata: Any, table_name: str, table: Table) -> Array | None:
     strata = as_aligned("strata", strata, table_name, table)
     columns = [column for _, column in pd.DataFrame(strata).items()]
     codes = np.column_stack(
-        [_label_codes("strata", np.asarray(c), table_name, table) for c in columns]
+        [label_codes("strata", np.asarray(c), table_name, table) for c in columns]
     )
     return np.asarray(np.unique(codes, axis=0, return_inverse=True)[1].ravel(), np.int64)
 
 
-def _label_codes(name: str, labels: Any, table_name: str, table: Table) -> Array:
+def label_codes(name: str, labels: Any, table_name: str, table: Table) -> Array:
     values = np.asarray(as_aligned(name, labels, table_name, table))
     if values.size != len(values):
         raise InputError(f"{name} must hold one label per row; got shape {values.shape}.")

@@ -8,6 +8,7 @@ import pandas as pd
 import xarray as xr
 
 from dask_stability.api.resampling import AVOIDED, LEAKED, REJECTED, facts_of_copies
+from dask_stability.api.results.held_out import FOLDS, HeldOut, frozen_key
 from dask_stability.api.results.recorded import recorded
 from dask_stability.api.results.variables import DERIVED, OF_A_HORIZON, RESERVED, VARIABLES
 from dask_stability.engine.isolation import MOST_WARNINGS, merge_warnings
@@ -28,6 +29,7 @@ from dask_stability.store.tensor import Selection
 from dask_stability.study import grid
 from dask_stability.study.fingerprint import join
 from dask_stability.study.plan import OWN_FIT, Candidate, CaughtWarning
+from dask_stability.study.study import SITES, prefix_of_test
 
 _ALL_DECLINED = "the kernel left every resample to the estimator"
 _OBSERVED = "outcome", "test_outcome", "held_out"
@@ -115,10 +117,8 @@ def audit_dataset(
     selection: Selection, index: pd.Index | None = None, out_of_bag: bool | str = "auto"
 ) -> xr.Dataset:
     attrs, study = selection.manifest.attrs, selection.manifest.study
-    variables: dict[str, Any] = dict(selection.variables)
-    for name in study.outcome.coded_fields:
-        variables[name] = decoded(variables[name], selection.known["classes"].values)
-    variables.setdefault("original_labels", variables["original"].copy(deep=False))
+    held_out, frozen = HeldOut(selection), _frozen_coordinate(selection)
+    variables = _predictions(selection, held_out, frozen) | held_out.outcomes
     variables |= {"task": study.outcome.task, "prediction_method": study.prediction_method}
     notes, refits = selection.notes, selection.refits
     rejections = np.zeros(len(refits), np.int64)
@@ -140,11 +140,11 @@ def audit_dataset(
     audit = base_dataset(
         selection,
         variables=variables | values,
-        coords=coords | own_axes,
+        coords=coords | own_axes | held_out.coords | frozen,
         index=index,
         copies=facts_of_copies(selection),
     )
-    audit.attrs |= {
+    audit.attrs |= held_out.attrs | {
         name: attrs[name] for name in ("recorded", "feature_prefixes") if attrs.get(name)
     }
     audit = audit.assign(run_counts(audit))
@@ -152,6 +152,32 @@ def audit_dataset(
         figures = instability(audit, list(DERIVED))
         audit = audit.assign({name: figures.variables[name] for name in DERIVED})
     return described(audit)
+
+
+def _frozen_coordinate(selection: Selection) -> dict[str, xr.Variable]:
+    manifest = selection.manifest
+    flags = [frozen_key(entry.candidate) in manifest.metadata for entry in selection.entries]
+    flagged = xr.Variable("candidate", flags)
+    return {"is_frozen": flagged if manifest.layout.has_grid else flagged[0]} if any(flags) else {}
+
+
+def _predictions(
+    selection: Selection, held_out: HeldOut, frozen: Mapping[str, xr.Variable]
+) -> dict[str, Any]:
+    """The run's fields, with classes by their labels, and NaN where no fit has predicted."""
+    study, variables = selection.manifest.study, selection.variables | held_out.predictions
+    prefixes = ["", *map(prefix_of_test, range(len(study.tests)))]
+    coded = [prefix + name for prefix in prefixes for name in study.outcome.coded_fields]
+    for name in coded + list(held_out.predictions) * study.outcome.has_labels:
+        variables[name] = decoded(variables[name], selection.known["classes"].values)
+    for name, is_tested in held_out.is_tested.items():
+        variables[name] = variables[name].where(is_tested)
+    for prefix in prefixes:
+        variables.setdefault(f"{prefix}original_labels", variables[f"{prefix}original"].copy(False))
+    if frozen:  # such a model's refits are the original again, and would make it seem stable
+        for name in *(f"{prefix}bootstrap" for prefix in prefixes), *held_out.predictions:
+            variables[name] = variables[name].where(~frozen["is_frozen"])
+    return variables
 
 
 def outcome_coordinates(selection: Selection) -> dict[str, Any]:
@@ -167,7 +193,8 @@ def outcome_coordinates(selection: Selection) -> dict[str, Any]:
         coords["sample_weight"] = "point", np.full(study.design.n_rows, np.nan)
     if study.outcome.is_censored:
         censored: dict[str, Any] = {name: tuple(array) for name, array in known.items()}
-        censored["horizon"] = (), study.horizon
+        times = np.array(study.horizon)
+        censored["horizon"] = ("horizon",)[: times.ndim], times
         for name in OF_A_HORIZON.keys() & censored:
             coords[name] = *censored[name], {"description": OF_A_HORIZON[name]}
     return coords
@@ -184,15 +211,19 @@ def check_out_of_bag(choice: Any, at_training_rows: bool) -> None:
 
 
 def _is_out_of_bag(selection: Selection, choice: bool | str) -> bool:
-    manifest, design = selection.manifest, selection.manifest.study.design
+    design = selection.manifest.study.design
     check_out_of_bag(choice, design.at_training_rows)
     if not isinstance(choice, str):
         return bool(choice)
     if design.scheme.is_subsample:
         return True
-    if not design.at_training_rows or design.points_are_named:
-        return False
-    if design.n_groups == 2:  # the refits that leave one cluster out all have the same rows
+    return design.at_training_rows and not design.points_are_named and does_memorise(selection)
+
+
+def does_memorise(selection: Selection) -> bool:
+    """Whether any model of an audit at its training rows memorises them."""
+    manifest = selection.manifest
+    if manifest.study.design.n_groups == 2:  # the refits that leave one out all have the same rows
         return False
     return memorises(
         selection.sources["bootstrap"],
@@ -308,6 +339,12 @@ def with_caveats(result: xr.Dataset) -> xr.Dataset:
             f"{lost}, so the figures describe only those that succeeded. The first was "
             f"{failures[0]}"
         )
+    for role in FOLDS, SITES:
+        if failures := result.attrs.get(f"failed_{role}"):
+            warn(
+                f"{len(failures)} of the fits for the {role} failed, so the scores leave out the "
+                f"rows that they would have tested. The first was {failures[0]}"
+            )
     if LEAKED in result.attrs:
         advice = "A new run with resampling='auto' avoids that, if half of the rows are enough."
         if REJECTED in result.attrs:

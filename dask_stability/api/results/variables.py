@@ -31,12 +31,18 @@ _OF_AN_AUDIT = {
     "event": "the class that risks, thresholds and net benefit are about",
     "sample_weight": "each point's weight in scores and curves",
     "resampled_cluster": "each point's cluster, by number; a resample takes or leaves it whole",
+    "cross_validated": "in each repeat, each row's prediction by the fold that tested it",
+    "cv_fold": "in each repeat, the fold that tested each row, or -1",
+    "at_left_out_site": "each row's prediction by the fit to all other sites",
+    "left_out_site": "each row's site",
+    "is_frozen": "whether the model was fitted beforehand, and so has no refits",
 }
 #: Only an audit of a censored outcome has these, so in any other the names stay the user's.
 OF_A_HORIZON = {
     "horizon": "the time by which the event is counted",
     "follow_up": "the time at which each row had the event, or was censored",
     "had_event": "whether each row's follow-up ended in the event, however late",
+    "competing_event": "0, or the number from 1 of the competing event that ended follow-up",
     "design_weight": "each point's own weight; sample_weight is this times its censoring weight",
 }
 #: What ``record`` may add, each also for the original; and the dimensions that these bring.
@@ -86,7 +92,7 @@ VARIABLES = {
     "curve": _SHARED | _OF_A_CURVE,
 }
 
-_DIMENSIONS = "candidate", "split", "refit", "point", "test_point", "classes", "output"
+_DIMENSIONS = "candidate", "split", "refit", "cv_repeat", "point", "test_point", "classes", "output"
 _OF_REDUCERS = "score", "threshold", "step", "group", "mean", "lower", "upper", "mape", "risk"
 _OF_A_SIZE = "size", "lower", "upper", "slope", "status", "message"
 RESERVED = {

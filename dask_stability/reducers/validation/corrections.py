@@ -22,7 +22,9 @@ _WILD = 3.0
 _UNLIKE = 3.0
 _MEDIAN_ERROR = np.sqrt(np.pi / 2)  # a median's standard error over a mean's, for normal values
 _TIED = 1e-12  # of the standard deviation: a central range so short is only rounding
-METHODS = "auto", "optimism", "oob", ".632", ".632+"
+BY_REFITS = "optimism", "oob", ".632", ".632+"
+HELD_OUT = "folds", "test"
+METHODS = "auto", *BY_REFITS, *HELD_OUT
 #: How much better than .632+ an optimism-corrected score may be, in standard deviations of a
 #: refit's out-of-bag score. In simulations, logistic regression with signal stayed below this.
 _MOST_HOPE = 0.4

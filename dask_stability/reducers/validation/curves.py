@@ -49,7 +49,7 @@ def corrected_calibration(
 
     $parameters
     audit : Audit or xarray.Dataset
-        An audit of numbers or probabilities at its own training rows (``X_eval=None``).
+        An audit of numbers or probabilities, at its training rows or at new rows with outcomes.
 
     Returns
     -------
@@ -117,7 +117,7 @@ def corrected_decision_curve(
 
     $parameters
     audit : Audit or xarray.Dataset
-        An audit of probabilities at its own training rows (``X_eval=None``).
+        An audit of probabilities, at its training rows or at new rows with outcomes.
 
     Returns
     -------
@@ -141,16 +141,13 @@ def corrected_decision_curve(
     [0.1, 0.23, 0.28, 0.32]
     """
     audit = as_dataset(audit)
-    curve = decision_curve(audit, thresholds, class_label, by)
+    curve = decision_curve(audit, thresholds, class_label)
     validation = Validation(_meaning(audit, class_label), [curve.score], method, level)
     return curve.label(validation.of(audit, by))
 
 
-def decision_curve(
-    audit: xr.Dataset, thresholds: Any, class_label: Any, by: Any = None
-) -> CurveScore:
-    plain = decision_curve_stability(audit, thresholds, class_label=class_label, by=by)
-    cuts = plain["threshold"].values
+def decision_curve(audit: xr.Dataset, thresholds: Any, class_label: Any) -> CurveScore:
+    cuts = decision_curve_stability(audit, thresholds, class_label=class_label)["threshold"].values
     score = Score(
         measure=partial(_decisions, cuts),
         uninformed=partial(_decisions_by_chance, cuts),
@@ -161,9 +158,12 @@ def decision_curve(
     )
 
     def label(found: xr.Dataset) -> xr.Dataset:
+        # Of the rows that were scored, which under some splitters are not all.
+        everyone = found["apparent"].variable.isel(score=slice(len(cuts), 2 * len(cuts)))
+        everyone = everyone.isel(candidate=0, missing_dims="ignore")
         found = found.isel(score=slice(len(cuts))).drop_vars("by_median")
-        found = _as_curve(found, "threshold").assign_coords(threshold=cuts)
-        return found.assign({name: plain[name].variable for name in ("treat_all", "treat_none")})
+        found = found.assign(treat_all=everyone, treat_none=xr.zeros_like(everyone))
+        return _as_curve(found, "threshold").assign_coords(threshold=cuts)
 
     return CurveScore(score, label)
 

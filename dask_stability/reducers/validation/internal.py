@@ -1,6 +1,6 @@
-"""Internal validation of any scores or curves, lazily, from the refits that an audit holds."""
+"""Validation of any scores or curves, lazily: the choice of a method, and those by refits."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,13 +10,15 @@ import xarray as xr
 
 from dask_stability.errors import InputError, check_level, check_option
 from dask_stability.metrics import table
-from dask_stability.metrics.rows import Meaning, Scored, Subset, exit_order
+from dask_stability.metrics.rows import Meaning, Scored, Subset
 from dask_stability.metrics.table import Score, measured, units_of
 from dask_stability.reducers import views
 from dask_stability.reducers.bands import Sums, map_refits, reduce_points, require
 from dask_stability.reducers.subgroups import by_subgroup, check_enough_for_a_curve
 from dask_stability.reducers.validation.corrections import METHODS, Correction, Evidence, correct
+from dask_stability.reducers.validation.held_out import DIFFERENCES, HeldOutScores, held_out_method
 from dask_stability.reducers.validation.intervals import Confidence, clusters_of, draw_of
+from dask_stability.reducers.validation.operands import as_scored, at_once, own_labels_of, rows_of
 from dask_stability.study.plan import Array
 
 #: A band is taken in strips of about this many predictions, so that its temporaries stay small.
@@ -24,13 +26,8 @@ _STRIP_VALUES = 2**17
 _LEAST_STRIP = 64  # points; with fewer, NumPy's loops are mostly overhead
 _METHOD_TYPE = "U8"  # text with room for the longest name of a method
 _TYPES = {"n_refits_used": int, "by_median": bool}  # other figures are floats
-_DIFFERENCES = "difference", "difference_lower", "difference_upper"
 #: Along the dimension ``of``: a refit's three scores, then its two units and its out-of-bag slope.
 _ON_RESAMPLE, _ON_ALL_ROWS, _OUT_OF_BAG, _UNITS, _UNSEEN_SLOPE = 0, 1, 2, slice(3, 5), 5
-_KEEP_CENSORING = (
-    "Scores of a censored outcome need the coordinates sample_weight, design_weight, follow_up "
-    "and had_event. Keep them all."
-)
 
 
 @dataclass(frozen=True)
@@ -52,6 +49,9 @@ class Validation:
 
         The method is chosen on all rows, so every subgroup, score and curve gets the same.
         """
+        if method := held_out_method(audit, self.method):
+            held_out = HeldOutScores(self.meaning, self.scores, self.level, self.reference)
+            return held_out.of(audit, method, by, steps)
         scheme = views.study_of(audit).design.scheme
         if scheme.is_subsample and self.method not in ("auto", "oob"):
             raise InputError(
@@ -68,7 +68,7 @@ class Validation:
         shared["method"] = xr.DataArray(np.array(self.method, _METHOD_TYPE))
         if primary is not None:
             choose = partial(_choose, scores, primary)
-            [shared["method"]] = _at_once(choose, gathered | shared, dims=[], dtypes=[_METHOD_TYPE])
+            [shared["method"]] = at_once(choose, gathered | shared, dims=[], dtypes=[_METHOD_TYPE])
 
         def of_subgroup(part: xr.Dataset) -> xr.Dataset:
             event = None if self.meaning.has_labels else self.meaning.event_label
@@ -89,8 +89,8 @@ class Validation:
         dims = [dim for dim in gathered["of_original"].dims if dim != "figure"]
         names, compared = [*Correction._fields, "lower", "upper"], None
         if self.reference is not None:
-            names, compared = [*names, *_DIFFERENCES], (dims.index("candidate"), self.reference)
-        arrays = _at_once(
+            names, compared = [*names, *DIFFERENCES], (dims.index("candidate"), self.reference)
+        arrays = at_once(
             partial(_finish, scores, self.level, compared, audit.attrs.get("subgroup")),
             gathered | clusters_of(audit, _counts_of(audit)),
             dims,
@@ -116,25 +116,14 @@ class _Reading:
 
     def gather(self, audit: xr.Dataset, steps: xr.DataArray | None) -> dict[str, xr.DataArray]:
         """The lazy arrays from which `_evidence` is made."""
-        meaning = self.meaning
-        refits, original = views.predictions_of(audit)
-        y = views.outcome_of(audit)
-        if meaning.has_labels:
-            refits, original = _as_codes(refits, meaning), _as_codes(original, meaning)
-        elif meaning.has_risks and "classes" not in refits.dims:
-            refits, original = refits.expand_dims("classes"), original.expand_dims("classes")
-        elif meaning.has_risks and np.any(meaning.classes != audit["classes"].values):
-            refits, original = (array.sel(classes=meaning.classes) for array in (refits, original))
-        y = y if meaning.classes is None else _as_codes(y, meaning)
-        counts, weights = _counts_of(audit), views.weights_of(audit)
-        rows = {"y": y, "weights": weights} | _censoring_of(audit, meaning)
-        if steps is not None:
-            rows["steps"] = steps
+        meaning, counts = self.meaning, _counts_of(audit)
+        refits, original = (as_scored(each, meaning) for each in views.predictions_of(audit))
+        rows = rows_of(audit, meaning, steps)
+        y, weights = rows["y"], rows["weights"]
         width = sum(score.width for score in self.scores)
         each = partial(self._of_refit, list(rows))
         by_refit = map_refits([refits, counts, *rows.values()], each, {"of": 6, "score": width})
-        if meaning.has_risks and "original_labels" in audit:
-            rows["own_labels"] = _as_codes(views.along_points(audit["original_labels"]), meaning)
+        rows |= own_labels_of(audit, meaning)
         once = partial(self._of_original, list(rows))
         of_original = map_refits([original, *rows.values()], once, {"figure": 4, "score": width})
         gathered = {"of_original": of_original, "by_refit": by_refit}
@@ -259,48 +248,10 @@ def _counts_of(audit: xr.Dataset) -> xr.DataArray:
     counts = require(
         audit,
         "counts",
-        "Internal validation needs predictions at the training rows, but this audit was made "
-        "at other points. Run it with X_eval=None.",
+        "That correction needs predictions at the training rows, with their counts. Run the audit "
+        "with X_eval=None.",
     )
     return counts if "point" in counts.dims else counts.expand_dims("point")
-
-
-def _censoring_of(audit: xr.Dataset, meaning: Meaning) -> dict[str, xr.DataArray]:
-    if not meaning.is_censored:
-        return {}
-    _, design_weights, *follow_up = (
-        views.along_points(require(audit, name, _KEEP_CENSORING))
-        for name in ("sample_weight", "design_weight", "follow_up", "had_event")
-    )
-    whole = (array.chunk(-1) for array in follow_up)
-    exits = xr.apply_ufunc(exit_order, *whole, dask="parallelized", output_dtypes=[np.int64])
-    return {"design_weights": design_weights, "exits": exits}
-
-
-def _as_codes(labels: xr.DataArray, meaning: Meaning) -> xr.DataArray:
-    return xr.apply_ufunc(meaning.codes, labels, dask="parallelized", output_dtypes=[float])
-
-
-def _at_once(
-    function: Callable[[dict[str, Array]], Any],
-    arrays: Mapping[str, xr.DataArray],
-    dims: Sequence[Any],
-    dtypes: Sequence[Any],
-) -> Sequence[xr.DataArray]:
-    """Call ``function`` in one task, on all candidates' scores: one method must serve them all."""
-    found = xr.apply_ufunc(
-        partial(_by_name, function, list(arrays)),
-        *(array.chunk(-1) for array in arrays.values()),
-        input_core_dims=[array.dims for array in arrays.values()],
-        output_core_dims=[dims] * len(dtypes),
-        output_dtypes=dtypes,
-        dask="parallelized",
-    )
-    return found if len(dtypes) > 1 else [found]
-
-
-def _by_name(function: Callable[..., Any], names: Sequence[str], *arrays: Array) -> Any:
-    return function(dict(zip(names, arrays, strict=True)))
 
 
 def _evidence(scores: Sequence[Score], gathered: Mapping[str, Array]) -> Evidence:
@@ -355,10 +306,7 @@ def _finish(
     confidence = Confidence(method, level, gathered.get("draw"), gathered.get("n_clusters"))
     correction = correct(method, evidence)
     estimates = np.array([correction.corrected, *confidence.limits(correction, evidence)])
-    starts = np.cumsum([score.width for score in scores])[:-1]
-    parts = (np.split(figure, starts, axis=-1) for figure in (correction.apparent, estimates))
-    amended = [score.amend(*own) for score, *own in zip(scores, *parts, strict=True)]
-    corrected, *limits = np.concatenate(amended, axis=-1)
+    corrected, *limits = table.amended(scores, correction.apparent, estimates)
     figures = *correction._replace(corrected=corrected), *np.clip(limits, *evidence.bounds)
     if compared is None:
         return figures

@@ -76,6 +76,12 @@ class Scaling:
         return is_open & np.isfinite(self.least), is_open & np.isfinite(self.most)
 
 
+def critical_value(level: float, n_clusters: float | None) -> float:
+    """Student's for clusters, which are often few; so NaN for one."""
+    tail = (1 + level) / 2
+    return float(ndtri(tail) if n_clusters is None else stdtrit(n_clusters - 1, tail))
+
+
 #: The optimism is measured as if the sample were the population, so it too is uncertain. This share
 #: of it is added as a standard error: at 95%, that allows for anything from none to twice as much.
 _DOUBT_OF_OPTIMISM = 0.5
@@ -159,11 +165,9 @@ class Confidence:
         return np.asarray((n_negative > (1 - self.level) * n_defined) & (self.method == "optimism"))
 
     def _quantile(self) -> float:
-        """Student's for clusters, which are often few; so NaN for one."""
-        tail = (1 + self.level) / 2
-        if self.n_clusters is None:
-            return float(ndtri(tail))
-        return float(stdtrit(self.n_clusters.min() - 1, tail))
+        return critical_value(
+            self.level, None if self.n_clusters is None else self.n_clusters.min()
+        )
 
     def _allowance(self) -> float:
         """For resamples unlike a bootstrap's, what brings their spread to that of one.

@@ -30,13 +30,13 @@ def corrected_performance(
     """Estimate how well the original model scores on new data, with no further fit.
 
     A model's *apparent* score, on its own training rows, flatters it. This corrects that score
-    from the refits that the audit holds, which is known as internal validation.
+    from the fits that the audit holds, which is known as internal validation.
 
     $parameters
     audit : Audit or xarray.Dataset
-        An audit at its own training rows (``X_eval=None``). Rows count by their ``sample_weight``,
-        and predictions that are masked with NaN are left out.
-    method : {"auto", "optimism", "oob", ".632", ".632+"}, default "auto"
+        An audit at its own training rows, or at new rows with their outcomes. Rows count by their
+        ``sample_weight``, and predictions that are masked with NaN are left out.
+    method : {"auto", "optimism", "oob", ".632", ".632+", "folds", "test"}, default "auto"
         How to correct. One method serves all scores, candidates and subgroups.
 
         - ``"optimism"`` subtracts the mean gap between a refit's score on its own resample and its
@@ -44,13 +44,16 @@ def corrected_performance(
         - ``"oob"`` scores each refit out of bag, on the rows that its resample left out.
         - ``".632"`` is 0.632 times the out-of-bag score plus 0.368 times the apparent one.
         - ``".632+"`` gives the out-of-bag score more weight, the more the model overfits.
-        - ``"auto"`` is ``"optimism"`` where the other estimates bear it out, and else ``"oob"``.
+        - ``"folds"`` scores the rows by the folds that left them out, which ``cv`` adds.
+        - ``"test"`` scores the original at new rows, and needs no correction.
+        - ``"auto"`` is one of those two if the audit allows. Otherwise it is ``"optimism"`` where
+          the other estimates bear it out, and else ``"oob"``.
     scores : str, callable, list or dict, optional
         By default, a few that suit the predictions. The built-in names are ``"auc"``, ``"brier"``,
         ``"calibration_intercept"``, ``"calibration_slope"``, ``"calibration_in_the_large"``,
-        ``"observed_expected"``, ``"ici"``, ``"log_loss"``, ``"accuracy"``, ``"mse"``, ``"r2"``, and
-        for a censored outcome Harrell's ``"concordance"``. Only the optimism correction can
-        correct ``"ici"``; under the other methods it is NaN.
+        ``"observed_expected"``, ``"ici"``, ``"scaled_brier"``, ``"log_loss"``, ``"accuracy"``,
+        ``"mse"``, ``"r2"``, and for a censored outcome Harrell's ``"concordance"`` and
+        ``"uno_concordance"``. Under ``"oob"``, ``".632"`` and ``".632+"``, ``"ici"`` is NaN.
 
         Any scikit-learn scorer or its name also serves, or any function of ``(y_true, y_pred)``.
         A function gets risks, unless it is one of scikit-learn's metrics of labels. If it has a
@@ -70,12 +73,12 @@ def corrected_performance(
         - ``apparent``, ``optimism``, and ``corrected``, which is the first minus the second.
         - ``lower``, ``upper``: a confidence interval for the score on new data. Report these.
         - ``standard_error``: only the Monte Carlo error, which more refits would remove.
-        - ``n_refits_used``: the refits on whose rows the score is defined.
+        - ``n_refits_used``: the refits on whose rows the score is defined; or the folds.
         - ``by_median``: true for a calibration slope or intercept that was corrected by the median
           over refits, because some were extreme or were shrunk unlike the original. Every other
           score, your own functions included, is corrected by the mean.
-        - ``n_never_out_of_bag``: rows that every resample drew, which an out-of-bag score leaves
-          out. It is absent if ``method="optimism"`` was asked for.
+        - ``n_never_out_of_bag``: rows that every resample drew, or that no fold tests, which the
+          score leaves out. It is absent at new rows, or if ``method="optimism"`` was asked for.
         - ``difference``, ``difference_lower``, ``difference_upper``: with several candidates, each
           one's corrected score minus that of ``reference``, and its confidence interval.
 

@@ -9,7 +9,7 @@ from dask_stability.study.plan import Array
 
 #: Redrawing m units from m gives (m - 1) / m of the true variance. At this mean size, instability
 #: is understated by 5%; in matched pairs it would be by 29%.
-_LEAST_MEAN_SIZE = 10
+LEAST_MEAN_SIZE = 10
 
 
 class Strata:
@@ -24,11 +24,11 @@ class Strata:
                     "Pass strata that are the same for all rows of a group."
                 )
         sizes = np.bincount(strata)
-        if sizes.mean() < _LEAST_MEAN_SIZE:
+        if sizes.mean() < LEAST_MEAN_SIZE:
             units = "rows" if clusters is None else "groups"
             raise InputError(
                 f"The {len(sizes)} strata have {sizes.mean():.1f} {units} on average, and drawing "
-                f"within fewer than {_LEAST_MEAN_SIZE} understates instability. Merge strata; or, "
+                f"within fewer than {LEAST_MEAN_SIZE} understates instability. Merge strata; or, "
                 "for matched sets, pass them as groups."
             )
         self.of_units = strata
