@@ -136,6 +136,7 @@ def second_core_on_credit_data(build, exits):
 def two_against_one(exits, model, *data, n_refits):
     """Two cores against one, through the public call, with a store."""
     options = {"n_bootstrap": n_refits, "random_state": 0, "prediction_method": method_of(model)}
+    options["cv"] = None
     dst.bootstrap_predictions(model, *data, **options | {"n_bootstrap": 2})
 
     def on(n_workers):
@@ -223,7 +224,9 @@ def nested_grid(exits):
 
     def run(**options):
         store = exits.enter_context(tempfile.TemporaryDirectory())
-        found = dst.bootstrap_predictions(model, X, y, random_state=0, store=store, **options)
+        found = dst.bootstrap_predictions(
+            model, X, y, random_state=0, store=store, cv=None, **options
+        )
         return found["bootstrap"]
 
     return Row(partial(run, param_grid=grid), [run], lambda a, b: np.array_equal(a[-1], b), 3)

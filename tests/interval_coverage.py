@@ -19,7 +19,7 @@ from sklearn.pipeline import make_pipeline
 
 import dask_stability as dst
 from dask_stability.metrics.calibration import log_odds, logistic_line, smooth_curve
-from dask_stability.metrics.compiled import harrells_concordance
+from dask_stability.metrics.compiled import concordant_pairs
 from dask_stability.metrics.rows import exit_order
 from dask_stability.study.follow_up import FollowUp
 
@@ -87,7 +87,8 @@ def audit_and_fresh_predictions(design, seed, fresh_X):
     X, y, _, options = draw(design, np.random.default_rng(seed), N_ROWS)
     models = models_of(design, seed)
     n_refits = {} if "resamples" in options else {"n_bootstrap": N_REFITS}
-    audit = dst.bootstrap_predictions(models, X, y, random_state=seed, **n_refits, **options)
+    options |= {"cv": None, "random_state": seed}  # folds have tests/held_out_coverage.py
+    audit = dst.bootstrap_predictions(models, X, y, **n_refits, **options)
     weights = {name: options[name] for name in options.keys() & {"sample_weight"}}
     fits = (clone(model).fit(X, y, **weights) for model in models.values())
     return audit.compute(), [predictions_of(design, fitted, fresh_X) for fitted in fits]
@@ -124,7 +125,8 @@ def true_scores(design, predicted, y, seen):
     if design == "cox":
         order = np.argsort(predicted)
         exits = exit_order(y["time"], y["event"])[order]
-        truths["concordance"] = harrells_concordance(predicted[order], exits, ones)
+        is_case = (y["event"] & (y["time"] <= HORIZON))[order] * ones
+        truths["concordance"] = np.divide(*concordant_pairs(predicted[order], exits, is_case, ones))
     return truths
 
 

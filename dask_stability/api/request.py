@@ -308,6 +308,9 @@ class Request:
         has_outputs = outcome.method == "predict" and not outcome.is_censored
         has_names = has_outputs and isinstance(y, pd.DataFrame) and y.shape[1] > 1
         event, event_by = _event(estimators, outcome, self._named_class, data.last_level)
+        may_be_scored = (
+            self.kind == "audit" and data.y_eval is not None and data.X_eval is not data.X
+        )
         strata_fix_outcome = False
         if data.strata is not None and outcome.class_codes is not None:
             n_classes = pd.DataFrame(outcome.class_codes).groupby(data.strata).nunique()
@@ -328,7 +331,7 @@ class Request:
                 n_rows=len(y),
                 at_training_rows=data.X_eval is data.X,
                 points_are_named=data.points_are_named and data.X_eval is data.X,
-                points_were_seen=data.y_eval is not None and n_points_seen(data) > 0,
+                points_were_seen=n_points_seen(data) > 0 if may_be_scored else None,
                 has_clusters=resampling != GIVEN and data.clusters is not None,
                 n_groups=None if data.clusters is None else int(data.clusters.max()) + 1,
                 has_strata=data.strata is not None,

@@ -16,7 +16,7 @@ from dask_stability.metrics.table import BY_NAME
 from dask_stability.reducers import views
 from dask_stability.reducers.instability.summary import run_counts
 from dask_stability.reducers.validation.corrections import BY_REFITS, HELD_OUT
-from dask_stability.reducers.validation.held_out import N_DRAWS
+from dask_stability.reducers.validation.held_out import FOLDS_ALLOWANCE, N_DRAWS
 from dask_stability.reducers.views import study_of
 from dask_stability.report import data, wording
 from dask_stability.report.attributes import attribute_methods
@@ -372,7 +372,11 @@ def _resampled_rows(audit: xr.Dataset, each_done: Sequence[Mapping[str, Any]]) -
         "with the predictions held fixed."
     )
     if "folds" in methods:
-        yield "The variance between any repeats of the cross-validation was added."
+        yield (
+            "As folds share their training rows, that variance was multiplied by "
+            f"{FOLDS_ALLOWANCE} (but not for any O/E or calibration-in-the-large), and that "
+            "between any repeats was added."
+        )
     if any("ici" in wording.in_order(d["scores"]) for d in each_done if _method(d) in HELD_OUT):
         yield "The ICI's margin was the 95th percentile of the resampled curves' mean gaps."
     if any("reference" in done for done in each_done if _method(done) in HELD_OUT):

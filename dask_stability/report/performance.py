@@ -198,6 +198,8 @@ def _notes(audit: xr.Dataset, scores: xr.Dataset) -> Iterator[str]:
         yield "Rows count by their sample weights."
     if fewest := _fewest_refits(audit, scores):
         yield f"Some refits leave a score undefined; the fewest that any rests on is {fewest}."
+    if _is_test(scores) and "score" in audit.data_vars and "settings" in audit.coords:
+        yield "If these same rows chose the settings, then the scores flatter them a little."
     if not _is_test(scores):
         yield (
             "A model that ignores its data is perfectly stable, so read instability beside "

@@ -29,7 +29,8 @@ class Design:
     n_rows: int
     at_training_rows: bool = True  # whether those are where predictions are compared
     points_are_named: bool = False  # whether the caller asked for those rows, as ``X_eval``
-    points_were_seen: bool = False  # whether other points than those include some of those rows
+    #: Whether other points than those rows include some of them; None if that was not checked.
+    points_were_seen: bool | None = None
     has_clusters: bool = False  # which are drawn whole
     n_groups: int | None = None
     has_strata: bool = False

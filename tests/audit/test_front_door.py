@@ -244,7 +244,8 @@ def test_users_text_stays_text_in_a_display(cohort):
 def test_whatever_takes_the_dataset_takes_the_audit(cohort, tmp_path):
     X, y = cohort
     model = DecisionTreeClassifier(max_depth=2)
-    found = audit(model, X, y, event="died", record=["importances", "splits"])
+    sites = np.arange(len(y)) % 3
+    found = audit(model, X, y, event="died", record=["importances", "splits"], sites=sites)
     of_others = "plot_risk_curve", "plot_stability_frontier", "write_report"
     functions = [getattr(dst, name) for name in dst.__all__ if name not in of_others]
     takers = [
@@ -252,13 +253,13 @@ def test_whatever_takes_the_dataset_takes_the_audit(cohort, tmp_path):
         for function in filter(inspect.isfunction, functions)
         if next(iter(inspect.signature(function).parameters)) in ("audit", "result")
     ]
-    assert len(takers) == 19
+    assert len(takers) == 21
     for function in takers:
         if function.__name__.startswith("plot_"):
             assert isinstance(function(found, Figure().add_subplot()), Axes)
         else:
             xr.testing.assert_identical(function(found), function(found.dataset))
-    assert dst.rebuild_refit(model, X, y, found, refit=1).get_depth() == 2
+    assert dst.rebuild_refit(model, X, y, found, refit=1, sites=sites).get_depth() == 2
     for name in (name for name in dir(found.plot) if not name.startswith("_")):
         assert isinstance(getattr(found.plot, name)(Figure().add_subplot()), Axes)
     assert len([name for name in dir(found) if not name.startswith("_")]) <= 15

@@ -35,7 +35,16 @@ def by_name(search):
     return {f"alpha={search.best_params_['alpha']}": search.best_estimator_.intercept_}
 
 
+def shares_of_events(X, y):
+    return [np.mean((y["status"] == 1) & (y["time"] <= horizon)) for horizon in (3, 6)]
+
+
+def for_everyone(shares, X):
+    return np.tile(shares, (len(X), 1))
+
+
 if __name__ == "__main__":
+    followed = pd.DataFrame({"status": [1, 1, 2, 1, 0] * 18, "time": np.arange(90) * 7 % 9 + 1})
     X = pd.DataFrame(np.random.default_rng(0).normal(size=(12, 2)), list("abcdéfghijkl"))
     y, labels = X[0] + X[1] ** 2, np.where(X[0] > 0, "up", "down")
     longer = np.random.default_rng(1).normal(size=(30, 2))  # a curve needs more rows
@@ -80,6 +89,22 @@ if __name__ == "__main__":
             **kw,
         ),
         "halves": lambda **kw: audit(Ridge(), X, y, 12, resampling="halves", X_eval=X[:3], **kw),
+        "validated": lambda **kw: (
+            dst.audit(
+                dst.FunctionModel(shares_of_events, for_everyone, predicts="risk"),
+                followed[["time"]],
+                followed,
+                event=1,
+                horizon=[3, 6],
+                test={"later": (followed[["time"]] + 0.5, followed, np.arange(90) // 2)},
+                sites=np.repeat(["north", "south", "west"], 30),
+                cv=2,
+                n_refits=3,
+                resampling="bootstrap",
+                random_state=0,
+                **kw,
+            ).dataset
+        ),
         "curve": lambda **kw: dst.stability_curve(
             Ridge(), longer, longer[:, 0] ** 2, [6, 10], n_pairs=3, random_state=0, **kw
         ),

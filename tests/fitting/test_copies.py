@@ -148,8 +148,10 @@ def test_at_new_points_halves_are_compared_with_their_mean_but_curves_keep_the_o
     assert "40 half-samples" in page and "would leak into early stopping" in page
 
 
-def test_half_samples_get_out_of_bag_scores():
+def test_half_samples_get_folds_or_else_out_of_bag_scores():
     result = risk_audit(LogisticRegression(), *patients(0), resampling="halves")
+    assert dst.corrected_performance(result)["method"] == "folds"
+    result = risk_audit(LogisticRegression(), *patients(0), resampling="halves", cv=None)
     assert dst.corrected_performance(result)["method"] == "oob"
     for method in "optimism", ".632", ".632+":
         with pytest.raises(dst.InputError, match="half-samples"):
@@ -284,7 +286,7 @@ def test_a_trial_goes_on_until_enough_refits_succeed():
 
     whole, y = sample(200, 0)
     with pytest.warns(dst.StabilityWarning, match="refits failed"):
-        result = risk_audit(in_a_function(seldom), whole, y, on_error="skip")
+        result = risk_audit(in_a_function(seldom), whole, y, on_error="skip", cv=None)
     assert result.attrs["resampling"] == HALF_OF_ROWS
 
 

@@ -140,7 +140,7 @@ def test_what_does_not_apply_says_what_is_missing(binary):
             lambda: dst.corrected_performance(
                 elsewhere.assign(outcome=elsewhere["original_labels"])
             ),
-            "X_eval=None",
+            "whether its points are new rows",
         ),
         (lambda: dst.decision_curve_stability(wine), "class_label"),
         (lambda: dst.classification_instability(wine, 10, class_label=0), "0.1 for 10%"),

@@ -148,7 +148,7 @@ def test_every_reducer_takes_the_refits_that_count(how):
     assert_allclose(found["classification_instability"], np.nanmean(crossed, axis=0))
     benefit = np.nanmean(np.where(unseen, (risks > 0.2) * np.where(Y, 1, -0.25), np.nan), axis=1)
     assert_allclose(dst.decision_curve_stability(result, [0.5, 0.2])["bootstrap"][:, 1], benefit)
-    scores = dst.corrected_performance(result, scores="auc").compute()
+    scores = dst.corrected_performance(result, "oob", scores="auc").compute()
     aucs = [roc_auc_score(Y[rows], p[rows]) for p, rows in zip(risks, unseen, strict=True)]
     assert_allclose(scores["corrected"], np.mean(aucs))
     curves = dst.calibration_stability(result).compute()

@@ -29,10 +29,12 @@ def apparent(result, score, **options):
     return dst.corrected_performance(result, scores=score, **options)["apparent"].values.item()
 
 
-def test_a_forest_on_coin_flips_has_no_skill():
+@pytest.mark.parametrize(("cv", "method"), [("auto", "folds"), (None, "oob")])
+def test_a_forest_on_coin_flips_has_no_skill(cv, method):
     flips = np.random.default_rng(1).integers(2, size=300)
-    scores = dst.corrected_performance(risk_audit(RandomForestClassifier(40), X, flips)).compute()
-    assert scores["method"] == "oob"
+    result = risk_audit(RandomForestClassifier(40), X, flips, cv=cv)
+    scores = dst.corrected_performance(result).compute()
+    assert scores["method"] == method
     assert scores["corrected"].sel(score="auc") == pytest.approx(0.5, abs=0.1)
 
 
@@ -41,7 +43,7 @@ def test_one_method_serves_all_candidates_and_resamples_of_another_size_are_not_
         return dst.corrected_performance(result, **options)["method"].values.item()
 
     grid = {"estimator": [LogisticRegression(), DecisionTreeClassifier()]}
-    both = risk_audit(None, X, Y, param_grid=grid)
+    both = risk_audit(None, X, Y, param_grid=grid, cv=None)
     assert (method(both.isel(candidate=0)), method(both)) == ("optimism", "oob")
     assert method(both, scores="brier") == "oob"
     random = np.random.default_rng(0)
@@ -235,7 +237,7 @@ def test_out_of_bag_rows_of_one_class_are_left_out():
 
 
 def test_risks_of_zero_and_one_do_not_decide_a_slope():
-    result = risk_audit(RandomForestClassifier(20), X, Y, 10)
+    result = risk_audit(RandomForestClassifier(20), X, Y, 10, cv=None)
     slopes = []
     for risk, unseen in zip(
         result["bootstrap"].values[..., 1], result["counts"].values == 0, strict=True

@@ -222,12 +222,12 @@ def test_a_regression_has_a_corrected_calibration_curve(regression):
 def test_curves_see_through_a_model_that_memorises_noise():
     flips = np.random.default_rng(1).integers(2, size=300)
     result = risk_audit(DecisionTreeClassifier(), X, flips, 20)
-    for method in "auto", ".632+":
+    for method in "folds", "oob", ".632+":
         curve = dst.corrected_decision_curve(result, 0.5, method).compute()
         assert curve["apparent"] == pytest.approx(flips.mean()) and abs(curve["corrected"]) < 0.06
-    curve = dst.corrected_calibration(result, n_steps=5).compute()
-    assert curve["method"] == "oob"
-    assert_allclose(curve["corrected"], 0.5, atol=0.1)
+    for method in "folds", "oob":
+        curve = dst.corrected_calibration(result, method, n_steps=5).compute()
+        assert_allclose(curve["corrected"], 0.5, atol=0.1)
 
 
 @pytest.mark.parametrize(

@@ -40,10 +40,13 @@ CLAIMS = {
     "threshold": "Classification instability",
     "optimism": "corrected for optimism",
     "oob": "scoring each refit on the rows",
+    "folds": "cross-validation of the whole procedure",
+    "test": "with no correction",
+    "sites": "internal-external",
     "calibration": "restricted cubic spline",
     "decision": "Vickers",
     "censoring": "inverse probability",
-    "paired": "pairs of refits",
+    "paired": "Differences ",
     "subgroups": "subgroup",
     "precision": "Resampling stopped",
     "kernel": "own implementation",
@@ -127,7 +130,35 @@ CASES = {
         OF_RISKS | {"paired", "out-of-bag figures"},
         "Each of the 2 models (Bayes and tree)",
         "the same 12 bootstrap",
+        "(10 folds, repeated 3 times)",
+        "paired by resample",
+    ),
+    "named, with no folds": case(
+        lambda: risks({"Bayes": GaussianNB(), "tree": DecisionTreeClassifier()}, 12, cv=None),
+        OF_RISKS | {"paired", "out-of-bag figures"},
         "Differences from Bayes",
+        is_slow=True,
+    ),
+    "new points": case(
+        lambda: numbers(X_eval=X + 1, y_eval=NUMBERS),
+        OF_NUMBERS,
+        "At the evaluation points, the original model was scored",
+        is_slow=True,
+    ),
+    "a test set and sites": case(
+        lambda: (
+            dst.audit(
+                Ridge(),
+                X,
+                NUMBERS,
+                test={"later": (X + 1, NUMBERS)},
+                sites=CLUSTERS % 3,
+                n_refits=6,
+            ).dataset
+        ),
+        OF_NUMBERS | {"test", "sites", "strata", "t", "kernel"},
+        "the test set later (120 rows)",
+        "each of 3 sites",
     ),
     "failure": case(
         with_a_failure, OF_NUMBERS | {"failed"}, "to 5 bootstrap", "A further 1 resample on"
@@ -175,7 +206,7 @@ def check(result, text, claims):
     assert ("half the optimism" in text) == ("optimism" in claims)
     assert ("standard deviation over refits" in text) == ("oob" in claims)
     cited = set(re.findall(r"(\w+) (?:and \w+|et al\.), (\d{4})\)", text))
-    assert cited == set(re.findall(r"\. (\w+) [A-Z]+, [\w ,]+ \((\d{4})\)\.", text)) != set()
+    assert cited == set(re.findall(r"\. (\w+) [A-Z]+, [\w ,.'&#;]+? \((\d{4})\)\.", text)) != set()
 
 
 @pytest.mark.parametrize(("make", "claims", "phrases"), CASES.values(), ids=CASES)

@@ -71,7 +71,7 @@ def test_a_binary_report_from_the_data_to_the_methods(risks, tmp_path):
 
 
 def test_scores_and_curves_made_together_are_those_made_apart(risks):
-    scores, curves = dask.compute(*validate(risks, None, "auto"))
+    scores, curves = dask.compute(*validate(risks, None, "auto")[:2])
     thresholds = curves["decision curve"]["threshold"].values
     for together, apart in [
         (scores, dst.corrected_performance(risks, scores=list(scores["score"].values))),
@@ -140,8 +140,12 @@ def test_a_frontier_names_its_score(regression, tmp_path, monkeypatch):
 
     monkeypatch.setattr(Picture, "png", lambda own: axes.append(own.draw(Figure().add_subplot())))
     page = report(dst.open_predictions(store), tmp_path)
-    assert page["Candidates"].header[1] == f"Score ({name})"
-    assert shows(page["Candidates"].rows["alpha=99"][0], table["score"][1])
+    assert page["Candidates"].header[1:4] == [
+        "R² (95% CI)",
+        "Difference (95% CI)",
+        f"Score ({name})",
+    ]
+    assert shows(page["Candidates"].rows["alpha=99"][2], table["score"][1])
     assert f"evaluation points by {name}" in page["Methods"].text
     assert axes[0].get_ylabel() == f"Validation {name}"
 
@@ -204,7 +208,7 @@ def test_named_models_share_one_correction_and_are_compared_in_pairs(tmp_path):
     scores = dst.corrected_performance(result, scores="auc").compute().squeeze("score")
     line, tree = (scores.sel(candidate=name) for name in models)
     difference = [tree[f"difference{end}"] for end in ("", "_lower", "_upper")]
-    assert scores["method"] == "oob"
+    assert scores["method"] == "folds"
     assert shows(page["Models side by side"].rows["tree"][1], *difference)
     cells = page["tree against line"].rows["AUC"]
     assert shows(" ".join(cells), *interval(line), *interval(tree), *difference)
@@ -214,7 +218,7 @@ def test_named_models_share_one_correction_and_are_compared_in_pairs(tmp_path):
 
 def test_a_grid_describes_one_candidate_by_the_correction_of_all(tmp_path):
     grid = {"estimator": [GaussianNB(), DecisionTreeClassifier()]}
-    page = report(risk_audit(None, X, Y, 10, param_grid=grid, engine="sklearn"), tmp_path)
+    page = report(risk_audit(None, X, Y, 10, param_grid=grid, engine="sklearn", cv=None), tmp_path)
     first, _ = page["Candidates"].rows
     [detail] = [section for title, section in page.items() if title.startswith("Performance")]
     assert detail.rows["AUC"][1] == page["Candidates"].rows[first][0]

@@ -160,7 +160,6 @@ def decision_curve(audit: xr.Dataset, thresholds: Any, class_label: Any) -> Curv
     def label(found: xr.Dataset) -> xr.Dataset:
         # Of the rows that were scored, which under some splitters are not all.
         everyone = found["apparent"].variable.isel(score=slice(len(cuts), 2 * len(cuts)))
-        everyone = everyone.isel(candidate=0, missing_dims="ignore")
         found = found.isel(score=slice(len(cuts))).drop_vars("by_median")
         found = found.assign(treat_all=everyone, treat_none=xr.zeros_like(everyone))
         return _as_curve(found, "threshold").assign_coords(threshold=cuts)

@@ -35,6 +35,9 @@ DIFFERENCES = "difference", "difference_lower", "difference_upper"
 #: within about 4%. They are the same for every model and repeat, so differences are paired.
 _N_BLOCKS, _DRAWS_PER_BLOCK = 4, 75
 N_DRAWS = _N_BLOCKS * _DRAWS_PER_BLOCK
+#: A row that a fold tests has trained the other folds, so their errors go together. That adds
+#: nothing to a score's variance if the model is steady, and doubles it if the model fits noise.
+FOLDS_ALLOWANCE = 1.5
 #: Along the dimension ``of``: the scores on all rows, the number of units, then each resample's.
 _ESTIMATE, _N_UNITS, _FIRST_DRAW = 0, 1, 2
 _NO_FOLDS = "method='folds' needs folds, and this audit has none. Run it with cv=10."
@@ -58,6 +61,12 @@ def held_out_method(audit: xr.Dataset, method: str) -> str:
             "Some rows of X_eval are training rows, where scores would flatter the model. Pass "
             "only new rows; or for corrected scores, run the audit with X_eval=None."
         )
+    if design.points_were_seen is None and method == "auto":
+        views.outcome_of(audit)  # whose absence is the plainer cause
+        raise InputError(
+            "This audit does not say whether its points are new rows. If they are, pass "
+            "method='test'; or repeat its call, which checks that."
+        )
     return "test"
 
 
@@ -69,14 +78,17 @@ class Resampled:
     by_repeat: Array
     by_draw: Array  # the mean over repeats; for a score with a ``distance``, that from all rows
     n_clusters: float | None  # unless rows were resampled
+    are_folds: bool
 
     @classmethod
-    def of(cls, scores: Sequence[Score], found: Array, *, has_clusters: bool) -> Self:
+    def of(
+        cls, scores: Sequence[Score], found: Array, *, has_clusters: bool, are_folds: bool = False
+    ) -> Self:
         """``found`` is what `HeldOutScores.resampled` gives, once computed."""
         draws = np.concatenate(np.moveaxis(found[..., _FIRST_DRAW:, :], -4, 0), axis=-2)
         by_repeat, n_units = found[..., 0, :, _ESTIMATE, :], found[..., _N_UNITS, :].max()
         by_draw = moments(draws.swapaxes(-2, -3))[0]
-        return cls(scores, by_repeat, by_draw, n_units if has_clusters else None)
+        return cls(scores, by_repeat, by_draw, n_units if has_clusters else None, are_folds)
 
     def by_place(self, name: str) -> Array:
         """A property of each score, for each of its numbers."""
@@ -90,13 +102,16 @@ class Resampled:
     def variance(self, transform: Any) -> Array:
         """Of the estimate, for the scores as ``transform`` gives them.
 
-        The resamples hold the fits fixed, so the variance between repeats is added to theirs.
+        The resamples hold the fits fixed, so folds get an allowance, and the variance between
+        their repeats.
         """
         draws = transform(self.by_draw)
         is_ratio = np.isinf(self.by_place("bounds")).all(axis=0)
         sampling = np.square(deviation(draws, is_ratio & are_wild(draws, draws)))
         if self.n_clusters is not None and self.n_clusters > 1:
             sampling *= self.n_clusters / (self.n_clusters - 1)
+        if self.are_folds:
+            sampling *= np.where(self.by_place("ignores_pairing"), 1, FOLDS_ALLOWANCE)
         return np.asarray(sampling + np.nan_to_num(moments(transform(self.by_repeat))[1] ** 2))
 
     def limits(self, level: float) -> tuple[Array, Array]:
@@ -172,7 +187,8 @@ class HeldOutScores:
         }
         dims, names = gathered["apparent"].dims, ["corrected", "lower", "upper", "standard_error"]
         names += DIFFERENCES * (self.reference is not None)
-        finish = partial(self._finish, dims, "resampled_cluster" in audit.variables)
+        design = {"has_clusters": "resampled_cluster" in audit, "are_folds": method == "folds"}
+        finish = partial(self._finish, dims, design)
         found = dict(zip(names, at_once(finish, gathered, dims, [float] * len(names)), strict=True))
         apparent = gathered["apparent"]
         result = xr.Dataset(
@@ -241,9 +257,9 @@ class HeldOutScores:
         return found
 
     def _finish(
-        self, dims: Sequence[Any], has_clusters: bool, gathered: Mapping[str, Array]
+        self, dims: Sequence[Any], design: Mapping[str, bool], gathered: Mapping[str, Array]
     ) -> tuple[Array, ...]:
-        found = Resampled.of(self.scores, gathered["resampled"], has_clusters=has_clusters)
+        found = Resampled.of(self.scores, gathered["resampled"], **design)
         estimates = np.array([found.estimate, *found.limits(self.level)])
         _, spread, n_repeats = moments(found.by_repeat)
         error = np.where(n_repeats == 1, 0, spread / np.sqrt(np.maximum(n_repeats, 1)))
