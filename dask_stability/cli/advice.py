@@ -18,9 +18,26 @@ _ARGUMENT = re.compile(
     r"(?P<users>(?<![\w=])'[^']*'|\b[A-Z]\w*\(.*\)|\S*/\S*"
     r"|\w+(?:Error|Exception): .*?(?= Finished refits| To count such|$))"
     r"|(?<![\w.-])(?P<name>\w+)(?P<value>=(?:'[^']*'|[\w.]*\w)?)?"
-    r"(?P<verb>(?: (?:must|may|has|is|was|\(\w+\))|,) )?"
+    r"(?P<verb>(?: (?:must|may|has|holds|is|was|\(\w+\))|,) )?"
 )
 _BEFORE = "holds another run: ", "differs; "  # an argument that does not match a store's
+#: Where the library uses a plain word as an argument, and what a command with that option says.
+_PHRASES = {
+    "test": {
+        r"(?:the [Xy] of )?test\[(['\"])(.*?)\1\]": r"--test \2",
+        r"the [Xy] of test\b": "--test",
+        r"\(X_eval\)": "(the predictors)",
+        r"\(y_eval\)": "(the target)",
+        r"also in X\b": "also in the table",
+    },
+    "cv": {r"(?<=\d of )cv\b": "--cv", "leave cv and sites out": "leave --cv and --sites out"},
+    "sites": {r"(?<=, and )sites(?= has )": "--sites"},
+    "censorings": {
+        r"^In y, the status": "The status",
+        r"(?<=followed, )code them as \S+$": "name it with --censored.",
+    },
+    "groups": {r"(?<=Pass )groups\b": "--groups"},
+}
 
 
 def in_own_words(message: str) -> str:
@@ -37,6 +54,9 @@ def in_own_words(message: str) -> str:
             return option.replace("--", "--no-") + verb
         return (option if value in ("", "True") else f"{option} {value}") + verb
 
+    for name in _PHRASES.keys() & OPTIONS.keys():
+        for phrase, own in _PHRASES[name].items():
+            message = re.sub(phrase, own, message)
     return _ARGUMENT.sub(respelled, message)
 
 

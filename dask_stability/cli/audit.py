@@ -1,6 +1,7 @@
 """The ``audit`` and ``demo`` commands."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,13 +14,18 @@ from sklearn.datasets import load_breast_cancer
 
 import dask_stability as dst
 from dask_stability.api.bootstrap import unusual_facts
-from dask_stability.cli import presets
-from dask_stability.cli.call import read_call
+from dask_stability.cli import folds, presets
+from dask_stability.cli.call import Call, read_call
 from dask_stability.cli.shared import client, echo_json, echo_page, manifest_of, write_report
+from dask_stability.cli.table import Cases
 from dask_stability.errors import InputError, RecordError, printable, warn
 from dask_stability.reducers.instability.summary import run_counts
+from dask_stability.reducers.validation.sites import NEW_SITE, POOLED
 from dask_stability.reducers.views import event_of, study_of
 from dask_stability.report.audit import audit_printout, audit_report
+from dask_stability.report.data import is_all_frozen
+from dask_stability.report.sections import Page
+from dask_stability.study.study import INTERNAL, SITES, TEST
 
 #: Histogram boosting has nothing to show, and nothing is known of the user's own model.
 RECORDED = {
@@ -58,29 +64,111 @@ def audit(
     record: bool | None,
     resampling: str,
     out_of_bag: bool | str,
+    cv: str,
     **options: Any,
 ) -> None:
+    splits = folds.parse_cv(cv)
     call = read_call(**options)
-    by, threshold = call.table.by, options["threshold"]
-    chosen: dict[str, Any] = {
+    table, threshold = call.table, options["threshold"]
+    chosen: dict[str, Any] = call.options | {
         "n_refits": n_refits,
         "resampling": resampling,
         "out_of_bag": out_of_bag,
+        "cv": splits,
+        "groups": folds.groups_for(splits, table.groups, len(table.X)),
+        "sites": table.sites,
+        "test": {name: _as_test_set(cases) for name, cases in call.tests.items()} or None,
     }
-    run = partial(dst.audit, call.model, call.table.X, call.y, **chosen, **call.options)
+    run = partial(dst.audit, call.model, table.X, call.y, **chosen)
     with client(scheduler):
         found = _run_recording(run, options["model"], options["store"], is_wanted=record)
         if as_json:
-            echo_json(_figures(found, threshold, by))
+            echo_json(_document(found, call, threshold))
         else:
-            echo_page(audit_printout(found.dataset, threshold=threshold, by=by))
+            echo_page(_printout(found, call, threshold))
             click.echo(f"\nSeed: {found.dataset.attrs['random_state']}.")
-        write_report(found, options["report"], threshold=threshold, by=by)
+        write_report(found, options["report"], threshold=threshold, by=table.by)
 
 
-def _figures(found: dst.Audit, threshold: float | None, by: pd.DataFrame | None) -> dict[str, Any]:
-    study = study_of(found.dataset)
+def _as_test_set(cases: Cases) -> tuple[Any, ...]:
+    """Within one cluster, such as one new hospital, the rows are what varies."""
+    has_clusters = cases.groups is not None and cases.groups.nunique() > 1
+    return cases.X, cases.y, cases.groups if has_clusters else None
 
+
+def _printout(found: dst.Audit, call: Call, threshold: float | None) -> Page:
+    """The library's sections, and then the subgroups of each test set."""
+    page = audit_printout(found.dataset, threshold=threshold, by=call.table.by)
+    subgroups = [
+        replace(section, title=f"{section.title}, in the test set" + f" {name}" * (name != TEST))
+        for name, cases in call.tests.items()
+        if cases.by is not None
+        for section in audit_printout(
+            found.at(name).dataset, threshold=threshold, by=cases.by
+        ).sections
+        if section.title.startswith("Subgroups")
+    ]
+    return page.showing(*page.sections, *subgroups)
+
+
+def _document(found: dst.Audit, call: Call, threshold: float | None) -> dict[str, Any]:
+    """What ``--json`` prints. Horizons are scored together, so that they share one correction."""
+    dataset = found.dataset
+    wanted = [INTERNAL] * (not is_all_frozen(dataset)) + [SITES] * (call.table.sites is not None)
+    scores = _scores(found, [*wanted, *call.tests])
+    if "horizon" not in dataset.dims:
+        return _figures(found, scores, call, threshold)
+
+    def at_horizon(time: float) -> dict[str, Any]:
+        own = {on: table.xs(time) for on, table in scores.items()}
+        return _figures(dst.Audit(dataset.sel(horizon=time)), own, call, threshold)
+
+    return {"horizons": [at_horizon(time) for time in dataset["horizon"].values]}
+
+
+def _scores(found: dst.Audit, wanted: list[str]) -> dict[str, pd.DataFrame]:
+    """By where they are taken. If some are refused, the other figures stand."""
+    scores = {}
+    for on in wanted:
+        try:
+            scores[on] = found.scores(on=on)
+        except InputError as refusal:
+            where = {INTERNAL: "", SITES: " by site"}.get(on, f" for the test set {on!r}")
+            warn(f"No scores are given{where}. {refusal}")
+    return scores
+
+
+def _figures(
+    found: dst.Audit, scores: dict[str, pd.DataFrame], call: Call, threshold: float | None
+) -> dict[str, Any]:
+    """At one horizon, if there are any."""
+    dataset, outcome = found.dataset, study_of(found.dataset).outcome
+
+    def at_points(there: dst.Audit, on: str, cases: Cases) -> dict[str, Any]:
+        own = {} if is_all_frozen(dataset) else _instability(there, threshold, cases.by)
+        return own | ({"scores": scores[on].to_dict("index")} if on in scores else {})
+
+    figures = at_points(found, INTERNAL, call.table)
+    if not is_all_frozen(dataset):
+        figures |= run_counts(dataset) | unusual_facts(dataset)
+    if INTERNAL in scores:
+        figures["correction"] = scores[INTERNAL].attrs["method"]
+    if threshold is not None:
+        figures["threshold"] = threshold
+        if outcome.has_risks and not outcome.is_censored:
+            figures["event"] = event_of(dataset).label
+    if outcome.is_censored:
+        figures["horizon"] = dataset["horizon"].item()
+    if tests := call.tests:
+        figures["tests"] = {name: at_points(found.at(name), name, tests[name]) for name in tests}
+    if SITES in scores:
+        figures["sites"] = _by_site(scores[SITES])
+    return figures
+
+
+def _instability(
+    found: dst.Audit, threshold: float | None, by: pd.DataFrame | None
+) -> dict[str, Any]:
     def rows(by: pd.DataFrame | None) -> pd.DataFrame:
         table = found.summary(by)
         if threshold is not None:
@@ -90,21 +178,16 @@ def _figures(found: dst.Audit, threshold: float | None, by: pd.DataFrame | None)
         return table
 
     figures: dict[Any, Any] = rows(None).to_dict("records")[0]
-    figures |= run_counts(found.dataset) | unusual_facts(found.dataset)
-    if threshold is not None:
-        figures["threshold"] = threshold
-        if study.outcome.has_risks and not study.outcome.is_censored:
-            figures["event"] = event_of(found.dataset).label
-    if study.outcome.is_censored:
-        figures["horizon"] = study.horizon
     if by is not None:
         figures["subgroups"] = rows(by).reset_index().to_dict("records")
-    try:
-        scores = found.scores()
-    except InputError as refusal:  # the other figures stand
-        warn(f"No scores are given. {refusal}")
-        return figures
-    return figures | {"scores": scores.to_dict("index"), "correction": scores.attrs["method"]}
+    return figures
+
+
+def _by_site(scores: pd.DataFrame) -> dict[str, Any]:
+    own = {site: scores.xs(site).to_dict("index") for site in scores.index.unique("site").tolist()}
+    pooled, at_new_site = own.pop(POOLED), own.pop(NEW_SITE)
+    each = [{"site": site, "scores": found} for site, found in own.items()]
+    return {"each": each, "pooled": pooled, "new_site": at_new_site}
 
 
 def _run_recording(

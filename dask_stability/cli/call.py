@@ -1,107 +1,39 @@
 """The table, outcome and model of a command that refits the whole model, read and checked."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import click
 import numpy as np
 import pandas as pd
 
-from dask_stability.cli import presets
+from dask_stability.cli import external, presets
 from dask_stability.cli.shared import check_report_path
-from dask_stability.cli.table import Cases, TableFile, describe, other_statuses
+from dask_stability.cli.statuses import Endings
+from dask_stability.cli.table import Cases, TableFile, class_named, describe
 from dask_stability.errors import InputError
 from dask_stability.reducers.instability.intervals import as_thresholds
-from dask_stability.study.follow_up import (
-    COMPETING,
-    EVENT_STATUS,
-    FollowUp,
-    as_horizon,
-    may_flag_censoring,
-)
-from dask_stability.study.rare import WITHHELD, common_values
-from dask_stability.study.tables import as_class, conventional_event
-
-_MOST_STATUSES = 10  # more than this are no ways for follow-up to end
+from dask_stability.study.follow_up import Horizon, as_horizon
+from dask_stability.study.tables import conventional_event
 
 
-def _check_time_options(
-    time: str | None, horizon: float | None, task: str | None, censored: Sequence[str]
-) -> None:
-    if time is None and censored:
+def _checked_horizon(
+    horizons: Sequence[float], *, time: str | None, task: str | None, censorings: Sequence[str]
+) -> Horizon | None:
+    if time is None and censorings:
         raise InputError("--censored needs --time and --horizon.")
-    if time is None and horizon is not None:
+    if time is None and horizons:
         raise InputError("--horizon needs --time, the column that holds each row's follow-up.")
-    if time is not None and horizon is None:
-        raise InputError("--time needs --horizon: the time by which the risk is wanted.")
-    if time is not None and task is not None:
-        raise InputError("With --time, the outcome is a censored time. Leave --task out.")
-    if horizon is not None:
-        as_horizon(horizon)
-
-
-def _event_status(status: pd.Series, *, event_text: str | None, censorings: Sequence[str]) -> Any:
-    """The status that is the event, once it is sure that every other one is a censoring."""
-    if status.nunique() > _MOST_STATUSES:
-        raise InputError(
-            f"Column {status.name!r} holds {status.nunique():,} different values. With --time, "
-            "--target is the column that says whether the event happened."
-        )
-    found = np.unique(status).tolist()
-    event = class_named("--event", event_text, found)
-    censored = [class_named("--censored", text, found) for text in censorings]
-    if event in censored:
-        raise InputError(f"--event and --censored both name {event!r}. Change one.")
-    left = [value for value in found if value not in censored]
-    if not left:
-        raise InputError(f"--censored names every value of {status.name!r}. Leave out the event.")
-    if len(found) > 2 and len(left) > 1:
-        raise InputError(
-            f"Column {status.name!r} holds {found}. Name the event with --event, and each value "
-            f"that is censoring with a --censored of its own. {COMPETING}"
-        )
-    if event is None and censored:
-        return left[0]
-    if event is None and not may_flag_censoring(status.name):
-        event = conventional_event(found)
-    if event is None:
-        raise InputError(
-            f"Column {status.name!r} holds {found}, and which is the event is not clear. Name it "
-            "with --event, or the other with --censored."
-        )
-    return event
-
-
-def _censored_outcome(
-    status: pd.Series, time: pd.Series, *, event: Any, horizon: float
-) -> pd.DataFrame:
-    """The event and the time, as an audit takes them."""
-    y = pd.concat([(status == event).astype(bool), time], axis=1)
-    FollowUp.read("the table", y).check_horizon(f"column {time.name!r}", horizon)
-    common = common_values(status)
-
-    def said(values: list[Any]) -> str:
-        shown = (WITHHELD if isinstance(v, str) and v not in common else str(v) for v in values)
-        return f"{status.name} = {' or '.join(shown)}"
-
-    meaning = {"event_status": said([event])}
-    if len(others := other_statuses(status, event)) > 1:
-        meaning["censored_statuses"] = said(others)
-    y.attrs[EVENT_STATUS] = meaning
-    return y
-
-
-def class_named(option: str, text: str | None, classes: list[Any]) -> Any:
-    """The class that was typed, even in lower case, or as 1 for 1.0."""
-    if text is None:
+    if time is None:
         return None
-    if not classes:
-        raise InputError(f"{option} names a class, but the target is a quantity. Leave it out.")
-    by_text = {f"{label:g}": label for label in classes if isinstance(label, float)}
-    by_text |= {str(label).lower(): label for label in classes}
-    by_text |= {str(label): label for label in classes}
-    return as_class(option, by_text.get(text.strip(), text), classes)
+    if not horizons:
+        raise InputError("--time needs --horizon: the time by which the risk is wanted.")
+    if task is not None:
+        raise InputError("With --time, the outcome is a censored time. Leave --task out.")
+    return as_horizon(list(horizons) if len(horizons) > 1 else horizons[0])
 
 
 def _event_class(
@@ -123,12 +55,13 @@ def _event_class(
 
 @dataclass(frozen=True, kw_only=True)
 class Call:
-    """What `audit` and `stability_curve` are both given."""
+    """What `audit` and `stability_curve` are both given, and an audit's test sets by name."""
 
     model: Any
     table: Cases
     y: Any
     options: dict[str, Any]
+    tests: dict[str, Cases]  # whose outcomes are coded as ``y`` is
 
 
 def read_call(
@@ -137,19 +70,21 @@ def read_call(
     task: str | None,
     event: str | None,
     censorings: Sequence[str],
-    horizon: float | None,
+    horizon: Sequence[float],
     on_error: str,
     store: str | None,
     seed: int | None,
     report: str | None,
     threshold: float | None = None,
-    **file: Any,
+    test: Sequence[str] = (),
+    **reading: Any,
 ) -> Call:
     """Check the options, read the table, and say what was read."""
-    check_report_path(report, file["table"])
-    _check_time_options(file["time"], horizon, task, censorings)
+    file, paths = TableFile(**reading), external.paths_by_name(test)
+    check_report_path(report, file.table, *test)
+    times = _checked_horizon(horizon, time=file.time, task=task, censorings=censorings)
     if model in presets.AUDITED:
-        presets.check_suits_time(model, has_time=horizon is not None)
+        presets.check_suits_time(model, has_time=times is not None)
         source, possible_tasks, gives_risks = None, presets.AUDITED[model], True
     else:
         source = presets.users_model(model, presets.AUDITED)
@@ -157,34 +92,51 @@ def read_call(
         gives_risks = hasattr(estimator, "predict_proba")
 
     def task_and_event(y: pd.Series) -> tuple[str, Any]:
-        if horizon is None:
+        """The task; and the class that is the event, or for a time its `Endings`."""
+        if times is None:
             found = presets.settle_task(task, possible_tasks, y)
             return found, _event_class(
                 y, found, event_text=event, threshold=threshold, gives_risks=gives_risks
             )
         if threshold is not None:
             as_thresholds(threshold, are_risks=True)
-        return "censored", _event_status(y, event_text=event, censorings=censorings)
+        return "censored", Endings.of(y, event_text=event, censorings=censorings)
 
-    table = TableFile(**file).load(check_target=task_and_event)
-    y, (task, label) = table.y, task_and_event(table.y)
-    click.echo(describe(table, task=task, event=label), err=True)
-    if horizon is not None:
-        y = _censored_outcome(y, table.time, event=label, horizon=horizon)
+    table = file.load(check_target=task_and_event)
+    task, meant = task_and_event(table.y)
+    outcome_of: Callable[[Cases], Any] = attrgetter("y")
+    if times is None:
+        click.echo(describe(table, task=task), err=True)
+        label = meant
+    else:
+        click.echo(describe(table, task=task, event=meant.described(table.y)), err=True)
+        meant.warn_of_doubtful_causes()
+        codes = meant.codes(table.y, table.time)
+        outcome_of = partial(meant.outcome, codes=codes, horizon=times)
+        label = codes[meant.event] if meant.competing else None  # booleans need no event
+    y, tests = outcome_of(table), {}
+    for name, path in paths.items():
+        with external.naming(path):
+            cases = external.read_test(file, path, table, has_classes=task != "continuous")
+            tests[name] = replace(cases, y=outcome_of(cases))
+        click.echo(external.describe_test(name, cases, table, task=task), err=True)
     has_risks = task == "censored" or (task == "categorical" and gives_risks)
     options = {
         "task": task,
         "prediction_method": "predict_proba" if has_risks else "predict",
         "groups": table.groups,
         "strata": table.strata,
-        "event": label if horizon is None else None,  # a censored y holds its own
-        "horizon": horizon,
+        "event": label,
+        "horizon": times,
         "random_state": seed,
         "on_error": on_error,
         "store": store,
     }
     if source is None:
-        source = presets.audited_preset(model, task, table.X)
+        has_gaps = any(cases.X.isna().any(axis=None) for cases in tests.values())
+        source = presets.audited_preset(model, task, table.X, imputes=has_gaps)
+        prepared: Callable[..., pd.DataFrame] = partial(presets.new_rows_for_preset, model)
     else:
-        table = presets.for_users_model(table, store)
-    return Call(model=source, table=table, y=y, options=options)
+        table, prepared = presets.for_users_model(table, store), presets.with_dtypes_of
+    tests = {name: replace(cases, X=prepared(table.X, cases.X)) for name, cases in tests.items()}
+    return Call(model=source, table=table, y=y, options=options, tests=tests)

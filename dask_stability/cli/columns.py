@@ -27,6 +27,7 @@ MISSING_MARKS = (
 MISSING_CATEGORY = "(missing)"
 #: The most distinct values that a scale, or a set of bands, usually has.
 _FEW = 20
+_TRUTHS = {"false": 0, "true": 1}  # as Stata and SAS keep them
 #: Digits and the marks that may stand between them.
 _MARKED = r"[-+\u2212]?[\d.,\s']*\d(?:[eE][-+]?\d+)?"
 #: The notations in wide use, simplest first.
@@ -62,16 +63,8 @@ class Notation:
 
         ``has_marks`` says that the format leaves it to text such as NA to mark a missing value.
         """
-        kept = {_tidy(text) for text in self.not_na}
-        marks = {*(MISSING_MARKS if has_marks else ()), *map(_tidy, self.na_values), ""} - kept
-        declared = column.dtype
-        if not is_any_real_numeric_dtype(column):
-            column = _each(column, _tidy)
-            column = column.mask(column.isin(marks))
-        numbers = self.numbers(column)
-        for code in self.numbers(pd.Series(self.na_values, dtype=object)).dropna().tolist():
-            is_code = (numbers == code).fillna(False)
-            column, numbers = column.mask(is_code), numbers.mask(is_code)
+        declared, kept = column.dtype, {_tidy(text) for text in self.not_na}
+        column, numbers = self._without_marks(column, has_marks=has_marks)
         if isinstance(declared, pd.CategoricalDtype):
             levels = dict.fromkeys(str(_tidy(level)) for level in declared.categories)
             return _each(column, str).astype(pd.CategoricalDtype([*levels], declared.ordered))
@@ -82,6 +75,46 @@ class Notation:
         if {str(word).lower() for word in words} <= {"true", "false"}:
             return _each(column, lambda cell: str(cell).capitalize())
         return column
+
+    def _without_marks(self, column: pd.Series, *, has_marks: bool) -> tuple[pd.Series, pd.Series]:
+        """The tidy cells, and the number in each. Both are empty where a mark means missing."""
+        kept = {_tidy(text) for text in self.not_na}
+        marks = {*(MISSING_MARKS if has_marks else ()), *map(_tidy, self.na_values), ""} - kept
+        if not is_any_real_numeric_dtype(column):
+            column = _each(column, _tidy)
+            column = column.mask(column.isin(marks))
+        numbers = self.numbers(column)
+        for code in self.numbers(pd.Series(self.na_values, dtype=object)).dropna().tolist():
+            is_code = (numbers == code).fillna(False)
+            column, numbers = column.mask(is_code), numbers.mask(is_code)
+        return column, numbers
+
+    def as_measurements(self, column: pd.Series, *, has_marks: bool) -> pd.Series:
+        """The tidy cells of a column that is known to hold numbers, where "None" is missing."""
+        notation = replace(self, na_values=(*self.na_values, "None"))
+        return notation._without_marks(column, has_marks=has_marks)[0]
+
+    def as_categories(self, column: pd.Series, known: list[str], *, has_marks: bool) -> pd.Series:
+        """Text, spelled as the ``known`` categories are.
+
+        Another file may write 1 as 1.0, 007 as 7, or True as TRUE or 1. A cell that could be
+        either of two categories, or is none, keeps its own text.
+        """
+
+        def keys(texts: pd.Series) -> pd.Series:
+            numbers = self.numbers(texts)
+            words = _each(_spelled_alike(texts), lambda word: _TRUTHS.get(word, word))
+            return numbers.astype(object).where(numbers.notna(), words)
+
+        def as_text(cell: Any) -> str:
+            return cell if isinstance(cell, str) else str(cell).removesuffix(".0")
+
+        texts = _each(self._without_marks(column, has_marks=has_marks)[0], as_text)
+        levels, others = pd.Series(known, dtype=object), texts[~texts.isin(known)].dropna()
+        by_key = levels.set_axis(keys(levels))
+        by_key = by_key[~by_key.index.duplicated(keep=False)]
+        texts.update(_each(keys(others), by_key.to_dict().get))
+        return texts
 
     def codes(self, cells: pd.Series, values: pd.Series) -> pd.Series:
         """``values``, or the text of their cells if numbers would merge codes, as 038 and 38."""
@@ -259,8 +292,12 @@ def _refuse_flawed_numbers(cells: pd.Series, is_number: pd.Series) -> None:
     raise _doubt(cells, f"{text} If these are codes, name the column in --categorical.", **remedy)
 
 
+def _spelled_alike(texts: pd.Series) -> pd.Series:
+    return texts.str.normalize("NFKC").str.casefold().str.replace(_NOISE, "", regex=True)
+
+
 def _refuse_two_spellings(distinct: pd.Series) -> None:
-    keys = distinct.str.normalize("NFKC").str.casefold().str.replace(_NOISE, "", regex=True)
+    keys = _spelled_alike(distinct)
     if keys.duplicated().any():
         first, second = distinct[keys == keys[keys.duplicated()].iloc[0]].iloc[:2]
         text = f"holds both {first!r} and {second!r}. Spell them alike"

@@ -133,9 +133,15 @@ def _model_options(command: Command) -> Command:
             "censorings",
             multiple=True,
             metavar="VALUE",
-            help="With --time: a value of --target that is censoring; repeat it for each.",
+            help="With --time: a value of --target that is censoring; repeat it for each. Any "
+            "other value but the event is a competing event.",
         ),
-        click.option("--horizon", type=float, help="With --time: the risk of the event by then."),
+        click.option(
+            "--horizon",
+            type=float,
+            multiple=True,
+            help="With --time: the risk of the event by then. In audit, it can be repeated.",
+        ),
         click.option(
             "--strata", multiple=True, metavar="COLS", help="Columns whose groups keep their sizes."
         ),
@@ -179,6 +185,22 @@ def demo() -> None:
 @_model_options
 @click.option(
     "--n-refits", "--n-bootstrap", type=int, default=200, show_default=True, help="How many refits."
+)
+@click.option(
+    "--test",
+    multiple=True,
+    type=click.Path(exists=True, dir_okay=False),
+    help="A table of new rows with the same columns, to score the model on; repeat it for each.",
+)
+@click.option(
+    "--sites", metavar="COL", help="A column of sites, each left out in turn; no predictor."
+)
+@click.option(
+    "--cv",
+    metavar="FOLDS",
+    default="auto",
+    help="The folds that scores come from: auto, none, a number, or time or time:N, which test "
+    "later rows or --groups by earlier ones [auto: folds if the model needs them].",
 )
 @click.option(
     "--by",

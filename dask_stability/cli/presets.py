@@ -113,14 +113,17 @@ def settle_task(task: str | None, possible: Any, y: pd.Series) -> str:
     return task
 
 
-def preparation(name: str, X: pd.DataFrame, *, yes_no: Sequence[str] = ()) -> list[Any]:
+def preparation(
+    name: str, X: pd.DataFrame, *, yes_no: Sequence[str] = (), imputes: bool = False
+) -> list[Any]:
     """The steps that this table needs before the preset: imputing, encoding, scaling.
 
-    The text columns in ``yes_no`` get no indicator for their commonest value.
+    The text columns in ``yes_no`` get no indicator for their commonest value. It ``imputes`` even
+    a complete table if other rows, at which it is to predict, have gaps.
     """
     steps: list[Any] = []
     numbers = list(X.select_dtypes("number"))
-    if len(numbers) < X.shape[1] or X.isna().any(axis=None):
+    if imputes or len(numbers) < X.shape[1] or X.isna().any(axis=None):
         texts = [column for column in X if column not in (*numbers, *yes_no)]
         encoder = _encoder()
         if name == "cox" and texts:
@@ -147,15 +150,17 @@ def _against_a_reference(encoder: OneHotEncoder, texts: pd.DataFrame) -> Any:
 
     The others are listed, so one that a resample lacks keeps a column of zeros, and has no effect.
     """
-    sizes = (
-        column.value_counts().sort_index() for _, column in texts.fillna(MISSING_CATEGORY).items()
-    )
-    levels = [list(size.sort_values(ascending=False, kind="stable").index) for size in sizes]
-    encoder.set_params(categories=levels, drop="first")
+    encoder.set_params(categories=[_levels(texts[name]) for name in texts], drop="first")
     return make_pipeline(
         SimpleImputer(strategy="constant", fill_value=MISSING_CATEGORY, keep_empty_features=True),
         encoder,
     )
+
+
+def _levels(column: pd.Series) -> list[str]:
+    """A column's categories, the commonest first."""
+    sizes = column.fillna(MISSING_CATEGORY).value_counts().sort_index()
+    return list(sizes.sort_values(ascending=False, kind="stable").index)
 
 
 def check_suits_time(name: str, has_time: bool) -> None:
@@ -171,11 +176,24 @@ def check_suits_time(name: str, has_time: bool) -> None:
         AUDITED[name]["censored"]()
 
 
-def audited_preset(name: str, task: str, X: pd.DataFrame) -> Any:
+def _yes_no(name: str, X: pd.DataFrame) -> list[str]:
     texts = X.select_dtypes(exclude="number") if name in _SELECTING else ()
-    yes_no = [column for column in texts if X[column].nunique() == 2]
-    steps, model = preparation(name, X, yes_no=yes_no), AUDITED[name][task]()
+    return [column for column in texts if X[column].nunique() == 2]
+
+
+def audited_preset(name: str, task: str, X: pd.DataFrame, *, imputes: bool = False) -> Any:
+    steps = preparation(name, X, yes_no=_yes_no(name, X), imputes=imputes)
+    model = AUDITED[name][task]()
     return make_pipeline(*steps, model) if steps else model
+
+
+def new_rows_for_preset(name: str, X: pd.DataFrame, new: pd.DataFrame) -> pd.DataFrame:
+    """Where a column has a reference, a category that ``X`` lacks becomes that reference."""
+    new = new.copy()
+    for column in X.select_dtypes(exclude="number") if name == "cox" else _yes_no(name, X):
+        levels = _levels(X[column])
+        new.loc[~new[column].fillna(MISSING_CATEGORY).isin(levels), column] = levels[0]
+    return new
 
 
 def users_model(spec: str, presets: Any) -> Any:
@@ -207,6 +225,14 @@ def for_users_model(table: Cases, store: str | None) -> Cases:
     if stored and describe_data(table.X) in stored.inputs.values():
         return table
     return replace(table, X=table.X.astype(table.categories))
+
+
+def with_dtypes_of(X: pd.DataFrame, new: pd.DataFrame) -> pd.DataFrame:
+    """In a categorical column of ``X``, a value that is none of its categories becomes missing."""
+    new = new.copy()
+    for name, dtype in X.select_dtypes("category").dtypes.items():
+        new[name] = new[name].where(new[name].isin(dtype.categories)).astype(dtype)
+    return new
 
 
 def with_tasks(source: Any) -> tuple[Any, Any]:

@@ -37,6 +37,8 @@ def size(
         raise InputError(
             f"--sizes takes numbers of rows, as in 100,200,400; got {sizes!r}."
         ) from None
+    if len(options["horizon"]) > 1:
+        raise InputError("size takes one --horizon. Run it once for each.")
     call = read_call(**options)
     if mape is not None:  # find out before the run, not after it
         if not math.isfinite(mape):

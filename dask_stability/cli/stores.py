@@ -7,8 +7,8 @@ from dask.utils import format_bytes
 
 import dask_stability as dst
 from dask_stability.api.results.stored import store_status
-from dask_stability.cli.call import class_named
 from dask_stability.cli.shared import check_report_path, write_report
+from dask_stability.cli.table import class_named
 from dask_stability.report.sections import Section
 from dask_stability.report.wording import number
 

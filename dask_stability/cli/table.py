@@ -1,10 +1,10 @@
 """Choose a table's columns, gather every doubt about them, and say how they were read."""
 
 import unicodedata
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -16,24 +16,32 @@ from dask_stability.cli.columns import MISSING_CATEGORY, Notation
 from dask_stability.cli.files import LAYOUT_ADVICE, CellReader
 from dask_stability.errors import InputError, printable
 from dask_stability.reducers.subgroups import looks_continuous
-from dask_stability.study.tables import is_pandas
+from dask_stability.study.tables import as_class, is_pandas
 
 _NAMES_SHOWN, _LETTERS_SHOWN = 12, 300  # enough of a header to recognise it by
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Cases:
-    """The cases, indexed by id or by data row from 1; and the names of the unused columns."""
+    """The cases, indexed by id or by data row from 1."""
 
     X: pd.DataFrame
     y: pd.Series
     time: pd.Series | None
     groups: pd.Series | None
-    strata: pd.DataFrame | None
     by: pd.DataFrame | None
-    unused: list[str]
-    categories: dict[str, Any]  # the dtypes of the text in X that the file declares categorical
+    cells: pd.DataFrame  # of every column, whether or not it is used
+    strata: pd.DataFrame | None = None
+    sites: pd.Series | None = None
+    unused: Sequence[str] = ()
+    #: The dtypes of the text in X that the file declares categorical.
+    categories: dict[str, Any] = field(default_factory=dict)
     id_name: str | None = None
+
+    def labelled(self, labels: pd.Series) -> Self:
+        ids = pd.Index(labels)
+        indexed = {key: part.set_axis(ids) for key, part in vars(self).items() if is_pandas(part)}
+        return replace(self, **indexed, id_name=ids.name)
 
 
 @dataclass(frozen=True)
@@ -49,24 +57,21 @@ class TableFile(CellReader, Notation):
     time: str | None = None
     by: Sequence[str] = ()
     strata: Sequence[str] = ()
+    sites: str | None = None
 
     def load(self, *, check_target: Callable[[pd.Series], Any]) -> Cases:
         """Read the table, or name all that is in doubt, with what ``check_target`` raises.
 
         Suggestions are tried before they are made, since settling one doubt can reveal another.
         """
-        cells = self.read()
-        index = [name for name in cells.index.names if name is not None and name not in cells]
-        cells = cells.reset_index(index).rename(columns=_tidy_name).reset_index(drop=True)
-        if len(twice := cells.columns[cells.columns.duplicated()]):
-            raise InputError(f"The header names {twice[0]!r} twice. Rename one.")
+        cells, index = self._cells()
         # An index is no predictor unless it is asked for.
         file = replace(self, drop=(*self.drop, *([] if self.features else map(str, index))))
         settled: list[Doubt] = []
         while True:
             doubts: list[Doubt] = []
             table = None
-            with _noting(doubts):
+            with noting(doubts):
                 table = file._table(cells, check_target, doubts)
             doubts = [_without_unsafe_comma(doubt, cells) for doubt in doubts]
             # Each remedy is tried once, so that the search ends.
@@ -87,37 +92,46 @@ class TableFile(CellReader, Notation):
             raise TableError(settled + [Doubt(text) for text in dict.fromkeys(map(str, doubts))])
         return table
 
+    def _cells(self) -> tuple[pd.DataFrame, list[Any]]:
+        """The file's cells under tidy names, and which of the columns were its index."""
+        cells = self.read()
+        index = [name for name in cells.index.names if name is not None and name not in cells]
+        cells = cells.reset_index(index).rename(columns=_tidy_name).reset_index(drop=True)
+        if len(twice := cells.columns[cells.columns.duplicated()]):
+            raise InputError(f"The header names {twice[0]!r} twice. Rename one.")
+        return cells, index
+
     def _table(
         self, cells: pd.DataFrame, check_target: Callable[[pd.Series], Any], doubts: list[Doubt]
     ) -> Cases | None:
         """The table; or None, with all that is in doubt added to ``doubts``."""
         frame = self._cases(cells, doubts)
         roles = self._roles(frame)
-        target, groups = roles["--target"], roles.get("--groups")
+        target, groups, sites = roles["--target"], roles.get("--groups"), roles.get("--sites")
         forced = _find(frame, "--categorical", self.categorical)
         names = self._feature_names(frame, roles)
-        with _noting(doubts, keep=target):
-            y = _whole(columns.typed(frame[target], self, is_categorical=target in forced))
+        with noting(doubts, keep=target):
+            y = whole(columns.typed(frame[target], self, is_categorical=target in forced))
             columns.refuse_unknown_class(y, self)
-            _refuse_missing(y)
+            refuse_missing(y)
             check_target(y)
         time, by, X = None, {}, {}
         if "--time" in roles:
-            with _noting(doubts, keep=roles["--time"]):
+            with noting(doubts, keep=roles["--time"]):
                 time = columns.typed(frame[roles["--time"]], self, is_categorical=False)
-                _check_times(time)
+                check_times(time)
         strata = _find(frame, "--strata", self.strata)
-        for name in strata if groups is None else [groups, *strata]:
-            with _noting(doubts):
-                _refuse_missing(frame[name])
+        for name in filter(None, [groups, sites, *strata]):
+            with noting(doubts):
+                refuse_missing(frame[name])
         if "--id" in roles:
-            with _noting(doubts):
-                _refuse_repeats(frame[roles["--id"]])
+            with noting(doubts):
+                refuse_repeats(frame[roles["--id"]])
         for name in _find(frame, "--by", self.by):
-            with _noting(doubts, keep=name):
+            with noting(doubts, keep=name):
                 by[name] = self._subgroups(frame[name], is_categorical=name in forced)
         for name in names:
-            with _noting(doubts):
+            with noting(doubts):
                 X[name] = columns.typed(frame[name], self, is_categorical=name in forced)
                 if name not in forced:
                     columns.refuse_row_ids(X[name], is_named=bool(self.features))
@@ -127,22 +141,20 @@ class TableFile(CellReader, Notation):
             X=pd.DataFrame(X),
             y=y,
             time=time,
-            groups=None if groups is None else _of_one_type(frame[groups]),
-            strata=pd.DataFrame({n: _of_one_type(frame[n]) for n in strata}) if strata else None,
+            groups=None if groups is None else of_one_type(frame[groups]),
+            strata=pd.DataFrame({n: of_one_type(frame[n]) for n in strata}) if strata else None,
+            sites=None if sites is None else whole(of_one_type(frame[sites])),
             by=pd.DataFrame(by) if by else None,
+            cells=frame,
             categories=frame[names].select_dtypes("category").dtypes.to_dict(),
             unused=[name for name in frame if name not in (*names, *roles.values(), *strata, *by)],
         )
-        if "--id" not in roles:
-            return table
-        ids = pd.Index(frame[roles["--id"]])
-        indexed = {key: part.set_axis(ids) for key, part in vars(table).items() if is_pandas(part)}
-        return replace(table, **indexed, id_name=ids.name)
+        return table.labelled(frame[roles["--id"]]) if "--id" in roles else table
 
     def _roles(self, frame: pd.DataFrame) -> dict[str, str]:
         """By option, the columns that have a part of their own."""
         given = {"--target": self.target, "--time": self.time}
-        given |= {"--id": self.id, "--groups": self.groups or None}
+        given |= {"--id": self.id, "--sites": self.sites, "--groups": self.groups or None}
         roles: dict[str, str] = {}
         for option, text in given.items():
             if text is None:
@@ -163,7 +175,7 @@ class TableFile(CellReader, Notation):
                 "different numbers. Add a column of ranges, or if these are codes, name it in "
                 "--categorical."
             )
-        labels = _whole(values.dropna()).astype("category").cat.rename_categories(str)
+        labels = whole(values.dropna()).astype("category").cat.rename_categories(str)
         if values.hasnans and MISSING_CATEGORY not in labels.cat.categories:
             labels = labels.cat.add_categories(MISSING_CATEGORY)
         return labels.reindex(values.index).fillna(MISSING_CATEGORY) if values.hasnans else labels
@@ -183,15 +195,19 @@ class TableFile(CellReader, Notation):
                 files.refuse_shifted_fields(cells, is_guessed=self.header is False and not self.sep)
             files.refuse_second_header(frame, numbers)
             if self.header is None:
-                files.refuse_data_as_header(frame, numbers, target=_match(frame, self.target))
-        with _noting(doubts):
-            files.refuse_totals(frame, numbers)
-        groups = [_find_one(frame, "--groups", self.groups)] if self.groups else []
-        for name in (*groups, *_find(frame, "--categorical", self.categorical)):
+                files.refuse_data_as_header(frame, numbers, target=match(frame, self.target))
+        with noting(doubts):
+            self._refuse_totals(frame, numbers)
+        given = {"--groups": self.groups, "--sites": self.sites}
+        coded = [_find_one(frame, option, text) for option, text in given.items() if text]
+        for name in (*coded, *_find(frame, "--categorical", self.categorical)):
             frame[name] = self.codes(cells[name], frame[name])
         if self.id is not None and not frame[name := _find_one(frame, "--id", self.id)].hasnans:
             frame[name] = self.labels(cells[name], frame[name])
         return frame
+
+    def _refuse_totals(self, frame: pd.DataFrame, numbers: pd.DataFrame) -> None:
+        files.refuse_totals(frame, numbers)
 
     def _feature_names(self, frame: pd.DataFrame, roles: dict[str, str]) -> list[str]:
         chosen, target = _find(frame, "--features", self.features), roles["--target"]
@@ -217,7 +233,7 @@ class TableFile(CellReader, Notation):
 
 
 @contextmanager
-def _noting(doubts: list[Doubt], *, keep: str | None = None) -> Iterator[None]:
+def noting(doubts: list[Doubt], *, keep: str | None = None) -> Iterator[None]:
     """Note a doubt and carry on. No suggestion may drop the column ``keep``, or change its type."""
     try:
         yield
@@ -240,7 +256,7 @@ def _without_unsafe_comma(doubt: Doubt, cells: pd.DataFrame) -> Doubt:
     return doubt
 
 
-def _refuse_missing(column: pd.Series) -> None:
+def refuse_missing(column: pd.Series) -> None:
     if len(rows := column.index[column.isna()]):
         raise InputError(
             f"Column {column.name!r} has {len(rows)} missing value(s), the first in data row "
@@ -249,8 +265,8 @@ def _refuse_missing(column: pd.Series) -> None:
         )
 
 
-def _check_times(time: pd.Series) -> None:
-    _refuse_missing(time)
+def check_times(time: pd.Series) -> None:
+    refuse_missing(time)
     if not is_numeric_dtype(time):
         raise InputError(
             f"--time: column {time.name!r} holds text, such as {time.iloc[0]!r}. It must hold the "
@@ -263,8 +279,8 @@ def _check_times(time: pd.Series) -> None:
         )
 
 
-def _refuse_repeats(ids: pd.Series) -> None:
-    _refuse_missing(ids)
+def refuse_repeats(ids: pd.Series) -> None:
+    refuse_missing(ids)
     if len(rows := ids.index[ids.duplicated()]):
         raise InputError(
             f"--id: column {ids.name!r} repeats '{ids[rows[0]]}' in data row {rows[0]}. If several "
@@ -272,11 +288,11 @@ def _refuse_repeats(ids: pd.Series) -> None:
         )
 
 
-def _of_one_type(labels: pd.Series) -> pd.Series:
+def of_one_type(labels: pd.Series) -> pd.Series:
     return labels.astype("str") if labels.dtype == object else labels
 
 
-def _whole(y: pd.Series) -> pd.Series:
+def whole(y: pd.Series) -> pd.Series:
     """Whole numbers as integers, up to the size at which floats stop being exact."""
     is_whole = is_numeric_dtype(y) and (y % 1 == 0).all() and y.abs().max() < 2**53
     return y.astype(np.int64) if is_whole else y
@@ -287,7 +303,7 @@ def _tidy_name(name: Any) -> str:
     return printable(unicodedata.normalize("NFC", str(name))).strip()
 
 
-def _match(frame: pd.DataFrame, text: str) -> str | None:
+def match(frame: pd.DataFrame, text: str) -> str | None:
     """The column of this name, or else the only one that has it in another letter case."""
     if (name := _tidy_name(text)) in frame:
         return name
@@ -295,13 +311,15 @@ def _match(frame: pd.DataFrame, text: str) -> str | None:
     return alike[0] if len(alike) == 1 else None
 
 
+def first_names(names: Sequence[str]) -> str:
+    shown = ", ".join(map(repr, names[:_NAMES_SHOWN])) + ", ..." * (len(names) > _NAMES_SHOWN)
+    return shown[:_LETTERS_SHOWN]
+
+
 def _find_one(frame: pd.DataFrame, option: str, text: str) -> str:
-    if (name := _match(frame, text)) is None:
-        found = ", ".join(map(repr, frame.columns[:_NAMES_SHOWN]))
-        if frame.shape[1] > _NAMES_SHOWN:
-            found += ", ..."
+    if (name := match(frame, text)) is None:
         raise InputError(
-            f"{option}: no column {text!r}. The header holds {found[:_LETTERS_SHOWN]}. "
+            f"{option}: no column {text!r}. The header holds {first_names(list(frame))}. "
             f"{LAYOUT_ADVICE}"
         )
     return name
@@ -312,52 +330,70 @@ def _find(frame: pd.DataFrame, option: str, given: Sequence[str]) -> list[str]:
     return [
         _find_one(frame, option, name)
         for text in given
-        for name in (text.split(",") if _match(frame, text) is None else [text])
+        for name in (text.split(",") if match(frame, text) is None else [text])
     ]
+
+
+def class_named(option: str, text: str | None, classes: list[Any]) -> Any:
+    """The class that was typed, even in lower case, or as 1 for 1.0."""
+    if text is None:
+        return None
+    if not classes:
+        raise InputError(f"{option} names a class, but the target is a quantity. Leave it out.")
+    by_text = {f"{label:g}": label for label in classes if isinstance(label, float)}
+    by_text |= {str(label).lower(): label for label in classes}
+    by_text |= {str(label): label for label in classes}
+    return as_class(option, by_text.get(text.strip(), text), classes)
 
 
 #: Enough to show a stray class beside the real ones, on one line.
 _CLASSES_SHOWN = 10
 
 
-def describe(table: Cases, *, task: str, event: Any = None) -> str:
+def describe(table: Cases, *, task: str, event: str = "") -> str:
     """Say which rows and columns are used, and as what, so that a misreading shows."""
-    X, y, groups = table.X, table.y, table.groups
+    X = table.X
     numbers = [name for name in X if is_numeric_dtype(X[name])]
-    kind = "a quantity"
-    if task != "continuous":
-        counts = y.value_counts()
-        shown = [f"{label!r} in {n:,}" for label, n in counts.head(_CLASSES_SHOWN).items()]
-        kind = f"{len(counts):,} classes: {', '.join(shown)}" + ", ..." * (len(shown) < len(counts))
-    roles = {"Target": [f"{y.name} ({kind})"]}
+    roles: dict[str, Sequence[str]] = {"Target": [described_target(table.y, task)]}
     if (time := table.time) is not None:
-        others = " and ".join(map(repr, other_statuses(y, event)))
-        said = f"{event!r}" + (f"; {others} censored" if others else "")
-        if y.nunique() > 2:
-            said += " (if one is a competing event, the risks are too high)"
-        roles |= {"Event": [said], "Time": [f"{time.name} ({time.min():g} to {time.max():g})"]}
+        roles |= {"Event": [event], "Time": [f"{time.name} ({time.min():g} to {time.max():g})"]}
     roles |= {
         "Numbers": [_column(X[name]) for name in numbers],
         "Categories": [_column(X[name]) for name in X.columns.drop(numbers)],
-        "Groups": [] if groups is None else [f"{groups.name} ({groups.nunique():,} groups)"],
+        **described_design(table),
+        "Not used": table.unused,
+    }
+    return as_lines(f"Using {len(X):,} rows and {X.shape[1]:,} predictor(s).", roles)
+
+
+def described_target(y: pd.Series, task: str) -> str:
+    if task == "continuous":
+        return f"{y.name} (a quantity)"
+    counts = y.value_counts()
+    shown = [f"{label!r} in {n:,}" for label, n in counts.head(_CLASSES_SHOWN).items()]
+    more = ", ..." * (len(shown) < len(counts))
+    return f"{y.name} ({len(counts):,} classes: {', '.join(shown)}{more})"
+
+
+def described_design(table: Cases) -> dict[str, list[str]]:
+    return {
+        "Groups": _crossed(table.groups, "groups"),
+        "Sites": _crossed(table.sites, "sites"),
         "Strata": _crossed(table.strata, "strata"),
         "Subgroups": _crossed(table.by, "subgroups"),
         "Row labels": [] if table.id_name is None else [table.id_name],
-        "Not used": table.unused,
     }
+
+
+def as_lines(heading: str, roles: Mapping[str, Sequence[str]]) -> str:
     lines = [f"  {role}: {', '.join(items)}" for role, items in roles.items() if items]
-    return "\n".join([f"Using {len(X):,} rows and {X.shape[1]:,} predictor(s).", *lines])
+    return "\n".join([heading, *lines])
 
 
-def other_statuses(status: pd.Series, event: Any) -> list[Any]:
-    """The ways in which follow-up ended without the event."""
-    return [value for value in np.unique(status).tolist() if value != event]
-
-
-def _crossed(columns: pd.DataFrame | None, noun: str) -> list[str]:
-    if columns is None:
+def _crossed(labels: pd.DataFrame | pd.Series | None, noun: str) -> list[str]:
+    if labels is None:
         return []
-    return [f"{' by '.join(columns)} ({len(columns.drop_duplicates()):,} {noun})"]
+    return [f"{' by '.join(pd.DataFrame(labels))} ({len(labels.drop_duplicates()):,} {noun})"]
 
 
 def _column(column: pd.Series) -> str:

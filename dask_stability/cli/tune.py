@@ -15,7 +15,6 @@ import dask_stability as dst
 from dask_stability.api.search import candidates
 from dask_stability.api.search.candidates import taken_apart
 from dask_stability.cli import presets
-from dask_stability.cli.call import class_named
 from dask_stability.cli.shared import (
     check_report_path,
     client,
@@ -23,7 +22,7 @@ from dask_stability.cli.shared import (
     echo_page,
     write_report,
 )
-from dask_stability.cli.table import TableFile, describe
+from dask_stability.cli.table import TableFile, class_named, describe
 from dask_stability.errors import InputError
 from dask_stability.metrics.scorers import as_scorer
 from dask_stability.report.search import ranked_rows
