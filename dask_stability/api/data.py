@@ -93,6 +93,10 @@ class Sites(NamedTuple):
         is_number = labels.dtype.kind in "biuf"
         return cls(codes, labels.tolist() if is_number else list(map(str, labels)))
 
+    def hold(self, units: Array) -> bool:
+        """Whether each cluster lies within one site. ``units`` numbers them by row."""
+        return np.array_equal(self.codes[np.unique(units, return_index=True)[1]][units], self.codes)
+
 
 @dataclass(frozen=True)
 class Data:
@@ -221,17 +225,12 @@ class Data:
 
 
 def _within_sites(sites: Sites, strata: Array | None, clusters: Array | None) -> Array | None:
-    """The strata, divided by site, unless that would leave too few units in each to draw from."""
+    """The strata, divided by site, unless that would split a cluster or leave too few to draw."""
     units = np.arange(len(sites.codes)) if clusters is None else clusters
-    if (sites.codes[np.unique(units, return_index=True)[1]][units] != sites.codes).any():
-        raise InputError(
-            "Some group has rows at two sites, so a model that leaves one of them out would still "
-            "have seen that group. Pass groups that lie within the sites."
-        )
     columns = [sites.codes] if strata is None else [strata, sites.codes]
     divided = np.unique(np.column_stack(columns), axis=0, return_inverse=True)[1].ravel()
     has_enough = units.max() + 1 >= LEAST_MEAN_SIZE * (divided.max() + 1)
-    return divided if has_enough else strata
+    return divided if has_enough and sites.hold(units) else strata
 
 
 def _last_level(y: Any) -> Any:

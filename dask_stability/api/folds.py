@@ -9,7 +9,6 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from sklearn.model_selection import TimeSeriesSplit
 
 from dask_stability.api.data import Data
@@ -21,6 +20,7 @@ from dask_stability.reducers.subgroups import LEAST_SCORED_ROWS, shortfall
 from dask_stability.reducers.validation.sites import LEAST_SITES, NEW_SITE, POOLED
 from dask_stability.study.disclosure import shortened
 from dask_stability.study.outcomes import Outcome
+from dask_stability.study.periods import in_time_order
 from dask_stability.study.plan import Array
 from dask_stability.study.resampling.base import SEED_LIMIT
 from dask_stability.study.resampling.folds import Folds, into_repeats
@@ -69,7 +69,7 @@ class Splitting:
         if is_auto(cv) or isinstance(cv, Integral):
             folds, about = self._dealt(cv)
         else:
-            folds = self._of_splits(list(islice(self._splits(cv), _MOST_FOLDS + 1)))
+            folds = self._of_splits(self._some_splits(cv))
             source = type(cv).__name__ if hasattr(cv, "split") else "the analyst"
             about = f"{folds.count:,} split{'s' * (folds.count > 1)} by {source}"
         about += ", with clusters kept whole" * self.units.are_clusters
@@ -95,6 +95,15 @@ class Splitting:
         )
         return folds, f"{n_folds} folds" + f", repeated {n_repeats} times" * (n_repeats > 1)
 
+    def _some_splits(self, cv: Any) -> list[Split]:
+        """As many as may be fitted, and one more."""
+        splits = self._splits(cv)
+        try:
+            return list(islice(splits, _MOST_FOLDS + 1))
+        except ValueError as error:  # as a splitter says that it has too few rows, or lacks groups
+            units = f"{self.units.count:,} {'groups' if self.units.are_clusters else 'rows'}"
+            raise InputError(f"cv may not suit these {units}: {error}") from error
+
     def _splits(self, cv: Any) -> Iterator[Split]:
         """scikit-learn's splitters split whole clusters. Others get the user's own tables."""
         data, outcome = self.data, self.outcome
@@ -107,10 +116,11 @@ class Splitting:
             cv.random_state = self.seed % SEED_LIMIT
         if not type(cv).__module__.startswith("sklearn."):
             return iter(cv.split(data.for_model.X, data.for_model.y, data.groups))
-        if data.clusters is None:
-            return iter(cv.split(np.zeros(len(data.y)), outcome.target))
-        rows = np.arange(len(data.y))
-        clusters = _in_time_order(data.groups) if isinstance(cv, TimeSeriesSplit) else data.clusters
+        rows, clusters = np.arange(len(data.y)), data.clusters
+        if clusters is not None and isinstance(cv, TimeSeriesSplit):
+            clusters = in_time_order(data.groups)
+        if clusters is None:
+            return iter(cv.split(rows, outcome.target))
         return split_together(cv, rows, clusters, outcome.target, has_clusters=True)
 
     def _of_splits(self, splits: list[Split]) -> Folds:
@@ -143,10 +153,18 @@ class Splitting:
         lacking = (f for f in range(folds.count) if self.units.has_one_class(folds.rows(f)))
         return next(lacking, None)
 
-    def sites(self) -> FitSet | None:
+    def sites(self, cv: Any) -> FitSet | None:
         """Each site is left out once. One that is too small to score gets a warning."""
         if (sites := self.data.sites) is None:
             return None
+        are_periods = isinstance(
+            cv, TimeSeriesSplit
+        )  # which all sites share, and which leak nothing
+        if not (are_periods or sites.hold(self.units.of_rows)):
+            raise InputError(
+                "Some group has rows at two sites, so a model that leaves one of them out would "
+                "still have seen that group. Pass groups that lie within the sites."
+            )
         if self.outcome.target is None:
             raise InputError("sites needs outcomes that can be scored: numbers, classes or times.")
         if taken := {POOLED, NEW_SITE}.intersection(sites.labels):
@@ -184,19 +202,3 @@ class Splitting:
             return bool(shortfall(n_rows, None))
         n_events = int(codes[is_member].sum())
         return bool(shortfall(n_rows, n_events))
-
-
-def _in_time_order(groups: Any) -> Array:
-    """Number the periods from the earliest. Text has no order in time, but for that of the rows."""
-    periods = pd.DataFrame(groups).iloc[:, 0]
-    if isinstance(periods.dtype, pd.CategoricalDtype) and not periods.cat.ordered:
-        periods = periods.astype(periods.cat.categories.dtype)
-    codes, labels = pd.factorize(periods, sort=True)
-    if pd.api.types.infer_dtype(labels) == "string":
-        is_iso = labels.str.fullmatch(r"\d{4}(\D+\d\d){0,2}|\d{4}\W?[QH]\d").all()
-        if not (is_iso or (np.diff(codes) >= 0).all()):
-            raise InputError(
-                f"groups holds text, such as {labels[0]!r}, whose order in time is not clear. Pass "
-                "numbers, dates or an ordered Categorical."
-            )
-    return np.asarray(codes)

@@ -27,6 +27,7 @@ from dask_stability.engine.tasks import Made
 from dask_stability.errors import (
     InputError,
     RefitError,
+    StoreMismatchError,
     check_count,
     check_option,
     warn,
@@ -36,7 +37,8 @@ from dask_stability.fitting.checks import ends_frozen, frozen_refusal
 from dask_stability.fitting.job import FitSet, Job
 from dask_stability.fitting.refit import Refit
 from dask_stability.reducers.instability.summary import instability
-from dask_stability.store.manifest import FORMAT_VERSION
+from dask_stability.store.backends import Backend
+from dask_stability.store.manifest import FORMAT_VERSION, Manifest
 from dask_stability.study.fingerprint import describe, describe_data, digest
 from dask_stability.study.plan import KnownArray
 from dask_stability.study.resampling import AUTO, BOOTSTRAP, CHOICES, GIVEN
@@ -75,6 +77,17 @@ def _relative_error(audit: xr.Dataset) -> float:
         figures[error] / figures[value].where(figures[value] > 0, 1) for value, error in _PAIRS
     ]
     return max(float(ratio.max()) for ratio in ratios)
+
+
+def _check_same_strata(plan: Plan, backend: Backend) -> None:
+    """Name the true cause, if sites would change the draws of a stored run of the same rows."""
+    stored = (Manifest.read(backend) or plan).inputs
+    has_same_rows = stored.get("X_train") == plan.inputs["X_train"]
+    if has_same_rows and stored.get("strata") != plan.inputs.get("strata"):
+        raise StoreMismatchError(
+            f"{backend.name} holds refits that were not drawn within these sites and strata, as "
+            "this call's would be. Pass a new store."
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,6 +139,8 @@ class AuditRequest(Request):
             least_bytes = 1 if outcome.has_labels else 8  # a class, or a float
             check_room(size * len(self.estimators) * len(self.data.index) * least_bytes, backend)
         plan, refits = self._plan_and_refits(GIVEN if given else BOOTSTRAP, seed)
+        if backend and self.data.sites is not None:
+            _check_same_strata(plan, backend)
         choice = self._choice(seed)
         if given:
             kind, plan = GIVEN, plan.with_design(has_copies=given.has_copies)
@@ -179,7 +194,7 @@ class AuditRequest(Request):
         splitting = Splitting(data=self.data, outcome=self.outcome, units=self.units, seed=seed)
         # The caller's own resamples may follow a design of which random folds would know nothing.
         cv = None if is_auto(self.cv) and self._given else self.cv
-        found = {FOLDS: splitting.folds(cv), SITES: splitting.sites()}
+        found = {FOLDS: splitting.folds(cv), SITES: splitting.sites(cv)}
         return {role: fit_set for role, fit_set in found.items() if fit_set}
 
     def _finish(

@@ -1,5 +1,6 @@
 """The ``audit`` and ``demo`` commands."""
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -11,14 +12,15 @@ import dask
 import numpy as np
 import pandas as pd
 from sklearn.datasets import load_breast_cancer
+from sklearn.model_selection import TimeSeriesSplit
 
 import dask_stability as dst
 from dask_stability.api.bootstrap import unusual_facts
-from dask_stability.cli import folds, presets
+from dask_stability.cli import presets
 from dask_stability.cli.call import Call, read_call
 from dask_stability.cli.shared import client, echo_json, echo_page, manifest_of, write_report
 from dask_stability.cli.table import Cases
-from dask_stability.errors import InputError, RecordError, printable, warn
+from dask_stability.errors import InputError, RecordError, check_count, printable, warn
 from dask_stability.reducers.instability.summary import run_counts
 from dask_stability.reducers.validation.sites import NEW_SITE, POOLED
 from dask_stability.reducers.views import event_of, study_of
@@ -36,6 +38,7 @@ RECORDED = {
     "tree": ["importances", "splits"],
     "forest": ["importances"],
 }
+_N_WINDOWS = 5  # of --cv time, as in scikit-learn
 
 
 def demo() -> None:
@@ -67,7 +70,7 @@ def audit(
     cv: str,
     **options: Any,
 ) -> None:
-    splits = folds.parse_cv(cv)
+    splits = _parse_cv(cv)
     call = read_call(**options)
     table, threshold = call.table, options["threshold"]
     chosen: dict[str, Any] = call.options | {
@@ -75,7 +78,6 @@ def audit(
         "resampling": resampling,
         "out_of_bag": out_of_bag,
         "cv": splits,
-        "groups": folds.groups_for(splits, table.groups, len(table.X)),
         "sites": table.sites,
         "test": {name: _as_test_set(cases) for name, cases in call.tests.items()} or None,
     }
@@ -88,6 +90,16 @@ def audit(
             echo_page(_printout(found, call, threshold))
             click.echo(f"\nSeed: {found.dataset.attrs['random_state']}.")
         write_report(found, options["report"], threshold=threshold, by=table.by)
+
+
+def _parse_cv(text: str) -> Any:
+    if text in ("auto", "none"):
+        return None if text == "none" else text
+    if text.isdecimal():
+        return int(text)
+    if found := re.fullmatch(r"time(?::(\d+))?", text):
+        return TimeSeriesSplit(check_count("N in --cv time:N", int(found[1] or _N_WINDOWS), 2))
+    raise InputError(f"--cv takes auto, none, a number of folds, time or time:N; got {text!r}.")
 
 
 def _as_test_set(cases: Cases) -> tuple[Any, ...]:

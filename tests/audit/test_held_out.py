@@ -133,6 +133,17 @@ def test_months_are_scored_by_the_past_alone():
     assert by_month["lower"].notna().sum() == 6
 
 
+@pytest.mark.parametrize("form", ["%b %Y", "%m/%Y", "%Y-%m-%d 08:00"])
+def test_months_as_text_keep_their_order_and_may_be_shared_by_sites(form):
+    options = {"cv": TimeSeriesSplit(3), "sites": SITE, "n_refits": 2}
+    found = audit(Ridge(), NUMERIC, AMOUNT, groups=MONTH.strftime(form), **options)
+    assert_array_equal(found.dataset["cv_fold"][0], np.repeat([-1, 0, 1, 2], 60))
+    here = SITE == "York"
+    predicted = Ridge().fit(NUMERIC[~here], AMOUNT[~here]).predict(NUMERIC[here])
+    scores = found.scores("r2", on="sites")["estimate"]
+    assert scores["York", "r2"] == pytest.approx(r2_score(AMOUNT[here], predicted))
+
+
 def test_a_splitter_that_tests_rows_again_is_averaged_and_seeded():
     splitter = ShuffleSplit(3, test_size=0.6, random_state=1)
     found = audit(LOGISTIC, cv=splitter)
@@ -326,7 +337,8 @@ BAD_INPUT = {
     "only one class in its training rows": {"cv": [(ROWS[DIED], ROWS[~DIED])]},
     "cv must be 'auto'": {"cv": "folds"},
     "at least 2": {"cv": 1},
-    "order in time": {"cv": TimeSeriesSplit(3), "groups": MONTH.strftime("%b")},
+    "order in time": {"cv": TimeSeriesSplit(3), "groups": np.sort(MONTH.strftime("%b"))},
+    "may not suit these 8 groups": {"cv": TimeSeriesSplit(8), "groups": MONTH},
     "Leave X_eval out": {"cv": 5, "X_eval": LATER[0]},
 }
 

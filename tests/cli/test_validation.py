@@ -13,7 +13,7 @@ from sklearn.linear_model import Ridge
 from sklearn.model_selection import TimeSeriesSplit
 
 import dask_stability as dst
-from dask_stability.cli import advice, folds, presets
+from dask_stability.cli import advice, presets
 from dask_stability.cli.external import paths_by_name
 from dask_stability.errors import StabilityWarning
 from dask_stability.report.data import data_section
@@ -226,7 +226,7 @@ def test_a_flawed_test_file_is_named_with_the_cause(run, change, options, words)
         (("--cv", "loo"), "--cv takes auto, none"),
         (("--cv", 1), "--cv must be a whole number of at least 2"),
         (("--cv", "time:1"), "--cv time:N must be"),
-        (("--cv", "time", "--groups", "stage"), "at least 6 periods in --groups"),
+        (("--cv", "time", "--groups", "stage"), "--groups has no clear order in time"),
         (("--cv", "time:2", "--groups", "stage"), "not all dates or numbers"),
     ],
 )
@@ -260,27 +260,6 @@ def test_sites_may_be_the_groups_the_strata_and_the_subgroups(given):
 
 
 MONTHS = pd.date_range("2019-08-13", periods=15, freq="31D")
-
-
-@pytest.mark.parametrize(
-    "periods",
-    [
-        *(MONTHS.strftime(form) for form in ("%d/%m/%Y", "%m.%d.%Y", "%b %Y", "%Y-%m", "%F %T")),
-        [f"2020.{month}" for month in range(1, 13)],
-        ["2019Q4", "2020Q1", "2020Q2"],
-        ["9", "10", "11"],
-    ],
-)
-def test_periods_that_are_text_keep_their_order_in_time(periods):
-    groups = pd.Series(sorted(periods, reverse=True) * 2)
-    ordered = folds.groups_for(TimeSeriesSplit(2), groups, len(groups))
-    assert ordered.cat.categories.tolist() == list(periods) and ordered.tolist() == groups.tolist()
-
-
-def test_a_date_that_has_two_readings_is_refused():
-    groups = pd.Series(["01/02/2020", "02/01/2020", "03/03/2020"])
-    with pytest.raises(dst.InputError, match="two ways"):
-        folds.groups_for(TimeSeriesSplit(2), groups, 3)
 
 
 def test_later_months_are_scored_by_earlier_ones_and_can_be_added_to_a_store(run):
