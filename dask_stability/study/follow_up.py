@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import pandas as pd
 
-from dask_stability.errors import InputError
+from dask_stability.errors import InputError, warn
 from dask_stability.study import tables
 from dask_stability.study.plan import Array
 from dask_stability.study.tables import Table
@@ -26,6 +26,7 @@ COMPETING = (
 MOST_STATUSES = 10  # more than this are no ways for follow-up to end
 #: The statuses that say by themselves that a row was censored, in lower case.
 _CENSORED = "0", "0.0", "false", "censor", "censored", "censoring"
+_LIKE_CENSORING = re.compile(r"alive|censor|lost|withdr", re.I)
 #: In a column of such a name, 1 means censored in some studies and the event in others.
 _ABOUT_CENSORING = re.compile(
     r"(?<![a-z])(cens|lost|no.?event)|(?<!un)censor|cens\d*$|cnsr|alive|surviv|free$", re.I
@@ -70,8 +71,14 @@ class Statuses(NamedTuple):
                 "not clear. Code the censored rows as 0 or 'censored'; every other status is then "
                 "the event, or competes with it."
             )
-        competing = (value for value in found[label] if value not in {event, *censored})
-        return cls(label, event, censored.pop(), tuple(competing))
+        competing = tuple(value for value in found[label] if value not in {event, *censored})
+        if doubtful := [value for value in competing if _LIKE_CENSORING.match(str(value))]:
+            warn(
+                f"In {name}, the status {doubtful[0]!r} is taken for a competing event, after "
+                "which the event cannot happen. If those rows were only no longer followed, code "
+                f"them as {next(iter(censored))!r}."
+            )
+        return cls(label, event, censored.pop(), competing)
 
     def causes(self, name: str, status: Array) -> Array:
         """0 where a row was censored, 1 for the event, and from 2 on for the competing events."""
@@ -212,7 +219,7 @@ def may_flag_censoring(column_name: Any) -> bool:
 def check_names_the_event(name: str, y: Table, statuses: Statuses | None) -> None:
     """Refuse outcomes that `FollowUp.read` accepts, if their event may be a flag for censoring."""
     columns, is_frame = _two_columns(name, y), isinstance(y, pd.DataFrame)
-    is_published = is_records(y) and tuple(columns) in _PUBLISHED_FIELDS
+    is_published = is_records(y) and y.dtype[0].kind == "b" and tuple(columns) in _PUBLISHED_FIELDS
     is_named = statuses is not None and isinstance(statuses.censored, str)
     if (is_frame and EVENT_STATUS in y.attrs) or is_published or is_named:
         return
@@ -269,7 +276,8 @@ Horizon = float | tuple[float, ...]
 
 
 def as_horizon(horizon: Any) -> Horizon:
-    times = list(horizon) if np.ndim(horizon) == 1 else [horizon]
+    given = np.asarray(horizon, object)
+    times = np.atleast_1d(given).tolist()
     are_numbers = all(isinstance(time, Real) and not isinstance(time, bool) for time in times)
     if not (times and are_numbers and all(0 < time < np.inf for time in times)):
         raise InputError(
@@ -278,4 +286,4 @@ def as_horizon(horizon: Any) -> Horizon:
         )
     if len(set(times)) < len(times):
         raise InputError(f"horizon holds a time twice: {horizon!r}.")
-    return tuple(map(float, times)) if np.ndim(horizon) else float(horizon)
+    return tuple(map(float, times)) if given.ndim else float(times[0])

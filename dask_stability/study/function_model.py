@@ -10,7 +10,6 @@ from sklearn.utils import ClassifierTags, RegressorTags
 from sklearn.utils.metaestimators import available_if
 
 from dask_stability.errors import InputError, RefitError, check_option
-from dask_stability.study.follow_up import is_records
 from dask_stability.study.plan import Array
 from dask_stability.study.tables import as_class, conventional_event, in_order_of
 
@@ -91,7 +90,8 @@ class FunctionModel(BaseEstimator):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Keep what the function returns in ``fitted_``."""
-        is_censored = is_records(y) or np.shape(y)[1:] == (2,)
+        has_fields = isinstance(y, np.ndarray) and y.dtype.names is not None
+        is_censored = has_fields or np.shape(y)[1:] == (2,)
         self._event_at = 1  # its column of predict_proba
         if self.predicts == "risk" and not is_censored:
             self.classes_ = np.unique(y)

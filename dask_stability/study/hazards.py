@@ -1,10 +1,10 @@
 """A survival model's risks by some horizons, with or without competing causes."""
 
 from collections.abc import Callable, Iterator, Sequence
-from math import ceil
 from typing import Any, NamedTuple
 
 import numpy as np
+from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
 
 from dask_stability.errors import RefitError
@@ -16,8 +16,9 @@ from dask_stability.study.tables import Table
 _POINTS_AT_ONCE = 1000  # each gets a whole curve, as long as the training rows
 #: A baseline hazard beyond this, or below its inverse, came from sums that may have overflowed.
 _LARGEST_BASELINE = 1e290
-#: With competing causes, each point's risk is a sum over the times of events. More are merged
-#: into this many steps, which keeps the cost linear in the rows and moves a risk by under 1e-5.
+#: With competing causes, each point's risk is a sum over the times of events. If hazards are
+#: proportional, more are merged into this many steps, which keeps the cost linear in the rows.
+#: In simulations that moves the average risk by about 1e-5, and the worst by 3e-4.
 _MOST_STEPS = 500
 _LARGEST_HAZARD = 1e300  # in place of infinity, whose differences would be NaN
 
@@ -27,6 +28,7 @@ class Hazards(NamedTuple):
 
     jumps: Array  # the times at which it rises
     at: Callable[[Array], Array]  # from times to a row for each point
+    is_proportional: bool  # or else one point's may rise by much at any time, as a tree's does
 
 
 def proportional_hazards(times: Array, baseline: Array, scores: Array) -> Iterator[Hazards]:
@@ -43,7 +45,7 @@ def proportional_hazards(times: Array, baseline: Array, scores: Array) -> Iterat
                 logs = np.log(levels[times.searchsorted(wanted, side="right")])
                 return np.asarray(np.minimum(np.exp(logs + scores[:, None]), _LARGEST_HAZARD))
 
-        yield Hazards(jumps, at)
+        yield Hazards(jumps, at, is_proportional=True)
 
 
 def risks_from_hazards(horizons: Array, by_cause: Sequence[Iterator[Hazards]]) -> Array:
@@ -63,17 +65,29 @@ def _incidence(horizon: float, event: Hazards, competing: Sequence[Hazards]) -> 
     The causes share those who leave within a step as they share its hazard. So no risk exceeds 1,
     and with no competing hazard the sum is the usual 1 - exp(-hazard).
     """
-    jumps = event.jumps[event.jumps <= horizon]
-    length = max(ceil(len(jumps) / _MOST_STEPS), 1)
-    firsts = np.arange(0, len(jumps), length)
-    starts = np.nextafter(jumps[firsts], -np.inf)
-    ends = jumps[np.minimum(firsts + length, len(jumps)) - 1]
+    starts, ends = _steps(event.jumps[event.jumps <= horizon], [event, *competing])
     edges = np.concatenate([starts, ends])
     of_event = event.at(edges)
     before, after = np.hsplit(of_event + sum(cause.at(edges) for cause in competing), 2)
     own, rise = of_event[:, len(starts) :] - of_event[:, : len(starts)], after - before
     share = np.divide(own, rise, out=np.zeros_like(own), where=rise > 0)
     return np.asarray(np.minimum((np.exp(-before) * -np.expm1(-rise) * share).sum(axis=1), 1))
+
+
+def _steps(jumps: Array, causes: Sequence[Hazards]) -> tuple[Array, Array]:
+    """The times just before and at the end of each step, which holds one or more ``jumps``.
+
+    Merged steps are shortest at both ends of follow-up. The points of highest risk all leave near
+    its start, and near its end so few rows remain that each adds much to a hazard.
+    """
+    firsts = lasts = jumps
+    if len(jumps) > _MOST_STEPS and all(cause.is_proportional for cause in causes):
+        of_all = np.sort(np.concatenate([cause.jumps for cause in causes]))
+        angles = np.arcsin(np.sqrt(of_all.searchsorted(jumps) / len(of_all)))
+        step = np.digitize(angles, np.linspace(angles[0], angles[-1], _MOST_STEPS, endpoint=False))
+        is_last = np.append(step[1:] > step[:-1], True)
+        firsts, lasts = jumps[np.roll(is_last, 1)], jumps[is_last]
+    return np.nextafter(firsts, -np.inf), lasts
 
 
 def risks_by(horizons: Array, by_cause: Sequence[Any], points: Table) -> Array:
@@ -91,7 +105,9 @@ def risks_by(horizons: Array, by_cause: Sequence[Any], points: Table) -> Array:
 
 
 def innermost(model: Any, points: Table) -> tuple[Any, Table]:
-    """The fitted model within any pipelines and searches, and the points as they reach it."""
+    """The fitted model within any wrappers, such as pipelines, and the points as they reach it."""
+    if isinstance(model, FrozenEstimator):
+        return innermost(model.estimator, points)
     if isinstance(model, Pipeline):
         return innermost(model[-1], model[:-1].transform(points) if len(model) > 1 else points)
     if hasattr(model, "best_estimator_"):
@@ -124,6 +140,11 @@ def _read(curves: Sequence[Any], times: Array) -> Array:
 def _from_curves(model: Any, points: Table) -> Iterator[Hazards]:
     """From scikit-survival's step functions, each ``a * y + b`` from the times ``x`` on."""
     for curves in _curves(model.predict_cumulative_hazard_function, points):
+        if not all(hasattr(curve, name) for curve in curves for name in "xyab"):
+            raise RefitError(
+                "its cumulative hazards are not scikit-survival's step functions; wrap it in a "
+                "FunctionModel that gives the risk by the horizon"
+            )
         times = np.unique(np.concatenate(list({id(c.x): c.x for c in curves}.values())))
         steps = [np.append(0, c.a * c.y + c.b)[c.x.searchsorted(times, "right")] for c in curves]
         levels = np.pad(steps, [(0, 0), (1, 0)])
@@ -131,7 +152,7 @@ def _from_curves(model: Any, points: Table) -> Iterator[Hazards]:
         def at(wanted: Array, times: Array = times, levels: Array = levels) -> Array:
             return levels[:, times.searchsorted(wanted, side="right")]
 
-        yield Hazards(times[np.diff(levels).any(axis=0)], at)
+        yield Hazards(times[np.diff(levels).any(axis=0)], at, is_proportional=False)
 
 
 def _if_proportional(model: Any, points: Table) -> Iterator[Hazards] | None:

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
+from sklearn.frozen import FrozenEstimator
 
 from dask_stability.errors import InputError, RefitError, check_option, warn
 from dask_stability.study import tables
@@ -328,6 +329,7 @@ class Rankings(_Classes):
 #: The attribute in which the model of the event holds those fitted to each competing cause.
 COMPETING_MODELS = "competing_models_"
 _FEW_EVENTS = 5  # fewer are too few to score even a subgroup by
+_RISK_ROUNDING = 1e-6  # as of float32
 
 
 class RiskAtHorizon(Probabilities):
@@ -405,7 +407,7 @@ class RiskAtHorizon(Probabilities):
         return values if np.ndim(self.horizon) else values[:, 0]
 
     def check_model(self, estimator: Any) -> None:
-        model = final_model(estimator)
+        model = _last_model(estimator)
         if isinstance(model, FunctionModel) and model.predicts != "risk":
             raise InputError("With a horizon, a FunctionModel must have predicts='risk'.")
         has_risks = isinstance(model, FunctionModel) or hasattr(model, "predict_survival_function")
@@ -415,8 +417,16 @@ class RiskAtHorizon(Probabilities):
                 f"{type(estimator).__name__} has none. Use one that has, or a FunctionModel that "
                 "gives the risk by then."
             )
-        gives_hazards = hasattr(model, "predict_cumulative_hazard_function")
-        if self.competing and _takes_records(model) and not gives_hazards:
+        if self.competing and _takes_records(model) and not callable(self.method):
+            self._check_gives_incidence(estimator)
+
+    def _check_gives_incidence(self, estimator: Any) -> None:
+        if _is_frozen(estimator) and not hasattr(estimator, COMPETING_MODELS):
+            raise InputError(
+                "A frozen survival model has the hazard of one cause, and the risk depends on "
+                "every cause's. Freeze a fitted FunctionModel that gives the risk."
+            )
+        if not hasattr(model := _last_model(estimator), "predict_cumulative_hazard_function"):
             raise InputError(
                 "Competing risks need scikit-survival's predict_cumulative_hazard_function, and "
                 f"{type(model).__name__} has none. Use a FunctionModel that gives the risk."
@@ -429,7 +439,7 @@ class RiskAtHorizon(Probabilities):
         return self.follow_up.as_records()[rows]
 
     def for_competing_fits(self, estimator: Any, rows: Array) -> list[Table]:
-        if not (self.competing and _takes_records(estimator)):
+        if not (self.competing and _takes_records(estimator)) or _is_frozen(estimator):
             return []
         return [cause.as_records() for cause in self.follow_up.at(rows).by_cause()[1:]]
 
@@ -459,7 +469,17 @@ class RiskAtHorizon(Probabilities):
         return stack.reshape(*stack.shape[:2], *np.shape(self.horizon), 2)
 
     def of_original(self, model: Any, points: Table, predictions: Array) -> dict[str, Array]:
+        self._check_order(predictions[..., 1].reshape(len(predictions), -1))
         return {"original": predictions, "original_labels": predictions.argmax(-1).astype(np.int8)}
+
+    def _check_order(self, risks: Array) -> None:
+        """Refuse columns that seem to be sorted by time, when the horizons are not."""
+        is_earlier, rises = np.diff(self.times) < 0, np.diff(risks) > _RISK_ROUNDING
+        if (is_earlier & rises.all(axis=0)).any():
+            raise RefitError(
+                "every point's risk is higher by an earlier horizon than by a later one; give the "
+                f"columns in the order of horizon={self.times.tolist()}"
+            )
 
     @classmethod
     def in_words(cls, n_classes: int) -> str:
@@ -473,7 +493,17 @@ class RiskAtHorizon(Probabilities):
 
 
 def _takes_records(estimator: Any) -> bool:
-    return hasattr(final_model(estimator), "predict_survival_function")
+    return hasattr(_last_model(estimator), "predict_survival_function")
+
+
+def _is_frozen(estimator: Any) -> bool:
+    return isinstance(final_model(estimator), FrozenEstimator)
+
+
+def _last_model(estimator: Any) -> Any:
+    """As `final_model`, but also within a frozen one."""
+    model = final_model(estimator)
+    return _last_model(model.estimator) if isinstance(model, FrozenEstimator) else model
 
 
 OUTCOMES: tuple[type[Outcome], ...] = (
