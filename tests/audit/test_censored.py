@@ -115,8 +115,8 @@ def test_a_frontier_scores_the_risk_with_censoring_weights():
         (lambda y: FollowUp.read("y", y).as_records(), {"horizon": None}, "Pass horizon="),
         (None, {"horizon": 9}, "beyond the follow-up of y_train, which ends at 8"),
         (None, {"horizon": 0.5}, "no event by horizon=0.5: the first is at 1"),
-        (None, {"horizon": [1, 2]}, "one positive number"),
-        (None, {"event": 1}, "Leave event out"),
+        (None, {"horizon": -1}, "must be a positive number"),
+        (None, {"event": False}, "which of these means censored is not clear"),
         (None, {"prediction_method": "decision_function"}, "the prediction is a risk"),
         (lambda y: y.assign(years=y["years"] - 2), {}, "negative time"),
         (lambda y: y.assign(died=False), {}, "no events"),
@@ -202,6 +202,13 @@ def test_scikit_survivals_own_data_and_a_times_name_raise_no_doubt(names):
     assert_array_equal(audit(constant, X, records, 2, horizon=4)["had_event"], y["died"])
 
 
+def test_whole_numbers_under_those_names_do_raise_doubt():
+    X, y = cohort()
+    records = np.rec.fromarrays([y["died"].astype(int), y["years"]], names=["cens", "time"])
+    with pytest.raises(dst.InputError, match="could mean the event"):
+        audit(Exponential, X, records, horizon=4)
+
+
 def cox_model(kind):
     linear_model = pytest.importorskip("sksurv.linear_model")
     from sklearn.model_selection import GridSearchCV
@@ -259,7 +266,7 @@ def test_a_store_resumes_unless_its_cox_risks_were_rounded(origin, tmp_path, mon
     X["age"] += origin
     run = partial(audit, cox_model("plain"), X, y, horizon=4, store=tmp_path, engine="sklearn")
     with monkeypatch.context() as released:
-        released.setattr("dask_stability.study.follow_up._from_hazards", lambda *_: None)
+        released.setattr("dask_stability.study.hazards._if_proportional", lambda *_: None)
         begin_in_format_2(released)
         risks = run(8)["bootstrap"].sel(classes=1).values
     assert (risks == 1).any() == bool(origin)

@@ -8,6 +8,7 @@ from sklearn.impute import SimpleImputer
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
+from tests.audit import test_competing_risks as competing
 from tests.audit.test_censored import cohort
 from tests.helpers import audit, resample
 from tests.kernels.helpers import both_engines
@@ -27,6 +28,25 @@ def test_tied_times_and_penalties(cox, ties, alpha):
     X["age"] = 60 + 12 * X["age"]
     fast, own = both_engines(cox(alpha, ties=ties), X, y, "cox", horizon=4, X_eval=X[::2])
     assert_allclose(fast["bootstrap"], own["bootstrap"], atol=1e-9)
+
+
+@pytest.mark.parametrize("ties", ["breslow", "efron"])
+@pytest.mark.parametrize("n_causes", [1, 2, 3])
+def test_each_cause_and_each_horizon(cox, ties, n_causes):
+    X, y = competing.cohort(n_causes=n_causes)
+    options = {"horizon": [5, 1, 2.5], "event": 1, "record": "coefficients"}
+    fast, own = both_engines(cox(ties=ties), X, y, "cox", 4, **options)
+    for name in "bootstrap", "coefficients":
+        assert_allclose(fast[name], own[name], atol=1e-7)
+
+
+def test_a_cause_that_a_resample_lacks_has_no_hazard_there(cox):
+    X, y = competing.cohort()
+    rows = [np.flatnonzero(y["status"] != 2), resample(0, len(y))]
+    fast, own = both_engines(cox(), X, y, "cox", horizon=4, event=1, resamples=rows)
+    assert_allclose(fast["bootstrap"], own["bootstrap"], atol=1e-8)
+    alone = audit(cox(), X, y.assign(status=y["status"] == 1), horizon=4, resamples=rows)
+    assert_allclose(fast["bootstrap"][0], alone["bootstrap"][0], atol=1e-12)
 
 
 def test_behind_a_pipeline_with_gaps_and_text(cox):

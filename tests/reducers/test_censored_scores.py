@@ -8,7 +8,7 @@ from sklearn import metrics
 
 import dask_stability as dst
 from dask_stability.metrics.calibration import fit_curve
-from dask_stability.metrics.compiled import harrells_concordance
+from dask_stability.metrics.compiled import concordant_pairs
 from dask_stability.metrics.rows import exit_order
 from dask_stability.study.follow_up import FollowUp
 from tests.audit.test_censored import cohort, kaplan_meier_risk
@@ -19,11 +19,11 @@ TIME, DIED = Y["years"].to_numpy(), Y["died"].to_numpy()
 OWN = np.arange(200.0) % 4
 
 
-def of_all_pairs(time, event, risk, weights):
+def of_all_pairs(time, event, risk, of_cases, of_others):
+    """The weight of the concordant pairs, and of all."""
     is_first = event[:, None] & ((time[:, None] < time) | ((time[:, None] == time) & ~event))
-    pairs, gap = is_first * np.outer(weights, weights), risk[:, None] - risk
-    credit = np.where(np.abs(gap) <= 1e-8, 0.5, gap > 0)
-    return np.sum(pairs * credit) / pairs.sum() if pairs.any() else np.nan
+    pairs, gap = is_first * np.outer(of_cases, of_others), risk[:, None] - risk
+    return np.sum(pairs * np.where(np.abs(gap) <= 1e-8, 0.5, gap > 0)), pairs.sum()
 
 
 @pytest.fixture(scope="module")
@@ -41,14 +41,14 @@ def test_concordance_is_that_of_all_pairs(seed):
     n = 1 + seed * 2
     time, event = random.integers(1 + seed % 9, size=n), random.random(n) < 0.6
     risk = np.sort(random.integers(4, size=n) / 4 + 6e-9 * random.integers(4, size=n))
-    weights = random.integers(3, size=n) * 0.7
-    found = harrells_concordance(risk, exit_order(time, event), weights)
-    assert_allclose(found, of_all_pairs(time, event, risk, weights))
+    weights, others = random.integers(3, size=(2, n)) * 0.7
+    found = concordant_pairs(risk, exit_order(time, event), weights * event, others)
+    assert_allclose(found, of_all_pairs(time, event, risk, weights, others))
 
 
 def test_concordance_takes_all_rows_by_their_counts_and_own_weights(result):
     def concordance(risk, copies=1):
-        return of_all_pairs(TIME, DIED, risk, OWN * copies)
+        return np.divide(*of_all_pairs(TIME, DIED, risk, OWN * copies * (TIME <= 4), OWN * copies))
 
     refits = list(zip(result["bootstrap"].values[..., 1], result["counts"].values, strict=True))
     optimism = np.mean([concordance(p, counts) - concordance(p) for p, counts in refits])
@@ -121,17 +121,21 @@ def test_cox_regression_on_gbsg_has_scikit_survivals_scores():
     found = dst.corrected_performance(result).compute()
     assert found["score"].values[:3].tolist() == ["concordance", "auc", "brier"]
     assert found["method"] == "optimism"
-    assert_allclose(found["apparent"][:3], [0.68798, 0.74756, 0.2079], atol=1e-4)
+    assert_allclose(found["apparent"][1:3], [0.74756, 0.2079], atol=1e-4)
     ratio = dst.corrected_performance(result, scores="observed_expected")["apparent"]
     assert_allclose(ratio, 0.508 / 0.516, atol=2e-3)
 
     def concordance(risk, rows=slice(None)):
-        return theirs.concordance_index_censored(y["event"][rows], y["time"][rows], risk[rows])[0]
+        happened = y["event"] & (y["time"] <= 1826)
+        return theirs.concordance_index_censored(happened[rows], y["time"][rows], risk[rows])[0]
 
     risk = result["original"].values[:, 1]
     assert found["apparent"][0] == pytest.approx(concordance(risk), abs=1e-12)
     assert_allclose(found["apparent"][1], theirs.cumulative_dynamic_auc(y, y, risk, 1826)[1], 1e-4)
     assert_allclose(found["apparent"][2], theirs.brier_score(y, y, 1 - risk, 1826)[1], atol=1e-4)
+    # scikit-survival reads the chance of being uncensored just after an event, not just before.
+    unos = dst.corrected_performance(result, scores="uno_concordance")["apparent"]
+    assert_allclose(unos, theirs.concordance_index_ipcw(y, y, risk, tau=1826.5)[0], atol=1e-4)
     optimism = [
         concordance(p, np.repeat(np.arange(len(y)), counts)) - concordance(p)
         for p, counts in zip(
