@@ -11,20 +11,16 @@ from pandas.api.types import is_numeric_dtype
 from dask_stability.cli.table import Cases, class_named
 from dask_stability.errors import InputError, warn
 from dask_stability.study.follow_up import (
-    _CENSORED,
     COMPETING,
     EVENT_STATUS,
     MOST_STATUSES,
     FollowUp,
     Horizon,
     may_flag_censoring,
+    says_censored,
 )
 from dask_stability.study.rare import WITHHELD, common_values
 from dask_stability.study.tables import conventional_event
-
-
-def _looks_censored(value: Any) -> bool:
-    return str(value).lower() in _CENSORED
 
 
 @dataclass(frozen=True)
@@ -68,9 +64,7 @@ class Endings:
         if len(found) <= 2:
             return cls(event, others, [])
         # Whoever names a code for censoring may use 0 for a cause, but not the word itself.
-        plain = [
-            v for v in others if _looks_censored(v) and (not named or "cens" in str(v).lower())
-        ]
+        plain = [v for v in others if says_censored(v) and (not named or "cens" in str(v).lower())]
         if not (censored := [value for value in others if value in (*named, *plain)]):
             raise InputError(
                 f"{holds}, and which means censored is not clear. Name each value that is "
@@ -95,7 +89,7 @@ class Endings:
         )
 
     def warn_of_doubtful_causes(self) -> None:
-        for value in filter(_looks_censored, self.competing):
+        for value in filter(says_censored, self.competing):
             warn(
                 f"The status {value!r} counts as a competing event, since --censored names "
                 f"another. If it is censoring too, add --censored {value}."
@@ -113,7 +107,7 @@ class Endings:
         if is_numeric_dtype(status) and 0 not in causes and not could_pass_for_status:
             return dict.fromkeys(self.censored, 0) | {cause: cause for cause in causes}
         return dict.fromkeys(self.censored, "censored") | {
-            cause: f"{status.name} = " * _looks_censored(cause) + str(cause) for cause in causes
+            cause: f"{status.name} = " * says_censored(cause) + str(cause) for cause in causes
         }
 
     def outcome(self, cases: Cases, *, codes: dict[Any, Any], horizon: Horizon) -> pd.DataFrame:

@@ -64,7 +64,7 @@ class Statuses(NamedTuple):
         event = tables.as_class("event", event, found[label])
         # A category that no row has can still say that none is censored.
         known = found[label] + list(getattr(columns[label].dtype, "categories", []))
-        censored = {value for value in known if str(value).lower() in _CENSORED} - {event}
+        censored = {value for value in known if says_censored(value)} - {event}
         if len(censored) != 1:
             raise InputError(
                 f"In {name}, {label!r} holds {found[label]}, and which of these means censored is "
@@ -209,6 +209,10 @@ class FollowUp(NamedTuple):
         records = np.empty(len(self.time), [("event", bool), ("time", np.float64)])
         records["event"], records["time"] = self.had_event, self.time
         return records
+
+
+def says_censored(status: Any) -> bool:
+    return str(status).lower() in _CENSORED
 
 
 def may_flag_censoring(column_name: Any) -> bool:
