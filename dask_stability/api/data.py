@@ -178,7 +178,7 @@ class Data:
             y_eval=y_eval,
             for_model=for_model,
             index=index,
-            groups=None if groups is None else tables.as_table("groups", groups),
+            groups=None if groups is None else _as_labels(groups),
             clusters=clusters,
             strata=strata if sites is None else _within_sites(sites, strata, clusters),
             sites=sites,
@@ -231,6 +231,12 @@ def _within_sites(sites: Sites, strata: Array | None, clusters: Array | None) ->
     divided = np.unique(np.column_stack(columns), axis=0, return_inverse=True)[1].ravel()
     has_enough = units.max() + 1 >= LEAST_MEAN_SIZE * (divided.max() + 1)
     return divided if has_enough and sites.hold(units) else strata
+
+
+def _as_labels(groups: Any) -> Table:
+    """A Categorical stays one, since the order of its levels may be that of time."""
+    is_categorical = isinstance(groups, pd.Categorical | pd.CategoricalIndex)
+    return pd.Series(groups) if is_categorical else tables.as_table("groups", groups)
 
 
 def _last_level(y: Any) -> Any:
@@ -294,10 +300,15 @@ def check_points_are_new(data: Data, advice: str = "") -> None:
 
 
 def _row_keys(first: Table, second: Table) -> Array:
-    """A number for each row of one table and then the other, equal where the rows are."""
+    """A number for each row of one table and then the other, equal where the rows are.
+
+    Floats are compared in single precision, as a copy may have been rounded on its way.
+    """
     if sparse.issparse(first) or sparse.issparse(second):
         return np.concatenate([_sparse_keys(first), _sparse_keys(second)])
-    return _hashed(pd.concat([_as_frame(first), _as_frame(second)], ignore_index=True))
+    both = pd.concat([_as_frame(first), _as_frame(second)], ignore_index=True)
+    with np.errstate(over="ignore"):
+        return _hashed(both.astype(dict.fromkeys(both.select_dtypes("floating"), np.float32)))
 
 
 def _as_frame(table: Table) -> pd.DataFrame:
@@ -316,7 +327,7 @@ def _hashed(frame: pd.DataFrame) -> Array:
 
 
 def _sparse_keys(table: Table) -> Array:
-    matrix = sparse.csr_array(table, dtype=np.float64, copy=True)
+    matrix = sparse.csr_array(table, dtype=np.float32, copy=True)
     matrix.eliminate_zeros()
     columns = np.split(matrix.indices.astype(np.int64), matrix.indptr[1:-1])
     values = np.split(matrix.data, matrix.indptr[1:-1])

@@ -30,6 +30,8 @@ from dask_stability.study.study import SITES
 
 #: Each fit lacks only a tenth of the rows, and a fourth repeat would hardly steady the scores.
 _N_FOLDS, _N_REPEATS = 10, 3
+#: Past this `Folds.imbalance`, as of ten unlike clusters, out-of-bag scores were nearer the truth.
+_MOST_IMBALANCE = 0.01
 _MOST_FOLDS = 1000  # each keeps a prediction for every row
 _KEY_LENGTH = 8  # of a set's name: enough to tell apart the few that one store may hold
 _FORMS = "cv must be 'auto', None, a number of folds, a splitter or a list of (train, test) pairs"
@@ -63,11 +65,13 @@ class Splitting:
     seed: int
 
     def folds(self, cv: Any) -> FitSet | None:
-        """None if none are asked for, or if the rows are too few for automatic ones."""
+        """None if none are asked for, or if the rows do not suit automatic ones."""
         if cv is None or (is_auto(cv) and self.outcome.target is None):
             return None
         if is_auto(cv) or isinstance(cv, Integral):
             folds, about = self._dealt(cv)
+            if is_auto(cv) and self._are_unlike(folds):
+                return None
         else:
             folds = self._of_splits(self._some_splits(cv))
             source = type(cv).__name__ if hasattr(cv, "split") else "the analyst"
@@ -95,6 +99,12 @@ class Splitting:
         )
         return folds, f"{n_folds} folds" + f", repeated {n_repeats} times" * (n_repeats > 1)
 
+    def _are_unlike(self, folds: Folds) -> bool:
+        """Whether the clusters are too few, and too different, to make folds that are alike."""
+        if not self.units.are_clusters or (values := self.outcome.balanced_by) is None:
+            return False
+        return folds.imbalance(values) > _MOST_IMBALANCE
+
     def _some_splits(self, cv: Any) -> list[Split]:
         """As many as may be fitted, and one more."""
         splits = self._splits(cv)
@@ -107,7 +117,7 @@ class Splitting:
     def _splits(self, cv: Any) -> Iterator[Split]:
         """scikit-learn's splitters split whole clusters. Others get the user's own tables."""
         data, outcome = self.data, self.outcome
-        if isinstance(cv, str) or not (hasattr(cv, "split") or isinstance(cv, Iterable)):
+        if isinstance(cv, str | type) or not (hasattr(cv, "split") or isinstance(cv, Iterable)):
             raise InputError(f"{_FORMS}; got {shortened(repr(cv))}.")
         if not hasattr(cv, "split"):
             return iter(cv)
@@ -157,9 +167,7 @@ class Splitting:
         """Each site is left out once. One that is too small to score gets a warning."""
         if (sites := self.data.sites) is None:
             return None
-        are_periods = isinstance(
-            cv, TimeSeriesSplit
-        )  # which all sites share, and which leak nothing
+        are_periods = isinstance(cv, TimeSeriesSplit)  # sites may share those, and leak nothing
         if not (are_periods or sites.hold(self.units.of_rows)):
             raise InputError(
                 "Some group has rows at two sites, so a model that leaves one of them out would "

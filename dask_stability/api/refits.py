@@ -21,7 +21,7 @@ from dask_stability.api.results.datasets import (
     does_memorise,
     with_caveats,
 )
-from dask_stability.api.results.held_out import FOLDS, frozen_key
+from dask_stability.api.results.held_out import FOLDS, frozen_key, warn_of_unlike_levels
 from dask_stability.engine import Run, check_room, progress_line
 from dask_stability.engine.tasks import Made
 from dask_stability.errors import (
@@ -173,7 +173,14 @@ class AuditRequest(Request):
                 f"test must name each set by some text other than {sorted(taken)}; got "
                 f"{list(given)}."
             )
-        return {name: self.data.at_test(name, test) for name, test in given.items()}
+        tests = {name: self.data.at_test(name, test) for name, test in given.items()}
+        for test in tests.values() if self.outcome.task == "categorical" else ():
+            if len(np.unique(self._known_at(test)["outcome"].values)) == 1:
+                raise InputError(
+                    f"There is one class in {test.names.y_eval}, so it cannot be scored. For "
+                    "instability alone, pass those rows as X_eval."
+                )
+        return tests
 
     def _check_frozen(self) -> bool:
         """Whether every model is frozen. Rows that some fit has seen cannot test it."""
@@ -229,6 +236,8 @@ class AuditRequest(Request):
             raise RefitError(
                 f"Fewer than 2 refits succeeded. The first failure was {audit.failures[0]}"
             )
+        if not is_auto(self.cv):
+            warn_of_unlike_levels(audit, selection)
         if self.precision:
             is_precise = error <= self.precision
             audit = audit.assign(precision_reached=is_precise, relative_standard_error=error)

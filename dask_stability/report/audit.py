@@ -102,8 +102,8 @@ def audit_display(audit: xr.Dataset) -> Page:
         caveats.append(wording.leak_note(design))
     if n_failed := len(audit.attrs.get("failures", ())):
         caveats.append(f"The figures leave out {wording.counted(n_failed, 'refit')} that failed.")
-    if n_failed := len(failed_folds(audit.attrs)):
-        caveats.append(f"The scores leave out {wording.counted(n_failed, 'fold')} that failed.")
+    if left_out := failed_folds(audit.attrs):
+        caveats.append(left_out)
     return Page(page.title, page.findings + caveats, [*tables, Section("", pictures=pictures)])
 
 

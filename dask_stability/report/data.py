@@ -198,9 +198,11 @@ def _observed_follow_up(audit: xr.Dataset) -> dict[str, str]:
     return facts | {"Median follow-up": f"{median_text} (reverse Kaplan-Meier{weighted})"}
 
 
-def failed_folds(attrs: Mapping[Any, Any]) -> list[str]:
-    """Those of the cross-validation and of the sites, where failures were skipped."""
-    return [*attrs.get("failed_folds", ()), *attrs.get("failed_sites", ())]
+def failed_folds(attrs: Mapping[Any, Any]) -> str:
+    """A sentence on the folds and the sites whose failures were skipped; or nothing."""
+    failed = {what: len(attrs.get(f"failed_{what}s", ())) for what in ("fold", "site")}
+    counts = [counted(count, what) for what, count in failed.items() if count]
+    return f"The scores leave out {listed(counts)} whose fit failed." if counts else ""
 
 
 def provenance(attrs: Mapping[Any, Any], extra: Mapping[str, Any]) -> list[Section]:
@@ -217,8 +219,8 @@ def provenance(attrs: Mapping[Any, Any], extra: Mapping[str, Any]) -> list[Secti
         section.text = f"{len(failures):,} refits failed and are left out of every figure."
     if len(failures) > _MOST_FAILURES:
         section.text += f" The first {_MOST_FAILURES} are listed."
-    if n_failed := len(failed_folds(attrs)):
-        section.text += f" The scores leave out {counted(n_failed, 'fold')} whose fit failed."
+    if left_out := failed_folds(attrs):
+        section.text += f" {left_out}"
     section.rows = [["Failure", without_message(text)] for text in failures[:_MOST_FAILURES]]
     section.rows += [["Warning", without_message(text)] for text in warned]
     if section.rows:

@@ -354,6 +354,8 @@ def _sites(audit: xr.Dataset, done: Mapping[str, Any]) -> Iterator[str]:
     )
     if n_small:
         yield f"{_were(n_small, 'site', 'with too few known outcomes')} left out of the pooling."
+    if n_failed := len(audit.attrs.get("failed_sites", ())):
+        yield f"{_were(n_failed, 'further site', 'whose fit failed')} not scored."
 
 
 def _resampled_rows(audit: xr.Dataset, each_done: Sequence[Mapping[str, Any]]) -> Iterator[str]:

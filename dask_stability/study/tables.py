@@ -82,8 +82,8 @@ def as_aligned(name: str, value: Any, table_name: str, table: Table) -> Table:
     if is_pandas(column) and is_pandas(table) and _is_reordering(column.index, table.index):
         raise InputError(
             f"{name} and {table_name} have the same index labels in another order, so their rows "
-            f"do not line up. Pass {name}.loc[{table_name}.index], or {name}.to_numpy() if the "
-            "positions are right."
+            "do not line up. Put them in one order with .loc, or use .to_numpy() if the positions "
+            "are right."
         )
     return column
 
@@ -98,8 +98,8 @@ def check_same_columns(name: str, table: Table, other_name: str, other: Table) -
     are_named = isinstance(table, pd.DataFrame) and isinstance(other, pd.DataFrame)
     if are_named and table.shape[1] > 1 and not table.columns.equals(other.columns):
         raise InputError(
-            f"{name} and {other_name} have other column names, or another order. Pass "
-            f"{name}[{other_name}.columns]."
+            f"{name} and {other_name} have other column names, or another order. Select "
+            "the same columns of both, in the same order."
         )
 
 

@@ -13,7 +13,7 @@ from sklearn.ensemble import RandomForestClassifier
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import accuracy_score, brier_score_loss, r2_score, roc_auc_score
-from sklearn.model_selection import KFold, ShuffleSplit, TimeSeriesSplit
+from sklearn.model_selection import KFold, ShuffleSplit, TimeSeriesSplit, cross_val_score
 from sklearn.naive_bayes import GaussianNB
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
@@ -144,6 +144,42 @@ def test_months_as_text_keep_their_order_and_may_be_shared_by_sites(form):
     assert scores["York", "r2"] == pytest.approx(r2_score(AMOUNT[here], predicted))
 
 
+@pytest.mark.parametrize("form", [pd.Categorical, pd.CategoricalIndex, pd.Series])
+def test_periods_keep_the_order_of_a_categorical(form):
+    fiscal_year = [7, 8, 9, 10, 11, 12, 1, 2]
+    months = form(pd.Categorical(np.repeat(fiscal_year, 30), fiscal_year, ordered=True))
+    found = audit(Ridge(), NUMERIC, AMOUNT, groups=months, cv=TimeSeriesSplit(3), n_refits=2)
+    assert_array_equal(found.dataset["cv_fold"][0], np.repeat([-1, 0, 1, 2], 60))
+
+
+def test_a_few_unlike_clusters_keep_out_of_bag_scores():
+    clusters = np.arange(len(X)) % 6
+    alike = audit(TREE, NUMERIC, DIED, groups=clusters)
+    unlike = audit(TREE, NUMERIC, DIED, groups=np.where(DIED, clusters // 2, clusters))
+    assert [each.scores("auc").attrs["method"] for each in (alike, unlike)] == ["folds", "oob"]
+
+
+@pytest.mark.parametrize(
+    ("model", "y", "options"),
+    [
+        (LogisticRegression(C=1e-3), DIED, {}),
+        (LogisticRegression(C=1e-3), DIED, {"prediction_method": "decision_function"}),
+        (LogisticRegression(C=1e-3), pd.qcut(AMOUNT, 3, labels=[*"xyz"]).astype(str), {}),
+        ({"light": Ridge(), "heavy": Ridge(1e4)}, AMOUNT, {}),
+    ],
+)
+def test_folds_that_differ_in_level_get_a_warning(model, y, options):
+    with pytest.warns(dst.StabilityWarning, match="differ in level"):
+        audit(model, NUMERIC, y, cv=KFold(4), n_refits=2, **options)
+
+
+def test_our_own_folds_do_justice_to_a_shrunk_model():
+    shrunk = LogisticRegression(C=1e-3)
+    within_folds = cross_val_score(shrunk, NUMERIC, DIED, cv=10, scoring="roc_auc").mean()
+    found = audit(shrunk, NUMERIC, DIED, cv=10, n_refits=2)
+    assert estimate(found, "auc") == pytest.approx(within_folds, abs=0.03)
+
+
 def test_a_splitter_that_tests_rows_again_is_averaged_and_seeded():
     splitter = ShuffleSplit(3, test_size=0.6, random_state=1)
     found = audit(LOGISTIC, cv=splitter)
@@ -264,6 +300,12 @@ def test_sites_and_other_folds_join_a_stored_run_without_new_refits(tmp_path):
         run(sites=SITE, test=(NUMERIC.to_numpy() + 1, AMOUNT.to_numpy()))
 
 
+def test_folds_that_others_have_replaced_need_not_be_finished(tmp_path):
+    audit({"light": Ridge()}, NUMERIC, AMOUNT, cv=2, store=tmp_path)
+    last = audit({"light": Ridge(), "heavy": Ridge(9)}, NUMERIC, AMOUNT, cv=3, store=tmp_path)
+    pd.testing.assert_frame_equal(dst.open_audit(tmp_path).scores("r2"), last.scores("r2"))
+
+
 def test_a_run_of_an_earlier_release_gets_folds_only_on_request(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         begin_in_format_2(patch)
@@ -272,7 +314,7 @@ def test_a_run_of_an_earlier_release_gets_folds_only_on_request(tmp_path, monkey
     assert audit(TREE, NUMERIC, store=tmp_path, cv=3).scores("auc").attrs["method"] == "folds"
 
 
-def test_a_failed_fold_is_named_or_left_out():
+def test_a_failed_fold_is_named_or_left_out(tmp_path):
     table, y = NUMERIC.to_numpy(), AMOUNT.to_numpy()
     unlucky = Probe(action="raise", trigger=y[SITE != "Hull"].sum())
     options = {"sites": SITE, "resampling": "bootstrap"}
@@ -282,6 +324,9 @@ def test_a_failed_fold_is_named_or_left_out():
         found = audit(unlucky, table, y, on_error="skip", **options)
     scores = found.scores("mse", on="sites").droplevel("score")["estimate"]
     assert scores.dropna().index.tolist() == ["Bath", "Leeds", "York", "pooled", "new site"]
+    page = report(found.dataset, tmp_path)
+    assert "leave out 1 site whose fit failed" in page["Failures and warnings"].text
+    assert "1 further site whose fit failed was not scored" in page["Methods"].text
 
 
 def test_a_small_site_is_named_and_left_out(tmp_path):
@@ -325,6 +370,11 @@ BAD_INPUT = {
     "other column names": {"test": (LATER[0].rename(columns={"a": "z"}), LATER[1])},
     "'gone', which is not a class": {"test": (LATER[0], LATER[1].replace("died", "gone"))},
     "are also in X": {"test": (X[:60], Y[:60])},
+    "60 rows of the X of test are also": {
+        "test": (X[:60].astype(dict.fromkeys("abc", "float32")), Y[:60])
+    },
+    "one class in the y of test": {"test": (LATER[0], LATER[1].replace("died", "alive"))},
+    "cv must be .* got <class": {"cv": KFold},
     r"test\['a'\] must be \(X, y\)": {"test": {"a": LATER[0]}},
     "other than": {"test": {"sites": LATER}},
     "at least 3 sites": {"sites": ROWS % 2},

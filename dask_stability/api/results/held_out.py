@@ -1,13 +1,16 @@
 """What an audit's Dataset holds of folds, sites and test sets."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
+from dask_stability.errors import warn
 from dask_stability.store.encoding import to_index
 from dask_stability.store.tensor import Selection
+from dask_stability.study.outcomes import Rankings
 from dask_stability.study.plan import Array, Candidate
 from dask_stability.study.resampling.folds import UNTESTED, into_repeats
 from dask_stability.study.study import SITES, prefix_of_test
@@ -15,11 +18,46 @@ from dask_stability.study.study import SITES, prefix_of_test
 #: Under this key and under ``SITES``, a manifest's metadata has the name of the latest such set of
 #: fits, and what that set says about itself.
 FOLDS = "folds"
+_MOST_LOST = 0.03  # of the correlation of predictions with outcomes: about 0.02 of an AUC
 
 
 def frozen_key(candidate: Candidate) -> str:
     """A key of the metadata. It is per candidate, to outlast a later call with other models."""
     return f"{candidate.key} is frozen"
+
+
+def is_superseded(set_name: str, metadata: Mapping[str, Any]) -> bool:
+    """Whether a later call's folds or sites have taken the place of this set."""
+    return any(
+        set_name.startswith(f"{role}_") and set_name != metadata[role][0]
+        for role in (FOLDS, SITES)
+        if role in metadata
+    )
+
+
+def warn_of_unlike_levels(audit: xr.Dataset, selection: Selection) -> None:
+    """Warn if the folds' fits rank the rows worse together than they would at a common level."""
+    kind = selection.manifest.study.outcome
+    if "cross_validated" not in audit or kind.has_labels or kind is Rankings:
+        return
+    fits = selection.sets[selection.manifest.metadata[FOLDS][0]]
+    predicted, outcome, folds = audit["cross_validated"], audit["outcome"], audit["cv_fold"]
+    if "classes" in audit.coords:
+        classes = audit["classes"]
+        outcome = outcome == (classes if "classes" in predicted.dims else classes[-1])
+    levels = fits.variables["predictions"].mean("point")
+    own_level = levels.isel(refit=folds.variable.copy(data=fits.refits.searchsorted(folds)))
+    pair = predicted.variable, predicted.variable - own_level
+    as_they_are, at_one_level = (
+        xr.corr(xr.DataArray(each), xr.DataArray(outcome.variable), "point") for each in pair
+    )
+    lost = (at_one_level - as_they_are).fillna(0)
+    if lost.mean({"cv_repeat", "classes"}.intersection(lost.dims)).max() > _MOST_LOST:
+        warn(
+            "The fits to these folds differ in level, and their predictions are scored together. "
+            "That understates how well the model ranks cases, and its calibration slope. Unless "
+            "the folds follow time, use cv=10 or a stratified splitter; with few clusters, cv=None."
+        )
 
 
 class HeldOut:

@@ -16,6 +16,7 @@ from dask_stability.api.results.datasets import (
     search_dataset,
     with_caveats,
 )
+from dask_stability.api.results.held_out import is_superseded
 from dask_stability.docstrings import documented
 from dask_stability.errors import InputError, StoreError, warn
 from dask_stability.reducers.sample_size.pairs import paired
@@ -74,7 +75,8 @@ def open_predictions(
         )
     if not begun or not len(selection.refits):
         raise StoreError(f"No refit in {name} has finished yet.")
-    if left_out := [each for each in tensor.sets if each not in selection.sets]:
+    current = (each for each in tensor.sets if not is_superseded(each, tensor.manifest.metadata))
+    if left_out := [each for each in current if each not in selection.sets]:
         message = f"In {name}, these sets of fits are unfinished, and so left out: {left_out}."
         warn(f"{message} Repeat the call that added them.")
     if tensor.manifest.kind == "audit":

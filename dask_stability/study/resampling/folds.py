@@ -56,6 +56,17 @@ class Folds(RowResampler):
             fold_of[repeat, order] = repeat * n_folds + np.arange(units.count) % n_folds
         return cls(fold_of[:, units.of_rows])
 
+    def imbalance(self, values: Array) -> float:
+        """How far the other folds' mean goes against a row's own value: a share of its variance.
+
+        Scoring the folds together costs about this much of the variance that a model explains.
+        """
+        if values.dtype.kind != "f":
+            values = values != np.bincount(values).argmax()
+        centred, folds = values - values.mean(), self.fold_of[0]
+        of_others = -np.bincount(folds, centred) / (len(folds) - np.bincount(folds))
+        return float(-(centred @ of_others[folds]) / (centred @ centred or 1))
+
     @property
     def key(self) -> str:
         """Equal only for the same folds."""
