@@ -9,6 +9,8 @@ import xarray as xr
 import dask_stability as dst
 from tests.helpers import ROOT
 
+pytestmark = pytest.mark.thorough
+
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 #: A ``python`` block, and the ``output`` block that may follow it. A ``py`` block is not run.
 EXAMPLE = re.compile(r"```python\n(.*?)```\s*(?:```output\n(.*?)```)?", re.S)

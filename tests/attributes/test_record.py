@@ -41,7 +41,7 @@ import dask_stability as dst
 from tests.attributes.helpers import assert_recorded, by_name, clinic, plain_loop, preparation
 from tests.helpers import Probe, audit, contents, fits, no_compute, per_task, resample
 
-pytestmark = pytest.mark.usefixtures("serial")
+pytestmark = [pytest.mark.thorough, pytest.mark.usefixtures("serial")]
 slow = pytest.mark.slow
 INFREQUENT = {"min_frequency": 3, "handle_unknown": "infrequent_if_exist"}
 

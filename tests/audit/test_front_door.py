@@ -27,7 +27,7 @@ from dask_stability.report.sections import Picture
 from tests.helpers import patients, resample
 from tests.report.pages import report, shows
 
-pytestmark = pytest.mark.usefixtures("serial")
+pytestmark = [pytest.mark.thorough, pytest.mark.usefixtures("serial")]
 N_REFITS = 12
 
 

@@ -14,7 +14,7 @@ from tests.attributes.helpers import assert_recorded, by_name, plain_loop
 from tests.cli import test_cli
 from tests.helpers import audit
 
-pytestmark = pytest.mark.usefixtures("serial")
+pytestmark = [pytest.mark.thorough, pytest.mark.usefixtures("serial")]
 run, table = test_cli.run, test_cli.table
 TABLE = "clean.csv", "--target", "größe", "--seed", 0
 AUDIT = "audit", *TABLE, "--n-bootstrap", 6, "--store", "s"

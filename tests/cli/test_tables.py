@@ -13,6 +13,8 @@ import dask_stability as dst
 from tests.cli import test_cli
 from tests.cli.test_cli import AUDIT
 
+pytestmark = pytest.mark.thorough
+
 run, table = test_cli.run, test_cli.table
 RIDGE = *AUDIT, "--model", "ridge"
 LOGISTIC = *AUDIT, "--model", "logistic"

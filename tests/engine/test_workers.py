@@ -19,6 +19,8 @@ from dask_stability.engine.pool import POOL
 from dask_stability.study import sample
 from tests.helpers import Probe, audit, fits, per_task
 
+pytestmark = pytest.mark.thorough
+
 MODEL = """
 import os
 import numpy as np

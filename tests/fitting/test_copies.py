@@ -34,7 +34,7 @@ from tests.data import leaky_calls
 from tests.helpers import Probe, audit, contents, fits, patients, risk_audit
 from tests.leaky_models import backward_selection, in_a_function, neighbours, sample, tuned
 
-pytestmark = pytest.mark.usefixtures("serial")
+pytestmark = [pytest.mark.thorough, pytest.mark.usefixtures("serial")]
 UNCHANGED = {"scale__copy": [True]}
 HALF_OF_ROWS = "half-samples of rows"
 Boosting = HistGradientBoostingClassifier

@@ -27,6 +27,8 @@ from dask_stability.study.sample import Sample
 from tests.helpers import audit
 from tests.kernels import awkward_pipelines as awkward
 
+pytestmark = pytest.mark.thorough
+
 
 def compare_tables(steps, X, points, draws):
     """Return the share of the draws that were prepared from counts, all of them rightly."""

@@ -16,6 +16,8 @@ import dask_stability as dst
 from dask_stability.report.wording import with_error
 from tests.helpers import audit, risk_audit
 
+pytestmark = pytest.mark.thorough
+
 HOSTILE = "<b>$\\oops{$"  # markup to HTML, and a syntax error to Matplotlib
 
 

@@ -19,6 +19,8 @@ from dask_stability.report.sections import Picture
 from tests.helpers import audit, risk_audit
 from tests.report.pages import report
 
+pytestmark = pytest.mark.thorough
+
 RARE = "Rare ward"
 WARDS = np.array([*[RARE] * 4, *["Five"] * 5, *np.resize(["North", "South"], 71)], object)
 X = pd.DataFrame({"age": np.random.default_rng(0).normal(size=80), "ward": WARDS})

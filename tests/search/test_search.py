@@ -32,6 +32,7 @@ def as_for_any_bootstrap(search):
     return dict.fromkeys(names, "weights are chances")
 
 
+@pytest.mark.thorough
 @parametrize_with_checks(
     [
         dst.EnsembleSearchCV(
@@ -46,6 +47,7 @@ def test_scikit_learns_checks(estimator, check):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 @parametrize_with_checks(
     [
         dst.EnsembleSearchCV(

@@ -29,7 +29,10 @@ from tests.data.released_calls import X, Y
 from tests.data.released_secrets import Remote, on_columns, unchanged, with_keywords
 from tests.helpers import audit
 
-pytestmark = pytest.mark.filterwarnings("ignore:slow reply", "ignore:.*refits failed")
+pytestmark = [
+    pytest.mark.thorough,
+    pytest.mark.filterwarnings("ignore:slow reply", "ignore:.*refits failed"),
+]
 
 SECRETS = {
     "text": "HUSH",

@@ -27,7 +27,7 @@ from dask_stability.store import tensor
 from dask_stability.study.fingerprint import describe_data
 from tests.helpers import Probe, audit, contents, fits, per_task, task_names
 
-pytestmark = pytest.mark.usefixtures("serial")
+pytestmark = [pytest.mark.thorough, pytest.mark.usefixtures("serial")]
 
 
 @pytest.fixture
