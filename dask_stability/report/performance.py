@@ -172,9 +172,13 @@ def _fewest_refits(audit: xr.Dataset, scores: xr.Dataset) -> str:
 
 
 def _about_classes(audit: xr.Dataset, scores: xr.Dataset) -> str:
-    outcome = study_of(audit).outcome
+    study = study_of(audit)
+    outcome = study.outcome
     if outcome.is_censored:
-        return "All scores are at the horizon: a C compares only events by then with other cases."
+        note = "All scores are at the horizon: a C compares only events by then with other cases."
+        if study.competing:
+            note += " A competing event counts as a known absence of the event, not as censoring."
+        return note
     if outcome.has_risks and "classes" in scores.coords:
         return f"Risks are those of the class {scores['classes'].item()}."
     return "The Brier score is summed over all classes." * outcome.has_risks

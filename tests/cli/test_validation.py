@@ -317,6 +317,12 @@ def test_zero_may_compete_and_each_cause_is_counted(run):
     assert (facts["Event"], facts["Counted as censored"]) == ("fate = 2", "fate = 1")
 
 
+def test_the_printed_scores_say_that_events_compete(run):
+    save(a=followed())
+    _, printed, _ = run("audit", *TIMED, *QUICK, "--horizon", 4, "--event", 1)
+    assert "A competing event counts as a known absence" in " ".join(printed.split())
+
+
 def test_a_forgotten_censoring_gets_the_option_that_names_it(run):
     save(a=followed(("censored", "dead", "lost")))
     with pytest.warns(StabilityWarning) as caught:
