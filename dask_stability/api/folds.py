@@ -141,6 +141,8 @@ class Splitting:
         return Folds(into_repeats(tested, self.units.n_rows), training)
 
     def _checked(self, fold: int, split: Split) -> Split:
+        if not (isinstance(split, tuple | list | np.ndarray) and len(split) == 2):
+            raise InputError(f"{_FORMS}; got {shortened(repr(split))} as fold {fold}.")
         train, test = sides = [np.asarray(side) for side in split]
         for rows in sides:
             are_positions = rows.ndim == 1 and rows.size and rows.dtype.kind in "iu"

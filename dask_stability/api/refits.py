@@ -37,8 +37,10 @@ from dask_stability.fitting.checks import ends_frozen, frozen_refusal
 from dask_stability.fitting.job import FitSet, Job
 from dask_stability.fitting.refit import Refit
 from dask_stability.reducers.instability.summary import instability
+from dask_stability.reducers.out_of_bag import shrinks_unevenly
 from dask_stability.store.backends import Backend
 from dask_stability.store.manifest import FORMAT_VERSION, Manifest
+from dask_stability.store.tensor import Selection
 from dask_stability.study.fingerprint import describe, describe_data, digest
 from dask_stability.study.plan import KnownArray
 from dask_stability.study.resampling import AUTO, BOOTSTRAP, CHOICES, GIVEN
@@ -77,6 +79,20 @@ def _relative_error(audit: xr.Dataset) -> float:
         figures[error] / figures[value].where(figures[value] > 0, 1) for value, error in _PAIRS
     ]
     return max(float(ratio.max()) for ratio in ratios)
+
+
+def _needs_folds(selection: Selection) -> bool:
+    """Whether folds would score these models better than their refits can."""
+    study = selection.manifest.study
+    if not (study.design.scheme.is_subsample or does_memorise(selection)):
+        return False
+    # A refit's calibration slope can be put in the original's unit, but not that of pooled folds.
+    return not shrinks_unevenly(
+        selection.sources["bootstrap"],
+        selection.sources["original"],
+        has_grid=selection.manifest.layout.has_grid,
+        has_classes=study.outcome.has_risks,
+    )
 
 
 def _check_same_strata(plan: Plan, backend: Backend) -> None:
@@ -217,16 +233,15 @@ class AuditRequest(Request):
 
         # A run of an earlier release keeps its scores, and may well be read-only.
         is_old = any(entry.format_version < FORMAT_VERSION for entry in manifest.entries)
-        may_add_folds = FOLDS in further and not (is_auto(self.cv) and is_old)
-        needs_folds = not is_auto(self.cv) or manifest.study.design.scheme.is_subsample
+        may_add_folds = FOLDS in further and is_auto(self.cv) and not is_old
         for role in further:
-            if role == SITES or (may_add_folds and needs_folds):
+            if role == SITES or not is_auto(self.cv):
                 include(role)
         while True:
             selection = run.complete(size)
-            if may_add_folds and not needs_folds and (needs_folds := does_memorise(selection)):
+            if may_add_folds and _needs_folds(selection):
                 include(FOLDS)
-                selection = run.complete(size)
+                selection, may_add_folds = run.complete(size), False
             audit = audit_dataset(selection, self.data.index, self.out_of_bag)
             error = _relative_error(audit) if self.precision else np.inf
             if not self.precision or error <= self.precision or size == most:

@@ -1,7 +1,7 @@
-"""Tell whether a model memorises its training rows.
+"""Tell from its first refits whether a model memorises its training rows, or shrinks unevenly.
 
-Such a model moves at a training row mostly because that row comes and goes, which another training
-sample would not do to a new case.
+A model that memorises moves at a training row mostly because that row comes and goes, which another
+training sample would not do to a new case.
 """
 
 from collections.abc import Sequence
@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from dask_stability.reducers.validation.corrections import are_unlike
 from dask_stability.study.plan import Array
 
 #: A row's *pull* is the squared shift in its prediction when it is drawn. Beyond this share of the
@@ -48,6 +49,24 @@ def memorises(
                 pull = pull if is_lone.mean() > _MOST_LONE_SHARE else pull[~is_lone]
             if pull.sum() > _MOST_OWN_ROW_SHARE * variance.sum():
                 return True
+    return False
+
+
+def shrinks_unevenly(refits: Any, original: Any, *, has_grid: bool, has_classes: bool) -> bool:
+    """Whether any candidate's refits are shrunk unlike its original, as under a tuned penalty.
+
+    The arguments are like those of `memorises`.
+    """
+    if refits.shape[has_grid] < _LEAST_REFITS or refits.dtype.kind != "f":
+        return False
+    original = np.expand_dims(original[:], int(has_grid))  # as a run of one refit
+    for candidate in np.ndindex(*refits.shape[:has_grid]):
+        values = np.concatenate([_sample(each, candidate) for each in (original, refits)])
+        gaps = (values - values[:, :1]).reshape(*values.shape[:2], -1)  # exactly 0 for a constant
+        variance = gaps.var(axis=1).sum(axis=1, keepdims=True) if has_classes else gaps.var(axis=1)
+        spread = np.sqrt(variance) + np.finfo(np.float32).tiny  # so that two constants are alike
+        if are_unlike(spread[1:] / spread[0]).any():
+            return True
     return False
 
 

@@ -9,9 +9,10 @@ from scipy.special import expit, logit
 from scipy.stats import t
 from sklearn.base import clone
 from sklearn.compose import make_column_transformer
+from sklearn.dummy import DummyRegressor
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.frozen import FrozenEstimator
-from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.linear_model import LogisticRegression, Ridge, RidgeCV
 from sklearn.metrics import accuracy_score, brier_score_loss, r2_score, roc_auc_score
 from sklearn.model_selection import KFold, ShuffleSplit, TimeSeriesSplit, cross_val_score
 from sklearn.naive_bayes import GaussianNB
@@ -93,6 +94,17 @@ def test_folds_are_added_only_where_they_are_needed_and_wanted(tmp_path):
     assert not (tmp_path / "sets").exists()
     one_event = np.arange(len(X)) == 0  # which some fold would have to do without
     assert "cv_fold" not in audit(GaussianNB(), NUMERIC, one_event, resampling="halves").dataset
+
+
+def test_a_penalty_that_is_tuned_to_noise_keeps_out_of_bag_scores():
+    """Some refits are all but constant and others are not, so their pooled slope is nobody's."""
+    tuned, noise = RidgeCV(np.logspace(-2, 7, 20)), AMOUNT - X["a"]
+
+    def method(models, y):
+        return audit(models, NUMERIC, y, resampling="halves").scores().attrs["method"]
+
+    assert method(tuned, noise) == method({"plain": Ridge(), "tuned": tuned}, noise) == "oob"
+    assert method({"constant": DummyRegressor(), "tuned": tuned}, AMOUNT) == "folds"
 
 
 def test_folds_change_no_refit_and_both_doors_have_them():

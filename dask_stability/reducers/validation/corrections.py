@@ -63,6 +63,12 @@ def are_wild(scores: Array, comparable: Array) -> Array:
     return np.asarray((spread > _WILD * usual) & (usual > _TIED * spread))
 
 
+def are_unlike(relative_spreads: Array) -> Array:
+    """Whether many refits are shrunk far more, or far less, than the original."""
+    low, high = _quantiles(relative_spreads, _TAIL, 1 - _TAIL)
+    return np.asarray((low < 1 / _UNLIKE) | (high > _UNLIKE))
+
+
 def deviation(scores: Array, is_wild: Array) -> Array:
     """The standard deviation, or for wild scores that which their central range implies."""
     return np.where(is_wild, central_spread(scores), moments(scores)[1])
@@ -125,8 +131,7 @@ class Evidence:
         """The ratios whose mean is decided by a few refits, or is not in the original's unit."""
         comparable = self.in_unit(self.unit_for(method), where=self.is_ratio)
         is_wild = are_wild(self.averaged(method), comparable.averaged(method))
-        low, high = _quantiles(self.unit_by_spread, _TAIL, 1 - _TAIL)
-        return np.asarray(self.is_ratio & (is_wild | (low < 1 / _UNLIKE) | (high > _UNLIKE)))
+        return np.asarray(self.is_ratio & (is_wild | are_unlike(self.unit_by_spread)))
 
     def in_unit(self, unit: Array, *, where: Array) -> "Evidence":
         """With some scores as they would be if each refit were shrunk as much as the original.
