@@ -306,7 +306,7 @@ def _row_keys(first: Table, second: Table) -> Array:
     """
     if sparse.issparse(first) or sparse.issparse(second):
         return np.concatenate([_sparse_keys(first), _sparse_keys(second)])
-    both = pd.concat([_as_frame(first), _as_frame(second)], ignore_index=True)
+    both = pd.concat([_as_frame(first), _as_frame(second)], ignore_index=True).infer_objects()
     with np.errstate(over="ignore"):
         return _hashed(both.astype(dict.fromkeys(both.select_dtypes("floating"), np.float32)))
 

@@ -117,7 +117,7 @@ class Splitting:
     def _splits(self, cv: Any) -> Iterator[Split]:
         """scikit-learn's splitters split whole clusters. Others get the user's own tables."""
         data, outcome = self.data, self.outcome
-        if isinstance(cv, str | type) or not (hasattr(cv, "split") or isinstance(cv, Iterable)):
+        if isinstance(cv, str | bytes | type) or not (hasattr(cv, "split") or np.iterable(cv)):
             raise InputError(f"{_FORMS}; got {shortened(repr(cv))}.")
         if not hasattr(cv, "split"):
             return iter(cv)

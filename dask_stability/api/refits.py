@@ -21,7 +21,7 @@ from dask_stability.api.results.datasets import (
     does_memorise,
     with_caveats,
 )
-from dask_stability.api.results.held_out import FOLDS, frozen_key, warn_of_unlike_levels
+from dask_stability.api.results.held_out import FOLDS, WITHDRAWN, differ_in_level, frozen_key
 from dask_stability.engine import Run, check_room, progress_line
 from dask_stability.engine.tasks import Made
 from dask_stability.errors import (
@@ -82,17 +82,33 @@ def _relative_error(audit: xr.Dataset) -> float:
 
 
 def _needs_folds(selection: Selection) -> bool:
-    """Whether folds would score these models better than their refits can."""
-    study = selection.manifest.study
-    if not (study.design.scheme.is_subsample or does_memorise(selection)):
-        return False
+    """Whether these models' refits would have to score them out of bag, and so too low."""
+    return selection.manifest.study.design.scheme.is_subsample or does_memorise(selection)
+
+
+def _include(run: Run, role: str, fit_set: FitSet) -> None:
+    run.include(fit_set)
+    run.tensor.manifest.metadata |= {role: [fit_set.name, fit_set.about]}
+
+
+def _with_folds_if_they_suit(run: Run, folds: FitSet, selection: Selection, size: int) -> Selection:
+    """Add folds, unless their predictions, which are scored together, would misjudge a model."""
+    manifest = run.tensor.manifest
     # A refit's calibration slope can be put in the original's unit, but not that of pooled folds.
-    return not shrinks_unevenly(
+    if not shrinks_unevenly(
         selection.sources["bootstrap"],
         selection.sources["original"],
-        has_grid=selection.manifest.layout.has_grid,
-        has_classes=study.outcome.has_risks,
-    )
+        has_grid=manifest.layout.has_grid,
+        has_classes=manifest.study.outcome.has_risks,
+    ):
+        _include(run, FOLDS, folds)
+        selection = run.complete(size)
+        if not differ_in_level(audit_dataset(selection), selection):
+            return selection
+    # An earlier call, with fewer refits or other models, may have accepted these folds.
+    if folds.name in manifest.metadata.get(FOLDS, ()):
+        manifest.metadata |= {FOLDS: WITHDRAWN}
+    return run.complete(size)
 
 
 def _check_same_strata(plan: Plan, backend: Backend) -> None:
@@ -226,22 +242,17 @@ class AuditRequest(Request):
         """Refit until all are done, or ``precision`` is reached. A trial has ``made`` some."""
         run.ledger.made, most = made, run.job.main.size
         size, manifest = min(_FIRST_LOOK, most) if self.precision else most, run.tensor.manifest
-
-        def include(role: str) -> None:
-            run.include(fit_set := further[role])
-            manifest.metadata = manifest.metadata | {role: [fit_set.name, fit_set.about]}
-
         # A run of an earlier release keeps its scores, and may well be read-only.
         is_old = any(entry.format_version < FORMAT_VERSION for entry in manifest.entries)
         may_add_folds = FOLDS in further and is_auto(self.cv) and not is_old
-        for role in further:
+        for role, fit_set in further.items():
             if role == SITES or not is_auto(self.cv):
-                include(role)
+                _include(run, role, fit_set)
         while True:
             selection = run.complete(size)
             if may_add_folds and _needs_folds(selection):
-                include(FOLDS)
-                selection, may_add_folds = run.complete(size), False
+                selection = _with_folds_if_they_suit(run, further[FOLDS], selection, size)
+                may_add_folds = False
             audit = audit_dataset(selection, self.data.index, self.out_of_bag)
             error = _relative_error(audit) if self.precision else np.inf
             if not self.precision or error <= self.precision or size == most:
@@ -251,8 +262,12 @@ class AuditRequest(Request):
             raise RefitError(
                 f"Fewer than 2 refits succeeded. The first failure was {audit.failures[0]}"
             )
-        if not is_auto(self.cv):
-            warn_of_unlike_levels(audit, selection)
+        if not is_auto(self.cv) and differ_in_level(audit, selection):
+            warn(
+                "The fits to these folds differ in level, and their predictions are scored "
+                "together. That understates how well the model ranks cases, and its calibration "
+                "slope. Unless the folds follow time, use cv='auto' or a stratified splitter."
+            )
         if self.precision:
             is_precise = error <= self.precision
             audit = audit.assign(precision_reached=is_precise, relative_standard_error=error)

@@ -18,7 +18,7 @@ from dask_stability.study.plan import Array
 _MOST_LEVELS = 20
 _MOST_GROUP_SUMS = 25_000_000  # that one task holds
 #: A calibration curve has four coefficients; with less than this, it only traces single rows.
-LEAST_SCORED_ROWS, _LEAST_OF_EACH_OUTCOME = 20, 5
+LEAST_SCORED_ROWS, LEAST_OF_EACH_OUTCOME = 20, 5
 
 
 @dataclass(frozen=True)
@@ -143,9 +143,9 @@ def shortfall(n_known: int, n_events: int | None) -> str:
     found, least = f"{n_known} row(s) with a known outcome", f"{LEAST_SCORED_ROWS} rows"
     is_enough = n_known >= LEAST_SCORED_ROWS
     if n_events is not None:
-        is_enough &= min(n_events, n_known - n_events) >= _LEAST_OF_EACH_OUTCOME
+        is_enough &= min(n_events, n_known - n_events) >= LEAST_OF_EACH_OUTCOME
         found += f" and {n_events} event(s)"
-        least += f", {_LEAST_OF_EACH_OUTCOME} with the event and {_LEAST_OF_EACH_OUTCOME} without"
+        least += f", {LEAST_OF_EACH_OUTCOME} with the event and {LEAST_OF_EACH_OUTCOME} without"
     return "" if is_enough else f"{found}. That needs at least {least}"
 
 

@@ -9,7 +9,7 @@ from scipy.special import expit, logit
 from scipy.stats import t
 from sklearn.base import clone
 from sklearn.compose import make_column_transformer
-from sklearn.dummy import DummyRegressor
+from sklearn.dummy import DummyClassifier, DummyRegressor
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression, Ridge, RidgeCV
@@ -105,6 +105,40 @@ def test_a_penalty_that_is_tuned_to_noise_keeps_out_of_bag_scores():
 
     assert method(tuned, noise) == method({"plain": Ridge(), "tuned": tuned}, noise) == "oob"
     assert method({"constant": DummyRegressor(), "tuned": tuned}, AMOUNT) == "folds"
+
+
+def test_automatic_folds_that_differ_in_level_give_way_to_out_of_bag_scores(tmp_path):
+    """One event more or less in a fold moves this model's risks more than the predictors do."""
+    shrunk, options = LogisticRegression(C=1e-5), {"resampling": "halves", "n_refits": 40}
+    found = audit(shrunk, NUMERIC[:205], DIED[:205], store=tmp_path, **options)
+    fresh_X, fresh_y = cohort(3, 5000)
+    fresh_risks = shrunk.fit(NUMERIC[:205], DIED[:205]).predict_proba(fresh_X[[*"abc"]])[:, 1]
+    truth = roc_auc_score(fresh_y == "died", fresh_risks)
+    assert found.scores("auc").attrs["method"] == "oob"
+    assert estimate(found, "auc") == pytest.approx(truth, abs=0.06)
+    pd.testing.assert_frame_equal(dst.open_audit(tmp_path).scores("auc"), found.scores("auc"))
+    with_baseline = audit({"tree": TREE, "constant": DummyClassifier()}, NUMERIC[:45], DIED[:45])
+    assert with_baseline.scores("auc").attrs["method"] == "folds"
+
+
+def test_a_store_gives_up_folds_that_more_refits_show_not_to_suit(tmp_path):
+    tuned, noise = RidgeCV(np.logspace(-2, 7, 20)), AMOUNT - X["a"]
+    for n_refits, method in (5, "folds"), (12, "oob"):
+        found = audit(tuned, NUMERIC, noise, resampling="halves", n_refits=n_refits, store=tmp_path)
+        assert found.scores("r2").attrs["method"] == method
+        pd.testing.assert_frame_equal(dst.open_audit(tmp_path).scores("r2"), found.scores("r2"))
+
+
+@pytest.mark.parametrize("n_events", [4, 5])
+def test_under_five_events_give_a_score_with_no_interval(n_events, tmp_path):
+    (X_later, died), kept = LATER, ~DIED | (np.cumsum(DIED) <= n_events)
+    few = (died == "alive") | ((died == "died").cumsum() <= n_events)
+    found = audit(LOGISTIC, X[kept], Y[kept], event="died", cv=3, test=(X_later[few], died[few]))
+    for scores in found.scores("auc"), found.scores("auc", on="test"):
+        assert scores["estimate"].notna().all()
+        assert scores[["lower", "upper"]].isna().all(axis=None) == (n_events < 5)
+    assert "nan" not in repr(found).lower().split()
+    found.report(tmp_path / "report.html")
 
 
 def test_folds_change_no_refit_and_both_doors_have_them():
@@ -385,6 +419,11 @@ BAD_INPUT = {
     "60 rows of the X of test are also": {
         "test": (X[:60].astype(dict.fromkeys("abc", "float32")), Y[:60])
     },
+    "50 rows of the X of test are also": {
+        "X": X.astype(object),
+        "test": (X[:50].astype(dict.fromkeys("abc", "float32")), Y[:50]),
+    },
+    r"cv must be .* got array\(5": {"cv": np.array(5)},
     "one class in the y of test": {"test": (LATER[0], LATER[1].replace("died", "alive"))},
     "cv must be .* got <class": {"cv": KFold},
     r"test\['a'\] must be \(X, y\)": {"test": {"a": LATER[0]}},

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from dask_stability.errors import warn
 from dask_stability.store.encoding import to_index
 from dask_stability.store.tensor import Selection
 from dask_stability.study.outcomes import Rankings
@@ -18,6 +17,7 @@ from dask_stability.study.study import SITES, prefix_of_test
 #: Under this key and under ``SITES``, a manifest's metadata has the name of the latest such set of
 #: fits, and what that set says about itself.
 FOLDS = "folds"
+WITHDRAWN = ["", ""]  # in their place, if the latest folds turned out not to suit the models
 _MOST_LOST = 0.03  # of the correlation of predictions with outcomes: about 0.02 of an AUC
 
 
@@ -35,29 +35,27 @@ def is_superseded(set_name: str, metadata: Mapping[str, Any]) -> bool:
     )
 
 
-def warn_of_unlike_levels(audit: xr.Dataset, selection: Selection) -> None:
-    """Warn if the folds' fits rank the rows worse together than they would at a common level."""
+def differ_in_level(audit: xr.Dataset, selection: Selection) -> bool:
+    """Whether the folds' fits rank the rows worse together than they would at a common level."""
     kind = selection.manifest.study.outcome
     if "cross_validated" not in audit or kind.has_labels or kind is Rankings:
-        return
+        return False
     fits = selection.sets[selection.manifest.metadata[FOLDS][0]]
     predicted, outcome, folds = audit["cross_validated"], audit["outcome"], audit["cv_fold"]
     if "classes" in audit.coords:
         classes = audit["classes"]
         outcome = outcome == (classes if "classes" in predicted.dims else classes[-1])
-    levels = fits.variables["predictions"].mean("point")
+    by_fold = fits.variables["predictions"]
+    levels = by_fold.mean("point")
     own_level = levels.isel(refit=folds.variable.copy(data=fits.refits.searchsorted(folds)))
     pair = predicted.variable, predicted.variable - own_level
     as_they_are, at_one_level = (
         xr.corr(xr.DataArray(each), xr.DataArray(outcome.variable), "point") for each in pair
     )
-    lost = (at_one_level - as_they_are).fillna(0)
-    if lost.mean({"cv_repeat", "classes"}.intersection(lost.dims)).max() > _MOST_LOST:
-        warn(
-            "The fits to these folds differ in level, and their predictions are scored together. "
-            "That understates how well the model ranks cases, and its calibration slope. Unless "
-            "the folds follow time, use cv=10 or a stratified splitter; with few clusters, cv=None."
-        )
+    # A model that predicts one value for all has no ranking to lose.
+    does_rank = (by_fold.max("point") > by_fold.min("point")).any("refit")
+    lost = (at_one_level - as_they_are).where(does_rank).fillna(0)
+    return bool(lost.mean({"cv_repeat", "classes"}.intersection(lost.dims)).max() > _MOST_LOST)
 
 
 class HeldOut:

@@ -19,7 +19,11 @@ from dask_stability.metrics.table import Score, amended, measured
 from dask_stability.reducers import views
 from dask_stability.reducers.averages import quantiles
 from dask_stability.reducers.bands import map_refits, require
-from dask_stability.reducers.subgroups import by_subgroup, check_enough_for_a_curve
+from dask_stability.reducers.subgroups import (
+    LEAST_OF_EACH_OUTCOME,
+    by_subgroup,
+    check_enough_for_a_curve,
+)
 from dask_stability.reducers.validation.corrections import (
     are_wild,
     central_spread,
@@ -38,8 +42,9 @@ N_DRAWS = _N_BLOCKS * _DRAWS_PER_BLOCK
 #: A row that a fold tests has trained the other folds, so their errors go together. That adds
 #: nothing to a score's variance if the model is steady, and doubles it if the model fits noise.
 FOLDS_ALLOWANCE = 1.5
-#: Along the dimension ``of``: the scores on all rows, the number of units, then each resample's.
-_ESTIMATE, _N_UNITS, _FIRST_DRAW = 0, 1, 2
+#: Along the dimension ``of``: the scores on all rows, the number of units, whether there are too
+#: few events for an interval, then each resample's scores.
+_ESTIMATE, _N_UNITS, _HAS_TOO_FEW, _FIRST_DRAW = range(4)
 _NO_FOLDS = "method='folds' needs folds, and this audit has none. Run it with cv=10."
 
 
@@ -78,6 +83,7 @@ class Resampled:
     by_repeat: Array
     by_draw: Array  # the mean over repeats; for a score with a ``distance``, that from all rows
     n_clusters: float | None  # unless rows were resampled
+    has_too_few_events: Array  # by model and score
     are_folds: bool
 
     @classmethod
@@ -88,7 +94,14 @@ class Resampled:
         draws = np.concatenate(np.moveaxis(found[..., _FIRST_DRAW:, :], -4, 0), axis=-2)
         by_repeat, n_units = found[..., 0, :, _ESTIMATE, :], found[..., _N_UNITS, :].max()
         by_draw = moments(draws.swapaxes(-2, -3))[0]
-        return cls(scores, by_repeat, by_draw, n_units if has_clusters else None, are_folds)
+        return cls(
+            scores=scores,
+            by_repeat=by_repeat,
+            by_draw=by_draw,
+            n_clusters=n_units if has_clusters else None,
+            has_too_few_events=found[..., 0, 0, _HAS_TOO_FEW, :] == 1,
+            are_folds=are_folds,
+        )
 
     def by_place(self, name: str) -> Array:
         """A property of each score, for each of its numbers."""
@@ -139,6 +152,7 @@ class Resampled:
 
     def _margin(self, level: float, transform: Any, distance: Array) -> Array:
         margin = critical_value(level, self.n_clusters) * np.sqrt(self.variance(transform))
+        margin = np.where(self.has_too_few_events, np.nan, margin)
         return np.where(self.by_place("needs_all_rows") & ~np.isnan(margin), distance, margin)
 
 
@@ -241,7 +255,8 @@ class HeldOutScores:
         numbers, n_units = numbers[is_usable[is_counted]], len(distinct)
         sample = Subset.of_all(whole.rows(is_usable))
         estimate = measured(self.scores, sample)
-        found = [estimate, np.full(len(estimate), len(np.unique(numbers)))]
+        facts = len(np.unique(numbers)), _has_too_few_events(whole)
+        found = [estimate, *(np.full(len(estimate), fact) for fact in facts)]
         random = np.random.default_rng(int(block))
         for _ in range(_DRAWS_PER_BLOCK):
             copies = np.bincount(random.integers(max(n_units, 1), size=n_units), minlength=n_units)
@@ -267,6 +282,14 @@ class HeldOutScores:
         if self.reference is None:
             return figures
         return *figures, *found.differences(self.level, dims.index("candidate"), self.reference)
+
+
+def _has_too_few_events(rows: Scored) -> bool:
+    """Or too few non-events. Resamples of one or two cannot show how such cases vary."""
+    if rows.meaning.event is None:
+        return False
+    happened = rows.happened[rows.weights > 0]
+    return bool(min(happened.sum(), len(happened) - happened.sum()) < LEAST_OF_EACH_OUTCOME)
 
 
 def within_any_cluster(part: xr.Dataset) -> xr.Dataset:
