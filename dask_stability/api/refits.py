@@ -94,6 +94,9 @@ def _include(run: Run, role: str, fit_set: FitSet) -> None:
 def _with_folds_if_they_suit(run: Run, folds: FitSet, selection: Selection, size: int) -> Selection:
     """Add folds, unless their predictions, which are scored together, would misjudge a model."""
     manifest = run.tensor.manifest
+    has_other_models = len(selection.entries) < len(manifest.entries)
+    if has_other_models and manifest.metadata.get(FOLDS) == WITHDRAWN:
+        return selection  # the store would open with folds for the models that they do not suit
     # A refit's calibration slope can be put in the original's unit, but not that of pooled folds.
     if not shrinks_unevenly(
         selection.sources["bootstrap"],
@@ -105,10 +108,8 @@ def _with_folds_if_they_suit(run: Run, folds: FitSet, selection: Selection, size
         selection = run.complete(size)
         if not differ_in_level(audit_dataset(selection), selection):
             return selection
-    # An earlier call, with fewer refits or other models, may have accepted these folds.
-    if folds.name in manifest.metadata.get(FOLDS, ()):
-        manifest.metadata |= {FOLDS: WITHDRAWN}
-    return run.complete(size)
+    manifest.metadata |= {FOLDS: WITHDRAWN}  # an earlier call's too
+    return run.complete(size)  # which saves that
 
 
 def _check_same_strata(plan: Plan, backend: Backend) -> None:

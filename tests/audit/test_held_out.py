@@ -9,7 +9,7 @@ from scipy.special import expit, logit
 from scipy.stats import t
 from sklearn.base import clone
 from sklearn.compose import make_column_transformer
-from sklearn.dummy import DummyClassifier, DummyRegressor
+from sklearn.dummy import DummyClassifier
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression, Ridge, RidgeCV
@@ -104,21 +104,38 @@ def test_a_penalty_that_is_tuned_to_noise_keeps_out_of_bag_scores():
         return audit(models, NUMERIC, y, resampling="halves").scores().attrs["method"]
 
     assert method(tuned, noise) == method({"plain": Ridge(), "tuned": tuned}, noise) == "oob"
-    assert method({"constant": DummyRegressor(), "tuned": tuned}, AMOUNT) == "folds"
+    assert method(tuned, AMOUNT) == "folds"
 
 
-def test_automatic_folds_that_differ_in_level_give_way_to_out_of_bag_scores(tmp_path):
+@pytest.mark.parametrize("method", ["auto", lambda model, X: model.decision_function(X)])
+def test_automatic_folds_that_differ_in_level_give_way_to_out_of_bag_scores(method, tmp_path):
     """One event more or less in a fold moves this model's risks more than the predictors do."""
     shrunk, options = LogisticRegression(C=1e-5), {"resampling": "halves", "n_refits": 40}
-    found = audit(shrunk, NUMERIC[:205], DIED[:205], store=tmp_path, **options)
+    found = audit(
+        shrunk, NUMERIC[:205], DIED[:205], prediction_method=method, store=tmp_path, **options
+    )
     fresh_X, fresh_y = cohort(3, 5000)
     fresh_risks = shrunk.fit(NUMERIC[:205], DIED[:205]).predict_proba(fresh_X[[*"abc"]])[:, 1]
     truth = roc_auc_score(fresh_y == "died", fresh_risks)
     assert found.scores("auc").attrs["method"] == "oob"
     assert estimate(found, "auc") == pytest.approx(truth, abs=0.06)
     pd.testing.assert_frame_equal(dst.open_audit(tmp_path).scores("auc"), found.scores("auc"))
-    with_baseline = audit({"tree": TREE, "constant": DummyClassifier()}, NUMERIC[:45], DIED[:45])
-    assert with_baseline.scores("auc").attrs["method"] == "folds"
+
+
+@pytest.mark.parametrize("strategy", ["prior", "most_frequent"])
+def test_a_constant_baseline_has_an_auc_of_a_half_with_rare_events(strategy):
+    kept = ~DIED | (np.cumsum(DIED) <= 15)  # so that half of the folds have one event more
+    models = {"constant": DummyClassifier(strategy=strategy), "tree": TREE}
+    scores = audit(models, NUMERIC[kept], DIED[kept]).scores("auc")
+    assert scores["estimate"].iloc[0] == pytest.approx(0.5)
+
+
+def test_a_call_with_fewer_models_does_not_bring_back_folds_for_the_others(tmp_path):
+    models = {"tree": TREE, "shrunk": LogisticRegression(C=1e-5)}
+    both = audit(models, NUMERIC[:205], DIED[:205], store=tmp_path).scores("auc")
+    audit({"tree": TREE}, NUMERIC[:205], DIED[:205], store=tmp_path)
+    assert both.attrs["method"] == "oob"
+    pd.testing.assert_frame_equal(dst.open_audit(tmp_path).scores("auc"), both)
 
 
 def test_a_store_gives_up_folds_that_more_refits_show_not_to_suit(tmp_path):

@@ -19,6 +19,7 @@ from dask_stability.study.study import SITES, prefix_of_test
 FOLDS = "folds"
 WITHDRAWN = ["", ""]  # in their place, if the latest folds turned out not to suit the models
 _MOST_LOST = 0.03  # of the correlation of predictions with outcomes: about 0.02 of an AUC
+_SPREAD_OF_EVEN_CLASSES = 0.5  # the standard deviation of an outcome that half of the rows have
 
 
 def frozen_key(candidate: Candidate) -> str:
@@ -38,24 +39,35 @@ def is_superseded(set_name: str, metadata: Mapping[str, Any]) -> bool:
 def differ_in_level(audit: xr.Dataset, selection: Selection) -> bool:
     """Whether the folds' fits rank the rows worse together than they would at a common level."""
     kind = selection.manifest.study.outcome
-    if "cross_validated" not in audit or kind.has_labels or kind is Rankings:
+    if "cross_validated" not in audit or kind.has_labels:
         return False
     fits = selection.sets[selection.manifest.metadata[FOLDS][0]]
     predicted, outcome, folds = audit["cross_validated"], audit["outcome"], audit["cv_fold"]
-    if "classes" in audit.coords:
+    if has_classes := "classes" in audit.coords:
         classes = audit["classes"]
-        outcome = outcome == (classes if "classes" in predicted.dims else classes[-1])
+        is_of_each_class = "classes" in predicted.dims or kind is Rankings
+        outcome = outcome == (classes if is_of_each_class else classes[-1])
     by_fold = fits.variables["predictions"]
-    levels = by_fold.mean("point")
-    own_level = levels.isel(refit=folds.variable.copy(data=fits.refits.searchsorted(folds)))
-    pair = predicted.variable, predicted.variable - own_level
-    as_they_are, at_one_level = (
-        xr.corr(xr.DataArray(each), xr.DataArray(outcome.variable), "point") for each in pair
-    )
-    # A model that predicts one value for all has no ranking to lose.
-    does_rank = (by_fold.max("point") > by_fold.min("point")).any("refit")
-    lost = (at_one_level - as_they_are).where(does_rank).fillna(0)
-    return bool(lost.mean({"cv_repeat", "classes"}.intersection(lost.dims)).max() > _MOST_LOST)
+    own_fit = folds.variable.copy(data=fits.refits.searchsorted(folds))
+    own_level = by_fold.mean("point").isel(refit=own_fit)
+    as_they_are = _correlation(predicted.variable, outcome.variable)
+    at_one_level = _correlation(predicted.variable - own_level, outcome.variable)
+    does_rank = (by_fold.max("point") > by_fold.min("point")).any("refit")  # beyond rounding
+    lost = at_one_level.where(does_rank, 0) - as_they_are
+    if has_classes:  # the rarer a class, the more AUC a given correlation is worth
+        spread = outcome.variable.std("point")
+        lost = lost * _SPREAD_OF_EVEN_CLASSES / spread.where(spread > 0)
+    if kind is Rankings:  # which class they rise with is said only when they are scored
+        lost = abs(lost)
+    lost = lost.fillna(0).mean({"cv_repeat", "classes"}.intersection(lost.dims))
+    return bool(lost.max() > _MOST_LOST)
+
+
+def _correlation(first: xr.Variable, second: xr.Variable) -> xr.DataArray:
+    """Over the points; NaN if either is constant."""
+    spreads = first.std("point") * second.std("point")
+    covariance = xr.cov(xr.DataArray(first), xr.DataArray(second), "point", ddof=0)
+    return covariance / spreads.where(spreads > 0)
 
 
 class HeldOut:

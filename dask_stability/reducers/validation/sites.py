@@ -125,9 +125,12 @@ def _at_one_horizon(wanted: HeldOutScores, audit: xr.Dataset) -> xr.Dataset:
             has_clusters[str(code)] = "resampled_cluster" in part.variables
     if len(gathered) < LEAST_SITES:
         small = [label for label, part in zip(labels.tolist(), parts, strict=True) if part is None]
+        when = f" by the horizon {audit['horizon'].item():g}" if "horizon" in audit.coords else ""
         raise InputError(
             f"Pooling needs at least {LEAST_SITES} sites that can be scored, and these rows have "
-            f"{len(gathered)}." + f" {len(small)} more have too few known outcomes." * bool(small)
+            f"{len(gathered)}."
+            + f" {len(small)} more have too few known outcomes{when}."
+            * bool(small)
         )
     first = next(iter(gathered.values()))
     dims = [dim for dim in first.dims if dim not in ("block", "refit", "of")]
