@@ -106,7 +106,7 @@ def _with_folds_if_they_suit(run: Run, folds: FitSet, selection: Selection, size
     ):
         _include(run, FOLDS, folds)
         selection = run.complete(size)
-        if not differ_in_level(audit_dataset(selection), selection):
+        if not differ_in_level(audit_dataset(selection, out_of_bag=False), selection):
             return selection
     manifest.metadata |= {FOLDS: WITHDRAWN}  # an earlier call's too
     return run.complete(size)  # which saves that

@@ -12,13 +12,14 @@ from dask_stability.errors import InputError
 from dask_stability.reducers import views
 from dask_stability.reducers.bands import read_again, require
 from dask_stability.study import tables
+from dask_stability.study.outcomes import LEAST_EVENTS
 from dask_stability.study.plan import Array
 
 #: Numbers with more values than this are a measurement, unless they look like codes of centres.
 _MOST_LEVELS = 20
 _MOST_GROUP_SUMS = 25_000_000  # that one task holds
 #: A calibration curve has four coefficients; with less than this, it only traces single rows.
-LEAST_SCORED_ROWS, LEAST_OF_EACH_OUTCOME = 20, 5
+LEAST_SCORED_ROWS = 20
 
 
 @dataclass(frozen=True)
@@ -138,14 +139,19 @@ def check_enough_for_a_curve(part: xr.Dataset, event: Any, what: str = "a curve"
         )
 
 
+def has_enough_events(n_known: int, n_events: int) -> bool:
+    """Whether so many known outcomes hold enough events, and enough non-events."""
+    return min(n_events, n_known - n_events) >= LEAST_EVENTS
+
+
 def shortfall(n_known: int, n_events: int | None) -> str:
     """What so many known outcomes lack for a score or a curve; empty if they are enough."""
     found, least = f"{n_known} row(s) with a known outcome", f"{LEAST_SCORED_ROWS} rows"
     is_enough = n_known >= LEAST_SCORED_ROWS
     if n_events is not None:
-        is_enough &= min(n_events, n_known - n_events) >= LEAST_OF_EACH_OUTCOME
+        is_enough &= has_enough_events(n_known, n_events)
         found += f" and {n_events} event(s)"
-        least += f", {LEAST_OF_EACH_OUTCOME} with the event and {LEAST_OF_EACH_OUTCOME} without"
+        least += f", {LEAST_EVENTS} with the event and {LEAST_EVENTS} without"
     return "" if is_enough else f"{found}. That needs at least {least}"
 
 

@@ -197,7 +197,7 @@ def _notes(audit: xr.Dataset, scores: xr.Dataset) -> Iterator[str]:
         yield "ICI is the mean distance between a risk and the calibration curve."
     yield from wording.median_notes(scores)
     if scores["lower"].isnull().any():
-        yield "Where no interval is shown, there are too few events or resamples to give one."
+        yield "Where no interval is shown, these resamples cannot give one, as with few events."
     if data.has_own_weights(audit):
         yield "Rows count by their sample weights."
     if fewest := _fewest_refits(audit, scores):

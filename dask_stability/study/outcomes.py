@@ -328,7 +328,7 @@ class Rankings(_Classes):
 
 #: The attribute in which the model of the event holds those fitted to each competing cause.
 COMPETING_MODELS = "competing_models_"
-_FEW_EVENTS = 5  # fewer are too few to score even a subgroup by
+LEAST_EVENTS = 5  # and as many non-events: fewer are too few to score even a subgroup by
 _RISK_ROUNDING = 1e-6  # as of float32
 
 
@@ -358,7 +358,7 @@ class RiskAtHorizon(Probabilities):
         self.follow_up = self._checked(self.name, y)
         self.classes = np.array([0, 1])
         self.target = self.follow_up.happened_by(self.times.max()).astype(np.int64)
-        if (n_events := self.follow_up.happened_by(self.times.min()).sum()) < _FEW_EVENTS:
+        if (n_events := self.follow_up.happened_by(self.times.min()).sum()) < LEAST_EVENTS:
             warn(
                 f"{self.name} has only {n_events} event(s) by horizon={self.times.min():g}, too "
                 f"few to judge a model by. Its times run to {self.follow_up.time.max():g}; check "

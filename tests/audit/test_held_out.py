@@ -9,7 +9,7 @@ from scipy.special import expit, logit
 from scipy.stats import t
 from sklearn.base import clone
 from sklearn.compose import make_column_transformer
-from sklearn.dummy import DummyClassifier
+from sklearn.dummy import DummyClassifier, DummyRegressor
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression, Ridge, RidgeCV
@@ -104,7 +104,8 @@ def test_a_penalty_that_is_tuned_to_noise_keeps_out_of_bag_scores():
         return audit(models, NUMERIC, y, resampling="halves").scores().attrs["method"]
 
     assert method(tuned, noise) == method({"plain": Ridge(), "tuned": tuned}, noise) == "oob"
-    assert method(tuned, AMOUNT) == "folds"
+    zero = DummyRegressor(strategy="constant", constant=0.0)  # at one level in every fold
+    assert method(tuned, AMOUNT) == method({"constant": zero, "tuned": tuned}, AMOUNT) == "folds"
 
 
 @pytest.mark.parametrize("method", ["auto", lambda model, X: model.decision_function(X)])

@@ -20,9 +20,9 @@ from dask_stability.reducers import views
 from dask_stability.reducers.averages import quantiles
 from dask_stability.reducers.bands import map_refits, require
 from dask_stability.reducers.subgroups import (
-    LEAST_OF_EACH_OUTCOME,
     by_subgroup,
     check_enough_for_a_curve,
+    has_enough_events,
 )
 from dask_stability.reducers.validation.corrections import (
     are_wild,
@@ -289,7 +289,7 @@ def _has_too_few_events(rows: Scored) -> bool:
     if rows.meaning.event is None:
         return False
     happened = rows.happened[rows.weights > 0]
-    return bool(min(happened.sum(), len(happened) - happened.sum()) < LEAST_OF_EACH_OUTCOME)
+    return not has_enough_events(len(happened), int(happened.sum()))
 
 
 def within_any_cluster(part: xr.Dataset) -> xr.Dataset:

@@ -126,11 +126,10 @@ def _at_one_horizon(wanted: HeldOutScores, audit: xr.Dataset) -> xr.Dataset:
     if len(gathered) < LEAST_SITES:
         small = [label for label, part in zip(labels.tolist(), parts, strict=True) if part is None]
         when = f" by the horizon {audit['horizon'].item():g}" if "horizon" in audit.coords else ""
+        others = f" {len(small)} more have too few known outcomes{when}." if small else ""
         raise InputError(
             f"Pooling needs at least {LEAST_SITES} sites that can be scored, and these rows have "
-            f"{len(gathered)}."
-            + f" {len(small)} more have too few known outcomes{when}."
-            * bool(small)
+            f"{len(gathered)}.{others}"
         )
     first = next(iter(gathered.values()))
     dims = [dim for dim in first.dims if dim not in ("block", "refit", "of")]
